@@ -1,0 +1,89 @@
+cmake_minimum_required(VERSION 3.25)
+project(mixprec LANGUAGES CXX)
+
+if(DEFINED ENV{MIXPREC_CUDA})
+  set(MIXPREC_CUDA "$ENV{MIXPREC_CUDA}")
+elseif(NOT DEFINED MIXPREC_CUDA)
+  set(MIXPREC_CUDA AUTO)
+endif()
+string(TOUPPER "${MIXPREC_CUDA}" MIXPREC_CUDA)
+if(NOT MIXPREC_CUDA MATCHES "^(AUTO|ON|OFF)$")
+  message(FATAL_ERROR "MIXPREC_CUDA is '${MIXPREC_CUDA}'; set it to AUTO, ON or OFF")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(csrc)
+# No contraction: a fused multiply-add would change bits from one CPU to the next.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wno-ignored-attributes>")
+
+set(with_cuda OFF)
+if(NOT MIXPREC_CUDA STREQUAL "OFF")
+  find_program(MIXPREC_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  if(CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
+    set(with_cuda ON)
+  elseif(MIXPREC_NVCC)
+    set(CMAKE_CUDA_COMPILER "${MIXPREC_NVCC}")
+    set(with_cuda ON)
+  elseif(MIXPREC_CUDA STREQUAL "ON")
+    message(FATAL_ERROR "MIXPREC_CUDA is ON but nvcc was not found; put it on PATH or set CUDA_HOME")
+  else()
+    message(WARNING "nvcc was not found, so this build of mixprec runs on the CPU only")
+  endif()
+endif()
+
+if(with_cuda)
+  # Each entry embeds PTX beside its SASS. Later GPUs compile sm_89's.
+  set(CMAKE_CUDA_ARCHITECTURES 80 89 90a)
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  enable_language(CUDA)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
+endif()
+
+find_package(Threads REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+pybind11_add_module(_native NO_EXTRAS
+  csrc/bindings/dlpack.cpp csrc/bindings/module.cpp csrc/bindings/operations.cpp
+  csrc/cpu/copy.cpp csrc/cpu/dispatch.cpp csrc/cpu/thread_pool.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+install(TARGETS _native DESTINATION mixprec)
+
+# The CPU kernels for one instruction set. csrc/cpu/dispatch.cpp tests for the same features.
+function(add_cpu_level name)
+  add_library(cpu_${name} OBJECT
+    csrc/cpu/amax.cpp csrc/cpu/cast.cpp csrc/cpu/dequantize.cpp csrc/cpu/kernels.cpp csrc/cpu/matmul.cpp
+    csrc/cpu/quantize.cpp csrc/cpu/ulp.cpp)
+  target_compile_definitions(cpu_${name} PRIVATE MIXPREC_LEVEL=${name})
+  target_compile_options(cpu_${name} PRIVATE ${ARGN})
+  target_link_libraries(_native PRIVATE cpu_${name})
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  add_cpu_level(sse2)
+  add_cpu_level(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_level(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_cpu_level(neon)
+else()
+  message(FATAL_ERROR "mixprec builds for x86-64 and aarch64, not ${CMAKE_SYSTEM_PROCESSOR}")
+endif()
+
+if(with_cuda)
+  add_library(cuda_common OBJECT
+    csrc/cuda/amax.cu csrc/cuda/cast.cu csrc/cuda/copy.cu csrc/cuda/dequantize.cu csrc/cuda/quantize_blocks.cu
+    csrc/cuda/quantize_tensor.cu csrc/cuda/quantize_tiles.cu csrc/cuda/runtime.cu csrc/cuda/ulp.cu
+    csrc/cuda/gemm/plan.cpp csrc/cuda/gemm/tensor_map.cu)
+  add_library(cuda_hopper OBJECT csrc/cuda/gemm/sm90.cu)
+  set_target_properties(cuda_hopper PROPERTIES CUDA_ARCHITECTURES 90a)
+  target_sources(_native PRIVATE csrc/bindings/cuda.cpp)
+  target_compile_definitions(_native PRIVATE MIXPREC_WITH_CUDA)
+  target_link_libraries(_native PRIVATE cuda_common cuda_hopper)
+  # cudart is static unless CMAKE_CUDA_RUNTIME_LIBRARY says Shared, and is then found where it was linked.
+  set_target_properties(_native PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+endif()

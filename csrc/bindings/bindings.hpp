@@ -1,0 +1,25 @@
+// The parts of mixprec._native. Pointers and streams cross as integers; the Python layer has checked them.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <cstdint>
+
+namespace mixprec::bindings {
+
+namespace py = pybind11;
+
+// Arguments are converted first, so the function itself must not touch Python objects.
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+template <class T = char>
+T* pointer(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+void bind_operations(py::module_& module);
+void bind_dlpack(py::module_& module);
+void bind_cuda(py::module_& module);
+
+}  // namespace mixprec::bindings

@@ -1,0 +1,104 @@
+// DLPack capsules, in and out. The structures follow the DLPack 1.x ABI.
+#include <memory>
+#include <optional>
+
+#include "bindings/bindings.hpp"
+
+namespace mixprec::bindings {
+namespace {
+
+struct Tensor {
+  char* data;
+  int32_t device_type, device_id, ndim;
+  uint8_t type_code, bits;
+  uint16_t lanes;
+  int64_t *shape, *strides;
+  uint64_t byte_offset;
+};
+
+struct Unversioned {
+  static constexpr const char *kName = "dltensor", *kUsedName = "used_dltensor";
+  Tensor tensor;
+  void* context;
+  void (*deleter)(Unversioned*);
+};
+
+struct Versioned {
+  static constexpr const char *kName = "dltensor_versioned", *kUsedName = "used_dltensor_versioned";
+  uint32_t major = 1, minor = 1;
+  void* context;
+  void (*deleter)(Versioned*);
+  uint64_t flags;
+  Tensor tensor;
+};
+
+constexpr uint64_t kReadOnly = 1;
+
+using Pair = std::pair<int, int>;
+
+struct Exported {
+  std::vector<int64_t> shape, strides;
+  py::object owner;
+};
+
+template <class Managed>
+py::capsule wrap(Tensor tensor, std::unique_ptr<Exported> exported, bool writable) {
+  auto* managed = new Managed{};
+  managed->tensor = tensor;
+  managed->context = exported.release();
+  if constexpr (std::is_same_v<Managed, Versioned>) managed->flags = writable ? 0 : kReadOnly;
+  // Consumers may let go on any thread, and as late as after the interpreter has gone.
+  managed->deleter = [](Managed* self) {
+    if (!Py_IsInitialized()) return;
+    const py::gil_scoped_acquire gil;
+    delete static_cast<Exported*>(self->context);
+    delete self;
+  };
+  return py::capsule(managed, Managed::kName, +[](PyObject* capsule) {
+    if (!PyCapsule_IsValid(capsule, Managed::kName)) return;  // A consumer has taken it.
+    auto* self = static_cast<Managed*>(PyCapsule_GetPointer(capsule, Managed::kName));
+    self->deleter(self);
+  });
+}
+
+py::capsule export_dlpack(py::object owner, uintptr_t data, Pair device, Pair type, std::vector<int64_t> shape,
+                          std::vector<int64_t> strides, bool writable, bool versioned) {
+  auto exported = std::make_unique<Exported>(Exported{std::move(shape), std::move(strides), std::move(owner)});
+  const Tensor tensor{pointer(data), device.first, device.second, int32_t(exported->shape.size()), uint8_t(type.first),
+                      uint8_t(type.second), 1, exported->shape.data(), exported->strides.data(), 0};
+  return (versioned ? wrap<Versioned> : wrap<Unversioned>)(tensor, std::move(exported), writable);
+}
+
+template <class Managed>
+py::tuple unwrap(py::capsule capsule) {
+  auto* managed = capsule.get_pointer<Managed>();
+  bool writable = true;
+  if constexpr (std::is_same_v<Managed, Versioned>) {
+    if (managed->major != 1) throw py::buffer_error("DLPack " + std::to_string(managed->major) + " is newer than mixprec reads");
+    writable = !(managed->flags & kReadOnly);
+  }
+  capsule.set_name(Managed::kUsedName);
+  const py::capsule owner(managed, +[](void* self) {
+    if (auto* taken = static_cast<Managed*>(self); taken->deleter) taken->deleter(taken);
+  });
+  const Tensor& t = managed->tensor;
+  std::optional<std::vector<int64_t>> strides;
+  if (t.strides) strides.emplace(t.strides, t.strides + t.ndim);
+  return py::make_tuple(owner, uintptr_t(t.data) + t.byte_offset, Pair(t.device_type, t.device_id), std::tuple(t.type_code, t.bits, t.lanes),
+                        std::vector<int64_t>(t.shape, t.shape + t.ndim), strides, writable);
+}
+
+py::tuple import_dlpack(py::capsule capsule) {
+  if (PyCapsule_IsValid(capsule.ptr(), Versioned::kName)) return unwrap<Versioned>(capsule);
+  if (PyCapsule_IsValid(capsule.ptr(), Unversioned::kName)) return unwrap<Unversioned>(capsule);
+  throw py::buffer_error("__dlpack__ did not return an unused DLPack capsule");
+}
+
+}  // namespace
+
+void bind_dlpack(py::module_& module) {
+  module.def("export_dlpack", export_dlpack);
+  module.def("import_dlpack", import_dlpack);
+}
+
+}  // namespace mixprec::bindings

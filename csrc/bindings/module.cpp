@@ -1,0 +1,25 @@
+#include <pybind11/numpy.h>
+
+#include "bindings/bindings.hpp"
+#include "cpu/cpu.hpp"
+#include "cpu/thread_pool.hpp"
+
+using namespace mixprec;
+namespace py = pybind11;
+
+PYBIND11_MODULE(_native, module) {
+  module.def("address", [](const py::array& array) { return reinterpret_cast<uintptr_t>(array.data()); }, py::arg().noconvert());
+  module.def("get_num_threads", cpu::get_num_threads);
+  module.def("set_num_threads", cpu::set_num_threads);
+  module.def("cpu_levels", cpu::levels);
+  module.def("get_cpu_level", cpu::get_level);
+  module.def("set_cpu_level", cpu::set_level);
+  bindings::bind_operations(module);
+  bindings::bind_dlpack(module);
+#ifdef MIXPREC_WITH_CUDA
+  bindings::bind_cuda(module);
+  module.attr("HAS_CUDA") = true;
+#else
+  module.attr("HAS_CUDA") = false;
+#endif
+}

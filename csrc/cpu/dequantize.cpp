@@ -1,0 +1,54 @@
+#include "cpu/kernels.hpp"
+#include "cpu/strips.hpp"
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace {
+
+template <Type kCodes, Type kTarget>
+class Dequantizer {
+ public:
+  explicit Dequantizer(const DequantizeOp& op) : op_(op) {}
+
+  void operator()(const Strip& strip) {
+    for (int64_t block = 0; block < strip.blocks; ++block)
+      scales_[block] = op_.grid.scale(strip.batch, strip.down, strip.across + block);
+    factors_.spread(scales_, strip.blocks, op_.grid.block_columns);
+    for_each_run(op_.grid, strip, [&](int64_t position, int64_t count) { rescale_run(position, count); });
+  }
+
+  static void dequantize_tensor(const DequantizeOp& op) {
+    parallel_for(op.grid.count(), kTaskElements, [&](int64_t begin, int64_t end) {
+      Dequantizer worker(op);
+      worker.factors_.spread(op.grid.scales, 1, kRun);
+      for_each_run(op.target, begin, end, [&](int64_t position, int64_t count) { worker.rescale_run(position, count); });
+    });
+  }
+
+ private:
+  void rescale_run(int64_t position, int64_t count) {
+    const auto rescale_group = [factors = &factors_](const char* from, GroupWriter writer, int64_t i) {
+      F32 values[kGroupVectors];
+      factors->template load_group<kCodes>(from, i, values, [](F32 x, F32 scale) { return rescale(x, scale, format_of(kTarget).max()); });
+      writer.put_values<kTarget, true>(values, {}, nullptr);
+    };
+    map_groups<1, size_of(kTarget)>(op_.codes.data + position, op_.target.data + position * size_of(kTarget), count,
+                                    is_worth_streaming(op_.grid.count(), kTarget), rescale_group);
+  }
+
+  const DequantizeOp& op_;
+  RunFactors factors_;
+  float scales_[kRun];
+};
+
+}  // namespace
+
+void dequantize(const DequantizeOp& op) {
+  Fp8Types::visit(op.codes.type, [&]<Type kCodes>() {
+    WideTypes::visit(op.target.type, [&]<Type kTarget>() {
+      using Worker = Dequantizer<kCodes, kTarget>;
+      op.grid.is_one_block() ? Worker::dequantize_tensor(op) : parallel_strips<Worker>(op);
+    });
+  });
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

@@ -1,0 +1,69 @@
+// Chooses an instruction set at run time.
+#include <atomic>
+#include <stdexcept>
+
+#include "cpu/cpu.hpp"
+#include "cpu/kernels.hpp"
+
+namespace mixprec::cpu {
+
+#define MIXPREC_DECLARE_LEVEL(name) \
+  namespace name {                  \
+  extern const Kernels kKernels;    \
+  }
+MIXPREC_DECLARE_LEVEL(sse2)
+MIXPREC_DECLARE_LEVEL(avx2)
+MIXPREC_DECLARE_LEVEL(avx512)
+MIXPREC_DECLARE_LEVEL(neon)
+
+namespace {
+
+struct Level {
+  std::string name;
+  const Kernels* kernels;
+};
+
+// The features tested here are the ones that CMakeLists.txt turns on for each level.
+const std::vector<Level> usable = [] {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  std::vector<Level> found{{"sse2", &sse2::kKernels}};
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
+  found.push_back({"avx2", &avx2::kKernels});  // Every CPU with AVX2 has F16C.
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl"))
+    found.push_back({"avx512", &avx512::kKernels});
+  return found;
+#else
+  return std::vector<Level>{{"neon", &neon::kKernels}};
+#endif
+}();
+
+std::atomic<const Level*> current = &usable.back();
+
+const Kernels& kernels() { return *current.load()->kernels; }
+
+}  // namespace
+
+std::vector<std::string> levels() {
+  std::vector<std::string> names;
+  for (const Level& level : usable) names.push_back(level.name);
+  return names;
+}
+
+std::string get_level() { return current.load()->name; }
+
+void set_level(const std::string& name) {
+  for (const Level& level : usable)
+    if (level.name == name) return current.store(&level);
+  throw std::invalid_argument("this CPU cannot run the level '" + name + "'; its best is '" + usable.back().name + "'");
+}
+
+void cast(const CastOp& op) { kernels().cast(op); }
+void ulp(const UlpOp& op) { kernels().ulp(op); }
+void amax(const AmaxOp& op) { kernels().amax(op); }
+void quantize(const QuantizeOp& op) { kernels().quantize(op); }
+void dequantize(const DequantizeOp& op) { kernels().dequantize(op); }
+void matmul(const MatmulOp& op, const TensorCore& core, const float* addend) { kernels().matmul(op, core, addend); }
+
+}  // namespace mixprec::cpu

@@ -1,0 +1,134 @@
+// A thread's share of a memory-bound kernel: a few neighbouring elements, moved as one access.
+#pragma once
+
+#include "cuda/ptx/convert.cuh"
+#include "numerics/rounding.hpp"
+
+namespace mixprec::cuda {
+
+// Elements per chunk: 16 bytes of the wider side, so that a warp's accesses are contiguous on both.
+__host__ __device__ constexpr int chunk_elements(Type a, Type b) { return lesser(8, 16 / greater(size_of(a), size_of(b))); }
+
+template <int kBytes>
+using Unit = std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t,
+    std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 8, uint2, uint4>>>>;
+
+template <Type kType, int kCount>
+struct Chunk {
+  static constexpr int kElementBytes = size_of(kType), kBytes = kCount * kElementBytes, kWords = (kBytes + 3) / 4;
+  using Real = std::conditional_t<kType == Type::kFp64, double, float>;
+
+  uint32_t words[kWords];
+
+  // `data` + `first` elements is aligned to kBytes.
+  __device__ __forceinline__ static Chunk load(const char* data, int64_t first) {
+    const Unit<kBytes> unit = *reinterpret_cast<const Unit<kBytes>*>(data + first * kElementBytes);
+    if constexpr (kBytes < 4)
+      return {unit};
+    else
+      return bit_cast<Chunk>(unit);
+  }
+
+  __device__ __forceinline__ void store(char* data, int64_t first) const {
+    Unit<kBytes>& unit = *reinterpret_cast<Unit<kBytes>*>(data + first * kElementBytes);
+    if constexpr (kBytes < 4)
+      unit = words[0];
+    else
+      unit = bit_cast<Unit<kBytes>>(*this);
+  }
+
+  // At any alignment, and no more than `count` elements, which may be negative. The rest are zero.
+  __device__ __forceinline__ static Chunk load_some(const char* data, int64_t first, int count) {
+    const Piece* from = reinterpret_cast<const Piece*>(data + first * kElementBytes);
+    Chunk chunk{};
+#pragma unroll
+    for (int i = 0; i < kBytes / kPieceBytes; ++i)
+      if (i * kPieceBytes / kElementBytes < count) chunk.words[i / kPiecesPerWord] |= uint32_t(from[i]) << shift_of(i);
+    return chunk;
+  }
+
+  __device__ __forceinline__ void store_some(char* data, int64_t first, int count) const {
+    Piece* to = reinterpret_cast<Piece*>(data + first * kElementBytes);
+#pragma unroll
+    for (int i = 0; i < kBytes / kPieceBytes; ++i)
+      if (i * kPieceBytes / kElementBytes < count) to[i] = words[i / kPiecesPerWord] >> shift_of(i);
+  }
+
+  // Ors in the code of element i.
+  __device__ __forceinline__ void insert(int i, uint32_t code) { words[i / kPiecesPerWord] |= code << shift_of(i); }
+
+  __device__ __forceinline__ Real operator[](int i) const {
+    const uint32_t word = words[i * kElementBytes / 4];
+    if constexpr (kType == Type::kFp64) {
+      return __hiloint2double(words[2 * i + 1], word);
+    } else if constexpr (kElementBytes == 4) {
+      return __uint_as_float(word);
+    } else if constexpr (kType == Type::kBf16) {
+      return __uint_as_float(i % 2 ? word & 0xFFFF'0000 : word << 16);
+    } else if constexpr (kType == Type::kFp16) {
+      return ptx::cvt_f32_f16(word >> shift_of(i));
+    } else if constexpr (kType == Type::kE5m2) {  // The upper byte of an fp16.
+      return ptx::cvt_f32_f16(__byte_perm(word, 0, i & 2 ? 0x3424 : 0x1404) >> i % 2 * 16);
+    } else {
+#ifdef MIXPREC_HAS_FP8_CONVERSIONS
+      return ptx::cvt_f32_f16(ptx::cvt_f16x2_e4m3x2(word >> (i & 2) * 8) >> i % 2 * 16);
+#else
+      return decode<float>(word >> shift_of(i) & 0xFF, format_of(kType));
+#endif
+    }
+  }
+
+ private:
+  static constexpr int kPieceBytes = lesser(kElementBytes, 4), kPiecesPerWord = 4 / kPieceBytes;
+  using Piece = Unit<kPieceBytes>;
+  __device__ __forceinline__ static constexpr int shift_of(int i) { return i % kPiecesPerWord * kPieceBytes * 8; }
+};
+
+// kChunks chunks of one thread. `place(i)` says where chunk i is. All loads are issued before any
+// is used. `vectorised` means that every chunk is aligned, and is either whole or absent; it is the
+// same for the whole block.
+struct ChunkPlace {
+  int64_t first;
+  int count;  // How many of its elements exist; anything above the chunk's length or below zero is fine.
+};
+
+template <class ChunkType, int kChunks, class Place>
+__device__ __forceinline__ void load_chunks(ChunkType (&chunks)[kChunks], const char* data, bool vectorised, Place place) {
+  if (vectorised) {
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) chunks[i] = place(i).count > 0 ? ChunkType::load(data, place(i).first) : ChunkType{};
+  } else {
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) chunks[i] = ChunkType::load_some(data, place(i).first, place(i).count);
+  }
+}
+
+template <class ChunkType>
+__device__ __forceinline__ void store_chunk(const ChunkType& chunk, char* data, bool vectorised, ChunkPlace place) {
+  if (!vectorised)
+    chunk.store_some(data, place.first, place.count);
+  else if (place.count > 0)
+    chunk.store(data, place.first);
+}
+
+// A flat array in tiles of kChunks chunks for each of kThreads threads.
+template <int kThreads, int kChunks, int kCount>
+struct FlatTile {
+  static constexpr int kElements = kThreads * kChunks * kCount;
+
+  int64_t first;  // Of this thread's first chunk.
+  int left;       // Elements from there to the end of the array or the tile.
+  bool whole_chunks;
+
+  __device__ __forceinline__ FlatTile(int64_t tile, int64_t count) : first(tile * kElements + threadIdx.x * kCount) {
+    const int in_tile = lesser<int64_t>(count - tile * kElements, kElements);
+    left = in_tile - int(threadIdx.x) * kCount;
+    whole_chunks = in_tile % kCount == 0;
+  }
+
+  __device__ __forceinline__ ChunkPlace operator()(int i) const {
+    return {first + i * kThreads * kCount, left - i * kThreads * kCount};
+  }
+};
+
+}  // namespace mixprec::cuda

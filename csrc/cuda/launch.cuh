@@ -1,0 +1,75 @@
+// Starting kernels, and the integer division that their index maths needs.
+#pragma once
+
+#include <bit>
+
+#include "cuda/check.hpp"
+#include "cuda/cuda.hpp"
+
+namespace mixprec::cuda {
+
+struct LaunchShape {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  cudaLaunchAttribute* attributes = nullptr;
+  unsigned attribute_count = 0;
+
+  cudaLaunchConfig_t on(Stream stream) const {
+    if (blocks > INT32_MAX) throw std::runtime_error("the array is too large for one CUDA launch");
+    return {dim3(blocks), dim3(threads), size_t(shared_bytes), stream.handle, attributes, attribute_count};
+  }
+};
+
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), const LaunchShape& shape, Stream stream, const std::type_identity_t<Parameters>&... arguments) {
+  const cudaLaunchConfig_t config = shape.on(stream);
+  const void* pointers[] = {&arguments...};
+  check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), const_cast<void**>(pointers)), "launching a kernel");
+}
+
+// A positive number that is worked out once for each device, such as a kernel's occupancy.
+class PerDevice {
+ public:
+  template <class Compute>
+  int get(int device, Compute compute) {
+    if (device >= kDevices) return compute();
+    if (!values_[device]) values_[device] = compute();
+    return values_[device];
+  }
+
+ private:
+  static constexpr int kDevices = 64;
+  std::atomic<int> values_[kDevices] = {};
+};
+
+template <class Kernel>
+void allow_shared_bytes(Kernel kernel, int bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "reserving shared memory");
+}
+
+inline bool is_aligned(const void* pointer, int bytes) { return reinterpret_cast<uintptr_t>(pointer) % bytes == 0; }
+
+// Division of a number below 2^63 by a multiplication (Granlund and Montgomery, 1994).
+class Divisor {
+ public:
+  Divisor(int64_t value = 1) : value_(value), shift_(std::bit_width(uint64_t(value) - 1)) {
+    multiplier_ = uint64_t((((unsigned __int128)((1ull << shift_) - value)) << 64) / value) + 1;
+  }
+
+  __device__ int64_t quotient(int64_t n) const { return (__umul64hi(n, multiplier_) + n) >> shift_; }
+
+  // Returns n % value, and leaves n / value in n.
+  __device__ int64_t peel(int64_t& n) const {
+    const int64_t whole = n;
+    n = quotient(whole);
+    return whole - n * value_;
+  }
+
+ private:
+  int64_t value_;
+  uint64_t multiplier_;
+  int shift_;
+};
+
+}  // namespace mixprec::cuda

@@ -1,0 +1,63 @@
+// Asynchronous copies between global and shared memory: TMA and cp.async.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/ptx/shared.cuh"
+
+namespace mixprec::ptx {
+
+__device__ __forceinline__ void prefetch_tensormap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory");
+}
+
+// Coordinates count elements, innermost first. What lies outside the tensor arrives as zeros, and
+// still counts toward the barrier's bytes.
+__device__ __forceinline__ void tma_load(SharedAddress to, const CUtensorMap& map, int x, int y, SharedAddress barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               :
+               : "r"(to.bytes), "l"(&map), "r"(x), "r"(y), "r"(barrier.bytes)
+               : "memory");
+}
+
+// Writes the same offset, and signals the same barrier offset, in each block of the mask.
+__device__ __forceinline__ void tma_load_multicast(SharedAddress to, const CUtensorMap& map, int x, int y, SharedAddress barrier, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3}], [%4], %5;"
+      :
+      : "r"(to.bytes), "l"(&map), "r"(x), "r"(y), "r"(barrier.bytes), "h"(blocks)
+      : "memory");
+}
+
+// Clipped to the tensor only in whole 16-byte pieces, so a row must end on such a boundary.
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, int x, int y, SharedAddress from) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+               :
+               : "l"(&map), "r"(x), "r"(y), "r"(from.bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void bulk_commit_group() { asm volatile("cp.async.bulk.commit_group;" : : : "memory"); }
+
+// Until all but this thread's kPending newest groups have finished reading shared memory.
+template <int kPending>
+__device__ __forceinline__ void bulk_wait_group_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" : : "n"(kPending) : "memory");
+}
+
+__device__ __forceinline__ void bulk_wait_all() { asm volatile("cp.async.bulk.wait_group 0;" : : : "memory"); }
+
+// Every thread that wrote shared memory runs this before TMA or wgmma may read it.
+__device__ __forceinline__ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
+
+__device__ __forceinline__ void cp_async_4(SharedAddress to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" : : "r"(to.bytes), "l"(from) : "memory");
+}
+
+// One of the barrier's counted arrivals, made when this thread's cp.async copies so far have landed.
+__device__ __forceinline__ void cp_async_mbarrier_arrive_noinc(SharedAddress barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" : : "r"(barrier.bytes) : "memory");
+}
+
+}  // namespace mixprec::ptx

@@ -1,0 +1,36 @@
+// Which thread does what, with how many registers, and when.
+#pragma once
+
+#include <cstdint>
+
+namespace mixprec::ptx {
+
+// A value that is the same in every lane, through a shuffle. ptxas then knows that it may live in a
+// uniform register, and cannot work it out afresh inside a loop.
+__device__ __forceinline__ uint32_t uniform(uint32_t value) { return __shfl_sync(0xFFFF'FFFF, value, 0); }
+
+// True in one lane of a converged warp. Unlike `lane == 0`, it tells ptxas that only one thread
+// goes on, which keeps TMA's operands in uniform registers.
+__device__ __forceinline__ bool elect_sync() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// For a whole warpgroup. `inc` waits until another has given up enough with `dec`.
+template <int kRegisters>
+__device__ __forceinline__ void setmaxnreg_dec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void setmaxnreg_inc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kRegisters));
+}
+
+// A programmatic dependent launch may start early, and must not touch global memory before this.
+__device__ __forceinline__ void griddepcontrol_wait() { asm volatile("griddepcontrol.wait;" : : : "memory"); }
+
+__device__ __forceinline__ void griddepcontrol_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+}  // namespace mixprec::ptx

@@ -1,0 +1,63 @@
+// Conversions and packed arithmetic. In each pair, `low` is the element at the lower address.
+#pragma once
+
+#include "numerics/formats.hpp"
+
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 890
+#define MIXPREC_HAS_FP8_CONVERSIONS
+#endif
+
+namespace mixprec::ptx {
+
+// To nearest even; NaN gives 0x7FFF. Not through fp16 for fp8, which would round twice. The fp8
+// forms always saturate, and NaN gives 0x7F.
+template <Type kType>
+__device__ __forceinline__ uint32_t cvt_rn_x2(float low, float high) {
+  uint32_t halves;
+  uint16_t bytes;
+  if constexpr (kType == Type::kBf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
+  if constexpr (kType == Type::kFp16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
+  if constexpr (kType == Type::kE4m3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  if constexpr (kType == Type::kE5m2) asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  if constexpr (size_of(kType) == 2)
+    return halves;
+  else
+    return bytes;
+}
+
+__device__ __forceinline__ uint32_t cvt_f16x2_e4m3x2(uint16_t bytes) {
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(bytes));
+  return halves;
+}
+
+__device__ __forceinline__ float cvt_f32_f16(uint16_t half) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+  return value;
+}
+
+// Unlike fminf and fmaxf, these return NaN if either operand is.
+__device__ __forceinline__ float min_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ __forceinline__ float max_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// max(a, |b|) for each element of a 32-bit word, in one instruction; NaN wins.
+template <Type kType>
+__device__ __forceinline__ uint32_t max_nan_abs(uint32_t a, uint32_t b) {
+  if constexpr (kType == Type::kBf16)
+    asm("{ .reg .b32 t; abs.bf16x2 t, %1; max.NaN.bf16x2 %0, %0, t; }" : "+r"(a) : "r"(b));
+  else if constexpr (kType == Type::kFp16)
+    asm("{ .reg .b32 t; abs.f16x2 t, %1; max.NaN.f16x2 %0, %0, t; }" : "+r"(a) : "r"(b));
+  else
+    a = __float_as_uint(max_nan(__uint_as_float(a), fabsf(__uint_as_float(b))));
+  return a;
+}
+
+}  // namespace mixprec::ptx

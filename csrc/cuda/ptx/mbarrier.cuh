@@ -1,0 +1,46 @@
+// mbarriers: a phase ends when its arrivals and its expected bytes have both come in.
+#pragma once
+
+#include "cuda/ptx/shared.cuh"
+
+namespace mixprec::ptx {
+
+__device__ __forceinline__ void mbarrier_init(SharedAddress barrier, uint32_t arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(barrier.bytes), "r"(arrivals) : "memory");
+}
+
+// Between initialising and the cluster barrier that announces it.
+__device__ __forceinline__ void fence_mbarrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" : : : "memory");
+}
+
+__device__ __forceinline__ void mbarrier_arrive_expect_tx(SharedAddress barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" : : "r"(barrier.bytes), "r"(bytes) : "memory");
+}
+
+// The same shared-memory offset in block `rank` of this cluster.
+__device__ __forceinline__ SharedAddress mapa(SharedAddress local, uint32_t rank) {
+  SharedAddress remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote.bytes) : "r"(local.bytes), "r"(rank));
+  return remote;
+}
+
+// `barrier` comes from mapa. The default scope is on purpose: giving a stage back publishes nothing,
+// and .release.cluster would cost a GPU-wide memory barrier each time.
+__device__ __forceinline__ void mbarrier_arrive_cluster(SharedAddress barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" : : "r"(barrier.bytes) : "memory");
+}
+
+// Returns once the phase of this parity has ended. A fresh barrier counts as having ended phase 1.
+__device__ __forceinline__ void mbarrier_wait(SharedAddress barrier, uint32_t parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "  retry:\n"
+      "  mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "  @!done bra retry; }"
+      :
+      : "r"(barrier.bytes), "r"(parity)
+      : "memory");
+}
+
+}  // namespace mixprec::ptx

@@ -1,0 +1,90 @@
+// One scale for the array, in one cooperative launch: measure, cross a grid barrier, cast.
+//
+// Each block keeps its first tiles in shared memory (25 MB in all on an H100), so an array that
+// fits there is read once. The rest is read again newest first, to find as much as possible in L2.
+#include <cooperative_groups.h>
+
+#include "cuda/quantize.cuh"
+
+namespace mixprec::cuda {
+namespace {
+
+constexpr int kThreads = 512, kChunks = 4, kBlocksPerSm = 2;
+constexpr int kTileBytes = kThreads * kChunks * 16;
+constexpr int kMostBlocks = kQuantizeWorkspaceBytes / sizeof(int32_t);
+
+template <Type kSource, bool kNearest>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) quantize_tensor_kernel(const QuantizeOp op, int64_t tiles, int kept_tiles, bool aligned) {
+  using Writer = CodeWriter<kSource, kNearest>;
+  using Tile = FlatTile<kThreads, kChunks, Writer::kCount>;
+  extern __shared__ uint4 kept[];  // A thread reads back only what it wrote.
+  __shared__ int32_t scratch[32];
+  const auto slot = [&](int turn, int c) -> uint4& { return kept[(turn * kChunks + c) * kThreads + threadIdx.x]; };
+  SourceChunk<kSource> chunks[kChunks];
+
+  RunningAmax<kSource> largest;
+  int turn = 0;
+  int64_t index = blockIdx.x;
+  for (; index < tiles; index += gridDim.x, ++turn) {
+    const Tile tile(index, op.grid.count());
+    load_chunks(chunks, op.source.data, aligned && tile.whole_chunks, tile);
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      largest.add(chunks[c]);
+      if (turn < kept_tiles) slot(turn, c) = bit_cast<uint4>(chunks[c]);
+    }
+  }
+
+  int32_t* block_amax = reinterpret_cast<int32_t*>(op.workspace);
+  int32_t bits = group_max(largest.bits(), kThreads, scratch);
+  if (threadIdx.x == 0) block_amax[blockIdx.x] = bits;
+  cooperative_groups::this_grid().sync();
+  for (int i = threadIdx.x; i < gridDim.x; i += kThreads) bits = greater(bits, __ldcg(block_amax + i));
+  const float multiplier = multiplier_for<float>(group_max(bits, kThreads, scratch), op.scale_rule);
+  if (blockIdx.x == 0 && threadIdx.x == 0) *op.grid.scales = scale_for(multiplier);
+
+  const Writer writer(op);
+  while (turn-- > 0) {
+    index -= gridDim.x;
+    const Tile tile(index, op.grid.count());
+    const bool vectorised = aligned && tile.whole_chunks;
+    if (turn < kept_tiles) {
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) chunks[c] = bit_cast<SourceChunk<kSource>>(slot(turn, c));
+    } else {
+      load_chunks(chunks, op.source.data, vectorised, tile);
+    }
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) writer.write(chunks[c], tile(c), vectorised, [&](int) { return multiplier; });
+  }
+}
+
+template <Type kSource, bool kNearest>
+void launch_tensor(const QuantizeOp& op, Stream stream) {
+  const DeviceInfo& device = device_info(stream.device);
+  constexpr int kOverheadBytes = 2048;  // The driver's share of a block's memory, and `scratch`.
+  int room = (device.shared_bytes_per_sm / kBlocksPerSm - kOverheadBytes) / kTileBytes;
+  const int64_t tiles = ceil_div(op.grid.count() * size_of(op.source.type), kTileBytes);
+
+    const auto kernel = quantize_tensor_kernel<kSource, kNearest>;
+    static PerDevice resident_blocks;
+    int resident = resident_blocks.get(stream.device, [&] {
+      allow_shared_bytes(kernel, room * kTileBytes);
+      int per_sm;
+      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, kernel, kThreads, room * kTileBytes), "sizing a grid");
+      return lesser(per_sm * device.sms, kMostBlocks);
+    });
+    const int64_t blocks = lesser<int64_t>(tiles, resident);
+    const int kept_tiles = lesser<int64_t>(room, ceil_div(tiles, blocks));
+    cudaLaunchAttribute cooperative{cudaLaunchAttributeCooperative};
+    cooperative.val.cooperative = 1;
+    launch(kernel, {blocks, kThreads, kept_tiles * kTileBytes, &cooperative, 1}, stream, op, tiles, kept_tiles, starts_aligned(op));
+}
+
+}  // namespace
+
+void quantize_tensor(const QuantizeOp& op, Stream stream) {
+  visit_quantize(op, [&]<Type kSource, bool kNearest>() { launch_tensor<kSource, kNearest>(op, stream); });
+}
+
+}  // namespace mixprec::cuda

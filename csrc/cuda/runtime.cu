@@ -1,0 +1,142 @@
+#include "cuda/runtime.hpp"
+
+#include <map>
+#include <mutex>
+
+#include "cuda/check.hpp"
+
+namespace mixprec::cuda {
+namespace {
+
+using Flag = std::shared_ptr<std::atomic<bool>>;
+
+// Runs on a driver thread, where neither CUDA nor Python may be called.
+void raise_flag(void* flag) { **std::unique_ptr<Flag>(static_cast<Flag*>(flag)) = true; }
+
+// Lets this thread allocate and wait while some stream is being captured.
+class OutsideCapture {
+ public:
+  OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+}  // namespace
+
+int device_count(std::string& reason) {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess) return count;
+  cudaGetLastError();
+  reason = cudaGetErrorString(status);
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) == cudaSuccess && driver == 0) reason = "no NVIDIA driver is installed";
+  return 0;
+}
+
+int current_device() {
+  int device;
+  check(cudaGetDevice(&device), "asking for the current device");
+  return device;
+}
+
+const DeviceInfo& device_info(int device) {
+  static std::mutex mutex;
+  static std::map<int, DeviceInfo> known;
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(device); found != known.end()) return found->second;
+  cudaDeviceProp p;
+  check(cudaGetDeviceProperties(&p, device), "reading the device's properties");
+  return known[device] = {p.name, 10 * p.major + p.minor, p.multiProcessorCount, int(p.sharedMemPerMultiprocessor)};
+}
+
+// Set even when it is current already: that binds the context to a new thread, which the driver's
+// tensor-map call needs.
+DeviceGuard::DeviceGuard(int device) : device_(device), previous_(current_device()) {
+  check(cudaSetDevice(device), "selecting the device");
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_ != device_) cudaSetDevice(previous_);
+}
+
+void* allocate(int64_t bytes) {
+  void* data = nullptr;
+  if (bytes) check(cudaMallocAsync(&data, bytes, cudaStreamLegacy), "allocating device memory");
+  return data;
+}
+
+// Failures are dropped: this runs in destructors, also after CUDA has shut down.
+void release(void* data, int device) noexcept {
+  if (!data) return;
+  try {
+    const DeviceGuard guard(device);
+    check(cudaFreeAsync(data, cudaStreamLegacy), "freeing device memory");
+  } catch (const std::runtime_error&) {
+  }
+}
+
+void upload(void* target, const void* source, int64_t bytes, Stream stream) {
+  check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyHostToDevice, stream.handle), "copying to the device");
+  // Pageable memory has been staged by now; pinned memory is read when the stream gets there.
+  cudaPointerAttributes attributes;
+  check(cudaPointerGetAttributes(&attributes, source), "copying to the device");
+  if (attributes.type != cudaMemoryTypeUnregistered) check(cudaStreamSynchronize(stream.handle), "copying to the device");
+}
+
+void download(void* target, const void* source, int64_t bytes, Stream stream) {
+  check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, stream.handle), "copying to the host");
+  check(cudaStreamSynchronize(stream.handle), "copying to the host");
+}
+
+void fill_zero(void* target, int64_t bytes, Stream stream) {
+  check(cudaMemsetAsync(target, 0, bytes, stream.handle), "clearing device memory");
+}
+
+void synchronize_device() { check(cudaDeviceSynchronize(), "waiting for the device"); }
+
+void order_streams(Stream earlier, Stream later) {
+  cudaEvent_t event;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "ordering two streams");
+  const std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> owner(event, cudaEventDestroy);
+  check(cudaEventRecord(event, earlier.handle), "ordering two streams");
+  check(cudaStreamWaitEvent(later.handle, event), "ordering two streams");
+}
+
+bool is_capturing(Stream stream) {
+  if (!stream.handle || stream.handle == cudaStreamLegacy) return false;
+  cudaStreamCaptureStatus status;
+  check(cudaStreamIsCapturing(stream.handle, &status), "asking whether the stream is being captured");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+Flag watch(Stream stream) {
+  const Flag flag = std::make_shared<std::atomic<bool>>(false);
+  if (!is_capturing(stream)) {
+    check(cudaLaunchHostFunc(stream.handle, raise_flag, new Flag(flag)), "watching a stream");
+    return flag;
+  }
+  cudaStreamCaptureStatus status;
+  cudaGraph_t graph;
+  cudaUserObject_t object;
+  check(cudaStreamGetCaptureInfo(stream.handle, &status, nullptr, &graph), "watching a graph");
+  check(cudaUserObjectCreate(&object, new Flag(flag), raise_flag, 1, cudaUserObjectNoDestructorSync), "watching a graph");
+  check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "watching a graph");
+  return flag;
+}
+
+uint64_t* make_counter(uint64_t value) {
+  const OutsideCapture relaxed;
+  uint64_t* counter;
+  cudaStream_t side;
+  check(cudaMalloc(&counter, sizeof value), "allocating a counter");
+  check(cudaStreamCreateWithFlags(&side, cudaStreamNonBlocking), "setting a counter");
+  const std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> owner(side, cudaStreamDestroy);
+  check(cudaMemcpyAsync(counter, &value, sizeof value, cudaMemcpyHostToDevice, side), "setting a counter");
+  check(cudaStreamSynchronize(side), "setting a counter");
+  return counter;
+}
+
+}  // namespace mixprec::cuda

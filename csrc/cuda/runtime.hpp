@@ -1,0 +1,64 @@
+// Devices, streams and memory. This header needs no CUDA toolkit. Every failure is a std::runtime_error.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+struct CUstream_st;
+
+namespace mixprec::cuda {
+
+// Where work goes. The handle is the caller's as given: 0 or 1 legacy, 2 per thread.
+struct Stream {
+  int device;
+  CUstream_st* handle;
+};
+
+struct DeviceInfo {
+  std::string name;
+  int capability;  // 90 for an H100.
+  int sms;
+  int shared_bytes_per_sm;
+};
+
+// Zero without a driver or a GPU; `reason` then says which.
+int device_count(std::string& reason);
+int current_device();
+const DeviceInfo& device_info(int device);
+
+// Makes a device current for its lifetime. Everything below expects the stream's device to be.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+
+ private:
+  int device_, previous_;
+};
+
+// Memory for DeviceArray, ordered on the legacy stream.
+void* allocate(int64_t bytes);
+void release(void* data, int device) noexcept;
+
+// `upload` returns once the host memory may be reused, `download` once it is filled.
+void upload(void* target, const void* source, int64_t bytes, Stream stream);
+void download(void* target, const void* source, int64_t bytes, Stream stream);
+void fill_zero(void* target, int64_t bytes, Stream stream);
+void synchronize_device();
+
+// Work that `later` is given from now on waits for what `earlier` has been given so far.
+void order_streams(Stream earlier, Stream later);
+bool is_capturing(Stream stream);
+
+// A flag that turns true when the work now in the stream has run or, during a capture, when the
+// graph and everything instantiated from it are gone.
+std::shared_ptr<std::atomic<bool>> watch(Stream stream);
+
+// A 64-bit counter on the current device. It is set outside any capture under way, so that no
+// replay resets it, and never freed, since a graph may outlive its owner.
+uint64_t* make_counter(uint64_t value);
+
+}  // namespace mixprec::cuda

@@ -1,0 +1,43 @@
+// What a product does with the tensor core's sums. Each step is one float32 operation, so the
+// build must not contract them (-ffp-contract=off, --fmad=false).
+#pragma once
+
+#include "numerics/lanes.hpp"
+
+namespace mixprec {
+
+// The products that share a pair of scales, when scales vary along K.
+constexpr int kScaleDepth = 128;
+
+enum class Accumulation : int {
+  kChained,      // All of K stays in the tensor core; constant scales are applied at the end.
+  kPromoted,     // Partial sums start from zero and are added in float32; scales as above.
+  kBlockScaled,  // Each partial sum of kScaleDepth products is scaled as it is added.
+};
+
+template <class Real>
+MIXPREC_INLINE Real combine_scales(Real a, Real b) {
+  return a * b;
+}
+
+template <class Real>
+MIXPREC_INLINE Real promote(Real total, Real partial) {
+  return total + partial;
+}
+
+template <class Real>
+MIXPREC_INLINE Real promote_scaled(Real total, Real partial, Real scale) {
+  if constexpr (std::is_same_v<Real, float>) {
+    return __builtin_fmaf(partial, scale, total);
+  } else {
+    for (unsigned i = 0; i < sizeof(Real) / sizeof(float); ++i) total[i] = promote_scaled(total[i], partial[i], scale[i]);
+    return total;
+  }
+}
+
+template <class Real>
+MIXPREC_INLINE Real apply_scale(Real total, Real scale) {
+  return total * scale;
+}
+
+}  // namespace mixprec

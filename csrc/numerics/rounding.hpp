@@ -1,0 +1,113 @@
+// Rounding to a format and back. This is the definition: where a back end uses a conversion
+// instruction instead, it must give these bits.
+#pragma once
+
+#include "numerics/formats.hpp"
+
+namespace mixprec {
+
+enum class Rounding : int { kNearest, kStochastic, kTowardZero };
+
+constexpr int kNoiseBits = 16;
+
+struct RoundingRule {
+  Rounding rounding = Rounding::kNearest;
+  bool saturate = false;
+};
+
+namespace detail {
+
+// For a format with the source's exponent range, rounding is an add and a shift, subnormals too.
+template <bool kNearest, class Bits>
+MIXPREC_INLINE Bits round_mantissa(Bits magnitude, int dropped, Bits noise) {
+  if (dropped == 0) return magnitude;
+  if constexpr (kNearest) return (magnitude + ((1 << (dropped - 1)) - 1) + ((magnitude >> dropped) & 1)) >> dropped;
+  const Bits increment = dropped >= kNoiseBits ? noise << (dropped - kNoiseBits) : noise >> (kNoiseBits - dropped);
+  return (magnitude + increment) >> dropped;
+}
+
+// The unsigned code in a format of smaller range. What overflows comes out above max_code().
+template <bool kNearest, class Real, class Bits>
+MIXPREC_INLINE Bits round_and_rebias(Bits magnitude, Format format, Bits noise) {
+  using Source = Ieee<Real>;
+  using Word = typename Source::Word;
+  constexpr int kMantissa = Source::kMantissaBits;
+  const int dropped = kMantissa - format.mantissa_bits;
+  const Bits smallest_normal = splat<Bits>(Word(Source::kBias + format.min_exponent()) << kMantissa);
+  magnitude = lesser(magnitude, splat<Bits>(Word(Source::kBias + format.max_exponent() + 1) << kMantissa));
+
+  if constexpr (kNearest) {
+    // Adding a power of two whose last place is the format's makes the adder do the rounding.
+    const Bits binade = greater(magnitude & Source::kInfinity, smallest_normal);
+    const Bits shifter = binade + (Word(dropped) << kMantissa);
+    const Bits significand = bit_cast<Bits>(bit_cast<Real>(magnitude) + bit_cast<Real>(shifter)) - shifter;
+    return significand + ((binade - smallest_normal) >> dropped);
+  } else {
+    // The code in fixed point, cut to kNoiseBits of fraction.
+    const Bits binade = lesser(magnitude & Source::kInfinity, smallest_normal);
+    const Bits rebiased = magnitude - binade + (Word(1) << kMantissa);
+    const Bits below_normal = lesser((smallest_normal - binade) >> kMantissa, splat<Bits>(Word(Source::kWidth - 1)));
+    const Bits fixed = dropped >= kNoiseBits ? rebiased >> (dropped - kNoiseBits) : rebiased << (kNoiseBits - dropped);
+    return ((fixed >> below_normal) + noise) >> kNoiseBits;
+  }
+}
+
+}  // namespace detail
+
+// The code of `x`, rounded once. `kNearest` must agree with `rule`. The other two roundings share
+// their code: step away from zero when floor(fraction * 2^16) + noise >= 2^16, where toward-zero
+// passes no noise.
+template <bool kNearest, class Real>
+MIXPREC_INLINE BitsOf<Real> encode(Real x, Format format, RoundingRule rule, BitsOf<Real> noise = {}) {
+  using Source = Ieee<Real>;
+  using Word = typename Source::Word;
+  using Bits = BitsOf<Real>;
+  const Bits magnitude = magnitude_bits(x);
+  const Bits largest = splat<Bits>(Word(format.max_code()));
+  const Bits overflow = largest + Word(!rule.saturate);
+
+  Bits code = format.bias() == Source::kBias
+                  ? detail::round_mantissa<kNearest>(lesser(magnitude, splat<Bits>(Source::kInfinity)),
+                                                     Source::kMantissaBits - format.mantissa_bits, noise)
+                  : detail::round_and_rebias<kNearest, Real>(magnitude, format, noise);
+  code = lesser(code, overflow);
+  if (!kNearest && rule.rounding == Rounding::kTowardZero)
+    code = magnitude < Source::kInfinity ? lesser(code, largest) : code;
+
+  const Bits nan = splat<Bits>(Word(format.nan_code()));
+  Bits signed_code = code | ((bit_cast<Bits>(x) >> (Source::kWidth - 1)) & Word(format.sign_bit()));
+  if (!format.has_infinity && !rule.saturate) signed_code = code > largest ? nan : signed_code;
+  return magnitude > Source::kInfinity ? nan : signed_code;
+}
+
+// The float32 value of a code. A NaN comes out as some NaN.
+template <class Real>
+MIXPREC_INLINE Real decode(BitsOf<Real> code, Format format) {
+  using Bits = BitsOf<Real>;
+  const int dropped = 23 - format.mantissa_bits;
+  if (format.bias() == 127) return bit_cast<Real>(code << dropped);
+
+  const Bits magnitude = code & format.nan_code();
+  const Bits normal = (magnitude << dropped) + ((127 - format.bias()) << 23);
+  // A subtraction of normal numbers: multiplying a float32 subnormal traps to microcode on many CPUs.
+  const float smallest_normal = bit_cast<float>((127 + format.min_exponent()) << 23);
+  const Bits subnormal = bit_cast<Bits>(bit_cast<Real>(normal + (1 << 23)) - smallest_normal);
+  Bits bits = magnitude < (1 << format.mantissa_bits) ? subnormal : normal;
+  bits = magnitude > format.max_code() ? normal | Ieee<float>::kInfinity : bits;
+  return bit_cast<Real>(bits | ((code ^ magnitude) << (31 - format.exponent_bits - format.mantissa_bits)));
+}
+
+// The gap between the format's values in x's binade; NaN where x is not finite.
+template <class Real>
+MIXPREC_INLINE Real unit_in_last_place(Real x, Format format) {
+  using Source = Ieee<Real>;
+  using Word = typename Source::Word;
+  using Bits = BitsOf<Real>;
+  const Bits smallest_normal = splat<Bits>(Word(Source::kBias + format.min_exponent()) << Source::kMantissaBits);
+  const Bits epsilon = splat<Bits>(Word(Source::kBias - format.mantissa_bits) << Source::kMantissaBits);
+  const Bits binade = greater(bit_cast<Bits>(x) & Source::kInfinity, smallest_normal);
+  const Bits gap = bit_cast<Bits>(bit_cast<Real>(binade) * bit_cast<Real>(epsilon));
+  return bit_cast<Real>(binade == Source::kInfinity ? splat<Bits>(Source::kMagnitudeMask) : gap);
+}
+
+}  // namespace mixprec
