@@ -10,10 +10,13 @@ namespace {
 // Binds `function`, which takes the stream first, to run on the stream's device.
 template <class Result, class... Arguments>
 void def_on_device(py::module_& module, const char* name, Result (*function)(cuda::Stream, Arguments...)) {
-  module.def(name, [function](Where where, Arguments... arguments) {
-    const cuda::DeviceGuard guard(where.first);
-    return function(unpack(where), arguments...);
-  }, WithoutGil());
+  module.def(
+      name,
+      [function](Where where, Arguments... arguments) {
+        const cuda::DeviceGuard guard(where.first);
+        return function(unpack(where), arguments...);
+      },
+      WithoutGil());
 }
 
 struct Allocation {
@@ -34,8 +37,9 @@ py::list describe_plans(const ProductTuple& product, int sms) {
   py::list plans;
   for (const cuda::gemm::Plan& plan : cuda::gemm::candidate_plans(unpack(product), sms)) {
     const cuda::gemm::Kernel& kernel = cuda::gemm::kKernels[plan.kernel];
-    plans.append(py::dict("kernel"_a = plan.kernel, "tile"_a = std::pair(kernel.tile_m, kernel.tile_n), "stages"_a = kernel.stages(),
-                          "cluster"_a = std::pair(plan.order.cluster.m, plan.order.cluster.n), "clocks"_a = plan.clocks));
+    plans.append(py::dict(
+        "kernel"_a = plan.kernel, "tile"_a = std::pair(kernel.tile_m, kernel.tile_n), "stages"_a = kernel.stages(),
+        "cluster"_a = std::pair(plan.order.cluster.m, plan.order.cluster.n), "clocks"_a = plan.clocks));
   }
   return plans;
 }
@@ -44,11 +48,14 @@ py::list describe_plans(const ProductTuple& product, int sms) {
 
 void bind_cuda(py::module_& module) {
   using cuda::Stream;
-  module.def("device_count", [] {
-    std::string reason;
-    const int count = cuda::device_count(reason);
-    return std::pair(count, reason);
-  }, WithoutGil());
+  module.def(
+      "device_count",
+      [] {
+        std::string reason;
+        const int count = cuda::device_count(reason);
+        return std::pair(count, reason);
+      },
+      WithoutGil());
   module.def("current_device", cuda::current_device);
   module.def("device_info", [](int device) {
     const cuda::DeviceInfo& info = cuda::device_info(device);
@@ -58,18 +65,34 @@ void bind_cuda(py::module_& module) {
   py::class_<Allocation>(module, "Allocation")
       .def(py::init<int, int64_t>())
       .def_property_readonly("pointer", [](const Allocation& allocation) { return uintptr_t(allocation.data); });
-  py::class_<Watch>(module, "Watch").def_property_readonly("done", [](const Watch& watch) { return watch.done->load(); });
+  py::class_<Watch>(module, "Watch").def_property_readonly("done", [](const Watch& watch) {
+    return watch.done->load();
+  });
 
-  def_on_device(module, "upload", +[](Stream stream, uintptr_t target, uintptr_t source, int64_t bytes) { cuda::upload(pointer(target), pointer(source), bytes, stream); });
-  def_on_device(module, "download", +[](Stream stream, uintptr_t target, uintptr_t source, int64_t bytes) { cuda::download(pointer(target), pointer(source), bytes, stream); });
-  def_on_device(module, "fill_zero", +[](Stream stream, uintptr_t target, int64_t bytes) { cuda::fill_zero(pointer(target), bytes, stream); });
+  def_on_device(
+      module, "upload", +[](Stream stream, uintptr_t target, uintptr_t source, int64_t bytes) {
+        cuda::upload(pointer(target), pointer(source), bytes, stream);
+      });
+  def_on_device(
+      module, "download", +[](Stream stream, uintptr_t target, uintptr_t source, int64_t bytes) {
+        cuda::download(pointer(target), pointer(source), bytes, stream);
+      });
+  def_on_device(
+      module, "fill_zero",
+      +[](Stream stream, uintptr_t target, int64_t bytes) { cuda::fill_zero(pointer(target), bytes, stream); });
   def_on_device(module, "synchronize_device", +[](Stream) { cuda::synchronize_device(); });
-  def_on_device(module, "order_streams", +[](Stream earlier, uintptr_t later) { cuda::order_streams(earlier, unpack(Where{earlier.device, later})); });
+  def_on_device(
+      module, "order_streams",
+      +[](Stream earlier, uintptr_t later) { cuda::order_streams(earlier, unpack(Where{earlier.device, later})); });
   def_on_device(module, "is_capturing", +[](Stream stream) { return cuda::is_capturing(stream); });
   def_on_device(module, "watch", +[](Stream stream) { return Watch{cuda::watch(stream)}; });
   def_on_device(module, "make_counter", +[](Stream, uint64_t value) { return uintptr_t(cuda::make_counter(value)); });
-  def_on_device(module, "take_ticket", +[](Stream stream, uintptr_t counter, uintptr_t ticket) { cuda::take_ticket(pointer<uint64_t>(counter), pointer<uint64_t>(ticket), stream); });
-  def_on_device(module, "matmul", +[](Stream stream, const ProductTuple& product) { cuda::matmul(unpack(product), stream); });
+  def_on_device(
+      module, "take_ticket", +[](Stream stream, uintptr_t counter, uintptr_t ticket) {
+        cuda::take_ticket(pointer<uint64_t>(counter), pointer<uint64_t>(ticket), stream);
+      });
+  def_on_device(
+      module, "matmul", +[](Stream stream, const ProductTuple& product) { cuda::matmul(unpack(product), stream); });
 
   module.attr("GEMM_KERNEL_COUNT") = cuda::gemm::kKernelCount;
   module.def("gemm_plans", describe_plans);

@@ -27,19 +27,24 @@ inline Noise unpack(const NoiseTuple& noise) {
 }
 
 inline BlockGrid unpack(const GridTuple& grid) {
-  const auto [batches, rows, columns, block_rows, block_columns, scales, batch_stride, row_stride, column_stride] = grid;
-  return {batches, rows, columns, block_rows, block_columns, pointer<float>(scales), batch_stride, row_stride, column_stride};
+  const auto [batches, rows, columns, block_rows, block_columns, scales, batch_stride, row_stride, column_stride] =
+      grid;
+  return {batches,      rows,       columns,      block_rows, block_columns, pointer<float>(scales),
+          batch_stride, row_stride, column_stride};
 }
 
 inline Operand unpack(const OperandTuple& operand) {
   const auto [data, type, row_stride_bytes, scales, rows_per_scale, scale_row_stride, scale_k_stride] = operand;
-  return {pointer(data), Type(type), row_stride_bytes, pointer<float>(scales), rows_per_scale, scale_row_stride, scale_k_stride};
+  return {pointer(data),  Type(type),       row_stride_bytes, pointer<float>(scales),
+          rows_per_scale, scale_row_stride, scale_k_stride};
 }
 
 inline MatmulOp unpack(const ProductTuple& product) {
   const auto& [a, b, output, m, n, k, accumulation, promote_every] = product;
   const auto [out, type, row_stride, column_stride] = output;
-  return {unpack(a), unpack(b), pointer(out), Type(type), row_stride, column_stride, m, n, k, Accumulation(accumulation), promote_every};
+  return {
+      unpack(a),    unpack(b), pointer(out), Type(type), row_stride, column_stride, m, n, k, Accumulation(accumulation),
+      promote_every};
 }
 
 }  // namespace mixprec::bindings

@@ -54,18 +54,27 @@ py::capsule wrap(Tensor tensor, std::unique_ptr<Exported> exported, bool writabl
     delete static_cast<Exported*>(self->context);
     delete self;
   };
-  return py::capsule(managed, Managed::kName, +[](PyObject* capsule) {
-    if (!PyCapsule_IsValid(capsule, Managed::kName)) return;  // A consumer has taken it.
-    auto* self = static_cast<Managed*>(PyCapsule_GetPointer(capsule, Managed::kName));
-    self->deleter(self);
-  });
+  return py::capsule(
+      managed, Managed::kName, +[](PyObject* capsule) {
+        if (!PyCapsule_IsValid(capsule, Managed::kName)) return;  // A consumer has taken it.
+        auto* self = static_cast<Managed*>(PyCapsule_GetPointer(capsule, Managed::kName));
+        self->deleter(self);
+      });
 }
 
 py::capsule export_dlpack(py::object owner, uintptr_t data, Pair device, Pair type, std::vector<int64_t> shape,
                           std::vector<int64_t> strides, bool writable, bool versioned) {
   auto exported = std::make_unique<Exported>(Exported{std::move(shape), std::move(strides), std::move(owner)});
-  const Tensor tensor{pointer(data), device.first, device.second, int32_t(exported->shape.size()), uint8_t(type.first),
-                      uint8_t(type.second), 1, exported->shape.data(), exported->strides.data(), 0};
+  const Tensor tensor{pointer(data),
+                      device.first,
+                      device.second,
+                      int32_t(exported->shape.size()),
+                      uint8_t(type.first),
+                      uint8_t(type.second),
+                      1,
+                      exported->shape.data(),
+                      exported->strides.data(),
+                      0};
   return (versioned ? wrap<Versioned> : wrap<Unversioned>)(tensor, std::move(exported), writable);
 }
 
@@ -74,18 +83,21 @@ py::tuple unwrap(py::capsule capsule) {
   auto* managed = capsule.get_pointer<Managed>();
   bool writable = true;
   if constexpr (std::is_same_v<Managed, Versioned>) {
-    if (managed->major != 1) throw py::buffer_error("DLPack " + std::to_string(managed->major) + " is newer than mixprec reads");
+    if (managed->major != 1)
+      throw py::buffer_error("DLPack " + std::to_string(managed->major) + " is newer than mixprec reads");
     writable = !(managed->flags & kReadOnly);
   }
   capsule.set_name(Managed::kUsedName);
-  const py::capsule owner(managed, +[](void* self) {
-    if (auto* taken = static_cast<Managed*>(self); taken->deleter) taken->deleter(taken);
-  });
+  const py::capsule owner(
+      managed, +[](void* self) {
+        if (auto* taken = static_cast<Managed*>(self); taken->deleter) taken->deleter(taken);
+      });
   const Tensor& t = managed->tensor;
   std::optional<std::vector<int64_t>> strides;
   if (t.strides) strides.emplace(t.strides, t.strides + t.ndim);
-  return py::make_tuple(owner, uintptr_t(t.data) + t.byte_offset, Pair(t.device_type, t.device_id), std::tuple(t.type_code, t.bits, t.lanes),
-                        std::vector<int64_t>(t.shape, t.shape + t.ndim), strides, writable);
+  return py::make_tuple(owner, uintptr_t(t.data) + t.byte_offset, Pair(t.device_type, t.device_id),
+                        std::tuple(t.type_code, t.bits, t.lanes), std::vector<int64_t>(t.shape, t.shape + t.ndim),
+                        strides, writable);
 }
 
 py::tuple import_dlpack(py::capsule capsule) {

@@ -8,7 +8,9 @@ using namespace mixprec;
 namespace py = pybind11;
 
 PYBIND11_MODULE(_native, module) {
-  module.def("address", [](const py::array& array) { return reinterpret_cast<uintptr_t>(array.data()); }, py::arg().noconvert());
+  module.def(
+      "address", [](const py::array& array) { return reinterpret_cast<uintptr_t>(array.data()); },
+      py::arg().noconvert());
   module.def("get_num_threads", cpu::get_num_threads);
   module.def("set_num_threads", cpu::set_num_threads);
   module.def("cpu_levels", cpu::levels);

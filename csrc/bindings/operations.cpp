@@ -27,7 +27,8 @@ void copy(Where where, uintptr_t source, const std::vector<int64_t>& source_stri
   MIXPREC_RUN(copy, where, plan_copy(pointer(source), pointer(target), item_bytes, axes));
 }
 
-void cast(Where where, ElementsTuple source, ElementsTuple target, int64_t count, int rounding, bool saturate, NoiseTuple noise) {
+void cast(Where where, ElementsTuple source, ElementsTuple target, int64_t count, int rounding, bool saturate,
+          NoiseTuple noise) {
   const CastOp op{unpack(source), unpack(target), count, {Rounding(rounding), saturate}, unpack(noise)};
   MIXPREC_RUN(cast, where, op);
 }
@@ -42,10 +43,13 @@ void amax(Where where, ElementsTuple source, int64_t count, uintptr_t result) {
   MIXPREC_RUN(amax, where, op);
 }
 
-void quantize(Where where, ElementsTuple source, ElementsTuple codes, GridTuple grid, float amax_floor, bool power_of_two,
-              int rounding, NoiseTuple noise, uintptr_t workspace) {
-  const ScaleRule rule{format_of(Type(codes.second)).max(), amax_floor, power_of_two};
-  const QuantizeOp op{unpack(source), unpack(codes), unpack(grid), rule, Rounding(rounding), unpack(noise), pointer(workspace)};
+void quantize(Where where, ElementsTuple source, ElementsTuple codes, GridTuple grid, double amax_floor,
+              bool power_of_two, int rounding, NoiseTuple noise, uintptr_t workspace) {
+  // A plain conversion would obey the caller's flush-to-zero setting.
+  const float floor = bit_cast<float>(int32_t(encode<true>(amax_floor, format_of(Type::kFp32), {})));
+  const ScaleRule rule{format_of(Type(codes.second)).max(), floor, power_of_two};
+  const QuantizeOp op{unpack(source),     unpack(codes), unpack(grid),      rule,
+                      Rounding(rounding), unpack(noise), pointer(workspace)};
   MIXPREC_RUN(quantize, where, op);
 }
 

@@ -11,7 +11,8 @@ void amax(const AmaxOp& op) {
     parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) {
       const int32_t mine = largest_magnitude<kSource>(op.source.data + begin * size_of(kSource), end - begin);
       int32_t seen = 0;
-      while (seen < mine && !__atomic_compare_exchange_n(&largest, &seen, mine, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+      while (seen < mine &&
+             !__atomic_compare_exchange_n(&largest, &seen, mine, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
       }
     });
   });

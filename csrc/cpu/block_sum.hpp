@@ -68,7 +68,8 @@ MIXPREC_INLINE F32 add_block(F32 sum, const float* a_significands, const int32_t
   }
   special += carried.significand;
 
-  const F32 result = cut_sum(products, align(carried.significand, carried.exponent + bias), largest - core.kept_bits, core.result_bits);
+  const F32 result = cut_sum(products, align(carried.significand, carried.exponent + bias), largest - core.kept_bits,
+                             core.result_bits);
   return magnitude_bits(special) < Ieee<float>::kInfinity ? result : special;
 }
 

@@ -20,7 +20,8 @@ void cast_range(const CastOp& op, int64_t begin, int64_t end) {
   constexpr int kSourceBytes = size_of(kSource), kTargetBytes = size_of(kTarget);
   NoiseBuffer buffer(kNearest ? Rounding::kNearest : op.rule.rounding, op.noise);
   for_each_run(op.target, begin, end, [&](int64_t first, int64_t count) {
-    const auto cast_group = [rule = op.rule, noise = buffer.fill(first, count)](const char* from, GroupWriter writer, int64_t i) {
+    const auto cast_group = [=, rule = op.rule, noise = buffer.fill(first, count)](const char* from, GroupWriter writer,
+                                                                                   int64_t i) {
       if constexpr (kSource == Type::kFp64) {
         I32 codes[kGroupVectors];
         MIXPREC_UNROLL

@@ -31,7 +31,8 @@ void copy_rows(const Plane plane) {
     if (inner.source_stride == kUnit && inner.target_stride == kUnit)
       memcpy(to, from, inner.extent * kUnit);
     else
-      for (int64_t i = 0; i < inner.extent; ++i) memcpy(to + i * inner.target_stride, from + i * inner.source_stride, kUnit);
+      for (int64_t i = 0; i < inner.extent; ++i)
+        memcpy(to + i * inner.target_stride, from + i * inner.source_stride, kUnit);
   }
 }
 
@@ -40,7 +41,8 @@ typedef char Bytes __attribute__((vector_size(16)));
 // Alternates the units of a's and b's lower halves, or of their upper halves.
 template <int kUnit, int kHalf, size_t... kByte>
 Bytes interleave(Bytes a, Bytes b, std::index_sequence<kByte...>) {
-  return __builtin_shufflevector(a, b, (8 * kHalf + kByte / (2 * kUnit) * kUnit + kByte % kUnit + kByte / kUnit % 2 * 16)...);
+  return __builtin_shufflevector(a, b,
+                                 (8 * kHalf + kByte / (2 * kUnit) * kUnit + kByte % kUnit + kByte / kUnit % 2 * 16)...);
 }
 
 // log2(side) perfect shuffles of the rows transpose a square.

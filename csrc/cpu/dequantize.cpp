@@ -20,7 +20,8 @@ class Dequantizer {
     parallel_for(op.grid.count(), kTaskElements, [&](int64_t begin, int64_t end) {
       Dequantizer worker(op);
       worker.factors_.spread(op.grid.scales, 1, kRun);
-      for_each_run(op.target, begin, end, [&](int64_t position, int64_t count) { worker.rescale_run(position, count); });
+      for_each_run(op.target, begin, end,
+                   [&](int64_t position, int64_t count) { worker.rescale_run(position, count); });
     });
   }
 
@@ -28,7 +29,8 @@ class Dequantizer {
   void rescale_run(int64_t position, int64_t count) {
     const auto rescale_group = [factors = &factors_](const char* from, GroupWriter writer, int64_t i) {
       F32 values[kGroupVectors];
-      factors->template load_group<kCodes>(from, i, values, [](F32 x, F32 scale) { return rescale(x, scale, format_of(kTarget).max()); });
+      factors->template load_group<kCodes>(
+          from, i, values, [](F32 x, F32 scale) { return rescale(x, scale, format_of(kTarget).max()); });
       writer.put_values<kTarget, true>(values, {}, nullptr);
     };
     map_groups<1, size_of(kTarget)>(op_.codes.data + position, op_.target.data + position * size_of(kTarget), count,

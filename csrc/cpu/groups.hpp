@@ -73,7 +73,8 @@ struct GroupWriter {
       if (kType == Type::kFp32 && !rule.saturate)
         codes[v] = I32(settle_nan(values[v]));
       else
-        codes[v] = encode<kNearest>(values[v], format_of(kType), rule, kNearest ? I32{} : load_halves(noise + v * kLanes));
+        codes[v] =
+            encode<kNearest>(values[v], format_of(kType), rule, kNearest ? I32{} : load_halves(noise + v * kLanes));
     }
     put_codes<kType>(codes);
   }
@@ -86,7 +87,8 @@ MIXPREC_INLINE bool is_worth_streaming(int64_t count, Type type) { return count 
 // through buffers, so nothing outside the run is read or written.
 template <int kSourceBytes, int kTargetBytes, class Body>
 MIXPREC_INLINE void map_groups(const char* source, char* target, int64_t count, bool streaming, Body body) {
-  const auto sweep = [body](const char* from, GroupWriter writer, int64_t begin, int64_t end) __attribute__((noinline, flatten)) {
+  const auto sweep = [body](const char* from, GroupWriter writer, int64_t begin,
+                            int64_t end) __attribute__((noinline, flatten)) {
     const Body local = body;  // Stores through char* could otherwise alias what the body captured.
     for (int64_t i = begin; i < end; i += kGroup, from += kGroup * kSourceBytes, writer.to += kGroup * kTargetBytes)
       local(from, writer, i);

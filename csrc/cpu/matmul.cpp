@@ -42,13 +42,18 @@ void split_row(const Operand& operand, int64_t row, int64_t k, int64_t count, co
 class Tile {
  public:
   Tile(const MatmulOp& op, const TensorCore& core, int64_t row, int64_t column)
-      : op_(op), core_(core), row_(row), column_(column),
-        rows_(lesser<int64_t>(kTileRows, op.m - row)), columns_(lesser<int64_t>(kTileColumns, op.n - column)) {}
+      : op_(op),
+        core_(core),
+        row_(row),
+        column_(column),
+        rows_(lesser<int64_t>(kTileRows, op.m - row)),
+        columns_(lesser<int64_t>(kTileColumns, op.n - column)) {}
 
   void compute(const float* addend) {
     memset(chains_, 0, rows_ * sizeof chains_[0]);
     memset(totals_, 0, rows_ * sizeof totals_[0]);
-    for (int i = 0; addend && i < rows_; ++i) memcpy(chains_[i], addend + (row_ + i) * op_.n + column_, columns_ * sizeof(float));
+    for (int i = 0; addend && i < rows_; ++i)
+      memcpy(chains_[i], addend + (row_ + i) * op_.n + column_, columns_ * sizeof(float));
 
     const bool chained = op_.accumulation == Accumulation::kChained;
     for (int64_t k = 0; k < op_.k; k += kStep) {
@@ -105,7 +110,9 @@ class Tile {
   // Calls body(total, chain, sa * sb) for each vector of the tile.
   template <class Body>
   void with_scales(int64_t k_block, Body body) {
-    const auto scale = [&](const Operand& operand, int64_t row) { return operand.scales ? *operand.scale_address(row, k_block) : 1.0f; };
+    const auto scale = [&](const Operand& operand, int64_t row) {
+      return operand.scales ? *operand.scale_address(row, k_block) : 1.0f;
+    };
     F32 b_scales[kTileVectors] = {};
     for (int j = 0; j < columns_; ++j) b_scales[j / kLanes][j % kLanes] = scale(op_.b, column_ + j);
     for (int i = 0; i < rows_; ++i) {

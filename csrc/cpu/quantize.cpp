@@ -50,12 +50,14 @@ class Quantizer {
       const char* from = op_.source.data + (strip.position + row * op_.grid.columns) * kBytes;
       if (width == 1) {
         for (int64_t i = 0, left = strip.columns; left > 0; i += kLanes, left -= kLanes) {
-          const F32 values = left >= kLanes ? load_values<kSource>(from + i * kBytes) : load_some_values<kSource>(from + i * kBytes, left);
+          const F32 values = left >= kLanes ? load_values<kSource>(from + i * kBytes)
+                                            : load_some_values<kSource>(from + i * kBytes, left);
           store(amax_ + i, greater(load<I32>(amax_ + i), magnitude_bits(values)));
         }
       } else {
         for (int64_t block = 0, i = 0; block < strip.blocks; ++block, i += width)
-          amax_[block] = greater(amax_[block], largest_magnitude<kSource>(from + i * kBytes, lesser(width, strip.columns - i)));
+          amax_[block] =
+              greater(amax_[block], largest_magnitude<kSource>(from + i * kBytes, lesser(width, strip.columns - i)));
       }
     }
   }
@@ -63,7 +65,8 @@ class Quantizer {
   void cast_run(int64_t position, int64_t count) {
     // Every overflow saturates, so toward-zero differs from stochastic only in its noise.
     constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic, true};
-    const auto cast_group = [=, factors = &factors_, noise = noise_.fill(position, count)](const char* from, GroupWriter writer, int64_t i) {
+    const auto cast_group = [=, factors = &factors_, noise = noise_.fill(position, count)](
+                                const char* from, GroupWriter writer, int64_t i) {
       F32 values[kGroupVectors];
       factors->template load_group<kSource>(from, i, values, [](F32 x, F32 multiplier) { return x * multiplier; });
       writer.put_values<kCodes, kNearest>(values, kRule, noise + i);
@@ -88,7 +91,8 @@ void run(const QuantizeOp& op) {
 void quantize(const QuantizeOp& op) {
   StoredTypes::visit(op.source.type, [&]<Type kSource>() {
     Fp8Types::visit(op.codes.type, [&]<Type kCodes>() {
-      op.rounding == Rounding::kNearest ? run<Quantizer<kSource, kCodes, true>>(op) : run<Quantizer<kSource, kCodes, false>>(op);
+      op.rounding == Rounding::kNearest ? run<Quantizer<kSource, kCodes, true>>(op)
+                                        : run<Quantizer<kSource, kCodes, false>>(op);
     });
   });
 }

@@ -65,7 +65,9 @@ MIXPREC_INLINE I32 pack_fp16(F32 a, F32 b) {
   const __m512i low = _mm512_castsi256_si512(_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
   return I32(_mm512_inserti64x4(low, _mm512_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT), 1));
 }
-MIXPREC_INLINE U64 multiply_low_words(U64 a, uint32_t b) { return U64(_mm512_mul_epu32(__m512i(a), _mm512_set1_epi64(b))); }
+MIXPREC_INLINE U64 multiply_low_words(U64 a, uint32_t b) {
+  return U64(_mm512_mul_epu32(__m512i(a), _mm512_set1_epi64(b)));
+}
 MIXPREC_INLINE void stream(void* to, I32 vector) { _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(vector)); }
 MIXPREC_INLINE void finish_streaming() { _mm_sfence(); }
 
@@ -83,9 +85,12 @@ MIXPREC_INLINE I32 pack_bytes(I32 a, I32 b, I32 c, I32 d) {
   return I32(_mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 MIXPREC_INLINE I32 pack_fp16(F32 a, F32 b) {
-  return I32(_mm256_setr_m128i(_mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT), _mm256_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT)));
+  return I32(
+      _mm256_setr_m128i(_mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT), _mm256_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT)));
 }
-MIXPREC_INLINE U64 multiply_low_words(U64 a, uint32_t b) { return U64(_mm256_mul_epu32(__m256i(a), _mm256_set1_epi64x(b))); }
+MIXPREC_INLINE U64 multiply_low_words(U64 a, uint32_t b) {
+  return U64(_mm256_mul_epu32(__m256i(a), _mm256_set1_epi64x(b)));
+}
 MIXPREC_INLINE void stream(void* to, I32 vector) { _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(vector)); }
 MIXPREC_INLINE void finish_streaming() { _mm_sfence(); }
 
@@ -96,7 +101,9 @@ MIXPREC_INLINE I32 load_bytes(const void* from) {
 }
 MIXPREC_INLINE I32 load_halves(const void* from) { return I32(_mm_unpacklo_epi16(_mm_loadu_si64(from), __m128i{})); }
 // SSE2 packs 32-bit lanes only with signed saturation, so the halves are sign-extended first.
-MIXPREC_INLINE I32 pack_halves(I32 a, I32 b) { return I32(_mm_packs_epi32(__m128i(a << 16 >> 16), __m128i(b << 16 >> 16))); }
+MIXPREC_INLINE I32 pack_halves(I32 a, I32 b) {
+  return I32(_mm_packs_epi32(__m128i(a << 16 >> 16), __m128i(b << 16 >> 16)));
+}
 MIXPREC_INLINE I32 pack_bytes(I32 a, I32 b, I32 c, I32 d) {
   return I32(_mm_packus_epi16(_mm_packs_epi32(__m128i(a), __m128i(b)), _mm_packs_epi32(__m128i(c), __m128i(d))));
 }
@@ -116,7 +123,9 @@ MIXPREC_INLINE I32 pack_halves(I32 a, I32 b) { return I32(vuzp1q_u16(uint16x8_t(
 MIXPREC_INLINE I32 pack_bytes(I32 a, I32 b, I32 c, I32 d) {
   return I32(vuzp1q_u8(uint8x16_t(pack_halves(a, b)), uint8x16_t(pack_halves(c, d))));
 }
-MIXPREC_INLINE I32 pack_fp16(F32 a, F32 b) { return I32(vcvt_high_f16_f32(vcvt_f16_f32(float32x4_t(a)), float32x4_t(b))); }
+MIXPREC_INLINE I32 pack_fp16(F32 a, F32 b) {
+  return I32(vcvt_high_f16_f32(vcvt_f16_f32(float32x4_t(a)), float32x4_t(b)));
+}
 MIXPREC_INLINE U64 multiply_low_words(U64 a, uint32_t b) { return U64(vmull_n_u32(vmovn_u64(uint64x2_t(a)), b)); }
 // Arm cores notice a run of whole-line writes and stop allocating by themselves.
 MIXPREC_INLINE void stream(void* to, I32 vector) { store(to, vector); }

@@ -24,18 +24,18 @@ void parallel_strips(const Op& op) {
   const int64_t grain = ceil_div(kTaskElements, grid.block_rows * grid.block_columns * strip_blocks);
   parallel_for(grid.batches * down * strips_across, grain, [&](int64_t begin, int64_t end) {
     Worker worker(op);
-      Strip strip{begin / strips_across / down, begin / strips_across % down, begin % strips_across * strip_blocks};
-      for (int64_t index = begin; index < end; ++index) {
-        const int64_t row = strip.down * grid.block_rows, column = strip.across * grid.block_columns;
-        strip.blocks = lesser(strip_blocks, across - strip.across);
-        strip.position = grid.position(strip.batch, row, column);
-        strip.rows = lesser(grid.block_rows, grid.rows - row);
-        strip.columns = lesser(strip.blocks * grid.block_columns, grid.columns - column);
-        worker(strip);
-        if ((strip.across += strip_blocks) < across) continue;
-        strip.across = 0;
-        if (++strip.down == down) strip.down = 0, ++strip.batch;
-      }
+    Strip strip{begin / strips_across / down, begin / strips_across % down, begin % strips_across * strip_blocks};
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t row = strip.down * grid.block_rows, column = strip.across * grid.block_columns;
+      strip.blocks = lesser(strip_blocks, across - strip.across);
+      strip.position = grid.position(strip.batch, row, column);
+      strip.rows = lesser(grid.block_rows, grid.rows - row);
+      strip.columns = lesser(strip.blocks * grid.block_columns, grid.columns - column);
+      worker(strip);
+      if ((strip.across += strip_blocks) < across) continue;
+      strip.across = 0;
+      if (++strip.down == down) strip.down = 0, ++strip.batch;
+    }
     finish_streaming();
   });
 }

@@ -8,10 +8,10 @@ namespace mixprec::cpu {
 enum class Gpu : int { kV100, kA100, kAda, kH100, kB200 };
 
 struct TensorCore {
-  int block_products;  // Added in one step, with the running sum.
-  int kept_bits;       // Fraction bits that each term keeps, counted from the largest exponent.
-  int result_bits;     // Fraction bits that the sum keeps.
-  int min_exponent;    // Floor of that largest exponent.
+  int block_products;       // Added in one step, with the running sum.
+  int kept_bits;            // Fraction bits that each term keeps, counted from the largest exponent.
+  int result_bits;          // Fraction bits that the sum keeps.
+  int min_exponent;         // Floor of that largest exponent.
   bool widens_fp8 = false;  // fp8 operands run on the fp16 unit, where e4m3's subnormals are normal.
   // mma.sync's fp8: each 32 products are two blocks from zero, k % 4 < 2 first, and the running sum
   // is added afterwards by an ordinary addition.

@@ -29,7 +29,8 @@ void amax(const AmaxOp& op, Stream stream) {
   StoredTypes::visit(op.source.type, [&]<Type kSource>() {
     constexpr int kCount = 16 / size_of(kSource);
     const int64_t tiles = ceil_div(op.count, kThreads * kChunks * kCount);
-    launch(amax_kernel<kSource, kCount>, {lesser<int64_t>(tiles, kBlocksPerSm * device_info(stream.device).sms), kThreads}, stream, op, tiles,
+    launch(amax_kernel<kSource, kCount>,
+           {lesser<int64_t>(tiles, kBlocksPerSm * device_info(stream.device).sms), kThreads}, stream, op, tiles,
            is_aligned(op.source.data, 16));
   });
 }

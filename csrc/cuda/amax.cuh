@@ -38,7 +38,8 @@ class RunningAmax {
 // The whole block calls it, and not twice with the same `scratch` unless a barrier lies between.
 __device__ __forceinline__ int32_t group_max(int32_t bits, int threads, int32_t (&scratch)[32]) {
   if (threads < 32) {
-    for (int distance = threads / 2; distance > 0; distance /= 2) bits = greater(bits, __shfl_xor_sync(kAllLanes, bits, distance));
+    for (int distance = threads / 2; distance > 0; distance /= 2)
+      bits = greater(bits, __shfl_xor_sync(kAllLanes, bits, distance));
     return bits;
   }
   bits = __reduce_max_sync(kAllLanes, bits);

@@ -32,7 +32,8 @@ template <Type kSource, Type kTarget>
 void launch_cast(CastOp op, Stream stream) {
   constexpr int kCount = chunk_elements(kSource, kTarget);
   if (is_exact(kSource, kTarget)) op.rule.rounding = Rounding::kNearest;
-  launch(op.rule.rounding == Rounding::kNearest ? cast_kernel<kSource, kTarget, true> : cast_kernel<kSource, kTarget, is_exact(kSource, kTarget)>,
+  launch(op.rule.rounding == Rounding::kNearest ? cast_kernel<kSource, kTarget, true>
+                                                : cast_kernel<kSource, kTarget, is_exact(kSource, kTarget)>,
          {ceil_div(op.count, CastTile<kSource, kTarget>::kElements), kThreads}, stream, op,
          is_aligned(op.source.data, kCount * size_of(kSource)), is_aligned(op.target.data, kCount * size_of(kTarget)));
 }

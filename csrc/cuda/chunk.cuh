@@ -7,11 +7,15 @@
 namespace mixprec::cuda {
 
 // Elements per chunk: 16 bytes of the wider side, so that a warp's accesses are contiguous on both.
-__host__ __device__ constexpr int chunk_elements(Type a, Type b) { return lesser(8, 16 / greater(size_of(a), size_of(b))); }
+__host__ __device__ constexpr int chunk_elements(Type a, Type b) {
+  return lesser(8, 16 / greater(size_of(a), size_of(b)));
+}
 
 template <int kBytes>
-using Unit = std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t,
-    std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 8, uint2, uint4>>>>;
+using Unit = std::conditional_t<
+    kBytes == 1, uint8_t,
+    std::conditional_t<kBytes == 2, uint16_t,
+                       std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 8, uint2, uint4>>>>;
 
 template <Type kType, int kCount>
 struct Chunk {
@@ -93,10 +97,12 @@ struct ChunkPlace {
 };
 
 template <class ChunkType, int kChunks, class Place>
-__device__ __forceinline__ void load_chunks(ChunkType (&chunks)[kChunks], const char* data, bool vectorised, Place place) {
+__device__ __forceinline__ void load_chunks(ChunkType (&chunks)[kChunks], const char* data, bool vectorised,
+                                            Place place) {
   if (vectorised) {
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) chunks[i] = place(i).count > 0 ? ChunkType::load(data, place(i).first) : ChunkType{};
+    for (int i = 0; i < kChunks; ++i)
+      chunks[i] = place(i).count > 0 ? ChunkType::load(data, place(i).first) : ChunkType{};
   } else {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) chunks[i] = ChunkType::load_some(data, place(i).first, place(i).count);

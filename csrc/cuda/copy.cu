@@ -70,7 +70,8 @@ __device__ __forceinline__ void transpose_words(Word (&words)[kPack]) {
     for (int done = 1; done < kPack; done *= 2) {
       Word shuffled[kPack];
 #pragma unroll
-      for (int i = 0; i < kPack; ++i) shuffled[i] = __byte_perm(words[i / 2], words[i / 2 + kPack / 2], i % 2 ? kHigh : kLow);
+      for (int i = 0; i < kPack; ++i)
+        shuffled[i] = __byte_perm(words[i / 2], words[i / 2 + kPack / 2], i % 2 ? kHigh : kLow);
       memcpy(words, shuffled, sizeof shuffled);
     }
   }
@@ -79,15 +80,17 @@ __device__ __forceinline__ void transpose_words(Word (&words)[kPack]) {
 // A word is kPack units, so that narrow types still move 128 bytes a warp. A tile is 32 x 32 squares
 // of kPack words; squares are turned in registers, and the tile in shared memory.
 template <int kUnit, int kPack>
-__global__ void __launch_bounds__(kThreads) transpose_kernel(const char* source, char* target, const Transposition plane, const Divisor across,
-                                                             const Divisor down, const Axes batches) {
+__global__ void __launch_bounds__(kThreads)
+    transpose_kernel(const char* source, char* target, const Transposition plane, const Divisor across,
+                     const Divisor down, const Axes batches) {
   using Word = Unit<kUnit * kPack>;
   constexpr int kSide = 32 * kPack, kWarps = kThreads / 32, kTurns = 32 / kWarps;
   __shared__ Word tile[kPack][32][33];
   int64_t batch = blockIdx.x;
   const int64_t column = across.peel(batch) * kSide, row = down.peel(batch) * kSide;
   const Offsets offsets = batches[batch];
-  const int rows = lesser<int64_t>(plane.rows - row, kSide) / kPack, columns = lesser<int64_t>(plane.columns - column, kSide) / kPack;
+  const int rows = lesser<int64_t>(plane.rows - row, kSide) / kPack,
+            columns = lesser<int64_t>(plane.columns - column, kSide) / kPack;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   source += offsets.source + row * plane.source_stride + (column + lane * kPack) * kUnit;
   target += offsets.target + column * plane.target_stride + (row + lane * kPack) * kUnit;
@@ -97,7 +100,8 @@ __global__ void __launch_bounds__(kThreads) transpose_kernel(const char* source,
   for (int turn = 0, y = warp; turn < kTurns; ++turn, y += kWarps)
 #pragma unroll
     for (int i = 0; i < kPack; ++i)
-      if (y < rows && lane < columns) words[turn][i] = *reinterpret_cast<const Word*>(source + (y * kPack + i) * plane.source_stride);
+      if (y < rows && lane < columns)
+        words[turn][i] = *reinterpret_cast<const Word*>(source + (y * kPack + i) * plane.source_stride);
 #pragma unroll
   for (int turn = 0, y = warp; turn < kTurns; ++turn, y += kWarps) {
     transpose_words(words[turn]);
@@ -109,7 +113,8 @@ __global__ void __launch_bounds__(kThreads) transpose_kernel(const char* source,
   for (int turn = 0, x = warp; turn < kTurns; ++turn, x += kWarps)
 #pragma unroll
     for (int i = 0; i < kPack; ++i)
-      if (x < columns && lane < rows) *reinterpret_cast<Word*>(target + (x * kPack + i) * plane.target_stride) = tile[i][x][lane];
+      if (x < columns && lane < rows)
+        *reinterpret_cast<Word*>(target + (x * kPack + i) * plane.target_stride) = tile[i][x][lane];
 }
 
 template <int kUnit>
@@ -118,23 +123,26 @@ void copy_units(const CopyOp& op, Stream stream) {
   const int transposed = op.transposed_axis();
   if (transposed < 0 || lesser(op.axes[transposed].extent, op.axes.back().extent) < kNarrowest) {
     const Axes axes(op.axes);
-    return launch(gather_kernel<kUnit>, {ceil_div(axes.size, kThreads * kUnitsPerThread), kThreads}, stream, op.source, op.target, axes);
+    return launch(gather_kernel<kUnit>, {ceil_div(axes.size, kThreads * kUnitsPerThread), kThreads}, stream, op.source,
+                  op.target, axes);
   }
 
   std::vector<CopyAxis> others = op.axes;
-  const Transposition plane{others.back().extent, others[transposed].extent, others.back().source_stride, others[transposed].target_stride};
+  const Transposition plane{others.back().extent, others[transposed].extent, others.back().source_stride,
+                            others[transposed].target_stride};
   others.pop_back();
   others.erase(others.begin() + transposed);
-  uint64_t low_bits = reinterpret_cast<uintptr_t>(op.source) | reinterpret_cast<uintptr_t>(op.target) | plane.source_stride |
-                      plane.target_stride | plane.rows * kUnit | plane.columns * kUnit;
+  uint64_t low_bits = reinterpret_cast<uintptr_t>(op.source) | reinterpret_cast<uintptr_t>(op.target) |
+                      plane.source_stride | plane.target_stride | plane.rows * kUnit | plane.columns * kUnit;
   for (const CopyAxis& axis : others) low_bits |= axis.source_stride | axis.target_stride;
 
   constexpr int kPack = greater(4 / kUnit, 1);
   const bool packs = low_bits % 4 == 0;
-  const int64_t side = packs ? 32 * kPack : 32, across = ceil_div(plane.columns, side), down = ceil_div(plane.rows, side);
+  const int64_t side = packs ? 32 * kPack : 32, across = ceil_div(plane.columns, side),
+                down = ceil_div(plane.rows, side);
   const Axes batches(others);
-  launch(packs ? transpose_kernel<kUnit, kPack> : transpose_kernel<kUnit, 1>, {batches.size * down * across, kThreads}, stream, op.source,
-         op.target, plane, across, down, batches);
+  launch(packs ? transpose_kernel<kUnit, kPack> : transpose_kernel<kUnit, 1>, {batches.size * down * across, kThreads},
+         stream, op.source, op.target, plane, across, down, batches);
 }
 
 }  // namespace

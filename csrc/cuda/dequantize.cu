@@ -18,7 +18,8 @@ struct ScaleFinder {
 };
 
 template <Type kCodes, Type kTarget>
-__global__ void __launch_bounds__(kThreads) dequantize_kernel(const DequantizeOp op, const ScaleFinder finder, bool aligned) {
+__global__ void __launch_bounds__(kThreads)
+    dequantize_kernel(const DequantizeOp op, const ScaleFinder finder, bool aligned) {
   constexpr int kCount = chunk_elements(kCodes, kTarget);
   const FlatTile<kThreads, kChunks, kCount> tile(blockIdx.x, op.grid.count());
   Chunk<kCodes, kCount> chunks[kChunks];
@@ -59,13 +60,14 @@ void dequantize(const DequantizeOp& op, Stream stream) {
   const int count = chunk_elements(op.codes.type, op.target.type);
   const bool whole_rows = grid.columns % count == 0;
   const ScaleFinder finder{grid.columns, grid.rows, grid.block_rows, grid.block_columns,
-                           grid.is_one_block() || (whole_rows && grid.block_columns % count == 0) ? ScaleFinder::kPerChunk
-                           : whole_rows && grid.block_columns == 1                                ? ScaleFinder::kPerColumn
-                                                                                                  : ScaleFinder::kPerElement};
+                           grid.is_one_block() || (whole_rows && grid.block_columns % count == 0)
+                               ? ScaleFinder::kPerChunk
+                           : whole_rows && grid.block_columns == 1 ? ScaleFinder::kPerColumn
+                                                                   : ScaleFinder::kPerElement};
   Fp8Types::visit(op.codes.type, [&]<Type kCodes>() {
     WideTypes::visit(op.target.type, [&]<Type kTarget>() {
-      launch(dequantize_kernel<kCodes, kTarget>, {ceil_div(grid.count(), kThreads * kChunks * count), kThreads}, stream, op, finder,
-             is_aligned(op.codes.data, count) && is_aligned(op.target.data, 16));
+      launch(dequantize_kernel<kCodes, kTarget>, {ceil_div(grid.count(), kThreads * kChunks * count), kThreads}, stream,
+             op, finder, is_aligned(op.codes.data, count) && is_aligned(op.target.data, 16));
     });
   });
 }

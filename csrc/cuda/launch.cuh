@@ -22,10 +22,12 @@ struct LaunchShape {
 };
 
 template <class... Parameters>
-void launch(void (*kernel)(Parameters...), const LaunchShape& shape, Stream stream, const std::type_identity_t<Parameters>&... arguments) {
+void launch(void (*kernel)(Parameters...), const LaunchShape& shape, Stream stream,
+            const std::type_identity_t<Parameters>&... arguments) {
   const cudaLaunchConfig_t config = shape.on(stream);
   const void* pointers[] = {&arguments...};
-  check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), const_cast<void**>(pointers)), "launching a kernel");
+  check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), const_cast<void**>(pointers)),
+        "launching a kernel");
 }
 
 // A positive number that is worked out once for each device, such as a kernel's occupancy.

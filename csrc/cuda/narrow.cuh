@@ -11,7 +11,9 @@ namespace mixprec::cuda {
 template <int kCount>
 struct ChunkNoise {
   uint32_t words[kCount / 2];
-  __device__ __forceinline__ int32_t operator[](int i) const { return i % 2 ? words[i / 2] >> 16 : words[i / 2] & 0xFFFF; }
+  __device__ __forceinline__ int32_t operator[](int i) const {
+    return i % 2 ? words[i / 2] >> 16 : words[i / 2] & 0xFFFF;
+  }
 };
 
 class NoiseSource {
@@ -73,11 +75,13 @@ __device__ __forceinline__ float round_directed_to_fp8(float x, int32_t noise) {
 
 // `cvt` to fp8 always saturates. This undoes it for what overflows.
 template <Type kType, int kCount>
-__device__ __forceinline__ void mark_overflows(Chunk<kType, kCount>& chunk, const float (&values)[kCount], Rounding rounding) {
+__device__ __forceinline__ void mark_overflows(Chunk<kType, kCount>& chunk, const float (&values)[kCount],
+                                               Rounding rounding) {
   constexpr Format kFormat = format_of(kType);
   // Half a step above the largest value is a tie, which overflows if the largest code is odd.
   const int32_t tie = __float_as_int(kFormat.max()) + (1 << (22 - kFormat.mantissa_bits));
-  const float threshold = __int_as_float(rounding == Rounding::kTowardZero ? Ieee<float>::kInfinity : tie + 1 - kFormat.max_code() % 2);
+  const float threshold =
+      __int_as_float(rounding == Rounding::kTowardZero ? Ieee<float>::kInfinity : tie + 1 - kFormat.max_code() % 2);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     // From the largest code to infinity with its sign, or to NaN without.
@@ -90,7 +94,8 @@ __device__ __forceinline__ void mark_overflows(Chunk<kType, kCount>& chunk, cons
 }  // namespace detail
 
 template <Type kType, bool kNearest, class Real, int kCount>
-__device__ __forceinline__ Chunk<kType, kCount> narrow(const Real (&values)[kCount], RoundingRule rule, ChunkNoise<kCount> noise = {}) {
+__device__ __forceinline__ Chunk<kType, kCount> narrow(const Real (&values)[kCount], RoundingRule rule,
+                                                       ChunkNoise<kCount> noise = {}) {
   constexpr bool kFromFloat = std::is_same_v<Real, float>;
 #ifdef MIXPREC_HAS_FP8_CONVERSIONS
   constexpr bool kConvertsFp8 = kFromFloat && size_of(kType) == 1;
@@ -101,10 +106,12 @@ __device__ __forceinline__ Chunk<kType, kCount> narrow(const Real (&values)[kCou
   if constexpr (kConvertsFp8) {
     float rounded[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) rounded[i] = kNearest ? values[i] : detail::round_directed_to_fp8<kType>(values[i], noise[i]);
+    for (int i = 0; i < kCount; ++i)
+      rounded[i] = kNearest ? values[i] : detail::round_directed_to_fp8<kType>(values[i], noise[i]);
 #pragma unroll
     for (int i = 0; i < kCount; i += 4)
-      chunk.words[i / 4] = __byte_perm(ptx::cvt_rn_x2<kType>(rounded[i], rounded[i + 1]), ptx::cvt_rn_x2<kType>(rounded[i + 2], rounded[i + 3]), 0x5410);
+      chunk.words[i / 4] = __byte_perm(ptx::cvt_rn_x2<kType>(rounded[i], rounded[i + 1]),
+                                       ptx::cvt_rn_x2<kType>(rounded[i + 2], rounded[i + 3]), 0x5410);
     if (!rule.saturate) detail::mark_overflows(chunk, rounded, rule.rounding);
   } else if constexpr (kFromFloat && kNearest && (size_of(kType) == 2 || kType == Type::kFp32)) {
     const float limit = rule.saturate ? format_of(kType).max() : __int_as_float(Ieee<float>::kInfinity);

@@ -28,7 +28,8 @@ class CodeWriter {
 
   // `multiplier(i)` is that of the chunk's element i.
   template <class Multiplier>
-  __device__ __forceinline__ void write(const SourceChunk<kSource>& chunk, ChunkPlace place, bool vectorised, Multiplier multiplier) const {
+  __device__ __forceinline__ void write(const SourceChunk<kSource>& chunk, ChunkPlace place, bool vectorised,
+                                        Multiplier multiplier) const {
     // Every overflow saturates, so toward-zero differs from stochastic only in its noise.
     constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic, true};
     float values[kCount];
@@ -36,8 +37,9 @@ class CodeWriter {
     for (int i = 0; i < kCount; ++i) values[i] = chunk[i] * multiplier(i);
     const ChunkNoise<kCount> noise = noise_.at<kCount>(place.first, vectorised);
     using Codes = Chunk<Type::kE4m3, kCount>;
-    const Codes codes = codes_.type == Type::kE4m3 ? narrow<Type::kE4m3, kNearest>(values, kRule, noise)
-                                                   : bit_cast<Codes>(narrow<Type::kE5m2, kNearest>(values, kRule, noise));
+    const Codes codes = codes_.type == Type::kE4m3
+                            ? narrow<Type::kE4m3, kNearest>(values, kRule, noise)
+                            : bit_cast<Codes>(narrow<Type::kE5m2, kNearest>(values, kRule, noise));
     store_chunk(codes, codes_.data, vectorised, place);
   }
 
@@ -61,7 +63,8 @@ inline bool blocks_are_aligned(const QuantizeOp& op, int64_t block_columns) {
 template <class Body>
 void visit_quantize(const QuantizeOp& op, Body body) {
   WideTypes::visit(op.source.type, [&]<Type kSource>() {
-    op.rounding == Rounding::kNearest ? body.template operator()<kSource, true>() : body.template operator()<kSource, false>();
+    op.rounding == Rounding::kNearest ? body.template operator()<kSource, true>()
+                                      : body.template operator()<kSource, false>();
   });
 }
 

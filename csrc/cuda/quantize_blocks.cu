@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(kMostThreads) quantize_blocks_kernel(const Qua
     int64_t row = 0;
     if (grid.block_rows > 1) row = chunk, chunk = plan.chunks_per_row.peel(row);
     const int64_t column = chunk * kCount;
-    return ChunkPlace{origin + row * grid.columns + column, row < rows && column < columns ? int(lesser<int64_t>(columns - column, kCount)) : 0};
+    return ChunkPlace{origin + row * grid.columns + column,
+                      row < rows && column < columns ? int(lesser<int64_t>(columns - column, kCount)) : 0};
   };
   const auto held_place = [&](int c) { return place_of(member + c * group); };
 
@@ -71,11 +72,18 @@ __global__ void __launch_bounds__(kMostThreads) quantize_blocks_kernel(const Qua
 void quantize_blocks(const QuantizeOp& op, Stream stream) {
   const BlockGrid& grid = op.grid;
   const int64_t chunks_per_row = ceil_div(grid.block_columns * size_of(op.source.type), 16);
-  const int64_t chunks = grid.block_rows * chunks_per_row, blocks = grid.batches * grid.blocks_down() * grid.blocks_across();
+  const int64_t chunks = grid.block_rows * chunks_per_row,
+                blocks = grid.batches * grid.blocks_down() * grid.blocks_across();
   // Up to 8 threads side by side, for whole cache lines; beyond that, as few as can hold the block.
   const int64_t wanted = greater(ceil_div(chunks, kChunks), lesser<int64_t>(chunks_per_row, 8));
-  const int group = std::bit_ceil(uint64_t(lesser<int64_t>(wanted, kMostThreads))), threads = greater(group, kFewestThreads);
-  const BlockPlan plan{grid.blocks_across(), grid.blocks_down(), chunks_per_row, blocks, chunks, std::countr_zero(unsigned(group)),
+  const int group = std::bit_ceil(uint64_t(lesser<int64_t>(wanted, kMostThreads))),
+            threads = greater(group, kFewestThreads);
+  const BlockPlan plan{grid.blocks_across(),
+                       grid.blocks_down(),
+                       chunks_per_row,
+                       blocks,
+                       chunks,
+                       std::countr_zero(unsigned(group)),
                        blocks_are_aligned(op, grid.block_columns)};
   visit_quantize(op, [&]<Type kSource, bool kNearest>() {
     launch(quantize_blocks_kernel<kSource, kNearest>, {ceil_div(blocks * group, threads), threads}, stream, op, plan);

@@ -14,7 +14,8 @@ constexpr int kTileBytes = kThreads * kChunks * 16;
 constexpr int kMostBlocks = kQuantizeWorkspaceBytes / sizeof(int32_t);
 
 template <Type kSource, bool kNearest>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) quantize_tensor_kernel(const QuantizeOp op, int64_t tiles, int kept_tiles, bool aligned) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    quantize_tensor_kernel(const QuantizeOp op, int64_t tiles, int kept_tiles, bool aligned) {
   using Writer = CodeWriter<kSource, kNearest>;
   using Tile = FlatTile<kThreads, kChunks, Writer::kCount>;
   extern __shared__ uint4 kept[];  // A thread reads back only what it wrote.
@@ -66,19 +67,20 @@ void launch_tensor(const QuantizeOp& op, Stream stream) {
   int room = (device.shared_bytes_per_sm / kBlocksPerSm - kOverheadBytes) / kTileBytes;
   const int64_t tiles = ceil_div(op.grid.count() * size_of(op.source.type), kTileBytes);
 
-    const auto kernel = quantize_tensor_kernel<kSource, kNearest>;
-    static PerDevice resident_blocks;
-    int resident = resident_blocks.get(stream.device, [&] {
-      allow_shared_bytes(kernel, room * kTileBytes);
-      int per_sm;
-      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, kernel, kThreads, room * kTileBytes), "sizing a grid");
-      return lesser(per_sm * device.sms, kMostBlocks);
-    });
-    const int64_t blocks = lesser<int64_t>(tiles, resident);
-    const int kept_tiles = lesser<int64_t>(room, ceil_div(tiles, blocks));
-    cudaLaunchAttribute cooperative{cudaLaunchAttributeCooperative};
-    cooperative.val.cooperative = 1;
-    launch(kernel, {blocks, kThreads, kept_tiles * kTileBytes, &cooperative, 1}, stream, op, tiles, kept_tiles, starts_aligned(op));
+  const auto kernel = quantize_tensor_kernel<kSource, kNearest>;
+  static PerDevice resident_blocks;
+  int resident = resident_blocks.get(stream.device, [&] {
+    allow_shared_bytes(kernel, room * kTileBytes);
+    int per_sm;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, kernel, kThreads, room * kTileBytes), "sizing a grid");
+    return lesser(per_sm * device.sms, kMostBlocks);
+  });
+  const int64_t blocks = lesser<int64_t>(tiles, resident);
+  const int kept_tiles = lesser<int64_t>(room, ceil_div(tiles, blocks));
+  cudaLaunchAttribute cooperative{cudaLaunchAttributeCooperative};
+  cooperative.val.cooperative = 1;
+  launch(kernel, {blocks, kThreads, kept_tiles * kTileBytes, &cooperative, 1}, stream, op, tiles, kept_tiles,
+         starts_aligned(op));
 }
 
 }  // namespace

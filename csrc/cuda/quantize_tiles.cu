@@ -26,11 +26,13 @@ __global__ void __launch_bounds__(kThreads<kSource>, 1024 / kThreads<kSource>)
   const BlockGrid& grid = op.grid;
   int64_t batch = blockIdx.x;
   const int64_t across = tiles.across.peel(batch), down = tiles.down.peel(batch);
-  const int rows = lesser<int64_t>(grid.rows - down * kSide, kSide), columns = lesser<int64_t>(grid.columns - across * kSide, kSide);
+  const int rows = lesser<int64_t>(grid.rows - down * kSide, kSide),
+            columns = lesser<int64_t>(grid.columns - across * kSide, kSide);
   const int x = threadIdx.x % kAcross, y = threadIdx.x / kAcross;
   const int64_t origin = grid.position(batch, down * kSide + y, across * kSide + x * kCount);
   const auto place = [&](int pass) {
-    return ChunkPlace{origin + pass * kRowsPerPass * grid.columns, y + pass * kRowsPerPass < rows ? columns - x * kCount : 0};
+    return ChunkPlace{origin + pass * kRowsPerPass * grid.columns,
+                      y + pass * kRowsPerPass < rows ? columns - x * kCount : 0};
   };
 
   SourceChunk<kSource> chunks[kPasses];
@@ -42,10 +44,12 @@ __global__ void __launch_bounds__(kThreads<kSource>, 1024 / kThreads<kSource>)
     RunningAmax<kSource> largest;
 #pragma unroll
     for (const auto& chunk : chunks) largest.add(chunk);
-    const float multiplier = multiplier_for<float>(group_max(largest.bits(), kThreads<kSource>, scratch), op.scale_rule);
+    const float multiplier =
+        multiplier_for<float>(group_max(largest.bits(), kThreads<kSource>, scratch), op.scale_rule);
     if (threadIdx.x == 0) grid.scale(batch, down, across) = scale_for(multiplier);
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) writer.write(chunks[pass], place(pass), vectorised, [&](int) { return multiplier; });
+    for (int pass = 0; pass < kPasses; ++pass)
+      writer.write(chunks[pass], place(pass), vectorised, [&](int) { return multiplier; });
   } else {
     // Scale s of the tile is the maximum of column s of `partial`. For rows s is the row, and the
     // padding spreads a warp's stores over the banks. For columns, element i of thread x goes to
@@ -80,13 +84,15 @@ __global__ void __launch_bounds__(kThreads<kSource>, 1024 / kThreads<kSource>)
       multipliers[s] = multiplier;
       const int column = s % kAcross * kCount + s / kAcross;
       if (kRows ? s < rows : column < columns)
-        (kRows ? grid.scale(batch, down * kSide + s, across) : grid.scale(batch, down, across * kSide + column)) = scale_for(multiplier);
+        (kRows ? grid.scale(batch, down * kSide + s, across) : grid.scale(batch, down, across * kSide + column)) =
+            scale_for(multiplier);
     }
     __syncthreads();
 
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass)
-      writer.write(chunks[pass], place(pass), vectorised, [&](int i) { return multipliers[kRows ? y + pass * kRowsPerPass : i * kAcross + x]; });
+      writer.write(chunks[pass], place(pass), vectorised,
+                   [&](int i) { return multipliers[kRows ? y + pass * kRowsPerPass : i * kAcross + x]; });
   }
 }
 
@@ -100,8 +106,8 @@ bool try_tiles(const QuantizeOp& op, Stream stream) {
     return false;
   const int64_t across = ceil_div(grid.columns, kSide), down = ceil_div(grid.rows, kSide);
   visit_quantize(op, [&]<Type kSource, bool kNearest>() {
-    launch(quantize_tiles_kernel<kSource, kNearest, kBlocks>, {grid.batches * down * across, kThreads<kSource>}, stream, op, {across, down},
-           blocks_are_aligned(op, kSide));
+    launch(quantize_tiles_kernel<kSource, kNearest, kBlocks>, {grid.batches * down * across, kThreads<kSource>}, stream,
+           op, {across, down}, blocks_are_aligned(op, kSide));
   });
   return true;
 }
@@ -109,7 +115,8 @@ bool try_tiles(const QuantizeOp& op, Stream stream) {
 }  // namespace
 
 bool quantize_tiles(const QuantizeOp& op, Stream stream) {
-  return try_tiles<Blocks::kRows>(op, stream) || try_tiles<Blocks::kSquare>(op, stream) || try_tiles<Blocks::kColumns>(op, stream);
+  return try_tiles<Blocks::kRows>(op, stream) || try_tiles<Blocks::kSquare>(op, stream) ||
+         try_tiles<Blocks::kColumns>(op, stream);
 }
 
 }  // namespace mixprec::cuda

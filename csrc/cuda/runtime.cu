@@ -83,7 +83,8 @@ void upload(void* target, const void* source, int64_t bytes, Stream stream) {
   // Pageable memory has been staged by now; pinned memory is read when the stream gets there.
   cudaPointerAttributes attributes;
   check(cudaPointerGetAttributes(&attributes, source), "copying to the device");
-  if (attributes.type != cudaMemoryTypeUnregistered) check(cudaStreamSynchronize(stream.handle), "copying to the device");
+  if (attributes.type != cudaMemoryTypeUnregistered)
+    check(cudaStreamSynchronize(stream.handle), "copying to the device");
 }
 
 void download(void* target, const void* source, int64_t bytes, Stream stream) {
@@ -122,7 +123,8 @@ Flag watch(Stream stream) {
   cudaGraph_t graph;
   cudaUserObject_t object;
   check(cudaStreamGetCaptureInfo(stream.handle, &status, nullptr, &graph), "watching a graph");
-  check(cudaUserObjectCreate(&object, new Flag(flag), raise_flag, 1, cudaUserObjectNoDestructorSync), "watching a graph");
+  check(cudaUserObjectCreate(&object, new Flag(flag), raise_flag, 1, cudaUserObjectNoDestructorSync),
+        "watching a graph");
   check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "watching a graph");
   return flag;
 }

@@ -28,8 +28,8 @@ void ulp(const UlpOp& op, Stream stream) {
   StoredTypes::visit(op.source.type, [&]<Type kSource>() {
     constexpr Type kTarget = kSource == Type::kFp64 ? Type::kFp64 : Type::kFp32;
     constexpr int kCount = chunk_elements(kSource, kTarget);
-    launch(ulp_kernel<kSource, kTarget, kCount>, {ceil_div(op.count, kThreads * kChunks * kCount), kThreads}, stream, op,
-           is_aligned(op.source.data, kCount * size_of(kSource)) && is_aligned(op.target, 16));
+    launch(ulp_kernel<kSource, kTarget, kCount>, {ceil_div(op.count, kThreads * kChunks * kCount), kThreads}, stream,
+           op, is_aligned(op.source.data, kCount * size_of(kSource)) && is_aligned(op.target, 16));
   });
 }
 

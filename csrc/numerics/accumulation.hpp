@@ -30,7 +30,8 @@ MIXPREC_INLINE Real promote_scaled(Real total, Real partial, Real scale) {
   if constexpr (std::is_same_v<Real, float>) {
     return __builtin_fmaf(partial, scale, total);
   } else {
-    for (unsigned i = 0; i < sizeof(Real) / sizeof(float); ++i) total[i] = promote_scaled(total[i], partial[i], scale[i]);
+    for (unsigned i = 0; i < sizeof(Real) / sizeof(float); ++i)
+      total[i] = promote_scaled(total[i], partial[i], scale[i]);
     return total;
   }
 }

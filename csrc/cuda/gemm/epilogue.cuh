@@ -13,7 +13,8 @@ namespace mixprec::cuda::gemm {
 // TMA clips stores only to 16 bytes, so each row must end on such a boundary as well as start on one.
 inline bool can_store_by_tma(const MatmulOp& op) {
   const int64_t row_bytes = op.n * size_of(op.out_type), stride = op.m > 1 ? op.out_row_stride_bytes : row_bytes;
-  return op.out_column_stride_bytes == size_of(op.out_type) && stride > 0 && (reinterpret_cast<uintptr_t>(op.out) | row_bytes | stride) % 16 == 0;
+  return op.out_column_stride_bytes == size_of(op.out_type) && stride > 0 &&
+         (reinterpret_cast<uintptr_t>(op.out) | row_bytes | stride) % 16 == 0;
 }
 
 template <Kernel kKernel>
@@ -34,7 +35,8 @@ class Epilogue {
       for (int first = 0; first < kCount; first += 16) {
 #pragma unroll
         for (int i = 0; i < 16; i += 2)
-          ptx::st_shared_v2(address(warp_row + lane / 4 + (i & 2) * 4, i / 4 * 32 + lane % 4 * 8), value(first + i), value(first + i + 1));
+          ptx::st_shared_v2(address(warp_row + lane / 4 + (i & 2) * 4, i / 4 * 32 + lane % 4 * 8), value(first + i),
+                            value(first + i + 1));
         send<4>(row, column + 2 * first);
       }
     } else {
@@ -59,7 +61,9 @@ class Epilogue {
   static_assert(kBuffers >= 2);
 
   __device__ __forceinline__ SharedAddress box() const { return buffers_ + buffer_ * kBoxBytes; }
-  __device__ __forceinline__ SharedAddress address(int row, int byte) const { return box() + (row * 128 + (byte ^ row % 8 * 16)); }
+  __device__ __forceinline__ SharedAddress address(int row, int byte) const {
+    return box() + (row * 128 + (byte ^ row % 8 * 16));
+  }
 
   template <Type kOut, class Value>
   __device__ __forceinline__ void stage_halves(Value value, int first, int row, int byte) const {
@@ -67,7 +71,8 @@ class Epilogue {
     for (int piece = 0; piece < 4; ++piece) {
       uint32_t packed[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) packed[i] = ptx::cvt_rn_x2<kOut>(value(first + 8 * piece + 2 * i), value(first + 8 * piece + 2 * i + 1));
+      for (int i = 0; i < 4; ++i)
+        packed[i] = ptx::cvt_rn_x2<kOut>(value(first + 8 * piece + 2 * i), value(first + 8 * piece + 2 * i + 1));
       ptx::stmatrix_x4(address(row, byte + 32 * piece), packed);
     }
   }

@@ -5,9 +5,9 @@
 
 namespace mixprec::cuda::gemm {
 
-constexpr int kStageRowBytes = 128;  // Of K: one swizzle row, four tensor-core steps.
-constexpr int kConsumers = 2;        // Warpgroups, each with an equal share of the tile's rows.
-constexpr int kSlabRows = 64;        // One wgmma's.
+constexpr int kStageRowBytes = 128;         // Of K: one swizzle row, four tensor-core steps.
+constexpr int kConsumers = 2;               // Warpgroups, each with an equal share of the tile's rows.
+constexpr int kSlabRows = 64;               // One wgmma's.
 constexpr int kBoxBytes = kSlabRows * 128;  // One buffer of the epilogue.
 constexpr int kSharedLimitBytes = 227 * 1024;
 
@@ -29,7 +29,9 @@ struct Kernel {
   constexpr int stage_bytes() const { return a_bytes() + b_bytes() + scale_bytes() + 16; }  // With its barriers.
   constexpr int stages() const { return (kSharedLimitBytes - store_bytes()) / stage_bytes(); }
   constexpr int shared_bytes() const { return store_bytes() + stages() * stage_bytes(); }
-  constexpr bool serves(const MatmulOp& op) const { return a == op.a.type && b == op.b.type && accumulation == op.accumulation; }
+  constexpr bool serves(const MatmulOp& op) const {
+    return a == op.a.type && b == op.b.type && accumulation == op.accumulation;
+  }
 };
 
 // A promoting consumer needs a slab of scratch beside its totals, so its large tile is tall, not wide.

@@ -19,11 +19,19 @@ struct SharedLayout {
 
   SharedAddress base;
 
-  __device__ __forceinline__ SharedAddress store_buffers(int consumer) const { return base + consumer * kKernel.store_buffers * kBoxBytes; }
-  __device__ __forceinline__ SharedAddress a(int stage) const { return base + kKernel.store_bytes() + stage * kOperandBytes; }
+  __device__ __forceinline__ SharedAddress store_buffers(int consumer) const {
+    return base + consumer * kKernel.store_buffers * kBoxBytes;
+  }
+  __device__ __forceinline__ SharedAddress a(int stage) const {
+    return base + kKernel.store_bytes() + stage * kOperandBytes;
+  }
   __device__ __forceinline__ SharedAddress b(int stage) const { return a(stage) + kKernel.a_bytes(); }
-  __device__ __forceinline__ SharedAddress a_scales(int stage) const { return base + kScalesStart + stage * kKernel.scale_bytes(); }
-  __device__ __forceinline__ SharedAddress b_scale(int stage) const { return a_scales(stage) + kKernel.a_scale_bytes(); }
+  __device__ __forceinline__ SharedAddress a_scales(int stage) const {
+    return base + kScalesStart + stage * kKernel.scale_bytes();
+  }
+  __device__ __forceinline__ SharedAddress b_scale(int stage) const {
+    return a_scales(stage) + kKernel.a_scale_bytes();
+  }
   __device__ __forceinline__ SharedAddress full(int stage) const { return base + kBarriersStart + 8 * stage; }
   __device__ __forceinline__ SharedAddress empty(int stage) const { return full(kStages + stage); }
 
@@ -54,7 +62,9 @@ template <Kernel kKernel>
 class ConsumerRing {
  public:
   __device__ __forceinline__ ConsumerRing(SharedLayout<kKernel> shared, Cluster cluster)
-      : shared_(shared), signals_(threadIdx.x % 32 < cluster.size()), empty_(ptx::mapa(shared.empty(0), signals_ ? threadIdx.x % 32 : 0)) {}
+      : shared_(shared),
+        signals_(threadIdx.x % 32 < cluster.size()),
+        empty_(ptx::mapa(shared.empty(0), signals_ ? threadIdx.x % 32 : 0)) {}
 
   // Waits for the next stage to fill, and returns it.
   __device__ __forceinline__ int acquire() {

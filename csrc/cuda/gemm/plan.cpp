@@ -22,7 +22,8 @@ Plan make_plan(const MatmulOp& op, int index, Cluster cluster, int sms) {
   const int64_t patches_m = ceil_div(op.m, patch_m), patches_n = ceil_div(op.n, patch_n);
   const int64_t in_flight = std::min<int64_t>(patches_m * patches_n, sms / cluster.size());
   // The width that makes a wave square in elements, and so touches the fewest rows of A and B.
-  const int64_t band_width = std::clamp<int64_t>(std::lround(std::sqrt(double(in_flight) * patch_m / patch_n)), 1, patches_n);
+  const int64_t band_width =
+      std::clamp<int64_t>(std::lround(std::sqrt(double(in_flight) * patch_m / patch_n)), 1, patches_n);
 
   const double outputs = kernel.tile_m * kernel.tile_n;
   const double tensor = outputs * kStageRowBytes / kTensorRowBytesPerSm;
@@ -31,7 +32,8 @@ Plan make_plan(const MatmulOp& op, int index, Cluster cluster, int sms) {
   const double l2 = double(in_flight) * (patch_m + patch_n) * kStageRowBytes / kL2Bytes;
   const double stage = std::max({tensor, shared, l2}) + kTrafficWeight * l2;
   const double tile = ceil_div(op.k, kernel.stage_k()) * stage + outputs / kEpilogueOutputsPerSm;
-  const double clocks = ceil_div(patches_m * patches_n, in_flight) * tile + (cluster.size() > 1 ? kClusterLaunchClocks : 0);
+  const double clocks =
+      ceil_div(patches_m * patches_n, in_flight) * tile + (cluster.size() > 1 ? kClusterLaunchClocks : 0);
   return {index, {cluster, int(patches_m), int(patches_n), int(band_width)}, clocks};
 }
 

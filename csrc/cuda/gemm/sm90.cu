@@ -45,7 +45,8 @@ __device__ __forceinline__ void for_each_tile(const TileOrder& order, Body body)
 
 // Loads kRows rows of an operand, or this block's half of them for both blocks.
 template <int kRows>
-__device__ __forceinline__ void load_operand(SharedAddress to, const CUtensorMap& map, int k, int row, bool shared_by_two, SharedAddress full) {
+__device__ __forceinline__ void load_operand(SharedAddress to, const CUtensorMap& map, int k, int row,
+                                             bool shared_by_two, SharedAddress full) {
   const int half = blockIdx.x % 2 * (kRows / 2);
   if (shared_by_two)
     ptx::tma_load_multicast(to + half * kStageRowBytes, map, k, row + half, full, 0b11);
@@ -68,7 +69,8 @@ __device__ __forceinline__ void produce(const Arguments& arguments, SharedLayout
       // A block expects what it receives, whoever sends it.
       ptx::mbarrier_arrive_expect_tx(full, shared.kOperandBytes + kKernel.a_scale_bytes());
       load_operand<kKernel.tile_m>(shared.a(ring.stage), arguments.a, k * kKernel.stage_k(), row, cluster.n > 1, full);
-      load_operand<kKernel.tile_n>(shared.b(ring.stage), arguments.b, k * kKernel.stage_k(), column, cluster.m > 1, full);
+      load_operand<kKernel.tile_n>(shared.b(ring.stage), arguments.b, k * kKernel.stage_k(), column, cluster.m > 1,
+                                   full);
       if constexpr (kKernel.block_scaled()) {
         ptx::tma_load(shared.a_scales(ring.stage), arguments.a_scales, row, k, full);
         ptx::cp_async_4(shared.b_scale(ring.stage), b_scale);
@@ -77,7 +79,8 @@ __device__ __forceinline__ void produce(const Arguments& arguments, SharedLayout
     }
   });
   // One more lap: the other block's consumers must be done with these barriers before they go away.
-  for (int i = 0; i < kKernel.stages(); ++i, ring.advance()) ptx::mbarrier_wait(shared.empty(ring.stage), ring.parity ^ 1);
+  for (int i = 0; i < kKernel.stages(); ++i, ring.advance())
+    ptx::mbarrier_wait(shared.empty(ring.stage), ring.parity ^ 1);
 }
 
 template <Kernel kKernel>
@@ -86,9 +89,11 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SharedLayout
   const MatmulOp& op = arguments.op;
   const int first_row = consumer * kKernel.slabs() * kSlabRows;
   Multiplier<kKernel> multiplier(shared, arguments.order.cluster, first_row);
-  Epilogue<kKernel> epilogue(op, arguments.stores_by_tma ? &arguments.out : nullptr, shared.store_buffers(consumer), consumer);
+  Epilogue<kKernel> epilogue(op, arguments.stores_by_tma ? &arguments.out : nullptr, shared.store_buffers(consumer),
+                             consumer);
   float scale = 1;
-  if constexpr (kScalesAtEnd) scale = combine_scales(op.a.scales ? *op.a.scales : 1.0f, op.b.scales ? *op.b.scales : 1.0f);
+  if constexpr (kScalesAtEnd)
+    scale = combine_scales(op.a.scales ? *op.a.scales : 1.0f, op.b.scales ? *op.b.scales : 1.0f);
 
   for_each_tile<kKernel>(arguments.order, [&](int row, int column) {
     Totals<kKernel> totals;
@@ -132,7 +137,8 @@ __global__ void __launch_bounds__(kThreads, 1) sm90_gemm_kernel(const __grid_con
 
 Arguments make_arguments(const MatmulOp& op, const Kernel& kernel, const TileOrder& order) {
   const auto map_operand = [&](const Operand& operand, int64_t rows, int box_rows) {
-    return make_tensor_map({operand.data, size_of(operand.type), rows, op.k, operand.row_stride_bytes}, box_rows, kernel.stage_k(), Swizzle::k128Bytes);
+    return make_tensor_map({operand.data, size_of(operand.type), rows, op.k, operand.row_stride_bytes}, box_rows,
+                           kernel.stage_k(), Swizzle::k128Bytes);
   };
   Arguments arguments{};
   arguments.op = op;
@@ -142,9 +148,11 @@ Arguments make_arguments(const MatmulOp& op, const Kernel& kernel, const TileOrd
   arguments.a = map_operand(op.a, op.m, kernel.tile_m / order.cluster.n);
   arguments.b = map_operand(op.b, op.n, kernel.tile_n / order.cluster.m);
   if (kernel.block_scaled())
-    arguments.a_scales = make_tensor_map({op.a.scales, 4, arguments.k_stages, op.m, 4 * op.a.scale_k_stride}, 1, kernel.tile_m, Swizzle::kNone);
+    arguments.a_scales = make_tensor_map({op.a.scales, 4, arguments.k_stages, op.m, 4 * op.a.scale_k_stride}, 1,
+                                         kernel.tile_m, Swizzle::kNone);
   if (const int bytes = size_of(op.out_type); arguments.stores_by_tma)
-    arguments.out = make_tensor_map({op.out, bytes, op.m, op.n, op.out_row_stride_bytes}, kSlabRows, 128 / bytes, Swizzle::k128Bytes);
+    arguments.out = make_tensor_map({op.out, bytes, op.m, op.n, op.out_row_stride_bytes}, kSlabRows, 128 / bytes,
+                                    Swizzle::k128Bytes);
   return arguments;
 }
 
@@ -158,7 +166,8 @@ void launch_sm90(const MatmulOp& op, const Plan& plan, Stream stream) {
   const Kernel& kernel = kKernels[plan.kernel];
   const auto entry = kEntries[plan.kernel];
   const int cluster_size = plan.order.cluster.size();
-  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeClusterDimension}, {cudaLaunchAttributeProgrammaticStreamSerialization}};
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeClusterDimension},
+                                      {cudaLaunchAttributeProgrammaticStreamSerialization}};
   attributes[0].val.clusterDim = {unsigned(cluster_size), 1, 1};
   attributes[1].val.programmaticStreamSerializationAllowed = 1;
 
@@ -173,8 +182,8 @@ void launch_sm90(const MatmulOp& op, const Plan& plan, Stream stream) {
     check(cudaOccupancyMaxActiveClusters(&clusters, entry, &config), "sizing a grid");
     return clusters;
   });
-  launch(entry, {lesser(resident, plan.order.patches()) * cluster_size, kThreads, kernel.shared_bytes(), attributes, 2}, stream,
-         make_arguments(op, kernel, plan.order));
+  launch(entry, {lesser(resident, plan.order.patches()) * cluster_size, kThreads, kernel.shared_bytes(), attributes, 2},
+         stream, make_arguments(op, kernel, plan.order));
 }
 
 }  // namespace

@@ -34,7 +34,8 @@ class Multiplier {
   // Issues one slab's products for a stage. The first overwrites `sums` unless `accumulate`.
   __device__ __forceinline__ void issue(float (&sums)[kCount], int stage, int slab, bool accumulate) const {
     constexpr int kStageBytes = SharedLayout<kKernel>::kOperandBytes;
-    const auto a = a_.stepped(stage, kStageBytes).stepped(slab, kSlabRows * kStageRowBytes), b = b_.stepped(stage, kStageBytes);
+    const auto a = a_.stepped(stage, kStageBytes).stepped(slab, kSlabRows * kStageRowBytes),
+               b = b_.stepped(stage, kStageBytes);
 #pragma unroll
     for (int step = 0; step < kStageRowBytes / 32; ++step)
       ptx::wgmma<kKernel.a, kKernel.b>(sums, a.stepped(step, 32), b.stepped(step, 32), accumulate || step > 0);
@@ -81,7 +82,8 @@ class Multiplier {
         const int offset = stage * kKernel.scale_bytes();
         b_scale = ptx::ld_shared_f32(b_scale_ + offset);
 #pragma unroll
-        for (int i = 0; i < 2 * kSlabs; ++i) a_scales[i / 2][i % 2] = ptx::ld_shared_f32(a_scales_ + offset + 4 * (i / 2 * kSlabRows + i % 2 * 8));
+        for (int i = 0; i < 2 * kSlabs; ++i)
+          a_scales[i / 2][i % 2] = ptx::ld_shared_f32(a_scales_ + offset + 4 * (i / 2 * kSlabRows + i % 2 * 8));
       }
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
@@ -107,7 +109,7 @@ class Multiplier {
   }
 
   ConsumerRing<kKernel> ring_;
-  ptx::MatrixDescriptor a_, b_;        // Of stage 0.
+  ptx::MatrixDescriptor a_, b_;       // Of stage 0.
   SharedAddress a_scales_, b_scale_;  // Likewise, from this thread's first row.
 };
 

@@ -11,7 +11,8 @@ CUtensorMap make_tensor_map(const MappedMatrix& matrix, int box_rows, int box_co
   // Looked up at run time: linking libcuda would stop the module from loading without a driver.
   static const auto encode = [] {
     void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault), "finding the driver's TMA support");
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+          "finding the driver's TMA support");
     if (!function) throw std::runtime_error("the NVIDIA driver has no TMA support; install one for CUDA 12 or later");
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
@@ -21,13 +22,16 @@ CUtensorMap make_tensor_map(const MappedMatrix& matrix, int box_rows, int box_co
                                                                : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const cuuint64_t sizes[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows)};
   // A single row's stride is never used, but the driver checks it.
-  const cuuint64_t stride = matrix.rows > 1 ? matrix.row_stride_bytes : round_up(matrix.columns * matrix.element_bytes, 16);
+  const cuuint64_t stride =
+      matrix.rows > 1 ? matrix.row_stride_bytes : round_up(matrix.columns * matrix.element_bytes, 16);
   const cuuint32_t box[] = {cuuint32_t(box_columns), cuuint32_t(box_rows)}, steps[] = {1, 1};
   CUtensorMap map;
-  const CUresult status = encode(&map, type, 2, const_cast<void*>(matrix.data), sizes, &stride, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                 swizzle == Swizzle::kNone ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) throw std::runtime_error("CUDA refused a tensor map, with driver error " + std::to_string(status));
+  const CUresult status =
+      encode(&map, type, 2, const_cast<void*>(matrix.data), sizes, &stride, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             swizzle == Swizzle::kNone ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS)
+    throw std::runtime_error("CUDA refused a tensor map, with driver error " + std::to_string(status));
   return map;
 }
 

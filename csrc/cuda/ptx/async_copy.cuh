@@ -13,7 +13,8 @@ __device__ __forceinline__ void prefetch_tensormap(const CUtensorMap& map) {
 
 // Coordinates count elements, innermost first. What lies outside the tensor arrives as zeros, and
 // still counts toward the barrier's bytes.
-__device__ __forceinline__ void tma_load(SharedAddress to, const CUtensorMap& map, int x, int y, SharedAddress barrier) {
+__device__ __forceinline__ void tma_load(SharedAddress to, const CUtensorMap& map, int x, int y,
+                                         SharedAddress barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                :
                : "r"(to.bytes), "l"(&map), "r"(x), "r"(y), "r"(barrier.bytes)
@@ -21,7 +22,8 @@ __device__ __forceinline__ void tma_load(SharedAddress to, const CUtensorMap& ma
 }
 
 // Writes the same offset, and signals the same barrier offset, in each block of the mask.
-__device__ __forceinline__ void tma_load_multicast(SharedAddress to, const CUtensorMap& map, int x, int y, SharedAddress barrier, uint16_t blocks) {
+__device__ __forceinline__ void tma_load_multicast(SharedAddress to, const CUtensorMap& map, int x, int y,
+                                                   SharedAddress barrier, uint16_t blocks) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%2, %3}], [%4], %5;"

@@ -31,6 +31,8 @@ __device__ __forceinline__ void setmaxnreg_inc() {
 // A programmatic dependent launch may start early, and must not touch global memory before this.
 __device__ __forceinline__ void griddepcontrol_wait() { asm volatile("griddepcontrol.wait;" : : : "memory"); }
 
-__device__ __forceinline__ void griddepcontrol_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ __forceinline__ void griddepcontrol_launch_dependents() {
+  asm volatile("griddepcontrol.launch_dependents;");
+}
 
 }  // namespace mixprec::ptx

@@ -17,8 +17,10 @@ __device__ __forceinline__ uint32_t cvt_rn_x2(float low, float high) {
   uint16_t bytes;
   if constexpr (kType == Type::kBf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
   if constexpr (kType == Type::kFp16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
-  if constexpr (kType == Type::kE4m3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
-  if constexpr (kType == Type::kE5m2) asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  if constexpr (kType == Type::kE4m3)
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  if constexpr (kType == Type::kE5m2)
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
   if constexpr (size_of(kType) == 2)
     return halves;
   else

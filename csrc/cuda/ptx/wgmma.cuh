@@ -11,8 +11,12 @@ namespace mixprec::ptx {
 struct MatrixDescriptor {
   uint32_t low;
 
-  __device__ __forceinline__ static MatrixDescriptor at(SharedAddress tile) { return {(tile.bytes & 0x3FFFF) >> 4 | 1 << 16}; }
-  __device__ __forceinline__ MatrixDescriptor stepped(int count, int bytes) const { return {low + count * (bytes >> 4)}; }
+  __device__ __forceinline__ static MatrixDescriptor at(SharedAddress tile) {
+    return {(tile.bytes & 0x3FFFF) >> 4 | 1 << 16};
+  }
+  __device__ __forceinline__ MatrixDescriptor stepped(int count, int bytes) const {
+    return {low + count * (bytes >> 4)};
+  }
   __device__ __forceinline__ uint64_t bits() const {
     constexpr uint64_t kEightRowsBytes = 1024, kSwizzle128 = 1;
     return kSwizzle128 << 62 | (kEightRowsBytes >> 4) << 32 | low;
@@ -20,7 +24,9 @@ struct MatrixDescriptor {
 };
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
-__device__ __forceinline__ void wgmma_commit_group() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
+__device__ __forceinline__ void wgmma_commit_group() {
+  asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory");
+}
 
 template <int kPending>
 __device__ __forceinline__ void wgmma_wait_group() {
@@ -36,10 +42,21 @@ __device__ __forceinline__ void pin(float (&accumulators)[kCount]) {
 }
 
 // The other operands are listed first, as outputs, so that each width's names extend the last one's.
-#define MIXPREC_NAMES_64  "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18" ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
-#define MIXPREC_NAMES_128 MIXPREC_NAMES_64 ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
-#define MIXPREC_NAMES_192 MIXPREC_NAMES_128 ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82" ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
-#define MIXPREC_NAMES_256 MIXPREC_NAMES_192 ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114" ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
+#define MIXPREC_NAMES_64                                                    \
+  "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18" \
+  ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
+#define MIXPREC_NAMES_128                                                                \
+  MIXPREC_NAMES_64                                                                       \
+      ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
+      ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
+#define MIXPREC_NAMES_192                                                                \
+  MIXPREC_NAMES_128                                                                      \
+      ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82" \
+      ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
+#define MIXPREC_NAMES_256                                                                               \
+  MIXPREC_NAMES_192                                                                                     \
+      ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114" \
+      ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
 #define MIXPREC_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define MIXPREC_SIXTEEN(i) MIXPREC_FOUR(i), MIXPREC_FOUR(i + 4), MIXPREC_FOUR(i + 8), MIXPREC_FOUR(i + 12)
 #define MIXPREC_VALUES_64 MIXPREC_SIXTEEN(0), MIXPREC_SIXTEEN(16)

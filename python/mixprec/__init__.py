@@ -1,0 +1,34 @@
+"""Mixed-precision kernels for NumPy, CuPy and PyTorch arrays, with the same bits on CPU and GPU."""
+
+from ._arrays import DeviceArray
+from ._cast import cast, ulp
+from ._cuda import cuda_available
+from ._formats import Format, finfo
+from ._matmul import matmul
+from ._quantize import amax, quantize
+from ._quantized import Quantized
+from ._random import Generator, default_generator
+from ._threads import get_num_threads, set_num_threads
+from ._transfer import asarray, to_device, to_host
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DeviceArray",
+    "Format",
+    "Generator",
+    "Quantized",
+    "amax",
+    "asarray",
+    "cast",
+    "cuda_available",
+    "default_generator",
+    "finfo",
+    "get_num_threads",
+    "matmul",
+    "quantize",
+    "set_num_threads",
+    "to_device",
+    "to_host",
+    "ulp",
+]

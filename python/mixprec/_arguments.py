@@ -1,0 +1,44 @@
+"""Checks of plain arguments. Every message names the function, the argument, what came and what to pass."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+
+def listing(names: Iterable[object]) -> str:
+    *most, last = map(repr, names)
+    return f"{', '.join(most)} or {last}" if most else last
+
+
+def type_name(value: object) -> str:
+    return type(value).__name__
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def integer(function: str, name: str, value: Any, low: int, high: int) -> int:
+    if not is_integer(value):
+        raise TypeError(f"{function}: {name} is {value!r}; pass an integer from {low} to {high}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{function}: {name} is {value}; pass an integer from {low} to {high}")
+    return operator.index(value)
+
+
+def flag(function: str, name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{function}: {name} is {value!r}; pass True or False")
+    return bool(value)
+
+
+def choice(function: str, name: str, value: object, choices: Mapping[str, T]) -> T:
+    """Look a name up, in any letter case."""
+    if isinstance(value, str) and value.lower() in choices:
+        return choices[value.lower()]
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f"{function}: {name} is {value!r}; pass {listing(choices)}")

@@ -1,0 +1,48 @@
+"""NumPy arrays, and Python's numbers and lists."""
+
+import numpy as np
+
+from .. import _native
+from .._cuda import CPU
+from .dlpack import CODES
+from .view import Array, DType, Library, Shape, UnusableArray, View
+
+
+class NumPy(Library):
+    name = "NumPy"
+
+    def view(self, array: Array) -> View:
+        dtype, writable = array.dtype, array.flags.writeable
+        if not dtype.isnative:  # The copy cannot stand in for an output.
+            array, writable = array.astype(dtype.newbyteorder("=")), False
+        return View(self, array, _native.address(array), array.shape, array.strides, array.dtype, CPU, writable)
+
+    def empty(self, shape: Shape, dtype: DType, device: int) -> View:
+        array = np.empty(shape, dtype)
+        return View(self, array, _native.address(array), shape, array.strides, dtype, CPU)
+
+    def wrap(self, view: View) -> Array:
+        return view.as_numpy()
+
+
+NUMPY = NumPy()
+
+
+def view_of_scalar(scalar: np.generic) -> View:
+    view = NUMPY.view(np.asarray(scalar))
+    view.writable = False
+    return view
+
+
+def view_of_numbers(numbers: Array) -> View:
+    """A Python number, or nested lists of them, as float64."""
+    try:
+        array = np.asarray(numbers)
+        is_real = array.dtype in CODES and array.dtype.kind != "c"
+        if not (is_real or all(isinstance(item, int | float) for item in array.flat)):
+            raise TypeError(f"it reads as {array.dtype}")
+        view = NUMPY.view(array.astype(np.float64))
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise UnusableArray(f"is not made of real numbers in rows of equal length ({error}); pass an array") from None
+    view.writable = False
+    return view

@@ -1,0 +1,64 @@
+"""PyTorch tensors. This module is imported only once a tensor or a torch dtype has been seen."""
+
+import numpy as np
+import torch
+
+from .._cuda import CPU
+from . import dlpack
+from .view import Array, DType, Library, Shape, UnusableArray, View, c_strides
+
+_TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dlpack.CODES}
+NUMPY_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in _TORCH_DTYPES.items()}
+
+
+class Torch(Library):
+    name = "PyTorch"
+
+    def view(self, array: Array) -> View:
+        dtype = NUMPY_DTYPES.get(array.dtype)
+        if dtype is None:
+            raise UnusableArray(f"has dtype {array.dtype}; convert it to torch.float32")
+        if not (array.is_cuda or array.is_cpu):
+            raise UnusableArray(f"is on the device {array.device}; move it to the CPU or a CUDA GPU")
+        if array.layout is not torch.strided or array.is_nested:
+            raise UnusableArray("is a sparse or nested tensor; pass a dense one")
+        # Such a tensor's memory holds other values than it shows.
+        lazy = array.is_neg() or array.is_conj()
+        if lazy:
+            array = array.resolve_neg().resolve_conj()
+        size = dtype.itemsize
+        strides = tuple([stride * size for stride in array.stride()])
+        view = View(self, array, array.data_ptr(), tuple(array.shape), strides, dtype, array.get_device(), not lazy)
+        if view.layout.size and not view.pointer:
+            raise UnusableArray(
+                f"is a {type(array).__name__} with no memory of its own; pass a plain tensor, such as x.to_local()"
+            )
+        return view
+
+    def empty(self, shape: Shape, dtype: DType, device: int) -> View:
+        array = torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device="cpu" if device == CPU else device)
+        return View(self, array, array.data_ptr(), shape, c_strides(shape, dtype.itemsize), dtype, device)
+
+    def wrap(self, view: View) -> Array:
+        if view.layout.size == 0:
+            return self.empty(view.shape, view.dtype, view.device).owner
+        owner = view.owner
+        if isinstance(owner, torch.Tensor):
+            offset = owner.storage_offset() + (view.pointer - owner.data_ptr()) // view.dtype.itemsize
+            return owner.detach().as_strided(view.shape, view.element_strides, offset)
+        # Not every supported PyTorch knows DLPack's fp8 codes.
+        sent = np.dtype(np.uint8) if view.dtype.itemsize == 1 else view.dtype
+        return torch.from_dlpack(dlpack.export(view, sent, False)).view(_TORCH_DTYPES[view.dtype])
+
+    def can_wrap(self, view: View) -> bool:
+        return view.writable and view.is_aligned and min(view.strides, default=0) >= 0
+
+    def stream(self, device: int) -> int:
+        # torch.cuda.current_stream builds an object, which takes longer than a small kernel.
+        return 0 if device == CPU else int(torch._C._cuda_getCurrentRawStream(device))
+
+    def mark_written(self, view: View) -> None:
+        torch.autograd.graph.increment_version(view.owner)
+
+
+TORCH = Torch()

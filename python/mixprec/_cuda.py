@@ -1,0 +1,64 @@
+"""Which GPUs there are, and memory that must outlive the work queued on it."""
+
+import functools
+from collections import deque
+
+from . import _native
+
+CPU = -1
+LEGACY_STREAM = 0
+
+_held: deque[tuple["_native.Watch", object]] = deque()
+
+
+@functools.cache
+def _gpus() -> tuple[int, str]:
+    """How many, and why if there are none."""
+    if not _native.HAS_CUDA:
+        return 0, "this build of mixprec has no CUDA; reinstall it with nvcc on PATH and MIXPREC_CUDA=ON"
+    count, reason = _native.device_count()
+    return count, f"{reason}; use a machine with an NVIDIA GPU and driver"
+
+
+def cuda_available() -> bool:
+    """Whether this build has CUDA and finds a GPU."""
+    return _gpus()[0] > 0
+
+
+def device_name(device: int) -> str:
+    return "the CPU" if device == CPU else f"GPU {device}"
+
+
+def require_gpu(function: str, name: str, device: int) -> None:
+    count, reason = _gpus()
+    if count == 0:
+        raise ValueError(f"{function}: {name} needs a GPU, but {reason}, or stay on the CPU")
+    if device >= count:
+        raise ValueError(f"{function}: {name} names GPU {device}; pass one from 0 to {count - 1}")
+
+
+def named_device(function: str, device: object) -> int:
+    """The number of "cpu", "cuda" (the current GPU) or "cuda:N". A torch.device prints as one of them."""
+    kind, colon, number = str(device).lower().partition(":")
+    if kind == "cpu" and not colon:
+        return CPU
+    if kind != "cuda" or (colon and not (number.isascii() and number.isdigit())):
+        raise ValueError(f"{function}: device is {device!r}; pass 'cpu', 'cuda' or 'cuda:N'")
+    require_gpu(function, f"device={device!r}", int(number or 0))
+    return int(number) if colon else _native.current_device()
+
+
+def hold(where: "_native.Where", memory: object) -> None:
+    """Keep `memory` until the stream gets to this point or, during a capture, for as long as the graph lives."""
+    _held.append((_native.watch(where), memory))
+
+
+def release_finished() -> None:
+    """Look at the oldest few holds. They go round, so the graphs that live on cost a call nothing more."""
+    for _ in range(min(len(_held), 4)):
+        try:
+            entry = _held.popleft()
+        except IndexError:  # Another thread took it.
+            return
+        if not entry[0].done:
+            _held.append(entry)

@@ -1,0 +1,92 @@
+"""One side of a product, and the rule for the type in which two are multiplied."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .._arrays import Array, Shape, View, view_of
+from .._blocks import Block
+from .._call import Call
+from .._cast import converted
+from .._formats import BF16, FP8, FP16, FP32, FP64, HALVES, Type, stored_type
+from .._quantized import Quantized, dequantize_into, parts_of
+
+
+class Operand(NamedTuple):
+    """A stack of matrices whose rows run along K: `a` as given, and `b` transposed."""
+
+    name: str
+    data: View
+    type: Type
+    scale: View | None = None
+    block: Block = None
+
+    def transposed(self) -> Operand:
+        if self.scale is None or self.block is None:
+            return Operand(self.name, self.data.transposed(), self.type, self.scale)
+        return Operand(self.name, self.data.transposed(), self.type, self.scale.transposed(), self.block[::-1])
+
+    def fetched(self, call: Call) -> Operand:
+        if self.data.device == call.device:
+            return self
+        return self._replace(data=call.fetch(self.data), scale=self.scale and call.fetch(self.scale))
+
+    def as_type(self, call: Call, target: Type) -> Operand:
+        """Plain values of another type: scales are applied, and the rest is rounded to nearest."""
+        if self.type is target and self.scale is None:
+            return self
+        if not self.data.layout.contiguous and self.data.transposed().layout.contiguous:
+            return self.transposed().as_type(call, target).transposed()
+        if self.scale is None:
+            return Operand(self.name, converted(call, self.data, self.type, target), target)
+        decoded_type = target if target in HALVES else FP32
+        decoded = call.scratch(self.data.shape, decoded_type.dtype)
+        dequantize_into(call, self.data, self.scale, self.block, decoded, decoded_type)
+        return Operand(self.name, decoded, decoded_type).as_type(call, target)
+
+
+def _with_row_axis(view: View) -> View:
+    return view.restrided((1, *view.shape), (0, *view.strides))
+
+
+def operand_of(name: str, array: Array, inputs: dict[str, View]) -> tuple[Operand, Shape]:
+    """The operand and the shape that the caller sees. Its views are added to `inputs`."""
+    if isinstance(array, Quantized):
+        data, scale = inputs[name], inputs[f"{name}.scale"] = parts_of("matmul", name, array)
+        operand = Operand(name, data, stored_type("matmul", name, data), scale, array.block)
+    else:
+        data = inputs[name] = view_of("matmul", name, array)
+        operand = Operand(name, data, stored_type("matmul", name, data))
+    if not data.shape:
+        raise ValueError(f"matmul: {name} has no axes; pass a vector or a matrix")
+    if len(data.shape) == 1:
+        scales = _with_row_axis(scale) if operand.block else operand.scale
+        return operand._replace(data=_with_row_axis(data), scale=scales), data.shape
+    return operand.transposed() if name == "b" else operand, data.shape
+
+
+def product_type(a: Operand, b: Operand, compute: Type | None, on_tensor_cores: bool) -> Type | None:
+    """The type that both operands take before they are multiplied, or None if they stay fp8."""
+    if compute is not None:
+        if a.scale and b.scale:
+            raise ValueError("matmul: compute rounds plain operands, but a and b are both Quantized; leave it out")
+        return compute
+    types = {a.type, b.type}
+    if wide := next((type_ for type_ in (FP64, FP32) if type_ in types), None):
+        if on_tensor_cores:
+            raise TypeError(
+                f"matmul: {a.name if a.type is wide else b.name} is {wide.dtype}, which tensor cores must round; "
+                "allow that with compute='bf16', 'fp16' or 'tf32'"
+            )
+        return wide
+    if types == {BF16, FP16}:
+        raise TypeError(f"matmul: a is {a.type.name} and b is {b.type.name}; pass compute='bf16', 'fp16' or 'tf32'")
+    return next((type_ for type_ in types if type_ not in FP8), None)
+
+
+def natural_output(a: Operand, b: Operand, compute: Type | None) -> Type:
+    """The narrowest type that holds both operands' as they were passed, and bf16 if both are fp8."""
+    types = {a.type, b.type}.difference(FP8)
+    if FP64 in types:
+        return FP32 if compute else FP64
+    return FP32 if len(types) > 1 else types.pop() if types else BF16

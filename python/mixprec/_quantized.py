@@ -1,0 +1,179 @@
+"""fp8 codes with their scales."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from . import _native
+from ._arrays import Array, Shape, View, view_of
+from ._arrays.memory import moved, packed
+from ._blocks import Block, checked_block, tiling
+from ._call import Call
+from ._cast import converted
+from ._formats import FP8, FP32, WIDE, Format, FormatLike, Type, named_type, stored_type
+
+
+class Quantized:
+    """An fp8 array with a float32 scale for each block: ``x ~ data * scale``.
+
+    Args:
+        data: e4m3 or e5m2 codes.
+        scale: Of shape ``ceil(data.shape / block)`` and any strides, in `data`'s library and on its
+            device. Without blocks it is one number or one element. Other float types are rounded to float32.
+        block: Rows and columns over the last two axes, with -1 for a whole axis; None for one scale.
+    """
+
+    __slots__ = ("_block", "_data", "_scale")
+
+    def __init__(self, data: Array, scale: Array, block: Block = None) -> None:
+        codes, scales = view_of("Quantized", "data", data), view_of("Quantized", "scale", scale)
+        if codes.dtype not in [type_.dtype for type_ in FP8]:
+            raise TypeError(
+                f"Quantized: data has dtype {codes.dtype}; pass float8_e4m3fn or float8_e5m2 codes "
+                "(view raw bytes as that dtype), or call quantize"
+            )
+        block = checked_block("Quantized", block, "data", codes.shape)
+        shape = tiling(codes.shape, block).scale_shape
+        if scales.shape != shape and not (block is None and scales.layout.size == 1):
+            raise ValueError(
+                f"Quantized: scale has shape {scales.shape} but data of shape {codes.shape} with block={block} "
+                f"needs {shape}; pass the block that the scales were made for"
+            )
+        given = scales
+        if (scale_type := stored_type("Quantized", "scale", scales)) is not FP32:
+            scales = converted(Call("Quantized", {"scale": scales}), scales, scale_type, FP32)
+        if isinstance(scale, int | float | list | tuple | np.generic):
+            scales = moved(scales, codes.library, codes.device)
+        Call("Quantized", {"data": codes, "scale": scales})
+        self._data = data if data is codes.owner else codes.as_array()
+        self._scale = (
+            scale
+            if scale is given.owner and scales is given and given.shape == shape
+            else packed(scales, shape).as_array()
+        )
+        self._block = block
+
+    @property
+    def data(self) -> Array:
+        """The fp8 codes."""
+        return self._data
+
+    @property
+    def scale(self) -> Array:
+        """What a block's codes are multiplied by, in float32."""
+        return self._scale
+
+    @property
+    def block(self) -> Block:
+        return self._block
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self._data.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def format(self) -> Format:
+        return stored_type("Quantized", "data", parts_of("Quantized", "self", self)[0]).format
+
+    @property
+    def T(self) -> Quantized:
+        """The transpose of a matrix, as a view."""
+        if self.ndim != 2:
+            raise ValueError(f"Quantized.T: the shape is {self.shape}, not a matrix; use mT for a stack of matrices")
+        return self.mT
+
+    @property
+    def mT(self) -> Quantized:
+        """A view with the last two axes swapped."""
+        if self.ndim < 2:
+            raise ValueError(f"Quantized.mT: the shape is {self.shape}; reshape it to two axes or more")
+        if self._block is None:
+            return assemble(self._data.mT, self._scale, None)
+        return assemble(self._data.mT, self._scale.mT, (self._block[1], self._block[0]))
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __getitem__(self, key: object) -> Quantized:
+        """Index the leading axes: those that no block spans, so with blocks of one row all but the last."""
+        codes, scales = parts_of("Quantized", "self", self)
+        chosen, first = codes.indexed(key), -self._spanned_axes()
+        if self._block is None:
+            return assemble(_array(chosen), self._scale, None)
+        if chosen.shape[first:] != codes.shape[first:] or (
+            chosen.layout.size and chosen.strides[first:] != codes.strides[first:]
+        ):
+            raise IndexError(
+                f"Quantized: the index {key!r} reaches into blocks of {self._block}; index only the first "
+                f"{self.ndim + first} axes of shape {self.shape}, or dequantize first"
+            )
+        return assemble(_array(chosen), _array(scales.indexed(key)), self._block)
+
+    def reshape(self, *shape: int | Shape) -> Quantized:
+        """Regroup the leading axes: a view where the strides allow, else a copy. One length may be -1."""
+        codes, scales = parts_of("Quantized.reshape", "self", self)
+        new_shape = codes.resolve_shape("Quantized.reshape", shape)
+        spanned = self._spanned_axes()
+        if spanned and new_shape[-spanned:] != self.shape[-spanned:]:
+            raise ValueError(
+                f"Quantized.reshape: shape is {new_shape}, which would cut blocks of {self._block}; "
+                f"end it with {self.shape[-spanned:]}, or dequantize first"
+            )
+        scales = packed(scales, tiling(new_shape, self._block).scale_shape)
+        return assemble(packed(codes, new_shape).as_array(), scales.as_array(), self._block)
+
+    def dequantize(self, dtype: FormatLike = "fp32", *, out: Array | None = None) -> Array:
+        """``data * scale`` in float32, rounded to ``"fp32"``, ``"bf16"`` or ``"fp16"``.
+
+        Finite values saturate; a code or a scale that is not finite gives a result that is not.
+        """
+        codes, scales = parts_of("dequantize", "self", self)
+        target_type = named_type("dequantize", "dtype", dtype, WIDE)
+        call = Call("dequantize", {"data": codes, "scale": scales})
+        target = call.output(out, codes.shape, target_type.dtype)
+        staged = call.stage(target)
+        dequantize_into(call, codes, scales, self._block, staged, target_type)
+        return call.finish(staged, target, out)
+
+    def __repr__(self) -> str:
+        return f"Quantized(shape={self.shape}, format={self.format.name!r}, block={self._block})"
+
+    def __array__(self, *args: object, **kwargs: object) -> Array:
+        raise TypeError("a Quantized is not an array; take its dequantize() for the values, or its data for the codes")
+
+    def _spanned_axes(self) -> int:
+        return 0 if self._block is None else 1 if self._block[0] == 1 else 2
+
+
+def _array(view: View) -> Array:
+    return moved(view, view.library, view.device).as_array()
+
+
+def assemble(data: Array, scale: Array, block: Block) -> Quantized:
+    """A Quantized from parts that are known to fit."""
+    quantized = Quantized.__new__(Quantized)
+    quantized._data, quantized._scale, quantized._block = data, scale, block
+    return quantized
+
+
+def parts_of(function: str, name: str, quantized: Quantized) -> tuple[View, View]:
+    """Codes and scales. Arrays can be resized in place, so their shapes are checked at each use."""
+    codes, scales = view_of(function, name, quantized._data), view_of(function, name, quantized._scale)
+    if scales.shape != tiling(codes.shape, quantized._block).scale_shape or scales.dtype != FP32.dtype:
+        raise ValueError(f"{function}: {name}'s data or scale was changed in shape or dtype; make a new Quantized")
+    return codes, scales
+
+
+def dequantize_into(call: Call, codes: View, scales: View, block: Block, target: View, target_type: Type) -> None:
+    """`target` is plain, and on the device that computes."""
+    if not codes.layout.size:
+        return
+    codes, scales, tiles = call.read(codes), call.fetch(scales), tiling(codes.shape, block)
+    grid = tiles.grid(scales) or tiles.grid(scales := call.pack(scales))
+    assert grid is not None
+    code_type = stored_type(call.function, "data", codes)
+    _native.dequantize(call.where, (codes.pointer, code_type.code), (target.pointer, target_type.code), grid)

@@ -1,0 +1,92 @@
+import os
+
+import numpy as np
+import pytest
+
+import backends
+import mixprec as mxp
+from mixprec import _native
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the long sweeps")
+    parser.addoption("--require-gpu", action="store_true", help="fail where there is no GPU, instead of skipping")
+    parser.addoption("--seed", type=int, default=0, help="the seed of the tests' random data")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not mxp.cuda_available():
+        raise pytest.UsageError("--require-gpu: mixprec finds no GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("full") and not config.getoption("--full"):
+            item.add_marker(pytest.mark.skip(reason="a long sweep; pass --full"))
+        elif item.get_closest_marker("gpu") and not mxp.cuda_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture
+def rng(request):
+    return np.random.default_rng(request.config.getoption("--seed"))
+
+
+@pytest.fixture(params=backends.ALL)
+def backend(request):
+    """Every library on every device, and host arrays sent through the GPU."""
+    return request.param()
+
+
+@pytest.fixture(params=backends.LIBRARIES)
+def library(request):
+    """Every library on every device."""
+    return request.param()
+
+
+@pytest.fixture(params=backends.PROCESSORS)
+def processor(request):
+    """The CPU and the GPU, once each."""
+    return request.param()
+
+
+@pytest.fixture(params=_native.cpu_levels())
+def cpu_level(request):
+    """Each instruction set that this CPU has."""
+    before = _native.get_cpu_level()
+    _native.set_cpu_level(request.param)
+    yield request.param
+    _native.set_cpu_level(before)
+
+
+@pytest.fixture(params=[*_native.cpu_levels(), pytest.param("gpu", marks=pytest.mark.gpu)])
+def kernels(request):
+    """Each build of the kernels: the CPU's instruction sets, and the GPU."""
+    before = _native.get_cpu_level()
+    if request.param != "gpu":
+        _native.set_cpu_level(request.param)
+    yield backends.Device() if request.param == "gpu" else backends.NumPy()
+    _native.set_cpu_level(before)
+
+
+@pytest.fixture
+def hopper():
+    skip_unless_hopper()
+
+
+def skip_unless_hopper():
+    if _native.device_info(0)[1] != 90:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture
+def multiplier(backend):
+    """A back end that can multiply."""
+    if backend.on_gpu:
+        skip_unless_hopper()
+    return backend
+
+
+@pytest.fixture
+def no_gpu_env():
+    return {**os.environ, "CUDA_VISIBLE_DEVICES": ""}

@@ -1,0 +1,1 @@
+"""Slow, obvious definitions of mixprec's arithmetic. They import nothing from it."""

@@ -1,0 +1,218 @@
+"""Bad input gets an error that names the argument and the cure, and nothing is written."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import backends
+import mixprec as mxp
+from checks import BF16, E4M3, E5M2, assert_values
+
+X = np.ones((4, 256), np.float32)
+H, F = X.astype(BF16), X.astype(E4M3)
+ROWS, TENSOR = mxp.quantize(X, block=(1, 128)), mxp.quantize(X)
+
+BAD = [
+    (lambda: mxp.cast(X.astype(int), "bf16"), TypeError, "cast: x has dtype int64; convert it"),
+    (lambda: mxp.cast(X.astype(complex), "bf16"), TypeError, "x has dtype complex128"),
+    (lambda: mxp.cast("1.5", "bf16"), TypeError, "x has type str; pass a NumPy"),
+    (lambda: mxp.cast(None, "bf16"), TypeError, "x has type NoneType"),
+    (lambda: mxp.cast(["1.5"], "bf16"), TypeError, "x is not made of real numbers"),
+    (lambda: mxp.cast([1, None], "bf16"), TypeError, "x is not made of real numbers"),
+    (lambda: mxp.cast([1j], "bf16"), TypeError, "x is not made of real numbers"),
+    (lambda: mxp.cast([[1], [1, 2]], "bf16"), TypeError, "rows of equal length"),
+    (lambda: mxp.cast(np.ma.masked_array(X), "bf16"), TypeError, r"x is a masked array.*filled"),
+    (lambda: mxp.cast(ROWS, "bf16"), TypeError, r"x is a Quantized; pass its dequantize"),
+    (lambda: mxp.cast(X, "fp8"), ValueError, "fmt is 'fp8'; pass 'fp32', 'tf32'"),
+    (lambda: mxp.cast(X, "float8_e4m3"), ValueError, "fmt is 'float8_e4m3'"),
+    (lambda: mxp.cast(X, np.float64), ValueError, "fmt is .*float64"),
+    (lambda: mxp.cast(X, np.int8), TypeError, "fmt is .*int8"),
+    (lambda: mxp.cast(X, None), TypeError, "fmt is None"),
+    (lambda: mxp.cast(X, mxp.Format(4, 3)), ValueError, r"fmt is Format\("),
+    (lambda: mxp.cast(X, "bf16", rounding="up"), ValueError, "rounding is 'up'; pass 'nearest'"),
+    (lambda: mxp.cast(X, "bf16", saturate="no"), TypeError, "saturate is 'no'; pass True or False"),
+    (
+        lambda: mxp.cast(X, "bf16", rounding="stochastic", rng=3),
+        TypeError,
+        r"rng has type int; pass a mixprec.Generator",
+    ),
+    (lambda: mxp.cast(X, "bf16", rng=mxp.Generator(1)), ValueError, "rng is given .* pass rounding='stochastic'"),
+    (lambda: mxp.cast(X, "bf16", device="gpu"), ValueError, "device is 'gpu'; pass 'cpu', 'cuda'"),
+    (lambda: mxp.cast(X, "bf16", device="cuda:-1"), ValueError, "device is 'cuda:-1'"),
+    (lambda: mxp.cast([1.0], "fp32", out=[0.0]), TypeError, "out has dtype float64"),
+    (lambda: mxp.ulp([1.0], "bf16", out=[0.0]), ValueError, "out is read-only"),
+    (lambda: mxp.amax(X, out=np.float32(0)), ValueError, "out is read-only"),
+    (lambda: mxp.Format(9, 3), ValueError, "exponent_bits is 9; pass an integer from 2 to 8"),
+    (lambda: mxp.Format(8, 24), ValueError, "mantissa_bits is 24"),
+    (lambda: mxp.Format(8, 7, has_infinity=False), ValueError, "exponent_bits is 8"),
+    (lambda: mxp.Format(4.0, 3), TypeError, "exponent_bits is 4.0"),
+    (lambda: mxp.Generator(-1), ValueError, "seed is -1; pass an integer from 0"),
+    (lambda: mxp.Generator(0, 2**24), ValueError, "subsequence is 16777216"),
+    (lambda: mxp.Generator(0).load_state_dict({"seed": 1}), ValueError, "state has the keys .* pass what"),
+    (lambda: mxp.set_num_threads(0), ValueError, "n is 0; pass an integer from 1"),
+    (lambda: mxp.DeviceArray((3,)), TypeError, "to_device"),
+    (lambda: mxp.to_host({"a": np.array(["x"])}), TypeError, r"x\['a'\] has dtype <U1"),
+    (lambda: mxp.asarray(X, like="cuda"), TypeError, "like has type str"),
+    (lambda: mxp.quantize(X, "bf16"), ValueError, "fmt is 'bf16'; pass 'e4m3' or 'e5m2'"),
+    (lambda: mxp.quantize(X, block=128), TypeError, r"block is 128; pass None or \(rows, columns\)"),
+    (lambda: mxp.quantize(X, block=(1, 128.0)), TypeError, "block is"),
+    (lambda: mxp.quantize(X, block=(0, 128)), ValueError, r"block is \(0, 128\)"),
+    (lambda: mxp.quantize(X[0], block=(128, 128)), ValueError, r"covers two axes but x has shape \(256,\); reshape"),
+    (lambda: mxp.quantize(X, amax_floor=-1), ValueError, "amax_floor is -1; pass a finite"),
+    (lambda: mxp.quantize(X, amax_floor=np.nan), ValueError, "amax_floor is nan"),
+    (lambda: mxp.quantize(X, amax_floor=1e39), ValueError, "amax_floor is 1e"),
+    (lambda: mxp.quantize(X, amax_floor="1"), TypeError, "amax_floor is '1'"),
+    (lambda: mxp.quantize(X, amax_floor=X), TypeError, "amax_floor is"),
+    (lambda: mxp.quantize(X, out=F), TypeError, "out has type ndarray; pass a Quantized"),
+    (lambda: mxp.quantize(X, out=ROWS), ValueError, "out has block .* pass the same block"),
+    (lambda: mxp.quantize(X, "e5m2", out=TENSOR), TypeError, "out.data has dtype float8_e4m3fn"),
+    (lambda: mxp.Quantized(F.view(np.uint8), 1.0), TypeError, "data has dtype uint8; pass float8"),
+    (lambda: mxp.Quantized(F, X[:, :3], (1, 128)), ValueError, r"scale has shape \(4, 3\) .* needs \(4, 2\)"),
+    (lambda: mxp.Quantized(F, np.ones((4, 2), int), (1, 128)), TypeError, "scale has dtype int64"),
+    (lambda: ROWS[:, :100], IndexError, "reaches into blocks"),
+    (lambda: ROWS[:, ::-1], IndexError, "reaches into blocks"),
+    (lambda: ROWS.T[0], IndexError, "reaches into blocks"),
+    (lambda: ROWS.reshape(8, 128), ValueError, r"would cut blocks .* end it with \(256,\)"),
+    (lambda: ROWS.reshape(2, 2, 256).T, ValueError, "use mT"),
+    (lambda: ROWS.dequantize("e5m2"), ValueError, "dtype is 'e5m2'"),
+    (lambda: np.asarray(ROWS), TypeError, "dequantize"),
+    (lambda: mxp.matmul(H, H), ValueError, r"b has shape \(4, 256\); b needs 256 rows.* w.T"),
+    (lambda: mxp.matmul(2.0, H), ValueError, "a has no axes"),
+    (lambda: mxp.matmul(H.reshape(2, 2, 256), H.reshape(4, 256, 1)), ValueError, "leading axis"),
+    (lambda: mxp.matmul(H, H.T.astype(np.int8)), TypeError, "b has dtype int8"),
+    (lambda: mxp.matmul(H, H.T.astype(np.float16)), TypeError, "a is bf16 and b is fp16; pass compute="),
+    (lambda: mxp.matmul(H, X.T, emulate="h100"), TypeError, "b is float32.* compute="),
+    (lambda: mxp.matmul(X, X.T, compute="e4m3"), ValueError, "compute is 'e4m3'; pass 'tf32'"),
+    (lambda: mxp.matmul(ROWS, ROWS.T, compute="bf16"), ValueError, "compute rounds plain operands"),
+    (lambda: mxp.matmul(H, H.T, emulate="h800"), ValueError, "emulate is 'h800'; pass 'v100'"),
+    (lambda: mxp.matmul(H, H.T, emulate="v100"), ValueError, "no bf16; pass compute='fp16'"),
+    (lambda: mxp.matmul(H, H.T, out_dtype="e4m3"), ValueError, "out_dtype is 'e4m3'"),
+    (lambda: mxp.matmul(H, H.T, out=np.zeros((4, 4))), TypeError, "out has dtype float64"),
+    (lambda: mxp.matmul(H, H.T, out=np.zeros((4, 4), BF16), out_dtype="fp32"), TypeError, "out has dtype bfloat16"),
+    (lambda: mxp.matmul(H, H.T, emulate="h100", promote_every=None), ValueError, "only to fp8"),
+    (lambda: mxp.matmul(F, F.T, promote_every=128), ValueError, "without emulate"),
+    (lambda: mxp.matmul(F, F.T, emulate="h100", promote_every=48), ValueError, "is 48; .* multiple of 32"),
+    (lambda: mxp.matmul(F, F.T, emulate="h100", promote_every=0), ValueError, "promote_every is 0"),
+    (lambda: mxp.matmul(F, F.T, emulate="h100", promote_every=128.0), TypeError, "promote_every is 128.0"),
+    (lambda: mxp.matmul(ROWS, ROWS.T, emulate="h100", promote_every=None), ValueError, "scales that change along K"),
+    (lambda: mxp.matmul(ROWS.T, ROWS, emulate="h100"), ValueError, r"scales of a .* quantize\(a, block=\(1, 128\)\)"),
+]
+
+
+@pytest.mark.parametrize(("call", "error", "message"), BAD, ids=[message for _, _, message in BAD])
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_a_bad_out_is_left_alone_and_no_noise_is_drawn(backend):
+    generator, whole = mxp.Generator(1), backend.put(np.full((4, 4), 1.0001, np.float32))
+    options = {"rounding": "stochastic", "rng": generator, **backend.options}
+    for x, fmt, out, error, message in [
+        (whole[:2], "tf32", whole[1:3], ValueError, "out overlaps x; pass an array with memory of its own"),
+        (whole, "tf32", whole.T, ValueError, "out overlaps x"),
+        (whole[:2], "bf16", whole[2:], TypeError, "out has dtype float32; pass an array of dtype bfloat16"),
+        (whole[:2], "tf32", whole[3:], ValueError, r"out has shape \(1, 4\); pass an array of shape \(2, 4\)"),
+    ]:
+        with pytest.raises(error, match=message):
+            mxp.cast(x, fmt, out=out, **options)
+    codes = backend.put(np.ones((4, 4), E4M3))
+    with pytest.raises(ValueError, match=r"out\.scale overlaps x"):
+        mxp.quantize(whole, block=(1, -1), out=mxp.Quantized(codes, whole[:, :1], (1, -1)), **options)
+    assert_values(backend.get(whole), np.float32(1.0001))
+    assert_values(backend.get(codes), 1)
+    assert generator.state_dict()["call"] == 0
+
+
+def test_a_product_may_not_overwrite_an_operand_or_its_scales(multiplier):
+    x, q = multiplier.put(np.ones((2, 2), BF16)), mxp.quantize(multiplier.put(X[:2]), block=(1, 128))
+    w = mxp.quantize(multiplier.put(X[:2]), block=(128, 128))
+    with pytest.raises(ValueError, match="out overlaps b"):
+        mxp.matmul(multiplier.put(np.ones((2, 2), BF16)), x, out=x, **multiplier.options)
+    with pytest.raises(ValueError, match=r"out overlaps a\.scale"):
+        mxp.matmul(q, w.T, out=q.scale, **multiplier.options)
+    assert_values(multiplier.get(x), 1)
+
+
+def test_outputs_that_cannot_be_written():
+    frozen = np.frombuffer(bytes(8), np.float32)
+    twice = np.lib.stride_tricks.as_strided(np.zeros(1, np.float32), (2,), (0,))
+    for out, message in [
+        (frozen, "read-only"),
+        (np.zeros(2, ">f4"), "native byte order"),
+        (twice, "elements that overlap"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            mxp.cast([1, 2], "fp32", out=out)
+        assert_values(out, 0)
+
+
+@pytest.mark.parametrize("other", backends.LIBRARIES[1:])
+def test_mixed_libraries_and_devices(other):
+    other = other()
+    error, theirs = ValueError if other.on_gpu else TypeError, other.put(np.zeros((4, 256), BF16))
+    with pytest.raises(
+        error, match=r"b is a \w+ array on .* but a is a NumPy array on the CPU; .*asarray\(b, like=a\)"
+    ):
+        mxp.matmul(H, theirs.T)
+    with pytest.raises(error, match=r"asarray\(out, like=x\)"):
+        mxp.cast(X, "bf16", out=theirs)
+    with pytest.raises(error, match=r"asarray\(scale, like=data\)"):
+        mxp.Quantized(F, other.put(np.float32(1)))
+    assert_values(other.get(theirs), 0)
+
+
+def test_a_gpu_request_without_a_gpu_says_what_is_missing(no_gpu_env):
+    program = """
+import sys, mixprec as mxp
+assert not mxp.cuda_available() and mxp.cast([1.0], "bf16") == 1
+assert not {"torch", "cupy"} & set(sys.modules)
+for call in (lambda: mxp.cast([1.0], "bf16", device="cuda"), lambda: mxp.to_device([1.0])):
+    try:
+        call()
+    except ValueError as error:
+        print(error)
+"""
+    first, second = subprocess.check_output([sys.executable, "-c", program], env=no_gpu_env, text=True).splitlines()
+    assert first.startswith("cast: device='cuda' needs a GPU, but ")
+    assert second.startswith("to_device: device needs a GPU, but ")
+    assert first.endswith("or stay on the CPU")
+
+
+@pytest.mark.gpu
+def test_gpu_data_is_never_computed_on_the_cpu():
+    x = mxp.to_device(H)
+    with pytest.raises(ValueError, match=r"device is 'cpu' but x is on GPU 0; .*to_host"):
+        mxp.cast(x, "fp32", device="cpu")
+    with pytest.raises(ValueError, match="emulate='h100' runs on the CPU"):
+        mxp.matmul(x, x.T, emulate="h100")
+    with pytest.raises(TypeError, match=r"a is float32.* compute="):
+        mxp.matmul(X, X.T, device="cuda")
+    with pytest.raises(ValueError, match="names GPU 99; pass one from 0"):
+        mxp.to_device(X, 99)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    ("a", "b", "options", "message"),
+    [
+        (X, X.T, {"compute": "tf32"}, "compute is 'tf32'"),
+        (F, X.astype(E5M2).T, {}, "b is e5m2"),
+        (F, F.T, {"promote_every": 256}, "promote_every is 256"),
+        (ROWS, ROWS.T, {}, r"quantize\(w, block=\(128, 128\)\)"),
+    ],
+)
+def test_products_that_no_gpu_kernel_serves(a, b, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mxp.matmul(a, b, device="cuda", **options)
+
+
+@pytest.mark.gpu
+def test_only_hopper_multiplies():
+    if mxp._native.device_info(0)[1] == 90:
+        pytest.skip("needs a GPU other than Hopper")
+    with pytest.raises(ValueError, match="use a Hopper GPU"):
+        mxp.matmul(H, H.T, device="cuda")

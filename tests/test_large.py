@@ -1,0 +1,53 @@
+"""Offsets past 2^31 and 2^32."""
+
+import numpy as np
+import pytest
+
+import mixprec as mxp
+from checks import BF16, E4M3, assert_same_bits, assert_values, normal
+from reference import philox
+from reference import rounding as reference
+
+pytestmark = [pytest.mark.full, pytest.mark.large]
+
+
+def place(processor, x):
+    """Without the copy that put makes."""
+    return mxp.to_device(x) if processor.on_gpu else x
+
+
+def test_rows_past_2_to_the_31(processor):
+    x = np.zeros((2**24 + 1, 128), BF16)
+    x[-1, -1] = 3
+    q = mxp.quantize(place(processor, x), block=(1, -1))
+    assert_values(processor.get(q.scale[-2:]), [[1], [np.float32(1) / (np.float32(448) / np.float32(3))]])
+    assert_values(processor.get(q.dequantize("bf16")[-2:]), x[-2:])
+
+
+def test_bytes_past_2_to_the_32(processor):
+    x = np.zeros(2**30 + 5, np.float32)
+    x[-1] = -7
+    x = place(processor, x)
+    assert processor.get(mxp.amax(x)) == 7
+    assert_values(processor.get(mxp.quantize(x).data[-2:]), [0, -448])
+
+
+def test_noise_and_strided_copies_past_2_to_the_31(processor, rng):
+    x, tail = np.zeros(2**31 + 70, np.float16), normal(rng, 100, "fp16")
+    x[-100:] = tail
+    result = mxp.cast(place(processor, x), "e4m3", rounding="stochastic", rng=mxp.Generator(1))
+    expected = reference.cast(tail, "e4m3", "stochastic", noise=philox.noise((100,), 1, first=x.size - 100))
+    assert_same_bits(processor.get(result[-100:]), expected)
+    assert_values(processor.get(mxp.cast(result[:: -(2**31 + 69)], "fp32")), [expected[-1], 0])
+
+
+def test_operand_and_output_rows_4_gib_apart(processor, request):
+    if processor.on_gpu:
+        request.getfixturevalue("hopper")
+    a, out = np.zeros((3, 2**31), E4M3), np.zeros((3, 2**29), np.float32)
+    a[:, :16] = [[1], [2], [3]]
+    a, out = place(processor, a)[:, :16], place(processor, out)
+    for columns in (slice(4, 7), slice(-4, None)):
+        b = processor.put(np.ones((16, out[:, columns].shape[1]), E4M3))
+        mxp.matmul(a, b, out=out[:, columns], emulate=None if processor.on_gpu else "h100")
+        assert_values(processor.get(out[:, columns]), [[16], [32], [48]])

@@ -1,0 +1,195 @@
+"""Streams, graphs and devices."""
+
+import contextlib
+import gc
+import threading
+
+import numpy as np
+import pytest
+
+import backends
+import mixprec as mxp
+from checks import BF16, assert_same_bits, assert_values, normal
+from mixprec import _native
+from reference import philox
+from reference import rounding as reference
+
+pytestmark = pytest.mark.gpu
+
+
+class CuPyStreams(backends.CuPy):
+    def side_stream(self):
+        return self.cupy.cuda.Stream(non_blocking=True)
+
+    def keep_busy(self):
+        self.cupy.ones(200_000).cumsum()
+
+    def fill(self, x, value):
+        x.fill(value)
+
+    def capture(self, work):
+        """Returns what `work` returned, and a function that replays it and waits."""
+        # With no pool, scratch that is dropped too early is really freed.
+        self.cupy.cuda.set_allocator(None)
+        self.cupy.cuda.runtime.deviceSynchronize()
+        with self.side_stream() as stream:
+            stream.begin_capture()
+            try:
+                result = work()
+            finally:
+                graph = stream.end_capture()
+        gc.collect()
+
+        def replay():
+            self.cupy.cuda.runtime.deviceSynchronize()
+            graph.launch(stream)
+            stream.synchronize()
+
+        return result, replay
+
+
+class TorchStreams(backends.TorchCuda):
+    def side_stream(self):
+        return self.torch.cuda.stream(self.torch.cuda.Stream())
+
+    def keep_busy(self):
+        self.torch.cuda._sleep(10_000_000)
+
+    def fill(self, x, value):
+        x.fill_(value)
+
+    def capture(self, work):
+        graph = self.torch.cuda.CUDAGraph()
+        with self.torch.cuda.graph(graph):
+            result = work()
+        return result, graph.replay
+
+
+@pytest.fixture(params=backends.cases(CuPyStreams, TorchStreams))
+def gpu(request):
+    return request.param()
+
+
+def test_work_is_ordered_on_the_current_stream(gpu):
+    with gpu.side_stream():
+        x = gpu.put(np.zeros((130, 140), np.float32))
+        for value in (3, 6, 12):
+            gpu.keep_busy()
+            gpu.fill(x, value)
+            results = [mxp.quantize(x.T, block=block).dequantize("bf16") for block in (None, (1, 128), (1, -1))]
+            results += [mxp.amax(x), mxp.cast(x[::2], "e5m2"), mxp.ulp(x, "e5m2")]
+            for result, expected in zip(results, [value] * 5 + [value / 6], strict=True):
+                assert_values(gpu.get(result), expected)
+            gpu.keep_busy()
+            gpu.fill(x, -value)
+            assert_values(mxp.to_host(x.T[::2]), -value)
+
+
+@pytest.mark.usefixtures("hopper")
+def test_products_are_ordered_on_the_current_stream(gpu):
+    with gpu.side_stream():
+        x = gpu.put(np.zeros((130, 136), np.float32))
+        for value in (1, 2):
+            gpu.keep_busy()
+            gpu.fill(x, value)
+            square = mxp.matmul(mxp.quantize(x, block=(1, 128)), mxp.quantize(x, block=(128, 128)).T)
+            chained = mxp.matmul(square, square, out_dtype="fp32")
+            assert_values(gpu.get(chained), 130 * (136 * value**2) ** 2)
+
+
+def test_handing_over_orders_the_two_libraries_streams(gpu):
+    with gpu.side_stream():
+        x = gpu.put(np.zeros(1000, np.float32))
+        gpu.keep_busy()
+        gpu.fill(x, 3)
+        doubled = mxp.ulp(mxp.to_device(x), mxp.Format(5, 1))
+        assert_values(gpu.get(mxp.asarray(doubled, like=x)), 1)
+
+
+def test_a_graph_follows_its_input(gpu):
+    x = gpu.put(np.ones((130, 140), np.float32))
+    results, replay = gpu.capture(
+        lambda: [(q := mxp.quantize(x.T, block=b), q.dequantize("bf16")) for b in (None, (1, 128))]
+    )
+    for value in (5, 1):
+        gpu.fill(x, value)
+        replay()
+        for _, result in results:
+            assert_values(gpu.get(result), value)
+
+
+@pytest.mark.usefixtures("hopper")
+def test_a_graph_keeps_a_products_scratch(gpu):
+    x = gpu.put(np.ones((9, 17), np.float32))
+    result, replay = gpu.capture(lambda: mxp.matmul(x.T, x, compute="bf16"))
+    for value in (2, 3):
+        gpu.fill(x, value)
+        replay()
+        assert_values(gpu.get(result), 9 * value**2)
+
+
+def test_every_replay_draws_the_next_noise(gpu, rng):
+    x, generator = normal(rng, 1000), mxp.Generator(5)
+    on_device = gpu.put(x)
+    calls = iter(range(100))
+
+    def draw(source=on_device):
+        return mxp.cast(source, "bf16", rounding="stochastic", rng=generator)
+
+    def check(result):
+        noise = philox.noise(x.shape, 5, call=next(calls))
+        assert_same_bits(result, reference.cast(x, "bf16", "stochastic", noise=noise))
+
+    check(gpu.get(draw()))
+    results, replay = gpu.capture(lambda: [draw(), draw()])
+    for _ in range(3):
+        replay()
+        for result in results:
+            check(gpu.get(result))
+        check(gpu.get(draw()))
+        check(draw(x))
+    assert generator.state_dict()["call"] == 13
+
+    generator.load_state_dict({"seed": 5, "subsequence": 0, "call": 2})
+    calls = iter([2])
+    replay()
+    check(gpu.get(results[0]))
+
+
+def test_a_captured_quantize_draws_fresh_noise(gpu, rng):
+    x, generator, twin = normal(rng, (3, 200)), mxp.Generator(5), mxp.Generator(5)
+    on_device = gpu.put(x)
+    for block in (None, (1, 128), (1, -1)):
+        options = {"block": block, "rounding": "stochastic"}
+        result, replay = gpu.capture(lambda options=options: mxp.quantize(on_device, rng=generator, **options))
+        for _ in range(2):
+            replay()
+            assert_same_bits(gpu.get(result.data), mxp.quantize(x, rng=twin, **options).data)
+
+
+@pytest.mark.usefixtures("hopper")
+def test_a_new_thread_can_multiply_at_once():
+    x, results = mxp.to_device(np.ones((8, 8), BF16)), []
+    out = mxp.to_device(np.zeros((8, 8), BF16))
+    thread = threading.Thread(target=lambda: results.append(mxp.matmul(x, x.T, out=out)))
+    thread.start()
+    thread.join()
+    assert_values(mxp.to_host(results[0]), 8)
+
+
+@contextlib.contextmanager
+def second_gpu():
+    if _native.device_count()[0] < 2:
+        pytest.skip("needs two GPUs")
+    yield
+    assert _native.current_device() == 0
+
+
+def test_a_result_stays_on_its_inputs_gpu():
+    with second_gpu():
+        x = mxp.to_device(np.float32([1, 3]), device=1)
+        result = mxp.quantize(x).dequantize("bf16")
+        assert result.device == 1
+        assert_values(mxp.to_host(mxp.to_device(result, device=0)), [1, 3])
+        with pytest.raises(ValueError, match="out is a DeviceArray array on GPU 0"):
+            mxp.cast(x, "fp32", out=mxp.to_device(np.float32([1, 3])))
