@@ -73,6 +73,7 @@ void release(void* data, int device) noexcept {
   if (!data) return;
   try {
     const DeviceGuard guard(device);
+    const OutsideCapture relaxed;
     check(cudaFreeAsync(data, cudaStreamLegacy), "freeing device memory");
   } catch (const std::runtime_error&) {
   }

@@ -45,12 +45,9 @@ class Quantized:
         if isinstance(scale, int | float | list | tuple | np.generic):
             scales = moved(scales, codes.library, codes.device)
         Call("Quantized", {"data": codes, "scale": scales})
-        self._data = data if data is codes.owner else codes.as_array()
-        self._scale = (
-            scale
-            if scale is given.owner and scales is given and given.shape == shape
-            else packed(scales, shape).as_array()
-        )
+        self._data = codes.as_array(data)
+        scales = packed(scales, shape)
+        self._scale = scales.as_array(scale if scales is given else None)
         self._block = block
 
     @property

@@ -43,8 +43,8 @@ def _move(function: str, name: str, x: Any, library: Library, device: int) -> An
         view = view_of(function, name, array)
         if view.dtype not in CODES:
             raise TypeError(f"{function}: {name} has dtype {view.dtype}; convert it to a plain number type")
-        if view.library is library and view.device == device and view.owner is array:
-            return array
+        if view.library is library and view.device == device:
+            return view.as_array(array)
         return moved(view, library, device, keep_gaps).as_array()
 
     def move(name: str, item: Any, nested: bool) -> Any:

@@ -140,6 +140,9 @@ class Device(Library):
         array._view = self.adopt(view)
         return array
 
+    def is_view_of(self, view: View, array: Array) -> bool:
+        return isinstance(array, DeviceArray) and array._view is view
+
     def array_of(self, view: View) -> DeviceArray:
         return self.wrap(view)
 

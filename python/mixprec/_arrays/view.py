@@ -41,6 +41,9 @@ class Library(ABC):
         """The array that `empty` made."""
         return view.owner
 
+    def is_view_of(self, view: View, array: Array) -> bool:
+        return view.owner is array
+
     def can_wrap(self, view: View) -> bool:
         return True
 
@@ -190,8 +193,9 @@ class View:
         """Host memory as a NumPy array."""
         return self._items().view(self.dtype)
 
-    def as_array(self) -> Array:
-        return self.library.wrap(self)
+    def as_array(self, original: Array = None) -> Array:
+        """An array of the view's library: `original` itself, if that is one and this is its view."""
+        return original if self.library.is_view_of(self, original) else self.library.wrap(self)
 
     def _items(self) -> Array:
         return _numpy_at(self.pointer, self.shape, self.strides, self.dtype.itemsize, self.writable, self.owner)

@@ -58,7 +58,7 @@ def matmul(
     accumulation = Accumulation(CHAINED)
     if common is None and on_tensor_cores:
         accumulation = tensor_cores.accumulation_for(left, right, promote_every, gpu is not None)
-    elif not (isinstance(promote_every, str) and promote_every == "auto"):
+    elif not tensor_cores.is_auto(promote_every):
         why = "it applies only to fp8 by fp8" if common else "BLAS has no such step without emulate='h100'"
         raise ValueError(f"matmul: promote_every is {promote_every!r}, but {why}; leave it out")
     if gpu is not None:

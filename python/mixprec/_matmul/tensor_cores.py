@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,26 +45,25 @@ def _scales_vary_along_k(operand: Operand) -> bool:
     )
 
 
-def accumulation_for(a: Operand, b: Operand, promote_every: object, emulated: bool) -> Accumulation:
+def is_auto(promote_every: object) -> bool:
+    return isinstance(promote_every, str) and promote_every == "auto"
+
+
+def accumulation_for(a: Operand, b: Operand, promote_every: Any, emulated: bool) -> Accumulation:
     """For two fp8 operands."""
     step = 32 if emulated else 128
-    if isinstance(promote_every, str) and promote_every == "auto":
-        promote_every = SCALE_DEPTH
-    if promote_every is not None and not (
-        is_integer(promote_every) and promote_every > 0 and promote_every % step == 0
-    ):  # type: ignore[operator]
-        error = ValueError if is_integer(promote_every) or isinstance(promote_every, str) else TypeError
-        raise error(f"matmul: promote_every is {promote_every!r}; pass 'auto', None or a multiple of {step}")
+    every = SCALE_DEPTH if is_auto(promote_every) else promote_every
+    if every is not None and not (is_integer(every) and every > 0 and every % step == 0):
+        error = ValueError if is_integer(every) or isinstance(every, str) else TypeError
+        raise error(f"matmul: promote_every is {every!r}; pass 'auto', None or a multiple of {step}")
     if _scales_vary_along_k(a) | _scales_vary_along_k(b):
-        if promote_every != SCALE_DEPTH:
+        if every != SCALE_DEPTH:
             raise ValueError(
-                f"matmul: promote_every is {promote_every}, but scales that change along K are applied every "
+                f"matmul: promote_every is {every}, but scales that change along K are applied every "
                 f"{SCALE_DEPTH} products; leave it out, or quantize with block=None"
             )
         return Accumulation(BLOCK_SCALED, SCALE_DEPTH)
-    if promote_every is None:
-        return Accumulation(CHAINED)
-    return Accumulation(PROMOTED, min(int(promote_every), round_up(a.data.shape[-1], SCALE_DEPTH)))  # type: ignore[call-overload]
+    return Accumulation(CHAINED) if every is None else Accumulation(PROMOTED, min(int(every), 1 << 62))
 
 
 def check_emulated(gpu: int, common: Type | None) -> None:
