@@ -22,7 +22,9 @@ class Quantizer {
         op_.grid.scale(strip.batch, strip.down, strip.across + block + i) = scales[i];
     }
     factors_.spread(multipliers_, strip.blocks, op_.grid.block_columns);
-    for_each_run(op_.grid, strip, [&](int64_t position, int64_t count) { cast_run(position, count); });
+    const bool ends_row = strip.across + strip.blocks == op_.grid.blocks_across();
+    const int64_t next_strip = strip.columns + (ends_row ? (strip.rows - 1) * op_.grid.columns : 0);
+    for_each_run(op_.grid, strip, [&](int64_t position, int64_t count) { cast_run(position, count, next_strip); });
   }
 
   // The whole array is one block, so every thread takes part in both passes.
@@ -36,7 +38,7 @@ class Quantizer {
     parallel_for(op.grid.count(), kTaskElements, [&](int64_t begin, int64_t end) {
       Quantizer worker(op);
       worker.factors_.spread(&multiplier, 1, kRun);
-      for_each_run(op.codes, begin, end, [&](int64_t position, int64_t count) { worker.cast_run(position, count); });
+      for_each_run(op.codes, begin, end, [&](int64_t position, int64_t count) { worker.cast_run(position, count, kRun); });
     });
   }
 
@@ -62,11 +64,13 @@ class Quantizer {
     }
   }
 
-  void cast_run(int64_t position, int64_t count) {
+  // The elements `ahead` of these are fetched meanwhile; memory would otherwise idle until they are measured.
+  void cast_run(int64_t position, int64_t count, int64_t ahead) {
     // Every overflow saturates, so toward-zero differs from stochastic only in its noise.
     constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic, true};
     const auto cast_group = [=, factors = &factors_, noise = noise_.fill(position, count)](
                                 const char* from, GroupWriter writer, int64_t i) {
+      for (int line = 0; line < kGroup * kBytes; line += 64) __builtin_prefetch(from + ahead * kBytes + line, 0, 2);
       F32 values[kGroupVectors];
       factors->template load_group<kSource>(from, i, values, [](F32 x, F32 multiplier) { return x * multiplier; });
       writer.put_values<kCodes, kNearest>(values, kRule, noise + i);

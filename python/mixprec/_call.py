@@ -73,7 +73,7 @@ class Call:
 
     def scratch(self, shape: Shape, dtype: DType = _BYTE) -> View:
         """Memory for this call alone. Keep the view until the last kernel that uses it has been queued."""
-        view = self.library.empty(shape, dtype, self.device)
+        view = (NUMPY if self.device == CPU else self.library).scratch(shape, dtype, self.device)
         if self.library.reuses_captured_memory and _native.is_capturing(self.where):
             _cuda.hold(self.where, view.owner)
         return view

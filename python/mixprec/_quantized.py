@@ -41,7 +41,8 @@ class Quantized:
             )
         given = scales
         if (scale_type := stored_type("Quantized", "scale", scales)) is not FP32:
-            scales = converted(Call("Quantized", {"scale": scales}), scales, scale_type, FP32)
+            call = Call("Quantized", {"scale": scales})
+            scales = converted(call, scales, scale_type, FP32, call.output(None, scales.shape, FP32.dtype))
         if isinstance(scale, int | float | list | tuple | np.generic):
             scales = moved(scales, codes.library, codes.device)
         Call("Quantized", {"data": codes, "scale": scales})

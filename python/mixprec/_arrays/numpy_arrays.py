@@ -1,11 +1,15 @@
 """NumPy arrays, and Python's numbers and lists."""
 
+import math
+
 import numpy as np
 
 from .. import _native
 from .._cuda import CPU
 from .dlpack import CODES
-from .view import Array, DType, Library, Shape, UnusableArray, View
+from .view import Array, DType, Library, Shape, UnusableArray, View, c_strides
+
+_HUGE_PAGE = 2 << 20
 
 
 class NumPy(Library):
@@ -20,6 +24,15 @@ class NumPy(Library):
     def empty(self, shape: Shape, dtype: DType, device: int) -> View:
         array = np.empty(shape, dtype)
         return View(self, array, _native.address(array), shape, array.strides, dtype, CPU)
+
+    def scratch(self, shape: Shape, dtype: DType, device: int) -> View:
+        """Large scratch covers whole huge pages: faulting in the small ones at its ends takes as long as a cast."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < _HUGE_PAGE:
+            return self.empty(shape, dtype, device)
+        memory = np.empty(nbytes + 2 * _HUGE_PAGE, np.uint8)
+        start = _native.address(memory)
+        return View(self, memory, start + -start % _HUGE_PAGE, shape, c_strides(shape, dtype.itemsize), dtype, CPU)
 
     def wrap(self, view: View) -> Array:
         return view.as_numpy()

@@ -37,6 +37,10 @@ class Library(ABC):
     def wrap(self, view: View) -> Array:
         """An array of this library on the view's memory, whoever owns that."""
 
+    def scratch(self, shape: Shape, dtype: DType, device: int) -> View:
+        """As `empty`, for memory that the caller never sees."""
+        return self.empty(shape, dtype, device)
+
     def array_of(self, view: View) -> Array:
         """The array that `empty` made."""
         return view.owner
@@ -185,7 +189,7 @@ class View:
         if gap + other.layout.low >= self.layout.high or gap + other.layout.high <= self.layout.low:
             return False
         try:
-            return bool(np.shares_memory(self._items(), other._items(), max_work=100_000))
+            return bool(np.shares_memory(self._items(), other._items(), max_work=100_000))  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
 
