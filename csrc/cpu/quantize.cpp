@@ -38,7 +38,8 @@ class Quantizer {
     parallel_for(op.grid.count(), kTaskElements, [&](int64_t begin, int64_t end) {
       Quantizer worker(op);
       worker.factors_.spread(&multiplier, 1, kRun);
-      for_each_run(op.codes, begin, end, [&](int64_t position, int64_t count) { worker.cast_run(position, count, kRun); });
+      for_each_run(op.codes, begin, end,
+                   [&](int64_t position, int64_t count) { worker.cast_run(position, count, kRun); });
     });
   }
 

@@ -98,7 +98,7 @@ def check_gpu(device: int, a: Operand, b: Operand, common: Type | None, accumula
 
 
 def _lines(call: Call, view: View, line_bytes: int) -> View:
-    """`view` with its last axis contiguous and every line starting on a multiple of `line_bytes`; repacked if need be."""
+    """`view` with contiguous lines that start on multiples of `line_bytes`, repacked if need be."""
     item_bytes, length = view.dtype.itemsize, view.shape[-1]
     outer = [stride for stride, count in zip(view.strides[:-1], view.shape, strict=False) if count > 1]
     pitch = round_up(length * item_bytes, line_bytes)
@@ -140,8 +140,9 @@ def _rows_merged(call: Call, a: Operand, target: View) -> tuple[Operand, View] |
         return result
 
     out = merged(target)
-    scale = merged_input(a.scale) if out and a.scale and a.block else a.scale
-    return out and (a._replace(data=merged_input(a.data), scale=scale), out)
+    if out is None:
+        return None
+    return a._replace(data=merged_input(a.data), scale=merged_input(a.scale) if a.scale and a.block else a.scale), out
 
 
 def _offset(view: View, index: Shape) -> int:

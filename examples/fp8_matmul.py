@@ -1,0 +1,115 @@
+"""Quantise two matrices to block-scaled fp8 and multiply them: on a Hopper GPU if there is one, else on the CPU.
+
+fp8_matmul.py
+fp8_matmul.py model.safetensors model.embed_tokens.weight model.layers.0.self_attn.q_proj.weight
+"""
+
+import argparse
+import difflib
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+import mixprec as mxp
+
+
+def read_matrix(path: Path, name: str, rows: int | None = None) -> Any:
+    try:
+        file: Any = safe_open(path, framework="numpy")
+    except (OSError, SafetensorError) as error:
+        sys.exit(f"{path} cannot be read as a safetensors file: {error}")
+    names = file.keys()
+    if name not in names:
+        sys.exit(f"{path} has no tensor {name!r}; the nearest names are {difflib.get_close_matches(name, names, 3, 0)}")
+    tensor = file.get_slice(name)
+    shape, dtype = tensor.get_shape(), tensor.get_dtype()
+    if len(shape) != 2 or 0 in shape or dtype not in ("F64", "F32", "F16", "BF16"):
+        sys.exit(f"{name} is {dtype} of shape {shape}; name a matrix of 16-, 32- or 64-bit floats")
+    return tensor[: min(rows or shape[0], shape[0])]
+
+
+def operands(arguments: argparse.Namespace) -> tuple[Any, Any]:
+    if not arguments.file:
+        rng = np.random.default_rng(0)
+        return rng.standard_normal((arguments.rows, 2048), np.float32), rng.standard_normal((1024, 2048), np.float32)
+    x, w = read_matrix(arguments.file, arguments.x, arguments.rows), read_matrix(arguments.file, arguments.w)
+    if x.shape[1] != w.shape[1]:
+        sys.exit(f"{arguments.x} has {x.shape[1]} columns and {arguments.w} has {w.shape[1]}; x @ w.T needs them equal")
+    return x, w
+
+
+def has_hopper() -> bool:
+    try:
+        mxp.matmul([1], [1], compute="bf16", device="cuda")
+    except ValueError as error:
+        print(f"Not using a GPU ({error})")
+        return False
+    return True
+
+
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    """A matrix and the milliseconds that it took, once warm. Fetching an element waits for the GPU."""
+    mxp.to_host(work()[:1, :1])
+    start = time.perf_counter()
+    result = work()
+    mxp.to_host(result[:1, :1])
+    return result, (time.perf_counter() - start) * 1e3
+
+
+def as_float64(x: Any) -> Any:
+    return mxp.to_host(x.dequantize() if isinstance(x, mxp.Quantized) else x).astype(np.float64)
+
+
+def error(result: Any, exact: Any) -> float:
+    return float(np.linalg.norm(as_float64(result) - exact) / np.linalg.norm(exact))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("file", nargs="?", type=Path, help="a safetensors file; without one the data is random")
+    parser.add_argument("x", nargs="?", help="the name of the left matrix, (rows, inputs)")
+    parser.add_argument("w", nargs="?", help="the name of the weight, (outputs, inputs)")
+    parser.add_argument("--rows", type=int, default=1024, help="how many rows of x to take (default 1024)")
+    parser.add_argument("--cupy", action="store_true", help="hold the matrices in CuPy arrays")
+    arguments = parser.parse_args()
+    if arguments.file and not arguments.w:
+        parser.error("name two tensors after the file")
+    if arguments.rows < 1:
+        parser.error("--rows must be 1 or more")
+
+    x, w = operands(arguments)
+    exact = as_float64(x) @ as_float64(w).T
+    on_gpu = has_hopper()
+    if arguments.cupy:
+        if not on_gpu:
+            parser.error("--cupy needs a Hopper GPU")
+        import cupy
+
+        x, w = cupy.asarray(x), cupy.asarray(w)
+    elif on_gpu:
+        x, w = mxp.to_device(x), mxp.to_device(w)
+    print(
+        f"{x.shape} @ {w.shape}.T on the {'GPU' if on_gpu else 'CPU'}, in arrays of {type(x).__module__.split('.')[0]}"
+    )
+
+    weight = mxp.quantize(w, block=(128, 128))
+    y, milliseconds = timed(lambda: mxp.matmul(mxp.quantize(x, block=(1, 128)), weight.T))
+    print(f"Quantising x in 1x128 tiles and multiplying by 128x128 blocks of w took {milliseconds:.2f} ms")
+    print(f"Error against the float64 product, in Frobenius norm: {error(y, exact):.2%}")
+
+    # Only scales that are constant along K let a sum stay in the tensor core.
+    a, b = mxp.quantize(x), mxp.quantize(w).T
+    exact = as_float64(a) @ as_float64(b)
+    print(f"Error from summing alone, with one scale a tensor, on {'this GPU' if on_gpu else 'an emulated H100'}:")
+    for label, every in (("promoted every 128 products", 128), ("never promoted", None)):
+        y = mxp.matmul(a, b, out_dtype="fp32", promote_every=every, emulate=None if on_gpu else "h100")
+        print(f"  {label:<28} {error(y, exact):.4%}")
+
+
+if __name__ == "__main__":
+    main()
