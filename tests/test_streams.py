@@ -106,6 +106,27 @@ def test_handing_over_orders_the_two_libraries_streams(gpu):
         assert_values(gpu.get(mxp.asarray(doubled, like=x)), 1)
 
 
+def test_lent_memory_is_kept_until_the_borrowers_stream_is_done(gpu):
+    like = gpu.put(np.zeros(1))
+    with gpu.side_stream():
+        gpu.keep_busy()
+        result = mxp.cast(mxp.asarray(mxp.to_device(np.ones(1 << 16, np.float32)), like=like), "fp16")
+        mxp.to_host(mxp.to_device(np.zeros(1 << 16, np.float32)))  # It could take the same memory.
+        assert_values(gpu.get(result), 1)
+
+
+@pytest.mark.hardware
+def test_arrays_may_be_dropped_while_a_blocking_stream_is_captured():
+    gpu = CuPyStreams()
+    gpu.side_stream = gpu.cupy.cuda.Stream
+    x, doomed = gpu.put(np.ones(8, np.float32)), [mxp.to_device([1.0])]
+    with gpu.side_stream():
+        doomed.append(mxp.to_device(x))
+    result, replay = gpu.capture(lambda: doomed.clear() or mxp.cast(x, "fp16"))
+    replay()
+    assert_values(gpu.get(result), 1)
+
+
 def test_a_graph_follows_its_input(gpu):
     x = gpu.put(np.ones((130, 140), np.float32))
     results, replay = gpu.capture(

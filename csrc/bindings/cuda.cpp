@@ -20,7 +20,7 @@ void def_on_device(py::module_& module, const char* name, Result (*function)(cud
 }
 
 struct Allocation {
-  Allocation(int device, int64_t bytes) : device(device), data((cuda::DeviceGuard(device), cuda::allocate(bytes))) {}
+  Allocation(int device, int64_t bytes) : device(device), data(cuda::allocate(bytes, device)) {}
   Allocation(const Allocation&) = delete;
   ~Allocation() { cuda::release(data, device); }
 
@@ -85,7 +85,11 @@ void bind_cuda(py::module_& module) {
       module, "order_streams",
       +[](Stream earlier, uintptr_t later) { cuda::order_streams(earlier, unpack(Where{earlier.device, later})); });
   def_on_device(module, "is_capturing", +[](Stream stream) { return cuda::is_capturing(stream); });
-  def_on_device(module, "watch", +[](Stream stream) { return Watch{cuda::watch(stream)}; });
+  def_on_device(
+      module, "watch", +[](Stream stream) {
+        const auto done = cuda::watch(stream);
+        return done ? std::optional(Watch{done}) : std::nullopt;
+      });
   def_on_device(module, "make_counter", +[](Stream, uint64_t value) { return uintptr_t(cuda::make_counter(value)); });
   def_on_device(
       module, "take_ticket", +[](Stream stream, uintptr_t counter, uintptr_t ticket) {

@@ -46,7 +46,7 @@ class NoiseSource {
  private:
   __device__ __forceinline__ void generate(uint64_t counter, uint32_t* to) const {
     uint32_t words[4] = {uint32_t(counter), uint32_t(counter >> 32), uint32_t(draw_), uint32_t(draw_ >> 32)};
-    philox(words, seed_, [](uint32_t a, uint32_t b) { return uint64_t(a) * b; });
+    philox(words, seed_, [](uint32_t a, uint32_t b) { return ptx::mul_wide(a, b); });
     memcpy(to, words, sizeof words);
   }
 
@@ -109,19 +109,22 @@ __device__ __forceinline__ Chunk<kType, kCount> narrow(const Real (&values)[kCou
     for (int i = 0; i < kCount; ++i)
       rounded[i] = kNearest ? values[i] : detail::round_directed_to_fp8<kType>(values[i], noise[i]);
 #pragma unroll
-    for (int i = 0; i < kCount; i += 4)
-      chunk.words[i / 4] = __byte_perm(ptx::cvt_rn_x2<kType>(rounded[i], rounded[i + 1]),
-                                       ptx::cvt_rn_x2<kType>(rounded[i + 2], rounded[i + 3]), 0x5410);
+    for (int i = 0; i < kCount; i += 4) chunk.words[i / 4] = ptx::cvt_rn_satfinite_x4<kType>(rounded + i);
     if (!rule.saturate) detail::mark_overflows(chunk, rounded, rule.rounding);
   } else if constexpr (kFromFloat && kNearest && (size_of(kType) == 2 || kType == Type::kFp32)) {
     const float limit = rule.saturate ? format_of(kType).max() : __int_as_float(Ieee<float>::kInfinity);
-    const auto clamp = [&](int i) { return ptx::max_nan(ptx::min_nan(values[i], limit), -limit); };  // Settles NaN too.
+    float clamped[kCount];
+    memcpy(clamped, values, sizeof clamped);
+    if (rule.saturate || kType == Type::kFp32) {  // This settles NaN too, as `cvt` does for the other types.
+#pragma unroll
+      for (float& value : clamped) value = ptx::max_nan(ptx::min_nan(value, limit), -limit);
+    }
 #pragma unroll
     for (int i = 0; i < chunk.kWords; ++i) {
       if constexpr (kType == Type::kFp32)
-        chunk.words[i] = __float_as_uint(clamp(i));
+        chunk.words[i] = __float_as_uint(clamped[i]);
       else
-        chunk.words[i] = ptx::cvt_rn_x2<kType>(clamp(2 * i), clamp(2 * i + 1));
+        chunk.words[i] = ptx::cvt_rn_x2<kType>(clamped[2 * i], clamped[2 * i + 1]);
     }
   } else {
 #pragma unroll

@@ -2,8 +2,10 @@
 
 #include <map>
 #include <mutex>
+#include <utility>
+#include <vector>
 
-#include "cuda/check.hpp"
+#include "cuda/driver.hpp"
 
 namespace mixprec::cuda {
 namespace {
@@ -22,6 +24,49 @@ class OutsideCapture {
  private:
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
+
+bool is_legacy(Stream stream) { return !stream.handle || stream.handle == cudaStreamLegacy; }
+
+// While a blocking stream is being captured, any use of the legacy stream would spoil the capture.
+bool legacy_stream_is_barred() {
+  cudaStreamCaptureStatus status;
+  if (cudaStreamIsCapturing(cudaStreamLegacy, &status) == cudaSuccess) return false;
+  cudaGetLastError();
+  return true;
+}
+
+// One device's memory for DeviceArray.
+struct Pool {
+  cudaMemPool_t handle = nullptr;
+  std::vector<void*> dropped;  // Until the legacy stream can take them.
+
+  // The default pool gives everything back at each synchronisation, and maps it again at the next
+  // allocation. This one keeps up to a sixteenth of the device.
+  void create(int device) {
+    cudaMemPoolProps properties{};
+    properties.allocType = cudaMemAllocationTypePinned;
+    properties.location = {cudaMemLocationTypeDevice, device};
+    uint64_t kept_bytes = device_info(device).memory_bytes / 16;
+    check(cudaMemPoolCreate(&handle, &properties), "making a memory pool");
+    check(cudaMemPoolSetAttribute(handle, cudaMemPoolAttrReleaseThreshold, &kept_bytes), "making a memory pool");
+  }
+
+  void free_dropped() {
+    if (dropped.empty() || legacy_stream_is_barred()) return;
+    for (void* data : std::exchange(dropped, {})) check(cudaFreeAsync(data, cudaStreamLegacy), "freeing device memory");
+  }
+};
+
+template <class Body>
+void with_pool(int device, Body body) {
+  // Never destroyed: arrays can outlive static objects.
+  static auto& mutex = *new std::mutex;
+  static auto& pools = *new std::map<int, Pool>;
+  const DeviceGuard guard(device);
+  const OutsideCapture relaxed;
+  const std::lock_guard lock(mutex);
+  body(pools[device]);
+}
 
 }  // namespace
 
@@ -49,22 +94,35 @@ const DeviceInfo& device_info(int device) {
   if (const auto found = known.find(device); found != known.end()) return found->second;
   cudaDeviceProp p;
   check(cudaGetDeviceProperties(&p, device), "reading the device's properties");
-  return known[device] = {p.name, 10 * p.major + p.minor, p.multiProcessorCount, int(p.sharedMemPerMultiprocessor)};
+  return known[device] = {p.name, 10 * p.major + p.minor, p.multiProcessorCount, int(p.sharedMemPerMultiprocessor),
+                          int64_t(p.totalGlobalMem)};
 }
 
-// Set even when it is current already: that binds the context to a new thread, which the driver's
-// tensor-map call needs.
-DeviceGuard::DeviceGuard(int device) : device_(device), previous_(current_device()) {
+// The device is set even when it is current already: that binds its context to a new thread, which the
+// driver's tensor-map call needs. The way back is by context, because selecting a device that the
+// caller has never used would start a context on it.
+DeviceGuard::DeviceGuard(int device) {
+  if (current_device() != device) {
+    static const auto get_context = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+    static const auto set_context = driver_function<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent");
+    CUcontext previous = nullptr;
+    get_context(&previous);
+    restore_ = [previous] { set_context(previous); };
+  }
   check(cudaSetDevice(device), "selecting the device");
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (previous_ != device_) cudaSetDevice(previous_);
+  if (restore_) restore_();
 }
 
-void* allocate(int64_t bytes) {
+void* allocate(int64_t bytes, int device) {
   void* data = nullptr;
-  if (bytes) check(cudaMallocAsync(&data, bytes, cudaStreamLegacy), "allocating device memory");
+  with_pool(device, [&](Pool& pool) {
+    if (!pool.handle) pool.create(device);
+    pool.free_dropped();
+    if (bytes) check(cudaMallocFromPoolAsync(&data, bytes, pool.handle, cudaStreamLegacy), "allocating device memory");
+  });
   return data;
 }
 
@@ -72,9 +130,10 @@ void* allocate(int64_t bytes) {
 void release(void* data, int device) noexcept {
   if (!data) return;
   try {
-    const DeviceGuard guard(device);
-    const OutsideCapture relaxed;
-    check(cudaFreeAsync(data, cudaStreamLegacy), "freeing device memory");
+    with_pool(device, [&](Pool& pool) {
+      pool.dropped.push_back(data);
+      pool.free_dropped();
+    });
   } catch (const std::runtime_error&) {
   }
 }
@@ -108,7 +167,7 @@ void order_streams(Stream earlier, Stream later) {
 }
 
 bool is_capturing(Stream stream) {
-  if (!stream.handle || stream.handle == cudaStreamLegacy) return false;
+  if (is_legacy(stream)) return false;
   cudaStreamCaptureStatus status;
   check(cudaStreamIsCapturing(stream.handle, &status), "asking whether the stream is being captured");
   return status != cudaStreamCaptureStatusNone;
@@ -116,6 +175,7 @@ bool is_capturing(Stream stream) {
 
 Flag watch(Stream stream) {
   const Flag flag = std::make_shared<std::atomic<bool>>(false);
+  if (is_legacy(stream) && legacy_stream_is_barred()) return nullptr;
   if (!is_capturing(stream)) {
     check(cudaLaunchHostFunc(stream.handle, raise_flag, new Flag(flag)), "watching a stream");
     return flag;

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -21,6 +22,7 @@ struct DeviceInfo {
   int capability;  // 90 for an H100.
   int sms;
   int shared_bytes_per_sm;
+  int64_t memory_bytes;
 };
 
 // Zero without a driver or a GPU; `reason` then says which.
@@ -36,11 +38,11 @@ class DeviceGuard {
   DeviceGuard(const DeviceGuard&) = delete;
 
  private:
-  int device_, previous_;
+  std::function<void()> restore_;
 };
 
 // Memory for DeviceArray, ordered on the legacy stream.
-void* allocate(int64_t bytes);
+void* allocate(int64_t bytes, int device);
 void release(void* data, int device) noexcept;
 
 // `upload` returns once the host memory may be reused, `download` once it is filled.
@@ -54,7 +56,7 @@ void order_streams(Stream earlier, Stream later);
 bool is_capturing(Stream stream);
 
 // A flag that turns true when the work now in the stream has run or, during a capture, when the
-// graph and everything instantiated from it are gone.
+// graph and everything instantiated from it are gone. Null if a capture on another stream bars this one for now.
 std::shared_ptr<std::atomic<bool>> watch(Stream stream);
 
 // A 64-bit counter on the current device. It is set outside any capture under way, so that no

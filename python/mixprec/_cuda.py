@@ -1,6 +1,7 @@
 """Which GPUs there are, and memory that must outlive the work queued on it."""
 
 import functools
+import weakref
 from collections import deque
 
 from . import _native
@@ -8,7 +9,7 @@ from . import _native
 CPU = -1
 LEGACY_STREAM = 0
 
-_held: deque[tuple["_native.Watch", object]] = deque()
+_held: deque[tuple["_native.Watch | None", "_native.Where", object]] = deque()
 
 
 @functools.cache
@@ -50,15 +51,24 @@ def named_device(function: str, device: object) -> int:
 
 def hold(where: "_native.Where", memory: object) -> None:
     """Keep `memory` until the stream gets to this point or, during a capture, for as long as the graph lives."""
-    _held.append((_native.watch(where), memory))
+    _held.append((_native.watch(where), where, memory))
 
 
 def release_finished() -> None:
     """Look at the oldest few holds. They go round, so the graphs that live on cost a call nothing more."""
     for _ in range(min(len(_held), 4)):
         try:
-            entry = _held.popleft()
+            watch, where, memory = entry = _held.popleft()
         except IndexError:  # Another thread took it.
             return
-        if not entry[0].done:
+        if watch is None:  # The stream could not be used at the time.
+            hold(where, memory)
+        elif not watch.done:
             _held.append(entry)
+
+
+class Loan:
+    """Stands in for the owner of memory that another stream uses, and lets it go only after that stream has."""
+
+    def __init__(self, where: "_native.Where", *keep: object) -> None:
+        weakref.finalize(self, hold, where, keep).atexit = False

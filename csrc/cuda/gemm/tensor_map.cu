@@ -1,21 +1,12 @@
 #include "cuda/gemm/tensor_map.hpp"
 
-#include <cudaTypedefs.h>
-
-#include "cuda/check.hpp"
+#include "cuda/driver.hpp"
 #include "numerics/lanes.hpp"
 
 namespace mixprec::cuda::gemm {
 
 CUtensorMap make_tensor_map(const MappedMatrix& matrix, int box_rows, int box_columns, Swizzle swizzle) {
-  // Looked up at run time: linking libcuda would stop the module from loading without a driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-          "finding the driver's TMA support");
-    if (!function) throw std::runtime_error("the NVIDIA driver has no TMA support; install one for CUDA 12 or later");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
+  static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
 
   const CUtensorMapDataType type = matrix.element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                    : matrix.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16

@@ -9,22 +9,42 @@
 
 namespace mixprec::ptx {
 
-// To nearest even; NaN gives 0x7FFF. Not through fp16 for fp8, which would round twice. The fp8
-// forms always saturate, and NaN gives 0x7F.
+// To bf16 or fp16, nearest even; NaN gives 0x7FFF.
 template <Type kType>
 __device__ __forceinline__ uint32_t cvt_rn_x2(float low, float high) {
   uint32_t halves;
-  uint16_t bytes;
-  if constexpr (kType == Type::kBf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
-  if constexpr (kType == Type::kFp16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
-  if constexpr (kType == Type::kE4m3)
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
-  if constexpr (kType == Type::kE5m2)
-    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
-  if constexpr (size_of(kType) == 2)
-    return halves;
+  if constexpr (kType == Type::kBf16)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
   else
-    return bytes;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
+  return halves;
+}
+
+// To fp8, nearest even; NaN gives 0x7F. In one block, so that ptxas merges the halves for free.
+template <Type kType>
+__device__ __forceinline__ uint32_t cvt_rn_satfinite_x4(const float* values) {
+  uint32_t bytes;
+#define MIXPREC_CVT_X4(format)       \
+  asm("{ .reg .b16 low, high;\n"     \
+      "  cvt.rn.satfinite." format   \
+      "x2.f32 low, %2, %1;\n"        \
+      "  cvt.rn.satfinite." format   \
+      "x2.f32 high, %4, %3;\n"       \
+      "  mov.b32 %0, {low, high}; }" \
+      : "=r"(bytes)                  \
+      : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]))
+  if constexpr (kType == Type::kE4m3)
+    MIXPREC_CVT_X4("e4m3");
+  else
+    MIXPREC_CVT_X4("e5m2");
+  return bytes;
+}
+
+// The compiler follows uint64_t(a) * b with an addition of zero.
+__device__ __forceinline__ uint64_t mul_wide(uint32_t a, uint32_t b) {
+  uint64_t product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
 }
 
 __device__ __forceinline__ uint32_t cvt_f16x2_e4m3x2(uint16_t bytes) {

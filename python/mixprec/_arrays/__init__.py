@@ -35,7 +35,9 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 
 def _view_of_producer(array: Array) -> View:
     view = dlpack.borrow(array, NUMPY, DEVICE)
-    return view if view.device == _cuda.CPU or not _cuda.cuda_available() else DEVICE.adopt(view)
+    if view.device != _cuda.CPU and _cuda.cuda_available():
+        view.owner = _cuda.Loan(view.where, view.owner)
+    return view
 
 
 def _adapter_for(array: Array) -> Callable[[Array], View]:

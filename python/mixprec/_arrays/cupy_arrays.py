@@ -38,5 +38,8 @@ class CuPy(Library):
         stream: int = cupy.cuda.get_current_stream(device).ptr
         return stream
 
+    def stream_owner(self, device: int) -> object:
+        return cupy.cuda.get_current_stream(device)
+
 
 CUPY = CuPy()

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import weakref
 from typing import NoReturn
 
-from .. import _cuda, _native
+from .. import _native
 from . import dlpack
 from .memory import packed
 from .view import Array, DType, Library, Shape, View, c_strides
@@ -100,7 +99,11 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        """Export, and make the consumer's stream wait for the work queued so far."""
+        """Export, and make the consumer's stream wait for the work queued so far.
+
+        As everywhere in DLPack, a consumer on a non-blocking stream must keep the array until its own
+        work is done. `asarray` sees to that by itself.
+        """
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(f"DeviceArray: dl_device is {dl_device}; move the array with to_host or to_device")
         view = packed(self._view, self.shape, always_copy=True) if copy else self._view
@@ -110,13 +113,6 @@ class DeviceArray:
         if stream is not None and stream > dlpack.LEGACY_STREAM:
             _native.order_streams(view.where, stream)
         return dlpack.export(view, view.dtype, versioned)
-
-
-class _Loan:
-    """Another library's memory, which goes back only once the legacy stream is done with it."""
-
-    def __init__(self, view: View) -> None:
-        weakref.finalize(self, _cuda.hold, (view.device, _cuda.LEGACY_STREAM), view.owner).atexit = False
 
 
 class Device(Library):
@@ -130,14 +126,9 @@ class Device(Library):
         memory = _native.Allocation(device, math.prod(shape) * dtype.itemsize)
         return View(self, memory, memory.pointer, shape, c_strides(shape, dtype.itemsize), dtype, device)
 
-    def adopt(self, view: View) -> View:
-        if isinstance(view.owner, _native.Allocation | _Loan):
-            return view
-        return View(self, _Loan(view), view.pointer, view.shape, view.strides, view.dtype, view.device, view.writable)
-
     def wrap(self, view: View) -> DeviceArray:
         array = DeviceArray.__new__(DeviceArray)
-        array._view = self.adopt(view)
+        array._view = view
         return array
 
     def is_view_of(self, view: View, array: Array) -> bool:

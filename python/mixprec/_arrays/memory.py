@@ -1,7 +1,7 @@
 """Copies of views: on one device with our own kernel, and between devices."""
 
 from .. import _native
-from .._cuda import CPU
+from .._cuda import CPU, Loan
 from .numpy_arrays import NUMPY
 from .view import Library, Shape, View, c_strides
 
@@ -51,6 +51,8 @@ def moved(view: View, library: Library, device: int, keep_gaps: bool = False) ->
         view = packed(view, view.shape, always_copy=True)
     if view.library is library:
         return view
-    if device != CPU and library.stream(device) != view.where[1]:
-        _native.order_streams(view.where, library.stream(device))
-    return View(library, view.owner, view.pointer, view.shape, view.strides, view.dtype, device, view.writable)
+    owner, stream = view.owner, library.stream(device)
+    if stream != view.where[1]:
+        _native.order_streams(view.where, stream)
+        owner = Loan((device, stream), owner, library.stream_owner(device))
+    return View(library, owner, view.pointer, view.shape, view.strides, view.dtype, device, view.writable)

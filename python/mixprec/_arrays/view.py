@@ -54,6 +54,10 @@ class Library(ABC):
     def stream(self, device: int) -> int:
         return 0
 
+    def stream_owner(self, device: int) -> object:
+        """What keeps the current stream alive, in a library that destroys its streams."""
+        return None
+
     def mark_written(self, view: View) -> None:
         """Called after writing into an array that the caller passed."""
         return None
