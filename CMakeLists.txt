@@ -79,12 +79,26 @@ if(with_cuda)
   add_library(cuda_common OBJECT
     csrc/cuda/amax.cu csrc/cuda/cast.cu csrc/cuda/copy.cu csrc/cuda/dequantize.cu csrc/cuda/quantize_blocks.cu
     csrc/cuda/quantize_tensor.cu csrc/cuda/quantize_tiles.cu csrc/cuda/runtime.cu csrc/cuda/ulp.cu
-    csrc/cuda/gemm/plan.cpp csrc/cuda/gemm/tensor_map.cu)
-  add_library(cuda_hopper OBJECT csrc/cuda/gemm/sm90.cu)
-  set_target_properties(cuda_hopper PROPERTIES CUDA_ARCHITECTURES 90a)
-  target_sources(_native PRIVATE csrc/bindings/cuda.cpp)
+    csrc/cuda/gemm/add_parts.cu csrc/cuda/gemm/matmul.cpp csrc/cuda/gemm/plan.cpp csrc/cuda/gemm/tensor_map.cu)
+  target_sources(_native PRIVATE csrc/bindings/cuda.cpp csrc/bindings/plans.cpp)
   target_compile_definitions(_native PRIVATE MIXPREC_WITH_CUDA)
-  target_link_libraries(_native PRIVATE cuda_common cuda_hopper)
+  target_link_libraries(_native PRIVATE cuda_common)
+
+  # Each family of GEMM kernels is compiled in shards, so that a build can use many cores.
+  set(shards 4)
+  target_compile_definitions(cuda_common PRIVATE MIXPREC_SHARDS=${shards})
+  function(add_gemm_family name)
+    math(EXPR last "${shards} - 1")
+    foreach(shard RANGE ${last})
+      add_library(${name}_${shard} OBJECT csrc/cuda/gemm/${name}/kernel.cu)
+      set_target_properties(${name}_${shard} PROPERTIES CUDA_ARCHITECTURES "${ARGN}")
+      target_compile_definitions(${name}_${shard} PRIVATE MIXPREC_SHARD=${shard} MIXPREC_SHARDS=${shards})
+      target_link_libraries(_native PRIVATE ${name}_${shard})
+    endforeach()
+  endfunction()
+  add_gemm_family(sm80 80 89)
+  add_gemm_family(sm90 90a)
+
   # cudart is static unless CMAKE_CUDA_RUNTIME_LIBRARY says Shared, and is then found where it was linked.
   set_target_properties(_native PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 endif()

@@ -1,4 +1,4 @@
-"""Quantise two matrices to block-scaled fp8 and multiply them: on a Hopper GPU if there is one, else on the CPU.
+"""Quantise two matrices to block-scaled fp8 and multiply them: on a GPU if there is one, else on the CPU.
 
 fp8_matmul.py
 fp8_matmul.py model.safetensors model.embed_tokens.weight model.layers.0.self_attn.q_proj.weight
@@ -43,15 +43,6 @@ def operands(arguments: argparse.Namespace) -> tuple[Any, Any]:
     return x, w
 
 
-def has_hopper() -> bool:
-    try:
-        mxp.matmul([1], [1], compute="bf16", device="cuda")
-    except ValueError as error:
-        print(f"Not using a GPU ({error})")
-        return False
-    return True
-
-
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     """A matrix and the milliseconds that it took, once warm. Fetching an element waits for the GPU."""
     mxp.to_host(work()[:1, :1])
@@ -84,10 +75,10 @@ def main() -> None:
 
     x, w = operands(arguments)
     exact = as_float64(x) @ as_float64(w).T
-    on_gpu = has_hopper()
+    on_gpu = mxp.cuda_available()
     if arguments.cupy:
         if not on_gpu:
-            parser.error("--cupy needs a Hopper GPU")
+            parser.error("--cupy needs a GPU")
         import cupy
 
         x, w = cupy.asarray(x), cupy.asarray(w)

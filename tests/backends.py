@@ -9,6 +9,13 @@ import numpy as np
 import pytest
 
 import mixprec as mxp
+from mixprec import _native
+
+
+def gpu_model():
+    """What `emulate` calls this GPU."""
+    model = {80: "a100", 86: "a100", 87: "a100", 89: "ada", 90: "h100", 100: "b200"}.get(_native.device_info(0)[1])
+    return model or pytest.skip("emulate has no model of this GPU")
 
 
 class NumPy:
@@ -22,6 +29,15 @@ class NumPy:
         """Keyword arguments for the functions that take `device`."""
         return {}
 
+    @property
+    def model(self):
+        return gpu_model() if self.on_gpu else "h100"
+
+    @property
+    def tensor_cores(self):
+        """Keyword arguments for a product with the bits of `model`: the GPU's own, or emulated."""
+        return self.options if self.on_gpu else {"emulate": self.model}
+
     def put(self, x):
         return np.array(x, order="C")
 
@@ -34,6 +50,9 @@ class NumPy:
 
     def put_quantized(self, q):
         return mxp.Quantized(self.put(q.data), self.put(q.scale), q.block)
+
+    def put_operand(self, x):
+        return self.put_quantized(x) if isinstance(x, mxp.Quantized) else self.put(x)
 
 
 class ThroughGpu(NumPy):

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+import mixprec as mxp
+from reference import scaling
 from reference.rounding import DTYPES, values
 
 BF16, E4M3, E5M2 = DTYPES["bf16"], DTYPES["e4m3"], DTYPES["e5m2"]
@@ -36,6 +38,21 @@ def normal(rng, shape, fmt="fp32", spread=0):
         return np.asarray(rng.standard_normal(shape) * 2.0 ** rng.integers(-spread, spread + 1, shape)).astype(
             DTYPES[fmt]
         )
+
+
+def integers(rng, shape, fmt):
+    """Small enough that short sums of their products are exact, in a tensor core too."""
+    return np.asarray(rng.integers(-3, 4, shape)).astype(DTYPES[fmt])
+
+
+def exactly_scaled(rng, shape, block):
+    scale = np.float32(2.0 ** rng.integers(-2, 3, scaling.blocks(shape, block)[0]))
+    return mxp.Quantized(integers(rng, shape, "e4m3"), scale, block)
+
+
+def decoded(x):
+    """An array's or a Quantized's values in float64."""
+    return values(x.data) * scaling.spread(x.scale, x.shape, x.block) if isinstance(x, mxp.Quantized) else values(x)
 
 
 def poison(shape, dtype):

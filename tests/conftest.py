@@ -70,23 +70,5 @@ def kernels(request):
 
 
 @pytest.fixture
-def hopper():
-    skip_unless_hopper()
-
-
-def skip_unless_hopper():
-    if _native.device_info(0)[1] != 90:
-        pytest.skip("needs a Hopper GPU")
-
-
-@pytest.fixture
-def multiplier(backend):
-    """A back end that can multiply."""
-    if backend.on_gpu:
-        skip_unless_hopper()
-    return backend
-
-
-@pytest.fixture
 def no_gpu_env():
     return {**os.environ, "CUDA_VISIBLE_DEVICES": ""}

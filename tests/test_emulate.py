@@ -8,7 +8,8 @@ import pytest
 import mixprec as mxp
 from checks import BF16, E4M3, assert_same_bits, assert_values, normal
 from mixprec import _formats, _native
-from mixprec._matmul.tensor_cores import CHAINED, GPUS
+from mixprec._matmul.accumulation import Accumulation
+from mixprec._matmul.tensor_cores import GPUS
 from reference import scaling, tensor_core
 from reference.rounding import DTYPES, FORMATS, cast, every_code, values
 
@@ -30,9 +31,13 @@ def diagonal_with_addend(a, b, c, gpu, fmt):
     count, k = a.shape
     addend, out = np.diag(c), np.empty((count, count), np.float32)
     code = _formats.named_type("", "", fmt).code
-    left, right = ((_native.address(x), code, x.strides[0], 0, 1, 0, 0) for x in (a, b))
-    output = (_native.address(out), _formats.FP32.code, *out.strides)
-    _native.emulate_matmul((left, right, output, count, count, k, CHAINED, 0), GPUS[gpu], _native.address(addend))
+    left, right, output = (
+        (_native.address(x), type_, 0, 0, 0, *x.strides)
+        for x, type_ in ((a, code), (b, code), (out, _formats.FP32.code))
+    )
+    arrays = (left, None, right, None, output, None, None, None)
+    product = (arrays, (1, 1), (1, 1, 1, count, count, k), Accumulation(), (0, 0, 0))
+    _native.emulate_matmul(product, GPUS[gpu], _native.address(addend))
     return out.diagonal()
 
 
@@ -96,6 +101,25 @@ def test_block_scales_against_the_reference(cpu_level, rng, gpu, blocks):
     expected = tensor_core.matmul(a.data, b.data[:, columns], gpu, ("e4m3", "e4m3"), 128, scales, along_k=True)
     for dtype in ("fp32", "bf16", "fp16"):
         assert_same_bits(mxp.matmul(a, b, emulate=gpu, out_dtype=dtype)[:, columns], cast(expected, dtype))
+
+
+@pytest.mark.parametrize(
+    ("block", "promote_every"), [(None, None), (None, 96), (None, 256), ((1, -1), 128), ((1, 128), 128)], ids=str
+)
+@pytest.mark.parametrize(("split_k", "depth"), [(1, 700), (2, 384), (4, 256), (100, 128)])
+def test_parts_then_scale_then_bias_then_addend(cpu_level, rng, block, promote_every, split_k, depth):
+    a, b = mxp.quantize(normal(rng, (2, 700)), block=block), mxp.quantize(normal(rng, (3, 700)), block=block).T
+    bias, out, along_k = normal(rng, 3, "fp16"), normal(rng, (2, 3), spread=4), block == (1, 128)
+    sa, sb = (np.float32(scaling.spread(q.scale, q.shape, q.block)) for q in (a, b))
+    total = np.float32(0)
+    for part in (slice(k, k + depth) for k in range(0, 700, depth)):
+        scales = (sa[:, part], sb[part]) if along_k else None
+        total += tensor_core.matmul(
+            a.data[:, part], b.data[part], "h100", ("e4m3", "e4m3"), promote_every, scales, along_k
+        )
+    expected = (total if along_k else total * (sa[:, :1] * sb[:1])) + bias + out
+    options = {"promote_every": promote_every, "split_k": split_k, "emulate": "h100"}
+    assert_same_bits(mxp.matmul(a, b, bias=bias, out=out, accumulate=True, **options), expected)
 
 
 def test_every_pair_of_fp8_codes_multiplies_exactly(cpu_level):

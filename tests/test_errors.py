@@ -8,11 +8,12 @@ import pytest
 
 import backends
 import mixprec as mxp
-from checks import BF16, E4M3, E5M2, assert_values
+from checks import BF16, E4M3, assert_values
 
 X = np.ones((4, 256), np.float32)
 H, F = X.astype(BF16), X.astype(E4M3)
 ROWS, TENSOR = mxp.quantize(X, block=(1, 128)), mxp.quantize(X)
+EXPERTS = np.ones((2, 256, 3), BF16)
 
 BAD = [
     (lambda: mxp.cast(X.astype(int), "bf16"), TypeError, "cast: x has dtype int64; convert it"),
@@ -71,6 +72,45 @@ BAD = [
     (lambda: mxp.Quantized(F.view(np.uint8), 1.0), TypeError, "data has dtype uint8; pass float8"),
     (lambda: mxp.Quantized(F, X[:, :3], (1, 128)), ValueError, r"scale has shape \(4, 3\) .* needs \(4, 2\)"),
     (lambda: mxp.Quantized(F, np.ones((4, 2), int), (1, 128)), TypeError, "scale has dtype int64"),
+    (
+        lambda: mxp.matmul(H, H.T, bias=X[0]),
+        ValueError,
+        r"bias has shape \(256,\); pass one for each column, in shape \(4,\)",
+    ),
+    (lambda: mxp.matmul(H, H.T, bias=F[0, :4]), TypeError, "bias has dtype float8_e4m3fn; pass an array of float32"),
+    (lambda: mxp.matmul(H, H.T, bias=[1, 2, 3, 4]), TypeError, "bias has dtype float64"),
+    (lambda: mxp.matmul(H, H.T, accumulate=True), ValueError, "accumulate is True but there is no out"),
+    (lambda: mxp.matmul(H, H.T, accumulate=X), TypeError, "accumulate is"),
+    (lambda: mxp.matmul(H, H.T, split_k=0), ValueError, "split_k is 0; pass an integer from 1"),
+    (lambda: mxp.matmul(H, H.T, split_k="auto"), TypeError, "split_k is 'auto'"),
+    (
+        lambda: mxp.matmul(F.T, ROWS, emulate="ada"),
+        ValueError,
+        r"scales of b change every 1 .*quantize\(b, block=\(128, 1\)\)",
+    ),
+    (
+        lambda: mxp.matmul(ROWS.T, F, emulate="ada"),
+        ValueError,
+        r"scales of a change every 1 .*quantize\(a, block=\(1, 128\)\)",
+    ),
+    (
+        lambda: mxp.grouped_matmul(H, H.T, [4]),
+        ValueError,
+        r"grouped_matmul: a has shape .*; pass \(M, K\) and \(G, K, N\)",
+    ),
+    (lambda: mxp.grouped_matmul(H, EXPERTS.mT, [1, 4]), ValueError, "b needs 256 rows.* w.mT"),
+    (lambda: mxp.grouped_matmul(H, EXPERTS, [0, 1, 4]), ValueError, "b has 2 matrices; .* no leading 0"),
+    (
+        lambda: mxp.grouped_matmul(H, EXPERTS, [3, 1]),
+        ValueError,
+        r"offsets\[1\] is 1, outside 3 to 4; .*cumulative sum",
+    ),
+    (lambda: mxp.grouped_matmul(H, EXPERTS, np.int32([-1, 4])), ValueError, r"offsets\[0\] is -1, outside 0 to 4"),
+    (lambda: mxp.grouped_matmul(H, EXPERTS, [1, 2**70]), ValueError, r"offsets\[1\] is \d+, outside 1 to 4"),
+    (lambda: mxp.grouped_matmul(H, EXPERTS, [1.0, 4.0]), TypeError, "offsets holds something other than integers"),
+    (lambda: mxp.grouped_matmul(H, EXPERTS, X[0, :2]), TypeError, "offsets has dtype float32; pass int32 or int64"),
+    (lambda: mxp.grouped_matmul(H, EXPERTS, [1, 4], bias=X[:3, :3]), ValueError, r"in shape \(3,\) or \(2, 3\)"),
+    (lambda: mxp.grouped_matmul(H, EXPERTS, [1, 4], promote_every=128), ValueError, "grouped_matmul: promote_every"),
     (lambda: ROWS[:, :100], IndexError, "reaches into blocks"),
     (lambda: ROWS[:, ::-1], IndexError, "reaches into blocks"),
     (lambda: ROWS.T[0], IndexError, "reaches into blocks"),
@@ -126,14 +166,14 @@ def test_a_bad_out_is_left_alone_and_no_noise_is_drawn(backend):
     assert generator.state_dict()["call"] == 0
 
 
-def test_a_product_may_not_overwrite_an_operand_or_its_scales(multiplier):
-    x, q = multiplier.put(np.ones((2, 2), BF16)), mxp.quantize(multiplier.put(X[:2]), block=(1, 128))
-    w = mxp.quantize(multiplier.put(X[:2]), block=(128, 128))
+def test_a_product_may_not_overwrite_an_operand_or_its_scales(backend):
+    x, q = backend.put(np.ones((2, 2), BF16)), mxp.quantize(backend.put(X[:2]), block=(1, 128))
+    w = mxp.quantize(backend.put(X[:2]), block=(128, 128))
     with pytest.raises(ValueError, match="out overlaps b"):
-        mxp.matmul(multiplier.put(np.ones((2, 2), BF16)), x, out=x, **multiplier.options)
+        mxp.matmul(backend.put(np.ones((2, 2), BF16)), x, out=x, **backend.options)
     with pytest.raises(ValueError, match=r"out overlaps a\.scale"):
-        mxp.matmul(q, w.T, out=q.scale, **multiplier.options)
-    assert_values(multiplier.get(x), 1)
+        mxp.matmul(q, w.T, out=q.scale, **backend.options)
+    assert_values(backend.get(x), 1)
 
 
 def test_outputs_that_cannot_be_written():
@@ -192,27 +232,3 @@ def test_gpu_data_is_never_computed_on_the_cpu():
         mxp.matmul(X, X.T, device="cuda")
     with pytest.raises(ValueError, match="names GPU 99; pass one from 0"):
         mxp.to_device(X, 99)
-
-
-@pytest.mark.gpu
-@pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize(
-    ("a", "b", "options", "message"),
-    [
-        (X, X.T, {"compute": "tf32"}, "compute is 'tf32'"),
-        (F, X.astype(E5M2).T, {}, "b is e5m2"),
-        (F, F.T, {"promote_every": 256}, "promote_every is 256"),
-        (ROWS, ROWS.T, {}, r"quantize\(w, block=\(128, 128\)\)"),
-    ],
-)
-def test_products_that_no_gpu_kernel_serves(a, b, options, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        mxp.matmul(a, b, device="cuda", **options)
-
-
-@pytest.mark.gpu
-def test_only_hopper_multiplies():
-    if mxp._native.device_info(0)[1] == 90:
-        pytest.skip("needs a GPU other than Hopper")
-    with pytest.raises(ValueError, match="use a Hopper GPU"):
-        mxp.matmul(H, H.T, device="cuda")

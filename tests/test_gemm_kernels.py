@@ -1,103 +1,229 @@
-"""Every Hopper kernel, in every cluster shape, against emulate="h100"."""
+"""Every GEMM kernel in the list, with each of its main loops and clusters, against `emulate`.
+
+A forced kernel runs or raises, so a kernel that these tests do not reach fails them.
+"""
+
+import contextlib
+import itertools
 
 import numpy as np
 import pytest
 
 import mixprec as mxp
+from backends import gpu_model
 from checks import assert_same_bits, normal
-from mixprec import _formats, _native
-from mixprec._matmul.tensor_cores import BLOCK_SCALED, CHAINED, PROMOTED
-from reference.rounding import FORMATS, cast
+from mixprec import _native
+from mixprec._matmul import tensor_cores
+from reference.rounding import DTYPES, FORMATS, cast
 
-# Operand format, promote_every, blocks, and the accumulation that follows.
-KINDS = {
-    "bf16": ("bf16", "auto", None, CHAINED),
-    "fp16": ("fp16", "auto", None, CHAINED),
-    "e4m3-unpromoted": ("e4m3", None, (None, None), CHAINED),
-    "e4m3-promoted": ("e4m3", 128, (None, None), PROMOTED),
-    "e4m3-blocks": ("e4m3", "auto", ((1, 128), (128, 128)), BLOCK_SCALED),
+pytestmark = pytest.mark.gpu
+
+OUTPUTS = ("fp32", "bf16", "fp16")
+FP8_PAIRS = list(itertools.product(("e4m3", "e5m2"), repeat=2))
+# For each way of summing: the blocks of a and w, and promote_every.
+SCALES = {
+    "chained": [((1, -1), (1, -1), None), (None, None, None)],
+    "promoted": [(None, None, 128), ((1, -1), (1, -1), 128), ((3, -1), None, 128)],
+    "row-scaled": [((1, 128), (128, 128), 128), ((128, 128), None, 128), (None, (256, 128), 128)],
+    "fully-scaled": [((1, 128), (1, 128), 128), ((1, -1), (24, 128), 128), ((1, 128), (128, 128), 128)],
 }
-needs_cuda_build = pytest.mark.skipif(not _native.HAS_CUDA, reason="this build has no CUDA")
 
 
-def plans(kind, m, n, k, sms):
-    fmt, _, _, accumulation = KINDS[kind]
-    operand = (0, _formats.named_type("", "", fmt).code, 0, 0, 1, 0, 0)
-    return _native.gemm_plans((operand, operand, (0, _formats.BF16.code, 2 * n, 2), m, n, k, accumulation, 128), sms)
+def name_of(kernel):
+    return "{}-{}-{}x{}".format(kernel["family"], kernel["sums"], *kernel["tile"])
+
+
+@contextlib.contextmanager
+def forced(kernel, cluster):
+    _native.force_gemm_plan((kernel["kernel"], cluster))
+    try:
+        yield
+    finally:
+        _native.force_gemm_plan(None)
+
+
+@pytest.fixture(params=_native.gemm_kernels() if _native.HAS_CUDA else [], ids=name_of)
+def kernel(request):
+    if (request.param["family"] == "sm90") != (gpu_model() == "h100"):
+        pytest.skip("a kernel for another GPU")
+    return request.param
+
+
+def clusters(kernel):
+    return [(1, 1), (2, 1), (1, 2)] if kernel["family"] == "sm90" and _native.device_info(0)[2] > 1 else [(1, 1)]
+
+
+def placed(x, transposed=False):
+    """On the GPU, with lines that need no repacking, and NaN all around them."""
+    if isinstance(x, mxp.Quantized):
+        return mxp.Quantized(placed(x.data), mxp.to_device(x.scale), x.block)
+    if transposed:
+        return placed(x.mT).mT
+    *batch, rows, columns = x.shape
+    whole = np.full((*batch, rows + 1, columns // 16 * 16 + 32), np.nan, x.dtype)
+    whole[..., :rows, 16 : 16 + columns] = x
+    return mxp.to_device(whole)[..., :rows, 16 : 16 + columns]
+
+
+class Case:
+    """Operands that one main loop of a kernel takes. w has N rows."""
+
+    def __init__(self, a, w, transposed=(False, False), **options):
+        self.host, self.options = (a, w.mT), options
+        self.device = placed(a, transposed[0]), placed(w, transposed[1]).mT
+
+    def check(self, kernel, cluster, dtype, ends=None, bias=None, before=None, **options):
+        options = {**self.options, **options, "out_dtype": dtype, "accumulate": before is not None}
+        function, extra = (mxp.matmul, ()) if ends is None else (mxp.grouped_matmul, (ends,))
+        out = None if before is None else cast(before, dtype)
+        on_device = {name: x if x is None else mxp.to_device(x) for name, x in (("out", out), ("bias", bias))}
+        with forced(kernel, cluster):
+            result = function(*self.device, *extra, **on_device, **options)
+        expected = function(*self.host, *extra, out=out, bias=bias, emulate=gpu_model(), **options)
+        assert_same_bits(mxp.to_host(result), expected)
+
+
+def cases(kernel, a, w):
+    """One for each main loop, the commonest first."""
+    if kernel["sums"] == "chained":
+        for fmt, *transposed in itertools.product(("bf16", "fp16"), (False, True), (False, True)):
+            yield Case(cast(a, fmt), cast(w, fmt), transposed)
+        yield Case(a, w, compute="tf32")
+    for formats, (*blocks, every) in zip(FP8_PAIRS, itertools.cycle(SCALES[kernel["sums"]])):
+        yield Case(
+            *(mxp.quantize(x, f, block=b) for x, f, b in zip((a, w), formats, blocks, strict=True)), promote_every=every
+        )
+
+
+def random_cases(kernel, rng, a_shape, w_shape):
+    return cases(kernel, normal(rng, a_shape, spread=2), normal(rng, w_shape, spread=2))
+
+
+def in_turn(kernel):
+    """Clusters and output types, in all their pairs."""
+    shapes = clusters(kernel)
+    return ((shapes[i % len(shapes)], OUTPUTS[(i + i // 3) % 3]) for i in itertools.count())
+
+
+@pytest.mark.parametrize("size", ["tiny", "ragged", "aligned"])
+def test_every_main_loop(kernel, rng, size):
+    tile_m, tile_n = kernel["tile"]
+    m, n, k = {"tiny": (3, 2, 5), "ragged": (tile_m + 5, tile_n + 3, 257), "aligned": (tile_m + 8, tile_n + 8, 256)}[
+        size
+    ]
+    for case, (cluster, dtype) in zip(random_cases(kernel, rng, (m, k), (n, k)), in_turn(kernel), strict=False):
+        case.check(kernel, cluster, dtype)
+
+
+def test_transposes_in_every_cluster(kernel, rng):
+    if kernel["sums"] != "chained":
+        pytest.skip("takes no transposes")
+    a, w = (normal(rng, (2 * side - 8, 100), "bf16") for side in kernel["tile"])
+    for cluster in clusters(kernel):
+        Case(a, w, (True, True)).check(kernel, cluster, "fp32")
+
+
+def test_the_ring_of_stages_wraps(kernel, rng):
+    k = 128 * (2 * kernel["stages"] + 1) + 16
+    *_, case = random_cases(kernel, rng, (9, k), (kernel["tile"][1] + 8, k))
+    case.check(kernel, clusters(kernel)[-1], "fp32")
+    case.check(kernel, (1, 1), "bf16", split_k=3, bias=normal(rng, kernel["tile"][1] + 8))
+    if kernel["sums"] == "promoted" and kernel["tile"][0] <= 128:
+        case.check(kernel, (1, 1), "fp32", promote_every=384)
+
+
+@pytest.mark.parametrize("dtype", OUTPUTS)
+@pytest.mark.parametrize("spare", [24, 21], ids=["aligned", "masked"])
+def test_each_output_type_with_bias_and_addend(kernel, rng, dtype, spare):
+    m, n = kernel["tile"][0] + 70, kernel["tile"][1] + spare
+    *_, first, second = random_cases(kernel, rng, (m, 32), (n, 32))
+    first.check(kernel, (1, 1), dtype, bias=normal(rng, n, dtype))
+    second.check(kernel, clusters(kernel)[-1], dtype, bias=normal(rng, n), before=normal(rng, (m, n)))
+
+
+def test_several_tiles_for_each_sm(kernel, rng):
+    (tile_m, tile_n), sms = kernel["tile"], _native.device_info(0)[2]
+    a_shape, w_shape = (2, tile_m * (sms + 1) - 7, 144), (2, 3 * tile_n - 8, 144)
+    case, before = next(random_cases(kernel, rng, a_shape, w_shape)), normal(rng, (2, a_shape[1], w_shape[1]))
+    for cluster, accumulate in zip(clusters(kernel), (False, True, False), strict=False):
+        case.check(kernel, cluster, "bf16", bias=normal(rng, w_shape[1]), before=before if accumulate else None)
+
+
+def test_groups(kernel, rng):
+    tile_m, tile_n = kernel["tile"]
+    ends, m, n = [0, 3, 3, 2 * tile_m + 5, 2 * tile_m + 70], 3 * tile_m + 80, tile_n + 8
+    *_, case = random_cases(kernel, rng, (m, 144), (len(ends), n, 144))
+    for cluster, dtype in itertools.islice(in_turn(kernel), 2):
+        case.check(kernel, cluster, dtype, ends, bias=normal(rng, (len(ends), n)))
+    case.check(kernel, clusters(kernel)[-1], "fp16", ends, before=normal(rng, (m, n)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("trial", range(2))
+def test_random_sizes(kernel, rng, trial):
+    m, n, k = rng.integers(1, 600, (_native.gemm_kernels().index(kernel) * 2 + 2, 3))[-1 - trial]
+    for case, (cluster, dtype) in zip(random_cases(kernel, rng, (m, k), (n, k)), in_turn(kernel), strict=False):
+        case.check(kernel, cluster, dtype)
+
+
+KINDS = {
+    "bf16": ("bf16", None, {}),
+    "fp16": ("fp16", None, {}),
+    "tf32": ("fp32", None, {"compute": "tf32"}),
+    "e4m3-unpromoted": ("e4m3", (None, None), {"promote_every": None}),
+    "e5m2-rows": ("e5m2", ((1, -1), (1, -1)), {}),
+    "e4m3-blocks": ("e4m3", ((1, 128), (128, 128)), {}),
+    "e4m3-tiles-split": ("e4m3", ((1, 128), (1, 128)), {"split_k": 2}),
+}
 
 
 def operands(kind, a, w):
-    fmt, _, blocks, _ = KINDS[kind]
-    if blocks is None:
-        return cast(a, fmt), cast(w, fmt)
-    return mxp.quantize(a, block=blocks[0]), mxp.quantize(w, block=blocks[1])
+    fmt, blocks, options = KINDS[kind]
+    pair = [mxp.quantize(x, fmt, block=blocks[i]) if blocks else cast(x, fmt) for i, x in enumerate((a, w))]
+    return *pair, {**options, "out_dtype": "fp32"}
 
 
-def check_every_plan(kind, a, w, dtypes=("fp32", "bf16", "fp16")):
-    """Each plan takes the next of `dtypes`."""
-    options = {"promote_every": KINDS[kind][1]}
-    exact = mxp.matmul(a, w.T, out_dtype="fp32", emulate="h100", **options)
-    left, right = mxp.to_device(a), mxp.to_device(w).T
-    try:
-        for rank in range(len(plans(kind, *exact.shape, a.shape[1], _native.device_info(0)[2]))):
-            _native.force_gemm_plan(rank)
-            dtype = dtypes[rank % len(dtypes)]
-            assert_same_bits(mxp.to_host(mxp.matmul(left, right, out_dtype=dtype, **options)), cast(exact, dtype))
-    finally:
-        _native.force_gemm_plan(0)
-
-
-@needs_cuda_build
-def test_the_kinds_here_reach_every_kernel():
-    reached = {plan["kernel"] for kind in KINDS for plan in plans(kind, 500, 500, 500, 4)}
-    assert reached == set(range(_native.GEMM_KERNEL_COUNT))
-
-
-@needs_cuda_build
 @pytest.mark.parametrize("kind", KINDS)
-def test_large_products_take_the_large_tile_and_multicast(kind):
-    best = plans(kind, 4096, 4096, 4096, 132)[0]
-    assert (np.prod(best["tile"]), np.prod(best["cluster"])) == (128 * 256, 2)
-    assert plans(kind, 1024, 1024, 4096, 132)[0]["tile"] == (128, 128)
+def test_extreme_and_non_finite_values(rng, kind):
+    fmt, blocks, _ = KINDS[kind]
+    spread = 4 if blocks else -FORMATS[fmt].min_exponent // 2
+    a, w = normal(rng, (40, 300), spread=spread), normal(rng, (136, 300), spread=spread)
+    a[0], w[0], a[1], w[1] = 0, -0.0, a[1] * 2.0**-spread, w[1] * 2.0**-spread
+    if blocks != (None, None):
+        a[2, 5], a[3, 299], w[130, 7] = np.nan, np.inf, -np.inf
+    a, w, options = operands(kind, a, w)
+    for dtype in OUTPUTS:
+        options["out_dtype"] = dtype
+        assert_same_bits(
+            mxp.matmul(a, w.T, device="cuda", **options), mxp.matmul(a, w.T, emulate=gpu_model(), **options)
+        )
 
 
-@pytest.mark.gpu
-@pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("kind", KINDS)
-class TestOnHopper:
-    @pytest.mark.parametrize(
-        ("m", "n", "k"), [(1, 1, 1), (5, 8, 200), (129, 136, 127), (257, 131, 129), (70, 264, 1300)]
-    )
-    def test_ragged_sizes(self, rng, kind, m, n, k):
-        check_every_plan(kind, *operands(kind, normal(rng, (m, k), spread=3), normal(rng, (n, k), spread=3)))
+def test_a_row_does_not_depend_on_its_batch(rng, kind):
+    a, w, options = operands(kind, normal(rng, (1000, 272)), normal(rng, (136, 272)))
+    a, w = mxp.to_device(a), mxp.to_device(w)
+    whole = mxp.to_host(mxp.matmul(a, w.T, **options))
+    for rows in (slice(257, 258), slice(3, 10), slice(100, 300), 5):
+        assert_same_bits(mxp.to_host(mxp.matmul(a[rows], w.T, **options)), whole[rows])
 
-    @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
-    @pytest.mark.parametrize("n", [392, 389])
-    def test_each_output_type_by_tma_and_by_masked_stores(self, rng, kind, dtype, n):
-        check_every_plan(kind, *operands(kind, normal(rng, (300, 48)), normal(rng, (n, 48))), [dtype])
 
-    def test_several_tiles_for_each_sm(self, rng, kind):
-        tiles_down = _native.device_info(0)[2] + 1
-        a, w = normal(rng, (256 * tiles_down - 77, 400), spread=2), normal(rng, (600, 400), spread=2)
-        check_every_plan(kind, *operands(kind, a, w), ["fp32", "bf16"])
+@pytest.mark.parametrize("transposed", list(itertools.product((False, True), repeat=2)), ids=str)
+def test_16_bit_transposes_are_not_copied(monkeypatch, rng, transposed):
+    case = Case(normal(rng, (2, 19, 33), "fp16"), normal(rng, (2, 21, 33), "fp16"), transposed)
+    expected = mxp.matmul(*case.host, emulate=gpu_model())
+    monkeypatch.delattr(_native, "copy")
+    assert_same_bits(mxp.to_host(mxp.matmul(*case.device)), expected)
 
-    def test_extreme_and_non_finite_values(self, rng, kind):
-        spread = 4 if kind.startswith("e4m3") else -FORMATS[kind].min_exponent // 2
-        a, w = normal(rng, (40, 300), spread=spread), normal(rng, (136, 300), spread=spread)
-        a[0], w[0], a[1], w[1] = 0, -0.0, a[1] * 2.0**-spread, w[1] * 2.0**-spread
-        if KINDS[kind][2] != (None, None):
-            a[2, 5], a[3, 299], w[130, 7] = np.nan, np.inf, -np.inf
-        check_every_plan(kind, *operands(kind, a, w))
 
-    def test_a_row_does_not_depend_on_its_batch(self, rng, kind):
-        a, w = mxp.to_device(dict(enumerate(operands(kind, normal(rng, (300, 260)), normal(rng, (136, 260)))))).values()
-        options = {"promote_every": KINDS[kind][1], "out_dtype": "fp32"}
-        whole = mxp.to_host(mxp.matmul(a, w.T, **options))
-        for rows in (slice(257, 258), slice(3, 10), slice(100, 300), 5):
-            assert_same_bits(mxp.to_host(mxp.matmul(a[rows], w.T, **options)), whole[rows])
-
-    @pytest.mark.full
-    @pytest.mark.parametrize("trial", range(8))
-    def test_random_sizes(self, rng, kind, trial):
-        m, n, k = rng.integers(1, 900, (8, 3))[trial]
-        check_every_plan(kind, *operands(kind, normal(rng, (m, k), spread=2), normal(rng, (n, k), spread=2)))
+@pytest.mark.parametrize("fmt", ["bf16", "fp16"])
+def test_hopper_runs_the_mma_sync_kernels_from_ptx(monkeypatch, rng, fmt):
+    """As GPUs after it do."""
+    if gpu_model() != "h100":
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(tensor_cores, "capability_of", lambda device: 89)
+    a, w = (normal(rng, shape).astype(DTYPES[fmt]) for shape in ((150, 200), (264, 200)))
+    for kernel in _native.gemm_kernels():
+        if (kernel["family"], kernel["sums"]) == ("sm80", "chained"):
+            for transposed in (False, True):
+                Case(a, w, (transposed, transposed)).check(kernel, (1, 1), fmt)

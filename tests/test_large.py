@@ -1,10 +1,12 @@
 """Offsets past 2^31 and 2^32."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import mixprec as mxp
-from checks import BF16, E4M3, assert_same_bits, assert_values, normal
+from checks import BF16, E4M3, assert_same_bits, assert_values, integers, normal
 from reference import philox
 from reference import rounding as reference
 
@@ -41,13 +43,24 @@ def test_noise_and_strided_copies_past_2_to_the_31(processor, rng):
     assert_values(processor.get(mxp.cast(result[:: -(2**31 + 69)], "fp32")), [expected[-1], 0])
 
 
-def test_operand_and_output_rows_4_gib_apart(processor, request):
-    if processor.on_gpu:
-        request.getfixturevalue("hopper")
+def test_operand_and_output_rows_4_gib_apart(processor):
     a, out = np.zeros((3, 2**31), E4M3), np.zeros((3, 2**29), np.float32)
     a[:, :16] = [[1], [2], [3]]
     a, out = place(processor, a)[:, :16], place(processor, out)
     for columns in (slice(4, 7), slice(-4, None)):
         b = processor.put(np.ones((16, out[:, columns].shape[1]), E4M3))
-        mxp.matmul(a, b, out=out[:, columns], emulate=None if processor.on_gpu else "h100")
+        mxp.matmul(a, b, out=out[:, columns], **processor.tensor_cores)
         assert_values(processor.get(out[:, columns]), [[16], [32], [48]])
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+@pytest.mark.parametrize(("m", "n", "k"), [(2**16 + 3, 2**15 + 8, 16), (2**17 + 3, 16, 2**14), (16, 2**17 + 3, 2**14)])
+def test_operands_and_outputs_of_2_to_the_31_elements(rng, m, n, k):
+    a, w = np.zeros((m, k), BF16), np.zeros((n, k), BF16)
+    for x in (a, w):
+        x[:5], x[-5:] = integers(rng, (2, 5, k), "bf16")
+    result = mxp.matmul(mxp.to_device(a), mxp.to_device(w).T)
+    for rows, columns in itertools.product((slice(8), slice(-8, None)), repeat=2):
+        expected = reference.cast(reference.values(a[rows]) @ reference.values(w[columns]).T + 0.0, "bf16")
+        assert_same_bits(mxp.to_host(result[rows, columns]), expected)

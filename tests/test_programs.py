@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from backends import gpu_model
 from checks import normal
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -27,12 +28,13 @@ def weights(tmp_path, rng):
     return path
 
 
-def check_example(result, place):
+def check_example(result, place, model="h100"):
     assert result.returncode == 0, result.stderr
     assert place in result.stdout
     total, promoted, unpromoted = map(float, re.findall(r"([\d.]+)%", result.stdout))
     assert 2 < total < 5
-    assert 0 < promoted < unpromoted / 2
+    # Only these tensor cores sum fp8 in fewer bits.
+    assert 0 < promoted < unpromoted / 2 if model in ("ada", "h100") else unpromoted < 0.001
 
 
 def test_the_example_on_the_cpu(weights, no_gpu_env):
@@ -41,12 +43,11 @@ def test_the_example_on_the_cpu(weights, no_gpu_env):
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("arrays", ["mixprec", "cupy"])
 def test_the_example_on_the_gpu(weights, arrays):
     pytest.importorskip(arrays)
     result = run("examples/fp8_matmul.py", weights, "embed", "proj", *["--cupy"] * (arrays == "cupy"))
-    check_example(result, f"on the GPU, in arrays of {arrays}")
+    check_example(result, f"on the GPU, in arrays of {arrays}", gpu_model())
 
 
 @pytest.mark.parametrize(

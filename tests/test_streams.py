@@ -85,7 +85,6 @@ def test_work_is_ordered_on_the_current_stream(gpu):
             assert_values(mxp.to_host(x.T[::2]), -value)
 
 
-@pytest.mark.usefixtures("hopper")
 def test_products_are_ordered_on_the_current_stream(gpu):
     with gpu.side_stream():
         x = gpu.put(np.zeros((130, 136), np.float32))
@@ -139,7 +138,6 @@ def test_a_graph_follows_its_input(gpu):
             assert_values(gpu.get(result), value)
 
 
-@pytest.mark.usefixtures("hopper")
 def test_a_graph_keeps_a_products_scratch(gpu):
     x = gpu.put(np.ones((9, 17), np.float32))
     result, replay = gpu.capture(lambda: mxp.matmul(x.T, x, compute="bf16"))
@@ -147,6 +145,16 @@ def test_a_graph_keeps_a_products_scratch(gpu):
         gpu.fill(x, value)
         replay()
         assert_values(gpu.get(result), 9 * value**2)
+
+
+def test_a_graph_reads_offsets_and_adds_parts_at_each_replay(gpu):
+    a, b = gpu.put(np.ones((5, 256), BF16)), gpu.put(np.ones((1, 256, 8), BF16))
+    offsets = gpu.put(np.int32([0]))
+    result, replay = gpu.capture(lambda: mxp.grouped_matmul(a, b, offsets, split_k=2))
+    for end in (2, 4):
+        gpu.fill(offsets, end)
+        replay()
+        assert_values(gpu.get(result), 256.0 * (np.arange(5) < end)[:, None])
 
 
 def test_every_replay_draws_the_next_noise(gpu, rng):
@@ -188,7 +196,6 @@ def test_a_captured_quantize_draws_fresh_noise(gpu, rng):
             assert_same_bits(gpu.get(result.data), mxp.quantize(x, rng=twin, **options).data)
 
 
-@pytest.mark.usefixtures("hopper")
 def test_a_new_thread_can_multiply_at_once():
     x, results = mxp.to_device(np.ones((8, 8), BF16)), []
     out = mxp.to_device(np.zeros((8, 8), BF16))

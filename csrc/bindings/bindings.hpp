@@ -21,5 +21,6 @@ T* pointer(uintptr_t address) {
 void bind_operations(py::module_& module);
 void bind_dlpack(py::module_& module);
 void bind_cuda(py::module_& module);
+void bind_plans(py::module_& module);
 
 }  // namespace mixprec::bindings

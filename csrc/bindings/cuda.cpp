@@ -2,7 +2,6 @@
 #include "cuda/cuda.hpp"
 
 #include "bindings/descriptors.hpp"
-#include "cuda/gemm/plan.hpp"
 
 namespace mixprec::bindings {
 namespace {
@@ -31,18 +30,6 @@ struct Allocation {
 struct Watch {
   std::shared_ptr<std::atomic<bool>> done;
 };
-
-py::list describe_plans(const ProductTuple& product, int sms) {
-  using namespace py::literals;
-  py::list plans;
-  for (const cuda::gemm::Plan& plan : cuda::gemm::candidate_plans(unpack(product), sms)) {
-    const cuda::gemm::Kernel& kernel = cuda::gemm::kKernels[plan.kernel];
-    plans.append(py::dict(
-        "kernel"_a = plan.kernel, "tile"_a = std::pair(kernel.tile_m, kernel.tile_n), "stages"_a = kernel.stages(),
-        "cluster"_a = std::pair(plan.order.cluster.m, plan.order.cluster.n), "clocks"_a = plan.clocks));
-  }
-  return plans;
-}
 
 }  // namespace
 
@@ -96,11 +83,10 @@ void bind_cuda(py::module_& module) {
         cuda::take_ticket(pointer<uint64_t>(counter), pointer<uint64_t>(ticket), stream);
       });
   def_on_device(
-      module, "matmul", +[](Stream stream, const ProductTuple& product) { cuda::matmul(unpack(product), stream); });
-
-  module.attr("GEMM_KERNEL_COUNT") = cuda::gemm::kKernelCount;
-  module.def("gemm_plans", describe_plans);
-  module.def("force_gemm_plan", cuda::gemm::force_plan_rank);
+      module, "matmul", +[](Stream stream, const ProductTuple& product, int capability) {
+        cuda::matmul(unpack(product), capability, stream);
+      });
+  bind_plans(module);
 }
 
 }  // namespace mixprec::bindings

@@ -13,9 +13,11 @@ using Where = std::pair<int, uintptr_t>;  // Device, -1 for the CPU, and stream.
 using ElementsTuple = std::pair<uintptr_t, int>;
 using NoiseTuple = std::tuple<uint64_t, uint64_t, uint64_t, uintptr_t>;
 using GridTuple = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, uintptr_t, int64_t, int64_t, int64_t>;
-using OperandTuple = std::tuple<uintptr_t, int, int64_t, uintptr_t, int64_t, int64_t, int64_t>;
-using OutputTuple = std::tuple<uintptr_t, int, int64_t, int64_t>;
-using ProductTuple = std::tuple<OperandTuple, OperandTuple, OutputTuple, int64_t, int64_t, int64_t, int, int64_t>;
+using MatricesTuple = std::tuple<uintptr_t, int, int64_t, int64_t, int64_t, int64_t, int64_t>;
+// a, its scales, b, its scales, out, bias, addend and parts; then the numbers.
+using ProductTuple = std::tuple<std::array<std::optional<MatricesTuple>, 8>, std::pair<int64_t, int64_t>,
+                                std::tuple<int, int, int, int64_t, int64_t, int64_t>, std::tuple<int, int64_t, int64_t>,
+                                std::tuple<uintptr_t, int, int>>;
 
 inline cuda::Stream unpack(Where where) { return {where.first, pointer<CUstream_st>(where.second)}; }
 
@@ -33,18 +35,31 @@ inline BlockGrid unpack(const GridTuple& grid) {
           batch_stride, row_stride, column_stride};
 }
 
-inline Operand unpack(const OperandTuple& operand) {
-  const auto [data, type, row_stride_bytes, scales, rows_per_scale, scale_row_stride, scale_k_stride] = operand;
-  return {pointer(data),  Type(type),       row_stride_bytes, pointer<float>(scales),
-          rows_per_scale, scale_row_stride, scale_k_stride};
+inline Matrices unpack(const std::optional<MatricesTuple>& matrices) {
+  if (!matrices) return {};
+  const auto [data, type, first, second, third, row_stride, column_stride] = *matrices;
+  return {pointer(data), Type(type), {first, second, third}, row_stride, column_stride};
 }
 
 inline MatmulOp unpack(const ProductTuple& product) {
-  const auto& [a, b, output, m, n, k, accumulation, promote_every] = product;
-  const auto [out, type, row_stride, column_stride] = output;
-  return {
-      unpack(a),    unpack(b), pointer(out), Type(type), row_stride, column_stride, m, n, k, Accumulation(accumulation),
-      promote_every};
+  const auto& [arrays, rows_per_scale, shape, sums, groups] = product;
+  const auto [first, second, third, m, n, k] = shape;
+  const auto [accumulation, promote_every, part_depth] = sums;
+  const auto [ends, end_bytes, count] = groups;
+  return {.a = {unpack(arrays[0]), unpack(arrays[1]), rows_per_scale.first},
+          .b = {unpack(arrays[2]), unpack(arrays[3]), rows_per_scale.second},
+          .out = unpack(arrays[4]),
+          .bias = unpack(arrays[5]),
+          .addend = unpack(arrays[6]),
+          .batch = {first, second, third},
+          .m = m,
+          .n = n,
+          .k = k,
+          .accumulation = Accumulation(accumulation),
+          .promote_every = promote_every,
+          .groups = {pointer(ends), end_bytes, count},
+          .part_depth = part_depth,
+          .parts = unpack(arrays[7])};
 }
 
 }  // namespace mixprec::bindings

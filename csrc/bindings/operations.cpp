@@ -58,9 +58,9 @@ void dequantize(Where where, ElementsTuple codes, ElementsTuple target, GridTupl
   MIXPREC_RUN(dequantize, where, op);
 }
 
-void emulate_matmul(const ProductTuple& product, int gpu, uintptr_t addend) {
+void emulate_matmul(const ProductTuple& product, int gpu, uintptr_t start) {
   const MatmulOp op = unpack(product);
-  cpu::matmul(op, cpu::tensor_core_of(cpu::Gpu(gpu), op.a.type), pointer<float>(addend));
+  cpu::matmul(op, cpu::tensor_core_of(cpu::Gpu(gpu), op.a.values.type), pointer<float>(start));
 }
 
 }  // namespace

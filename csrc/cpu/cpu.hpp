@@ -17,9 +17,9 @@ void amax(const AmaxOp& op);
 void quantize(const QuantizeOp& op);
 void dequantize(const DequantizeOp& op);
 
-// The product as `core` computes it. `addend` is null, or the float32 [m, n] values that the first
+// The product as `core` computes it. `start` is null, or the float32 [m, n] values that the first
 // chain starts from: the C of the hardware's D = A * B + C.
-void matmul(const MatmulOp& op, const TensorCore& core, const float* addend);
+void matmul(const MatmulOp& op, const TensorCore& core, const float* start);
 
 // The instruction sets that this machine can run, best last. The best is in use until told otherwise.
 std::vector<std::string> levels();

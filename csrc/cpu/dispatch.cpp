@@ -64,6 +64,6 @@ void ulp(const UlpOp& op) { kernels().ulp(op); }
 void amax(const AmaxOp& op) { kernels().amax(op); }
 void quantize(const QuantizeOp& op) { kernels().quantize(op); }
 void dequantize(const DequantizeOp& op) { kernels().dequantize(op); }
-void matmul(const MatmulOp& op, const TensorCore& core, const float* addend) { kernels().matmul(op, core, addend); }
+void matmul(const MatmulOp& op, const TensorCore& core, const float* start) { kernels().matmul(op, core, start); }
 
 }  // namespace mixprec::cpu

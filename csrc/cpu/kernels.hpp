@@ -26,7 +26,7 @@ void ulp(const UlpOp& op);
 void amax(const AmaxOp& op);
 void quantize(const QuantizeOp& op);
 void dequantize(const DequantizeOp& op);
-void matmul(const MatmulOp& op, const TensorCore& core, const float* addend);
+void matmul(const MatmulOp& op, const TensorCore& core, const float* start);
 }  // namespace MIXPREC_LEVEL
 #endif
 

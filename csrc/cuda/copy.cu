@@ -1,4 +1,5 @@
-// Strided copies: a gather in units of up to 16 bytes, and a transposition through shared memory.
+// Strided copies: a gather in units of up to 16 bytes, a shift of rows onto 16-byte boundaries, and a transposition
+// through shared memory.
 #include "cuda/chunk.cuh"
 #include "cuda/launch.cuh"
 
@@ -54,6 +55,55 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const char* source, ch
 #pragma unroll
   for (int i = 0; i < kUnitsPerThread; ++i)
     if (first + i * kThreads < axes.size) *reinterpret_cast<Unit<kUnit>*>(target + targets[i]) = units[i];
+}
+
+// Rows of `length` bytes, from any address to 16-byte boundaries. The last axis counts their chunks of 16 bytes.
+__global__ void __launch_bounds__(kThreads)
+    realign_kernel(const char* source, char* target, const Axes axes, int64_t length) {
+  using Bytes = Chunk<Type::kE4m3, 16>;
+  const int64_t first = int64_t(blockIdx.x) * kThreads * kUnitsPerThread + threadIdx.x;
+  constexpr int kSpan = 20;  // Five aligned words hold a chunk. The end of a row goes by bytes, lest they overrun.
+  uint32_t words[kUnitsPerThread][kSpan / 4];
+  Offsets offsets[kUnitsPerThread];
+  int left[kUnitsPerThread];
+  const auto skew = [&](Offsets at) { return uint32_t(reinterpret_cast<uintptr_t>(source) + at.source) % 4; };
+#pragma unroll
+  for (int i = 0; i < kUnitsPerThread; ++i) {
+    int64_t index = first + i * kThreads;
+    offsets[i] = axes[index];
+    left[i] = index < axes.size ? lesser<int64_t>(length - 16 * axes.fastest_first[0].extent.peel(index), kSpan) : 0;
+#pragma unroll
+    for (int j = 0; j < kSpan / 4; ++j)
+      if (left[i] == kSpan)
+        words[i][j] = reinterpret_cast<const uint32_t*>(source + offsets[i].source - skew(offsets[i]))[j];
+  }
+#pragma unroll
+  for (int i = 0; i < kUnitsPerThread; ++i) {
+    if (left[i] == kSpan) {
+      Bytes chunk;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) chunk.words[j] = __funnelshift_r(words[i][j], words[i][j + 1], 8 * skew(offsets[i]));
+      chunk.store(target, offsets[i].target);
+    } else if (left[i]) {
+      Bytes::load_some(source, offsets[i].source, left[i]).store_some(target, offsets[i].target, left[i]);
+    }
+  }
+}
+
+bool is_realignment(const CopyOp& op) {
+  const CopyAxis& row = op.axes.back();
+  uint64_t low_bits = reinterpret_cast<uintptr_t>(op.target);
+  for (const CopyAxis& axis : op.axes) low_bits |= &axis == &row ? 0 : axis.target_stride;
+  return op.unit_bytes < 16 && row.source_stride == op.unit_bytes && row.target_stride == op.unit_bytes &&
+         row.extent * op.unit_bytes >= 64 && low_bits % 16 == 0;
+}
+
+void realign(CopyOp op, Stream stream) {
+  const int64_t length = op.axes.back().extent * op.unit_bytes;
+  op.axes.back() = {ceil_div(length, 16), 16, 16};
+  const Axes axes(op.axes);
+  launch(realign_kernel, {ceil_div(axes.size, kThreads * kUnitsPerThread), kThreads}, stream, op.source, op.target,
+         axes, length);
 }
 
 // The source has `rows` rows of `columns` contiguous units; the target has them the other way round.
@@ -158,6 +208,7 @@ void copy(const CopyOp& op, Stream stream) {
     }
     return;
   }
+  if (is_realignment(op)) return realign(op, stream);
   op.visit_unit([&]<int kUnit>() { copy_units<kUnit>(op, stream); });
 }
 

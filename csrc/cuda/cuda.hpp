@@ -16,9 +16,9 @@ void amax(const AmaxOp& op, Stream stream);
 void quantize(const QuantizeOp& op, Stream stream);  // From fp32, bf16 or fp16.
 void dequantize(const DequantizeOp& op, Stream stream);
 
-// Operands' rows start on 16-byte boundaries. Block scales are one per row of A, contiguous along M
-// and as aligned, and one per 128 rows of B; other scales are one per operand.
-void matmul(const MatmulOp& op, Stream stream);
+// The addend's rows, and each operand's rows or 16-bit columns, are contiguous and start on 16-byte boundaries.
+// With groups, it is A's rows. `capability` chooses the family of kernels. The mma.sync one takes tf32 already rounded.
+void matmul(const MatmulOp& op, int capability, Stream stream);
 
 // *ticket = (*counter)++
 void take_ticket(uint64_t* counter, uint64_t* ticket, Stream stream);

@@ -41,4 +41,10 @@ MIXPREC_INLINE Real apply_scale(Real total, Real scale) {
   return total * scale;
 }
 
+// A later part of K, the bias, or what the output held: in that order, with the scale after the parts.
+template <class Real>
+MIXPREC_INLINE Real add_term(Real total, Real term) {
+  return total + term;
+}
+
 }  // namespace mixprec

@@ -2,8 +2,8 @@
 // pointers are aligned to their element, and outputs overlap nothing.
 #pragma once
 
-#include "numerics/accumulation.hpp"
 #include "numerics/philox.hpp"
+#include "numerics/product.hpp"
 #include "numerics/rounding.hpp"
 #include "numerics/scaling.hpp"
 
@@ -68,31 +68,6 @@ struct QuantizeOp {
 struct DequantizeOp {
   Elements codes, target;
   BlockGrid grid;
-};
-
-// One side of D = A * B^T: rows that are contiguous along K.
-struct Operand {
-  const char* data;
-  Type type;
-  int64_t row_stride_bytes;
-  const float* scales;  // Null for none.
-  int64_t rows_per_scale;
-  int64_t scale_row_stride, scale_k_stride;  // In floats; 0 along an axis where the scale is constant.
-
-  MIXPREC_INLINE const float* scale_address(int64_t row, int64_t k_block) const {
-    return scales + row / rows_per_scale * scale_row_stride + k_block * scale_k_stride;
-  }
-};
-
-// m, n and k are positive.
-struct MatmulOp {
-  Operand a, b;
-  char* out;
-  Type out_type;
-  int64_t out_row_stride_bytes, out_column_stride_bytes;
-  int64_t m, n, k;
-  Accumulation accumulation;
-  int64_t promote_every;  // Products per partial sum, unless chained.
 };
 
 }  // namespace mixprec

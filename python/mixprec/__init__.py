@@ -4,7 +4,7 @@ from ._arrays import DeviceArray
 from ._cast import cast, ulp
 from ._cuda import cuda_available
 from ._formats import Format, finfo
-from ._matmul import matmul
+from ._matmul import grouped_matmul, matmul
 from ._quantize import amax, quantize
 from ._quantized import Quantized
 from ._random import Generator, default_generator
@@ -25,6 +25,7 @@ __all__ = [
     "default_generator",
     "finfo",
     "get_num_threads",
+    "grouped_matmul",
     "matmul",
     "quantize",
     "set_num_threads",

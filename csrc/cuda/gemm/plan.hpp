@@ -1,6 +1,7 @@
 // Choosing a kernel, a cluster and a tile order for a product. Plain host code, with no CUDA in it.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "cuda/gemm/kernels.hpp"
@@ -8,19 +9,36 @@
 
 namespace mixprec::cuda::gemm {
 
+struct Gpu {
+  int capability, sms;
+
+  Family family() const { return capability == 90 ? Family::kSm90 : Family::kSm80; }
+  bool has_fp8() const { return capability >= 89; }
+};
+
 struct Plan {
   int kernel;  // Into kKernels.
   TileOrder order;
-  double clocks;  // Estimated; only good for comparing plans.
+  double wave_efficiency;  // Tiles, over the SMs times the rounds that they take.
+  double clocks;           // Estimated; only good for comparing plans.
 };
 
-// Every way to run the product, cheapest first. All of them give the same bits.
-std::vector<Plan> candidate_plans(const MatmulOp& op, int sms);
+// What the tensor cores are asked for: `op` itself or, if K is split, each part's totals as a batch.
+MatmulOp main_pass(const MatmulOp& op);
 
-// The cheapest, or the candidate at a forced rank. Throws if no kernel serves the product.
-Plan choose_plan(const MatmulOp& op, int sms);
+TileOrder make_order(const MatmulOp& op, int tile_m, int tile_n, Cluster cluster, int sms);
 
-// For tests and sweeps: makes this thread's products take the candidate at `rank`; 0 is the usual one.
-void force_plan_rank(int rank);
+// Every way to run a main pass, cheapest first. All of them give the same bits.
+std::vector<Plan> candidate_plans(const MatmulOp& op, Gpu gpu);
+
+// The cheapest, unless one is forced. Throws if there is none.
+Plan choose_plan(const MatmulOp& op, Gpu gpu);
+
+// For tests and sweeps: makes this thread's products take one kernel and cluster, or fail.
+struct Choice {
+  int kernel;
+  Cluster cluster;
+};
+void force_choice(std::optional<Choice> choice);
 
 }  // namespace mixprec::cuda::gemm

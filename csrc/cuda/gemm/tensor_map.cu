@@ -1,25 +1,39 @@
 #include "cuda/gemm/tensor_map.hpp"
 
 #include "cuda/driver.hpp"
-#include "numerics/lanes.hpp"
 
 namespace mixprec::cuda::gemm {
 
-CUtensorMap make_tensor_map(const MappedMatrix& matrix, int box_rows, int box_columns, Swizzle swizzle) {
+CUtensorMap make_tensor_map(const MatmulOp& op, const Matrices& matrices, Extent extent, int box_lines, int box_bytes) {
   static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
+  constexpr int kRank = 2 + kBatchAxes;
 
-  const CUtensorMapDataType type = matrix.element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                                   : matrix.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                                               : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-  const cuuint64_t sizes[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows)};
-  // A single row's stride is never used, but the driver checks it.
-  const cuuint64_t stride =
-      matrix.rows > 1 ? matrix.row_stride_bytes : round_up(matrix.columns * matrix.element_bytes, 16);
-  const cuuint32_t box[] = {cuuint32_t(box_columns), cuuint32_t(box_rows)}, steps[] = {1, 1};
+  const int bytes = size_of(matrices.type);
+  const CUtensorMapDataType type = matrices.type == Type::kTf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                   : bytes == 1                 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                   : bytes == 2                 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                                : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const CUtensorMapSwizzle swizzle = box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                       : CU_TENSOR_MAP_SWIZZLE_32B;
+  const bool by_rows = matrices.has_contiguous_rows();
+  cuuint64_t sizes[kRank] = {cuuint64_t(by_rows ? extent.columns : extent.rows),
+                             cuuint64_t(by_rows ? extent.rows : extent.columns)};
+  cuuint64_t strides[kRank - 1] = {cuuint64_t(by_rows ? matrices.row_stride : matrices.column_stride)};
+  for (int axis = 0; axis < kBatchAxes; ++axis) {
+    const int length = axis == kGroupAxis && op.groups.ends ? op.groups.count : op.batch[axis];
+    strides[kBatchAxes - axis] = matrices.batch_strides[axis];
+    sizes[kBatchAxes - axis + 1] = matrices.batch_strides[axis] ? length : 1;
+  }
+  // The stride of an axis of length 1 is never used, but the driver checks it.
+  for (int i = 1; i < kRank; ++i)
+    if (sizes[i] == 1) strides[i - 1] = i == 1 ? round_up(sizes[0] * bytes, 16) : strides[i - 2];
+
+  const cuuint32_t box[kRank] = {cuuint32_t(box_bytes / bytes), cuuint32_t(box_lines), 1, 1, 1};
+  const cuuint32_t steps[kRank] = {1, 1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =
-      encode(&map, type, 2, const_cast<void*>(matrix.data), sizes, &stride, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             swizzle == Swizzle::kNone ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+      encode(&map, type, kRank, matrices.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("CUDA refused a tensor map, with driver error " + std::to_string(status));

@@ -1,21 +1,18 @@
-// TMA descriptors for matrices.
+// TMA descriptors for stacks of matrices.
 #pragma once
 
 #include <cuda.h>
 
-#include <cstdint>
+#include "numerics/product.hpp"
 
 namespace mixprec::cuda::gemm {
 
-// A matrix with contiguous rows. The data and the row stride are multiples of 16 bytes.
-struct MappedMatrix {
-  const void* data;
-  int element_bytes;
-  int64_t rows, columns, row_stride_bytes;
+struct Extent {
+  int64_t rows, columns;
 };
 
-enum class Swizzle { kNone, k128Bytes };
-
-CUtensorMap make_tensor_map(const MappedMatrix& matrix, int box_rows, int box_columns, Swizzle swizzle);
+// The map's lines are the matrices' rows, or their columns if those are what is contiguous. A box is `box_lines`
+// lines of `box_bytes`, swizzled at that width. Loads of tf32 round it to nearest even.
+CUtensorMap make_tensor_map(const MatmulOp& op, const Matrices& matrices, Extent extent, int box_lines, int box_bytes);
 
 }  // namespace mixprec::cuda::gemm

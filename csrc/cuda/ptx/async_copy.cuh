@@ -11,32 +11,40 @@ __device__ __forceinline__ void prefetch_tensormap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory");
 }
 
-// Coordinates count elements, innermost first. What lies outside the tensor arrives as zeros, and
-// still counts toward the barrier's bytes.
-__device__ __forceinline__ void tma_load(SharedAddress to, const CUtensorMap& map, int x, int y,
+// A box's first element, innermost axis first.
+struct Corner {
+  int x, y, outer[3];
+};
+
+#define MIXPREC_CORNER(c) "r"(c.x), "r"(c.y), "r"(c.outer[0]), "r"(c.outer[1]), "r"(c.outer[2])
+
+// What lies outside the tensor arrives as zeros, and still counts toward the barrier's bytes.
+__device__ __forceinline__ void tma_load(SharedAddress to, const CUtensorMap& map, Corner corner,
                                          SharedAddress barrier) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               :
-               : "r"(to.bytes), "l"(&map), "r"(x), "r"(y), "r"(barrier.bytes)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+      :
+      : "r"(to.bytes), "l"(&map), MIXPREC_CORNER(corner), "r"(barrier.bytes)
+      : "memory");
 }
 
 // Writes the same offset, and signals the same barrier offset, in each block of the mask.
-__device__ __forceinline__ void tma_load_multicast(SharedAddress to, const CUtensorMap& map, int x, int y,
+__device__ __forceinline__ void tma_load_multicast(SharedAddress to, const CUtensorMap& map, Corner corner,
                                                    SharedAddress barrier, uint16_t blocks) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3}], [%4], %5;"
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
       :
-      : "r"(to.bytes), "l"(&map), "r"(x), "r"(y), "r"(barrier.bytes), "h"(blocks)
+      : "r"(to.bytes), "l"(&map), MIXPREC_CORNER(corner), "r"(barrier.bytes), "h"(blocks)
       : "memory");
 }
 
 // Clipped to the tensor only in whole 16-byte pieces, so a row must end on such a boundary.
-__device__ __forceinline__ void tma_store(const CUtensorMap& map, int x, int y, SharedAddress from) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner corner, SharedAddress from) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];"
                :
-               : "l"(&map), "r"(x), "r"(y), "r"(from.bytes)
+               : "l"(&map), MIXPREC_CORNER(corner), "r"(from.bytes)
                : "memory");
 }
 
@@ -55,6 +63,26 @@ __device__ __forceinline__ void fence_proxy_async() { asm volatile("fence.proxy.
 
 __device__ __forceinline__ void cp_async_4(SharedAddress to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" : : "r"(to.bytes), "l"(from) : "memory");
+}
+
+// Predicated, so that it stays in one basic block with the products around it.
+__device__ __forceinline__ void cp_async_16_if(bool wanted, SharedAddress to, const void* from) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
+               :
+               : "r"(to.bytes), "l"(from), "r"(uint32_t(wanted))
+               : "memory");
+}
+
+// Reads only `bytes`, and writes zeros after them.
+__device__ __forceinline__ void cp_async_16_padded(SharedAddress to, const void* from, uint32_t bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(to.bytes), "l"(from), "r"(bytes) : "memory");
+}
+
+__device__ __forceinline__ void cp_async_commit_group() { asm volatile("cp.async.commit_group;" : : : "memory"); }
+
+template <int kPending>
+__device__ __forceinline__ void cp_async_wait_group() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
 }
 
 // One of the barrier's counted arrivals, made when this thread's cp.async copies so far have landed.

@@ -9,6 +9,13 @@ namespace mixprec::ptx {
 // uniform register, and cannot work it out afresh inside a loop.
 __device__ __forceinline__ uint32_t uniform(uint32_t value) { return __shfl_sync(0xFFFF'FFFF, value, 0); }
 
+// threadIdx.x, read again. What is derived from it is then not hoisted out of a loop, where it would fill registers.
+__device__ __forceinline__ uint32_t fresh_thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // True in one lane of a converged warp. Unlike `lane == 0`, it tells ptxas that only one thread
 // goes on, which keeps TMA's operands in uniform registers.
 __device__ __forceinline__ bool elect_sync() {
@@ -28,11 +35,12 @@ __device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kRegisters));
 }
 
-// A programmatic dependent launch may start early, and must not touch global memory before this.
-__device__ __forceinline__ void griddepcontrol_wait() { asm volatile("griddepcontrol.wait;" : : : "memory"); }
-
-__device__ __forceinline__ void griddepcontrol_launch_dependents() {
-  asm volatile("griddepcontrol.launch_dependents;");
+// A programmatic dependent launch may start early, and must not touch global memory before this. It then lets the
+// next one start. Only Hopper's code is launched that way.
+__device__ __forceinline__ void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" : : : "memory");
+#endif
 }
 
 }  // namespace mixprec::ptx

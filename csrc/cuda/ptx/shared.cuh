@@ -1,7 +1,7 @@
 // Shared memory by its 32-bit address, and the barriers of a block and a cluster.
 #pragma once
 
-#include <cstdint>
+#include "numerics/lanes.hpp"
 
 namespace mixprec::ptx {
 
@@ -14,20 +14,44 @@ __device__ __forceinline__ SharedAddress shared_address(const void* pointer) {
   return {uint32_t(__cvta_generic_to_shared(pointer))};
 }
 
-__device__ __forceinline__ float ld_shared_f32(SharedAddress from) {
-  float value;
-  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(from.bytes) : "memory");
-  return value;
+// T has 2, 4, 8 or 16 bytes, and the address is aligned to them.
+template <class T>
+__device__ __forceinline__ T ld_shared(SharedAddress from) {
+  if constexpr (sizeof(T) == 2) {
+    uint16_t half;
+    asm volatile("ld.shared.b16 %0, [%1];" : "=h"(half) : "r"(from.bytes) : "memory");
+    return bit_cast<T>(half);
+  } else if constexpr (sizeof(T) == 4) {
+    uint32_t word;
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from.bytes) : "memory");
+    return bit_cast<T>(word);
+  } else if constexpr (sizeof(T) == 8) {
+    uint2 words;
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(words.x), "=r"(words.y) : "r"(from.bytes) : "memory");
+    return bit_cast<T>(words);
+  } else {
+    uint4 words;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(from.bytes)
+                 : "memory");
+    return bit_cast<T>(words);
+  }
 }
 
-__device__ __forceinline__ uint16_t ld_shared_u16(SharedAddress from) {
-  uint16_t value;
-  asm volatile("ld.shared.u16 %0, [%1];" : "=h"(value) : "r"(from.bytes) : "memory");
-  return value;
+__device__ __forceinline__ void st_shared(SharedAddress to, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" : : "r"(to.bytes), "f"(value) : "memory");
 }
 
-__device__ __forceinline__ void st_shared_v2(SharedAddress to, float first, float second) {
+__device__ __forceinline__ void st_shared(SharedAddress to, float first, float second) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" : : "r"(to.bytes), "f"(first), "f"(second) : "memory");
+}
+
+__device__ __forceinline__ void st_shared(SharedAddress to, int4 words) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(to.bytes), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
 }
 
 // Four 8x8 matrices of 16-bit elements. Lanes 8j to 8j + 7 give the row addresses of matrix j.
@@ -36,6 +60,19 @@ __device__ __forceinline__ void stmatrix_x4(SharedAddress row, const uint32_t (&
                :
                : "r"(row.bytes), "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
                : "memory");
+}
+
+template <bool kTransposed = false>
+__device__ __forceinline__ void ldmatrix_x4(uint32_t (&matrices)[4], SharedAddress row) {
+#define MIXPREC_LDMATRIX(form)                                                              \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];"   \
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3]) \
+               : "r"(row.bytes)                                                             \
+               : "memory")
+  if constexpr (kTransposed)
+    MIXPREC_LDMATRIX(".trans");
+  else
+    MIXPREC_LDMATRIX("");
 }
 
 // Barrier 0 is __syncthreads'.

@@ -6,22 +6,16 @@
 
 namespace mixprec::ptx {
 
-// A K-major tile with 128-byte rows under the 128-byte swizzle, as TMA writes it. The tile starts
-// on a multiple of 1024 bytes; stepping along K inside a row is a plain offset.
-struct MatrixDescriptor {
-  uint32_t low;
+// An operand in swizzled boxes of kWidth bytes a line, as TMA writes them. The first starts on a multiple of
+// 1024 bytes. kBoxBytes is the distance between boxes, and counts only if the operand is transposed.
+template <int kWidth, int kBoxBytes>
+__device__ __forceinline__ uint64_t matrix_descriptor(uint32_t sixteenths) {
+  constexpr uint64_t kSwizzle = kWidth == 128 ? 1 : kWidth == 64 ? 2 : 3;
+  return kSwizzle << 62 | uint64_t(8 * kWidth / 16) << 32 | (sixteenths + (kBoxBytes / 16 << 16));
+}
 
-  __device__ __forceinline__ static MatrixDescriptor at(SharedAddress tile) {
-    return {(tile.bytes & 0x3FFFF) >> 4 | 1 << 16};
-  }
-  __device__ __forceinline__ MatrixDescriptor stepped(int count, int bytes) const {
-    return {low + count * (bytes >> 4)};
-  }
-  __device__ __forceinline__ uint64_t bits() const {
-    constexpr uint64_t kEightRowsBytes = 1024, kSwizzle128 = 1;
-    return kSwizzle128 << 62 | (kEightRowsBytes >> 4) << 32 | low;
-  }
-};
+// An address as a descriptor holds it.
+__device__ __forceinline__ uint32_t sixteenths(SharedAddress address) { return (address.bytes & 0x3FFFF) / 16; }
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
 __device__ __forceinline__ void wgmma_commit_group() {
@@ -42,9 +36,10 @@ __device__ __forceinline__ void pin(float (&accumulators)[kCount]) {
 }
 
 // The other operands are listed first, as outputs, so that each width's names extend the last one's.
-#define MIXPREC_NAMES_64                                                    \
-  "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18" \
-  ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
+#define MIXPREC_NAMES_16 "%3, %4, %5, %6, %7, %8, %9, %10"
+#define MIXPREC_NAMES_32 MIXPREC_NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
+#define MIXPREC_NAMES_64 \
+  MIXPREC_NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
 #define MIXPREC_NAMES_128                                                            \
   MIXPREC_NAMES_64                                                                   \
   ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
@@ -59,7 +54,9 @@ __device__ __forceinline__ void pin(float (&accumulators)[kCount]) {
   ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
 #define MIXPREC_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define MIXPREC_SIXTEEN(i) MIXPREC_FOUR(i), MIXPREC_FOUR(i + 4), MIXPREC_FOUR(i + 8), MIXPREC_FOUR(i + 12)
-#define MIXPREC_VALUES_64 MIXPREC_SIXTEEN(0), MIXPREC_SIXTEEN(16)
+#define MIXPREC_VALUES_16 MIXPREC_FOUR(0), MIXPREC_FOUR(4)
+#define MIXPREC_VALUES_32 MIXPREC_SIXTEEN(0)
+#define MIXPREC_VALUES_64 MIXPREC_VALUES_32, MIXPREC_SIXTEEN(16)
 #define MIXPREC_VALUES_128 MIXPREC_VALUES_64, MIXPREC_SIXTEEN(32), MIXPREC_SIXTEEN(48)
 #define MIXPREC_VALUES_192 MIXPREC_VALUES_128, MIXPREC_SIXTEEN(64), MIXPREC_SIXTEEN(80)
 #define MIXPREC_VALUES_256 MIXPREC_VALUES_192, MIXPREC_SIXTEEN(96), MIXPREC_SIXTEEN(112)
@@ -70,24 +67,31 @@ __device__ __forceinline__ void pin(float (&accumulators)[kCount]) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0;\n"                                      \
                  "  wgmma.mma_async.sync.aligned.m64n" #N suffix " {" MIXPREC_NAMES_##N "}, "   \
                  "%0, %1, p, 1, 1" transposes "; }"                                             \
-                 : "+l"(a_bits), "+l"(b_bits), "+r"(keep), MIXPREC_VALUES_##N);
-#define MIXPREC_WGMMA_TYPES(N)                                  \
-  MIXPREC_WGMMA(N, kBf16, kBf16, "k16.f32.bf16.bf16", ", 0, 0") \
-  MIXPREC_WGMMA(N, kFp16, kFp16, "k16.f32.f16.f16", ", 0, 0")   \
-  MIXPREC_WGMMA(N, kE4m3, kE4m3, "k32.f32.e4m3.e4m3", "")
+                 : "+l"(a), "+l"(b), "+r"(keep), MIXPREC_VALUES_##N                             \
+                 : "n"(int(kTransposeA)), "n"(int(kTransposeB)));
+#define MIXPREC_WGMMA_TYPES(N, transposes)                        \
+  MIXPREC_WGMMA(N, kBf16, kBf16, "k16.f32.bf16.bf16", transposes) \
+  MIXPREC_WGMMA(N, kFp16, kFp16, "k16.f32.f16.f16", transposes)   \
+  MIXPREC_WGMMA(N, kTf32, kTf32, "k8.f32.tf32.tf32", "")          \
+  MIXPREC_WGMMA(N, kE4m3, kE4m3, "k32.f32.e4m3.e4m3", "")         \
+  MIXPREC_WGMMA(N, kE4m3, kE5m2, "k32.f32.e4m3.e5m2", "")         \
+  MIXPREC_WGMMA(N, kE5m2, kE4m3, "k32.f32.e5m2.e4m3", "")         \
+  MIXPREC_WGMMA(N, kE5m2, kE5m2, "k32.f32.e5m2.e5m2", "")
 // clang-format on
 
 // In thread t of warp w, d[i] is row 16w + t / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (t % 4) + i % 2.
-template <Type kA, Type kB, int kCount>
-__device__ __forceinline__ void wgmma(float (&d)[kCount], MatrixDescriptor a, MatrixDescriptor b, bool accumulate) {
-  uint64_t a_bits = a.bits(), b_bits = b.bits();
+template <Type kA, Type kB, bool kTransposeA, bool kTransposeB, int kCount>
+__device__ __forceinline__ void wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate) {
+  static_assert(size_of(kA) == 2 || !(kTransposeA || kTransposeB));
   uint32_t keep = accumulate;
   // clang-format off
   if constexpr (false) {}
-  MIXPREC_WGMMA_TYPES(64)
-  MIXPREC_WGMMA_TYPES(128)
-  MIXPREC_WGMMA_TYPES(192)
-  MIXPREC_WGMMA_TYPES(256)
+  MIXPREC_WGMMA_TYPES(16, ", %11, %12")
+  MIXPREC_WGMMA_TYPES(32, ", %19, %20")
+  MIXPREC_WGMMA_TYPES(64, ", %35, %36")
+  MIXPREC_WGMMA_TYPES(128, ", %67, %68")
+  MIXPREC_WGMMA_TYPES(192, ", %99, %100")
+  MIXPREC_WGMMA_TYPES(256, ", %131, %132")
   else static_assert(kCount < 0, "no wgmma of this width and these types is spelled out above");
   // clang-format on
 }

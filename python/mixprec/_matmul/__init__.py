@@ -1,16 +1,16 @@
-"""Matrix products: the arguments, the shapes, and the choice of back end."""
+"""Matrix products: the public functions, and their shapes."""
 
 import numpy as np
 
-from .._arguments import choice
-from .._arrays import Array, Shape, View, view_of
+from .._arrays import Array, Shape, View
 from .._call import Call
-from .._cuda import CPU
-from .._formats import FP64, HALVES, TF32, WIDE, FormatLike, Type, named_type, stored_type
+from .._formats import FormatLike
 from .._quantized import Quantized
-from . import blas, tensor_cores
-from .operands import natural_output, operand_of, product_type
-from .tensor_cores import CHAINED, GPUS, Accumulation
+from .groups import offsets_of
+from .operands import operand_of
+from .product import Options, bias_of, compute_product
+
+__all__ = ["grouped_matmul", "matmul"]
 
 
 def matmul(
@@ -19,8 +19,11 @@ def matmul(
     *,
     out: Array | None = None,
     out_dtype: FormatLike | None = None,
+    bias: Array | None = None,
+    accumulate: bool = False,
     compute: FormatLike | None = None,
     promote_every: int | str | None = "auto",
+    split_k: int = 1,
     emulate: str | None = None,
     device: str | None = None,
 ) -> Array:
@@ -33,63 +36,81 @@ def matmul(
     Args:
         a: A 16-bit or fp8 array, or a Quantized. float32 and float64 need `compute` on tensor cores.
         b: Likewise. An fp8 operand beside a 16-bit one is dequantised to that type.
-        out: Where to write. It may be any view that overlaps neither operand.
+        out: Where to write. It may be any view that overlaps no other argument.
         out_dtype: ``"fp32"``, ``"bf16"`` or ``"fp16"``. By default `out`'s, else the operands', and bf16
             if both are fp8.
+        bias: A float32 or 16-bit vector with an element for each column, added before the rounding.
+        accumulate: Also add what `out` holds, before the rounding.
         compute: ``"tf32"``, ``"bf16"`` or ``"fp16"``: round the operands to this first.
         promote_every: How many fp8 products the tensor core adds before the sum moves to a float32
             total. ``"auto"`` is 128, and None leaves all of K to the tensor core, which is less accurate.
+        split_k: Sum K in up to this many parts, which are then added in order. It fills a GPU when the
+            output is small and K is long. The bits change with it, but never from run to run.
         emulate: ``"v100"``, ``"a100"``, ``"ada"``, ``"h100"`` or ``"b200"``, for host arrays.
         device: ``"cuda"`` sends host arrays through the GPU.
     """
     inputs: dict[str, View] = {}
-    (left, a_shape), (right, b_shape) = operand_of("a", a, inputs), operand_of("b", b, inputs)
-    call = Call("matmul", inputs, device)
+    left, a_shape = operand_of("matmul", "a", a, inputs)
+    right, b_shape = operand_of("matmul", "b", b, inputs)
+    _check_depth("matmul", a_shape, b_shape)
     stack, shape = _result_shapes(a_shape, b_shape)
-    gpu = None if emulate is None else choice("matmul", "emulate", emulate, GPUS)
-    if gpu is not None and call.device != CPU:
+    biases = bias_of("matmul", bias, inputs, [stack[-1:]])
+    options = Options(out, out_dtype, accumulate, compute, promote_every, split_k, emulate)
+    return compute_product(Call("matmul", inputs, device), left, right, biases, None, stack, shape, options)
+
+
+def grouped_matmul(
+    a: Array | Quantized,
+    b: Array | Quantized,
+    offsets: Array,
+    *,
+    out: Array | None = None,
+    out_dtype: FormatLike | None = None,
+    bias: Array | None = None,
+    accumulate: bool = False,
+    compute: FormatLike | None = None,
+    promote_every: int | str | None = "auto",
+    split_k: int = 1,
+    emulate: str | None = None,
+    device: str | None = None,
+) -> Array:
+    """Multiply each run of `a`'s rows by its own matrix, as a mixture of experts does, in one launch.
+
+    Rows ``offsets[g - 1]:offsets[g]`` of the result are those of ``matmul(a, b[g])``, and on tensor cores
+    have the same bits. Rows past the last offset are zero and get no bias. The options are `matmul`'s.
+
+    Args:
+        a: Of shape (M, K).
+        b: Of shape (G, K, N). Weights of shape (G, N, K) go in as ``w.mT``.
+        offsets: Each group's end row: G integers that never fall, as a list or an int32 or int64 array.
+            An array on a GPU is read there, with no wait, and each offset is clamped to lie between
+            the one before it and M.
+        bias: Of shape (N,), or (G, N) for one in each group.
+    """
+    function = "grouped_matmul"
+    inputs: dict[str, View] = {}
+    left, a_shape = operand_of(function, "a", a, inputs)
+    right, b_shape = operand_of(function, "b", b, inputs)
+    if (len(a_shape), len(b_shape)) != (2, 3):
+        raise ValueError(f"{function}: a has shape {a_shape} and b has shape {b_shape}; pass (M, K) and (G, K, N)")
+    _check_depth(function, a_shape, b_shape)
+    (rows, _), (groups, _, columns) = a_shape, b_shape
+    ends, shape = offsets_of(offsets, inputs, groups, rows), (rows, columns)
+    biases = bias_of(function, bias, inputs, [(columns,), (groups, columns)])
+    options = Options(out, out_dtype, accumulate, compute, promote_every, split_k, emulate)
+    return compute_product(Call(function, inputs, device), left, right, biases, ends, shape, shape, options)
+
+
+def _check_depth(function: str, a: Shape, b: Shape) -> None:
+    if a[-1] != b[-2 if len(b) > 1 else 0]:
         raise ValueError(
-            f"matmul: emulate={emulate!r} runs on the CPU; leave it out, or pass host arrays and no device"
+            f"{function}: a has shape {a} and b has shape {b}; b needs {a[-1]} rows, so pass a weight of shape "
+            f"(outputs, inputs) as {'w.mT' if len(b) > 2 else 'w.T'}"
         )
-    on_tensor_cores = gpu is not None or call.device != CPU
-
-    rounded = None if compute is None else named_type("matmul", "compute", compute, (TF32, *HALVES))
-    common = product_type(left, right, rounded, on_tensor_cores)
-    accumulation = Accumulation(CHAINED)
-    if common is None and on_tensor_cores:
-        accumulation = tensor_cores.accumulation_for(left, right, promote_every, gpu is not None)
-    elif not tensor_cores.is_auto(promote_every):
-        why = "it applies only to fp8 by fp8" if common else "BLAS has no such step without emulate='h100'"
-        raise ValueError(f"matmul: promote_every is {promote_every!r}, but {why}; leave it out")
-    if gpu is not None:
-        tensor_cores.check_emulated(gpu, common)
-    elif on_tensor_cores:
-        tensor_cores.check_gpu(call.device, left, right, common, accumulation)
-    target_type = _output_type(out, out_dtype, common is FP64) or natural_output(left, right, rounded)
-    target = call.output(out, shape, target_type.dtype)
-
-    matrices = target.reshaped(stack)
-    assert matrices is not None  # Only axes of length 1 were added.
-    if a_shape[-1] == 0:
-        call.deliver(call.zeros(stack, target.dtype), matrices)
-    elif target.layout.size:
-        left, right = left.fetched(call), right.fetched(call)
-        if common not in (None, FP64):
-            left, right = left.as_type(call, common), right.as_type(call, common)
-        if on_tensor_cores:
-            tensor_cores.multiply(call, left, right, matrices, target_type, accumulation, gpu)
-        else:
-            blas.multiply(call, left, right, matrices, target_type)
-    return call.finish(target, target, out)
 
 
 def _result_shapes(a: Shape, b: Shape) -> tuple[Shape, Shape]:
     """As a stack of matrices, and as the caller gets it: without the axis of an operand that is a vector."""
-    if a[-1] != b[-2 if len(b) > 1 else 0]:
-        raise ValueError(
-            f"matmul: a has shape {a} and b has shape {b}; b needs {a[-1]} rows, so pass a weight of shape "
-            "(outputs, inputs) as w.T"
-        )
     try:
         batch = np.broadcast_shapes(a[:-2], b[:-2]) if len(b) > 2 else a[:-2]
     except ValueError:
@@ -98,15 +119,3 @@ def _result_shapes(a: Shape, b: Shape) -> tuple[Shape, Shape]:
         ) from None
     rows, columns = a[-2:-1], b[-1:] if len(b) > 1 else ()
     return (*batch, *(rows or (1,)), *(columns or (1,))), (*batch, *rows, *columns)
-
-
-def _output_type(out: Array | None, out_dtype: FormatLike | None, in_float64: bool) -> Type | None:
-    allowed = (FP64, *WIDE) if in_float64 else WIDE
-    if out_dtype is not None:
-        return named_type("matmul", "out_dtype", out_dtype, allowed)
-    if out is None:
-        return None
-    found = stored_type("matmul", "out", view_of("matmul", "out", out))
-    if found not in allowed:
-        raise TypeError(f"matmul: out has dtype {found.dtype}; pass an array of float32, bfloat16 or float16")
-    return found

@@ -13,7 +13,7 @@ from .._quantized import Quantized, dequantize_into, parts_of
 
 
 class Operand(NamedTuple):
-    """A stack of matrices whose rows run along K: `a` as given, and `b` transposed."""
+    """A stack of matrices whose rows run along K: `a` as given, and `b` transposed. Or a bias, or the output."""
 
     name: str
     data: View
@@ -25,6 +25,16 @@ class Operand(NamedTuple):
         if self.scale is None or self.block is None:
             return Operand(self.name, self.data.transposed(), self.type, self.scale)
         return Operand(self.name, self.data.transposed(), self.type, self.scale.transposed(), self.block[::-1])
+
+    def on(self, data: View) -> Operand:
+        return self if data is self.data else Operand(self.name, data, self.type, self.scale, self.block)
+
+    def matrix(self, key: object) -> Operand:
+        """Indexed along its leading axis, if it has one."""
+        if len(self.data.shape) == 2:
+            return self
+        scale = self.scale.indexed(key) if self.scale and self.block else self.scale
+        return self._replace(data=self.data.indexed(key), scale=scale)
 
     def fetched(self, call: Call) -> Operand:
         if self.data.device == call.device:
@@ -45,42 +55,42 @@ class Operand(NamedTuple):
         return Operand(self.name, decoded, decoded_type).as_type(call, target)
 
 
-def _with_row_axis(view: View) -> View:
-    return view.restrided((1, *view.shape), (0, *view.strides))
+def with_row_axis(view: View) -> View:
+    return view.restrided((*view.shape[:-1], 1, view.shape[-1]), (*view.strides[:-1], 0, view.strides[-1]))
 
 
-def operand_of(name: str, array: Array, inputs: dict[str, View]) -> tuple[Operand, Shape]:
+def operand_of(function: str, name: str, array: Array, inputs: dict[str, View]) -> tuple[Operand, Shape]:
     """The operand and the shape that the caller sees. Its views are added to `inputs`."""
     if isinstance(array, Quantized):
-        data, scale = inputs[name], inputs[f"{name}.scale"] = parts_of("matmul", name, array)
-        operand = Operand(name, data, stored_type("matmul", name, data), scale, array.block)
+        data, scale = inputs[name], inputs[f"{name}.scale"] = parts_of(function, name, array)
+        operand = Operand(name, data, stored_type(function, name, data), scale, array.block)
     else:
-        data = inputs[name] = view_of("matmul", name, array)
-        operand = Operand(name, data, stored_type("matmul", name, data))
+        data = inputs[name] = view_of(function, name, array)
+        operand = Operand(name, data, stored_type(function, name, data))
     if not data.shape:
-        raise ValueError(f"matmul: {name} has no axes; pass a vector or a matrix")
+        raise ValueError(f"{function}: {name} has no axes; pass a vector or a matrix")
     if len(data.shape) == 1:
-        scales = _with_row_axis(scale) if operand.block else operand.scale
-        return operand._replace(data=_with_row_axis(data), scale=scales), data.shape
+        scales = with_row_axis(scale) if operand.block else operand.scale
+        return operand._replace(data=with_row_axis(data), scale=scales), data.shape
     return operand.transposed() if name == "b" else operand, data.shape
 
 
-def product_type(a: Operand, b: Operand, compute: Type | None, on_tensor_cores: bool) -> Type | None:
+def product_type(function: str, a: Operand, b: Operand, compute: Type | None, on_tensor_cores: bool) -> Type | None:
     """The type that both operands take before they are multiplied, or None if they stay fp8."""
     if compute is not None:
         if a.scale and b.scale:
-            raise ValueError("matmul: compute rounds plain operands, but a and b are both Quantized; leave it out")
+            raise ValueError(f"{function}: compute rounds plain operands, but a and b are both Quantized; leave it out")
         return compute
     types = {a.type, b.type}
     if wide := next((type_ for type_ in (FP64, FP32) if type_ in types), None):
         if on_tensor_cores:
             raise TypeError(
-                f"matmul: {a.name if a.type is wide else b.name} is {wide.dtype}, which tensor cores must round; "
+                f"{function}: {a.name if a.type is wide else b.name} is {wide.dtype}, which tensor cores must round; "
                 "allow that with compute='bf16', 'fp16' or 'tf32'"
             )
         return wide
     if types == {BF16, FP16}:
-        raise TypeError(f"matmul: a is {a.type.name} and b is {b.type.name}; pass compute='bf16', 'fp16' or 'tf32'")
+        raise TypeError(f"{function}: a is {a.type.name} and b is {b.type.name}; pass compute='bf16', 'fp16' or 'tf32'")
     return next((type_ for type_ in types if type_ not in FP8), None)
 
 

@@ -2,191 +2,143 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Iterator
 
 from .. import _native
-from .._arguments import is_integer
-from .._arrays import Shape, View
-from .._arrays.memory import copy
-from .._blocks import SCALE_BYTES, round_up
+from .._arrays import Shape, View, c_strides
+from .._blocks import ceil_div, round_up
 from .._call import Call
-from .._cuda import CPU
-from .._formats import BF16, E4M3, FP16, TF32, Type
+from .._cast import converted
+from .._formats import FP16, FP32, HALVES, TF32
+from .accumulation import CHAINED, SCALE_DEPTH
+from .layout import BATCH_AXES, batch_strides, has_lines, merged_axes, with_lines
 from .operands import Operand
+from .task import Task
 
-# The values of the Gpu and Accumulation enums in csrc/.
+# The values of the Gpu enum in csrc/.
 GPUS = {"v100": 0, "a100": 1, "ada": 2, "h100": 3, "b200": 4}
-CHAINED, PROMOTED, BLOCK_SCALED = range(3)
 
-SCALE_DEPTH = 128
-_TILE = 128  # The rows of B that share a scale in the block-scaled kernel.
-_TMA_BYTES = 16
-_HOPPER = 90
-_ON_CPU = "or multiply on the CPU, where emulate= takes it"
+_ADA, _HOPPER = 89, 90
+_MOST_LENGTH = 2**31 - 1024  # Tiles are placed with 32 bits, and the last may overhang.
 
 
-class Accumulation(NamedTuple):
-    kind: int
-    promote_every: int = 0
+@functools.cache
+def capability_of(device: int) -> int:
+    return _native.device_info(device)[1]
 
 
-def _scales_vary_along_k(operand: Operand) -> bool:
-    depth = -1 if operand.block is None else operand.block[1]
-    if depth == SCALE_DEPTH:
-        return True
-    if depth == -1 or depth >= operand.data.shape[-1]:
-        return False
-    cure = "quantize(a, block=(1, 128))" if operand.name == "a" else "quantize(w, block=(128, 128)).T"
-    raise ValueError(
-        f"matmul: the scales of {operand.name} change every {depth} elements of K, but tensor cores take one "
-        f"for each {SCALE_DEPTH} or for all; pass {cure}"
-    )
+def check_size(function: str, stack: Shape, k: int) -> None:
+    if max(math.prod(stack[:-2]), *stack[-2:], k) > _MOST_LENGTH:
+        raise ValueError(f"{function}: an axis of a or b has about 2^31 elements or more; split the product")
 
 
-def is_auto(promote_every: object) -> bool:
-    return isinstance(promote_every, str) and promote_every == "auto"
-
-
-def accumulation_for(a: Operand, b: Operand, promote_every: Any, emulated: bool) -> Accumulation:
-    """For two fp8 operands."""
-    step = 32 if emulated else 128
-    every = SCALE_DEPTH if is_auto(promote_every) else promote_every
-    if every is not None and not (is_integer(every) and every > 0 and every % step == 0):
-        error = ValueError if is_integer(every) or isinstance(every, str) else TypeError
-        raise error(f"matmul: promote_every is {every!r}; pass 'auto', None or a multiple of {step}")
-    if _scales_vary_along_k(a) | _scales_vary_along_k(b):
-        if every != SCALE_DEPTH:
-            raise ValueError(
-                f"matmul: promote_every is {every}, but scales that change along K are applied every "
-                f"{SCALE_DEPTH} products; leave it out, or quantize with block=None"
-            )
-        return Accumulation(BLOCK_SCALED, SCALE_DEPTH)
-    return Accumulation(CHAINED) if every is None else Accumulation(PROMOTED, min(int(every), 1 << 62))
-
-
-def check_emulated(gpu: int, common: Type | None) -> None:
-    if gpu == GPUS["v100"] and common in (BF16, TF32):
-        raise ValueError(f"matmul: emulate is 'v100', which has no {common.name}; pass compute='fp16' or a later GPU")
-
-
-_device_info = functools.cache(lambda device: _native.device_info(device))
-
-
-def check_gpu(device: int, a: Operand, b: Operand, common: Type | None, accumulation: Accumulation) -> None:
-    """Refuse what no kernel serves."""
-    name, capability, _ = _device_info(device)
-    if capability != _HOPPER:
-        raise ValueError(f"matmul: the device is {name}; use a Hopper GPU (compute capability 9.0), {_ON_CPU}")
-    if max(*a.data.shape[-2:], b.data.shape[-2]) >= 1 << 31:
-        raise ValueError("matmul: an axis of a or b has 2^31 elements or more; split the product")
-    if common is TF32:
-        raise ValueError(f"matmul: compute is 'tf32', which has no GPU kernel; pass 'bf16' or 'fp16', {_ON_CPU}")
-    if common in (BF16, FP16):
-        return
-    if accumulation.kind == PROMOTED and accumulation.promote_every != SCALE_DEPTH:
-        raise ValueError(f"matmul: promote_every is {accumulation.promote_every}; on a GPU pass 128 or None, {_ON_CPU}")
-    for side in (a, b):
-        if side.type is not E4M3:
-            raise TypeError(f"matmul: {side.name} is {side.type.name}; on a GPU pass e4m3 on both sides, {_ON_CPU}")
-    if (a.block, b.block) not in ((None, None), ((1, SCALE_DEPTH), (_TILE, SCALE_DEPTH))):
-        raise ValueError(
-            f"matmul: a has block {a.block} and b has block {b.block and b.block[::-1]}; on a GPU pass one scale for "
-            f"each, or quantize(a, block=(1, 128)) and quantize(w, block=(128, 128)).T, {_ON_CPU}"
-        )
-
-
-def _lines(call: Call, view: View, line_bytes: int) -> View:
-    """`view` with contiguous lines that start on multiples of `line_bytes`, repacked if need be."""
-    item_bytes, length = view.dtype.itemsize, view.shape[-1]
-    outer = [stride for stride, count in zip(view.strides[:-1], view.shape, strict=False) if count > 1]
-    pitch = round_up(length * item_bytes, line_bytes)
-    if (
-        (length == 1 or view.strides[-1] == item_bytes)
-        and math.gcd(view.pointer, *outer) % line_bytes == 0
-        and (view.shape[-2] == 1 or view.strides[-2] >= pitch)
-    ):
-        return view if view.shape[-2] > 1 else view.restrided(view.shape, (*view.strides[:-2], pitch, item_bytes))
-    padded = call.scratch((*view.shape[:-1], pitch // item_bytes), view.dtype)
-    repacked = padded.restrided(view.shape, padded.strides)
-    copy(call.where, view, repacked)
-    return repacked
-
-
-def _laid_out(call: Call, side: Operand) -> Operand:
-    """As the kernels load it."""
-    on_gpu = call.device != CPU
-    data, scale = _lines(call, side.data, _TMA_BYTES if on_gpu else side.data.dtype.itemsize), side.scale
-    if scale and on_gpu and side.block and side.name == "a":
-        scale = _lines(call, scale.transposed(), _TMA_BYTES).transposed()
-    elif scale and not scale.is_aligned:
-        scale = call.pack(scale)
-    return Operand(side.name, data, side.type, scale, side.block)
-
-
-def _rows_merged(call: Call, a: Operand, target: View) -> tuple[Operand, View] | None:
-    """A stack of matrices as one tall matrix, if no block of scales would straddle two of them."""
-    height = a.block[0] if a.block else 1
-    if height == -1 or a.data.shape[-2] % height:
-        return None
-
-    def merged(view: View) -> View | None:
-        return view.reshaped((math.prod(view.shape[:-1]), view.shape[-1]))
-
-    def merged_input(view: View) -> View:
-        result = merged(view) or merged(call.pack(view))
-        assert result is not None
-        return result
-
-    out = merged(target)
-    if out is None:
-        return None
-    return a._replace(data=merged_input(a.data), scale=merged_input(a.scale) if a.scale and a.block else a.scale), out
-
-
-def _offset(view: View, index: Shape) -> int:
-    """The address of one matrix of a stack that is broadcast to the index's axes."""
-    axes = zip(reversed(index), view.shape[-3::-1], view.strides[-3::-1], strict=False)
-    return (
-        view.pointer + sum(position * stride for position, length, stride in axes if length > 1)
-        if index
-        else view.pointer
-    )
-
-
-def _describe(side: Operand, index: Shape) -> "_native.Operand":
-    data, scale, block = side.data, side.scale, side.block
-    rows = data.shape[-2]
-    if scale is None or block is None:
-        return (_offset(data, index), side.type.code, data.strides[-2], scale.pointer if scale else 0, rows, 0, 0)
-    rows_per_scale = rows if block[0] == -1 else min(block[0], rows)
-    row_stride = scale.strides[-2] // SCALE_BYTES
-    k_stride = scale.strides[-1] // SCALE_BYTES if block[1] == SCALE_DEPTH else 0
-    return (
-        _offset(data, index),
-        side.type.code,
-        data.strides[-2],
-        _offset(scale, index),
-        rows_per_scale,
-        row_stride,
-        k_stride,
-    )
-
-
-def multiply(
-    call: Call, a: Operand, b: Operand, target: View, target_type: Type, accumulation: Accumulation, gpu: int | None
-) -> None:
-    staged = out = call.stage(target, usable=target.is_aligned)
+def multiply(call: Call, task: Task, gpu: int | None) -> None:
+    """`gpu` is the one to emulate."""
+    capability = None if gpu is not None else capability_of(call.device)
+    a, b = _laid_out(call, task.a, task, capability), _laid_out(call, task.b, task, capability)
+    target = task.out.data
+    # Stores along columns would be scattered: multiply the transposes instead or, failing that, transpose afterwards.
+    by_columns = min(target.shape[-2:]) > 1 and target.strides[-2] == target.dtype.itemsize
+    if by_columns and task.bias is None and task.ends is None:
+        a, b, target, by_columns = b, a, target.transposed(), False
+    out = call.stage(target, usable=target.is_aligned and not by_columns)
+    addend = with_lines(call, call.fetch(target)) if task.accumulate else None
+    bias = task.bias if task.bias is None or task.bias.data.is_aligned else task.bias.on(call.pack(task.bias.data))
+    task = task._replace(a=a, b=b, bias=bias, out=task.out.on(out))
     if len(out.shape) > 2 and len(b.data.shape) == 2:
-        a, out = _rows_merged(call, a, out) or (a, out)
-    a, b = _laid_out(call, a), _laid_out(call, b)
-    *batch, m, n = out.shape
-    for index in np.ndindex(*batch) if batch else [()]:
-        output = (_offset(out, index), target_type.code, out.strides[-2], out.strides[-1])
-        product = (_describe(a, index), _describe(b, index), output, m, n, a.data.shape[-1], *accumulation)
-        if gpu is None:
-            _native.matmul(call.where, product)
-        else:
+        task, addend = _rows_merged(task, addend) or (task, addend)
+
+    parts = None
+    if (depth := task.accumulation.part_depth) and gpu is None:
+        *_, rows, columns = task.out.data.shape
+        count = ceil_div(a.data.shape[-1], depth) * math.prod(task.out.data.shape[:-2])
+        parts = call.scratch((count, rows, round_up(columns, 4)), FP32.dtype)
+    for product in describe(task, addend, parts):
+        if capability is not None:
+            _native.matmul(call.where, product, capability)
+        elif gpu is not None:
             _native.emulate_matmul(product, gpu, 0)
-    call.deliver(staged, target)
+    call.deliver(out, target)
+
+
+def _laid_out(call: Call, side: Operand, task: Task, capability: int | None) -> Operand:
+    """In the type and the layout that the kernels load."""
+    if task.common is TF32 and side.type is FP32 and capability == _HOPPER:
+        side = side._replace(type=TF32)  # TMA rounds it on the way in.
+    elif task.common is not None:
+        side = side.as_type(call, task.common)
+    elif capability is not None and capability < _ADA:
+        side = side._replace(data=converted(call, side.data, side.type, FP16), type=FP16)
+    if side.scale is not None and not side.scale.is_aligned:
+        side = side._replace(scale=call.pack(side.scale))
+    transposes = capability is not None and side.type in HALVES and task.accumulation.kind == CHAINED
+    transposes &= task.ends is None or side.name == "b"  # A group may start anywhere in a column.
+    if transposes and not has_lines(side.data) and side.data.strides[-2] == 2 and min(side.data.shape[-2:]) > 1:
+        return side.on(with_lines(call, side.data.transposed()).transposed())
+    return side.on(with_lines(call, side.data))
+
+
+def _rows_merged(task: Task, addend: View | None) -> tuple[Task, View | None] | None:
+    """A stack by one matrix as a single tall product, if strides allow and no block of scales straddles two."""
+    a, out = task.a, task.out
+    height = a.block[0] if a.block else 1
+    if height == -1 or a.data.shape[-2] % height or math.prod(out.data.shape[:-1]) > _MOST_LENGTH:
+        return None
+    views = (a.data, out.data, addend, a.scale if a.block else None)
+    data, target, addend, scale = merged = [v and v.reshaped((math.prod(v.shape[:-1]), v.shape[-1])) for v in views]
+    if data is None or target is None or merged.count(None) > views.count(None):
+        return None
+    if not (has_lines(data) and (addend is None or has_lines(addend))):
+        return None
+    return task._replace(a=a._replace(data=data, scale=scale or a.scale), out=out.on(target)), addend
+
+
+def _matrix_strides(view: View) -> tuple[int, int]:
+    """A single row gets a stride of 0, which serves for any row, and a single column its item's size."""
+    rows, columns = view.shape[-2:]
+    return view.strides[-2] if rows > 1 else 0, view.strides[-1] if columns > 1 else view.dtype.itemsize
+
+
+def _scale_strides(side: Operand) -> tuple[int, int]:
+    if side.scale is None or side.block is None:
+        return 0, 0
+    return side.scale.strides[-2], side.scale.strides[-1] if side.block[1] == SCALE_DEPTH else 0
+
+
+def _rows_per_scale(side: Operand) -> int:
+    rows = side.data.shape[-2]
+    return rows if side.block is None or side.block[0] == -1 else min(side.block[0], rows)
+
+
+def describe(task: Task, addend: View | None = None, parts: View | None = None) -> Iterator["_native.Product"]:
+    """The launches of a task that is laid out: one, unless more than three leading axes refuse to merge."""
+    a, b, out, bias, ends = task.a, task.b, task.out, task.bias, task.ends
+    arrays = (
+        (a.data, a.type, _matrix_strides(a.data)),
+        (a.scale, FP32, _scale_strides(a)),
+        (b.data, b.type, _matrix_strides(b.data)),
+        (b.scale, FP32, _scale_strides(b)),
+        (out.data, out.type, _matrix_strides(out.data)),
+        (bias.data, bias.type, _matrix_strides(bias.data)) if bias else (None, FP32, (0, 0)),
+        (addend, out.type, _matrix_strides(addend) if addend else (0, 0)),
+    )
+    batch, (m, n), k = out.data.shape[:-2], out.data.shape[-2:], a.data.shape[-1]
+    if batch:
+        most = BATCH_AXES - bool(task.accumulation.part_depth)
+        lengths, strides, launches = merged_axes(batch, tuple(batch_strides(v, len(batch)) for v, _, _ in arrays), most)
+    else:
+        lengths, launches = (1,) * BATCH_AXES, [(0,) * len(arrays)]
+        strides = [batch_strides(view if ends else None, BATCH_AXES) for view, _, _ in arrays]
+    scratch = None
+    if parts is not None:
+        shape = (ceil_div(k, task.accumulation.part_depth), *lengths[1:], *parts.shape[1:])
+        parts = parts.restrided(shape, c_strides(shape, parts.dtype.itemsize))
+        scratch = (parts.pointer, FP32.code, *batch_strides(parts, BATCH_AXES), *parts.strides[-2:])
+    rows_per_scale = _rows_per_scale(a), _rows_per_scale(b)
+    groups = (ends.pointer, ends.dtype.itemsize, ends.shape[0]) if ends else (0, 0, 0)
+    for offsets in launches:
+        matrices = [
+            view and (view.pointer + offset, type_.code, *outer, *inner)
+            for (view, type_, inner), outer, offset in zip(arrays, strides, offsets, strict=True)
+        ]
+        yield [*matrices, scratch], rows_per_scale, (*lengths, m, n, k), task.accumulation, groups

@@ -1,0 +1,90 @@
+// What the kernels of both families use.
+#pragma once
+
+#include "cuda/chunk.cuh"
+#include "cuda/gemm/kernels.hpp"
+#include "cuda/gemm/scheduler.hpp"
+#include "cuda/ptx/shared.cuh"
+
+namespace mixprec::cuda::gemm {
+
+using ptx::SharedAddress;
+
+// A tile in shared memory, as TMA lays it out: boxes of kLines lines, each at most 128 bytes wide, side by
+// side. In each line, 16-byte chunks are permuted so that eight lines' same chunk covers all the banks.
+template <int kLines, int kLineBytes>
+struct Swizzled {
+  static constexpr int kWidth = lesser(kLineBytes, 128), kBoxes = kLineBytes / kWidth, kBoxBytes = kLines * kWidth;
+
+  __device__ __forceinline__ static uint32_t offset(uint32_t line, uint32_t byte) {
+    const uint32_t plain = line * kWidth + byte % kWidth;
+    return byte / kWidth * kBoxBytes + (plain ^ plain / 128 % (kWidth / 16) * 16);
+  }
+
+  // `lines` is a multiple of 8, and `bytes` has no bit in common with the byte that `offset` stands for.
+  __device__ __forceinline__ static uint32_t moved(uint32_t offset, int lines, int bytes) {
+    return (offset ^ bytes % kWidth) + bytes / kWidth * kBoxBytes + lines * kWidth;
+  }
+};
+
+// A stage of an operand. The lines of a transposed one, which has 16-bit elements, are values of k.
+template <int kRows, int kRowBytes, bool kTransposed>
+using StageLayout = Swizzled<kTransposed ? kRowBytes / 2 : kRows, kTransposed ? 2 * kRows : kRowBytes>;
+
+template <Kernel kKernel, bool kHasFp8, int kIndex, class Body>
+__device__ __forceinline__ void visit_instruction_from(int index, Body& body) {
+  if constexpr (kIndex == kInstructionCount) {
+    __builtin_unreachable();
+  } else {
+    constexpr Instruction kInstruction = kInstructions[kIndex];
+    if constexpr (kKernel.runs(kInstruction, kHasFp8))
+      if (index == kIndex) return body.template operator()<kInstruction>();
+    visit_instruction_from<kKernel, kHasFp8, kIndex + 1>(index, body);
+  }
+}
+
+// Calls body.template operator()<kInstructions[index]>(), which the kernel must be able to run.
+template <Kernel kKernel, bool kHasFp8, class Body>
+__device__ __forceinline__ void visit_instruction(int index, Body body) {
+  visit_instruction_from<kKernel, kHasFp8, 0>(index, body);
+}
+
+// Calls body.template operator()<type>() for an output's type.
+template <class Body>
+__device__ __forceinline__ void visit_output(Type type, Body body) {
+  if (type == Type::kBf16)
+    body.template operator()<Type::kBf16>();
+  else if (type == Type::kFp16)
+    body.template operator()<Type::kFp16>();
+  else
+    body.template operator()<Type::kFp32>();
+}
+
+// Stands in for scales that change along K, where an operand has none or a tile has nothing to sum.
+__device__ const float kUnitScale = 1;
+
+// The first scale that a tile needs for one of an operand's `rows`. A row past the edge borrows the last one's.
+__device__ __forceinline__ const char* first_scale(const Operand& operand, const Tile& tile, int row, int rows) {
+  if (!operand.scales.data || !tile.depth) return reinterpret_cast<const char*>(&kUnitScale);
+  return operand.scale_address(tile.place, unsigned(lesser(row, rows - 1)), tile.k);
+}
+
+// Scales that are constant along K, for rows `step` apart. Likewise at the edge.
+template <int kCount>
+__device__ __forceinline__ void load_scales(float (&values)[kCount], const Operand& operand, const Place& place,
+                                            int row, int step, int rows) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = operand.scale(place, unsigned(lesser(row + i * step, rows - 1)));
+}
+
+template <int kCount>
+__device__ __forceinline__ void load_bias(float (&values)[kCount], const MatmulOp& op, const Place& place, int column,
+                                          int step) {
+  visit_output(op.bias.type, [&]<Type kType>() {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      values[i] = Chunk<kType, 1>::load(op.bias.address(place, 0, lesser<int>(column + i * step, op.n - 1)), 0)[0];
+  });
+}
+
+}  // namespace mixprec::cuda::gemm

@@ -1,0 +1,99 @@
+// D = A * B^T with mma.sync, for every GPU but Hopper. A block takes one tile, in the order that Hopper's do.
+#include "cuda/gemm/finisher.cuh"
+#include "cuda/gemm/launchers.hpp"
+#include "cuda/gemm/sm80/mainloop.cuh"
+#include "cuda/gemm/tile_finder.cuh"
+#include "cuda/launch.cuh"
+
+namespace mixprec::cuda::gemm {
+namespace sm80 {
+namespace {
+
+#ifdef MIXPREC_HAS_FP8_CONVERSIONS
+constexpr bool kHasFp8 = true;
+#else
+constexpr bool kHasFp8 = false;
+#endif
+
+struct Arguments {
+  MatmulOp op;
+  TileOrder order;
+  int instruction;
+};
+
+// Each warp turns 16 rows at a time through shared memory, so that its stores are whole lines.
+template <Kernel kKernel>
+__device__ __forceinline__ void store(const MatmulOp& op, const Tile& tile, const WarpTile<kKernel>& totals,
+                                      SharedAddress shared) {
+  using Warp = WarpTile<kKernel>;
+  constexpr int kPitch = 4 * (Warp::kColumns + 8), kLanesAcross = Warp::kColumns / 4, kRowStep = 32 / kLanesAcross;
+  static_assert(kKernel.threads() / 2 * kPitch <= kKernel.shared_bytes());
+  const int lane = threadIdx.x % 32, y = lane / kLanesAcross, x = lane % kLanesAcross * 4;
+  const SharedAddress buffer = shared + threadIdx.x / 32 * 16 * kPitch, to = buffer + lane / 4 * kPitch + lane % 4 * 8;
+  const Finisher finisher(op, tile, tile.column + Warp::first_column() + x);
+
+  // A rolled loop, to keep the code small.
+#pragma unroll 1
+  for (int down = 0, row = tile.row + Warp::first_row(); down < Warp::kDown && row < tile.row_end; ++down, row += 16) {
+#pragma unroll
+    for (int i = 0; i < Warp::kDown; ++i) {
+      if (i != down) continue;
+#pragma unroll
+      for (int j = 0; j < 2 * Warp::kAcross; ++j) {
+        const float* pair = totals.sums[i][j / 2] + j % 2 * 2;
+        ptx::st_shared(to + j % 2 * 8 * kPitch + j / 2 * 32, pair[0], pair[1]);
+      }
+    }
+    __syncwarp();
+    float values[16 / kRowStep][4];
+#pragma unroll
+    for (int i = 0; i < 16 / kRowStep; ++i) {
+      const float4 four = ptx::ld_shared<float4>(buffer + (y + i * kRowStep) * kPitch + 4 * x);
+      memcpy(values[i], &four, sizeof four);
+    }
+    finisher.finish(values, row + y, kRowStep);
+    __syncwarp();
+  }
+}
+
+template <int kIndex>
+__global__ void __launch_bounds__(kKernels[kIndex].threads())
+    sm80_gemm_kernel(const __grid_constant__ Arguments arguments) {
+  constexpr Kernel kKernel = kKernels[kIndex];
+  static_assert(kKernel.shared_bytes() <= 99 * 1024, "all that sm_86 and sm_89 have");
+  extern __shared__ __align__(128) char memory[];
+  const SharedAddress shared = ptx::shared_address(memory);
+  const Tile tile = TileFinder(arguments.op, arguments.order).find(blockIdx.x, 0);
+  if (!tile.exists()) return;
+
+  WarpTile<kKernel> totals;
+  visit_instruction<kKernel, kHasFp8>(arguments.instruction, [&]<Instruction kInstruction>() {
+    Multiplier<kKernel, kInstruction>(arguments.op, tile, shared).multiply(totals);
+  });
+  __syncthreads();
+  store(arguments.op, tile, totals, shared);
+}
+
+template <int kIndex>
+struct Entry {
+  static void launch(const MatmulOp& op, const TileOrder& order, Stream stream) {
+    constexpr Kernel kKernel = kKernels[kIndex];
+    static PerDevice shared_bytes;
+    const int bytes = shared_bytes.get(stream.device, [&] {
+      allow_shared_bytes(sm80_gemm_kernel<kIndex>, kKernel.shared_bytes());
+      return kKernel.shared_bytes();
+    });
+    cuda::launch(sm80_gemm_kernel<kIndex>, {order.patches, kKernel.threads(), bytes}, stream,
+                 Arguments{op, order, instruction_of(op)});
+  }
+};
+
+}  // namespace
+}  // namespace sm80
+
+template <>
+Launcher find_launcher<Family::kSm80, MIXPREC_SHARD>(int kernel) {
+  return launcher_in_shard<Family::kSm80, sm80::Entry>(kernel);
+}
+
+}  // namespace mixprec::cuda::gemm

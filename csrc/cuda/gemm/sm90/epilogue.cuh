@@ -1,0 +1,212 @@
+// From a consumer's totals to the output: scales, bias and addend in registers, then swizzled boxes of 64 rows.
+//
+// A box leaves by TMA, which drains while the next tile is multiplied. An output that TMA cannot describe, or
+// would overrun, leaves the same boxes by masked stores, as do the last rows of a group.
+#pragma once
+
+#include "cuda/gemm/sm90/mainloop.cuh"
+
+namespace mixprec::cuda::gemm::sm90 {
+
+// TMA clips stores only to 16 bytes, so each row must end on such a boundary as well as start on one.
+inline bool can_store_by_tma(const MatmulOp& op) {
+  bool forward = op.out.row_stride > 0 || op.m == 1;
+  for (const int64_t stride : op.out.batch_strides) forward &= stride >= 0;
+  return forward && op.out.has_aligned_rows(16) && op.n * size_of(op.out.type) % 16 == 0;
+}
+
+// How a slab's totals are cut into boxes, and those into the pieces that one instruction moves.
+template <Kernel kKernel, Type kOut>
+struct Boxes {
+  static constexpr int kSize = size_of(kOut), kWidth = output_box_bytes(kKernel, kOut), kColumns = kWidth / kSize;
+  static constexpr int kAcross = kKernel.tile_n / kColumns, kCount = kKernel.slabs() * kAcross;
+  using Layout = Swizzled<kSlabRows, kWidth>;
+
+  uint32_t first;  // Where this thread's first piece lies in a box.
+
+  __device__ __forceinline__ explicit Boxes(Thread thread = {})
+      : first(kSize == 4 ? Layout::offset(thread.row(), 4 * thread.column())
+                         : Layout::offset(thread.index / 32 * 16 + thread.index % 16, thread.index % 32 / 16 * 16)) {}
+
+  // Calls body(address, totals) for each piece: two totals in float32, else eight for ldmatrix or stmatrix.
+  template <class Body>
+  __device__ __forceinline__ void for_each_piece(SharedAddress box, float* slab, int across, Body body) const {
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; i += kSize == 4 ? 2 : 8)
+      body(box + Layout::moved(first, (i & 2) * 4, i / 4 * 8 * kSize), slab + across * kColumns / 2 + i);
+  }
+
+  __device__ __forceinline__ void write(SharedAddress box, Totals<kKernel>& totals, int index) const {
+    for_each_piece(box, totals[index / kAcross], index % kAcross, [](SharedAddress to, const float* values) {
+      if constexpr (kSize == 4) {
+        ptx::st_shared(to, values[0], values[1]);
+      } else {
+        uint32_t packed[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) packed[i] = ptx::cvt_rn_x2<kOut>(values[2 * i], values[2 * i + 1]);
+        ptx::stmatrix_x4(to, packed);
+      }
+    });
+  }
+
+  __device__ __forceinline__ void add(SharedAddress box, float* slab, int across) const {
+    for_each_piece(box, slab, across, [](SharedAddress from, float* values) {
+      constexpr int kValues = kSize == 4 ? 2 : 8;
+      Chunk<kOut, kValues> terms;
+      if constexpr (kSize == 4)
+        terms = ptx::ld_shared<decltype(terms)>(from);
+      else
+        ptx::ldmatrix_x4(terms.words, from);
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) values[i] = add_term(values[i], terms[i]);
+    });
+  }
+};
+
+template <Kernel kKernel>
+class Epilogue {
+ public:
+  __device__ __forceinline__ Epilogue(const Arguments& arguments, SharedLayout<kKernel> shared, int consumer,
+                                      int first_row)
+      : arguments_(arguments), op_(arguments.op), shared_(shared), consumer_(consumer), first_row_(first_row) {}
+
+  __device__ __forceinline__ void scale_and_add_bias(Totals<kKernel>& totals, int team) const {
+    const SharedAddress rows = shared_.vectors(team) + 4 * (first_row_ + Thread().row());
+    const SharedAddress columns = shared_.vectors(team) + 4 * (kKernel.tile_m + Thread().column());
+    if (!kKernel.scales_along_k() && op_.scales_at_end()) {
+      float scales[2 * kSlabs];
+#pragma unroll
+      for (int i = 0; i < 2 * kSlabs; ++i)
+        scales[i] = ptx::ld_shared<float>(rows + 4 * (i / 2 * kSlabRows + i % 2 * 8));
+      const auto scale = [&](float total, int row, float column) {
+        return apply_scale(total, combine_scales(scales[row], column));
+      };
+      if (op_.b.rows_per_scale >= op_.n) {
+        const float only = ptx::ld_shared<float>(columns);
+        update(totals, [&](int) { return float2{only, only}; }, scale);
+      } else {
+        update(totals, [&](int offset) { return ptx::ld_shared<float2>(columns + offset); }, scale);
+      }
+    }
+    if (op_.bias.data)
+      update(
+          totals, [&](int offset) { return ptx::ld_shared<float2>(columns + 4 * kKernel.tile_n + offset); },
+          [](float total, int, float bias) { return add_term(total, bias); });
+  }
+
+  __device__ __forceinline__ void add_addend(Totals<kKernel>& totals, StageReader<kKernel.stages>& stages) const {
+    visit_output(op_.out.type, [&]<Type kOut>() {
+      using Cut = Boxes<kKernel, kOut>;
+      const Cut cut;
+#pragma unroll
+      for (int across = 0; across < Cut::kAcross; ++across) {
+        const int stage = stages.acquire();
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          cut.add(shared_.a(stage) + (first_row_ + slab * kSlabRows) * Cut::kWidth, totals[slab], across);
+          ptx::pin(totals[slab]);
+        }
+        stages.release(stage);
+      }
+    });
+  }
+
+  __device__ __forceinline__ void store(Totals<kKernel>& totals, Tile tile) const {
+    tile.row += first_row_;
+    if (tile.row >= tile.row_end || tile.column >= op_.n) return;
+    const bool ends_group = tile.row_end < op_.m && tile.row + kSlabs * kSlabRows > tile.row_end;
+    if (issues()) ptx::bulk_wait_group_read<0>();
+    synchronize();
+    if (arguments_.stores_by_tma && !ends_group)
+      visit_output(op_.out.type, [&]<Type kOut>() { store_by_tma<Boxes<kKernel, kOut>>(totals, tile); });
+    else
+      visit_output(op_.out.type, [&]<Type kOut>() { store_masked<Boxes<kKernel, kOut>>(totals, tile); });
+  }
+
+  // The block's memory must outlive its stores.
+  __device__ __forceinline__ void drain() const {
+    if (issues()) ptx::bulk_wait_all();
+  }
+
+ private:
+  static constexpr int kSlabs = kKernel.slabs(), kBuffers = kKernel.store_buffers;
+  static_assert(kBuffers >= 2);
+
+  __device__ __forceinline__ static bool issues() { return threadIdx.x % 128 == 0; }
+  __device__ __forceinline__ void synchronize() const { ptx::bar_sync(1 + consumer_, 128); }
+  __device__ __forceinline__ SharedAddress buffer(unsigned index) const {
+    return shared_.store_buffers(consumer_) + index % kBuffers * kBoxBytes;
+  }
+
+  // total = change(total, which of this thread's rows, its column's value), with values from pair_at(byte offset).
+  template <class PairAt, class Change>
+  __device__ __forceinline__ static void update(Totals<kKernel>& totals, PairAt pair_at, Change change) {
+#pragma unroll
+    for (int i = 0; i < kKernel.tile_n / 2; i += 4) {
+      const float2 pair = pair_at(8 * i);
+#pragma unroll
+      for (int j = 0; j < 4 * kSlabs; ++j) {
+        float& total = totals[j / 4][i + j % 4];
+        total = change(total, j / 2, j % 2 ? pair.y : pair.x);
+      }
+    }
+  }
+
+  // One barrier says both that a box is written and that the next one's buffer is free again.
+  template <class Cut>
+  __device__ __forceinline__ void store_by_tma(Totals<kKernel>& totals, const Tile& tile) const {
+    const Cut cut;
+    const ptx::Corner matrix = corner_of(op_.out, tile.place);
+#pragma unroll
+    for (int box = 0; box < Cut::kCount; ++box) {
+      cut.write(buffer(box), totals, box);
+      ptx::fence_proxy_async();
+      if (box + 1 >= kBuffers && box + 1 < Cut::kCount && issues()) ptx::bulk_wait_group_read<kBuffers - 2>();
+      synchronize();
+      if (issues()) {
+        const int column = tile.column + box % Cut::kAcross * Cut::kColumns;
+        ptx::tma_store(arguments_.out, at(matrix, column, tile.row + box / Cut::kAcross * kSlabRows), buffer(box));
+        ptx::bulk_commit_group();
+      }
+    }
+  }
+
+  // A rolled loop, to keep rare code small.
+  template <class Cut>
+  __device__ __forceinline__ void store_masked(Totals<kKernel>& totals, const Tile& tile) const {
+#pragma unroll 1
+    for (unsigned box = 0; box < Cut::kCount; ++box) {
+#pragma unroll
+      for (int i = 0; i < Cut::kCount; ++i)
+        if (i == box) Cut().write(buffer(i), totals, i);
+      synchronize();
+      const int row = tile.row + box / Cut::kAcross * kSlabRows,
+                column = tile.column + box % Cut::kAcross * Cut::kColumns;
+      char* to = op_.out.address(tile.place, row, column);
+      if (arguments_.stores_by_tma)
+        copy_out<Cut, 16>(buffer(box), to, tile.row_end - row, op_.n - column);
+      else
+        copy_out<Cut, Cut::kSize>(buffer(box), to, tile.row_end - row, op_.n - column);
+    }
+  }
+
+  template <class Cut, int kUnit>
+  __device__ __forceinline__ void copy_out(SharedAddress box, char* to, int rows, int columns) const {
+    constexpr int kUnits = Cut::kWidth / kUnit, kRowStep = 128 / kUnits;
+    const uint32_t thread = Thread().index;
+    const int x = thread % kUnits * (kUnit / Cut::kSize), first = thread / kUnits;
+    rows = x < columns ? lesser(rows, kSlabRows) : 0;
+    to += first * op_.out.row_stride + x * op_.out.column_stride;
+#pragma unroll 1
+    for (int y = first; y < rows; y += kRowStep, to += kRowStep * op_.out.row_stride)
+      *reinterpret_cast<Unit<kUnit>*>(to) = ptx::ld_shared<Unit<kUnit>>(box + Cut::Layout::offset(y, x * Cut::kSize));
+    __syncwarp();
+  }
+
+  const Arguments& arguments_;
+  const MatmulOp& op_;
+  SharedLayout<kKernel> shared_;
+  int consumer_, first_row_;
+};
+
+}  // namespace mixprec::cuda::gemm::sm90

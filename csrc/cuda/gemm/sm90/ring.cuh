@@ -1,0 +1,81 @@
+// A ring of slots in shared memory between writers and readers. A slot has a barrier for full and one for empty.
+#pragma once
+
+#include "cuda/gemm/common.cuh"
+#include "cuda/ptx/mbarrier.cuh"
+
+namespace mixprec::cuda::gemm::sm90 {
+
+// Each party keeps its own place in the ring, which carries on from one tile to the next.
+template <int kSlots>
+class Ring {
+ public:
+  __device__ __forceinline__ explicit Ring(SharedAddress barriers) : barriers_(barriers) {}
+
+  __device__ __forceinline__ SharedAddress full(int slot) const { return barriers_ + slot * kRingSlotBytes; }
+  __device__ __forceinline__ SharedAddress empty(int slot) const { return full(slot) + 8; }
+
+  // By one warp, with the arrivals that each side makes on a slot.
+  __device__ __forceinline__ void init(int writers, int readers) const {
+    static_assert(kSlots <= 32);
+    if (const int slot = threadIdx.x % 32; slot < kSlots) {
+      ptx::mbarrier_init(full(slot), writers);
+      ptx::mbarrier_init(empty(slot), readers);
+    }
+  }
+
+  // Each waits for the next slot, to be empty or to be full, and returns it.
+  __device__ __forceinline__ int reserve() { return next(empty(slot_), parity_ ^ 1); }
+  __device__ __forceinline__ int acquire() { return next(full(slot_), parity_); }
+
+  // Each is one arrival for the whole warp.
+  __device__ __forceinline__ void publish(int slot) const { arrive(full(slot)); }
+  __device__ __forceinline__ void release(int slot) const { arrive(empty(slot)); }
+
+  // Passes slots that other readers take. A barrier tells only two laps apart, so all of those slots must have
+  // filled before the next is awaited.
+  __device__ __forceinline__ void skip(unsigned count) {
+    count += slot_;
+    slot_ = count % kSlots, parity_ ^= count / kSlots % 2;
+  }
+
+ private:
+  __device__ __forceinline__ int next(SharedAddress barrier, uint32_t parity) {
+    ptx::mbarrier_wait(barrier, parity);
+    const int slot = slot_;
+    if (++slot_ == kSlots) slot_ = 0, parity_ ^= 1;
+    return slot;
+  }
+
+  __device__ __forceinline__ static void arrive(SharedAddress barrier) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) ptx::mbarrier_arrive(barrier);
+  }
+
+  SharedAddress barriers_;
+  int slot_ = 0;
+  uint32_t parity_ = 0;
+};
+
+// A consumer warp's view of the stages. Multicast fills a stage in every block of the cluster, so all must hear
+// that it is free.
+template <int kSlots>
+class StageReader : public Ring<kSlots> {
+ public:
+  __device__ __forceinline__ StageReader(Ring<kSlots> ring, Cluster cluster)
+      : Ring<kSlots>(ring),
+        signals_(threadIdx.x % 32 < cluster.size()),
+        empty_(ptx::mapa(ring.empty(0), signals_ ? threadIdx.x % 32 : 0)) {}
+
+  // Lane r tells block r.
+  __device__ __forceinline__ void release(int slot) const {
+    __syncwarp();
+    if (signals_) ptx::mbarrier_arrive_cluster(empty_ + slot * kRingSlotBytes);
+  }
+
+ private:
+  bool signals_;
+  SharedAddress empty_;
+};
+
+}  // namespace mixprec::cuda::gemm::sm90

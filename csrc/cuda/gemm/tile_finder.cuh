@@ -1,0 +1,62 @@
+// From a patch's number to its tile, with the groups' offsets read on the device.
+#pragma once
+
+#include "cuda/gemm/scheduler.hpp"
+
+namespace mixprec::cuda::gemm {
+
+// Used by a whole warp, on rising patch numbers. Lanes look at 32 groups at a time.
+class TileFinder {
+ public:
+  __device__ __forceinline__ TileFinder(const MatmulOp& op, const TileOrder& order) : op_(op), order_(order) {}
+
+  __device__ __forceinline__ Tile find(int patch, int rank) {
+    int row = 0, row_end = op_.m, group = 0;
+    if (patch >= order_.patches || (op_.groups.ends && !find_group(patch, group, row, row_end))) return Tile::none();
+    Tile tile = order_.tile(op_, row, row_end, patch, rank);
+    if (op_.groups.ends && group == op_.groups.count)
+      tile.depth = 0;
+    else
+      tile.place.index[kGroupAxis] += group;
+    return tile;
+  }
+
+ private:
+  static constexpr unsigned kWarp = 0xFFFF'FFFF;
+
+  template <class Combine>
+  __device__ __forceinline__ static int scan(int value, Combine combine) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int earlier = __shfl_up_sync(kWarp, value, distance);
+      if (threadIdx.x % 32 >= distance) value = combine(earlier, value);
+    }
+    return value;
+  }
+
+  // Leaves `patch` counted from its group's first. The rows after the last group are one more group.
+  __device__ __forceinline__ bool find_group(int& patch, int& group, int& row, int& row_end) {
+    const int lane = threadIdx.x % 32;
+    for (; first_group_ <= op_.groups.count; first_group_ += 32) {
+      const int given = greater<int>(op_.groups.end(first_group_ + lane, op_.m), first_row_);
+      int end = scan(given, [](int a, int b) { return greater(a, b); });
+      const int previous_end = __shfl_up_sync(kWarp, end, 1), start = lane ? previous_end : first_row_;
+      const int patches = order_.patches_down(end - start) * order_.patches_n * op_.batch[kPartAxis];
+      int patch_end = first_patch_ + scan(patches, [](int a, int b) { return a + b; });
+      if (const unsigned beyond = __ballot_sync(kWarp, patch < patch_end)) {
+        const int owner = __ffs(beyond) - 1;
+        patch -= __shfl_sync(kWarp, patch_end - patches, owner);
+        group = first_group_ + owner, row = __shfl_sync(kWarp, start, owner), row_end = __shfl_sync(kWarp, end, owner);
+        return true;
+      }
+      first_row_ = __shfl_sync(kWarp, end, 31), first_patch_ = __shfl_sync(kWarp, patch_end, 31);
+    }
+    return false;
+  }
+
+  const MatmulOp& op_;
+  const TileOrder& order_;
+  int first_group_ = 0, first_row_ = 0, first_patch_ = 0;
+};
+
+}  // namespace mixprec::cuda::gemm

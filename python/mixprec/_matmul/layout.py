@@ -1,0 +1,74 @@
+"""Stacks of matrices as the kernels address them: aligned lines, and at most three leading axes."""
+
+import functools
+import itertools
+import math
+
+from .._arrays import Shape, View
+from .._arrays.memory import copy
+from .._blocks import round_up
+from .._call import Call
+from .._cuda import CPU
+
+BATCH_AXES = 3
+_LINE_BYTES = 16  # What TMA and cp.async need.
+_CACHE_LINE_BYTES = 128
+
+
+def has_lines(view: View) -> bool:
+    """Whether a kernel can load its rows as they lie."""
+    item_bytes, (*_, rows, length) = view.dtype.itemsize, view.shape
+    outer = [stride for stride, count in zip(view.strides[:-1], view.shape, strict=False) if count > 1]
+    if length > 1 and view.strides[-1] != item_bytes:
+        return False
+    return view.device == CPU or (
+        math.gcd(view.pointer, *outer) % _LINE_BYTES == 0
+        and min(outer, default=0) >= 0
+        and (rows == 1 or view.strides[-2] >= length * item_bytes)
+    )
+
+
+def with_lines(call: Call, view: View) -> View:
+    """`view`, repacked unless it `has_lines`. A matrix that is broadcast is copied once."""
+    item_bytes, (*batch, rows, length) = view.dtype.itemsize, view.shape
+    if has_lines(view):
+        return view if length > 1 else view.restrided(view.shape, (*view.strides[:-1], item_bytes))
+    shape = (*(count if stride else 1 for count, stride in zip(batch, view.strides, strict=False)), rows, length)
+    line_bytes = length * item_bytes
+    pitch = round_up(line_bytes, _CACHE_LINE_BYTES if line_bytes > _CACHE_LINE_BYTES else _LINE_BYTES)
+    padded = call.scratch((*shape[:-1], pitch // item_bytes), view.dtype)
+    copy(call.where, view.restrided(shape, view.strides), padded.restrided(shape, padded.strides))
+    return padded.restrided(view.shape, (*batch_strides(padded, len(batch)), pitch, item_bytes))
+
+
+def batch_strides(view: View | None, axes: int) -> Shape:
+    """Of the leading axes, broadcast to `axes` of them."""
+    if view is None:
+        return (0,) * axes
+    own = [stride if count > 1 else 0 for stride, count in zip(view.strides[:-2], view.shape, strict=False)]
+    return (0,) * (axes - len(own)) + tuple(own)
+
+
+@functools.lru_cache(maxsize=1024)
+def merged_axes(batch: Shape, strides: tuple[Shape, ...], most: int) -> tuple[Shape, list[Shape], list[Shape]]:
+    """A stack as launches over at most `most` axes, padded to BATCH_AXES.
+
+    Returns a launch's lengths, each array's strides along them, and each launch's offsets into the arrays.
+    """
+    axes: list[tuple[int, Shape]] = []
+    for length, steps in zip(batch, zip(*strides, strict=True), strict=True):
+        if axes and axes[-1][1] == tuple(length * step for step in steps):
+            axes[-1] = (axes[-1][0] * length, steps)
+        elif length > 1:
+            axes.append((length, steps))
+    axes.sort(key=lambda axis: axis[0])  # The shortest are the ones to loop over.
+    looped, launched = axes[:-most], ([(1, (0,) * len(strides))] * BATCH_AXES + axes[-most:])[-BATCH_AXES:]
+    offsets = [
+        tuple(
+            sum(at * steps[array] for at, (_, steps) in zip(index, looped, strict=True))
+            for array in range(len(strides))
+        )
+        for index in itertools.product(*(range(length) for length, _ in looped))
+    ]
+    lengths, launched_steps = zip(*launched, strict=True)
+    return lengths, list(zip(*launched_steps, strict=True)), offsets
