@@ -1,4 +1,4 @@
-"""Read the installed extension's Hopper GEMMs, and fail on what is known to cost speed.
+"""Read the installed extension's GEMMs, and fail on what is known to cost speed.
 
 A clean listing rules out those losses. It does not prove that a kernel is fast.
 """
@@ -7,18 +7,21 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import Any
 
 from mixprec import _native
 
-KERNEL = "sm90_gemm_kernel"
 CUDA_BIN = Path(str(distribution("nvidia-cuda-cuobjdump").locate_file("nvidia/cu13/bin")))
-BANNED_IN_LOOP = ("MEMBAR", "CCTL", "BAR", "LDG", "CALL", "MUFU", "I2F")
+FAMILIES = {"sm_80": "sm80", "sm_89": "sm80", "sm_90a": "sm90"}
+KERNEL = r"\S*_gemm_kernelILi(\d+)E"
+BANNED_IN_LOOPS = ("MEMBAR", "CCTL", r"LDG\b", "CALL", "MUFU", "I2F")
 
 Listing = list[tuple[int, str]]  # Each instruction's address and text, without its predicate.
+Kernel = dict[str, Any]
 
 
 def output_of(*command: object, cwd: str | None = None) -> str:
@@ -26,76 +29,126 @@ def output_of(*command: object, cwd: str | None = None) -> str:
     return result.stdout + result.stderr
 
 
-def cuobjdump(*arguments: str, cwd: str | None = None) -> str:
-    return output_of("env", f"NVDISASM_PATH={CUDA_BIN}", CUDA_BIN / "cuobjdump", *arguments, _native.__file__, cwd=cwd)
+def cuobjdump(*arguments: object, cwd: str | None = None) -> str:
+    return output_of("env", f"NVDISASM_PATH={CUDA_BIN}", CUDA_BIN / "cuobjdump", *arguments, cwd=cwd)
 
 
-def assembler_faults() -> Iterator[str]:
-    """Assemble the embedded PTX again, for the messages."""
-    with tempfile.TemporaryDirectory() as folder:
-        cuobjdump("-xptx", "sm_90a", cwd=folder)
-        (ptx,) = (path for path in Path(folder).iterdir() if KERNEL in path.read_text())
-        log = output_of("nvcc", "-cubin", "-arch=sm_90a", "--fmad=false", "-Xptxas=-v", ptx, cwd=folder)
-    yield from (line for line in log.splitlines() if "(C75" in line)
-    for wanted in (" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads", "Used 168 registers"):
-        if log.count(wanted) != _native.GEMM_KERNEL_COUNT:
-            yield f"only {log.count(wanted)} of {_native.GEMM_KERNEL_COUNT} kernels report '{wanted.strip()}'"
+def assembled(ptx: Path) -> tuple[str, str, str]:
+    """The architecture, ptxas's messages and the SASS, from embedded PTX assembled again."""
+    arch, cubin = ptx.suffixes[-2][1:], ptx.with_suffix(".cubin")
+    log = output_of("nvcc", "-cubin", f"-arch={arch}", "--fmad=false", "-Xptxas=-v", "-o", cubin, ptx)
+    return arch, log, cuobjdump("-sass", cubin)
 
 
-def count(listing: Listing, prefix: str) -> int:
-    return sum(text.startswith(prefix) for _, text in listing)
+def count(listing: Listing, pattern: str) -> int:
+    return sum(bool(re.match(pattern, text)) for _, text in listing)
 
 
-def innermost_loop(listing: Listing, pattern: str) -> Listing:
-    """The shortest backward branch around every instruction that matches."""
-    inside = [address for address, text in listing if re.match(pattern, text)]
+def loops_around(listing: Listing, pattern: str) -> list[Listing]:
+    """The shortest backward branch around each instruction that matches."""
     branches = [(int(text.split()[-1], 16), address) for address, text in listing if text.startswith("BRA")]
-    loops = [(start, end) for start, end in branches if start <= min(inside) and max(inside) <= end]
-    start, end = min(loops, key=lambda loop: loop[1] - loop[0])
-    return [(address, text) for address, text in listing if start <= address <= end]
+    spans = {
+        min(((start, end) for start, end in branches if start <= at <= end), key=lambda span: span[1] - span[0])
+        for at, text in listing
+        if re.match(pattern, text)
+    }
+    return [[line for line in listing if start <= line[0] <= end] for start, end in sorted(spans)]
 
 
-def listing_faults(listing: Listing) -> Iterator[str]:
-    for needed in ("USETMAXREG.TRY_ALLOC", "USETMAXREG.DEALLOC", "UTMALDG.2D.MULTICAST", "F2FP", "STSM", "UTMASTG"):
-        if not count(listing, needed):
-            yield f"no {needed}"
-    if count(listing, "LDL") or count(listing, "STL"):
+def banned(loop: Listing, name: str, *others: str) -> Iterator[str]:
+    # ptxas leaves some long loops by a "call" to the instruction after them, which never returns.
+    loop = [line for line in loop if line[1] != f"CALL.REL.NOINC {loop[-1][0] + 16:#x}"]
+    return (f"{opcode} in {name}" for opcode in (*BANNED_IN_LOOPS, *others) if count(loop, opcode))
+
+
+def promotion_faults(loop: Listing, kernel: Kernel, accumulators: int) -> Iterator[str]:
+    additions = count(loop, "FFMA|FADD")
+    if additions != (0 if kernel["sums"] == "chained" else accumulators):
+        yield f"{additions} additions promote {accumulators} accumulators"
+    if count(loop, "FMUL") > {"fully-scaled": accumulators, "row-scaled": 4}.get(kernel["sums"], 0):
+        yield "the main loop multiplies more scales than it needs"
+
+
+def hopper_faults(listing: Listing, kernel: Kernel) -> Iterator[str]:
+    needed = ["UTMALDG.5D.MULTICAST", "F2FP", "STSM", "UTMASTG"]
+    needed += ["USETMAXREG.TRY_ALLOC", "USETMAXREG.DEALLOC"] * (kernel["threads"] == 384)
+    yield from (f"no {opcode}" for opcode in needed if not count(listing, opcode))
+    for loop in loops_around(listing, "UTMALDG|LDGSTS"):
+        yield from banned(loop, "a producer's loop", "BAR")
+
+    loops = loops_around(listing, "[HQ]GMMA")
+    if len(loops) != (13 if kernel["sums"] == "chained" else 4):
+        yield f"{len(loops)} main loops"
+    for loop in loops:
+        yield from banned(loop, "a main loop", "BAR")
+        # A letter for each instruction that the tensor core's pipeline sees.
+        letters = {"WARPGROUP.ARRIVE": "a", "[HQ]GMMA.*gsb0": "L", "[HQ]GMMA": "m", "WARPGROUP.DEPBAR": "w"}
+        pipeline = "".join(next((v for k, v in letters.items() if re.match(k, text)), "") for _, text in loop)
+        if not re.fullmatch("(am{3,}Lw)+", pipeline):
+            yield f"the wgmma run is serialised: {pipeline}"
+        if count(loop, "[HQ]GMMA") != count(loop, rf"[HQ]GMMA.64x{kernel['tile'][1]}x"):
+            yield "a wgmma is narrower than the tile"
+        yield from promotion_faults(loop, kernel, kernel["tile"][1] // 2 * pipeline.count("a"))
+        if count(loop, "R2UR") > 2 or count(loop, "MOV|IMAD.MOV") > 8:
+            yield "a main loop moves descriptors or accumulators between registers"
+        if (overhead := len(loop) - count(loop, "FFMA|FADD|FMUL|LDS|[HQ]GMMA")) > 64:
+            yield f"a main loop has {overhead} other instructions"
+
+
+def ampere_faults(listing: Listing, kernel: Kernel, has_fp8: bool) -> Iterator[str]:
+    (rows, columns), (down, across), steps = kernel["tile"], kernel["split"], kernel["row_bytes"] // 32
+    rows, columns = rows // down, columns // across
+    expected = {
+        "[HQ]MMA": steps * rows * columns // 128,
+        "LDSM": steps * (rows + columns) // 16,
+        "BAR": 1,
+        r"LDGSTS\S*\.128 ": sum(kernel["tile"]) * kernel["row_bytes"] // (16 * kernel["threads"]),
+    }
+    loops = loops_around(listing, "[HQ]MMA")
+    if len(loops) != (9 + 4 * has_fp8 if kernel["sums"] == "chained" else 4 if has_fp8 else 1):
+        yield f"{len(loops)} main loops"
+    for loop in loops:
+        yield from banned(loop, "a main loop")
+        yield from promotion_faults(loop, kernel, rows * columns // 32)
+        for opcode, wanted in expected.items():
+            if count(loop, opcode) != wanted:
+                yield f"a main loop has {count(loop, opcode)} of {opcode}, not {wanted}"
+        if count(loop, "MOV|IMAD.MOV") > 32:
+            yield "a main loop moves accumulators between registers"
+
+
+def kernel_faults(arch: str, kernel: Kernel, messages: str, sass: str) -> Iterator[str]:
+    lines = re.findall(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(.*?)\s*;", sass, re.MULTILINE)
+    listing = [(int(address, 16), text) for address, text in lines]
+    if " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" not in messages or count(listing, "LDL|STL"):
         yield "local memory is used"
+    if kernel["threads"] == 384 and "Used 168 registers" not in messages:
+        yield "it does not start with 168 registers"
+    yield from hopper_faults(listing, kernel) if arch == "sm_90a" else ampere_faults(listing, kernel, arch == "sm_89")
 
-    main = innermost_loop(listing, "[HQ]GMMA")
-    for name, loop in (("main loop", main), ("producer's loop", innermost_loop(listing, "UTMALDG"))):
-        opcodes = Counter(re.split(r"[. ]", text)[0] for _, text in loop)
-        yield from (f"{opcode} in the {name}" for opcode in BANNED_IN_LOOP if opcodes[opcode])
 
-    # A letter for each instruction that the tensor core's pipeline sees.
-    letters = {"WARPGROUP.ARRIVE": "a", "[HQ]GMMA.*gsb0": "L", "[HQ]GMMA": "m", "WARPGROUP.DEPBAR": "w"}
-    pipeline = "".join(next((v for k, v in letters.items() if re.match(k, text)), "") for _, text in main)
-    if not re.fullmatch("(am{3,}Lw)+", pipeline):
-        yield f"the wgmma run is serialised: {pipeline}"
-    products = [text for _, text in main if "GMMA" in text]
-    accumulators = int(re.split("[x.]", products[0])[2]) // 2 * pipeline.count("a")
-    promotions = count(main, "FFMA") + count(main, "FADD")
-    if promotions not in (0, accumulators):
-        yield f"{promotions} additions promote {accumulators} accumulators"
-    if count(main, "R2UR") > 2 or count(main, "MOV") + count(main, "IMAD.MOV") > 8:
-        yield "the main loop moves descriptors or accumulators between registers"
-    if (overhead := len(main) - promotions - len(products)) > 64:
-        yield f"the main loop has {overhead} other instructions"
+def by_kernel(text: str, separator: str) -> dict[int, str]:
+    return {int(found[1]): part for part in text.split(separator) if (found := re.match(KERNEL, part))}
 
 
 def main() -> None:
-    faults, checked = list(assembler_faults()), 0
-    for function in cuobjdump("-sass", "-arch", "sm_90a").split("Function : ")[1:]:
-        if index := re.match(rf"\S*{KERNEL}ILi(\d+)E", function):
-            lines = re.findall(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(.*?)\s*;", function, re.MULTILINE)
-            listing = [(int(address, 16), text) for address, text in lines]
-            faults += [f"kernel {index[1]}: {fault}" for fault in listing_faults(listing)]
-            checked += 1
-    if checked != _native.GEMM_KERNEL_COUNT:
-        faults.append(f"found the SASS of {checked} kernels, not {_native.GEMM_KERNEL_COUNT}")
+    kernels, faults, checked = _native.gemm_kernels(), [], set()
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
+        cuobjdump("-xptx", "all", _native.__file__, cwd=folder)
+        for arch, log, sass in pool.map(
+            assembled, [p for p in Path(folder).iterdir() if "_gemm_kernel" in p.read_text()]
+        ):
+            faults += [line for line in log.splitlines() if "(C75" in line]
+            messages = by_kernel(log, "Compiling entry function '")
+            for index, listing in by_kernel(sass, "Function : ").items():
+                found = dict.fromkeys(kernel_faults(arch, kernels[index], messages[index], listing))
+                faults += [f"{arch}, kernel {index}: {fault}" for fault in found]
+                checked.add((arch, index))
+    wanted = {(arch, each["kernel"]) for arch in FAMILIES for each in kernels if each["family"] == FAMILIES[arch]}
+    faults += [f"{arch}, kernel {index}: not found" for arch, index in sorted(wanted - checked)]
     if faults:
         sys.exit("\n".join(faults))
-    print(f"The SASS of all {checked} GEMM kernels is clean.")
+    print(f"The SASS of all {len(kernels)} GEMM kernels is clean.")
 
 
 if __name__ == "__main__":

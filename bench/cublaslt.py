@@ -9,9 +9,11 @@ from typing import Any
 WORKSPACE_BYTES = 32 << 20
 
 _TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "float8_e4m3fn": 28, "float8_e5m2": 29}
-_COMPUTE_32F = 68
-_TRANSA, _A_SCALE, _B_SCALE, _FAST_ACCUM, _A_SCALE_MODE, _B_SCALE_MODE = 3, 17, 18, 25, 31, 32
-_SCALE_MODES = {None: 0, (1, 128): 4, (128, 128): 5}
+_COMPUTE_32F, _COMPUTE_TF32 = 68, 77
+_TRANSA, _TRANSB, _EPILOGUE, _BIAS = 3, 4, 7, 8
+_A_SCALE, _B_SCALE, _FAST_ACCUM, _A_SCALE_MODE, _B_SCALE_MODE = 17, 18, 25, 31, 32
+_BATCH_COUNT, _BATCH_STRIDE, _EPILOGUE_BIAS, _NOT_SUPPORTED = 5, 6, 4, 15
+_SCALE_MODES = {None: 0, (1, -1): 3, (1, 128): 4, (128, 128): 5}
 _MAX_WORKSPACE = 1
 _CANDIDATES = 16
 
@@ -21,6 +23,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "MatmulDescCreate": [POINTER(c_void_p), c_int, c_int],
     "MatmulDescSetAttribute": [c_void_p, c_int, c_void_p, c_size_t],
     "MatrixLayoutCreate": [POINTER(c_void_p), c_int, c_uint64, c_uint64, c_int64],
+    "MatrixLayoutSetAttribute": [c_void_p, c_int, c_void_p, c_size_t],
     "MatmulPreferenceCreate": [POINTER(c_void_p)],
     "MatmulPreferenceSetAttribute": [c_void_p, c_int, c_void_p, c_size_t],
     "MatmulAlgoGetHeuristic": [*[c_void_p] * 7, c_int, c_void_p, POINTER(c_int)],
@@ -39,8 +42,8 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def _call(name: str, *arguments: object) -> None:
-    if status := getattr(_library(), f"cublasLt{name}")(*arguments):
+def _call(name: str, *arguments: object, tolerated: int = 0) -> None:
+    if (status := getattr(_library(), f"cublasLt{name}")(*arguments)) not in (0, tolerated):
         raise RuntimeError(f"cublasLt{name} returned status {status}")
 
 
@@ -59,41 +62,69 @@ def version() -> int:
     return int(_library().cublasLtGetVersion())
 
 
-class Product:
-    """x (M, K), w (N, K) and y (M, N) are contiguous CuPy arrays; x and w may be Quantized from `quantize`.
+def _set(kind: str, handle: c_void_p, attribute: int, value: Any) -> None:
+    _call(f"{kind}SetAttribute", handle, attribute, byref(value), sizeof(value))
 
-    cuBLAS is column-major, so it computes y.T = w @ x.T: its A is w, and its B is x.
+
+def _is_transposed(array: Any) -> bool:
+    return bool(array.strides[-1] != array.itemsize)
+
+
+def _layout(array: Any) -> c_void_p:
+    """The contiguous axis is cuBLAS's rows."""
+    columns, rows = array.shape[-2:][:: -1 if _is_transposed(array) else 1]
+    layout = _create("MatrixLayoutCreate", _TYPES[array.dtype.name], rows, columns, rows)
+    if array.ndim > 2:
+        _set("MatrixLayout", layout, _BATCH_COUNT, c_int(array.shape[0]))
+        _set("MatrixLayout", layout, _BATCH_STRIDE, c_int64(rows * columns))
+    return layout
+
+
+class Product:
+    """x (M, K), w (N, K) and y (M, N) are dense CuPy arrays, or stacks of them.
+
+    x and w may be transposed views, or Quantized from `quantize`; float32 ones are multiplied as tf32. cuBLAS is
+    column-major, so it computes y.T = w @ x.T: its A is w, and its B is x.
     """
 
-    def __init__(self, x: Any, w: Any, y: Any, promote: bool) -> None:
-        (m, k), n = x.shape, w.shape[0]
-        self._description = _create("MatmulDescCreate", _COMPUTE_32F, _TYPES["float32"])
-        self._set(_TRANSA, c_int(1))
-        if hasattr(x, "scale"):
-            self._set(_FAST_ACCUM, c_int8(not promote))
+    def __init__(self, x: Any, w: Any, y: Any, *, bias: Any, promote: bool, accumulate: bool) -> None:
+        self._accumulate, self._keep = accumulate, (x, w, bias)
+        scaled = hasattr(x, "scale")
+        self._arrays = (w.data, x.data, y, y) if scaled else (w, x, y, y)
+        compute = _COMPUTE_TF32 if self._arrays[0].dtype.name == "float32" else _COMPUTE_32F
+        self._description = _create("MatmulDescCreate", compute, _TYPES["float32"])
+        describe = functools.partial(_set, "MatmulDesc", self._description)
+        describe(_TRANSA, c_int(not _is_transposed(self._arrays[0])))
+        describe(_TRANSB, c_int(_is_transposed(self._arrays[1])))
+        if bias is not None:
+            describe(_EPILOGUE, c_int(_EPILOGUE_BIAS))
+            describe(_BIAS, c_void_p(bias.data.ptr))
+        if scaled:
+            describe(_FAST_ACCUM, c_int8(not promote))
             for operand, pointer, mode in ((w, _A_SCALE, _A_SCALE_MODE), (x, _B_SCALE, _B_SCALE_MODE)):
-                self._set(pointer, c_void_p(operand.scale.data.ptr))
+                describe(pointer, c_void_p(operand.scale.data.ptr))
                 if operand.block:
-                    self._set(mode, c_int(_SCALE_MODES[operand.block]))
-            x, w = x.data, w.data
-        self._arrays = (w, x, y, y)
-        self._layouts = [
-            _create("MatrixLayoutCreate", _TYPES[array.dtype.name], rows, columns, rows)
-            for array, rows, columns in zip(self._arrays, (k, k, n, n), (n, m, m, m), strict=True)
-        ]
+                    describe(mode, c_int(_SCALE_MODES[operand.block]))
+        self._layouts = list(map(_layout, self._arrays))
         self._preference = _create("MatmulPreferenceCreate")
-        _call("MatmulPreferenceSetAttribute", self._preference, _MAX_WORKSPACE, byref(c_uint64(WORKSPACE_BYTES)), 8)
-
-    def _set(self, attribute: int, value: Any) -> None:
-        _call("MatmulDescSetAttribute", self._description, attribute, byref(value), sizeof(value))
+        _set("MatmulPreference", self._preference, _MAX_WORKSPACE, c_uint64(WORKSPACE_BYTES))
 
     def candidates(self, workspace: int, stream: int) -> list[Callable[[], None]]:
-        """A launcher for each algorithm that cuBLASLt proposes."""
+        """A launcher for each algorithm that cuBLASLt proposes, if any."""
         results, count = (_Heuristic * _CANDIDATES)(), c_int()
         setup = (_handle(), self._description)
-        _call("MatmulAlgoGetHeuristic", *setup, *self._layouts, self._preference, _CANDIDATES, results, byref(count))
+        _call(
+            "MatmulAlgoGetHeuristic",
+            *setup,
+            *self._layouts,
+            self._preference,
+            _CANDIDATES,
+            results,
+            byref(count),
+            tolerated=_NOT_SUPPORTED,
+        )
         a, b, c, d = ((array.data.ptr, layout) for array, layout in zip(self._arrays, self._layouts, strict=True))
-        arguments = (*setup, byref(c_float(1)), *a, *b, byref(c_float(0)), *c, *d)
+        arguments = (*setup, byref(c_float(1)), *a, *b, byref(c_float(self._accumulate)), *c, *d)
         return [
             functools.partial(_call, "Matmul", *arguments, results[i], workspace, WORKSPACE_BYTES, stream)
             for i in range(count.value)

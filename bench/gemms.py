@@ -54,7 +54,9 @@ class Gemm(NamedTuple):
 
     @property
     def name(self) -> str:
-        extras = [f"{key}={getattr(self, key)}" for key, plain in self._field_defaults.items() if getattr(self, key) != plain]
+        extras = [
+            f"{key}={getattr(self, key)}" for key, plain in self._field_defaults.items() if getattr(self, key) != plain
+        ]
         return " ".join([self.kind, f"{self.m}x{self.n}x{self.k}", *extras])
 
 

@@ -8,22 +8,14 @@ import cupy
 import numpy as np
 
 import cublaslt
+import gemms
 import mixprec as mxp
-from harness import OURS, Case, Contender, Named, Sampler, Work, normal, require_close, require_equal
-from mixprec import _formats, _native
-from mixprec._matmul.tensor_cores import BLOCK_SCALED, CHAINED, PROMOTED
+from gpu_products import Product
+from harness import OURS, Case, Contender, Named, Sampler, Work, normal, require_equal
+from mixprec import _native
 
 CUBLAS, COPY = "cuBLAS", "copy"
-SAMPLED_ROWS = 48
-
-# Format, the blocks of x and w, and the accumulation.
-GEMMS: dict[str, tuple[str, Any, int]] = {
-    "bf16": ("bf16", None, CHAINED),
-    "e4m3 blocks": ("e4m3", ((1, 128), (128, 128)), BLOCK_SCALED),
-    "e4m3 per tensor": ("e4m3", (None, None), PROMOTED),
-    "e4m3 unpromoted": ("e4m3", (None, None), CHAINED),
-}
-SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (2048, 2048, 2048), (4096, 7168, 2048), (128, 7168, 16384)]
+MOST_PLANS = 6
 
 
 class Bench:
@@ -34,7 +26,7 @@ class Bench:
         self.stream.use()
         self.like = cupy.empty(0)
         self.workspace = cupy.empty(cublaslt.WORKSPACE_BYTES if cublas else 0, np.uint8)
-        self.normal = functools.cache(normal)
+        self.normal = functools.lru_cache(4)(normal)
 
     def machine(self) -> dict[str, Any]:
         name, capability, sms = _native.device_info(cupy.cuda.runtime.getDevice())
@@ -58,10 +50,8 @@ class Bench:
         return sample
 
     def cases(self) -> Iterator[Named]:
-        if self.machine()["capability"] == 90:
-            for shape in [(128, 256, 256)] if self.tiny else SHAPES:
-                for kind in GEMMS:
-                    yield "matmul {} {}x{}x{}".format(kind, *shape), functools.partial(self._gemm, kind, *shape)
+        for gemm in dict.fromkeys(map(_shrunk, gemms.GEMMS)) if self.tiny else gemms.GEMMS:
+            yield f"matmul {gemm.name}", functools.partial(self._gemm, gemm)
         large, small = [(128, 256)] * 2 if self.tiny else ((16384, 8192), (2048, 4096))
         for rounding in ("nearest", "stochastic"):
             for source, target in (("fp32", "bf16"), ("bf16", "e4m3")):
@@ -115,44 +105,29 @@ class Bench:
         ours = Contender(lambda: mxp.quantize(x, block=block, out=out, **options), check)
         return self._beside_copy(ours, 3 * host.size)
 
-    def _gemm(self, kind: str, m: int, n: int, k: int) -> Case:
-        fmt, blocks, accumulation = GEMMS[kind]
-        data = self.normal((m, k), 1), self.normal((n, k), 2)
-        host = [mxp.quantize(x, block=blocks[i]) if blocks else mxp.cast(x, fmt) for i, x in enumerate(data)]
-        left, right = (x.dequantize() if blocks else mxp.cast(x, "fp32") for x in host)
-        rows = np.linspace(0, m - 1, SAMPLED_ROWS).astype(int)
-        expected = left[rows] @ right.T
-        x, w = map(self._upload, host)
-        y = self._upload(np.zeros((m, n), _formats.BF16.dtype))
-        promote = accumulation != CHAINED
-
-        def check() -> None:
-            require_close(mxp.to_host(y)[rows], expected, 0.01)
-            y.view(np.uint16).fill(0xFFFF)  # The next contender must write it again.
-
-        def ours(rank: int) -> None:
-            _native.force_gemm_plan(rank)
-            mxp.matmul(x, w.T, out=y, promote_every="auto" if promote or not blocks else None)
-            _native.force_gemm_plan(0)
-
-        contenders = {OURS: Contender(functools.partial(ours, 0), check)}
+    def _gemm(self, gemm: gemms.Gemm) -> Case:
+        product = Product(gemm, self.normal)
+        contenders = {OURS: Contender(product.ours, product.check)}
         if self.cublas:
-            candidates = cublaslt.Product(x, w, y, promote).candidates(self.workspace.data.ptr, self.stream.ptr)
-            contenders[CUBLAS] = Contender(min(candidates, key=self._best_time), check)
-            y.view(np.uint16).fill(0xFFFF)
+            choices = [each.candidates(self.workspace.data.ptr, self.stream.ptr) for each in product.for_cublas()]
+            if all(choices):  # It serves fewer types and shapes.
+                fastest = [min(candidates, key=self._best_time) for candidates in choices]
+                contenders[CUBLAS] = Contender(lambda: [work() for work in fastest], product.check)
+                product.reset()
         if self.every_plan:
-            operand = (0, _formats.named_type("bench", "fmt", fmt).code, 0, 0, 1, 0, 0)
-            product = (operand, operand, (0, _formats.BF16.code, 2 * n, 2), m, n, k, accumulation, 128)
-            for rank, plan in enumerate(_native.gemm_plans(product, self.machine()["sms"])):
-                name = "{}x{}/{}x{}".format(*plan["tile"], *plan["cluster"])
-                contenders[name] = Contender(functools.partial(ours, rank), check)
-        targets = {CUBLAS: 1 / 0.9} if (m, n, k) == SHAPES[0] else {}
-        return Case(contenders, targets, flops=2 * m * n * k)
+            for plan in gemms.plans(gemm, self.machine()["capability"], self.machine()["sms"])[:MOST_PLANS]:
+                contenders[gemms.plan_name(plan)] = Contender(functools.partial(product.ours, plan), product.check)
+        targets = {CUBLAS: 1 / 0.9} if gemm[1:4] == gemms.HEADLINE else {}
+        return Case(contenders, targets, flops=2 * gemm.batch * gemm.m * gemm.n * gemm.k)
 
     def _best_time(self, work: Work) -> float:
         work()
         sample = self.make_sampler(work)
         return min(sample(), sample())
+
+
+def _shrunk(gemm: gemms.Gemm) -> gemms.Gemm:
+    return gemm._replace(m=64, n=144, k=256, batch=min(gemm.batch, 2), groups=min(gemm.groups, 3))
 
 
 def _rounding(rounding: str) -> dict[str, Any]:

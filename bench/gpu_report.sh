@@ -34,9 +34,10 @@ bench=(python3 bench/run.py --device cuda --every-plan --rounds 5 --json "$logs/
 [[ $dry ]] || step machine 5 nvidia-smi
 
 step build 115 python3 -m pip install --verbose --no-build-isolation --no-index --no-deps --target "$site" . || exit 1
-step tests 150 "${tests[@]}" --maxfail 30 -n "$([[ $dry ]] && echo 2 || echo 8)"
-step bench 180 "${bench[@]}"
-sanitize memcheck 70 "ragged or output_type or alignment or test_shapes or test_dequantize or test_amax or views_match"
-sanitize racecheck 50 "(ragged and 257) or (types_and_roundings and bf16 and nearest)"
-sanitize synccheck 25 "(ragged and 257) or (types_and_roundings and bf16 and nearest)"
+step tests 130 "${tests[@]}" --maxfail 30 -n "$([[ $dry ]] && echo 2 || echo 8)"
+step bench 220 "${bench[@]}"
+gemms="(main_loop and ragged) or test_groups"
+sanitize memcheck 60 "$gemms or (addend and fp16) or alignment or test_shapes or test_dequantize or test_amax or views_match"
+sanitize racecheck 45 "test_groups or (types_and_roundings and bf16 and nearest)"
+sanitize synccheck 25 "$gemms or (types_and_roundings and bf16 and nearest)"
 exit $failed

@@ -55,7 +55,7 @@ def measure(title: str, case: Case, make_sampler: Callable[[Work], Sampler], rou
     }
 
 
-HEADING = f"{'case':<44}{'ms':>9}{'rate':>17}  our time as a multiple of each rival's (target)"
+HEADING = f"{'case':<52}{'ms':>9}{'rate':>17}  our time as a multiple of each rival's (target)"
 
 
 def table_row(result: dict[str, Any]) -> str:
@@ -68,7 +68,7 @@ def table_row(result: dict[str, Any]) -> str:
         target = result["targets"].get(name)
         verdict = "" if target is None else f" ({target:.3g}{'' if ratio <= target else ', MISSED'})"
         rivals.append(f"{name} {ratio:.2f}{verdict}")
-    return f"{result['case']:<44}{seconds * 1e3:>9.3f}{rate:>17}  {', '.join(rivals)}"
+    return f"{result['case']:<52}{seconds * 1e3:>9.3f}{rate:>17}  {', '.join(rivals)}"
 
 
 def normal(shape: Iterable[int], seed: int) -> Any:

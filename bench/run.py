@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9, help="samples for each contender; the median is reported")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample here")
     parser.add_argument("--instructions", choices=_native.cpu_levels(), default=_native.get_cpu_level())
-    parser.add_argument("--every-plan", action="store_true", help="also time each tile and cluster of a GPU product")
+    parser.add_argument("--every-plan", action="store_true", help="also time a GPU product's runner-up tiles")
     parser.add_argument("--no-cublas", action="store_true", help="leave out cuBLAS")
     parser.add_argument("--tiny", action="store_true", help="a dry run on tiny arrays; its times mean nothing")
     arguments = parser.parse_args()

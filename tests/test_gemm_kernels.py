@@ -112,7 +112,8 @@ def test_every_main_loop(kernel, rng, size):
         size
     ]
     for case, (cluster, dtype) in zip(random_cases(kernel, rng, (m, k), (n, k)), in_turn(kernel), strict=False):
-        case.check(kernel, cluster, dtype)
+        # In bf16 the epilogue has no bank conflicts either, so .ci/run can look for them in the whole of a launch.
+        case.check(kernel, cluster, "bf16" if size == "aligned" else dtype)
 
 
 def test_transposes_in_every_cluster(kernel, rng):

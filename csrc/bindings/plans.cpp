@@ -15,7 +15,8 @@ py::dict describe_kernel(int index) {
   return py::dict("kernel"_a = index, "family"_a = kernel.family == Family::kSm90 ? "sm90" : "sm80",
                   "sums"_a = kSums[int(kernel.sums)], "tile"_a = Pair(kernel.tile_m, kernel.tile_n),
                   "stages"_a = kernel.stages, "row_bytes"_a = kernel.row_bytes, "threads"_a = kernel.threads(),
-                  "teams"_a = kernel.teams, "shared_bytes"_a = kernel.shared_bytes());
+                  "split"_a = Pair(kernel.split_m, kernel.split_n), "teams"_a = kernel.teams,
+                  "shared_bytes"_a = kernel.shared_bytes());
 }
 
 py::list describe_kernels() {

@@ -14,7 +14,7 @@ struct Rates {
   int shared_capacity;
 };
 constexpr Rates kHopper{4096, 46, 14, 228 * 1024}, kA100{2048, 28, 12, 164 * 1024}, kOthers{1024, 16, 4, 100 * 1024};
-constexpr double kSharedBytes = 128, kFetchBytes = 64;  // What one SM can take from shared memory and from L2.
+constexpr double kSharedBytes = 128, kFetchBytes = 48;  // What one SM gets from shared memory, and from L2 at best.
 
 // Estimates. What is not the limit still costs a little: it draws power, and never overlaps perfectly.
 constexpr double kEpilogueOutputs = 16, kLoadClocks = 1500, kDrainClocks = 130, kClusterLaunchClocks = 1000;

@@ -14,8 +14,13 @@ __device__ __forceinline__ void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" : : : "memory");
 }
 
-__device__ __forceinline__ void mbarrier_arrive(SharedAddress barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(barrier.bytes) : "memory");
+// Arrivals are predicated: after a branch around one, ptxas may doubt that the warp is whole, and give up its
+// uniform registers.
+__device__ __forceinline__ void mbarrier_arrive_if(bool wanted, SharedAddress barrier) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+               :
+               : "r"(barrier.bytes), "r"(uint32_t(wanted))
+               : "memory");
 }
 
 __device__ __forceinline__ void mbarrier_arrive_expect_tx(SharedAddress barrier, uint32_t bytes) {
@@ -31,8 +36,11 @@ __device__ __forceinline__ SharedAddress mapa(SharedAddress local, uint32_t rank
 
 // `barrier` comes from mapa. The default scope is on purpose: giving a stage back publishes nothing,
 // and .release.cluster would cost a GPU-wide memory barrier each time.
-__device__ __forceinline__ void mbarrier_arrive_cluster(SharedAddress barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" : : "r"(barrier.bytes) : "memory");
+__device__ __forceinline__ void mbarrier_arrive_cluster_if(bool wanted, SharedAddress barrier) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
+               :
+               : "r"(barrier.bytes), "r"(uint32_t(wanted))
+               : "memory");
 }
 
 // Returns once the phase of this parity has ended. A fresh barrier counts as having ended phase 1.

@@ -1,5 +1,7 @@
 """Products on the CPU at its full speed: decode, then NumPy's BLAS."""
 
+import itertools
+
 import numpy as np
 
 from .._arrays import Array
@@ -21,19 +23,20 @@ def multiply(call: Call, task: Task) -> None:
 
     in_place = task.out.type is sum_type and not task.accumulate
     sums = call.stage(target) if in_place else call.scratch(target.shape, sum_type.dtype)
-    left, result, start = decoded(task.a, task.common), sums.as_numpy(), 0
+    left, result = decoded(task.a, task.common), sums.as_numpy()
+    runs: list[tuple[object, slice]] = [(..., slice(None))]  # An index into b, and the rows that meet it.
+    if task.ends is not None:
+        edges = [0, *task.ends.as_numpy().tolist()]
+        runs = [(group, slice(*rows)) for group, rows in enumerate(itertools.pairwise(edges)) if rows[0] < rows[1]]
+        result[edges[-1] :] = 0
     with np.errstate(all="ignore"):
-        # Each group's matrix is decoded only if it has rows, and just before it is used.
-        for group, end in enumerate([None] if task.ends is None else task.ends.as_numpy().tolist()):
-            if end != start:
-                rows, key = np.s_[..., start:end, :], ... if end is None else group
-                right = decoded(task.b.matrix(key), task.common)
-                _sum_parts(left[rows], right.mT, result[rows], task.accumulation.part_depth)
-                if bias is not None:
-                    result[rows] += decoded(bias.matrix(key))
-            start = end
-        if start is not None:
-            result[start:] = 0
+        for key, rows in runs:
+            part = result[..., rows, :]
+            _sum_parts(
+                left[..., rows, :], decoded(task.b.matrix(key), task.common).mT, part, task.accumulation.part_depth
+            )
+            if bias is not None:
+                part += decoded(bias.matrix(key))
         if task.accumulate:
             result += decoded(task.out)
     if task.out.type is not sum_type:

@@ -138,7 +138,7 @@ def describe(task: Task, addend: View | None = None, parts: View | None = None) 
     groups = (ends.pointer, ends.dtype.itemsize, ends.shape[0]) if ends else (0, 0, 0)
     for offsets in launches:
         matrices = [
-            view and (view.pointer + offset, type_.code, *outer, *inner)
+            None if view is None else (view.pointer + offset, type_.code, *outer, *inner)
             for (view, type_, inner), outer, offset in zip(arrays, strides, offsets, strict=True)
         ]
         yield [*matrices, scratch], rows_per_scale, (*lengths, m, n, k), task.accumulation, groups

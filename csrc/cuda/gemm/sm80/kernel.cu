@@ -28,7 +28,9 @@ __device__ __forceinline__ void store(const MatmulOp& op, const Tile& tile, cons
   using Warp = WarpTile<kKernel>;
   constexpr int kPitch = 4 * (Warp::kColumns + 8), kLanesAcross = Warp::kColumns / 4, kRowStep = 32 / kLanesAcross;
   static_assert(kKernel.threads() / 2 * kPitch <= kKernel.shared_bytes());
-  const int lane = threadIdx.x % 32, y = lane / kLanesAcross, x = lane % kLanesAcross * 4;
+  const int lane = threadIdx.x % 32, x = lane % kLanesAcross * 4;
+  // Where eight lanes span two rows, those are two apart, and so in other banks.
+  const int y = kLanesAcross > 4 ? lane / kLanesAcross : lane / 16 * 4 + lane / 8 % 2 + lane / 4 % 2 * 2;
   const SharedAddress buffer = shared + threadIdx.x / 32 * 16 * kPitch, to = buffer + lane / 4 * kPitch + lane % 4 * 8;
   const Finisher finisher(op, tile, tile.column + Warp::first_column() + x);
 

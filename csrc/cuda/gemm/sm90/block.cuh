@@ -80,7 +80,7 @@ struct SharedLayout {
   // The right to the next stages. The first team holds it as a writer, and the second as a reader.
   __device__ __forceinline__ Ring<1> turn() const { return ring<1>(kTurn); }
 
-  // By one warp, ahead of a cluster barrier.
+  // By one thread, ahead of a cluster barrier.
   __device__ __forceinline__ void init_barriers(const Arguments& arguments) const {
     constexpr int kTeamWarps = 4 * kKernel.split_m;
     stage_ring().init(kKernel.scales_along_k() ? 33 : 1, kTeamWarps * arguments.order.cluster.size());

@@ -66,9 +66,8 @@ struct Boxes {
 template <Kernel kKernel>
 class Epilogue {
  public:
-  __device__ __forceinline__ Epilogue(const Arguments& arguments, SharedLayout<kKernel> shared, int consumer,
-                                      int first_row)
-      : arguments_(arguments), op_(arguments.op), shared_(shared), consumer_(consumer), first_row_(first_row) {}
+  __device__ __forceinline__ Epilogue(const Arguments& arguments, SharedLayout<kKernel> shared, int warp, int first_row)
+      : arguments_(arguments), op_(arguments.op), shared_(shared), warp_(warp), first_row_(first_row) {}
 
   __device__ __forceinline__ void scale_and_add_bias(Totals<kKernel>& totals, int team) const {
     const SharedAddress rows = shared_.vectors(team) + 4 * (first_row_ + Thread().row());
@@ -112,7 +111,8 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void store(Totals<kKernel>& totals, Tile tile) const {
-    tile.row += first_row_;
+    tile.row = ptx::uniform(tile.row + first_row_);
+    tile.row_end = ptx::uniform(tile.row_end), tile.column = ptx::uniform(tile.column);
     if (tile.row >= tile.row_end || tile.column >= op_.n) return;
     const bool ends_group = tile.row_end < op_.m && tile.row + kSlabs * kSlabRows > tile.row_end;
     if (issues()) ptx::bulk_wait_group_read<0>();
@@ -132,10 +132,10 @@ class Epilogue {
   static constexpr int kSlabs = kKernel.slabs(), kBuffers = kKernel.store_buffers;
   static_assert(kBuffers >= 2);
 
-  __device__ __forceinline__ static bool issues() { return threadIdx.x % 128 == 0; }
-  __device__ __forceinline__ void synchronize() const { ptx::bar_sync(1 + consumer_, 128); }
+  __device__ __forceinline__ bool issues() const { return warp_ % 4 == 0 && ptx::elect_sync(); }
+  __device__ __forceinline__ void synchronize() const { ptx::bar_sync(1 + warp_ / 4, 128); }
   __device__ __forceinline__ SharedAddress buffer(unsigned index) const {
-    return shared_.store_buffers(consumer_) + index % kBuffers * kBoxBytes;
+    return shared_.store_buffers(warp_ / 4) + index % kBuffers * kBoxBytes;
   }
 
   // total = change(total, which of this thread's rows, its column's value), with values from pair_at(byte offset).
@@ -156,7 +156,9 @@ class Epilogue {
   template <class Cut>
   __device__ __forceinline__ void store_by_tma(Totals<kKernel>& totals, const Tile& tile) const {
     const Cut cut;
-    const ptx::Corner matrix = corner_of(op_.out, tile.place);
+    ptx::Corner matrix = corner_of(op_.out, tile.place);
+#pragma unroll
+    for (int& index : matrix.outer) index = ptx::uniform(index);
 #pragma unroll
     for (int box = 0; box < Cut::kCount; ++box) {
       cut.write(buffer(box), totals, box);
@@ -195,18 +197,19 @@ class Epilogue {
     constexpr int kUnits = Cut::kWidth / kUnit, kRowStep = 128 / kUnits;
     const uint32_t thread = Thread().index;
     const int x = thread % kUnits * (kUnit / Cut::kSize), first = thread / kUnits;
-    rows = x < columns ? lesser(rows, kSlabRows) : 0;
     to += first * op_.out.row_stride + x * op_.out.column_stride;
 #pragma unroll 1
-    for (int y = first; y < rows; y += kRowStep, to += kRowStep * op_.out.row_stride)
-      *reinterpret_cast<Unit<kUnit>*>(to) = ptx::ld_shared<Unit<kUnit>>(box + Cut::Layout::offset(y, x * Cut::kSize));
-    __syncwarp();
+    for (int y = 0; y < lesser(rows, kSlabRows); y += kRowStep, to += kRowStep * op_.out.row_stride) {
+      const auto unit = ptx::ld_shared<Unit<kUnit>>(box + Cut::Layout::offset(y + first, x * Cut::kSize));
+      if (y + first < rows && x < columns) *reinterpret_cast<Unit<kUnit>*>(to) = unit;
+    }
   }
 
   const Arguments& arguments_;
   const MatmulOp& op_;
   SharedLayout<kKernel> shared_;
-  int consumer_, first_row_;
+  unsigned warp_;  // Among the consumers.
+  int first_row_;
 };
 
 }  // namespace mixprec::cuda::gemm::sm90

@@ -27,11 +27,12 @@ __device__ __forceinline__ Ring<kSlots> after(Ring<kSlots> ring, unsigned count)
 }
 
 template <Kernel kKernel>
-__device__ __forceinline__ void consume(const Arguments& arguments, SharedLayout<kKernel> shared, int consumer) {
+__device__ __forceinline__ void consume(const Arguments& arguments, SharedLayout<kKernel> shared, int warp) {
+  const int consumer = warp / 4;
   const int team = kKernel.teams > 1 ? consumer : 0;
   const int first_row = kKernel.split_m > 1 ? consumer * kKernel.slabs() * kSlabRows : 0;
   const Multiplier<kKernel> multiplier(arguments, shared, first_row);
-  const Epilogue<kKernel> epilogue(arguments, shared, consumer, first_row);
+  const Epilogue<kKernel> epilogue(arguments, shared, warp, first_row);
   StageReader stages(shared.stage_ring(), arguments.order.cluster);
   const auto pass_turn = [&] {
     if constexpr (kKernel.teams > 1) team ? shared.turn().release(0) : shared.turn().publish(0);
@@ -85,14 +86,14 @@ __global__ void __launch_bounds__(kKernels[kIndex].threads(), 1)
     if (arguments.stores_by_tma) ptx::prefetch_tensormap(arguments.out);
     if (arguments.addend_stages) ptx::prefetch_tensormap(arguments.addend);
   }
-  if (warp == 1) shared.init_barriers(arguments);
+  if (warp == 1 && ptx::elect_sync()) shared.init_barriers(arguments);
   __syncwarp();
   ptx::barrier_cluster_sync();
   if (warp != 1) ptx::await_earlier_kernels();
 
   if (warp >= 4) {
     if constexpr (kKernel.consumers() > 1) ptx::setmaxnreg_inc<kConsumerRegisters>();
-    return consume(arguments, shared, warp / 4 - 1);
+    return consume(arguments, shared, warp - 4);
   }
   if constexpr (kKernel.consumers() > 1) ptx::setmaxnreg_dec<kProducerRegisters>();
   if (warp == 0) {

@@ -32,7 +32,7 @@ __device__ __forceinline__ void for_each_tile(SharedLayout<kKernel> shared, Body
     if constexpr (kWholeWarp)
       mailbox.release(slot);
     else
-      ptx::mbarrier_arrive(mailbox.empty(slot));
+      ptx::mbarrier_arrive_if(true, mailbox.empty(slot));
     body(tile);
   }
 }
@@ -84,8 +84,8 @@ __device__ __forceinline__ void load_stages(const Arguments& arguments, SharedLa
     }
   });
   // One more lap: the other block's consumers must be done with these barriers before they go away.
-  if (cluster.size() > 1)
-    for (int i = 0; i < kKernel.stages; ++i) ring.reserve();
+#pragma unroll 1
+  for (int i = 0; cluster.size() > 1 && i < kKernel.stages; ++i) ring.reserve();
 }
 
 // A lane's share of one operand's scales, which may have any strides.

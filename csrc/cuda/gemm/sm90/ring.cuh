@@ -15,10 +15,10 @@ class Ring {
   __device__ __forceinline__ SharedAddress full(int slot) const { return barriers_ + slot * kRingSlotBytes; }
   __device__ __forceinline__ SharedAddress empty(int slot) const { return full(slot) + 8; }
 
-  // By one warp, with the arrivals that each side makes on a slot.
+  // With the arrivals that each side makes on a slot.
   __device__ __forceinline__ void init(int writers, int readers) const {
-    static_assert(kSlots <= 32);
-    if (const int slot = threadIdx.x % 32; slot < kSlots) {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
       ptx::mbarrier_init(full(slot), writers);
       ptx::mbarrier_init(empty(slot), readers);
     }
@@ -49,7 +49,7 @@ class Ring {
 
   __device__ __forceinline__ static void arrive(SharedAddress barrier) {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) ptx::mbarrier_arrive(barrier);
+    ptx::mbarrier_arrive_if(threadIdx.x % 32 == 0, barrier);
   }
 
   SharedAddress barriers_;
@@ -70,7 +70,7 @@ class StageReader : public Ring<kSlots> {
   // Lane r tells block r.
   __device__ __forceinline__ void release(int slot) const {
     __syncwarp();
-    if (signals_) ptx::mbarrier_arrive_cluster(empty_ + slot * kRingSlotBytes);
+    ptx::mbarrier_arrive_cluster_if(signals_, empty_ + slot * kRingSlotBytes);
   }
 
  private:
