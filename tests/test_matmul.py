@@ -261,3 +261,28 @@ def test_float64_keeps_its_bias_and_addend(rng):
     a, b, bias, out = (normal(rng, shape, "fp64") for shape in ((3, 9), (9, 4), 4, (3, 4)))
     expected = a @ b + bias + out
     assert_same_bits(mxp.matmul(a, b, bias=bias, out=out, accumulate=True), expected)
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x[:, :32], lambda x: x[:, 1:33], lambda x: x[:, :32].T], ids=["rows", "odd", "T"]
+)
+def test_a_repeated_product_follows_its_arrays(backend, rng, view):
+    """The first time, a and b are one array."""
+    for repeat in range(3):
+        x, w, before = (integers(rng, (32, 48), "bf16") for _ in range(3))
+        left, whole, bias = backend.put(x), backend.put(before), integers(rng, 32, "fp32")
+        w, right = (w, backend.put(w)) if repeat else (x, left)
+        product = values(view(x)) @ values(w[:, :32]).T
+        result = mxp.matmul(view(left), right[:, :32].T, bias=backend.put(bias), **backend.tensor_cores)
+        np.testing.assert_array_equal(values(backend.get(result)), product + bias)
+        mxp.matmul(view(left), right[:, :32].T, out=view(whole), accumulate=True, **backend.tensor_cores)
+        np.testing.assert_array_equal(values(view(backend.get(whole))), product + values(view(before)))
+
+
+def test_a_repeated_product_is_still_checked(backend):
+    x, y = (backend.put(np.ones((16, 16), BF16)) for _ in range(2))
+    options = {"out": y, "split_k": 1, "accumulate": False, **backend.tensor_cores}
+    mxp.matmul(x, x, **options)
+    for change in ({"out": x}, {"split_k": 1.0}, {"split_k": True}, {"accumulate": 0}, {"compute": ["bf16"]}):
+        with pytest.raises((TypeError, ValueError), match=next(iter(change))):
+            mxp.matmul(x, x, **options | change)

@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from .._arrays import Array, Shape, View
+from .._arrays import Array, Shape
 from .._call import Call
 from .._formats import FormatLike
 from .._quantized import Quantized
-from .groups import offsets_of
-from .operands import operand_of
-from .product import Options, bias_of, compute_product
+from . import repeats
+from .groups import check_offsets, offsets_of
+from .operands import operand_of, views_of
+from .product import bias_of, compute_product
+from .task import Options
 
 __all__ = ["grouped_matmul", "matmul"]
 
@@ -49,14 +51,16 @@ def matmul(
         emulate: ``"v100"``, ``"a100"``, ``"ada"``, ``"h100"`` or ``"b200"``, for host arrays.
         device: ``"cuda"`` sends host arrays through the GPU.
     """
-    inputs: dict[str, View] = {}
-    left, a_shape = operand_of("matmul", "a", a, inputs)
-    right, b_shape = operand_of("matmul", "b", b, inputs)
+    inputs, blocks = views_of("matmul", a, b, bias)
+    call = Call("matmul", inputs, device)
+    options = Options(out, out_dtype, accumulate, compute, promote_every, split_k, emulate)
+    key = repeats.key_of(call, blocks, options)
+    if (result := repeats.repeat(key, call, out)) is not None:
+        return result
+    (left, a_shape), (right, b_shape) = operand_of(call, "a", blocks[0]), operand_of(call, "b", blocks[1])
     _check_depth("matmul", a_shape, b_shape)
     stack, shape = _result_shapes(a_shape, b_shape)
-    biases = bias_of("matmul", bias, inputs, [stack[-1:]])
-    options = Options(out, out_dtype, accumulate, compute, promote_every, split_k, emulate)
-    return compute_product(Call("matmul", inputs, device), left, right, biases, None, stack, shape, options)
+    return compute_product(call, left, right, bias_of(call, [stack[-1:]]), None, stack, shape, options, key)
 
 
 def grouped_matmul(
@@ -88,17 +92,21 @@ def grouped_matmul(
         bias: Of shape (N,), or (G, N) for one in each group.
     """
     function = "grouped_matmul"
-    inputs: dict[str, View] = {}
-    left, a_shape = operand_of(function, "a", a, inputs)
-    right, b_shape = operand_of(function, "b", b, inputs)
+    inputs, blocks = views_of(function, a, b, bias)
+    ends = offsets_of(offsets, inputs)
+    call = Call(function, inputs, device)
+    options = Options(out, out_dtype, accumulate, compute, promote_every, split_k, emulate)
+    key = repeats.key_of(call, blocks, options) if "offsets" in inputs else None
+    if (result := repeats.repeat(key, call, out)) is not None:
+        return result
+    (left, a_shape), (right, b_shape) = operand_of(call, "a", blocks[0]), operand_of(call, "b", blocks[1])
     if (len(a_shape), len(b_shape)) != (2, 3):
         raise ValueError(f"{function}: a has shape {a_shape} and b has shape {b_shape}; pass (M, K) and (G, K, N)")
     _check_depth(function, a_shape, b_shape)
     (rows, _), (groups, _, columns) = a_shape, b_shape
-    ends, shape = offsets_of(offsets, inputs, groups, rows), (rows, columns)
-    biases = bias_of(function, bias, inputs, [(columns,), (groups, columns)])
-    options = Options(out, out_dtype, accumulate, compute, promote_every, split_k, emulate)
-    return compute_product(Call(function, inputs, device), left, right, biases, ends, shape, shape, options)
+    check_offsets(ends, groups, rows)
+    biases, shape = bias_of(call, [(columns,), (groups, columns)]), (rows, columns)
+    return compute_product(call, left, right, biases, ends, shape, shape, options, key)
 
 
 def _check_depth(function: str, a: Shape, b: Shape) -> None:

@@ -10,27 +10,27 @@ _START = "grouped_matmul: offsets"
 _DTYPES = (np.dtype(np.int32), np.dtype(np.int64))
 
 
-def offsets_of(offsets: Array, inputs: dict[str, View], groups: int, rows: int) -> View:
-    """Checked, as far as that needs no wait for a GPU. An array is added to `inputs`; a list goes with any."""
+def offsets_of(offsets: Array, inputs: dict[str, View]) -> View:
+    """An array is added to `inputs`. A list goes with arrays of any library."""
     if isinstance(offsets, list | tuple | range):
-        if not all(map(is_integer, offsets)):
-            raise TypeError(f"{_START} holds something other than integers; pass each group's end row")
-        _check_values(np.array(offsets, object), rows)
-        view = view_of("grouped_matmul", "offsets", np.array(offsets, np.int64))
-    else:
-        view = inputs["offsets"] = view_of("grouped_matmul", "offsets", offsets)
-        if view.dtype not in _DTYPES:
-            raise TypeError(f"{_START} has dtype {view.dtype}; pass int32 or int64")
-        if view.device == CPU and len(view.shape) == 1:
-            _check_values(view.as_numpy(), rows)
+        if not all(is_integer(end) and abs(int(end)) < 2**63 for end in offsets):
+            raise TypeError(f"{_START} holds something other than 64-bit integers; pass each group's end row")
+        return view_of("grouped_matmul", "offsets", np.array(offsets, np.int64))
+    view = inputs["offsets"] = view_of("grouped_matmul", "offsets", offsets)
+    if view.dtype not in _DTYPES:
+        raise TypeError(f"{_START} has dtype {view.dtype}; pass int32 or int64")
+    return view
+
+
+def check_offsets(view: View, groups: int, rows: int) -> None:
+    """As far as that needs no wait for a GPU."""
     if view.shape != (groups,):
         raise ValueError(
             f"{_START} has shape {view.shape} but b has {groups} matrices; pass each group's end row, with no leading 0"
         )
-    return view
-
-
-def _check_values(ends: Array, rows: int) -> None:
+    if view.device != CPU:
+        return
+    ends = view.as_numpy()
     starts = np.concatenate([[0], ends])[:-1]
     if len(wrong := np.flatnonzero((ends < starts) | (ends > rows))):
         group = wrong[0]

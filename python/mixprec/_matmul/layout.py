@@ -11,7 +11,7 @@ from .._call import Call
 from .._cuda import CPU
 
 BATCH_AXES = 3
-_LINE_BYTES = 16  # What TMA and cp.async need.
+LINE_BYTES = 16  # What TMA and cp.async need.
 _CACHE_LINE_BYTES = 128
 
 
@@ -22,7 +22,7 @@ def has_lines(view: View) -> bool:
     if length > 1 and view.strides[-1] != item_bytes:
         return False
     return view.device == CPU or (
-        math.gcd(view.pointer, *outer) % _LINE_BYTES == 0
+        math.gcd(view.pointer, *outer) % LINE_BYTES == 0
         and min(outer, default=0) >= 0
         and (rows == 1 or view.strides[-2] >= length * item_bytes)
     )
@@ -35,7 +35,7 @@ def with_lines(call: Call, view: View) -> View:
         return view if length > 1 else view.restrided(view.shape, (*view.strides[:-1], item_bytes))
     shape = (*(count if stride else 1 for count, stride in zip(batch, view.strides, strict=False)), rows, length)
     line_bytes = length * item_bytes
-    pitch = round_up(line_bytes, _CACHE_LINE_BYTES if line_bytes > _CACHE_LINE_BYTES else _LINE_BYTES)
+    pitch = round_up(line_bytes, _CACHE_LINE_BYTES if line_bytes > _CACHE_LINE_BYTES else LINE_BYTES)
     padded = call.scratch((*shape[:-1], pitch // item_bytes), view.dtype)
     copy(call.where, view.restrided(shape, view.strides), padded.restrided(shape, padded.strides))
     return padded.restrided(view.shape, (*batch_strides(padded, len(batch)), pitch, item_bytes))

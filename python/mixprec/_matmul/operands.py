@@ -59,18 +59,27 @@ def with_row_axis(view: View) -> View:
     return view.restrided((*view.shape[:-1], 1, view.shape[-1]), (*view.strides[:-1], 0, view.strides[-1]))
 
 
-def operand_of(function: str, name: str, array: Array, inputs: dict[str, View]) -> tuple[Operand, Shape]:
-    """The operand and the shape that the caller sees. Its views are added to `inputs`."""
-    if isinstance(array, Quantized):
-        data, scale = inputs[name], inputs[f"{name}.scale"] = parts_of(function, name, array)
-        operand = Operand(name, data, stored_type(function, name, data), scale, array.block)
-    else:
-        data = inputs[name] = view_of(function, name, array)
-        operand = Operand(name, data, stored_type(function, name, data))
+def views_of(function: str, a: Array, b: Array, bias: Array | None) -> tuple[dict[str, View], tuple[Block, Block]]:
+    """Each array by its name, and the operands' blocks."""
+    views: dict[str, View] = {}
+    for name, array in (("a", a), ("b", b)):
+        if isinstance(array, Quantized):
+            views[name], views[f"{name}.scale"] = parts_of(function, name, array)
+        else:
+            views[name] = view_of(function, name, array)
+    if bias is not None:
+        views["bias"] = view_of(function, "bias", bias)
+    return views, (a.block if "a.scale" in views else None, b.block if "b.scale" in views else None)
+
+
+def operand_of(call: Call, name: str, block: Block) -> tuple[Operand, Shape]:
+    """The operand and the shape that the caller sees."""
+    data, scale = call.inputs[name], call.inputs.get(f"{name}.scale")
+    operand = Operand(name, data, stored_type(call.function, name, data), scale, block)
     if not data.shape:
-        raise ValueError(f"{function}: {name} has no axes; pass a vector or a matrix")
+        raise ValueError(f"{call.function}: {name} has no axes; pass a vector or a matrix")
     if len(data.shape) == 1:
-        scales = with_row_axis(scale) if operand.block else operand.scale
+        scales = with_row_axis(scale) if scale and block else scale
         return operand._replace(data=with_row_axis(data), scale=scales), data.shape
     return operand.transposed() if name == "b" else operand, data.shape
 

@@ -1,39 +1,27 @@
 """What matmul and grouped_matmul share: the options, the types, and the choice of back end."""
 
-from typing import NamedTuple
+from collections.abc import Hashable
 
 from .._arguments import choice, flag
 from .._arrays import Array, Shape, View, view_of
 from .._call import Call
 from .._cuda import CPU
-from .._formats import BF16, FP16, FP64, HALVES, TF32, WIDE, FormatLike, Type, named_type, stored_type
-from . import blas, tensor_cores
+from .._formats import BF16, FP16, FP64, HALVES, TF32, WIDE, Type, named_type, stored_type
+from . import blas, repeats, tensor_cores
 from .accumulation import Accumulation, fp8_promotion, is_auto, part_depth
 from .operands import Operand, natural_output, product_type, with_row_axis
-from .task import Task
+from .task import Options, Task
 
 
-class Options(NamedTuple):
-    """As the caller gave them."""
-
-    out: Array | None
-    out_dtype: FormatLike | None
-    accumulate: object
-    compute: FormatLike | None
-    promote_every: object
-    split_k: object
-    emulate: object
-
-
-def bias_of(function: str, bias: Array | None, inputs: dict[str, View], shapes: list[Shape]) -> Operand | None:
-    """As matrices of one row. Its view is added to `inputs`."""
-    if bias is None:
+def bias_of(call: Call, shapes: list[Shape]) -> Operand | None:
+    """As matrices of one row."""
+    view = call.inputs.get("bias")
+    if view is None:
         return None
-    view = inputs["bias"] = view_of(function, "bias", bias)
     if view.shape not in shapes:
         wanted = " or ".join(map(str, shapes))
-        raise ValueError(f"{function}: bias has shape {view.shape}; pass one for each column, in shape {wanted}")
-    return Operand("bias", with_row_axis(view), stored_type(function, "bias", view))
+        raise ValueError(f"{call.function}: bias has shape {view.shape}; pass one for each column, in shape {wanted}")
+    return Operand("bias", with_row_axis(view), stored_type(call.function, "bias", view))
 
 
 def compute_product(
@@ -45,6 +33,7 @@ def compute_product(
     stack: Shape,
     shape: Shape,
     options: Options,
+    key: Hashable | None,
 ) -> Array:
     """`stack` is the result's shape as a stack of matrices, and `shape` as the caller gets it."""
     function, out = call.function, options.out
@@ -79,10 +68,10 @@ def compute_product(
             common, accumulation = FP64 if common is FP64 else FP16, Accumulation()
         a, b, bias, ends = a.fetched(call), b.fetched(call), bias and bias.fetched(call), ends and call.read(ends)
         task = Task(a, b, common, accumulation, bias, accumulate, ends, Operand("out", matrices, target_type))
-        if on_tensor_cores:
-            tensor_cores.multiply(call, task, gpu)
-        else:
+        if not on_tensor_cores:
             blas.multiply(call, task)
+        elif len(launches := tensor_cores.multiply(call, task, gpu)) == 1 and key is not None:
+            repeats.remember(key, call, launches[0], target)
     return call.finish(target, target, out)
 
 

@@ -1,15 +1,28 @@
-"""A product that has passed every check, as a back end gets it."""
+"""A product as the caller asks for it, as a back end gets it, and as the extension does."""
 
 from typing import NamedTuple
 
-from .._arrays import View
-from .._formats import Type
+from .. import _native
+from .._arrays import Array, View
+from .._formats import FormatLike, Type
 from .accumulation import Accumulation
 from .operands import Operand
 
 
+class Options(NamedTuple):
+    """As the caller gave them."""
+
+    out: Array | None
+    out_dtype: FormatLike | None
+    accumulate: object
+    compute: FormatLike | None
+    promote_every: object
+    split_k: object
+    emulate: object
+
+
 class Task(NamedTuple):
-    """No length is zero. All but `out` are on the device that computes."""
+    """It has passed every check, and no length is zero. All but `out` are on the device that computes."""
 
     a: Operand
     b: Operand
@@ -19,3 +32,8 @@ class Task(NamedTuple):
     accumulate: bool
     ends: View | None  # With groups, the leading axis of b and of the bias, if they have one, counts them.
     out: Operand
+
+
+class Launch(NamedTuple):
+    product: "_native.Product"
+    sources: tuple[str, ...]  # The argument behind each of its arrays.

@@ -13,7 +13,7 @@ from .._formats import FP16, FP32, HALVES, TF32
 from .accumulation import CHAINED, SCALE_DEPTH
 from .layout import BATCH_AXES, batch_strides, has_lines, merged_axes, with_lines
 from .operands import Operand
-from .task import Task
+from .task import Launch, Task
 
 # The values of the Gpu enum in csrc/.
 GPUS = {"v100": 0, "a100": 1, "ada": 2, "h100": 3, "b200": 4}
@@ -32,7 +32,7 @@ def check_size(function: str, stack: Shape, k: int) -> None:
         raise ValueError(f"{function}: an axis of a or b has about 2^31 elements or more; split the product")
 
 
-def multiply(call: Call, task: Task, gpu: int | None) -> None:
+def multiply(call: Call, task: Task, gpu: int | None) -> list[Launch]:
     """`gpu` is the one to emulate."""
     capability = None if gpu is not None else capability_of(call.device)
     a, b = _laid_out(call, task.a, task, capability), _laid_out(call, task.b, task, capability)
@@ -53,12 +53,15 @@ def multiply(call: Call, task: Task, gpu: int | None) -> None:
         *_, rows, columns = task.out.data.shape
         count = ceil_div(a.data.shape[-1], depth) * math.prod(task.out.data.shape[:-2])
         parts = call.scratch((count, rows, round_up(columns, 4)), FP32.dtype)
-    for product in describe(task, addend, parts):
+    products = list(_describe(task, addend, parts))
+    for product in products:
         if capability is not None:
             _native.matmul(call.where, product, capability)
         elif gpu is not None:
             _native.emulate_matmul(product, gpu, 0)
     call.deliver(out, target)
+    sources = (a.name, f"{a.name}.scale", b.name, f"{b.name}.scale", "out", "bias", "out", "parts")
+    return [Launch(product, sources) for product in products]
 
 
 def _laid_out(call: Call, side: Operand, task: Task, capability: int | None) -> Operand:
@@ -110,7 +113,7 @@ def _rows_per_scale(side: Operand) -> int:
     return rows if side.block is None or side.block[0] == -1 else min(side.block[0], rows)
 
 
-def describe(task: Task, addend: View | None = None, parts: View | None = None) -> Iterator["_native.Product"]:
+def _describe(task: Task, addend: View | None, parts: View | None) -> Iterator["_native.Product"]:
     """The launches of a task that is laid out: one, unless more than three leading axes refuse to merge."""
     a, b, out, bias, ends = task.a, task.b, task.out, task.bias, task.ends
     arrays = (
