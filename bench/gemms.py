@@ -94,7 +94,14 @@ def plans(gemm: Gemm, capability: int, sms: int) -> list[dict[str, Any]]:
 
     def matrices(fmt: str, transposed: bool = False) -> tuple[int, ...]:
         type_ = _formats.named_type("bench", "fmt", fmt)
-        return (256, type_.code, 0, 0, 0, *(1024, type_.dtype.itemsize)[:: -1 if transposed else 1])
+        return (
+            256,
+            type_.code,
+            0,
+            0,
+            0,
+            *(gemm.n * type_.dtype.itemsize, type_.dtype.itemsize)[:: -1 if transposed else 1],
+        )
 
     x, w = map(matrices, ("fp16", "fp16") if kind.is_fp8 and capability < 89 else kind.formats, kind.transposed)
     out = matrices(kind.out)

@@ -11,7 +11,7 @@ import pytest
 
 import mixprec as mxp
 from backends import gpu_model
-from checks import assert_same_bits, normal
+from checks import assert_same_bits, normal, poison
 from mixprec import _native
 from mixprec._matmul import tensor_cores
 from reference.rounding import DTYPES, FORMATS, cast
@@ -140,6 +140,16 @@ def test_each_output_type_with_bias_and_addend(kernel, rng, dtype, spare):
     *_, first, second = random_cases(kernel, rng, (m, 32), (n, 32))
     first.check(kernel, (1, 1), dtype, bias=normal(rng, n, dtype))
     second.check(kernel, clusters(kernel)[-1], dtype, bias=normal(rng, n), before=normal(rng, (m, n)))
+
+
+def test_padding_after_aligned_rows_is_untouched(kernel, rng):
+    m, n = 70, kernel["tile"][1] + 3
+    case, expected = next(random_cases(kernel, rng, (m, 32), (n, 32))), poison((m + 1, n + 13), DTYPES["bf16"])
+    whole = mxp.to_device(expected)
+    with forced(kernel, (1, 1)):
+        mxp.matmul(*case.device, out=whole[:m, :n], **case.options)
+    mxp.matmul(*case.host, out=expected[:m, :n], emulate=gpu_model(), **case.options)
+    assert_same_bits(mxp.to_host(whole), expected)
 
 
 def test_several_tiles_for_each_sm(kernel, rng):

@@ -1,5 +1,7 @@
 """matmul's rules for shapes and types, on every back end."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -286,3 +288,14 @@ def test_a_repeated_product_is_still_checked(backend):
     for change in ({"out": x}, {"split_k": 1.0}, {"split_k": True}, {"accumulate": 0}, {"compute": ["bf16"]}):
         with pytest.raises((TypeError, ValueError), match=next(iter(change))):
             mxp.matmul(x, x, **options | change)
+
+
+@pytest.mark.parametrize("emulate", [None, "h100"])
+def test_a_broadcast_operand_is_converted_once(rng, emulate):
+    x, w = integers(rng, (64, 1, 256), "fp32"), integers(rng, (256, 256), "fp32")
+    tracemalloc.start()
+    result = mxp.matmul(x, np.broadcast_to(w, (64, 256, 256)), compute="bf16", emulate=emulate)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(result, x @ w)
+    assert w.nbytes / 2 < peak < 4 * w.nbytes

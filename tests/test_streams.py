@@ -9,7 +9,7 @@ import pytest
 
 import backends
 import mixprec as mxp
-from checks import BF16, assert_same_bits, assert_values, normal
+from checks import BF16, E4M3, assert_same_bits, assert_values, normal
 from mixprec import _native
 from reference import philox
 from reference import rounding as reference
@@ -155,6 +155,21 @@ def test_a_graph_reads_offsets_and_adds_parts_at_each_replay(gpu):
         gpu.fill(offsets, end)
         replay()
         assert_values(gpu.get(result), 256.0 * (np.arange(5) < end)[:, None])
+
+
+def test_a_graph_refuses_host_data(gpu):
+    """It would read that memory again at each replay, long after it was freed."""
+    a, b, codes = (gpu.put(np.ones(shape, E4M3)) for shape in ((5, 16), (1, 16, 16), 4))
+
+    def work():
+        for call in (lambda: mxp.grouped_matmul(a, b, [3]), lambda: mxp.Quantized(codes, 2.0), lambda: mxp.to_host(a)):
+            with pytest.raises(ValueError, match=r"graph is being captured.* made on the GPU"):
+                call()
+        return mxp.cast(codes, "fp32")
+
+    result, replay = gpu.capture(work)
+    replay()
+    assert_values(gpu.get(result), 1)
 
 
 def test_every_replay_draws_the_next_noise(gpu, rng):

@@ -77,7 +77,8 @@ Plan make_plan(const MatmulOp& op, int index, Cluster cluster, Gpu gpu) {
   const int64_t k_bytes = (op.part_depth ? op.part_depth : op.k) * size_of(op.a.values.type);
   const int rows = std::min<int64_t>(kernel.tile_m, op.m);
   const double sum = ceil_div(k_bytes, kStepBytes) * step_clocks(kernel, cluster, rows, rates, busy, resident);
-  const double store = kernel.teams * kernel.tile_m * kernel.tile_n / kEpilogueOutputs;
+  const double outputs = op.out.has_aligned_rows(16) ? kEpilogueOutputs : kEpilogueOutputs / 2;
+  const double store = kernel.teams * kernel.tile_m * kernel.tile_n / outputs;
   const bool overlaps = (kernel.teams > 1 && !op.addend.data) || resident > 1;
   const double work = overlaps ? waves * std::max(sum, (sum + store) / 2) + store : waves * (sum + store);
   const double bytes = double(stack.count) * ((stack.rows + op.n) * k_bytes + stack.rows * op.n * size_of(op.out.type));

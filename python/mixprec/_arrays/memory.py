@@ -30,6 +30,11 @@ def transfer(view: View, library: Library, device: int, keep_gaps: bool = False)
     """
     if CPU not in (view.device, device):
         return transfer(transfer(view, NUMPY, CPU, keep_gaps), library, device, keep_gaps)
+    if _native.is_capturing(view.where if device == CPU else (device, library.stream(device))):
+        raise ValueError(
+            "a CUDA graph is being captured, and cannot copy to or from the host; pass arrays made on the GPU "
+            "beforehand in place of lists, numbers and host arrays, and read results after a replay"
+        )
     item_bytes = view.dtype.itemsize
     size, _, _, span, disjoint = view.layout
     in_order = size > 0 and disjoint and view.is_aligned and min(view.strides, default=0) >= 0

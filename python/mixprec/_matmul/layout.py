@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
 
 from .._arrays import Shape, View
 from .._arrays.memory import copy
@@ -28,17 +29,29 @@ def has_lines(view: View) -> bool:
     )
 
 
+def once_for_each_matrix(view: View, change: Callable[[View], View]) -> View:
+    """`change(view)`, without repeating a matrix that is broadcast."""
+    batch = view.shape[:-2]
+    distinct = (count if stride else 1 for count, stride in zip(batch, view.strides, strict=False))
+    changed = change(view.restrided((*distinct, *view.shape[-2:]), view.strides))
+    return changed.restrided(view.shape, (*batch_strides(changed, len(batch)), *changed.strides[-2:]))
+
+
 def with_lines(call: Call, view: View) -> View:
-    """`view`, repacked unless it `has_lines`. A matrix that is broadcast is copied once."""
-    item_bytes, (*batch, rows, length) = view.dtype.itemsize, view.shape
+    """`view`, repacked unless it `has_lines`."""
+    item_bytes, length = view.dtype.itemsize, view.shape[-1]
     if has_lines(view):
         return view if length > 1 else view.restrided(view.shape, (*view.strides[:-1], item_bytes))
-    shape = (*(count if stride else 1 for count, stride in zip(batch, view.strides, strict=False)), rows, length)
     line_bytes = length * item_bytes
     pitch = round_up(line_bytes, _CACHE_LINE_BYTES if line_bytes > _CACHE_LINE_BYTES else LINE_BYTES)
-    padded = call.scratch((*shape[:-1], pitch // item_bytes), view.dtype)
-    copy(call.where, view.restrided(shape, view.strides), padded.restrided(shape, padded.strides))
-    return padded.restrided(view.shape, (*batch_strides(padded, len(batch)), pitch, item_bytes))
+
+    def repacked(source: View) -> View:
+        padded = call.scratch((*source.shape[:-1], pitch // item_bytes), view.dtype)
+        target = padded.restrided(source.shape, padded.strides)
+        copy(call.where, source, target)
+        return target
+
+    return once_for_each_matrix(view, repacked)
 
 
 def batch_strides(view: View | None, axes: int) -> Shape:

@@ -10,6 +10,7 @@ from .._call import Call
 from .._cast import converted
 from .._formats import BF16, FP8, FP16, FP32, FP64, HALVES, Type, stored_type
 from .._quantized import Quantized, dequantize_into, parts_of
+from .layout import once_for_each_matrix
 
 
 class Operand(NamedTuple):
@@ -41,6 +42,11 @@ class Operand(NamedTuple):
             return self
         return self._replace(data=call.fetch(self.data), scale=self.scale and call.fetch(self.scale))
 
+    def recoded(self, call: Call, target: Type) -> Operand:
+        """With its elements rounded to another type, and the same scales."""
+        data = once_for_each_matrix(self.data, lambda view: converted(call, view, self.type, target))
+        return self._replace(data=data, type=target)
+
     def as_type(self, call: Call, target: Type) -> Operand:
         """Plain values of another type: scales are applied, and the rest is rounded to nearest."""
         if self.type is target and self.scale is None:
@@ -48,7 +54,7 @@ class Operand(NamedTuple):
         if not self.data.layout.contiguous and self.data.transposed().layout.contiguous:
             return self.transposed().as_type(call, target).transposed()
         if self.scale is None:
-            return Operand(self.name, converted(call, self.data, self.type, target), target)
+            return self.recoded(call, target)
         decoded_type = target if target in HALVES else FP32
         decoded = call.scratch(self.data.shape, decoded_type.dtype)
         dequantize_into(call, self.data, self.scale, self.block, decoded, decoded_type)

@@ -8,7 +8,6 @@ from .. import _native
 from .._arrays import Shape, View, c_strides
 from .._blocks import ceil_div, round_up
 from .._call import Call
-from .._cast import converted
 from .._formats import FP16, FP32, HALVES, TF32
 from .accumulation import CHAINED, SCALE_DEPTH
 from .layout import BATCH_AXES, batch_strides, has_lines, merged_axes, with_lines
@@ -71,7 +70,7 @@ def _laid_out(call: Call, side: Operand, task: Task, capability: int | None) -> 
     elif task.common is not None:
         side = side.as_type(call, task.common)
     elif capability is not None and capability < _ADA:
-        side = side._replace(data=converted(call, side.data, side.type, FP16), type=FP16)
+        side = side.recoded(call, FP16)
     if side.scale is not None and not side.scale.is_aligned:
         side = side._replace(scale=call.pack(side.scale))
     transposes = capability is not None and side.type in HALVES and task.accumulation.kind == CHAINED

@@ -8,11 +8,11 @@
 
 namespace mixprec::cuda::gemm::sm90 {
 
-// TMA clips stores only to 16 bytes, so each row must end on such a boundary as well as start on one.
+// TMA clips stores only to 16 bytes, so tiles at the end of other rows still take masked stores.
 inline bool can_store_by_tma(const MatmulOp& op) {
   bool forward = op.out.row_stride > 0 || op.m == 1;
   for (const int64_t stride : op.out.batch_strides) forward &= stride >= 0;
-  return forward && op.out.has_aligned_rows(16) && op.n * size_of(op.out.type) % 16 == 0;
+  return forward && op.out.has_aligned_rows(16);
 }
 
 // How a slab's totals are cut into boxes, and those into the pieces that one instruction moves.
@@ -105,6 +105,7 @@ class Epilogue {
           cut.add(shared_.a(stage) + (first_row_ + slab * kSlabRows) * Cut::kWidth, totals[slab], across);
           ptx::pin(totals[slab]);
         }
+        ptx::fence_proxy_async();  // These reads come before TMA's next write.
         stages.release(stage);
       }
     });
@@ -115,12 +116,14 @@ class Epilogue {
     tile.row_end = ptx::uniform(tile.row_end), tile.column = ptx::uniform(tile.column);
     if (tile.row >= tile.row_end || tile.column >= op_.n) return;
     const bool ends_group = tile.row_end < op_.m && tile.row + kSlabs * kSlabRows > tile.row_end;
+    const bool ends_in_chunk = tile.column + kKernel.tile_n > op_.n && op_.n * size_of(op_.out.type) % 16;
+    const bool by_chunks = arguments_.stores_by_tma && !ends_in_chunk;
     if (issues()) ptx::bulk_wait_group_read<0>();
     synchronize();
-    if (arguments_.stores_by_tma && !ends_group)
+    if (by_chunks && !ends_group)
       visit_output(op_.out.type, [&]<Type kOut>() { store_by_tma<Boxes<kKernel, kOut>>(totals, tile); });
     else
-      visit_output(op_.out.type, [&]<Type kOut>() { store_masked<Boxes<kKernel, kOut>>(totals, tile); });
+      visit_output(op_.out.type, [&]<Type kOut>() { store_masked<Boxes<kKernel, kOut>>(totals, tile, by_chunks); });
   }
 
   // The block's memory must outlive its stores.
@@ -175,7 +178,7 @@ class Epilogue {
 
   // A rolled loop, to keep rare code small.
   template <class Cut>
-  __device__ __forceinline__ void store_masked(Totals<kKernel>& totals, const Tile& tile) const {
+  __device__ __forceinline__ void store_masked(Totals<kKernel>& totals, const Tile& tile, bool by_chunks) const {
 #pragma unroll 1
     for (unsigned box = 0; box < Cut::kCount; ++box) {
 #pragma unroll
@@ -185,7 +188,7 @@ class Epilogue {
       const int row = tile.row + box / Cut::kAcross * kSlabRows,
                 column = tile.column + box % Cut::kAcross * Cut::kColumns;
       char* to = op_.out.address(tile.place, row, column);
-      if (arguments_.stores_by_tma)
+      if (by_chunks)
         copy_out<Cut, 16>(buffer(box), to, tile.row_end - row, op_.n - column);
       else
         copy_out<Cut, Cut::kSize>(buffer(box), to, tile.row_end - row, op_.n - column);
@@ -195,13 +198,21 @@ class Epilogue {
   template <class Cut, int kUnit>
   __device__ __forceinline__ void copy_out(SharedAddress box, char* to, int rows, int columns) const {
     constexpr int kUnits = Cut::kWidth / kUnit, kRowStep = 128 / kUnits;
+    constexpr int kBatch = kUnit == 16 ? 1 : 4;  // Loads in flight.
     const uint32_t thread = Thread().index;
     const int x = thread % kUnits * (kUnit / Cut::kSize), first = thread / kUnits;
     to += first * op_.out.row_stride + x * op_.out.column_stride;
+    rows = lesser(rows, kSlabRows);
+    const int own_rows = x < columns ? rows - first : 0;
 #pragma unroll 1
-    for (int y = 0; y < lesser(rows, kSlabRows); y += kRowStep, to += kRowStep * op_.out.row_stride) {
-      const auto unit = ptx::ld_shared<Unit<kUnit>>(box + Cut::Layout::offset(y + first, x * Cut::kSize));
-      if (y + first < rows && x < columns) *reinterpret_cast<Unit<kUnit>*>(to) = unit;
+    for (int y = 0; y < rows; y += kBatch * kRowStep) {
+      Unit<kUnit> units[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        units[i] = ptx::ld_shared<Unit<kUnit>>(box + Cut::Layout::offset(y + i * kRowStep + first, x * Cut::kSize));
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, to += kRowStep * op_.out.row_stride)
+        if (y + i * kRowStep < own_rows) *reinterpret_cast<Unit<kUnit>*>(to) = units[i];
     }
   }
 

@@ -132,6 +132,8 @@ __device__ __forceinline__ void load_stage_scales(const Arguments& arguments, Sh
       ptx::cp_async_mbarrier_arrive_noinc(ring.full(stage));
     }
   });
+  ptx::cp_async_commit_group();
+  ptx::cp_async_wait_group<0>();
 }
 
 // kLength floats on their way to shared memory. A lane holds every 32nd, and loads all before it stores any.
