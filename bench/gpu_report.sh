@@ -4,7 +4,7 @@
 #
 # It needs nvcc, and a Python with scikit-build-core, pybind11, cmake, ninja, numpy, ml_dtypes,
 # safetensors, pytest, pytest-xdist and CuPy. --dry-run takes tiny sizes, two cores and ten times
-# the limits, and runs without cuBLAS and the sanitizer.
+# the limits, and runs without cuBLAS, the sanitizer and the tests that need a real GPU.
 set -uo pipefail
 [[ $# -ge 1 && ${2:---dry-run} == --dry-run && $1 != -* ]] || { echo "usage: $0 FOLDER [--dry-run]" >&2; exit 2; }
 mkdir -p "$1" && logs=$(cd "$1" && pwd) && cd "$(dirname "$0")/.." || exit 2
@@ -29,7 +29,7 @@ sanitize() { # TOOL SECONDS TESTS
   step "$1" "$2" "${sanitizer[@]}" "${tests[@]}" -k "not torch and not cupy and not through and ($3)"
 }
 
-tests=(python3 -m pytest -q -p no:cacheprovider -m gpu --require-gpu --tb=short)
+tests=(python3 -m pytest -q -p no:cacheprovider -m "gpu${dry:+ and not hardware}" --require-gpu --tb=short)
 bench=(python3 bench/run.py --device cuda --every-plan --rounds 5 --json "$logs/bench.json" ${dry:+--tiny --no-cublas})
 [[ $dry ]] || step machine 5 nvidia-smi
 
