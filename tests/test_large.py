@@ -15,7 +15,11 @@ pytestmark = [pytest.mark.full, pytest.mark.large]
 
 def place(processor, x):
     """Without the copy that put makes."""
-    return mxp.to_device(x) if processor.on_gpu else x
+    if not processor.on_gpu:
+        return x
+    placed = mxp.to_device(x)
+    mxp.to_host(placed[(0,) * x.ndim])  # Waits, so that the upload's staging memory is given back.
+    return placed
 
 
 def test_rows_past_2_to_the_31(processor):
@@ -44,9 +48,9 @@ def test_noise_and_strided_copies_past_2_to_the_31(processor, rng):
 
 
 def test_operand_and_output_rows_4_gib_apart(processor):
-    a, out = np.zeros((3, 2**31), E4M3), np.zeros((3, 2**29), np.float32)
-    a[:, :16] = [[1], [2], [3]]
-    a, out = place(processor, a)[:, :16], place(processor, out)
+    a, out = np.zeros((17, 2**28), E4M3), np.zeros((17, 2**26), np.float32)
+    a[::8, :16] = [[1], [2], [3]]
+    a, out = place(processor, a)[::8, :16], place(processor, out)[::8]
     for columns in (slice(4, 7), slice(-4, None)):
         b = processor.put(np.ones((16, out[:, columns].shape[1]), E4M3))
         mxp.matmul(a, b, out=out[:, columns], **processor.tensor_cores)
