@@ -1,6 +1,7 @@
 """Mixed-precision kernels for NumPy, CuPy and PyTorch arrays, with the same bits on CPU and GPU."""
 
 from ._arrays import DeviceArray
+from ._autocast import AUTOCAST_POLICY, autocast
 from ._cast import cast, ulp
 from ._cuda import cuda_available
 from ._formats import Format, finfo
@@ -14,12 +15,14 @@ from ._transfer import asarray, to_device, to_host
 __version__ = "0.1.0"
 
 __all__ = [
+    "AUTOCAST_POLICY",
     "DeviceArray",
     "Format",
     "Generator",
     "Quantized",
     "amax",
     "asarray",
+    "autocast",
     "cast",
     "cuda_available",
     "default_generator",

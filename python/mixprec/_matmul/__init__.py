@@ -39,11 +39,11 @@ def matmul(
         a: A 16-bit or fp8 array, or a Quantized. float32 and float64 need `compute` on tensor cores.
         b: Likewise. An fp8 operand beside a 16-bit one is dequantised to that type.
         out: Where to write. It may be any view that overlaps no other argument.
-        out_dtype: ``"fp32"``, ``"bf16"`` or ``"fp16"``. By default `out`'s, else the operands', and bf16
-            if both are fp8.
+        out_dtype: ``"fp32"``, ``"bf16"`` or ``"fp16"``. By default `out`'s, else `autocast`'s, else the
+            operands', and bf16 if both are fp8.
         bias: A float32 or 16-bit vector with an element for each column, added before the rounding.
         accumulate: Also add what `out` holds, before the rounding.
-        compute: ``"tf32"``, ``"bf16"`` or ``"fp16"``: round the operands to this first.
+        compute: ``"tf32"``, ``"bf16"`` or ``"fp16"``: round the operands to this first. By default, `autocast`'s.
         promote_every: How many fp8 products the tensor core adds before the sum moves to a float32
             total. ``"auto"`` is 128, and None leaves all of K to the tensor core, which is less accurate.
         split_k: Sum K in up to this many parts, which are then added in order. It fills a GPU when the

@@ -4,9 +4,10 @@ from collections.abc import Hashable
 
 from .._arguments import choice, flag
 from .._arrays import Array, Shape, View, view_of
+from .._autocast import autocast_type
 from .._call import Call
 from .._cuda import CPU
-from .._formats import BF16, FP16, FP64, HALVES, TF32, WIDE, Type, named_type, stored_type
+from .._formats import BF16, FP8, FP16, FP32, FP64, HALVES, TF32, WIDE, Type, named_type, stored_type
 from . import blas, repeats, tensor_cores
 from .accumulation import Accumulation, fp8_promotion, is_auto, part_depth
 from .operands import Operand, natural_output, product_type, with_row_axis
@@ -40,6 +41,9 @@ def compute_product(
     gpu = _emulated_gpu(call, options.emulate)
     on_tensor_cores = gpu is not None or call.device != CPU
     rounded = None if options.compute is None else named_type(function, "compute", options.compute, (TF32, *HALVES))
+    ambient = autocast_type(function)
+    if rounded is None and not (a.type in FP8 and b.type in FP8):
+        rounded = ambient
     common = product_type(function, a, b, rounded, on_tensor_cores)
     if gpu == tensor_cores.GPUS["v100"] and common in (BF16, TF32):
         raise ValueError(
@@ -54,7 +58,8 @@ def compute_product(
         _check_wide(function, "bias", bias.type, allowed)
     if call.device != CPU:
         tensor_cores.check_size(function, stack, a.data.shape[-1])
-    target_type = _output_type(function, options, allowed) or natural_output(a, b, rounded)
+    target_type = _output_type(function, options, allowed) or ambient or natural_output(a, b, rounded)
+    target_type = FP32 if target_type is TF32 else target_type
     target = call.output(out, shape, target_type.dtype)
 
     matrices = target.reshaped(stack)

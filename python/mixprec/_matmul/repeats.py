@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from .. import _native
 from .._arrays import Array, DType, Shape, View, view_of
+from .._autocast import autocast_type
 from .._blocks import Block
 from .._call import Call
 from .._cuda import CPU
@@ -38,7 +39,7 @@ def key_of(call: Call, blocks: tuple[Block, Block], options: Options) -> Hashabl
     # An option's type counts, since 1, 1.0 and True are equal but not equally allowed.
     settings = [(type(value), value if type(value) in _PLAIN else repr(value)) for value in options[1:]]
     layouts = [(view.shape, view.strides, view.dtype, view.pointer % LINE_BYTES) for view in views]
-    return call.function, call.device, blocks, *call.inputs, *settings, *layouts
+    return call.function, call.device, autocast_type(call.function), blocks, *call.inputs, *settings, *layouts
 
 
 def _addressed(launch: Launch, views: dict[str, View]) -> "_native.Product":
