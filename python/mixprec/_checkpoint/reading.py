@@ -1,0 +1,134 @@
+"""The work of `load`."""
+
+import functools
+import math
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._arguments import is_integer
+from .._arrays import NUMPY, Array, Shape, View, view_of
+from .._arrays.dlpack import CODES
+from .._arrays.memory import moved
+from .._blocks import Block, checked_block, tiling
+from .._cuda import CPU
+from .._quantized import Quantized, assemble
+from .contents import FP8_CODES, Contents
+from .folder import CONFIG, Shards, configured_block, find_shards
+from .tensor_file import TensorFile, open_tensor_file
+from .tree import SCALE_SUFFIX, Stored, StoredPair, StoredQuantized, StoredScalar
+
+_SCALE_CODES = ("F32", "BF16", "F16", "F64", "F8_E8M0")
+
+
+def read_checkpoint(location: str, names: Iterable[str | int] | None, block: Block, like: Any) -> dict[Any, Any]:
+    path, wanted = Path(location), _checked_names(names)
+    # Each weight's own shape is checked later.
+    block = checked_block("load", block, "a matrix", (1, 1))
+    model = None if like is None else view_of("load", "like", like.data if isinstance(like, Quantized) else like)
+    shards = find_shards("load", path)
+    needed = _needed_files(shards, wanted)
+    shards.require("load", needed)
+    with ExitStack() as stack:
+        files = [stack.enter_context(open_tensor_file("load", file)) for file in needed]
+        contents = Contents("load", shards, files, pair_all=block is not None)
+        if block and not any(name.endswith(SCALE_SUFFIX) for name in (*shards.homes, *contents.homes)):
+            raise ValueError(f"load: block is {block}, but {path} holds no scales named *{SCALE_SUFFIX}; leave it out")
+        reader = _Reader(contents.homes, block, (path if path.is_dir() else path.parent) / CONFIG, model)
+        state: dict[Any, Any] = reader.read(contents.state if wanted is None else contents.select(path, wanted))
+    return state
+
+
+def _checked_names(names: Iterable[str | int] | None) -> list[str | int] | None:
+    if names is None:
+        return None
+    cure = "pass a list of names, such as ['w']"
+    if isinstance(names, str | bytes) or not isinstance(names, Iterable):
+        raise TypeError(f"load: names is {names!r}; {cure}")
+    wanted = list(names)
+    for name in wanted:
+        if not (isinstance(name, str) or is_integer(name)):
+            raise TypeError(f"load: names holds {name!r}; {cure}")
+    return wanted
+
+
+def _needed_files(shards: Shards, wanted: list[str | int] | None) -> list[Path]:
+    """A name that the index lacks may be that of a dict or a number, in any shard."""
+    if not wanted or any(name not in shards.homes for name in wanted):
+        return shards.files
+    names = {f"{name}{suffix}" for name in wanted for suffix in ("", SCALE_SUFFIX)}
+    return sorted({shards.homes[name] for name in names & shards.homes.keys()})
+
+
+class _Reader:
+    """Each tensor goes to its device before the next is read, so the host never holds a GPU's whole model."""
+
+    def __init__(self, homes: dict[str, TensorFile], block: Block, config: Path, model: View | None) -> None:
+        self._homes, self._block, self._config = homes, block, config
+        self._library, self._device = (NUMPY, CPU) if model is None else (model.library, model.device)
+
+    def read(self, node: Any) -> Any:
+        match node:
+            case dict():
+                return {key: self.read(value) for key, value in node.items()}
+            case list() | tuple():
+                return type(node)(map(self.read, node))
+            case StoredPair():
+                return self._quantized(node)
+            case StoredScalar(name):
+                return self._homes[name].read(name)[()]
+            case Stored(name):
+                return self._placed(name, self._homes[name].read(name))
+        return node
+
+    def _placed(self, name: str, array: Array) -> Array:
+        if self._library is NUMPY:
+            return array
+        if array.dtype not in CODES:
+            raise self._homes[name].error(f"{name!r} is {array.dtype}, which loads only into NumPy; leave like= out")
+        return moved(NUMPY.view(array), self._library, self._device).as_array()
+
+    def _quantized(self, pair: StoredPair) -> Quantized:
+        name, scale_name = pair.name, pair.name + SCALE_SUFFIX
+        file, scale_file = self._homes[name], self._homes[scale_name]
+        codes, scales = file.entries[name], scale_file.entries[scale_name]
+        if codes.dtype_code not in FP8_CODES or scales.dtype_code not in _SCALE_CODES:
+            raise scale_file.error(
+                f"{name!r} is {codes.dtype_code} and {scale_name!r} is {scales.dtype_code}, but a Quantized "
+                "needs fp8 codes and floating-point scales; leave it out with names="
+            )
+        block, source = self._block_of(pair, codes.shape, scales.shape)
+        if block and len(codes.shape) < (1 if block[0] == 1 else 2):
+            raise file.error(f"{name!r} has shape {codes.shape}, too few axes for block={block} (from {source})")
+        shape = tiling(codes.shape, block).scale_shape
+        if scales.shape != shape and not (block is None and math.prod(scales.shape) == 1):
+            raise scale_file.error(
+                f"{scale_name!r} has shape {scales.shape}, but {name!r} of shape {codes.shape} with block={block} "
+                f"(from {source}) needs {shape}; pass the block that the scales were made for"
+            )
+        scale = scale_file.read(scale_name).astype(np.float32, copy=False).reshape(shape)
+        return assemble(self._placed(name, file.read(name)), self._placed(scale_name, scale), block)
+
+    def _block_of(self, pair: StoredPair, shape: Shape, scale_shape: Shape) -> tuple[Block, str]:
+        """The block, and where it comes from."""
+        if self._block:
+            return self._block, "the argument"
+        if isinstance(pair, StoredQuantized):
+            return pair.block, "the file's metadata"
+        # Block scales have as many axes as their codes, so one number with fewer is no grid of any block.
+        if scale_shape and self._configured_block:
+            return self._configured_block, str(self._config)
+        if not scale_shape or (math.prod(scale_shape) == 1 and len(scale_shape) < len(shape)):
+            return None, "its single scale"
+        lack = "gives no quantization_config.weight_block_size" if self._config.exists() else "does not exist"
+        raise self._homes[pair.name].error(
+            f"the block size of {pair.name!r} (shape {shape}, scales {scale_shape}) is unknown, since {self._config} "
+            f"{lack}; pass block=, such as (128, 128), (1, -1) for a scale a row, or (-1, -1) for one a matrix"
+        )
+
+    @functools.cached_property
+    def _configured_block(self) -> Block:
+        return configured_block("load", self._config)

@@ -1,0 +1,42 @@
+"""The work of `save`."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from .._arguments import type_name
+from .._arrays import NUMPY, Array, View
+from .._arrays.memory import moved, packed
+from .._cuda import CPU
+from .atomic import replacing
+from .tree import flatten
+
+
+def write_checkpoint(path: str, mapping: Mapping[Any, Any]) -> None:
+    if not isinstance(mapping, Mapping):
+        cure = "its state_dict()" if hasattr(mapping, "state_dict") else "a dict, such as {'w': w}"
+        raise TypeError(f"save: mapping has type {type_name(mapping)}; pass {cure}")
+    if path.endswith(os.sep) or (os.path.exists(path) and not os.path.isfile(path)):
+        raise ValueError(f"save: {path} is a folder or a special file; pass a file name, such as model.safetensors")
+    views, metadata = flatten(mapping)
+    try:
+        with replacing(Path(path)) as draft:
+            save_file({name: _row_major(view) for name, view in views.items()}, draft, metadata)
+    except OSError as error:  # It would name the temporary folder.
+        raise OSError(error.errno, error.strerror, path) from None
+    except SafetensorError as error:
+        # The library gives the number of a failed write, such as that of a full disk, only in its text.
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1])), path) from None
+        raise ValueError(f"save: {path}: safetensors refuses mapping ({error}); put long lists in arrays") from None
+
+
+def _row_major(view: View) -> Array:
+    """The library writes from an array's address, whatever its strides. A contiguous host array is not copied."""
+    view = moved(view, NUMPY, CPU)
+    return packed(view, view.shape, always_copy=not view.layout.contiguous).as_numpy()
