@@ -58,7 +58,8 @@ install(TARGETS _native DESTINATION mixprec)
 function(add_cpu_level name)
   add_library(cpu_${name} OBJECT
     csrc/cpu/amax.cpp csrc/cpu/cast.cpp csrc/cpu/dequantize.cpp csrc/cpu/kernels.cpp csrc/cpu/matmul.cpp
-    csrc/cpu/quantize.cpp csrc/cpu/ulp.cpp)
+    csrc/cpu/quantize.cpp csrc/cpu/quantize_with_transpose.cpp csrc/cpu/quantizer.cpp csrc/cpu/round_to.cpp
+    csrc/cpu/ulp.cpp)
   target_compile_definitions(cpu_${name} PRIVATE MIXPREC_LEVEL=${name})
   target_compile_options(cpu_${name} PRIVATE ${ARGN})
   target_link_libraries(_native PRIVATE cpu_${name})
@@ -78,7 +79,8 @@ endif()
 if(with_cuda)
   add_library(cuda_common OBJECT
     csrc/cuda/amax.cu csrc/cuda/cast.cu csrc/cuda/copy.cu csrc/cuda/dequantize.cu csrc/cuda/quantize_blocks.cu
-    csrc/cuda/quantize_tensor.cu csrc/cuda/quantize_tiles.cu csrc/cuda/runtime.cu csrc/cuda/ulp.cu
+    csrc/cuda/quantize_tensor.cu csrc/cuda/quantize_tiles.cu csrc/cuda/quantize_with_transpose.cu
+    csrc/cuda/round_to.cu csrc/cuda/runtime.cu csrc/cuda/ulp.cu
     csrc/cuda/gemm/add_parts.cu csrc/cuda/gemm/matmul.cpp csrc/cuda/gemm/plan.cpp csrc/cuda/gemm/tensor_map.cu)
   target_sources(_native PRIVATE csrc/bindings/cuda.cpp csrc/bindings/plans.cpp)
   target_compile_definitions(_native PRIVATE MIXPREC_WITH_CUDA)

@@ -4,33 +4,22 @@ A clean listing rules out those losses. It does not prove that a kernel is fast.
 """
 
 import re
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
+from sass import Listing, count, cuobjdump, output_of, parse
+
 from mixprec import _native
 
-CUDA_BIN = Path(str(distribution("nvidia-cuda-cuobjdump").locate_file("nvidia/cu13/bin")))
 FAMILIES = {"sm_80": "sm80", "sm_89": "sm80", "sm_90a": "sm90"}
 KERNEL = r"\S*_gemm_kernelILi(\d+)E"
 BANNED_IN_LOOPS = ("MEMBAR", "CCTL", r"LDG\b", "CALL", "MUFU", "I2F")
 
-Listing = list[tuple[int, str]]  # Each instruction's address and text, without its predicate.
 Kernel = dict[str, Any]
-
-
-def output_of(*command: object, cwd: str | None = None) -> str:
-    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, check=True)
-    return result.stdout + result.stderr
-
-
-def cuobjdump(*arguments: object, cwd: str | None = None) -> str:
-    return output_of("env", f"NVDISASM_PATH={CUDA_BIN}", CUDA_BIN / "cuobjdump", *arguments, cwd=cwd)
 
 
 def assembled(ptx: Path) -> tuple[str, str, str]:
@@ -38,10 +27,6 @@ def assembled(ptx: Path) -> tuple[str, str, str]:
     arch, cubin = ptx.suffixes[-2][1:], ptx.with_suffix(".cubin")
     log = output_of("nvcc", "-cubin", f"-arch={arch}", "--fmad=false", "-Xptxas=-v", "-o", cubin, ptx)
     return arch, log, cuobjdump("-sass", cubin)
-
-
-def count(listing: Listing, pattern: str) -> int:
-    return sum(bool(re.match(pattern, text)) for _, text in listing)
 
 
 def loops_around(listing: Listing, pattern: str) -> list[Listing]:
@@ -118,8 +103,7 @@ def ampere_faults(listing: Listing, kernel: Kernel, has_fp8: bool) -> Iterator[s
 
 
 def kernel_faults(arch: str, kernel: Kernel, messages: str, sass: str) -> Iterator[str]:
-    lines = re.findall(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(.*?)\s*;", sass, re.MULTILINE)
-    listing = [(int(address, 16), text) for address, text in lines]
+    listing, _ = parse(sass)
     if " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" not in messages or count(listing, "LDL|STL"):
         yield "local memory is used"
     if kernel["threads"] == 384 and "Used 168 registers" not in messages:

@@ -90,6 +90,48 @@ def _quantize(wide: Any, source: str, block: tuple[int, int] | None) -> Case:
     return Case({OURS: ours, COPY: _copy(wide)}, {COPY: 1.25 if block else 2.0}, nbytes=x.nbytes + x.size)
 
 
+def _round_to(x: Any) -> Case:
+    """gfloat is given its noise, so only its rounding is timed."""
+    import gfloat
+    from gfloat.formats import format_info_ocp_e5m2
+
+    noise, out, results = np.random.default_rng(1).integers(0, 1 << 16, x.shape), np.zeros_like(x), {}
+
+    def rival() -> None:
+        mode = gfloat.RoundMode.StochasticFastest
+        results["gfloat"] = gfloat.round_ndarray(format_info_ocp_e5m2, x, mode, srbits=noise, srnumbits=16)
+
+    contenders = {
+        OURS: Contender(
+            lambda: mxp.round_to(x, mxp.Format(5, 2), rounding="stochastic", out=out),
+            lambda: require_close(out, x, 0.125),
+        ),
+        COPY: _copy(x),
+        "gfloat": Contender(rival, lambda: require_close(results["gfloat"], x, 0.125)),
+    }
+    return Case(contenders, {"gfloat": 0.01}, nbytes=2 * x.nbytes)
+
+
+def _delayed(wide: Any, source: str) -> Case:
+    x, scaling = wide.astype(DTYPES[source]), mxp.DelayedScaling()
+    out = mxp.quantize(np.zeros_like(x))
+    ours = Contender(
+        lambda: (scaling.quantize(x, out=out), scaling.update()),  # type: ignore[func-returns-value]
+        lambda: require_close(out.dequantize(), x, 0.04),
+    )
+    return Case({OURS: ours, COPY: _copy(wide)}, {COPY: 1.25}, nbytes=x.nbytes + x.size)
+
+
+def _with_transpose(wide: Any, source: str, block: tuple[int, int] | None) -> Case:
+    x = wide.astype(DTYPES[source])
+    out = mxp.quantize_with_transpose(np.zeros_like(x), block=block)
+    ours = Contender(
+        lambda: mxp.quantize_with_transpose(x, block=block, out=out),
+        lambda: require_close([out[0].dequantize(), out[1].dequantize().T], x, 0.04),
+    )
+    return Case({OURS: ours, COPY: _copy(wide)}, {COPY: 2.5}, nbytes=x.nbytes + 2 * x.size)
+
+
 def _dequantize(x: Any) -> Case:
     q, out = mxp.quantize(x, block=(128, 128)), np.zeros_like(x)
     ours = Contender(lambda: q.dequantize(out=out), lambda: require_close(out, x, 0.04))
@@ -123,6 +165,10 @@ def cases(tiny: bool) -> Iterator[Named]:
     for source in ("fp32", "bf16"):
         for block in (None, (1, 128), (128, 128), (128, 1), (1, -1)):
             yield f"quantize {source}, block={block}", partial(_quantize, x, source, block)
+        yield f"quantize {source}, delayed", partial(_delayed, x, source)
+        for block in (None, (1, 128), (128, 128), (1, -1)):
+            yield f"quantize_with_transpose {source}, block={block}", partial(_with_transpose, x, source, block)
+    yield "round_to fp32, stochastic", partial(_round_to, x)
     yield "dequantize to fp32, block=(128, 128)", partial(_dequantize, x)
     for emulate in (None, "h100"):
         yield f"matmul e4m3 blocks {size}^3, emulate={emulate}", partial(_matmul, size, emulate)

@@ -9,12 +9,12 @@ import numpy as np
 
 import cublaslt
 import gemms
-import mixprec as mxp
+import gpu_casts
 from gpu_products import Product
-from harness import OURS, Case, Contender, Named, Sampler, Work, normal, require_equal
+from harness import OURS, Case, Contender, Named, Sampler, Work, normal
 from mixprec import _native
 
-CUBLAS, COPY = "cuBLAS", "copy"
+CUBLAS = "cuBLAS"
 MOST_PLANS = 6
 
 
@@ -24,7 +24,6 @@ class Bench:
         self.calls = 1 if tiny else 10
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self.stream.use()
-        self.like = cupy.empty(0)
         self.workspace = cupy.empty(cublaslt.WORKSPACE_BYTES if cublas else 0, np.uint8)
         self.normal = functools.lru_cache(4)(normal)
 
@@ -52,58 +51,7 @@ class Bench:
     def cases(self) -> Iterator[Named]:
         for gemm in dict.fromkeys(map(_shrunk, gemms.GEMMS)) if self.tiny else gemms.GEMMS:
             yield f"matmul {gemm.name}", functools.partial(self._gemm, gemm)
-        large, small = [(128, 256)] * 2 if self.tiny else ((16384, 8192), (2048, 4096))
-        for rounding in ("nearest", "stochastic"):
-            for source, target in (("fp32", "bf16"), ("bf16", "e4m3")):
-                yield (
-                    f"cast {source} to {target}, {rounding}",
-                    functools.partial(self._cast, large, source, target, rounding),
-                )
-            for block in (None, (1, 128), (128, 128), (128, 1), (1, -1)):
-                yield (
-                    f"quantize bf16, block={block}, {rounding}",
-                    functools.partial(self._quantize, large, block, rounding),
-                )
-        yield "cast e4m3 to bf16", functools.partial(self._cast, large, "e4m3", "bf16", "nearest")
-        yield "quantize bf16, block=None, held on chip", functools.partial(self._quantize, small, None, "nearest")
-
-    def _upload(self, x: Any) -> Any:
-        return mxp.asarray(x, like=self.like)
-
-    def _beside_copy(self, ours: Contender, nbytes: int) -> Case:
-        """The copy moves as many bytes."""
-        source = cupy.arange(nbytes // 8, dtype=np.uint32)
-        target = cupy.zeros_like(source)
-        copy = Contender(
-            lambda: target.data.copy_from_device_async(source.data, source.nbytes),
-            lambda: require_equal(target[-4096:].get(), source[-4096:].get()),
-        )
-        return Case({OURS: ours, COPY: copy}, nbytes=nbytes)
-
-    def _cast(self, shape: tuple[int, int], source: str, target: str, rounding: str) -> Case:
-        host = mxp.cast(self.normal(shape, 0), source)
-        expected = mxp.cast(host, target, **_rounding(rounding))
-        x, out, options = self._upload(host), self._upload(np.zeros_like(expected)), _rounding(rounding)
-        ours = Contender(
-            lambda: mxp.cast(x, target, out=out, **options), lambda: require_equal(mxp.to_host(out), expected)
-        )
-        return self._beside_copy(ours, host.nbytes + expected.nbytes)
-
-    def _quantize(self, shape: tuple[int, int], block: tuple[int, int] | None, rounding: str) -> Case:
-        host = mxp.cast(self.normal(shape, 0), "bf16")
-        expected = mxp.quantize(host, block=block, **_rounding(rounding))
-        x, out, options = (
-            self._upload(host),
-            self._upload(mxp.quantize(np.zeros_like(host), block=block)),
-            _rounding(rounding),
-        )
-
-        def check() -> None:
-            require_equal(mxp.to_host(out.data), expected.data)
-            require_equal(mxp.to_host(out.scale), expected.scale)
-
-        ours = Contender(lambda: mxp.quantize(x, block=block, out=out, **options), check)
-        return self._beside_copy(ours, 3 * host.size)
+        yield from gpu_casts.cases(self.tiny)
 
     def _gemm(self, gemm: gemms.Gemm) -> Case:
         product = Product(gemm, self.normal)
@@ -128,7 +76,3 @@ class Bench:
 
 def _shrunk(gemm: gemms.Gemm) -> gemms.Gemm:
     return gemm._replace(m=64, n=144, k=256, batch=min(gemm.batch, 2), groups=min(gemm.groups, 3))
-
-
-def _rounding(rounding: str) -> dict[str, Any]:
-    return {"rounding": rounding, "rng": mxp.Generator(1) if rounding == "stochastic" else None}

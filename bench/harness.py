@@ -55,7 +55,7 @@ def measure(title: str, case: Case, make_sampler: Callable[[Work], Sampler], rou
     }
 
 
-HEADING = f"{'case':<52}{'ms':>9}{'rate':>17}  our time as a multiple of each rival's (target)"
+HEADING = f"{'case':<64}{'ms':>9}{'rate':>17}  our time as a multiple of each rival's (target)"
 
 
 def table_row(result: dict[str, Any]) -> str:
@@ -67,8 +67,8 @@ def table_row(result: dict[str, Any]) -> str:
     for name, ratio in result["ratios"].items():
         target = result["targets"].get(name)
         verdict = "" if target is None else f" ({target:.3g}{'' if ratio <= target else ', MISSED'})"
-        rivals.append(f"{name} {ratio:.2f}{verdict}")
-    return f"{result['case']:<52}{seconds * 1e3:>9.3f}{rate:>17}  {', '.join(rivals)}"
+        rivals.append(f"{name} {ratio:.3g}{verdict}")
+    return f"{result['case']:<64}{seconds * 1e3:>9.3f}{rate:>17}  {', '.join(rivals)}"
 
 
 def normal(shape: Iterable[int], seed: int) -> Any:

@@ -40,6 +40,12 @@ def normal(rng, shape, fmt="fp32", spread=0):
         )
 
 
+def uneven(rng, shape, fmt="fp32"):
+    """Rows and columns of very different sizes, so that a scale in the wrong place shows."""
+    sizes = 2.0 ** (rng.integers(-5, 6, (*shape[:-1], 1)) + rng.integers(-5, 6, shape[-1]))
+    return (rng.standard_normal(shape) * sizes / (64 if fmt == "e4m3" else 1)).astype(DTYPES[fmt])
+
+
 def integers(rng, shape, fmt):
     """Small enough that short sums of their products are exact, in a tensor core too."""
     return np.asarray(rng.integers(-3, 4, shape)).astype(DTYPES[fmt])

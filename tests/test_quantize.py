@@ -2,12 +2,24 @@ import numpy as np
 import pytest
 
 import mixprec as mxp
-from checks import BF16, E4M3, ROUNDINGS, assert_same_bits, assert_values, misaligned, normal, poison, views_for
+from checks import BF16, E4M3, ROUNDINGS, assert_same_bits, assert_values, misaligned, normal, poison, uneven, views_for
 from reference import philox, scaling
 from reference.rounding import DTYPES, values
 
 BLOCKS = [None, (1, 128), (128, 128), (128, 1), (1, -1)]
-OTHER_BLOCKS = [(-1, 1), (-1, -1), (1, 1), (1, 32), (3, 5), (64, 256), (1, 3000), (2**40, 2**40)]
+OTHER_BLOCKS = [
+    (-1, 1),
+    (-1, -1),
+    (1, 1),
+    (1, 32),
+    (16, 1),
+    (32, 32),
+    (64, 64),
+    (3, 5),
+    (64, 256),
+    (1, 3000),
+    (2**40, 2**40),
+]
 SEED = 11
 
 
@@ -25,12 +37,6 @@ def check(backend, x, fmt="e4m3", block=None, rounding="nearest", view=lambda x:
 def round_trip(backend, x, **options):
     q = mxp.quantize(backend.put(x), **options, **backend.options)
     return backend.get(q.dequantize()), backend.get(q.scale)
-
-
-def uneven(rng, shape, fmt="fp32"):
-    """Rows and columns of very different sizes, so that a scale in the wrong place shows."""
-    sizes = 2.0 ** (rng.integers(-5, 6, (*shape[:-1], 1)) + rng.integers(-5, 6, shape[-1]))
-    return (rng.standard_normal(shape) * sizes / (64 if fmt == "e4m3" else 1)).astype(DTYPES[fmt])
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
@@ -51,7 +57,7 @@ def test_shapes(kernels, rng, block, shape):
 
 
 @pytest.mark.parametrize("shape", [(3, 70_000), (2, 300_003), (1100, 1024)])
-@pytest.mark.parametrize("block", [None, (1, -1), (-1, 128)], ids=str)
+@pytest.mark.parametrize("block", [None, (1, -1), (-1, 128), (-1, 1)], ids=str)
 def test_blocks_too_large_to_stay_on_chip(processor, rng, block, shape):
     check(processor, uneven(rng, shape), block=block, rounding="stochastic")
     check(processor, uneven(rng, shape, "bf16"), block=block)

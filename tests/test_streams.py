@@ -211,6 +211,46 @@ def test_a_captured_quantize_draws_fresh_noise(gpu, rng):
             assert_same_bits(gpu.get(result.data), mxp.quantize(x, rng=twin, **options).data)
 
 
+@pytest.mark.parametrize("transposes", [False, True])
+def test_delayed_scaling_goes_on_from_replay_to_replay(gpu, transposes):
+    """Its first use is inside the capture, and the graph outlives it."""
+    x, owner = gpu.put(np.ones((130, 136), np.float32)), [mxp.DelayedScaling(history=2)]
+
+    def step():
+        results = owner[0].quantize_with_transpose(x) if transposes else [owner[0].quantize(x)]
+        owner[0].update()
+        with pytest.raises(ValueError, match="call it after the capture"):
+            owner[0].state_dict()
+        return results
+
+    def multipliers(amaxes):
+        for amax in amaxes:
+            gpu.fill(x, amax)
+            replay()
+            yield round(1 / float(gpu.get(results[-1].scale)))
+
+    results, replay = gpu.capture(step)
+    fresh = owner[0].state_dict()
+    assert list(multipliers([1, 4, 2, 1, 1])) == [448, 448, 112, 112, 224]
+    with pytest.raises(ValueError, match="part of a CUDA graph on GPU 0"):
+        owner[0].quantize([1.0])
+    owner.pop().load_state_dict(fresh)
+    gc.collect()
+    mxp.to_host(mxp.cast(mxp.to_device(np.ones(6)), "fp32"))  # It could take the history's memory.
+    assert list(multipliers([7, 1, 1, 1])) == [64, 64, 64, 448]
+
+
+@pytest.mark.parametrize("block", [None, (1, 128), (1, -1), (3, 5)], ids=str)
+def test_a_graph_makes_both_orientations(gpu, block):
+    x = gpu.put(np.ones((130, 140), np.float32))
+    pair, replay = gpu.capture(lambda: mxp.quantize_with_transpose(x, block=block))
+    for value in (7, 1):
+        gpu.fill(x, value)
+        replay()
+        for q in pair:
+            assert_values(gpu.get(q.dequantize("bf16")), value)
+
+
 def test_a_new_thread_can_multiply_at_once():
     x, results = mxp.to_device(np.ones((8, 8), BF16)), []
     out = mxp.to_device(np.zeros((8, 8), BF16))

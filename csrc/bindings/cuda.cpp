@@ -20,6 +20,8 @@ void def_on_device(py::module_& module, const char* name, Result (*function)(cud
 
 struct Allocation {
   Allocation(int device, int64_t bytes) : device(device), data(cuda::allocate(bytes, device)) {}
+  Allocation(int device, int64_t bytes, uintptr_t source)
+      : device(device), data(cuda::allocate_filled(pointer(source), bytes, device)) {}
   Allocation(const Allocation&) = delete;
   ~Allocation() { cuda::release(data, device); }
 
@@ -51,6 +53,7 @@ void bind_cuda(py::module_& module) {
 
   py::class_<Allocation>(module, "Allocation")
       .def(py::init<int, int64_t>())
+      .def(py::init<int, int64_t, uintptr_t>())
       .def_property_readonly("pointer", [](const Allocation& allocation) { return uintptr_t(allocation.data); });
   py::class_<Watch>(module, "Watch").def_property_readonly("done", [](const Watch& watch) {
     return watch.done->load();
@@ -77,7 +80,6 @@ void bind_cuda(py::module_& module) {
         const auto done = cuda::watch(stream);
         return done ? std::optional(Watch{done}) : std::nullopt;
       });
-  def_on_device(module, "make_counter", +[](Stream, uint64_t value) { return uintptr_t(cuda::make_counter(value)); });
   def_on_device(
       module, "take_ticket", +[](Stream stream, uintptr_t counter, uintptr_t ticket) {
         cuda::take_ticket(pointer<uint64_t>(counter), pointer<uint64_t>(ticket), stream);

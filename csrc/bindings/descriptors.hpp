@@ -13,6 +13,10 @@ using Where = std::pair<int, uintptr_t>;  // Device, -1 for the CPU, and stream.
 using ElementsTuple = std::pair<uintptr_t, int>;
 using NoiseTuple = std::tuple<uint64_t, uint64_t, uint64_t, uintptr_t>;
 using GridTuple = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, uintptr_t, int64_t, int64_t, int64_t>;
+using ValueRuleTuple = std::tuple<int, int, bool, float, int, bool>;
+// Source, codes and grid; the scale rule; the rounding and its noise; the workspace and the history.
+using QuantizeTuple = std::tuple<ElementsTuple, ElementsTuple, GridTuple, std::tuple<float, double, bool>, int,
+                                 NoiseTuple, uintptr_t, uintptr_t>;
 using MatricesTuple = std::tuple<uintptr_t, int, int64_t, int64_t, int64_t, int64_t, int64_t>;
 // a, its scales, b, its scales, out, bias, addend and parts; then the numbers.
 using ProductTuple = std::tuple<std::array<std::optional<MatricesTuple>, 8>, std::pair<int64_t, int64_t>,
@@ -33,6 +37,23 @@ inline BlockGrid unpack(const GridTuple& grid) {
       grid;
   return {batches,      rows,       columns,      block_rows, block_columns, pointer<float>(scales),
           batch_stride, row_stride, column_stride};
+}
+
+// A plain conversion would obey the caller's flush-to-zero setting.
+inline float narrowed(double value) {
+  return bit_cast<float>(int32_t(encode<true>(value, format_of(Type::kFp32), {})));
+}
+
+inline ValueRule unpack(const ValueRuleTuple& rule) {
+  const auto [exponent_bits, mantissa_bits, has_infinity, largest, rounding, saturate] = rule;
+  return {{exponent_bits, mantissa_bits, has_infinity}, largest, {Rounding(rounding), saturate}};
+}
+
+inline QuantizeOp unpack(const QuantizeTuple& op) {
+  const auto& [source, codes, grid, rule, rounding, noise, workspace, history] = op;
+  const auto [largest, amax_floor, power_of_two] = rule;
+  return {unpack(source),     unpack(codes), unpack(grid),       {largest, narrowed(amax_floor), power_of_two},
+          Rounding(rounding), unpack(noise), pointer(workspace), pointer<AmaxHistory>(history)};
 }
 
 inline Matrices unpack(const std::optional<MatricesTuple>& matrices) {

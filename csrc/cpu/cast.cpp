@@ -8,9 +8,8 @@ namespace {
 // float64 is rounded in its own width: going through float32 would round twice.
 template <Type kTarget, bool kNearest>
 MIXPREC_INLINE I32 encode_doubles(const char* from, RoundingRule rule, const uint16_t* noise) {
-  I64 low_noise{}, high_noise{};
-  if constexpr (!kNearest)
-    for (int i = 0; i < kLanes / 2; ++i) low_noise[i] = noise[i], high_noise[i] = noise[kLanes / 2 + i];
+  const I64 low_noise = kNearest ? I64{} : load_wide_noise(noise);
+  const I64 high_noise = kNearest ? I64{} : load_wide_noise(noise + kLanes / 2);
   return pack_words(encode<kNearest>(load<F64>(from), format_of(kTarget), rule, low_noise),
                     encode<kNearest>(load<F64>(from + kVectorBytes), format_of(kTarget), rule, high_noise));
 }

@@ -4,6 +4,7 @@
 
 #include "cpu/cpu.hpp"
 #include "cpu/thread_pool.hpp"
+#include "cpu/transpose.hpp"
 
 namespace mixprec::cpu {
 namespace {
@@ -104,6 +105,11 @@ void copy_units(const CopyOp& op) {
 }
 
 }  // namespace
+
+void transpose_bytes(const char* source, int64_t source_pitch, char* target, int64_t target_pitch, int64_t rows,
+                     int64_t columns) {
+  transpose<1>({source, target, {columns, 1, target_pitch}, {rows, source_pitch, 1}});
+}
 
 void copy(const CopyOp& op) {
   op.visit_unit([&]<int kUnit>() { copy_units<kUnit>(op); });

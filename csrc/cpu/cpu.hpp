@@ -5,17 +5,15 @@
 #include <vector>
 
 #include "cpu/tensor_core.hpp"
-#include "numerics/operations.hpp"
+#include "numerics/entry_points.hpp"
+#include "numerics/product.hpp"
 #include "numerics/strided.hpp"
 
 namespace mixprec::cpu {
 
+#define MIXPREC_DECLARE_ON_CPU(name, Op) void name(const Op& op);
+MIXPREC_FOR_EACH_OPERATION(MIXPREC_DECLARE_ON_CPU)
 void copy(const CopyOp& op);
-void cast(const CastOp& op);
-void ulp(const UlpOp& op);
-void amax(const AmaxOp& op);
-void quantize(const QuantizeOp& op);
-void dequantize(const DequantizeOp& op);
 
 // The product as `core` computes it. `start` is null, or the float32 [m, n] values that the first
 // chain starts from: the C of the hardware's D = A * B + C.

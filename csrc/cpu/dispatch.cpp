@@ -59,11 +59,10 @@ void set_level(const std::string& name) {
   throw std::invalid_argument("this CPU cannot run the level '" + name + "'; its best is '" + usable.back().name + "'");
 }
 
-void cast(const CastOp& op) { kernels().cast(op); }
-void ulp(const UlpOp& op) { kernels().ulp(op); }
-void amax(const AmaxOp& op) { kernels().amax(op); }
-void quantize(const QuantizeOp& op) { kernels().quantize(op); }
-void dequantize(const DequantizeOp& op) { kernels().dequantize(op); }
+#define MIXPREC_DISPATCH(name, Op) \
+  void name(const Op& op) { kernels().name(op); }
+MIXPREC_FOR_EACH_OPERATION(MIXPREC_DISPATCH)
+
 void matmul(const MatmulOp& op, const TensorCore& core, const float* start) { kernels().matmul(op, core, start); }
 
 }  // namespace mixprec::cpu

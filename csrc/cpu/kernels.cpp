@@ -2,6 +2,7 @@
 
 namespace mixprec::cpu::MIXPREC_LEVEL {
 
-extern const Kernels kKernels{cast, ulp, amax, quantize, dequantize, matmul};
+#define MIXPREC_NAME_KERNEL(name, Op) name,
+extern const Kernels kKernels{MIXPREC_FOR_EACH_OPERATION(MIXPREC_NAME_KERNEL) matmul};
 
 }  // namespace mixprec::cpu::MIXPREC_LEVEL

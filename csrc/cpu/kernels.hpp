@@ -6,26 +6,21 @@
 #pragma once
 
 #include "cpu/tensor_core.hpp"
-#include "numerics/operations.hpp"
+#include "numerics/entry_points.hpp"
+#include "numerics/product.hpp"
 
 namespace mixprec::cpu {
 
 struct Kernels {
-  void (*cast)(const CastOp&);
-  void (*ulp)(const UlpOp&);
-  void (*amax)(const AmaxOp&);
-  void (*quantize)(const QuantizeOp&);
-  void (*dequantize)(const DequantizeOp&);
+#define MIXPREC_KERNEL_POINTER(name, Op) void (*name)(const Op&);
+  MIXPREC_FOR_EACH_OPERATION(MIXPREC_KERNEL_POINTER)
   void (*matmul)(const MatmulOp&, const TensorCore&, const float*);
 };
 
 #ifdef MIXPREC_LEVEL
 namespace MIXPREC_LEVEL {
-void cast(const CastOp& op);
-void ulp(const UlpOp& op);
-void amax(const AmaxOp& op);
-void quantize(const QuantizeOp& op);
-void dequantize(const DequantizeOp& op);
+#define MIXPREC_DECLARE_KERNEL(name, Op) void name(const Op& op);
+MIXPREC_FOR_EACH_OPERATION(MIXPREC_DECLARE_KERNEL)
 void matmul(const MatmulOp& op, const TensorCore& core, const float* start);
 }  // namespace MIXPREC_LEVEL
 #endif

@@ -11,6 +11,13 @@ constexpr int interleave(int i) {
   return i / 2 * 2 + kOdd + i % 2 * kLanes / 2;
 }
 
+// The noise of a vector of float64.
+MIXPREC_INLINE I64 load_wide_noise(const uint16_t* noise) {
+  I64 lanes;
+  for (int i = 0; i < kLanes / 2; ++i) lanes[i] = noise[i];
+  return lanes;
+}
+
 class NoiseBuffer {
  public:
   NoiseBuffer(Rounding rounding, const Noise& noise) : random_(rounding == Rounding::kStochastic), noise_(noise) {

@@ -1,5 +1,7 @@
 #include "cuda/amax.cuh"
+#include "cuda/cuda.hpp"
 #include "cuda/launch.cuh"
+#include "numerics/operations.hpp"
 
 namespace mixprec::cuda {
 namespace {
@@ -7,7 +9,9 @@ namespace {
 constexpr int kThreads = 512, kChunks = 4, kBlocksPerSm = 3;
 
 template <Type kSource, int kCount>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) amax_kernel(const AmaxOp op, int64_t tiles, bool aligned) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    amax_kernel(const AmaxOp op, const AmaxHistory* history, int64_t tiles, bool aligned) {
+  if (remembered_amax(history)) return;
   __shared__ int32_t scratch[32];
   RunningAmax<kSource> largest;
   for (int64_t index = blockIdx.x; index < tiles; index += gridDim.x) {
@@ -23,15 +27,17 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) amax_kernel(const Amax
 
 }  // namespace
 
-void amax(const AmaxOp& op, Stream stream) {
+void amax(const AmaxOp& op, Stream stream) { amax_unless_remembered(op, nullptr, stream); }
+
+void amax_unless_remembered(const AmaxOp& op, const AmaxHistory* history, Stream stream) {
   fill_zero(op.result, sizeof(float), stream);
   if (op.count == 0) return;
   StoredTypes::visit(op.source.type, [&]<Type kSource>() {
     constexpr int kCount = 16 / size_of(kSource);
     const int64_t tiles = ceil_div(op.count, kThreads * kChunks * kCount);
     launch(amax_kernel<kSource, kCount>,
-           {lesser<int64_t>(tiles, kBlocksPerSm * device_info(stream.device).sms), kThreads}, stream, op, tiles,
-           is_aligned(op.source.data, 16));
+           {lesser<int64_t>(tiles, kBlocksPerSm * device_info(stream.device).sms), kThreads}, stream, op, history,
+           tiles, is_aligned(op.source.data, 16));
   });
 }
 

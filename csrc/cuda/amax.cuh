@@ -3,6 +3,8 @@
 #pragma once
 
 #include "cuda/chunk.cuh"
+#include "cuda/runtime.hpp"
+#include "numerics/operations.hpp"
 
 namespace mixprec::cuda {
 
@@ -49,5 +51,16 @@ __device__ __forceinline__ int32_t group_max(int32_t bits, int threads, int32_t 
   __syncthreads();
   return __reduce_max_sync(kAllLanes, scratch[(warp & ~others) | (lane & others)]);
 }
+
+// Folds the block's amax into the open step, if there is a history. The whole block calls it, once.
+__device__ __forceinline__ void record_amax(AmaxHistory* history, int32_t bits, int threads) {
+  __shared__ int32_t scratch[32];
+  if (!history) return;
+  bits = group_max(bits, threads, scratch);
+  if (threadIdx.x == 0) atomicMax(&history->current, bits);
+}
+
+// Only the GPU knows whether the history holds an amax, so the kernel starts either way.
+void amax_unless_remembered(const AmaxOp& op, const AmaxHistory* history, Stream stream);
 
 }  // namespace mixprec::cuda

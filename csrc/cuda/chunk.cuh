@@ -117,6 +117,22 @@ __device__ __forceinline__ void store_chunk(const ChunkType& chunk, char* data, 
     chunk.store(data, place.first);
 }
 
+// Transposes the kPack x kPack units held in kPack words.
+template <int kPack, class Word>
+__device__ __forceinline__ void transpose_words(Word (&words)[kPack]) {
+  if constexpr (kPack > 1) {
+    constexpr uint32_t kLow = kPack == 2 ? 0x5410 : 0x5140, kHigh = kPack == 2 ? 0x7632 : 0x7362;
+#pragma unroll
+    for (int done = 1; done < kPack; done *= 2) {
+      Word shuffled[kPack];
+#pragma unroll
+      for (int i = 0; i < kPack; ++i)
+        shuffled[i] = __byte_perm(words[i / 2], words[i / 2 + kPack / 2], i % 2 ? kHigh : kLow);
+      memcpy(words, shuffled, sizeof shuffled);
+    }
+  }
+}
+
 // A flat array in tiles of kChunks chunks for each of kThreads threads.
 template <int kThreads, int kChunks, int kCount>
 struct FlatTile {

@@ -1,6 +1,7 @@
 // Strided copies: a gather in units of up to 16 bytes, a shift of rows onto 16-byte boundaries, and a transposition
 // through shared memory.
 #include "cuda/chunk.cuh"
+#include "cuda/cuda.hpp"
 #include "cuda/launch.cuh"
 
 namespace mixprec::cuda {
@@ -110,22 +111,6 @@ void realign(CopyOp op, Stream stream) {
 struct Transposition {
   int64_t rows, columns, source_stride, target_stride;
 };
-
-// Transposes the kPack x kPack units held in kPack words.
-template <int kPack, class Word>
-__device__ __forceinline__ void transpose_words(Word (&words)[kPack]) {
-  if constexpr (kPack > 1) {
-    constexpr uint32_t kLow = kPack == 2 ? 0x5410 : 0x5140, kHigh = kPack == 2 ? 0x7632 : 0x7362;
-#pragma unroll
-    for (int done = 1; done < kPack; done *= 2) {
-      Word shuffled[kPack];
-#pragma unroll
-      for (int i = 0; i < kPack; ++i)
-        shuffled[i] = __byte_perm(words[i / 2], words[i / 2 + kPack / 2], i % 2 ? kHigh : kLow);
-      memcpy(words, shuffled, sizeof shuffled);
-    }
-  }
-}
 
 // A word is kPack units, so that narrow types still move 128 bytes a warp. A tile is 32 x 32 squares
 // of kPack words; squares are turned in registers, and the tile in shared memory.

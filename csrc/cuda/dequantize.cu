@@ -1,5 +1,7 @@
+#include "cuda/cuda.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/narrow.cuh"
+#include "numerics/operations.hpp"
 
 namespace mixprec::cuda {
 namespace {

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "cuda/check.hpp"
-#include "cuda/cuda.hpp"
+#include "cuda/runtime.hpp"
 
 namespace mixprec::cuda {
 

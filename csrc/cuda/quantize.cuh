@@ -1,7 +1,8 @@
-// What the three quantize kernels share. Each holds its input on chip between measuring and casting.
+// What the quantize kernels share. Each holds its input on chip between measuring and casting.
 #pragma once
 
 #include "cuda/amax.cuh"
+#include "cuda/cuda.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/narrow.cuh"
 
@@ -9,7 +10,7 @@ namespace mixprec::cuda {
 
 // One scale for the whole array.
 void quantize_tensor(const QuantizeOp& op, Stream stream);
-// 1x128, 128x128 and 128x1 blocks; returns false for any other.
+// TileBlocks, but for whole rows; returns false for any other.
 bool quantize_tiles(const QuantizeOp& op, Stream stream);
 // Any block, whole rows above all.
 void quantize_blocks(const QuantizeOp& op, Stream stream);
@@ -17,35 +18,71 @@ void quantize_blocks(const QuantizeOp& op, Stream stream);
 template <Type kSource>
 using SourceChunk = Chunk<kSource, 16 / size_of(kSource)>;
 
-// Scales, rounds and stores chunks. The fp8 format is a run-time choice, which halves the kernel count.
-template <Type kSource, bool kNearest>
+// Scales, rounds and stores chunks. `kDelayed` allows for a multiplier that was not made from these values.
+template <Type kSource, bool kNearest, bool kDelayed = false>
 class CodeWriter {
  public:
   static constexpr int kCount = 16 / size_of(kSource);
+  using Codes = Chunk<Type::kE4m3, kCount>;
 
-  __device__ __forceinline__ explicit CodeWriter(const QuantizeOp& op)
-      : codes_(op.codes), noise_(kNearest ? Rounding::kNearest : op.rounding, op.noise) {}
+  __device__ __forceinline__ CodeWriter(const QuantizeOp& op, bool vectorised)
+      : codes_(op.codes), noise_(kNearest ? Rounding::kNearest : op.rounding, op.noise), vectorised_(vectorised) {}
+
+  // Calls body(writer). The format and the alignment are run-time choices, which keeps the kernels few; branching on
+  // them once here leaves straight code for aligned arrays.
+  template <class Body>
+  __device__ __forceinline__ void specialised(Body body) const {
+    CodeWriter known = *this;
+    if (!vectorised_) {
+      known.vectorised_ = false;
+      body(known);
+    } else if (known.vectorised_ = true; codes_.type == Type::kE4m3) {
+      known.codes_.type = Type::kE4m3;
+      body(known);
+    } else {
+      known.codes_.type = Type::kE5m2;
+      body(known);
+    }
+  }
+
+  __device__ __forceinline__ ChunkNoise<kCount> noise_at(ChunkPlace place) const {
+    return noise_.at<kCount>(place.first, vectorised_);
+  }
 
   // `multiplier(i)` is that of the chunk's element i.
   template <class Multiplier>
-  __device__ __forceinline__ void write(const SourceChunk<kSource>& chunk, ChunkPlace place, bool vectorised,
-                                        Multiplier multiplier) const {
+  __device__ __forceinline__ Codes encode(const SourceChunk<kSource>& chunk, ChunkNoise<kCount> noise,
+                                          Multiplier multiplier) const {
     // Every overflow saturates, so toward-zero differs from stochastic only in its noise.
     constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic, true};
     float values[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = chunk[i] * multiplier(i);
-    const ChunkNoise<kCount> noise = noise_.at<kCount>(place.first, vectorised);
-    using Codes = Chunk<Type::kE4m3, kCount>;
-    const Codes codes = codes_.type == Type::kE4m3
-                            ? narrow<Type::kE4m3, kNearest>(values, kRule, noise)
-                            : bit_cast<Codes>(narrow<Type::kE5m2, kNearest>(values, kRule, noise));
-    store_chunk(codes, codes_.data, vectorised, place);
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = chunk[i] * multiplier(i);
+      if (kDelayed) values[i] = unless_non_finite(values[i], chunk[i]);
+    }
+    return codes_.type == Type::kE4m3 ? narrow<Type::kE4m3, kNearest>(values, kRule, noise)
+                                      : bit_cast<Codes>(narrow<Type::kE5m2, kNearest>(values, kRule, noise));
+  }
+
+  __device__ __forceinline__ void store(const Codes& codes, ChunkPlace place) const {
+    store_chunk(codes, codes_.data, vectorised_, place);
+    // Or ptxas works out the noise or the byte addresses of every chunk at once, and runs out of registers.
+    if (!kNearest || !vectorised_) __syncwarp(__activemask());
+  }
+
+  template <class Multiplier>
+  __device__ __forceinline__ Codes write(const SourceChunk<kSource>& chunk, ChunkPlace place,
+                                         Multiplier multiplier) const {
+    const Codes codes = encode(chunk, noise_at(place), multiplier);
+    store(codes, place);
+    return codes;
   }
 
  private:
   Elements codes_;
   NoiseSource noise_;
+  bool vectorised_;
 };
 
 // Whether both arrays start on a chunk.

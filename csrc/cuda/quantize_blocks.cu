@@ -58,9 +58,9 @@ __global__ void __launch_bounds__(kMostThreads) quantize_blocks_kernel(const Qua
   const float multiplier = multiplier_for<float>(group_max(largest.bits(), group, scratch), op.scale_rule);
   if (scale) *scale = scale_for(multiplier);
 
-  const Writer writer(op);
+  const Writer writer(op, plan.vectorised);
   const auto write = [&](const auto& chunk, ChunkPlace place) {
-    if (place.count > 0) writer.write(chunk, place, plan.vectorised, [&](int) { return multiplier; });
+    if (place.count > 0) writer.write(chunk, place, [&](int) { return multiplier; });
   };
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) write(held[c], held_place(c));

@@ -2,6 +2,7 @@
 //
 // Each block keeps its first tiles in shared memory (25 MB in all on an H100), so an array that
 // fits there is read once. The rest is read again newest first, to find as much as possible in L2.
+// A history that holds an amax skips the first pass and the barrier.
 #include <cooperative_groups.h>
 
 #include "cuda/quantize.cuh"
@@ -16,7 +17,7 @@ constexpr int kMostBlocks = kQuantizeWorkspaceBytes / sizeof(int32_t);
 template <Type kSource, bool kNearest>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     quantize_tensor_kernel(const QuantizeOp op, int64_t tiles, int kept_tiles, bool aligned) {
-  using Writer = CodeWriter<kSource, kNearest>;
+  using Writer = CodeWriter<kSource, kNearest, true>;
   using Tile = FlatTile<kThreads, kChunks, Writer::kCount>;
   extern __shared__ uint4 kept[];  // A thread reads back only what it wrote.
   __shared__ int32_t scratch[32];
@@ -24,30 +25,33 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   SourceChunk<kSource> chunks[kChunks];
 
   RunningAmax<kSource> largest;
-  int turn = 0;
-  int64_t index = blockIdx.x;
-  for (; index < tiles; index += gridDim.x, ++turn) {
-    const Tile tile(index, op.grid.count());
-    load_chunks(chunks, op.source.data, aligned && tile.whole_chunks, tile);
+  const int turns = (unsigned(tiles) - blockIdx.x + gridDim.x - 1) / gridDim.x;
+  const auto tile_of = [&](int turn) { return Tile(blockIdx.x + turn * gridDim.x, op.grid.count()); };
+  int32_t bits = remembered_amax(op.history);
+  if (bits) {
+    kept_tiles = 0;
+  } else {
+    for (int turn = 0; turn < turns; ++turn) {
+      const Tile tile = tile_of(turn);
+      load_chunks(chunks, op.source.data, aligned && tile.whole_chunks, tile);
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      largest.add(chunks[c]);
-      if (turn < kept_tiles) slot(turn, c) = bit_cast<uint4>(chunks[c]);
+      for (int c = 0; c < kChunks; ++c) {
+        largest.add(chunks[c]);
+        if (turn < kept_tiles) slot(turn, c) = bit_cast<uint4>(chunks[c]);
+      }
     }
+    int32_t* block_amax = reinterpret_cast<int32_t*>(op.workspace);
+    bits = group_max(largest.bits(), kThreads, scratch);
+    if (threadIdx.x == 0) block_amax[blockIdx.x] = bits;
+    cooperative_groups::this_grid().sync();
+    for (int i = threadIdx.x; i < gridDim.x; i += kThreads) bits = greater(bits, __ldcg(block_amax + i));
+    bits = group_max(bits, kThreads, scratch);
   }
-
-  int32_t* block_amax = reinterpret_cast<int32_t*>(op.workspace);
-  int32_t bits = group_max(largest.bits(), kThreads, scratch);
-  if (threadIdx.x == 0) block_amax[blockIdx.x] = bits;
-  cooperative_groups::this_grid().sync();
-  for (int i = threadIdx.x; i < gridDim.x; i += kThreads) bits = greater(bits, __ldcg(block_amax + i));
-  const float multiplier = multiplier_for<float>(group_max(bits, kThreads, scratch), op.scale_rule);
+  const float multiplier = multiplier_for<float>(bits, op.scale_rule);
   if (blockIdx.x == 0 && threadIdx.x == 0) *op.grid.scales = scale_for(multiplier);
 
-  const Writer writer(op);
-  while (turn-- > 0) {
-    index -= gridDim.x;
-    const Tile tile(index, op.grid.count());
+  for (int turn = turns - 1; turn >= 0; --turn) {
+    const Tile tile = tile_of(turn);
     const bool vectorised = aligned && tile.whole_chunks;
     if (turn < kept_tiles) {
 #pragma unroll
@@ -55,9 +59,21 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     } else {
       load_chunks(chunks, op.source.data, vectorised, tile);
     }
+    Writer(op, vectorised).specialised([&](const Writer& writer) {
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) writer.write(chunks[c], tile(c), vectorised, [&](int) { return multiplier; });
+      for (int c = 0; c < kChunks; ++c) {
+        largest.add(chunks[c]);
+        writer.write(chunks[c], tile(c), [&](int) { return multiplier; });
+      }
+    });
   }
+  record_amax(op.history, largest.bits(), kThreads);
+}
+
+__global__ void __launch_bounds__(kThreads) close_step_kernel(AmaxHistory* history) {
+  __shared__ int32_t scratch[32];
+  const int32_t staying = group_max(history->largest_staying(threadIdx.x, kThreads), kThreads, scratch);
+  if (threadIdx.x == 0) history->close_step(staying);
 }
 
 template <Type kSource, bool kNearest>
@@ -88,5 +104,7 @@ void launch_tensor(const QuantizeOp& op, Stream stream) {
 void quantize_tensor(const QuantizeOp& op, Stream stream) {
   visit_quantize(op, [&]<Type kSource, bool kNearest>() { launch_tensor<kSource, kNearest>(op, stream); });
 }
+
+void close_step(const CloseStepOp& op, Stream stream) { launch(close_step_kernel, {1, kThreads}, stream, op.history); }
 
 }  // namespace mixprec::cuda

@@ -1,122 +1,87 @@
-// 1x128, 128x128 and 128x1 blocks. A thread block holds a 128x128 tile in registers, 16 rows at a
-// pass. Partial maxima meet in shared memory, where one thread per scale does the two divisions.
-#include "cuda/quantize.cuh"
+// Blocks that a tile holds whole, read once; and whole columns, which are measured in a pass of their own.
+#include "cuda/tile.cuh"
 
 namespace mixprec::cuda {
 namespace {
 
-constexpr int kSide = 128, kRowsPerPass = 16, kPasses = kSide / kRowsPerPass;
-
-enum class Blocks { kRows, kSquare, kColumns };
-
 template <Type kSource>
-constexpr int kThreadsAcross = kSide * size_of(kSource) / 16;
-template <Type kSource>
-constexpr int kThreads = kThreadsAcross<kSource> * kRowsPerPass;
+__global__ void __launch_bounds__(kTileThreads<kSource>, 1024 / kTileThreads<kSource>)
+    measure_lines_kernel(const QuantizeOp op, const TileGrid tiles) {
+  __shared__ RowMaxima<kSource> rows;
+  __shared__ ColumnMaxima<kSource> columns;
+  const Tile<kSource> tile(op, tiles);
+  rows.put(tile);
+  columns.put(tile);
+  __syncthreads();
+  if (const int line = line_of_thread<true>(tile); line >= 0)
+    atomicMax(whole_line_amax<true>(op, tile, line), line_amax(rows, line, 0, kTileSide));
+  if (const int line = line_of_thread<false>(tile); line >= 0)
+    atomicMax(whole_line_amax<false>(op, tile, line), line_amax(columns, line, 0, kTileSide));
+}
 
-struct TileCounts {
-  Divisor across, down;
-};
-
-template <Type kSource, bool kNearest, Blocks kBlocks>
-__global__ void __launch_bounds__(kThreads<kSource>, 1024 / kThreads<kSource>)
-    quantize_tiles_kernel(const QuantizeOp op, const TileCounts tiles, bool vectorised) {
-  using Writer = CodeWriter<kSource, kNearest>;
-  constexpr int kCount = Writer::kCount, kAcross = kThreadsAcross<kSource>;
-  const BlockGrid& grid = op.grid;
-  int64_t batch = blockIdx.x;
-  const int64_t across = tiles.across.peel(batch), down = tiles.down.peel(batch);
-  const int rows = lesser<int64_t>(grid.rows - down * kSide, kSide),
-            columns = lesser<int64_t>(grid.columns - across * kSide, kSide);
-  const int x = threadIdx.x % kAcross, y = threadIdx.x / kAcross;
-  const int64_t origin = grid.position(batch, down * kSide + y, across * kSide + x * kCount);
-  const auto place = [&](int pass) {
-    return ChunkPlace{origin + pass * kRowsPerPass * grid.columns,
-                      y + pass * kRowsPerPass < rows ? columns - x * kCount : 0};
+template <Type kSource, bool kNearest, TileBlocks::Kind kKind>
+__global__ void __launch_bounds__(kTileThreads<kSource>,
+                                  kNearest ? 1024 / kTileThreads<kSource> : kRoomyBlocksPerSm<kSource>)
+    quantize_tiles_kernel(const QuantizeOp op, const TileGrid tiles, int side) {
+  Tile<kSource> tile(op, tiles);
+  const auto write_all = [&](const auto& multiplier) {
+    tile.locate(op);
+    CodeWriter<kSource, kNearest>(op, tiles.vectorised).specialised([&](const auto& writer) {
+#pragma unroll
+      for (int row = 0; row < kThreadRows; ++row)
+        writer.write(tile.chunks[row], tile.place(row), [&](int i) { return multiplier(row, i); });
+    });
   };
 
-  SourceChunk<kSource> chunks[kPasses];
-  load_chunks(chunks, op.source.data, vectorised, place);
-  const Writer writer(op);
-
-  if constexpr (kBlocks == Blocks::kSquare) {
-    __shared__ int32_t scratch[32];
-    RunningAmax<kSource> largest;
-#pragma unroll
-    for (const auto& chunk : chunks) largest.add(chunk);
-    const float multiplier =
-        multiplier_for<float>(group_max(largest.bits(), kThreads<kSource>, scratch), op.scale_rule);
-    if (threadIdx.x == 0) grid.scale(batch, down, across) = scale_for(multiplier);
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass)
-      writer.write(chunks[pass], place(pass), vectorised, [&](int) { return multiplier; });
+  if constexpr (kKind == TileBlocks::kSquares) {
+    const float multiplier = square_multiplier(op, side, tile, op.grid);
+    write_all([&](int, int) { return multiplier; });
   } else {
-    // Scale s of the tile is the maximum of column s of `partial`. For rows s is the row, and the
-    // padding spreads a warp's stores over the banks. For columns, element i of thread x goes to
-    // s = i * kAcross + x for the same reason.
-    constexpr bool kRows = kBlocks == Blocks::kRows;
-    constexpr int kPartials = kRows ? kAcross : kRowsPerPass;
-    __shared__ int32_t partial[kPartials][kSide + (kRows ? 32 / kAcross : kAcross % 32)];
-    __shared__ float multipliers[kSide];
-    if constexpr (kRows) {
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        RunningAmax<kSource> largest;
-        largest.add(chunks[pass]);
-        partial[x][y + pass * kRowsPerPass] = largest.bits();
-      }
-    } else {
-      SourceChunk<kSource> largest{};
-#pragma unroll
-      for (const auto& chunk : chunks)
-#pragma unroll
-        for (int w = 0; w < 4; ++w) largest.words[w] = ptx::max_nan_abs<kSource>(largest.words[w], chunk.words[w]);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) partial[y][i * kAcross + x] = magnitude_bits(largest[i]);
-    }
+    constexpr bool kRows = kKind == TileBlocks::kRows;
+    __shared__ std::conditional_t<kRows, RowMaxima<kSource>, ColumnMaxima<kSource>> maxima;
+    __shared__ LineMultipliers<kRows> multipliers;
+    maxima.put(tile);
     __syncthreads();
-
-    if (const int s = threadIdx.x; s < kSide) {
-      int32_t bits = 0;
-#pragma unroll
-      for (int i = 0; i < kPartials; ++i) bits = greater(bits, partial[i][s]);
-      const float multiplier = multiplier_for<float>(bits, op.scale_rule);
-      multipliers[s] = multiplier;
-      const int column = s % kAcross * kCount + s / kAcross;
-      if (kRows ? s < rows : column < columns)
-        (kRows ? grid.scale(batch, down * kSide + s, across) : grid.scale(batch, down, across * kSide + column)) =
-            scale_for(multiplier);
-    }
+    multipliers.choose(op, op.grid, side, tile, maxima);
     __syncthreads();
-
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass)
-      writer.write(chunks[pass], place(pass), vectorised,
-                   [&](int i) { return multipliers[kRows ? y + pass * kRowsPerPass : i * kAcross + x]; });
+    write_all(multipliers.of_thread(side, tile));
   }
 }
 
-template <Blocks kBlocks>
-bool try_tiles(const QuantizeOp& op, Stream stream) {
-  const BlockGrid& grid = op.grid;
-  // A block is cut to the matrix, and rows narrower than a tile are better served a group of threads each.
-  if (grid.block_rows != lesser<int64_t>(kBlocks == Blocks::kRows ? 1 : kSide, grid.rows) ||
-      grid.block_columns != lesser<int64_t>(kBlocks == Blocks::kColumns ? 1 : kSide, grid.columns) ||
-      (kBlocks == Blocks::kRows && grid.columns < kSide))
-    return false;
-  const int64_t across = ceil_div(grid.columns, kSide), down = ceil_div(grid.rows, kSide);
+template <TileBlocks::Kind kKind>
+bool launch_tiles(const QuantizeOp& op, int side, Stream stream) {
+  if (side == 0) measure_lines(op, stream);
+  const TileGrid tiles(op, side == 0);
   visit_quantize(op, [&]<Type kSource, bool kNearest>() {
-    launch(quantize_tiles_kernel<kSource, kNearest, kBlocks>, {grid.batches * down * across, kThreads<kSource>}, stream,
-           op, {across, down}, blocks_are_aligned(op, kSide));
+    launch(quantize_tiles_kernel<kSource, kNearest, kKind>, {tiles.count, kTileThreads<kSource>}, stream, op, tiles,
+           side);
   });
   return true;
 }
 
 }  // namespace
 
+void measure_lines(const QuantizeOp& op, Stream stream) {
+  fill_zero(op.workspace, op.grid.batches * (op.grid.rows + op.grid.columns) * sizeof(int32_t), stream);
+  const TileGrid tiles(op, false);
+  WideTypes::visit(op.source.type, [&]<Type kSource>() {
+    launch(measure_lines_kernel<kSource>, {tiles.count, kTileThreads<kSource>}, stream, op, tiles);
+  });
+}
+
 bool quantize_tiles(const QuantizeOp& op, Stream stream) {
-  return try_tiles<Blocks::kRows>(op, stream) || try_tiles<Blocks::kSquare>(op, stream) ||
-         try_tiles<Blocks::kColumns>(op, stream);
+  const BlockGrid& grid = op.grid;
+  // A block has been cut to the matrix.
+  const auto block_is = [&](int64_t rows, int64_t columns) {
+    return grid.block_rows == lesser(rows, grid.rows) && grid.block_columns == lesser(columns, grid.columns);
+  };
+  for (int side = kTileSide; side >= TileBlocks::kSmallestSide; side /= 2) {
+    // Rows narrower than a tile are better served a group of threads each.
+    if (block_is(1, side)) return grid.columns >= kTileSide && launch_tiles<TileBlocks::kRows>(op, side, stream);
+    if (block_is(side, side)) return launch_tiles<TileBlocks::kSquares>(op, side, stream);
+    if (block_is(side, 1)) return launch_tiles<TileBlocks::kColumns>(op, side, stream);
+  }
+  return block_is(grid.rows, 1) && launch_tiles<TileBlocks::kColumns>(op, 0, stream);
 }
 
 }  // namespace mixprec::cuda

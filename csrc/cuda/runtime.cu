@@ -190,16 +190,18 @@ Flag watch(Stream stream) {
   return flag;
 }
 
-uint64_t* make_counter(uint64_t value) {
-  const OutsideCapture relaxed;
-  uint64_t* counter;
-  cudaStream_t side;
-  check(cudaMalloc(&counter, sizeof value), "allocating a counter");
-  check(cudaStreamCreateWithFlags(&side, cudaStreamNonBlocking), "setting a counter");
-  const std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> owner(side, cudaStreamDestroy);
-  check(cudaMemcpyAsync(counter, &value, sizeof value, cudaMemcpyHostToDevice, side), "setting a counter");
-  check(cudaStreamSynchronize(side), "setting a counter");
-  return counter;
+void* allocate_filled(const void* source, int64_t bytes, int device) {
+  void* data = nullptr;
+  with_pool(device, [&](Pool& pool) {
+    if (!pool.handle) pool.create(device);
+    cudaStream_t side;
+    check(cudaStreamCreateWithFlags(&side, cudaStreamNonBlocking), "setting up state");
+    const std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> owner(side, cudaStreamDestroy);
+    check(cudaMallocFromPoolAsync(&data, bytes, pool.handle, side), "allocating device memory");
+    check(cudaMemcpyAsync(data, source, bytes, cudaMemcpyHostToDevice, side), "setting up state");
+    check(cudaStreamSynchronize(side), "setting up state");
+  });
+  return data;
 }
 
 }  // namespace mixprec::cuda

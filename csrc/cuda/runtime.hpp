@@ -59,8 +59,8 @@ bool is_capturing(Stream stream);
 // graph and everything instantiated from it are gone. Null if a capture on another stream bars this one for now.
 std::shared_ptr<std::atomic<bool>> watch(Stream stream);
 
-// A 64-bit counter on the current device. It is set outside any capture under way, so that no
-// replay resets it, and never freed, since a graph may outlive its owner.
-uint64_t* make_counter(uint64_t value);
+// As `allocate`, filled from the host before it returns. That happens outside any capture under way, so no replay
+// resets the memory, and it waits for no other work.
+void* allocate_filled(const void* source, int64_t bytes, int device);
 
 }  // namespace mixprec::cuda

@@ -1,5 +1,7 @@
 #include "cuda/chunk.cuh"
+#include "cuda/cuda.hpp"
 #include "cuda/launch.cuh"
+#include "numerics/operations.hpp"
 
 namespace mixprec::cuda {
 namespace {

@@ -22,6 +22,15 @@ struct CastOp {
   Noise noise;
 };
 
+// The target has the source's type.
+struct RoundOp {
+  Elements source;
+  char* target;
+  int64_t count;
+  ValueRule to;
+  Noise noise;
+};
+
 // The target is float64 for a float64 source, else float32.
 struct UlpOp {
   Elements source;
@@ -62,7 +71,33 @@ struct QuantizeOp {
   ScaleRule scale_rule;
   Rounding rounding;
   Noise noise;
-  char* workspace;  // On a GPU, for a grid of one block: cuda::kQuantizeWorkspaceBytes.
+  // A word for each row and each column where a block is a whole line; kQuantizeWorkspaceBytes for one scale.
+  char* workspace;
+  AmaxHistory* history;  // For delayed scaling, which has one scale; else null.
+};
+
+constexpr int kQuantizeWorkspaceBytes = 4096;
+
+// The blocks that kernels can serve from tiles of 128 x 128: 1 x side, side x 1 or side x side.
+struct TileBlocks {
+  static constexpr int kTileSide = 128, kSmallestSide = 16;
+  enum Kind : int { kRows, kColumns, kSquares, kTensor };
+
+  Kind kind;
+  int side;  // A power of two from kSmallestSide to kTileSide, or 0 for whole rows, whole columns or the tensor.
+};
+
+// The source is fp32, bf16 or fp16. Both grids are in its coordinates, with its real batches, rows and columns. For
+// one scale a block is a matrix, and the scales have strides of 0.
+struct TransposingOp {
+  QuantizeOp direct;
+  char* transposed_codes;
+  BlockGrid transposed_grid;
+  TileBlocks blocks;  // Of the direct result.
+};
+
+struct CloseStepOp {
+  AmaxHistory* history;
 };
 
 struct DequantizeOp {

@@ -52,6 +52,23 @@ MIXPREC_INLINE Bits round_and_rebias(Bits magnitude, Format format, Bits noise) 
   }
 }
 
+// For a number from 0 to 2^24.
+template <bool kNearest, class Real>
+MIXPREC_INLINE Real round_to_whole(Real x, BitsOf<Real> noise) {
+  using Source = Ieee<Real>;
+  using Word = typename Source::Word;
+  const Real noise_fraction =
+      bit_cast<Real>(Word(Source::kBias) << Source::kMantissaBits | noise << (Source::kMantissaBits - kNoiseBits)) - 1;
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<Real, float>) return kNearest ? rintf(x) : truncf(__fadd_rz(x, noise_fraction));
+#endif
+  const Real shifter = splat<Real>(float(Word(1) << Source::kMantissaBits));
+  const Real nearest = x < shifter ? x + shifter - shifter : x;
+  if constexpr (kNearest) return nearest;
+  const Real below = nearest > x ? nearest - 1 : nearest;
+  return x - below >= 1 - noise_fraction ? below + 1 : below;
+}
+
 }  // namespace detail
 
 // The code of `x`, rounded once. `kNearest` must agree with `rule`. The other two roundings share
@@ -78,6 +95,46 @@ MIXPREC_INLINE BitsOf<Real> encode(Real x, Format format, RoundingRule rule, Bit
   Bits signed_code = code | ((bit_cast<Bits>(x) >> (Source::kWidth - 1)) & Word(format.sign_bit()));
   if (!format.has_infinity && !rule.saturate) signed_code = code > largest ? nan : signed_code;
   return magnitude > Source::kInfinity ? nan : signed_code;
+}
+
+// Where round_value rounds to. `largest` is the format's, or less if the result is stored in a type without that value.
+struct ValueRule {
+  Format format;
+  float largest;
+  RoundingRule rule;
+};
+
+// What `encode` does, for any format, with the result as a value of x's type.
+// `kInRange` promises that |x| <= largest.
+template <bool kNearest, bool kInRange = false, class Real>
+MIXPREC_INLINE Real round_value(Real x, const ValueRule& to, BitsOf<Real> noise = {}) {
+  using Source = Ieee<Real>;
+  using Word = typename Source::Word;
+  using Bits = BitsOf<Real>;
+  constexpr int kMantissa = Source::kMantissaBits;
+  const auto power = [](int exponent) { return splat<Bits>(Word(Source::kBias + exponent) << kMantissa); };
+  const Bits magnitude = magnitude_bits(x), sign = bit_cast<Bits>(x) ^ magnitude;
+  const Bits capped = kInRange ? magnitude : lesser(magnitude, power(to.format.max_exponent() + 1));
+  const int dropped = kMantissa - to.format.mantissa_bits;
+
+  Bits rounded;
+  if (to.format.bias() == Source::kBias) {
+    rounded = detail::round_mantissa<kNearest>(capped, dropped, noise) << dropped;
+  } else {
+    // Count the format's steps in x's binade, and round that count to a whole number. All of it is exact.
+    const Bits step = greater(capped & Source::kInfinity, power(to.format.min_exponent())) -
+                      (Word(to.format.mantissa_bits) << kMantissa);
+    const Real steps = bit_cast<Real>(capped) * bit_cast<Real>(power(0) + (power(0) - step));
+    rounded = bit_cast<Bits>(detail::round_to_whole<kNearest>(steps, noise) * bit_cast<Real>(step));
+  }
+  if constexpr (kInRange) return bit_cast<Real>(rounded | sign);
+
+  const Bits largest = bit_cast<Bits>(splat<Real>(to.largest)), nan = splat<Bits>(Source::kMagnitudeMask);
+  Bits overflow = to.rule.saturate ? largest : to.format.has_infinity ? splat<Bits>(Source::kInfinity) : nan;
+  if (!kNearest && to.rule.rounding == Rounding::kTowardZero)
+    overflow = magnitude < Source::kInfinity ? largest : overflow;
+  rounded = rounded > largest ? overflow : rounded;
+  return bit_cast<Real>(greater(magnitude, rounded) > Source::kInfinity ? nan : rounded | sign);
 }
 
 // The float32 value of a code. A NaN comes out as some NaN.

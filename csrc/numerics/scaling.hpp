@@ -6,7 +6,7 @@
 namespace mixprec {
 
 struct ScaleRule {
-  float largest;  // The format's.
+  float largest;  // The format's, less any margin.
   float amax_floor;
   bool power_of_two;
 };
@@ -17,7 +17,9 @@ template <class Real>
 MIXPREC_INLINE Real multiplier_for(BitsOf<Real> amax_bits, ScaleRule rule) {
   using Bits = BitsOf<Real>;
   const Real amax = greater(bit_cast<Real>(amax_bits), splat<Real>(rule.amax_floor));
-  const Real ratio = amax > 0.0f ? lesser(rule.largest / amax, splat<Real>(0x1p126f)) : splat<Real>(1.0f);
+  // Only a margin can reach the lower limit, which keeps the scale finite.
+  const Real limited = greater(lesser(rule.largest / amax, splat<Real>(0x1p126f)), splat<Real>(0x1p-126f));
+  const Real ratio = amax > 0.0f ? limited : splat<Real>(1.0f);
   const Bits bits = bit_cast<Bits>(ratio) & (rule.power_of_two ? Ieee<float>::kInfinity : -1);
   return bit_cast<Real>(amax_bits < Ieee<float>::kInfinity ? bits : splat<Bits>(Ieee<float>::kMagnitudeMask));
 }
@@ -26,6 +28,47 @@ template <class Real>
 MIXPREC_INLINE Real scale_for(Real multiplier) {
   return settle_nan(1.0f / multiplier);
 }
+
+// `product` where x is finite, and NaN elsewhere. A delayed multiplier is finite whatever x holds, and the saturating
+// cast would hide an infinity.
+template <class Real>
+MIXPREC_INLINE Real unless_non_finite(Real product, Real x) {
+#ifdef __CUDA_ARCH__
+  return __fmaf_rn(x, 0.0f, product);
+#else
+  return x * 0.0f + product;
+#endif
+}
+
+// The state of delayed scaling, as magnitude bits. A ring of `length` amaxes follows it in memory.
+struct AmaxHistory {
+  static constexpr int32_t kNothing = -1;
+
+  int32_t length, oldest;
+  int32_t largest;  // In the ring.
+  int32_t current;  // Of the open step, or kNothing.
+
+  MIXPREC_INLINE int32_t* ring() { return reinterpret_cast<int32_t*>(this + 1); }
+
+  // The largest of the amaxes first, first + stride, ..., but for the oldest.
+  MIXPREC_INLINE int32_t largest_staying(int first, int stride) {
+    int32_t bits = 0;
+    for (int i = first, leaving = oldest; i < length; i += stride) bits = greater(bits, i == leaving ? 0 : ring()[i]);
+    return bits;
+  }
+
+  MIXPREC_INLINE void close_step(int32_t staying) {
+    if (current >= 0 && current < Ieee<float>::kInfinity) {
+      ring()[oldest] = current;
+      oldest = (oldest + 1) % length;
+      largest = greater(staying, current);
+    }
+    current = kNothing;
+  }
+};
+
+// The amax that a history stands in for, or 0 if the tensor must be measured.
+MIXPREC_INLINE int32_t remembered_amax(const AmaxHistory* history) { return history ? history->largest : 0; }
 
 // value * scale, held within +-largest unless one of the two was not finite to begin with.
 template <class Real>

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Mapping
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,6 +29,23 @@ def integer(function: str, name: str, value: Any, low: int, high: int) -> int:
     if not low <= int(value) <= high:
         raise ValueError(f"{function}: {name} is {value}; pass an integer from {low} to {high}")
     return operator.index(value)
+
+
+def number(function: str, name: str, value: object, low: float, high: float, ends: str = "[]") -> float:
+    """A real number in an interval. `ends` has its brackets: round for an end that is left out."""
+    is_real = isinstance(value, float | Real) and not isinstance(value, bool)
+    real: Any = value
+    if is_real and (low < real < high or (real == low and ends[0] == "[") or (real == high and ends[1] == "]")):
+        return float(real)
+    error = ValueError if is_real else TypeError
+    raise error(f"{function}: {name} is {value!r}; pass a finite number in {ends[0]}{low:.3g}, {high:.3g}{ends[1]}")
+
+
+def check_keys(function: str, state: object, keys: Iterable[str]) -> None:
+    """For a load_state_dict."""
+    if not isinstance(state, Mapping) or state.keys() != set(keys):
+        came = f"has the keys {list(state)}" if isinstance(state, Mapping) else f"has type {type_name(state)}"
+        raise ValueError(f"{function}: state {came}; pass what {function.replace('load_', '')} returned")
 
 
 def flag(function: str, name: str, value: object) -> bool:

@@ -57,12 +57,15 @@ class Tiling(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def tiling(shape: Shape, block: Block) -> Tiling:
-    if block is None:
+def tiling(shape: Shape, block: Block, merge_rows: bool = True) -> Tiling:
+    """`merge_rows` lets kernels see a stack as one matrix, or one row, where the blocks allow it."""
+    if block is None and merge_rows:
         size = math.prod(shape)
         return Tiling((1, 1, size, 1, size), (1, 1, 1), (), (), 1)
     *batch, rows, columns = shape if len(shape) > 1 else (1, *shape)
     batches = math.prod(batch)
+    if block is None:
+        return Tiling((batches, rows, columns, rows, columns), (1, 1, 1), (), (), 1)
     down, across = (
         1 if side == -1 else ceil_div(length, side) for side, length in zip(block, (rows, columns), strict=True)
     )
@@ -71,11 +74,11 @@ def tiling(shape: Shape, block: Block) -> Tiling:
     )
     scale_shape = (*batch, down, across)[-len(shape) :]
     if block[0] == 1:
-        # Every row of the stack in one matrix, whose scales lie column by column.
+        # The scales of all the stack's rows lie column by column.
         pitch = round_up(batches * rows, _PITCH_MULTIPLE) if len(shape) > 1 else 1
         strides = (*c_strides(scale_shape[:-1], SCALE_BYTES), pitch * SCALE_BYTES)
-        stacked = (1, batches * rows, across)
-        return Tiling((1, batches * rows, columns, 1, width), stacked, scale_shape, strides, pitch * across)
+        stack = (1, batches * rows) if merge_rows else (batches, rows)
+        return Tiling((*stack, columns, 1, width), (*stack, across), scale_shape, strides, pitch * across)
     padded = (*batch, down, round_up(across, _PITCH_MULTIPLE))
     matrices, stacked = (batches, rows, columns, height, width), (batches, down, across)
     return Tiling(matrices, stacked, scale_shape, c_strides(padded, SCALE_BYTES), math.prod(padded))

@@ -1,10 +1,13 @@
 """Elementwise rounding."""
 
+import functools
+import math
+
 from . import _native
 from ._arguments import flag
 from ._arrays import Array, View, view_of
 from ._call import Call
-from ._formats import FP32, FP64, FormatLike, Type, format_of, named_type, stored_type
+from ._formats import FP32, FP64, Format, FormatLike, Type, format_of, named_type, stored_type
 from ._random import NEAREST, NO_NOISE, Generator, Rounding
 
 
@@ -45,6 +48,39 @@ def cast(
         elements = (source.pointer, source_type.code), (staged.pointer, target_type.code)
         _native.cast(call.where, *elements, size, mode.code, saturate, noise)
     return call.finish(staged, target, out)
+
+
+def round_to(
+    x: Array,
+    fmt: FormatLike,
+    *,
+    rounding: str = "nearest",
+    saturate: bool = False,
+    rng: Generator | None = None,
+    out: Array | None = None,
+) -> Array:
+    """The values that `cast` gives, for any `Format`, in `x`'s dtype.
+
+    Where that dtype cannot hold the format's largest value, the format ends at the largest value that both hold.
+    The other arguments are those of `cast`.
+    """
+    source = view_of("round_to", "x", x)
+    source_type, format_ = stored_type("round_to", "x", source), format_of("round_to", fmt)
+    mode, saturate = Rounding("round_to", rounding, rng), flag("round_to", "saturate", saturate)
+    call = Call("round_to", {"x": source})
+    target = call.output(out, source.shape, source.dtype)
+    source, staged, noise = call.read(source), call.stage(target), mode.draw(call)
+    if size := source.layout.size:
+        rule = value_rule(format_, source_type.format, mode.code, saturate)
+        _native.round_to(call.where, (source.pointer, source_type.code), staged.pointer, size, rule, noise)
+    return call.finish(staged, target, out)
+
+
+@functools.lru_cache(maxsize=1024)
+def value_rule(format_: Format, storage: Format, rounding: int, saturate: bool) -> "_native.ValueRule":
+    limit = min(format_.max, storage.max)
+    step = math.ldexp(max(format_.eps, storage.eps), math.frexp(limit)[1] - 1)
+    return format_.exponent_bits, format_.mantissa_bits, format_.has_infinity, limit - limit % step, rounding, saturate
 
 
 def converted(call: Call, source: View, source_type: Type, target_type: Type, target: View | None = None) -> View:

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from . import _native
-from ._arguments import choice, integer, type_name
+from ._arguments import check_keys, choice, integer, type_name
 from ._arrays import View
 from ._call import Call
-from ._cuda import CPU, LEGACY_STREAM
+from ._cuda import CPU
+from ._resident import Resident
 
 NEAREST, STOCHASTIC, TOWARD_ZERO = range(3)
 NO_NOISE = (0, 0, 0, 0)
@@ -32,19 +33,21 @@ class Generator:
     def __init__(self, seed: int, subsequence: int = 0) -> None:
         self._lock = threading.Lock()
         # From its first capture on, the call number lives on that GPU, where replays can advance it.
-        self._counter: tuple[int, int] | None = None  # Device and address.
+        self._counter: Resident | None = None
         self._load("Generator", {"seed": seed, "subsequence": subsequence, "call": 0})
 
     def state_dict(self) -> dict[str, int]:
         """The seed, the subsequence and the next call number. After a capture, this waits for the GPU."""
         with self._lock:
-            return {"seed": self._seed, "subsequence": self._subsequence, "call": self._next_call()}
+            return {
+                "seed": self._seed,
+                "subsequence": self._subsequence,
+                "call": self._next_call("Generator.state_dict"),
+            }
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Continue from a saved state. A graph captured earlier follows the call number but keeps its seed."""
-        if not isinstance(state, Mapping) or state.keys() != _LIMITS.keys():
-            came = f"has the keys {list(state)}" if isinstance(state, Mapping) else f"has type {type_name(state)}"
-            raise ValueError(f"Generator.load_state_dict: state {came}; pass what Generator.state_dict returned")
+        check_keys("Generator.load_state_dict", state, _LIMITS)
         self._load("Generator.load_state_dict", state)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -58,44 +61,28 @@ class Generator:
     def _load(self, function: str, state: Mapping[str, int]) -> None:
         seed, subsequence, call = (integer(function, key, state[key], 0, limit - 1) for key, limit in _LIMITS.items())
         with self._lock:
-            self._set_next_call(call)
+            self._set_next_call(function, call)
             self._seed, self._subsequence = seed, subsequence
 
-    def _next_call(self) -> int:
-        if self._counter is None:
-            return self._call
-        device, address = self._counter
-        value = np.empty((), np.uint64)
-        _native.synchronize_device((device, LEGACY_STREAM))
-        _native.download((device, LEGACY_STREAM), _native.address(value), address, value.nbytes)
-        return int(value) % _LIMITS["call"]
+    def _next_call(self, function: str) -> int:
+        return int(self._counter.read(function)) % _LIMITS["call"] if self._counter else self._call
 
-    def _set_next_call(self, call: int) -> None:
+    def _set_next_call(self, function: str, call: int) -> None:
+        if self._counter:
+            self._counter.write(function, call)
         self._call: int = call % _LIMITS["call"]
-        if self._counter is not None:
-            device, address = self._counter
-            value = np.array(call, np.uint64)
-            _native.synchronize_device((device, LEGACY_STREAM))
-            _native.upload((device, LEGACY_STREAM), address, _native.address(value), value.nbytes)
-            _native.synchronize_device((device, LEGACY_STREAM))
 
     def _draw(self, call: Call) -> tuple["_native.Noise", View | None]:
         with self._lock:
-            if call.device != CPU and _native.is_capturing(call.where):
-                if self._counter is None:
-                    # Never freed, since a graph may outlive this object.
-                    self._counter = (call.device, _native.make_counter(call.where, self._call))
-                elif self._counter[0] != call.device:
-                    raise ValueError(
-                        f"{call.function}: rng was first captured on GPU {self._counter[0]}; "
-                        f"pass another Generator for graphs on GPU {call.device}"
-                    )
-            if self._counter is not None and self._counter[0] == call.device:
-                ticket = call.scratch((8,))
-                _native.take_ticket(call.where, self._counter[1], ticket.pointer)
+            capturing = call.device != CPU and _native.is_capturing(call.where)
+            if capturing and self._counter is None:
+                self._counter = Resident(np.array(self._call, np.uint64))
+            if self._counter and (capturing or self._counter.device == call.device):
+                counter, ticket = self._counter.address(call), call.scratch((8,))
+                _native.take_ticket(call.where, counter, ticket.pointer)
                 return (self._seed, self._subsequence, 0, ticket.pointer), ticket
-            number = self._next_call()
-            self._set_next_call(number + 1)
+            number = self._next_call(call.function)
+            self._set_next_call(call.function, number + 1)
             return (self._seed, self._subsequence, number, 0), None
 
 

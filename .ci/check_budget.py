@@ -1,0 +1,94 @@
+"""Count the instructions that each memory-bound sm_90 kernel issues for a byte moved, and fail on too many.
+
+An H100 at 1.755 GHz and 3 TB/s can issue 9.9 instructions for each byte, and fewer in each of its slower pipes. The
+count is of the longest path through a kernel among those with the widest accesses, with each loop taken once. So it
+is an upper bound for aligned arrays.
+"""
+
+import argparse
+import re
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from sass import Listing, count, cuobjdump, output_of, parse
+
+from mixprec import _native
+
+TYPES = ("fp64", "fp32", "tf32", "bf16", "fp16", "e4m3", "e5m2")
+# Each pipe's instructions, and how many it can take for a byte.
+PIPES = {
+    "all": ("", 9.9),
+    "logic": ("LOP3|SHF|[IF]SETP|F?SEL|[FHV]I?MNMX|PRMT|IADD3|LEA|F2FP", 4.9),
+    "multiply": ("IMAD(?!.MOV)", 4.9),
+    "shuffle": ("SHFL", 2.5),
+    "special": ("MUFU", 1.2),
+}
+# The kernels that training runs at every step.
+CHECKED = r"(quantize_tiles|quantize_tensor|transposing_\w+|measure_lines|round_to)_kernel<(fp32|bf16|fp16)"
+
+
+def access_bytes(text: str) -> int:
+    found = re.match(r"(?:LDG|STG)\.E(\S*)", text)
+    return 0 if not found else int(bits[0]) // 8 if (bits := re.findall(r"\.[US]?(\d+)\b", found[1])) else 4
+
+
+def hot_path(listing: Listing, predicated: set[int]) -> Listing:
+    """Wide accesses win, narrow ones lose, and length settles the rest."""
+    end = listing[-1][0] + 16
+    best: dict[int, tuple[int, int, int]] = {end: (0, 0, end)}  # The score from an address on, and the next address.
+    for address, text in reversed(listing):
+        target = int(text.split()[-1], 16) if text.startswith("BRA") else end if text.startswith("EXIT") else None
+        is_conditional = address in predicated or "," in text
+        if target is not None and target <= address and not is_conditional:
+            best[address] = (-(1 << 60), 0, end)  # Rare code, which the compiler has put out of line.
+            continue
+        if target is None or target <= address:
+            ways = [end if text.startswith("RET") else address + 16]
+        else:
+            ways = [target, address + 16] if is_conditional else [target]
+        following = max(ways, key=lambda way: best[way][:2])
+        size = access_bytes(text)
+        gain = size * size if size >= 4 else -1 if size else 0
+        best[address] = (best[following][0] + gain, best[following][1] + 1, following)
+    texts, path, address = dict(listing), [], 0
+    while address != end:
+        path.append((address, texts[address]))
+        address = best[address][2]
+    return path
+
+
+def readable(symbol: str) -> str:
+    name = re.sub(r"\(mixprec::Type\)(\d)", lambda code: TYPES[int(code[1])], output_of("c++filt", symbol))
+    return re.sub(r"^void |(mixprec|cuda|\(anonymous namespace\))::|\([\w:]+\)(?=\d)", "", name).partition("(")[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kernels", default=CHECKED, metavar="REGEX")
+    pattern, faults, seen = parser.parse_args().kernels, [], 0
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
+        cuobjdump("-xelf", "all", _native.__file__, cwd=folder)
+        cubins = [path for path in Path(folder).glob("*sm_90*") if b"_gemm_kernel" not in path.read_bytes()]
+        functions = "".join(pool.map(lambda path: cuobjdump("-sass", path), cubins)).split("Function : ")[1:]
+    print(f"{'share of the budget':<56}" + "".join(f"{pipe:>9}" for pipe in PIPES))
+    for name, function in sorted((readable(each.split()[0]), each) for each in functions):
+        if not re.search(pattern, name):
+            continue
+        seen += 1
+        path = hot_path(*parse(function))
+        moved = sum(access_bytes(text) for _, text in path)
+        used = {pipe: count(path, opcodes) for pipe, (opcodes, _) in PIPES.items()}
+        used["multiply"] += count(path, "IMAD.WIDE")
+        shares = {pipe: used[pipe] / moved / ceiling for pipe, (_, ceiling) in PIPES.items()}
+        print(f"{name:<56}" + "".join(f"{share:>9.2f}" for share in shares.values()))
+        faults += [f"{name}: over the budget for {pipe}" for pipe, share in shares.items() if share > 1]
+        faults += [f"{name}: uses local memory"] * bool(count(path, "LDL|STL"))
+        faults += [f"{name}: has no 16-byte load"] * (not count(path, r"LDG\S*\.128"))
+    if faults or not seen:
+        sys.exit("\n".join(faults) or "no kernel matches")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <cstdint>
+
+namespace mixprec::cpu {
+
+// On the calling thread. `rows` and `columns` are the source's.
+void transpose_bytes(const char* source, int64_t source_pitch, char* target, int64_t target_pitch, int64_t rows,
+                     int64_t columns);
+
+}  // namespace mixprec::cpu

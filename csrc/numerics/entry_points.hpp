@@ -1,0 +1,19 @@
+// The operations that both back ends offer, each a function of one structure of arguments.
+#pragma once
+
+#define MIXPREC_FOR_EACH_OPERATION(X)       \
+  X(cast, CastOp)                           \
+  X(round_to, RoundOp)                      \
+  X(ulp, UlpOp)                             \
+  X(amax, AmaxOp)                           \
+  X(quantize, QuantizeOp)                   \
+  X(quantize_with_transpose, TransposingOp) \
+  X(close_step, CloseStepOp)                \
+  X(dequantize, DequantizeOp)
+
+namespace mixprec {
+
+#define MIXPREC_DECLARE_ARGUMENTS(name, Op) struct Op;
+MIXPREC_FOR_EACH_OPERATION(MIXPREC_DECLARE_ARGUMENTS)
+
+}  // namespace mixprec

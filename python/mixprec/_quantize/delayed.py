@@ -1,0 +1,156 @@
+"""Scales taken from earlier steps."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .. import _native
+from .._arguments import check_keys, integer, number
+from .._arrays import Array
+from .._call import Call
+from .._formats import FP8, FP32, Format, FormatLike, named_type
+from .._quantized import Quantized
+from .._random import Generator, Rounding
+from .._resident import Resident
+from .._transfer import host_values
+from .recipe import Recipe, scale_rule
+
+# The words of AmaxHistory in csrc/numerics/scaling.hpp.
+_LENGTH, _OLDEST, _LARGEST, _CURRENT, _RING = range(5)
+_NOTHING = -1
+
+
+class DelayedScaling:
+    """One scale for a tensor, taken from its amax in earlier steps, so that a cast reads it only once.
+
+    With F the format's largest value, ``m = min(F * 2^-margin / max(history), 2^126)``. While the history holds no
+    positive amax, the tensor is measured first. A finite value out of range saturates, and one that is not finite
+    becomes NaN. The history lives on the device that uses it: a step never waits, and replays in a CUDA graph.
+
+    Args:
+        fmt: ``"e4m3"`` or ``"e5m2"``.
+        history: How many steps are remembered.
+        margin: Powers of two to leave free above the largest amax remembered.
+        power_of_two: Round m down to a power of two.
+        amax_floor: The least amax that m is made from.
+    """
+
+    def __init__(
+        self,
+        fmt: FormatLike = "e4m3",
+        *,
+        history: int = 1024,
+        margin: int = 0,
+        power_of_two: bool = False,
+        amax_floor: float = 0.0,
+    ) -> None:
+        function = "DelayedScaling"
+        self._type = named_type(function, "fmt", fmt, FP8)
+        self._length = integer(function, "history", history, 1, 1 << 20)
+        self._margin = integer(function, "margin", margin, 0, 64)
+        self._rule = scale_rule(function, math.ldexp(self._type.format.max, -self._margin), amax_floor, power_of_two)
+        self._state = Resident(_packed(np.zeros(self._length, np.float32), None))
+
+    @property
+    def format(self) -> Format:
+        return self._type.format
+
+    def quantize(
+        self,
+        x: Array,
+        *,
+        rounding: str = "nearest",
+        rng: Generator | None = None,
+        out: Quantized | None = None,
+        device: str | None = None,
+    ) -> Quantized:
+        """Cast `x`, and fold its amax into the open step. The arguments are those of `mixprec.quantize`."""
+        return self._recipe("DelayedScaling.quantize", rounding, rng).quantize(x, None, out, device)
+
+    def quantize_with_transpose(
+        self,
+        x: Array,
+        *,
+        rounding: str = "nearest",
+        rng: Generator | None = None,
+        out: tuple[Quantized, Quantized] | None = None,
+        device: str | None = None,
+    ) -> tuple[Quantized, Quantized]:
+        """As `quantize`, for `x` and ``x.mT`` at once."""
+        recipe = self._recipe("DelayedScaling.quantize_with_transpose", rounding, rng)
+        return recipe.quantize_with_transpose(x, None, out, device)
+
+    def update(self) -> None:
+        """Close the step: its amax enters the history, and the oldest leaves.
+
+        A step that cast nothing, or whose amax is not finite, leaves the history as it was. On a GPU this is ordered
+        on the current stream of the library whose array was cast last.
+        """
+        call = Call("DelayedScaling.update", {"state": self._state.view()})
+        _native.close_step(call.where, self._state.address(call))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings, the ``"amax_history"`` (float32, oldest first) and the open step's ``"amax"``, or None.
+
+        It waits for the GPU.
+        """
+        words = self._state.read("DelayedScaling.state_dict")
+        return {
+            **self._settings(),
+            "amax_history": np.roll(words[_RING:], -words[_OLDEST]).view(np.float32),
+            "amax": None if words[_CURRENT] == _NOTHING else _as_float(words[_CURRENT]),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from the state of an object with the same settings."""
+        function = "DelayedScaling.load_state_dict"
+        check_keys(function, state, [*self._settings(), "amax_history", "amax"])
+        for key, value in self._settings().items():
+            if state[key] != value:
+                raise ValueError(
+                    f"{function}: state has {key}={state[key]!r} but this object has {value!r}; "
+                    "make it with the settings that the state was saved with"
+                )
+        ring = host_values(function, "state['amax_history']", state["amax_history"], (self._length,), FP32.dtype)
+        if not (np.isfinite(ring) & (ring >= 0)).all():
+            raise ValueError(f"{function}: state['amax_history'] holds a negative or non-finite value; pass amaxes")
+        current = state["amax"]
+        if not (current is None or (isinstance(current, float) and (math.isnan(current) or current == math.inf))):
+            current = number(function, "state['amax']", current, 0, FP32.format.max)
+        self._state.write(function, _packed(ring, current))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.state_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        settings = {key: state[key] for key in ("history", "margin", "power_of_two", "amax_floor")}
+        DelayedScaling.__init__(self, state["fmt"], **settings)
+        self.load_state_dict(state)
+
+    def __repr__(self) -> str:
+        return f"DelayedScaling({', '.join(f'{key}={value!r}' for key, value in self._settings().items())})"
+
+    def _settings(self) -> dict[str, Any]:
+        _, amax_floor, power_of_two = self._rule
+        return {
+            "fmt": self._type.name,
+            "history": self._length,
+            "margin": self._margin,
+            "power_of_two": power_of_two,
+            "amax_floor": amax_floor,
+        }
+
+    def _recipe(self, function: str, rounding: object, rng: object) -> Recipe:
+        return Recipe(function, self._type, self._rule, Rounding(function, rounding, rng), self._state)
+
+
+def _as_float(bits: Array) -> float:
+    return math.nan if bits > 0x7F80_0000 else float(bits.view(np.float32))
+
+
+def _packed(ring: Array, current: float | None) -> Array:
+    bits = np.abs(ring).view(np.int32)
+    current_bits = _NOTHING if current is None else np.float32(abs(current)).view(np.int32)
+    return np.concatenate([np.array([len(bits), 0, bits.max(), current_bits], np.int32), bits])
