@@ -49,7 +49,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 pybind11_add_module(_native NO_EXTRAS
-  csrc/bindings/dlpack.cpp csrc/bindings/module.cpp csrc/bindings/operations.cpp
+  csrc/bindings/dlpack.cpp csrc/bindings/module.cpp csrc/bindings/operations.cpp csrc/bindings/training.cpp
   csrc/cpu/copy.cpp csrc/cpu/dispatch.cpp csrc/cpu/thread_pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native DESTINATION mixprec)
@@ -57,8 +57,9 @@ install(TARGETS _native DESTINATION mixprec)
 # The CPU kernels for one instruction set. csrc/cpu/dispatch.cpp tests for the same features.
 function(add_cpu_level name)
   add_library(cpu_${name} OBJECT
-    csrc/cpu/amax.cpp csrc/cpu/cast.cpp csrc/cpu/dequantize.cpp csrc/cpu/kernels.cpp csrc/cpu/matmul.cpp
-    csrc/cpu/quantize.cpp csrc/cpu/quantize_with_transpose.cpp csrc/cpu/quantizer.cpp csrc/cpu/round_to.cpp
+    csrc/cpu/adamw.cpp csrc/cpu/amax.cpp csrc/cpu/cast.cpp csrc/cpu/dequantize.cpp csrc/cpu/gradients.cpp
+    csrc/cpu/kernels.cpp csrc/cpu/matmul.cpp csrc/cpu/quantize.cpp csrc/cpu/quantize_with_transpose.cpp
+    csrc/cpu/quantizer.cpp csrc/cpu/round_to.cpp csrc/cpu/sum.cpp csrc/cpu/sum_columns.cpp csrc/cpu/sum_rows.cpp
     csrc/cpu/ulp.cpp)
   target_compile_definitions(cpu_${name} PRIVATE MIXPREC_LEVEL=${name})
   target_compile_options(cpu_${name} PRIVATE ${ARGN})
@@ -78,9 +79,10 @@ endif()
 
 if(with_cuda)
   add_library(cuda_common OBJECT
-    csrc/cuda/amax.cu csrc/cuda/cast.cu csrc/cuda/copy.cu csrc/cuda/dequantize.cu csrc/cuda/quantize_blocks.cu
-    csrc/cuda/quantize_tensor.cu csrc/cuda/quantize_tiles.cu csrc/cuda/quantize_with_transpose.cu
-    csrc/cuda/round_to.cu csrc/cuda/runtime.cu csrc/cuda/ulp.cu
+    csrc/cuda/adamw.cu csrc/cuda/amax.cu csrc/cuda/cast.cu csrc/cuda/copy.cu csrc/cuda/dequantize.cu
+    csrc/cuda/gradients.cu csrc/cuda/quantize_blocks.cu csrc/cuda/quantize_tensor.cu csrc/cuda/quantize_tiles.cu
+    csrc/cuda/quantize_with_transpose.cu csrc/cuda/round_to.cu csrc/cuda/runtime.cu csrc/cuda/sum.cu
+    csrc/cuda/sum_columns.cu csrc/cuda/sum_rows.cu csrc/cuda/ulp.cu
     csrc/cuda/gemm/add_parts.cu csrc/cuda/gemm/matmul.cpp csrc/cuda/gemm/plan.cpp csrc/cuda/gemm/tensor_map.cu)
   target_sources(_native PRIVATE csrc/bindings/cuda.cpp csrc/bindings/plans.cpp)
   target_compile_definitions(_native PRIVATE MIXPREC_WITH_CUDA)

@@ -26,7 +26,13 @@ PIPES = {
     "special": ("MUFU", 1.2),
 }
 # The kernels that training runs at every step.
-CHECKED = r"(quantize_tiles|quantize_tensor|transposing_\w+|measure_lines|round_to)_kernel<(fp32|bf16|fp16)"
+CHECKED = "|".join(
+    [
+        r"(quantize_tiles|quantize_tensor|transposing_\w+|measure_lines|round_to)_kernel<(fp32|bf16|fp16)",
+        r"sum_(rows|columns)_kernel<\w+, [01]",
+        "(survey|scale_list|adamw)_kernel",
+    ]
+)
 
 
 def access_bytes(text: str) -> int:
@@ -35,7 +41,7 @@ def access_bytes(text: str) -> int:
 
 
 def hot_path(listing: Listing, predicated: set[int]) -> Listing:
-    """Wide accesses win, narrow ones lose, and length settles the rest."""
+    """Wide accesses win; narrow ones lose, and so does a way out through float64; length settles the rest."""
     end = listing[-1][0] + 16
     best: dict[int, tuple[int, int, int]] = {end: (0, 0, end)}  # The score from an address on, and the next address.
     for address, text in reversed(listing):
@@ -50,7 +56,7 @@ def hot_path(listing: Listing, predicated: set[int]) -> Listing:
             ways = [target, address + 16] if is_conditional else [target]
         following = max(ways, key=lambda way: best[way][:2])
         size = access_bytes(text)
-        gain = size * size if size >= 4 else -1 if size else 0
+        gain = size * size if size >= 4 else -1 if size or re.match("DADD|DMUL", text) else 0
         best[address] = (best[following][0] + gain, best[following][1] + 1, following)
     texts, path, address = dict(listing), [], 0
     while address != end:
@@ -85,7 +91,7 @@ def main() -> None:
         print(f"{name:<56}" + "".join(f"{share:>9.2f}" for share in shares.values()))
         faults += [f"{name}: over the budget for {pipe}" for pipe, share in shares.items() if share > 1]
         faults += [f"{name}: uses local memory"] * bool(count(path, "LDL|STL"))
-        faults += [f"{name}: has no 16-byte load"] * (not count(path, r"LDG\S*\.128"))
+        faults += [f"{name}: has no 16-byte access"] * (not count(path, r"(LDG|STG)\S*\.128"))
     if faults or not seen:
         sys.exit("\n".join(faults) or "no kernel matches")
 

@@ -12,6 +12,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+import cpu_training
 import mixprec as mxp
 from harness import OURS, Case, Contender, Named, Sampler, Work, normal, require_close, require_equal
 from mixprec import _native
@@ -170,5 +171,6 @@ def cases(tiny: bool) -> Iterator[Named]:
             yield f"quantize_with_transpose {source}, block={block}", partial(_with_transpose, x, source, block)
     yield "round_to fp32, stochastic", partial(_round_to, x)
     yield "dequantize to fp32, block=(128, 128)", partial(_dequantize, x)
+    yield from cpu_training.cases(tiny)
     for emulate in (None, "h100"):
         yield f"matmul e4m3 blocks {size}^3, emulate={emulate}", partial(_matmul, size, emulate)

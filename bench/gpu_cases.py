@@ -10,6 +10,7 @@ import numpy as np
 import cublaslt
 import gemms
 import gpu_casts
+import gpu_training
 from gpu_products import Product
 from harness import OURS, Case, Contender, Named, Sampler, Work, normal
 from mixprec import _native
@@ -52,6 +53,7 @@ class Bench:
         for gemm in dict.fromkeys(map(_shrunk, gemms.GEMMS)) if self.tiny else gemms.GEMMS:
             yield f"matmul {gemm.name}", functools.partial(self._gemm, gemm)
         yield from gpu_casts.cases(self.tiny)
+        yield from gpu_training.cases(self.tiny)
 
     def _gemm(self, gemm: gemms.Gemm) -> Case:
         product = Product(gemm, self.normal)

@@ -251,6 +251,57 @@ def test_a_graph_makes_both_orientations(gpu, block):
             assert_values(gpu.get(q.dequantize("bf16")), value)
 
 
+def test_a_graph_sums(gpu):
+    x = gpu.put(np.ones((130, 140), np.float32))
+    results, replay = gpu.capture(lambda: [mxp.sum(x), mxp.mean(x, 0), mxp.norm(x[:4].T, 1), mxp.cumsum(x)])
+    for value in (2, 3):
+        gpu.fill(x, value)
+        replay()
+        for result, expected in zip(results, [130 * 140, 1, 2, np.arange(1, 130 * 140 + 1)], strict=True):
+            assert_values(gpu.get(result), value * expected)
+
+
+def test_a_whole_step_replays_like_ordinary_steps(gpu, rng):
+    start = {"w": normal(rng, 9000, "bf16"), "b": normal(rng, (3, 5), "fp16")}
+    ours, theirs = ({key: put(w) for key, w in start.items()} for put in (gpu.put, np.copy))
+    captured, ordinary = (
+        (mxp.AdamW(weights, update="stochastic", moments="bf16", max_grad_norm=1), mxp.LossScaler(growth_interval=2))
+        for weights in (ours, theirs)
+    )
+    grads = {"w": gpu.put(np.zeros(9000, np.float16)), "b": gpu.put(np.zeros((5, 3), np.float16)).T}
+
+    def step():
+        with pytest.raises(ValueError, match="make it before the capture"):
+            mxp.AdamW(ours)
+        return captured[0].step(grads, captured[1])
+
+    result, replay = gpu.capture(step)
+    for value, lr in [(3e3, 0.1), (np.inf, 0.1), (-5, 0.1), (6e4, 0.01), (6e4, 0.01)]:
+        captured[0].lr = ordinary[0].lr = lr
+        for grad in grads.values():
+            gpu.fill(grad, value)
+        replay()
+        expected = ordinary[0].step({key: np.full(w.shape, value, np.float16) for key, w in start.items()}, ordinary[1])
+        assert repr(result) == repr(expected)
+        np.testing.assert_equal([mxp.to_host(ours), captured[0].state_dict()], [theirs, ordinary[0].state_dict()])
+        assert (captured[1].state_dict(), captured[1].history) == (ordinary[1].state_dict(), ordinary[1].history)
+
+
+def test_a_step_waits_for_nothing_and_a_warning_comes_later(gpu):
+    with gpu.side_stream():
+        weight, grad = gpu.put(np.ones(8, BF16)), gpu.put(np.ones(8, np.float32))
+        optimizer, scaler = mxp.AdamW([weight], 0.5, weight_decay=0), mxp.LossScaler(1)
+        gpu.keep_busy()
+        gpu.fill(grad, -1)
+        optimizer.step([grad], scaler)
+        assert_values(gpu.get(weight), 1.5)
+        gpu.fill(grad, np.inf)
+        with pytest.warns(RuntimeWarning, match="step 1 was skipped"):
+            optimizer.step([grad], scaler)
+            gpu.get(weight)
+            optimizer.step([grad], scaler)
+
+
 def test_a_new_thread_can_multiply_at_once():
     x, results = mxp.to_device(np.ones((8, 8), BF16)), []
     out = mxp.to_device(np.zeros((8, 8), BF16))

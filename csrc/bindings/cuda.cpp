@@ -81,6 +81,8 @@ void bind_cuda(py::module_& module) {
         return done ? std::optional(Watch{done}) : std::nullopt;
       });
   def_on_device(
+      module, "allocate_mailbox", +[](Stream, int bytes) { return uintptr_t(cuda::allocate_mailbox(bytes)); });
+  def_on_device(
       module, "take_ticket", +[](Stream stream, uintptr_t counter, uintptr_t ticket) {
         cuda::take_ticket(pointer<uint64_t>(counter), pointer<uint64_t>(ticket), stream);
       });

@@ -13,7 +13,7 @@ using Where = std::pair<int, uintptr_t>;  // Device, -1 for the CPU, and stream.
 using ElementsTuple = std::pair<uintptr_t, int>;
 using NoiseTuple = std::tuple<uint64_t, uint64_t, uint64_t, uintptr_t>;
 using GridTuple = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, uintptr_t, int64_t, int64_t, int64_t>;
-using ValueRuleTuple = std::tuple<int, int, bool, float, int, bool>;
+using ValueRuleTuple = std::tuple<int, int, bool, double, int, bool>;
 // Source, codes and grid; the scale rule; the rounding and its noise; the workspace and the history.
 using QuantizeTuple = std::tuple<ElementsTuple, ElementsTuple, GridTuple, std::tuple<float, double, bool>, int,
                                  NoiseTuple, uintptr_t, uintptr_t>;

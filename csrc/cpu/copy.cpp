@@ -68,6 +68,10 @@ void transpose(const Plane plane) {
   const int64_t rows = plane.outer.extent / kSide * kSide, columns = plane.inner.extent / kSide * kSide;
   for (int64_t row = 0; row < rows; row += kSide)
     for (int64_t column = 0; column < columns; column += kSide) {
+      // The target's rows are far apart, and hardware prefetchers do not follow.
+      if (column * kUnit % 64 == 0)
+        for (int i = 0; i < kSide; ++i)
+          __builtin_prefetch(plane.target + (row + i + 32) * plane.outer.target_stride + column * kUnit + 63, 1, 2);
       const Plane square = plane.part(row, kSide, column, kSide);
       transpose_square<kUnit>(square.source, plane.inner.source_stride, square.target, plane.outer.target_stride);
     }

@@ -149,9 +149,24 @@ MIXPREC_INLINE Vector shuffle(Vector a, Vector b) {
 }
 
 constexpr int even_lane(int i) { return 2 * i; }
+constexpr int odd_lane(int i) { return 2 * i + 1; }
 template <int kDistance>
 constexpr int opposite_lane(int i) {
   return i ^ kDistance;
+}
+
+// The lower or the upper half of the lanes.
+template <int kHalf>
+MIXPREC_INLINE F64 widen(F32 x) {
+#if defined(__AVX512F__)
+  return _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, kHalf));
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(_mm256_extractf128_ps(x, kHalf));
+#elif defined(__x86_64__)
+  return _mm_cvtps_pd(kHalf ? _mm_movehl_ps(x, x) : x);
+#else
+  return F64(kHalf ? vcvt_high_f64_f32(float32x4_t(x)) : vcvt_f64_f32(vget_low_f32(float32x4_t(x))));
+#endif
 }
 
 // The low words of a's lanes, then of b's.

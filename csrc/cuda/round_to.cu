@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(kThreads) round_to_kernel(const RoundOp op, bo
     RunningAmax<kType> largest;
 #pragma unroll
     for (const Values& chunk : chunks) largest.add(chunk);
-    if (vectorised && largest.bits() <= __float_as_int(op.to.largest)) return round_all.template operator()<true>(true);
+    if (vectorised && largest.bits() <= __float_as_int(float(op.to.largest)))
+      return round_all.template operator()<true>(true);
   }
   round_all.template operator()<false>(vectorised);
 }

@@ -204,4 +204,18 @@ void* allocate_filled(const void* source, int64_t bytes, int device) {
   return data;
 }
 
+void* allocate_mailbox(int bytes) {
+  constexpr int kSlabBytes = 1 << 16;
+  static std::mutex mutex;
+  static char* slab = nullptr;
+  static int used = kSlabBytes;
+  const std::lock_guard lock(mutex);
+  if (used + bytes > kSlabBytes) {
+    const OutsideCapture relaxed;
+    check(cudaHostAlloc(&slab, kSlabBytes, cudaHostAllocPortable | cudaHostAllocMapped), "allocating pinned memory");
+    used = 0;
+  }
+  return slab + std::exchange(used, used + bytes);
+}
+
 }  // namespace mixprec::cuda

@@ -157,8 +157,8 @@ __device__ __forceinline__ int32_t* whole_line_amax(const QuantizeOp& op, const 
 // The multipliers of blocks that are one row high, or one column wide.
 template <bool kRows>
 struct LineMultipliers {
-  // A gap after each 32 keeps apart the threads that read eight each.
-  static constexpr int kPitch = kTileSide + kTileSide / 8;
+  // A gap after each 32 keeps apart the threads that read eight columns' each, and an odd pitch those on one row.
+  static constexpr int kPitch = kTileSide + kTileSide / 8 + kRows;
   alignas(16) float values[kTileSide / TileBlocks::kSmallestSide][kPitch];
 
   __device__ __forceinline__ static int slot(int line) { return line + line / 32 * 4; }

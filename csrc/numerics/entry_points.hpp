@@ -9,7 +9,14 @@
   X(quantize, QuantizeOp)                   \
   X(quantize_with_transpose, TransposingOp) \
   X(close_step, CloseStepOp)                \
-  X(dequantize, DequantizeOp)
+  X(dequantize, DequantizeOp)               \
+  X(sum, SumOp)                             \
+  X(survey, SurveyOp)                       \
+  X(scale_list, ScaleListOp)                \
+  X(adamw, AdamOp)                          \
+  X(store_word, StoreWordOp)                \
+  X(update_scale, UpdateScaleOp)            \
+  X(scale_loss, ScaleLossOp)
 
 namespace mixprec {
 

@@ -1,6 +1,8 @@
 // What lets one piece of arithmetic serve a GPU thread (a scalar) and a CPU (a compiler vector).
 #pragma once
 
+#include <math.h>
+
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -12,6 +14,7 @@
 #else
 #define MIXPREC_INLINE [[gnu::always_inline]] inline
 #endif
+#define MIXPREC_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace mixprec {
 
@@ -48,6 +51,7 @@ struct Ieee : Ieee<std::remove_cvref_t<decltype(Real{}[0])>> {
 
 template <>
 struct Ieee<float> {
+  using Scalar = float;
   using Word = int32_t;
   using Bits = Word;
   static constexpr int kWidth = 32, kMantissaBits = 23, kBias = 127;
@@ -56,6 +60,7 @@ struct Ieee<float> {
 
 template <>
 struct Ieee<double> {
+  using Scalar = double;
   using Word = int64_t;
   using Bits = Word;
   static constexpr int kWidth = 64, kMantissaBits = 52, kBias = 1023;
@@ -76,6 +81,27 @@ template <class Real>
 MIXPREC_INLINE Real settle_nan(Real x) {
   const Real nan = bit_cast<Real>(splat<BitsOf<Real>>(Ieee<Real>::kMagnitudeMask));
   return x != x ? nan : x;
+}
+
+// Correctly rounded, as every back end has it. Compilers make one instruction of the loop.
+template <class Real>
+MIXPREC_INLINE Real square_root(Real x) {
+  if constexpr (std::is_same_v<Real, float>) {
+    return sqrtf(x);
+  } else if constexpr (std::is_same_v<Real, double>) {
+    return sqrt(x);
+  } else {
+    Real roots;
+    for (unsigned lane = 0; lane < sizeof x / sizeof x[0]; ++lane) roots[lane] = square_root(x[lane]);
+    return roots;
+  }
+}
+
+// log2 of the least power of two that is `count` or more.
+MIXPREC_INLINE constexpr int covering_shift(int64_t count) {
+  int shift = 0;
+  while (int64_t(1) << shift < count) ++shift;
+  return shift;
 }
 
 MIXPREC_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -21,7 +21,8 @@ namespace detail {
 template <bool kNearest, class Bits>
 MIXPREC_INLINE Bits round_mantissa(Bits magnitude, int dropped, Bits noise) {
   if (dropped == 0) return magnitude;
-  if constexpr (kNearest) return (magnitude + ((1 << (dropped - 1)) - 1) + ((magnitude >> dropped) & 1)) >> dropped;
+  if constexpr (kNearest)
+    return (magnitude + ((splat<Bits>(1) << (dropped - 1)) - 1) + ((magnitude >> dropped) & 1)) >> dropped;
   const Bits increment = dropped >= kNoiseBits ? noise << (dropped - kNoiseBits) : noise >> (kNoiseBits - dropped);
   return (magnitude + increment) >> dropped;
 }
@@ -100,19 +101,20 @@ MIXPREC_INLINE BitsOf<Real> encode(Real x, Format format, RoundingRule rule, Bit
 // Where round_value rounds to. `largest` is the format's, or less if the result is stored in a type without that value.
 struct ValueRule {
   Format format;
-  float largest;
+  double largest;
   RoundingRule rule;
 };
 
 // What `encode` does, for any format, with the result as a value of x's type.
 // `kInRange` promises that |x| <= largest.
 template <bool kNearest, bool kInRange = false, class Real>
-MIXPREC_INLINE Real round_value(Real x, const ValueRule& to, BitsOf<Real> noise = {}) {
+MIXPREC_INLINE Real round_value(Real x, const ValueRule& to, BitsOf<Real> noise = BitsOf<Real>()) {
   using Source = Ieee<Real>;
   using Word = typename Source::Word;
   using Bits = BitsOf<Real>;
   constexpr int kMantissa = Source::kMantissaBits;
-  const auto power = [](int exponent) { return splat<Bits>(Word(Source::kBias + exponent) << kMantissa); };
+  const auto power = [](int exponent)
+                         MIXPREC_INLINE_LAMBDA { return splat<Bits>(Word(Source::kBias + exponent) << kMantissa); };
   const Bits magnitude = magnitude_bits(x), sign = bit_cast<Bits>(x) ^ magnitude;
   const Bits capped = kInRange ? magnitude : lesser(magnitude, power(to.format.max_exponent() + 1));
   const int dropped = kMantissa - to.format.mantissa_bits;
@@ -129,7 +131,8 @@ MIXPREC_INLINE Real round_value(Real x, const ValueRule& to, BitsOf<Real> noise 
   }
   if constexpr (kInRange) return bit_cast<Real>(rounded | sign);
 
-  const Bits largest = bit_cast<Bits>(splat<Real>(to.largest)), nan = splat<Bits>(Source::kMagnitudeMask);
+  const Bits largest = bit_cast<Bits>(splat<Real>(typename Source::Scalar(to.largest))),
+             nan = splat<Bits>(Source::kMagnitudeMask);
   Bits overflow = to.rule.saturate ? largest : to.format.has_infinity ? splat<Bits>(Source::kInfinity) : nan;
   if (!kNearest && to.rule.rounding == Rounding::kTowardZero)
     overflow = magnitude < Source::kInfinity ? largest : overflow;

@@ -10,34 +10,45 @@ from ._matmul import grouped_matmul, matmul
 from ._quantize import DelayedScaling, amax, quantize, quantize_with_transpose
 from ._quantized import Quantized
 from ._random import Generator, default_generator
+from ._sums import cumsum, mean, norm, sum
 from ._threads import get_num_threads, set_num_threads
+from ._training import AdamW, LossScaler, StepResult, accumulate, clip_grad_norm
 from ._transfer import asarray, to_device, to_host
 
 __version__ = "0.1.0"
 
 __all__ = [
     "AUTOCAST_POLICY",
+    "AdamW",
     "DelayedScaling",
     "DeviceArray",
     "Format",
     "Generator",
+    "LossScaler",
     "Quantized",
+    "StepResult",
+    "accumulate",
     "amax",
     "asarray",
     "autocast",
     "cast",
+    "clip_grad_norm",
     "cuda_available",
+    "cumsum",
     "default_generator",
     "finfo",
     "get_num_threads",
     "grouped_matmul",
     "load",
     "matmul",
+    "mean",
+    "norm",
     "quantize",
     "quantize_with_transpose",
     "round_to",
     "save",
     "set_num_threads",
+    "sum",
     "to_device",
     "to_host",
     "ulp",

@@ -41,11 +41,11 @@ def number(function: str, name: str, value: object, low: float, high: float, end
     raise error(f"{function}: {name} is {value!r}; pass a finite number in {ends[0]}{low:.3g}, {high:.3g}{ends[1]}")
 
 
-def check_keys(function: str, state: object, keys: Iterable[str]) -> None:
+def check_keys(function: str, state: object, keys: Iterable[str], name: str = "state") -> None:
     """For a load_state_dict."""
     if not isinstance(state, Mapping) or state.keys() != set(keys):
         came = f"has the keys {list(state)}" if isinstance(state, Mapping) else f"has type {type_name(state)}"
-        raise ValueError(f"{function}: state {came}; pass what {function.replace('load_', '')} returned")
+        raise ValueError(f"{function}: {name} {came}; pass what {function.replace('load_', '')} returned")
 
 
 def flag(function: str, name: str, value: object) -> bool:

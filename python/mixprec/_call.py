@@ -10,6 +10,13 @@ from ._cuda import CPU, device_name
 _BYTE = np.dtype(np.uint8)
 
 
+def check_writable(start: str, view: View) -> None:
+    if not view.writable:
+        raise ValueError(f"{start} is read-only; pass a writable array in native byte order")
+    if not view.layout.disjoint:
+        raise ValueError(f"{start} has elements that overlap, as a broadcast view does; pass a copy")
+
+
 class Call:
     """Results belong to the inputs' library and device. Kernels run there too, unless `device` sends
     host arrays through a GPU.
@@ -61,10 +68,7 @@ class Call:
             raise TypeError(f"{start} has dtype {view.dtype}; pass an array of dtype {dtype}")
         if view.shape != shape:
             raise ValueError(f"{start} has shape {view.shape}; pass an array of shape {shape}")
-        if not view.writable:
-            raise ValueError(f"{start} is read-only; pass a writable array in native byte order")
-        if not view.layout.disjoint:
-            raise ValueError(f"{start} has elements that overlap, as a broadcast view does; pass a copy")
+        check_writable(start, view)
         for other_name, other in self.inputs.items():
             if view.overlaps(other):
                 raise ValueError(f"{start} overlaps {other_name}; pass an array with memory of its own")
@@ -81,11 +85,15 @@ class Call:
     def zeros(self, shape: Shape, dtype: DType) -> View:
         """A read-only view of one zero, broadcast."""
         zero = self.scratch((), dtype)
-        if self.device == CPU:
-            zero.as_numpy()[...] = 0
-        else:
-            _native.fill_zero(self.where, zero.pointer, dtype.itemsize)
+        self.clear(zero)
         return zero.restrided(shape, (0,) * len(shape))
+
+    def clear(self, view: View) -> None:
+        """Fill a contiguous view with zeros."""
+        if self.device == CPU:
+            view.as_numpy()[...] = 0
+        elif view.layout.size:
+            _native.fill_zero(self.where, view.pointer, view.layout.high)
 
     def fetch(self, view: View) -> View:
         """An input on the device that computes."""

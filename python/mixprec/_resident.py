@@ -8,6 +8,24 @@ from ._call import Call
 from ._cuda import CPU, LEGACY_STREAM, device_name
 
 
+def _idle_gpu(function: str, view: View) -> "_native.Where":
+    """Waits for every stream, since a graph may have been replayed on any."""
+    if _native.is_capturing(view.where):
+        raise ValueError(f"{function}: this waits for the GPU, which a CUDA graph cannot; call it after the capture")
+    _native.synchronize_device((view.device, LEGACY_STREAM))
+    return view.device, LEGACY_STREAM
+
+
+def read_when_idle(function: str, view: View) -> Array:
+    """A NumPy copy of a contiguous view."""
+    if view.device == CPU:
+        return view.as_numpy().copy()
+    values, where = np.empty(view.shape, view.dtype), _idle_gpu(function, view)
+    if values.nbytes:
+        _native.download(where, _native.address(values), view.pointer, values.nbytes)
+    return values
+
+
 class Resident:
     """A small array that lives on the device which last used it.
 
@@ -38,32 +56,18 @@ class Resident:
 
     def view(self) -> View:
         values = self._values
-        library = NUMPY if self.device == CPU else self.library
-        return View(library, self._memory, self._pointer, values.shape, values.strides, values.dtype, self.device)
+        return View(self.library, self._memory, self._pointer, values.shape, values.strides, values.dtype, self.device)
 
     def read(self, function: str) -> Array:
-        """A copy on the host, after waiting for the GPU."""
-        if self.device == CPU:
-            return self._values.copy()
-        values = np.empty_like(self._values)
-        _native.download(self._idle_gpu(function), _native.address(values), self._pointer, values.nbytes)
-        return values
+        return read_when_idle(function, self.view())
 
     def write(self, function: str, values: Array) -> None:
         """In place, so that graphs which were captured earlier follow."""
-        where = None if self.device == CPU else self._idle_gpu(function)
+        where = None if self.device == CPU else _idle_gpu(function, self.view())
         self._values[...] = values
         if where:
             _native.upload(where, self._pointer, _native.address(self._values), self._values.nbytes)
             _native.synchronize_device(where)
-
-    def _idle_gpu(self, function: str) -> "_native.Where":
-        if _native.is_capturing((self.device, self.library.stream(self.device))):
-            raise ValueError(
-                f"{function}: this waits for the GPU, which a CUDA graph cannot; call it after the capture"
-            )
-        _native.synchronize_device((self.device, LEGACY_STREAM))
-        return self.device, LEGACY_STREAM
 
     def _move(self, call: Call) -> None:
         if self._captured:

@@ -1,0 +1,61 @@
+#include "cuda/adding.cuh"
+#include "cuda/cuda.hpp"
+
+namespace mixprec::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+
+// A thread for each of `items` on each line.
+struct LineItems {
+  Divisor inner, items;
+  int64_t count;
+
+  LineItems(const SumOp& op, int64_t items) : inner(op.inner), items(items), count(op.outer * items * op.inner) {}
+  LaunchShape shape() const { return {ceil_div(count, kThreads), kThreads}; }
+
+  template <class Body>
+  __device__ __forceinline__ void run(Body body) const {
+    int64_t slab = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+    if (slab >= count) return;
+    const int64_t column = inner.peel(slab), item = items.peel(slab);
+    body(slab, column, item);
+  }
+};
+
+__global__ void __launch_bounds__(kThreads) serial_sum_kernel(const __grid_constant__ SumOp op, const LineItems lines) {
+  lines.run([&](int64_t slab, int64_t column, int64_t) { serial_sum(op, slab, column); });
+}
+
+__global__ void __launch_bounds__(kThreads)
+    merge_subtrees_kernel(const __grid_constant__ SumPass scan, const LineItems groups, int64_t stride) {
+  groups.run([&](int64_t slab, int64_t column, int64_t group) {
+    scan.adder == SumPass::kFloat ? merge_subtrees(scan, FloatAdder{}, slab, column, group, stride)
+                                  : merge_subtrees(scan, CalledAdder{scan.op}, slab, column, group, stride);
+  });
+}
+
+struct Backend {
+  Stream stream;
+
+  int segment_shift(const SumPass& pass) const {
+    return lesser(covering_shift(pass.length), pass.op.inner == 1 ? row_shift(pass.source.type) : kColumnShift);
+  }
+
+  void run(const SumPass& pass) const { pass.op.inner == 1 ? sum_rows(pass, stream) : sum_columns(pass, stream); }
+
+  void merge(const SumPass& scan, int64_t groups, int64_t stride) const {
+    const LineItems items(scan.op, groups);
+    launch(merge_subtrees_kernel, items.shape(), stream, scan, items, stride);
+  }
+};
+
+}  // namespace
+
+void sum(const SumOp& op, Stream stream) {
+  if (op.method == SumOp::kPairwise && op.length > 0) return pairwise_sum(op, Backend{stream});
+  const LineItems lines(op, 1);
+  launch(serial_sum_kernel, lines.shape(), stream, op, lines);
+}
+
+}  // namespace mixprec::cuda

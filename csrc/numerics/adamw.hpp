@@ -1,0 +1,80 @@
+// The AdamW update (Loshchilov and Hutter, 2019) by PyTorch's formula, in float32.
+#pragma once
+
+#include "numerics/gradients.hpp"
+
+namespace mixprec {
+
+// What one step does to every element of one parameter.
+struct AdamCoefficients {
+  float decay, beta2, one_minus_beta1, one_minus_beta2, step_size, root_correction, eps;
+  int32_t unused;
+  int64_t step;  // Counted from 0.
+};
+
+// python/mixprec/_training/updates.py has the same layout. `target` is the weights.
+struct Parameter : ListedTensor {
+  // How the weights take an update. Float32 weights need only kNearest.
+  enum Update : int32_t { kNearest, kMaster, kStochastic, kKahan };
+  // Each has noise of its own.
+  enum Slot { kWeights, kFirstMoment, kSecondMoment, kSlots = 4 };
+
+  char* extra;  // The float32 master weights, or the bf16 remainder that the weights could not hold.
+  char *first_moment, *second_moment;
+  int64_t* steps;  // Taken so far.
+  double lr, beta1, beta2, eps, weight_decay;
+  Update update;
+  Type moment_type;
+  int64_t number;  // Its place among the optimiser's parameters.
+
+  MIXPREC_INLINE Type extra_type() const { return update == kMaster ? Type::kFp32 : Type::kBf16; }
+};
+
+// By squaring, since no two libraries' pow agree on the last bit.
+MIXPREC_INLINE double integer_power(double base, int64_t exponent) {
+  double power = 1;
+  for (; exponent; exponent /= 2, base *= base) power = exponent % 2 ? power * base : power;
+  return power;
+}
+
+struct AdamOp {
+  TensorList<Parameter> list;
+  const Verdict* verdict;
+  const double* lr;  // Replaces the parameters' own, unless it is null.
+  uint64_t seed;
+  AdamCoefficients* coefficients;  // Workspace, one for each parameter.
+
+  // Counts the step, which is not a skipped one.
+  MIXPREC_INLINE AdamCoefficients begin_step(const Parameter& p) const {
+    const int64_t step = ++*p.steps;
+    const double rate = lr ? *lr : p.lr;
+    return {.decay = float(1 - rate * p.weight_decay),
+            .beta2 = float(p.beta2),
+            .one_minus_beta1 = float(1 - p.beta1),
+            .one_minus_beta2 = float(1 - p.beta2),
+            .step_size = float(rate / (1 - integer_power(p.beta1, step))),
+            .root_correction = float(1 / square_root(1 - integer_power(p.beta2, step))),
+            .eps = float(p.eps),
+            .step = step - 1};
+  }
+
+  MIXPREC_INLINE Noise noise(const Parameter& p, Parameter::Slot slot, int64_t step) const {
+    return {seed, uint64_t(p.number * Parameter::kSlots + slot), uint64_t(step)};
+  }
+};
+
+// `gradient` has been unscaled and clipped.
+template <class Real>
+MIXPREC_INLINE void adamw_update(const AdamCoefficients& c, Real gradient, Real& weight, Real& first, Real& second) {
+  first = first + (gradient - first) * c.one_minus_beta1;
+  second = second * c.beta2 + gradient * c.one_minus_beta2 * gradient;
+  weight = weight * c.decay - c.step_size * (first / (square_root(second) * c.root_correction + c.eps));
+}
+
+// Writes one word, in the order of a stream.
+struct StoreWordOp {
+  uint64_t* target;
+  uint64_t word;
+};
+
+}  // namespace mixprec

@@ -1,0 +1,109 @@
+// Passes over any number of tensors at once: their finiteness and norm, and scaling them.
+#pragma once
+
+#include "numerics/loss_scale.hpp"
+#include "numerics/operations.hpp"
+
+namespace mixprec {
+
+// The tensors of a list are cut into tiles, which are numbered through the whole list.
+constexpr int kTileElements = 8192;
+
+// One tensor of a list. Its arrays are contiguous, and fp32, bf16 or fp16. python/mixprec/_training/lists.py has the
+// same layout.
+struct ListedTensor {
+  int64_t count, first_tile;
+  char* gradient;
+  char* target;  // What a pass writes: unscaled gradients, a total, or the weights.
+  Type gradient_type, target_type;
+
+  MIXPREC_INLINE int64_t end_tile() const { return first_tile + ceil_div(count, kTileElements); }
+};
+
+// The last of `count` tensors that starts at or before a tile. An empty tensor is never that, unless it is the last.
+template <class Tensor>
+MIXPREC_INLINE int find_tensor(const Tensor* tensors, int count, int64_t tile) {
+  int low = 0;
+  for (int high = count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (tensors[middle].first_tile <= tile ? low : high) = middle;
+  }
+  return low;
+}
+
+// In host memory, for both back ends.
+template <class Tensor>
+struct TensorList {
+  const Tensor* tensors;
+  int count;
+
+  MIXPREC_INLINE int64_t tiles() const { return count ? tensors[count - 1].end_tile() : 0; }
+};
+
+// What a survey found. A word for each tensor follows it in memory: 1 if that tensor is not finite.
+struct Verdict {
+  double squares;  // Of the unscaled gradients; NaN if one is not finite.
+  float norm;
+  float unscale, clip;  // A gradient is multiplied by one and then by the other.
+  bool found;           // Some gradient is not finite.
+
+  MIXPREC_INLINE int32_t* flags() { return reinterpret_cast<int32_t*>(this + 1); }
+};
+
+// Unscales the gradients, into their float32 targets if they have any, and sums their squares in float64, where they
+// are exact and cannot overflow. In a tile, element i goes to lane i % (kSurveyBytes / its size); tile t's total goes
+// to lane t % kSurveyLanes; each lane adds in order, and the lanes add pairwise.
+constexpr int kSurveyBytes = 4096, kSurveyLanes = 1024;
+
+struct SurveyOp {
+  TensorList<ListedTensor> list;
+  const float* scale;    // The loss scale, or null.
+  ScalerState* scaler;   // Is told the first tensor that is not finite; or null.
+  int first_number;      // The scaler's for the first tensor.
+  const double* others;  // Squares to add, such as other ranks'; or null.
+  double max_norm;
+  double* tile_squares;
+  Verdict* verdict;
+
+  // As PyTorch takes it. A float64 quotient would round to the same float32.
+  MIXPREC_INLINE float unscale() const { return scale ? 1.0f / *scale : 1.0f; }
+
+  // A tile that is not finite leaves its tensor's number in place of its total.
+  MIXPREC_INLINE void put_tile(int64_t tile, int tensor, double squares) const {
+    tile_squares[tile] = magnitude_bits(squares) < Ieee<double>::kInfinity ? squares : -1.0 - tensor;
+  }
+
+  // Adds a tile to its lane, or flags its tensor.
+  MIXPREC_INLINE void take_tile(double entry, double& lane, int& first_bad) const {
+    if (entry >= 0) {
+      lane += entry;
+    } else {
+      const int tensor = int(-1.0 - entry);
+      first_bad = lesser(first_bad, tensor);
+#ifdef __CUDA_ARCH__
+      atomicOr(verdict->flags() + tensor, 1);
+#else
+      verdict->flags()[tensor] = 1;
+#endif
+    }
+  }
+
+  // `first_bad` is list.count if all are finite.
+  MIXPREC_INLINE void conclude(double squares, int first_bad) const {
+    if (others) squares += *others;
+    const bool found = first_bad < list.count || magnitude_bits(squares) >= Ieee<double>::kInfinity;
+    const double norm = square_root(squares), nan = bit_cast<double>(Ieee<double>::kMagnitudeMask);
+    const double clip = found ? 1.0 : lesser(max_norm / (norm + 1e-6), 1.0);
+    *verdict = {found ? nan : squares, settle_nan(float(found ? nan : norm)), unscale(), float(clip), found};
+    if (scaler && first_bad < list.count && scaler->culprit < 0) scaler->culprit = first_number + first_bad;
+  }
+};
+
+// With a verdict, target = clip * gradient. Without, target = target + weight * gradient, and the targets are float32.
+struct ScaleListOp {
+  TensorList<ListedTensor> list;
+  const Verdict* verdict;
+  float weight;
+};
+
+}  // namespace mixprec

@@ -1,0 +1,73 @@
+"""Clipping and accumulating gradients, each in one pass over all of them."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .. import _native
+from .._arguments import number
+from .._arrays import Array
+from .._call import Call
+from .._formats import FP32
+from .lists import Table, Tensors, check_apart, check_shapes, written_type
+from .survey import Survey
+
+
+def clip_grad_norm(grads: Any, max_norm: float) -> Array:
+    """Multiply the gradients, in place, by ``min(max_norm / (norm + 1e-6), 1)``.
+
+    The norm is that of all of them together, and cannot overflow on the way. If one is not finite, the norm is NaN and
+    none is changed.
+
+    Args:
+        grads: A list or a dict of float32, bf16 or fp16 arrays, or one. Unscale them first.
+        max_norm: Above 0. With infinity they are only measured.
+
+    Returns:
+        The norm before clipping, as a float32 array with no axes on the gradients' device.
+    """
+    function = "clip_grad_norm"
+    views = Tensors(function, "grads", grads).views()
+    max_norm = number(function, "max_norm", max_norm, 0, math.inf, "(]")
+    if not views:
+        return np.zeros((), np.float32)
+    for label, view in views.items():
+        written_type(function, label, view)
+    table = Table(Call(function, dict(views)))
+    check_apart(function, views)
+    for view in views.values():
+        table.add(view, view)
+    survey = Survey(table, table.gradients_only(), max_norm)
+    _native.scale_list(table.call.where, table.native(), survey.memory.pointer, 1.0)
+    table.deliver()
+    return survey.array("norm")
+
+
+def accumulate(total: Any, grad: Any, weight: float = 1.0) -> Any:
+    """``total += weight * grad`` in float32, whatever the gradients' format.
+
+    Args:
+        total: A float32 array, or a list or a dict of them.
+        grad: Arrays of the same shapes, in the same form.
+        weight: Such as one over the number of micro-batches.
+
+    Returns:
+        `total`.
+    """
+    function = "accumulate"
+    totals = Tensors(function, "total", total)
+    targets, gradients = totals.views(), Tensors(function, "grad", grad).follow(totals).views()
+    weight = number(function, "weight", weight, -FP32.format.max, FP32.format.max)
+    if not targets:
+        return total
+    for label, view in targets.items():
+        written_type(function, label, view, (FP32,))
+    check_shapes(function, gradients, targets)
+    table = Table(Call(function, targets | gradients))
+    check_apart(function, targets, gradients)
+    for gradient, target in zip(gradients.values(), targets.values(), strict=True):
+        table.add(gradient, target)
+    _native.scale_list(table.call.where, table.native(), 0, weight)
+    table.deliver()
+    return total

@@ -1,0 +1,188 @@
+"""Dynamic loss scaling."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import _native
+from .._arguments import check_keys, integer, number
+from .._arrays import Array, View, view_of
+from .._call import Call
+from .._cast import converted
+from .._cuda import CPU
+from .._formats import FP32, stored_type
+from .._resident import Resident
+from .alarms import Alarms
+from .lists import Table, Tensors
+from .survey import LossScale, Survey
+
+# ScaleChange and ScalerState in csrc/numerics/loss_scale.hpp.
+_CHANGE = np.dtype([("step", "i8"), ("before", "f4"), ("after", "f4"), ("culprit", "i4"), ("cause", "i4")])
+STATE = np.dtype(
+    [
+        *((name, "f4") for name in ("scale", "min_scale")),
+        *((name, "f8") for name in ("growth_factor", "backoff_factor")),
+        *((name, "i4") for name in ("growth_interval", "_growth_tracker")),
+        *((name, "i8") for name in ("steps", "changes")),
+        *((name, "i4") for name in ("culprit", "loss_not_finite", "skipped_in_a_row", "alarms_in_a_row")),
+        ("history", _CHANGE, 256),
+    ]
+)
+_SAVED = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")
+_REASONS = ("growth", "a gradient was not finite", "the loss was not finite before scaling")
+
+
+class ScaleChange(NamedTuple):
+    step: int  # Counted from 0.
+    before: float
+    scale: float
+    reason: str
+    tensor: Hashable | None  # The key or place of the first gradient that was not finite.
+
+
+class LossScaler:
+    """A factor for the loss that keeps fp16 gradients from flushing to zero, by the rule of PyTorch's GradScaler.
+
+    A step with a gradient that is not finite is skipped, and the scale shrinks, but not below `min_scale`. After
+    `growth_interval` clean steps in a row it grows. The state lives on the device, so no step waits for the GPU.
+
+    It warns, once for each run of skipped steps, when lowering the scale cannot be the cure: the loss was not finite
+    before scaling, or the scale is at its floor or has fallen 24 times. From a GPU the warning comes with a later call.
+    """
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        min_scale: float = 1.0,
+    ) -> None:
+        self._min_scale = number("LossScaler", "min_scale", min_scale, FP32.format.smallest_normal, FP32.format.max)
+        saved = dict(zip(_SAVED, (init_scale, growth_factor, backoff_factor, growth_interval, 0), strict=True))
+        self._state = Resident(self._packed("LossScaler", saved, "init_scale"))
+        self._alarms = Alarms()
+        # Every list of gradients that has been seen, so that the device can name a tensor by one number.
+        self._keys: list[Hashable] = []
+        self._first_numbers: dict[tuple[Hashable, ...], int] = {}
+
+    def get_scale(self) -> float:
+        """The scale, after waiting for the GPU."""
+        return float(self._read("LossScaler.get_scale")["scale"])
+
+    @property
+    def scale_array(self) -> Array:
+        """The scale itself, as a float32 array with no axes that follows each update. Reading it does not wait.
+
+        It has the library and device of the last loss or gradients, and is NumPy's before any.
+        """
+        state = self._state.view()
+        return View(state.library, state.owner, state.pointer, (), (), FP32.dtype, state.device).as_array()
+
+    @property
+    def history(self) -> list[ScaleChange]:
+        """The last 256 skipped steps and growths, oldest first, after waiting for the GPU."""
+        state = self._read("LossScaler.history")
+        ring, count = state["history"], int(state["changes"])
+        return [
+            ScaleChange(step, before, after, _REASONS[cause], self._key_of(culprit))
+            for index in range(max(count - len(ring), 0), count)
+            for step, before, after, culprit, cause in [ring[index % len(ring)].item()]
+        ]
+
+    def scale_loss(self, loss: Array) -> Array:
+        """``loss * scale`` in float32. A loss that is not finite already is noted for `history` and the warnings."""
+        function = "LossScaler.scale_loss"
+        source = view_of(function, "loss", loss)
+        source_type, call = stored_type(function, "loss", source), Call(function, {"loss": source})
+        state, target = self._state.address(call), call.output(None, source.shape, FP32.dtype)
+        source = call.read(source) if source_type is FP32 else converted(call, source, source_type, FP32)
+        _native.scale_loss(call.where, state, source.pointer, target.pointer, source.layout.size)
+        return call.finish(target, target, None)
+
+    def unscale(self, grads: Any) -> tuple[Any, Array]:
+        """Divide gradients by the scale, for an optimiser other than `AdamW`.
+
+        Args:
+            grads: A list or a dict of arrays, or one.
+
+        Returns:
+            New float32 gradients in the same form, and `found`: a bool array with no axes, on their device, that is
+            true if one of them is not finite. Skip the step if so, and pass it to `update` either way.
+        """
+        function = "LossScaler.unscale"
+        tensors = Tensors(function, "grads", grads)
+        views = tensors.views()
+        if not views:
+            return tensors.holding([]), np.zeros((), np.bool_)
+        for label, view in views.items():
+            stored_type(function, label, view)
+        call = Call(function, dict(views))
+        table, targets = Table(call), [call.output(None, view.shape, FP32.dtype) for view in views.values()]
+        for view, target in zip(views.values(), targets, strict=True):
+            table.add(view, target)
+        survey = Survey(table, table.native(), math.inf, self._for_survey(call, list(tensors.arrays)))
+        return tensors.holding(call.finish(target, target, None) for target in targets), survey.array("found")
+
+    def update(self, found: Array) -> None:
+        """Close a step. `found` is a bool, or one element on any device that is not zero if the step was skipped."""
+        function = "LossScaler.update"
+        view = view_of(function, "found", found)
+        if view.layout.size != 1 or view.dtype.kind not in "biufV":
+            raise ValueError(f"{function}: found is {view.dtype} of shape {view.shape}; pass the one from unscale")
+        if view.device == CPU:
+            self._update(Call(function, {"state": self._state.view()}), 0, bool(view.as_numpy()))
+        else:
+            self._update(Call(function, {"found": view}), view.pointer, view.dtype.itemsize)
+
+    def state_dict(self) -> dict[str, Any]:
+        """With the keys of PyTorch's GradScaler, so either loads the other's. It waits for the GPU."""
+        state = self._read("LossScaler.state_dict")
+        return {key: state[key].item() for key in _SAVED}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a saved state, with this scaler's `min_scale` and an empty history."""
+        function = "LossScaler.load_state_dict"
+        check_keys(function, state, _SAVED)
+        self._state.write(function, self._packed(function, state, "scale"))
+        self._alarms.forget()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return LossScaler, (self._min_scale, 2.0, 0.5, 1, self._min_scale), self.state_dict()
+
+    __setstate__ = load_state_dict
+
+    def _packed(self, function: str, saved: Mapping[str, Any], scale_name: str) -> Array:
+        state = np.zeros((), STATE)
+        state["scale"] = number(function, scale_name, saved["scale"], 0, FP32.format.max, "(]")
+        state["min_scale"], state["culprit"] = self._min_scale, -1
+        if state["scale"] < state["min_scale"]:
+            raise ValueError(
+                f"{function}: {scale_name} is {saved['scale']}, below min_scale={self._min_scale}; lower min_scale too"
+            )
+        state["growth_factor"] = number(function, "growth_factor", saved["growth_factor"], 1, math.inf, "[)")
+        state["backoff_factor"] = number(function, "backoff_factor", saved["backoff_factor"], 0, 1, "(]")
+        for key, least in (("growth_interval", 1), ("_growth_tracker", 0)):
+            state[key] = integer(function, key, saved[key], least, 2**31 - 2)
+        return state
+
+    def _read(self, function: str) -> Array:
+        state = self._state.read(function)
+        self._alarms.warn(self._key_of)
+        return state
+
+    def _key_of(self, culprit: int) -> Hashable | None:
+        return None if culprit < 0 else self._keys[culprit]
+
+    def _for_survey(self, call: Call, keys: Sequence[Hashable]) -> LossScale:
+        first = self._first_numbers.setdefault(tuple(keys), len(self._keys))
+        if first == len(self._keys):
+            self._keys += keys
+        state = self._state.address(call)  # The scale comes first in it.
+        return LossScale(state, state, first)
+
+    def _update(self, call: Call, found: int, found_bytes: int) -> None:
+        _native.update_scale(call.where, self._state.address(call), found, found_bytes, self._alarms.address(call))
+        self._alarms.warn(self._key_of)

@@ -1,0 +1,37 @@
+"""One AdamW step in NumPy's float32, with the roundings of the reference casts."""
+
+import numpy as np
+
+from . import philox
+from .rounding import cast
+
+F = np.float32
+NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+
+class AdamW:
+    def __init__(self, weights, place, update, moments, seed, lr, betas, eps, weight_decay):
+        self.weights, self.place, self.moments, self.seed = weights, place, moments, seed
+        self.update = "nearest" if weights.dtype == F else update
+        self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
+        self.master, self.steps = weights.astype(F), 0
+        self.first = self.second = self.remainder = np.zeros(weights.shape, F)
+
+    def rounded(self, x, fmt, stochastic, slot):
+        noise = philox.noise(x.shape, self.seed, 4 * self.place + slot, self.steps - 1)
+        return cast(x, fmt, "stochastic" if stochastic else "nearest", noise=noise)
+
+    def step(self, gradient):
+        self.steps += 1
+        beta1, beta2 = self.betas
+        first = self.first + (gradient - self.first) * F(1 - beta1)
+        second = self.second * F(beta2) + gradient * F(1 - beta2) * gradient
+        root = np.sqrt(second) * F((1 - beta2**self.steps) ** -0.5) + F(self.eps)
+        w = self.master if self.update == "master" else self.weights.astype(F)
+        w = w + self.remainder if self.update == "kahan" else w
+        self.master = w * F(1 - self.lr * self.weight_decay) - F(self.lr / (1 - beta1**self.steps)) * (first / root)
+        self.weights = self.rounded(self.master, NAMES[self.weights.dtype.name], self.update == "stochastic", 0)
+        self.remainder = cast(self.master - self.weights.astype(F), "bf16").astype(F)
+        self.first, self.second = (
+            self.rounded(x, self.moments, True, slot).astype(F) for slot, x in ((1, first), (2, second))
+        )
