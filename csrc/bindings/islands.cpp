@@ -1,0 +1,70 @@
+// The operations that work in float32 whatever is stored.
+#include "cuda/islands/islands.hpp"
+
+#include "bindings/run.hpp"
+
+namespace mixprec::bindings {
+namespace {
+
+using GradientTuple = std::tuple<uintptr_t, bool, double>;
+using NormTuple = std::tuple<ElementsTuple, ElementsTuple, double, bool, int64_t, int64_t, uintptr_t, uintptr_t>;
+using CrossEntropyTuple = std::tuple<uintptr_t, int, int64_t, int, GradientTuple, uintptr_t>;
+using RowsTuple = std::tuple<int, std::array<ElementsTuple, 3>, int64_t, int64_t, std::optional<NormTuple>,
+                             std::optional<CrossEntropyTuple>>;
+
+// A plain conversion would obey the caller's flush-to-zero setting.
+float nearest_float(double x) { return bit_cast<float>(int32_t(encode<true>(x, format_of(Type::kFp32), {}))); }
+
+LossGradient loss_gradient(const GradientTuple& gradient) {
+  const auto [values, each, number] = gradient;
+  return {pointer<float>(values), each, nearest_float(number)};
+}
+
+RowsOp rows_op(const RowsTuple& fields, uintptr_t workspace) {
+  const auto& [function, arrays, rows, columns, norm, cross_entropy] = fields;
+  RowsOp op{RowFunction(function), unpack(arrays[0]), unpack(arrays[1]), unpack(arrays[2]), rows, columns};
+  op.workspace = pointer(workspace);
+  if (norm) {
+    const auto& [weight, bias, eps, centered, groups, spatial, dweight, dbias] = *norm;
+    op.norm = {unpack(weight), unpack(bias), nearest_float(eps),      centered,
+               groups,         spatial,      pointer<float>(dweight), pointer<float>(dbias)};
+  }
+  if (cross_entropy) {
+    const auto& [targets, target_bytes, ignore_index, reduction, dloss, loss] = *cross_entropy;
+    op.cross_entropy = {pointer(targets),     target_bytes,         ignore_index,
+                        Reduction(reduction), loss_gradient(dloss), pointer<float>(loss)};
+  }
+  return op;
+}
+
+int64_t rows_workspace_bytes([[maybe_unused]] Where where, [[maybe_unused]] const RowsTuple& fields) {
+#ifdef MIXPREC_WITH_CUDA
+  if (where.first >= 0) {
+    const cuda::DeviceGuard guard(where.first);
+    return cuda::rows_workspace_bytes(rows_op(fields, 0), where.first);
+  }
+#endif
+  return 0;
+}
+
+void rows(Where where, const RowsTuple& fields, uintptr_t workspace) {
+  MIXPREC_RUN(rows, where, rows_op(fields, workspace));
+}
+
+void map(Where where, int function, std::array<ElementsTuple, 3> arrays, int64_t count, double exponent, int reduction,
+         GradientTuple dloss, uintptr_t workspace) {
+  const MapOp op{MapFunction(function), unpack(arrays[0]),    unpack(arrays[1]), unpack(arrays[2]), count, exponent,
+                 Reduction(reduction),  loss_gradient(dloss), pointer(workspace)};
+  MIXPREC_RUN(map, where, op);
+}
+
+}  // namespace
+
+void bind_islands(py::module_& module) {
+  module.attr("TOTAL_WORKSPACE_BYTES") = cuda::kTotalWorkspaceBytes;
+  module.def("rows_workspace_bytes", rows_workspace_bytes, WithoutGil());
+  module.def("rows", rows, WithoutGil());
+  module.def("map", map, WithoutGil());
+}
+
+}  // namespace mixprec::bindings

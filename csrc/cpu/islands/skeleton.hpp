@@ -1,0 +1,264 @@
+// Runs a program of numerics/islands/row.hpp on every row.
+//
+// Short rows are widened to float32 a tile of them at a time, and stay in L1 through all their passes. A long row is
+// widened a piece at a time in each pass, from L2 after the first. If long rows are few, threads share each pass.
+// Either way a piece is folded in float32 and the pieces are then folded in order, in float64.
+#pragma once
+
+#include <cstdlib>
+
+#include "cpu/islands/weights.hpp"
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+
+constexpr int kTile = 4096;         // The longest short row.
+constexpr int kMostKept = 1 << 18;  // The longest row whose kept values are not worked out again.
+constexpr int kMostTerms = 4;
+
+// Where the float32 values of a piece are.
+struct PieceData {
+  const float *x, *dy;
+  float *kept, *out;  // `kept` may be null, or the same as `out`.
+  Lookahead next_x, next_dy;
+};
+
+template <class Fold, int kSize>
+class PieceTotals {
+ public:
+  MIXPREC_INLINE PieceTotals() {
+    for (double& total : totals_) total = Fold::kIdentity;
+  }
+
+  MIXPREC_INLINE void add(const float* piece) {
+    for (int t = 0; t < kSize; ++t) totals_[t] = Fold::of(totals_[t], double(piece[t]));
+  }
+
+  MIXPREC_INLINE Terms<float, kSize> result() const {
+    Terms<float, kSize> rounded;
+    for (int t = 0; t < kSize; ++t) rounded[t] = totals_[t];
+    return rounded;
+  }
+
+ private:
+  double totals_[kSize];
+};
+
+// What a pass needs of a long row, which it must fetch or deliver.
+struct Needs {
+  bool x, dy, out;
+};
+
+// A row in a tile.
+template <class Weights>
+struct ShortPieces {
+  static constexpr bool kAlwaysKeeps = true;
+
+  const Weights& weights;
+  int64_t first;  // Of the row, in the arrays.
+  const float *x, *dy;
+  float* out;
+  const RowsOp& op;
+
+  template <class Fold, class Body>
+  MIXPREC_INLINE auto pass(Needs, Body body) const {
+    const auto visit = [&](int64_t i) {
+      const Piece piece = weights.piece(i);
+      const int64_t at = piece.first, next = first + at + kTile;
+      return body(i, piece, PieceData{x + at, dy + at, out + at, out + at, {op.x, next}, {op.dy, next}});
+    };
+    PieceTotals<Fold, decltype(visit(0))::kSize> totals;
+    for (int64_t i = 0;; ++i) {
+      const auto result = visit(i);
+      if (weights.pieces() == 1) return result;
+      totals.add(result.values);
+      if (i + 1 == weights.pieces()) return totals.result();
+    }
+  }
+};
+
+template <class Weights>
+struct LongPieces {
+  static constexpr bool kAlwaysKeeps = false;
+
+  const Weights& weights;
+  int64_t first;
+  float* kept;     // Room for the row, or null.
+  float* results;  // Room for kMostTerms a piece, if threads share the row; else null.
+  const RowsOp& op;
+
+  template <class Fold, class Body>
+  MIXPREC_INLINE auto pass(Needs needs, Body body) const {
+    const auto visit = [&](int64_t i) __attribute__((noinline, flatten)) {
+      const Body local = body;  // Stores of floats could otherwise alias what the body captured.
+      const Piece piece = weights.piece(i);
+      const int64_t at = first + piece.first, next = at + (results || op.columns > kMostKept ? kTile : op.columns);
+      FloatBuffer<kRun> x, dy, out;
+      if (needs.x) widen(op.x, at, piece.count, x.values);
+      if (needs.dy) widen(op.dy, at, piece.count, dy.values);
+      const auto result = local(
+          i, piece,
+          PieceData{x.values, dy.values, kept ? kept + piece.first : nullptr, out.values, {op.x, next}, {op.dy, next}});
+      if (needs.out) narrow(out.values, op.out, at, piece.count, is_worth_streaming(op.rows * op.columns, op.out.type));
+      return result;
+    };
+    constexpr int kSize = decltype(visit(0))::kSize;
+    static_assert(kSize <= kMostTerms);
+    if (results) {
+      parallel_for(weights.pieces(), kTaskElements / kRun, [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) memcpy(results + i * kSize, visit(i).values, kSize * sizeof(float));
+        finish_streaming();
+      });
+    }
+    PieceTotals<Fold, kSize> totals;
+    for (int64_t i = 0; i < weights.pieces(); ++i) totals.add(results ? results + i * kSize : visit(i).values);
+    return totals.result();
+  }
+};
+
+template <class Program, class Pieces>
+class Row {
+ public:
+  MIXPREC_INLINE Row(const Pieces& pieces, int64_t task, int64_t index) : pieces_(pieces), task_(task), index_(index) {}
+
+  MIXPREC_INLINE int64_t index() const { return index_; }
+  MIXPREC_INLINE bool leads() const { return true; }
+  MIXPREC_INLINE bool any(bool wish) const { return wish; }
+  MIXPREC_INLINE void mark(int64_t column) { marked_ = column; }
+
+  MIXPREC_INLINE float max() const {
+    return pass<Max>({true, false, false}, [](int count, const PieceData&, auto, auto cell_at) {
+      return fold<Max>(count, [&](int i) { return terms(cell_at(i).x); }, [](int) {});
+    })[0];
+  }
+
+  template <class F>
+  MIXPREC_INLINE auto sum(F f) const {
+    return pass<Sum>({true, Program::kReadsDy, false}, [f](int count, const PieceData& data, auto, auto cell_at) {
+      return fold<Sum>(count, [&](int i) { return f(cell_at(i)); }, lookahead(data));
+    });
+  }
+
+  template <class F>
+  MIXPREC_INLINE float sum_and_keep(F f) const {
+    return pass<Sum>({true, Program::kReadsDy, false}, [f](int count, const PieceData& data, auto, auto cell_at) {
+      const auto keep = [&, to = data.kept ? data.kept : data.out](int i) {
+        const F32 value = f(cell_at(i));
+        store(to + i, value);
+        return terms(value);
+      };
+      return fold<Sum>(count, keep, lookahead(data));
+    })[0];
+  }
+
+  template <class F>
+  MIXPREC_INLINE void write(F f) const {
+    pass<Sum>({true, Program::kReadsDy, true}, [f](int count, const PieceData& data, auto, auto cell_at) {
+      for (int i = 0; i < count; i += kLanes) store(data.out + i, f(cell_at(i)));
+      return terms(0.0f);
+    });
+  }
+
+  template <class F, class G>
+  MIXPREC_INLINE void write_kept(F f, G g) const {
+    if constexpr (!Pieces::kAlwaysKeeps)
+      if (!pieces_.kept) return write([f, g](Cell<F32> cell) { return g(cell, f(cell)); });
+    pass<Sum>({false, false, true}, [g](int count, const PieceData& data, auto, auto cell_at) {
+      for (int i = 0; i < count; i += kLanes) store(data.out + i, g(cell_at(i), load<F32>(data.kept + i)));
+      return terms(0.0f);
+    });
+  }
+
+  template <class F>
+  MIXPREC_INLINE void write_and_gather(F f) const {
+    pass<Sum>({true, true, true}, [f](int count, const PieceData& data, auto part, auto cell_at) {
+      part.gather(count, [&](int i) {
+        const auto results = f(cell_at(i));
+        store(data.out + i, results[0]);
+        return terms(results[1], results[2]);
+      });
+      return terms(0.0f);
+    });
+  }
+
+ private:
+  MIXPREC_INLINE static auto lookahead(const PieceData& data) {
+    return [&data](int i) {
+      data.next_x.fetch(i);
+      if (Program::kReadsDy) data.next_dy.fetch(i);
+    };
+  }
+
+  // Folds what body(count, data, its part of the weights, cell_at) gives for each piece.
+  template <class Fold, class Body>
+  MIXPREC_INLINE auto pass(Needs needs, Body body) const {
+    return pieces_.template pass<Fold>(needs, [this, body](int64_t number, Piece piece, PieceData data) {
+      const auto part = pieces_.weights.part(task_, index_, number);
+      const I32 to_mark = int32_t(greater<int64_t>(-1, lesser<int64_t>(marked_ - piece.first, kRun))) - lane_indices();
+      return body(piece.count, data, part, [&](int i) {
+        Cell<F32> cell{load<F32>(data.x + i), Program::kReadsDy ? load<F32>(data.dy + i) : F32{}, {}, {}, to_mark == i};
+        part.fill(cell, i);
+        return cell;
+      });
+    });
+  }
+
+  Pieces pieces_;
+  int64_t task_, index_, marked_ = -1;
+};
+
+// Room for kMostKept values, for as long as this thread lives. Null if there is no memory.
+inline float* thread_room() {
+  thread_local const struct Room {
+    void* memory = std::aligned_alloc(64, sizeof(FloatBuffer<kMostKept>));
+    ~Room() { std::free(memory); }
+  } room;
+  return static_cast<float*>(room.memory);
+}
+
+template <class Program, class Weights>
+[[gnu::flatten]] void run_short_rows(const RowsOp& op, const Weights& weights, int64_t begin, int64_t end) {
+  const int64_t tile_rows = greater<int64_t>(1, kRun / op.columns), task = begin / weights.task_rows();
+  FloatBuffer<kTile> x, dy, out;
+  for (int64_t row = begin; row < end;) {
+    const int64_t first = row * op.columns, count = lesser(tile_rows, end - row) * op.columns;
+    widen(op.x, first, count, x.values);
+    if (Program::kReadsDy) widen(op.dy, first, count, dy.values);
+    for (int64_t at = 0; at < count; at += op.columns, ++row) {
+      Row<Program, ShortPieces<Weights>> view({weights, first + at, x.values + at, dy.values + at, out.values + at, op},
+                                              task, row);
+      Program::run(op, view);
+    }
+    if (Program::kWrites)
+      narrow(out.values, op.out, first, count, is_worth_streaming(op.rows * op.columns, op.out.type));
+  }
+}
+
+template <class Program, class Weights>
+[[gnu::noinline]] void run_long_rows(const RowsOp& op, const Weights& weights, int64_t begin, int64_t end,
+                                     float* results) {
+  float* kept = Program::kKeeps && op.columns <= kMostKept ? thread_room() : nullptr;
+  for (int64_t row = begin; row < end; ++row) {
+    Row<Program, LongPieces<Weights>> view({weights, row * op.columns, kept, results, op}, row / weights.task_rows(),
+                                           row);
+    Program::run(op, view);
+  }
+}
+
+template <class Program, class Weights = NoWeights>
+void run_rows(const RowsOp& op) {
+  const Weights weights(op, Program::kGathers);
+  // Waking threads for every pass pays where it keeps more of them at work.
+  const int64_t tasks = ceil_div(op.rows, weights.task_rows());
+  const bool shares_rows = tasks < 2 * get_num_threads() && op.columns > 2 * kTaskElements * tasks;
+  const HeapArray<float> results(shares_rows ? kMostTerms * weights.pieces() : 0);
+  parallel_for(op.rows, shares_rows ? op.rows : weights.task_rows(), [&](int64_t begin, int64_t end) {
+    if (op.columns <= kTile)
+      run_short_rows<Program>(op, weights, begin, end);
+    else
+      run_long_rows<Program>(op, weights, begin, end, results.data());
+    finish_streaming();
+  });
+  if constexpr (Program::kGathers) weights.write_gradients();
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

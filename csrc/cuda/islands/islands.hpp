@@ -1,0 +1,17 @@
+// The CUDA back end of numerics/islands/operations.hpp, on the terms of cuda/cuda.hpp.
+#pragma once
+
+#include "cuda/runtime.hpp"
+#include "numerics/islands/operations.hpp"
+
+namespace mixprec::cuda {
+
+constexpr int kTotalWorkspaceBytes = 1 << 15;
+
+// What `rows` needs for this op, whose own workspace is not looked at.
+int64_t rows_workspace_bytes(const RowsOp& op, int device);
+
+void rows(const RowsOp& op, Stream stream);
+void map(const MapOp& op, Stream stream);
+
+}  // namespace mixprec::cuda
