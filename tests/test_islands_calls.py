@@ -106,7 +106,10 @@ def test_float64_and_fp8_go_through_float32(processor, rng, name, fmt):
     actual = processor.get(results(name, *map(processor.put, (x, other, targets)))[0])
     wide = processor.get(results(name, *map(processor.put, (np.float32(x), np.float32(other), targets)))[0])
     assert actual.dtype == (np.float32 if name in LOSSES else x.dtype)
-    assert_values(actual, wide.astype(actual.dtype))
+    if name in LOSSES:  # A GPU sums 16-bit and float32 arrays in different orders.
+        np.testing.assert_allclose(actual, wide, rtol=2.0**-21)
+    else:
+        assert_values(actual, wide.astype(actual.dtype))
 
 
 def test_lists_and_numbers():

@@ -44,7 +44,7 @@ def test_pow(processor, rng, p, fmt):
     x = inputs(rng, fmt)
     with np.errstate(all="ignore"):
         wide = values(x)
-        exact = np.sqrt(wide) ** (2 * p) if abs(p) == 0.5 else wide**p
+        exact = np.power(wide, np.full_like(wide, p))
     exact[np.isnan(wide) | ((wide < 0) & (p % 1 != 0))] = np.nan
     actual = processor.get(mxp.pow(processor.put(x), p))
     assert_within(actual, exact, fmt, min(4 + 2 * abs(p), 600) if fmt == "fp32" else 1)

@@ -1,6 +1,8 @@
 // Runs of float32 values in L1, where the islands do their arithmetic: getting them in and out, and folding them.
 #pragma once
 
+#include <new>
+
 #include "cpu/groups.hpp"
 #include "numerics/islands/row.hpp"
 
@@ -16,14 +18,15 @@ struct alignas(64) FloatBuffer {
 template <class T>
 class HeapArray {
  public:
-  explicit HeapArray(int64_t count) : data_(count ? new T[count + kLanes]() : nullptr) {}
+  explicit HeapArray(int64_t count) : data_(count ? new (kAlignment) T[count + kLanes]() : nullptr) {}
   HeapArray(const HeapArray&) = delete;
-  ~HeapArray() { delete[] data_; }
+  ~HeapArray() { operator delete[](data_, kAlignment); }
 
   T* data() const { return data_; }
   T& operator[](int64_t i) const { return data_[i]; }
 
  private:
+  static constexpr std::align_val_t kAlignment{64};
   T* data_;
 };
 

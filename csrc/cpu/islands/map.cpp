@@ -21,6 +21,8 @@ class Inputs {
     if constexpr (kInputs > 2) widen(op.dloss.as_elements(), first, count, buffers_[2].values);
   }
 
+  MIXPREC_INLINE float* first() { return buffers_[0].values; }
+
   MIXPREC_INLINE void look_ahead(int i) const {
     ahead_[0].fetch(i);
     if (kInputs > 1) ahead_[1].fetch(i);
@@ -46,13 +48,13 @@ void map_each(const MapOp& op, F function) {
     for_each_run(op.out, begin, end, [&](int64_t run, int64_t run_count) {
       for (int64_t first = run; first < run + run_count; first += kStretch) {
         const int count = lesser<int64_t>(kStretch, run + run_count - first);
-        const Inputs<kInputs> inputs(op, first, count);
-        FloatBuffer<kStretch> out;
+        Inputs<kInputs> inputs(op, first, count);
+        float* out = inputs.first();
         for (int i = 0; i < count; i += kLanes) {
           inputs.look_ahead(i);
-          store(out.values + i, inputs.apply(f, i));
+          store(out + i, inputs.apply(f, i));
         }
-        narrow(out.values, op.out, first, count, streaming);
+        narrow(out, op.out, first, count, streaming);
       }
     });
   });

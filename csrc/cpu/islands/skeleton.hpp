@@ -18,7 +18,7 @@ constexpr int kMostTerms = 4;
 // Where the float32 values of a piece are.
 struct PieceData {
   const float *x, *dy;
-  float *kept, *out;  // `kept` may be null, or the same as `out`.
+  float *kept, *out;  // `kept` may be null. Any two of x, kept and out may be the same.
   Lookahead next_x, next_dy;
 };
 
@@ -92,13 +92,13 @@ struct LongPieces {
       const Body local = body;  // Stores of floats could otherwise alias what the body captured.
       const Piece piece = weights.piece(i);
       const int64_t at = first + piece.first, next = at + (results || op.columns > kMostKept ? kTile : op.columns);
-      FloatBuffer<kRun> x, dy, out;
+      FloatBuffer<kRun> x, dy;
       if (needs.x) widen(op.x, at, piece.count, x.values);
       if (needs.dy) widen(op.dy, at, piece.count, dy.values);
       const auto result = local(
           i, piece,
-          PieceData{x.values, dy.values, kept ? kept + piece.first : nullptr, out.values, {op.x, next}, {op.dy, next}});
-      if (needs.out) narrow(out.values, op.out, at, piece.count, is_worth_streaming(op.rows * op.columns, op.out.type));
+          PieceData{x.values, dy.values, kept ? kept + piece.first : nullptr, x.values, {op.x, next}, {op.dy, next}});
+      if (needs.out) narrow(x.values, op.out, at, piece.count, is_worth_streaming(op.rows * op.columns, op.out.type));
       return result;
     };
     constexpr int kSize = decltype(visit(0))::kSize;
@@ -218,18 +218,19 @@ inline float* thread_room() {
 template <class Program, class Weights>
 [[gnu::flatten]] void run_short_rows(const RowsOp& op, const Weights& weights, int64_t begin, int64_t end) {
   const int64_t tile_rows = greater<int64_t>(1, kRun / op.columns), task = begin / weights.task_rows();
-  FloatBuffer<kTile> x, dy, out;
+  FloatBuffer<kTile> x, dy, spare;
+  // Results replace x, which spares L1, unless a piece's last vector would run into the next piece.
+  float* out = weights.has_whole_vectors() || (tile_rows == 1 && op.norm.spatial <= 1) ? x.values : spare.values;
   for (int64_t row = begin; row < end;) {
     const int64_t first = row * op.columns, count = lesser(tile_rows, end - row) * op.columns;
     widen(op.x, first, count, x.values);
     if (Program::kReadsDy) widen(op.dy, first, count, dy.values);
     for (int64_t at = 0; at < count; at += op.columns, ++row) {
-      Row<Program, ShortPieces<Weights>> view({weights, first + at, x.values + at, dy.values + at, out.values + at, op},
-                                              task, row);
+      Row<Program, ShortPieces<Weights>> view({weights, first + at, x.values + at, dy.values + at, out + at, op}, task,
+                                              row);
       Program::run(op, view);
     }
-    if (Program::kWrites)
-      narrow(out.values, op.out, first, count, is_worth_streaming(op.rows * op.columns, op.out.type));
+    if (Program::kWrites) narrow(out, op.out, first, count, is_worth_streaming(op.rows * op.columns, op.out.type));
   }
 }
 

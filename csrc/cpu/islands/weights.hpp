@@ -24,6 +24,7 @@ class NoWeights {
   NoWeights(const RowsOp& op, bool) : columns_(op.columns) {}
 
   int64_t task_rows() const { return ceil_div(kTaskElements, columns_); }
+  bool has_whole_vectors() const { return columns_ % kLanes == 0; }
   MIXPREC_INLINE int64_t pieces() const { return ceil_div(columns_, kRun); }
   MIXPREC_INLINE Piece piece(int64_t i) const { return {i * kRun, int(lesser<int64_t>(kRun, columns_ - i * kRun))}; }
   MIXPREC_INLINE Part part(int64_t, int64_t, int64_t) const { return {}; }
@@ -152,6 +153,7 @@ class ChannelWeights {
         sums_(2 * all_pieces_) {}
 
   int64_t task_rows() const { return ceil_div(kTaskElements, op_.columns); }
+  bool has_whole_vectors() const { return op_.norm.spatial % kLanes == 0; }
   MIXPREC_INLINE int64_t pieces() const { return group_channels_ * channel_pieces_; }
 
   MIXPREC_INLINE Piece piece(int64_t i) const {

@@ -7,7 +7,7 @@
 #include "numerics/lanes.hpp"
 
 #ifdef __CUDACC__
-#include "cuda/ptx/approximate.cuh"
+#include "cuda/ptx/arithmetic.cuh"
 #endif
 
 namespace mixprec {
@@ -127,7 +127,7 @@ MIXPREC_INLINE Real exponential(Real x) {
 #endif
 }
 
-// e^x for an x that is at most 0, or NaN. What would be subnormal may be zero.
+// e^x for an x that is at most 89, or NaN. What would be subnormal may be zero, and what is near overflow infinite.
 template <class Real>
 MIXPREC_INLINE Real probability(Real x) {
 #ifdef __CUDA_ARCH__
@@ -190,7 +190,8 @@ class Power {
 
   template <class Real>
   MIXPREC_INLINE Real root(Real x) const {
-    return inverse_ ? 1.0f / square_root(x) : square_root(x);
+    x = square_root(x + 0.0f);  // The root of -0 is +0.
+    return inverse_ ? 1.0f / x : x;
   }
 
   // 2^(p log2 |x|). The large part of that product is exact, so the error does not grow with x's exponent.

@@ -7,18 +7,16 @@ namespace mixprec {
 
 // What standardises a row, and the two means that its gradient needs.
 //
-// The mean is held in two parts: a rough one from the first pass, and the mean of what that leaves, from the second.
-// So a row far from zero loses nothing, and a constant one gives exact zeros. Where the squares leave float32's range,
-// both passes run again on x times a power of two.
+// One pass sums x and its square, which is enough for most rows. Where the mean is larger than the deviation, the
+// variance would cancel, and the pass runs again on x less that rough mean. So a row far from zero loses nothing, and a
+// constant one gives exact zeros. Where the squares leave float32's range, it starts over on x times a power of two.
 template <bool kForGradient>
 class Moments {
  public:
   template <class Row>
   MIXPREC_INLINE Moments(const RowsOp& op, Row& row) {
     const float count = op.columns;
-    for (bool is_first_try = true;; is_first_try = false) {
-      if (op.norm.centered)
-        rough_ = average(row.sum([scale = scale_](auto cell) { return terms(cell.x * scale); })[0], count);
+    for (bool recentered = false;;) {
       const auto sums = row.sum([scale = scale_, rough = rough_](auto cell) {
         const auto offset = multiply_add(cell.x, scale, -rough), pull = cell.dy * cell.weight;
         if constexpr (kForGradient)
@@ -30,9 +28,14 @@ class Moments {
       const float variance = greater(0.0f, average(sums[1], count) - rest_ * rest_);
 
       const bool overflowed = !(sums[1] < kInfinity);
-      const bool underflowed = variance + op.norm.eps < 0x1p-100f && rough_ * rough_ < 0x1p-60f;
-      if (is_first_try && row.any(overflowed || underflowed)) {
-        scale_ = overflowed ? 0x1p-80f : underflowed ? 0x1p90f : 1;
+      const bool underflowed = variance + op.norm.eps < 0x1p-100f && !recentered && rest_ * rest_ < 0x1p-60f;
+      const bool rescales = scale_ == 1 && (overflowed || underflowed);
+      const bool recenters = !recentered && rest_ * rest_ > variance;
+      if (row.any(rescales || recenters)) {
+        if (rescales)
+          scale_ = overflowed ? 0x1p-80f : 0x1p90f, rough_ = 0, recentered = false;
+        else if (recenters)
+          rough_ = rest_, recentered = true;
         continue;
       }
       // Scaled down, eps is nothing, and it is all that a constant row has.
@@ -64,6 +67,8 @@ class Moments {
 };
 
 struct Norm : RowProgram {
+  static constexpr bool kHasWeights = true;
+
   template <class Row>
   MIXPREC_INLINE static void run(const RowsOp& op, Row& row) {
     const Moments<false> moments(op, row);
@@ -72,7 +77,7 @@ struct Norm : RowProgram {
 };
 
 struct NormBackward : RowProgram {
-  static constexpr bool kReadsDy = true, kGathers = true;
+  static constexpr bool kReadsDy = true, kHasWeights = true, kGathers = true;
 
   template <class Row>
   MIXPREC_INLINE static void run(const RowsOp& op, Row& row) {

@@ -42,7 +42,7 @@ MIXPREC_INLINE Terms<Real, 1 + sizeof...(Rest)> terms(Real first, Rest... rest) 
 
 // What a program touches. Each says where it differs.
 struct RowProgram {
-  static constexpr bool kReadsDy = false, kWrites = true, kGathers = false, kKeeps = false;
+  static constexpr bool kReadsDy = false, kWrites = true, kHasWeights = false, kGathers = false, kKeeps = false;
   static constexpr bool kMayOverwrite = false;  // Whether `out` may be x.
 };
 

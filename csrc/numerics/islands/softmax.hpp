@@ -47,7 +47,9 @@ struct LogSoftmaxBackward : RowProgram {
   template <class Row>
   MIXPREC_INLINE static void run(const RowsOp&, Row& row) {
     const float total = row.sum([](auto cell) { return terms(cell.dy); })[0];
-    row.write([=](auto cell) { return multiply_add(exponential(cell.x), -total, cell.dy); });
+    row.write([=](auto cell) {
+      return multiply_add(probability(lesser(splat<decltype(cell.x)>(89.0f), cell.x)), -total, cell.dy);
+    });
   }
 };
 

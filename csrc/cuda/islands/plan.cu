@@ -1,0 +1,204 @@
+#include <numeric>
+
+#include "cuda/islands/plan.cuh"
+
+namespace mixprec::cuda {
+namespace {
+
+constexpr int kReservedBytes = 3 << 10;  // Of a block's shared memory: the system's, and the team's.
+// What a thread should take of a staged row, to pay for its setting out and its reductions. Rows too short for that
+// are held instead, by threads that stay for many.
+constexpr int kThreadBytes = 256, kShortestStaged = 384;
+constexpr int kSmallestSlice = 16 << 10;
+constexpr int kMostHeldBlocks = 8;
+
+int bits_to_count(int64_t count) { return std::bit_width(uint64_t(count - 1)); }
+
+class Planner {
+ public:
+  Planner(const RowsOp& op, int device)
+      : op_(op),
+        device_(device),
+        info_(device_info(device)),
+        storage_(storage_of({op.x, op.dy, op.out})),
+        length_(chunk_length(storage_)),
+        reads_dy_(op.function == RowFunction::kSoftmaxBackward || op.function == RowFunction::kLogSoftmaxBackward ||
+                  op.function == RowFunction::kNormBackward),
+        chunk_bytes_(length_ * (size_of(op.x.type) + reads_dy_ * size_of(op.dy.type))) {}
+
+  RowLaunch plan() {
+    choose_kernel();
+    RowPlan& plan = launch_.plan;
+    // Whole cache lines for a long row, unless threads must keep their columns from row to row.
+    plan.shift_mask = (!keeps_columns() && op_.columns >= 2048 ? 64 : length_) - 1;
+    plan.blocks = plan.windows = 1;
+    launch_.kind == RowKind::kHeld ? shape_held_team() : shape_staged_team();
+
+    plan.teams = op_.rows;
+    if (keeps_columns() && (plan.blocks == 1 || plan.clustered)) {
+      const int64_t period =
+          std::lcm(is_norm() ? op_.norm.groups : 1, length_ / std::gcd<int64_t>(op_.columns, length_));
+      plan.teams = lesser(op_.rows, greater(period, resident_teams() / period * period));
+      plan.teams = lesser(plan.teams, round_up(ceil_div(op_.rows, ceil_div(op_.rows, plan.teams)), period));
+    }
+    plan.turns = ceil_div(op_.rows, plan.teams);
+    plan.turn_elements = plan.teams * op_.columns;
+
+    if (is_norm()) {
+      const int part = plan.steps * plan.lanes() * length_;
+      plan.slots = ceil_div(op_.norm.spatial, part) + 1;
+      plan.group_channels = op_.group_channels();
+      plan.by_spatial = op_.norm.spatial, plan.by_part = part, plan.by_groups = op_.norm.groups;
+    }
+    return launch_;
+  }
+
+ private:
+  bool is_norm() const { return op_.function == RowFunction::kNorm || op_.function == RowFunction::kNormBackward; }
+  bool keeps_columns() const { return launch_.kind == RowKind::kHeld || launch_.kind == RowKind::kStagedByColumn; }
+
+  int held_stages() const {
+    return cuda::held_stages(storage_, 1 + reads_dy_, op_.function == RowFunction::kNormBackward);
+  }
+
+  // An SM with little shared memory has room for the ring of fewer warps.
+  int most_held_threads() const {
+    const int warp_bytes = 32 * held_stages() * kHeldColumns / length_ * chunk_bytes_;
+    return 32 * lesser(kMostRowWarps, shared_bytes_among(1) / warp_bytes);
+  }
+
+  // The most that a row can touch, if parts start at multiples of `alignment`.
+  int64_t chunks(int alignment) const {
+    return ceil_div(op_.columns + alignment - std::gcd<int64_t>(op_.columns, alignment), length_);
+  }
+
+  // What each of so many blocks on an SM may have.
+  int shared_bytes_among(int blocks) const { return info_.shared_bytes_per_sm / blocks - kReservedBytes; }
+
+  void choose_kernel() {
+    if (!is_norm()) {
+      launch_.kind = op_.columns < kShortestStaged ? RowKind::kHeld : RowKind::kStaged;
+      return take(softmax_kernel(op_.function, launch_.kind, storage_));
+    }
+    const auto take_norm = [&](RowKind kind) {
+      launch_.kind = kind;
+      take(reads_dy_ ? norm_backward_kernel(kind, storage_) : norm_kernel(kind, storage_));
+    };
+    const int64_t held_blocks = ceil_div(chunks(length_) * length_, most_held_threads() * kHeldColumns);
+    if (op_.norm.spatial >= (held_blocks == 1 ? 512 : 64)) return take_norm(RowKind::kStagedByChannel);
+    take_norm(RowKind::kHeld);
+    if (held_blocks > lesser(largest_cluster_, kMostHeldBlocks)) take_norm(RowKind::kStagedByColumn);
+  }
+
+  void take(RowKernel kernel) {
+    launch_.kernel = kernel;
+    largest_cluster_ = kernel.largest_cluster->get(device_, [&] {
+      allow_shared_bytes(kernel.entry, shared_bytes_among(1));
+      if (info_.capability != 90) return 1;  // Later GPUs run sm_89's code, which has no clusters.
+      check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "sizing a cluster");
+      const cudaLaunchConfig_t config =
+          LaunchShape{kMostClusterBlocks, 32 * kMostRowWarps, shared_bytes_among(1)}.on({device_});
+      int blocks;
+      check(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel.entry, &config), "sizing a cluster");
+      return int(std::bit_floor(unsigned(greater(1, lesser(blocks, kMostClusterBlocks)))));
+    });
+  }
+
+  // Small teams go several to a block.
+  void set_warps(int warps) {
+    RowPlan& plan = launch_.plan;
+    plan.warps = warps;
+    plan.block_teams = warps == 1 && plan.blocks == 1 ? 128 >> plan.lane_bits : 1;
+    plan.by_blocks = plan.blocks;
+  }
+
+  void shape_held_team() {
+    RowPlan& plan = launch_.plan;
+    const int row_chunks = chunks(length_), threads = ceil_div(row_chunks, kHeldColumns / length_);
+    plan.lane_bits = lesser(5, bits_to_count(greater(threads, lesser(row_chunks, 4))));
+    plan.blocks = 1 << bits_to_count(ceil_div(threads, most_held_threads()));
+    plan.clustered = plan.blocks > 1;
+    set_warps(ceil_div(threads, 32 * plan.blocks));
+    plan.steps = ceil_div(row_chunks, plan.lanes() * plan.warps * plan.blocks);
+    launch_.shared_bytes = held_stages() * plan.steps * plan.threads() * chunk_bytes_;
+  }
+
+  void shape_staged_team() {
+    RowPlan& plan = launch_.plan;
+    const int64_t row_chunks = chunks(plan.shift_mask + 1), row_bytes = row_chunks * chunk_bytes_;
+    const auto leaves_sms_idle = [&] {
+      return op_.rows * plan.blocks < info_.sms && row_bytes > 2 * kSmallestSlice * int64_t(plan.blocks);
+    };
+    // With three blocks on an SM, the loads of some hide the arithmetic of others.
+    const int comfortable = shared_bytes_among(3);
+    while (plan.blocks < largest_cluster_ && (row_bytes > int64_t(comfortable) * plan.blocks || leaves_sms_idle()))
+      plan.blocks *= 2;
+    plan.clustered = plan.blocks > 1;
+
+    int room = shared_bytes_among(1), most_warps = kMostRowWarps / 2;
+    if (leaves_sms_idle()) {
+      // Blocks that meet in global memory must all be resident: two to an SM, of at most half the largest size.
+      plan.blocks = lesser(2 * info_.sms / op_.rows, row_bytes / kSmallestSlice);
+      plan.clustered = false;
+      room = shared_bytes_among(2);
+    } else if (row_bytes > 2 * int64_t(room) * plan.blocks) {
+      room = comfortable;  // Little of such a row stays on chip in any case.
+    } else if (row_bytes > int64_t(comfortable) * plan.blocks) {
+      most_warps = kMostRowWarps;
+    }
+
+    // A small array is done sooner by more threads.
+    const int64_t plenty = op_.rows * row_chunks / (info_.sms * 32 * kMostRowWarps);
+    const int wanted_steps = lesser<int64_t>(greater<int64_t>(plenty, 2), kThreadBytes / chunk_bytes_);
+    const int64_t threads = ceil_div(row_chunks, plan.blocks * wanted_steps);
+    plan.lane_bits = lesser(5, bits_to_count(greater(threads, lesser<int64_t>(row_chunks, 4))));
+    if (launch_.kind == RowKind::kStagedByChannel) plan.lane_bits = 5;  // Lanes of a warp keep step over the channels.
+    set_warps(lesser<int64_t>(ceil_div(threads, 32), most_warps));
+    const int64_t steps = ceil_div(row_chunks, plan.lanes() * plan.warps * plan.blocks);
+    plan.windows = ceil_div(steps, room / (plan.threads() * chunk_bytes_));
+    plan.steps = ceil_div(steps, plan.windows);
+    launch_.shared_bytes = plan.steps * plan.threads() * chunk_bytes_;
+  }
+
+  int64_t resident_teams() const {
+    const RowPlan& plan = launch_.plan;
+    int count;
+    if (plan.clustered) {
+      cudaLaunchAttribute attribute;
+      const cudaLaunchConfig_t config = launch_.shape(attribute).on({device_});
+      check(cudaOccupancyMaxActiveClusters(&count, launch_.kernel.entry, &config), "sizing a grid");
+      return count;
+    }
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, launch_.kernel.entry, plan.threads(),
+                                                        launch_.shared_bytes),
+          "sizing a grid");
+    return int64_t(count) * info_.sms * plan.block_teams;
+  }
+
+  const RowsOp& op_;
+  const int device_;
+  const DeviceInfo& info_;
+  const Type storage_;
+  const int length_;
+  const bool reads_dy_;
+  const int chunk_bytes_;
+  int largest_cluster_ = 1;
+  RowLaunch launch_{};
+};
+
+}  // namespace
+
+LaunchShape RowLaunch::shape(cudaLaunchAttribute& attribute) const {
+  if (plan.clustered) {
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {unsigned(plan.blocks), 1, 1};
+  } else {
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = 1;
+  }
+  return {plan.grid(), plan.threads(), shared_bytes, &attribute, plan.blocks > 1};
+}
+
+RowLaunch plan_rows(const RowsOp& op, int device) { return Planner(op, device).plan(); }
+
+}  // namespace mixprec::cuda

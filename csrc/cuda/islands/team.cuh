@@ -1,0 +1,141 @@
+// The threads that share a row, and their reductions: by shuffles within a warp, through shared memory within a block,
+// and between blocks by messages, which go to each other's shared memory in a cluster and to global memory otherwise.
+//
+// Every thread folds the same values in the same order, so all get the same bits and take the same branches.
+// Rounds alternate between two sets of slots. Nobody can write round r + 2 before all have sent round r + 1, and
+// so have read round r.
+#pragma once
+
+#include "cuda/amax.cuh"
+#include "cuda/islands/plan.cuh"
+#include "cuda/ptx/mbarrier.cuh"
+#include "cuda/ptx/staging.cuh"
+#include "numerics/islands/row.hpp"
+
+namespace mixprec::cuda {
+
+// Over each aligned group of `lanes`, rounded up to a power of two.
+template <class Fold, int kSize>
+__device__ __forceinline__ Terms<float, kSize> fold_lanes(Terms<float, kSize> mine, int lanes) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    if (distance >= lanes) break;
+#pragma unroll
+    for (float& value : mine.values) value = Fold::of(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return mine;
+}
+
+class Team {
+ public:
+  struct Shared {
+    float4 from_warps[2][kMostRowWarps], from_blocks[2][kMostClusterBlocks];
+    uint64_t barriers[2];
+  };
+
+  __device__ __forceinline__ Team(const RowPlan& plan, Shared& shared) : plan_(plan), shared_(shared) {
+    int block = blockIdx.x;
+    rank_ = plan.by_blocks.peel(block);
+    index_ = block * int64_t(plan.block_teams) + (plan.shares_blocks() ? threadIdx.x >> plan.lane_bits : 0);
+    warp_ = plan.shares_blocks() ? 0 : rank_ * plan.warps + threadIdx.x / 32;
+  }
+
+  __device__ __forceinline__ int64_t index() const { return index_; }
+  __device__ __forceinline__ int warp() const { return warp_; }  // Among all of the team's.
+  __device__ __forceinline__ int lane() const { return threadIdx.x & (plan_.lanes() - 1); }
+
+  // Once, before the first fold. It is best done with the loads under way.
+  __device__ __forceinline__ void assemble() const {
+#if __CUDA_ARCH__ >= 900
+    if (!plan_.clustered) return;
+    if (threadIdx.x == 0) {
+      for (uint64_t& barrier : shared_.barriers) ptx::mbarrier_init(ptx::shared_address(&barrier), plan_.blocks);
+      ptx::fence_mbarrier_init();
+    }
+    __syncwarp();
+    ptx::barrier_cluster_sync_relaxed();
+#endif
+  }
+
+  // Every thread of the block takes part, whether or not its team has a row.
+  template <class Fold, int kSize>
+  __device__ __forceinline__ Terms<float, kSize> fold(Terms<float, kSize> mine) {
+    mine = fold_lanes<Fold>(mine, plan_.lanes());
+    if (plan_.shares_blocks()) return mine;
+    const int side = round_ % 2;
+    if (threadIdx.x % 32 == 0) shared_.from_warps[side][threadIdx.x / 32] = message_of(mine);
+    __syncthreads();
+    mine = fold_slots<Fold, kSize>(shared_.from_warps[side], plan_.warps);
+    if (plan_.blocks > 1) mine = fold_blocks<Fold>(mine, side);
+    ++round_;
+    return mine;
+  }
+
+ private:
+  template <int kSize>
+  __device__ __forceinline__ static float4 message_of(Terms<float, kSize> terms) {
+    return {terms[0], terms[1 % kSize], terms[2 % kSize], terms[3 % kSize]};
+  }
+
+  template <int kSize>
+  __device__ __forceinline__ static Terms<float, kSize> terms_of(float4 message) {
+    Terms<float, kSize> terms;
+    memcpy(terms.values, &message, sizeof terms);
+    return terms;
+  }
+
+  template <class Fold>
+  __device__ __forceinline__ static float4 no_message() {
+    return {Fold::kIdentity, Fold::kIdentity, Fold::kIdentity, Fold::kIdentity};
+  }
+
+  template <class Fold, int kSize>
+  __device__ __forceinline__ static Terms<float, kSize> fold_slots(const float4* slots, int count) {
+    const int slot = threadIdx.x & ~(-1 << (32 - __clz(count - 1)));
+    return fold_lanes<Fold>(terms_of<kSize>(slot < count ? slots[slot] : no_message<Fold>()), count);
+  }
+
+  template <class Fold, int kSize>
+  __device__ __forceinline__ Terms<float, kSize> fold_blocks(Terms<float, kSize> mine, int side) const {
+#if __CUDA_ARCH__ >= 900
+    // A block waits for every message to it, so none is sent to a block that has gone.
+    if (plan_.clustered) {
+      const ptx::SharedAddress barrier = ptx::shared_address(&shared_.barriers[side]);
+      const ptx::SharedAddress slot = ptx::shared_address(&shared_.from_blocks[side][rank_]);
+      if (threadIdx.x < plan_.blocks) {
+        // The arrival also tells that block that this one has read the last round.
+        ptx::mbarrier_arrive_expect_tx_cluster(ptx::mapa(barrier, threadIdx.x), sizeof(float4));
+        ptx::st_async(ptx::mapa(slot, threadIdx.x), message_of(mine), ptx::mapa(barrier, threadIdx.x));
+      }
+      ptx::mbarrier_wait(barrier, round_ / 2 % 2);
+      return fold_slots<Fold, kSize>(shared_.from_blocks[side], plan_.blocks);
+    }
+#endif
+    const unsigned team = index_;
+    float4* messages = plan_.messages + (2 * team + side) * plan_.blocks;
+    if (threadIdx.x == 0) {
+      messages[rank_] = message_of(mine);
+      __threadfence();
+      atomicAdd(plan_.arrivals + team, 1);
+      while (*static_cast<volatile unsigned*>(plan_.arrivals + team) < (round_ + 1) * plan_.blocks) continue;
+      __threadfence();
+    }
+    __syncthreads();
+    mine = terms_of<kSize>(no_message<Fold>());
+#pragma unroll 1
+    for (int block = threadIdx.x % 32; block < plan_.blocks; block += 32) {
+      const auto theirs = terms_of<kSize>(__ldcg(messages + block));
+#pragma unroll
+      for (int t = 0; t < kSize; ++t) mine[t] = Fold::of(mine[t], theirs[t]);
+    }
+    return fold_lanes<Fold>(mine, 32);
+  }
+
+  const RowPlan& plan_;
+  Shared& shared_;
+  int64_t index_;
+  int rank_, warp_;
+  unsigned round_ = 0;
+};
+
+}  // namespace mixprec::cuda

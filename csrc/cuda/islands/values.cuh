@@ -1,0 +1,55 @@
+// A chunk as float32 values, whichever type it is stored in.
+#pragma once
+
+#include "cuda/islands/storage.hpp"
+#include "cuda/narrow.cuh"
+#include "numerics/islands/row.hpp"
+
+namespace mixprec::cuda {
+
+// Calls body.template operator()<type>(). Unless kStorage is kAnyType, `type` is known to be that.
+template <Type kStorage, class Body>
+__device__ __forceinline__ void with_type(Type type, Body body) {
+  if constexpr (kStorage != kAnyType)
+    body.template operator()<kStorage>();
+  else if (type == Type::kFp32)
+    body.template operator()<Type::kFp32>();
+  else if (type == Type::kBf16)
+    body.template operator()<Type::kBf16>();
+  else
+    body.template operator()<Type::kFp16>();
+}
+
+template <Type kStorage>
+__device__ __forceinline__ int element_bytes(Type type) {
+  return kStorage == kAnyType && type == Type::kFp32 ? 4 : 2;
+}
+
+template <Type kType, int kCount>
+__device__ __forceinline__ void widen(const Chunk<kType, kCount>& chunk, float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = chunk[i];
+}
+
+// To nearest even. The GPU's arithmetic gives only the one NaN, so float32 needs no settling.
+template <Type kType, int kCount>
+__device__ __forceinline__ Chunk<kType, kCount> rounded(const float (&values)[kCount]) {
+  if constexpr (kType != Type::kFp32) {
+    return narrow<kType, true>(values, {});
+  } else {
+    Chunk<kType, kCount> chunk;
+    memcpy(chunk.words, values, sizeof values);
+    return chunk;
+  }
+}
+
+// In pairs, which is shallower and more accurate than one after another.
+template <class Fold, int kCount>
+__device__ __forceinline__ float fold_values(const float* values) {
+  if constexpr (kCount == 1)
+    return values[0];
+  else
+    return Fold::of(fold_values<Fold, kCount / 2>(values), fold_values<Fold, kCount / 2>(values + kCount / 2));
+}
+
+}  // namespace mixprec::cuda
