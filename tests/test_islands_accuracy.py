@@ -144,3 +144,24 @@ def test_mse_loss(processor, rng, reduction, shape, types):
     actual = processor.get(mxp.mse_loss(*arrays, reduction=reduction))
     assert actual.dtype == np.float32
     loss.check(actual)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", range(150))
+def test_random_shapes(processor, request, case):
+    rng = np.random.default_rng([request.config.getoption("--seed"), case])
+
+    def length(most):
+        multiple = rng.choice([1, 1, 4, 8])
+        return int(multiple * np.ceil(np.exp(rng.uniform(0, np.log(most))) / multiple))
+
+    types, columns = TYPES[case % len(TYPES)], length(100_000)
+    shape = length(max(2, 100_000 // columns)), columns
+    test_softmaxes(processor, rng, rng.choice(["softmax", "log_softmax"]), shape, types)
+    test_cross_entropy(processor, rng, shape, types)
+    check_norm(processor, rng, rng.choice(["layer", "rms"]), shape, types)
+    groups, spatial = length(5), length(20_000)
+    channels = groups * length(max(2, 20_000 // spatial))
+    check_norm(
+        processor, rng, "group", (length(max(2, 100_000 // (channels * spatial))), channels, spatial), types, [groups]
+    )

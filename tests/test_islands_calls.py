@@ -1,5 +1,6 @@
 """What every island promises of a call: libraries, types, views, repeatability, streams and refusals."""
 
+import mmap
 import tracemalloc
 
 import numpy as np
@@ -242,3 +243,15 @@ def test_arrays_on_different_devices_are_refused():
         mxp.layer_norm(mxp.to_device(X), ROW)
     with pytest.raises(ValueError, match="targets is a NumPy array on the CPU but logits is"):
         mxp.cross_entropy(mxp.to_device(X), T)
+
+
+@pytest.mark.parametrize("name", ["log_softmax", "exp"])
+def test_large_cpu_outputs_in_fresh_and_used_memory(rng, name):
+    x = normal(rng, (3, 1001), "bf16")
+    expected, tall = getattr(mxp, name)(x, out_dtype="fp32"), np.tile(x, (1400, 1))
+    memory = np.frombuffer(mmap.mmap(-1, 4 * tall.size + 8), np.float32)
+    for _ in range(2):
+        out = getattr(mxp, name)(tall, out=memory[1:-1].reshape(tall.shape))
+        assert (out.reshape(-1, *x.shape) == expected).all()
+        assert memory[0] == memory[-1] == 0
+        out[...] = 0

@@ -1,4 +1,4 @@
-// Runs of float32 values in L1, where the islands do their arithmetic: getting them in and out, and folding them.
+// Runs of float32 values in L1, where the islands do their arithmetic: getting them there, and folding them.
 #pragma once
 
 #include <new>
@@ -33,9 +33,6 @@ class HeapArray {
 // `count` elements from `first` on, as float32 followed by a vector of zeros.
 void widen(Elements source, int64_t first, int64_t count, float* to);
 
-// The reverse, to nearest even. Where it streams, call finish_streaming before the task ends.
-void narrow(const float* from, Elements target, int64_t first, int count, bool streaming);
-
 // Asks for the elements that will be wanted next while the arithmetic on these goes on. An address past the end is
 // harmless.
 class Lookahead {
@@ -43,7 +40,7 @@ class Lookahead {
   MIXPREC_INLINE Lookahead(Elements source, int64_t first)
       : size_(size_of(source.type)), address_(reinterpret_cast<uintptr_t>(source.data) + first * size_) {}
 
-  // To be called for at least every sixteenth element.
+  // To be called for at least every sixteenth element. GCC drops a call to a lambda that does only this.
   MIXPREC_INLINE void fetch(int64_t i) const {
     __builtin_prefetch(reinterpret_cast<const void*>(address_ + i * size_), 0, 2);
   }
@@ -67,12 +64,12 @@ MIXPREC_INLINE float fold_lanes(F32 vector) {
     return fold_lanes<Fold, kDistance / 2>(Fold::of(vector, shuffle<opposite_lane<kDistance>>(vector, vector)));
 }
 
-// Folds each of the Terms that terms_at(i) gives for the vectors of [0, count), and calls ahead(i) on the way.
+// Folds each of the Terms that terms_at(i) gives for the vectors of [0, count), and looks ahead on the way.
 //
 // Element i goes to strand i % kStrands, and the strands are then folded in halves. That order does not depend on the
 // width of a vector.
-template <class Fold, class TermsAt, class Ahead>
-MIXPREC_INLINE auto fold(int count, TermsAt terms_at, Ahead ahead) {
+template <class Fold, class TermsAt, class... Lookaheads>
+MIXPREC_INLINE auto fold(int count, TermsAt terms_at, const Lookaheads&... ahead) {
   constexpr int kStrands = 32, kVectors = kStrands / kLanes, kSize = decltype(terms_at(0))::kSize;
   const F32 identity = splat<F32>(Fold::kIdentity);
   F32 strands[kSize][kVectors];
@@ -84,7 +81,7 @@ MIXPREC_INLINE auto fold(int count, TermsAt terms_at, Ahead ahead) {
 
   int i = 0;
   for (; i + kStrands <= count; i += kStrands) {
-    ahead(i), ahead(i + kStrands / 2);
+    ((ahead.fetch(i), ahead.fetch(i + kStrands / 2)), ...);
     MIXPREC_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const auto next = terms_at(i + v * kLanes);

@@ -1,5 +1,6 @@
 // exp, log, pow and the squared error.
 #include "cpu/islands/floats.hpp"
+#include "cpu/islands/output.hpp"
 #include "cpu/kernels.hpp"
 #include "cpu/thread_pool.hpp"
 #include "numerics/islands/squared_error.hpp"
@@ -23,7 +24,7 @@ class Inputs {
 
   MIXPREC_INLINE float* first() { return buffers_[0].values; }
 
-  MIXPREC_INLINE void look_ahead(int i) const {
+  MIXPREC_INLINE void fetch(int i) const {
     ahead_[0].fetch(i);
     if (kInputs > 1) ahead_[1].fetch(i);
   }
@@ -42,7 +43,7 @@ class Inputs {
 
 template <int kInputs = 1, class F>
 void map_each(const MapOp& op, F function) {
-  const bool streaming = is_worth_streaming(op.count, op.out.type);
+  const Output output(op.out, op.count);
   parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) __attribute__((flatten)) {
     const F f = function;  // Stores of floats could otherwise alias what it captured.
     for_each_run(op.out, begin, end, [&](int64_t run, int64_t run_count) {
@@ -51,10 +52,10 @@ void map_each(const MapOp& op, F function) {
         Inputs<kInputs> inputs(op, first, count);
         float* out = inputs.first();
         for (int i = 0; i < count; i += kLanes) {
-          inputs.look_ahead(i);
+          inputs.fetch(i);
           store(out + i, inputs.apply(f, i));
         }
-        narrow(out, op.out, first, count, streaming);
+        output.write(out, first, count);
       }
     });
   });
@@ -78,8 +79,7 @@ void total_squared_error(const MapOp& op) {
       const int count = lesser<int64_t>(kStretch, end - first);
       const Inputs<2> inputs(op, first, count);
       const auto error = [](F32 x, F32 target) { return squared_error(x, target); };
-      sum += fold<Sum>(
-          count, [&](int i) { return terms(inputs.apply(error, i)); }, [&](int i) { inputs.look_ahead(i); })[0];
+      sum += fold<Sum>(count, [&](int i) { return terms(inputs.apply(error, i)); }, inputs)[0];
     }
     sums[begin / kTaskElements] = sum;
   });

@@ -7,6 +7,7 @@
 
 #include <cstdlib>
 
+#include "cpu/islands/output.hpp"
 #include "cpu/islands/weights.hpp"
 
 namespace mixprec::cpu::MIXPREC_LEVEL {
@@ -18,8 +19,8 @@ constexpr int kMostTerms = 4;
 // Where the float32 values of a piece are.
 struct PieceData {
   const float *x, *dy;
-  float *kept, *out;  // `kept` may be null. Any two of x, kept and out may be the same.
-  Lookahead next_x, next_dy;
+  float *kept, *out;          // `kept` may be null. Any two of x, kept and out may be the same.
+  Lookahead next_x, next_dy;  // The one is fetched while summing and the other while writing, to spread the load.
 };
 
 template <class Fold, int kSize>
@@ -85,6 +86,7 @@ struct LongPieces {
   float* kept;     // Room for the row, or null.
   float* results;  // Room for kMostTerms a piece, if threads share the row; else null.
   const RowsOp& op;
+  const Output& output;
 
   template <class Fold, class Body>
   MIXPREC_INLINE auto pass(Needs needs, Body body) const {
@@ -98,7 +100,7 @@ struct LongPieces {
       const auto result = local(
           i, piece,
           PieceData{x.values, dy.values, kept ? kept + piece.first : nullptr, x.values, {op.x, next}, {op.dy, next}});
-      if (needs.out) narrow(x.values, op.out, at, piece.count, is_worth_streaming(op.rows * op.columns, op.out.type));
+      if (needs.out) output.write(x.values, at, piece.count);
       return result;
     };
     constexpr int kSize = decltype(visit(0))::kSize;
@@ -127,14 +129,14 @@ class Row {
 
   MIXPREC_INLINE float max() const {
     return pass<Max>({true, false, false}, [](int count, const PieceData&, auto, auto cell_at) {
-      return fold<Max>(count, [&](int i) { return terms(cell_at(i).x); }, [](int) {});
+      return fold<Max>(count, [&](int i) { return terms(cell_at(i).x); });
     })[0];
   }
 
   template <class F>
   MIXPREC_INLINE auto sum(F f) const {
     return pass<Sum>({true, Program::kReadsDy, false}, [f](int count, const PieceData& data, auto, auto cell_at) {
-      return fold<Sum>(count, [&](int i) { return f(cell_at(i)); }, lookahead(data));
+      return fold<Sum>(count, [&](int i) { return f(cell_at(i)); }, data.next_x);
     });
   }
 
@@ -146,14 +148,17 @@ class Row {
         store(to + i, value);
         return terms(value);
       };
-      return fold<Sum>(count, keep, lookahead(data));
+      return fold<Sum>(count, keep, data.next_x);
     })[0];
   }
 
   template <class F>
   MIXPREC_INLINE void write(F f) const {
     pass<Sum>({true, Program::kReadsDy, true}, [f](int count, const PieceData& data, auto, auto cell_at) {
-      for (int i = 0; i < count; i += kLanes) store(data.out + i, f(cell_at(i)));
+      for (int i = 0; i < count; i += kLanes) {
+        if (Program::kReadsDy) data.next_dy.fetch(i);
+        store(data.out + i, f(cell_at(i)));
+      }
       return terms(0.0f);
     });
   }
@@ -172,6 +177,7 @@ class Row {
   MIXPREC_INLINE void write_and_gather(F f) const {
     pass<Sum>({true, true, true}, [f](int count, const PieceData& data, auto part, auto cell_at) {
       part.gather(count, [&](int i) {
+        data.next_dy.fetch(i);
         const auto results = f(cell_at(i));
         store(data.out + i, results[0]);
         return terms(results[1], results[2]);
@@ -181,13 +187,6 @@ class Row {
   }
 
  private:
-  MIXPREC_INLINE static auto lookahead(const PieceData& data) {
-    return [&data](int i) {
-      data.next_x.fetch(i);
-      if (Program::kReadsDy) data.next_dy.fetch(i);
-    };
-  }
-
   // Folds what body(count, data, its part of the weights, cell_at) gives for each piece.
   template <class Fold, class Body>
   MIXPREC_INLINE auto pass(Needs needs, Body body) const {
@@ -216,7 +215,8 @@ inline float* thread_room() {
 }
 
 template <class Program, class Weights>
-[[gnu::flatten]] void run_short_rows(const RowsOp& op, const Weights& weights, int64_t begin, int64_t end) {
+[[gnu::flatten]] void run_short_rows(const RowsOp& op, const Weights& weights, const Output& output, int64_t begin,
+                                     int64_t end) {
   const int64_t tile_rows = greater<int64_t>(1, kRun / op.columns), task = begin / weights.task_rows();
   FloatBuffer<kTile> x, dy, spare;
   // Results replace x, which spares L1, unless a piece's last vector would run into the next piece.
@@ -230,17 +230,17 @@ template <class Program, class Weights>
                                               row);
       Program::run(op, view);
     }
-    if (Program::kWrites) narrow(out, op.out, first, count, is_worth_streaming(op.rows * op.columns, op.out.type));
+    if (Program::kWrites) output.write(out, first, count);
   }
 }
 
 template <class Program, class Weights>
-[[gnu::noinline]] void run_long_rows(const RowsOp& op, const Weights& weights, int64_t begin, int64_t end,
-                                     float* results) {
+[[gnu::noinline]] void run_long_rows(const RowsOp& op, const Weights& weights, const Output& output, int64_t begin,
+                                     int64_t end, float* results) {
   float* kept = Program::kKeeps && op.columns <= kMostKept ? thread_room() : nullptr;
   for (int64_t row = begin; row < end; ++row) {
-    Row<Program, LongPieces<Weights>> view({weights, row * op.columns, kept, results, op}, row / weights.task_rows(),
-                                           row);
+    Row<Program, LongPieces<Weights>> view({weights, row * op.columns, kept, results, op, output},
+                                           row / weights.task_rows(), row);
     Program::run(op, view);
   }
 }
@@ -248,15 +248,16 @@ template <class Program, class Weights>
 template <class Program, class Weights = NoWeights>
 void run_rows(const RowsOp& op) {
   const Weights weights(op, Program::kGathers);
+  const Output output(op.out, op.rows * op.columns);
   // Waking threads for every pass pays where it keeps more of them at work.
   const int64_t tasks = ceil_div(op.rows, weights.task_rows());
   const bool shares_rows = tasks < 2 * get_num_threads() && op.columns > 2 * kTaskElements * tasks;
   const HeapArray<float> results(shares_rows ? kMostTerms * weights.pieces() : 0);
   parallel_for(op.rows, shares_rows ? op.rows : weights.task_rows(), [&](int64_t begin, int64_t end) {
     if (op.columns <= kTile)
-      run_short_rows<Program>(op, weights, begin, end);
+      run_short_rows<Program>(op, weights, output, begin, end);
     else
-      run_long_rows<Program>(op, weights, begin, end, results.data());
+      run_long_rows<Program>(op, weights, output, begin, end, results.data());
     finish_streaming();
   });
   if constexpr (Program::kGathers) weights.write_gradients();

@@ -138,7 +138,7 @@ class ChannelWeights {
 
     template <class TermsAt>
     MIXPREC_INLINE void gather(int count, TermsAt terms_at) const {
-      const auto sums = fold<Sum>(count, terms_at, [](int) {});
+      const auto sums = fold<Sum>(count, terms_at);
       *dweight = sums[0], *dbias = sums[1];
     }
   };

@@ -81,6 +81,15 @@ MIXPREC_INLINE Real exp_near_zero(Real x) {
   return polynomial(x, 0.008290293f, 0.04189812f, 0.16667637f, 0.49999148f, 0.9999997f, 1.0f);
 }
 
+// The same fit for 2^x, with |x| up to 1 / 2. It is taken in pairs of terms, which do not wait for each other.
+template <class Real>
+MIXPREC_INLINE Real exp2_near_zero(Real x) {
+  const Real square = x * x;
+  const Real high =
+      multiply_add(polynomial(x, 0.0013264692f, 0.009671557f), square, polynomial(x, 0.05550734f, 0.24022241f));
+  return multiply_add(high, square, polynomial(x, 0.69314694f, 1.0f));
+}
+
 template <class Real>
 MIXPREC_INLINE Real without_ln2s(Real x, Real count) {
   return multiply_add(count, -kLn2Low, multiply_add(count, -kLn2High, x));
@@ -134,9 +143,9 @@ MIXPREC_INLINE Real probability(Real x) {
   return ptx::ex2_approx_ftz(x * kLog2E);
 #else
   constexpr float kBiasedRounder = detail::kRounder + 127;
-  x = greater(splat<Real>(-88.0f), x);  // There the biased exponent is 0, and so is the scale.
-  const Real rounded = x * kLog2E + kBiasedRounder, scale = bit_cast<Real>(bit_cast<BitsOf<Real>>(rounded) << 23);
-  return detail::exp_near_zero(detail::without_ln2s(x, rounded - kBiasedRounder)) * scale;
+  const Real power = greater(splat<Real>(-127.0f), x * kLog2E);  // There the biased exponent is 0, as is the scale.
+  const Real rounded = power + kBiasedRounder, scale = bit_cast<Real>(bit_cast<BitsOf<Real>>(rounded) << 23);
+  return detail::exp2_near_zero(power - (rounded - kBiasedRounder)) * scale;
 #endif
 }
 
@@ -202,7 +211,7 @@ class Power {
     const Real large = log.exponent * high_, small = multiply_add(log.exponent, low_, log.rest * kLog2E * p_);
     const Real rounded = clamped(large + small, -200, 200) + detail::kRounder;
     const Real fraction = clamped(large - (rounded - detail::kRounder) + small, -1, 1);
-    Real result = detail::times_power_of_two(detail::exp_near_zero(fraction * kLn2), rounded);
+    Real result = detail::times_power_of_two(detail::exp2_near_zero(fraction), rounded);
     result = size < kInfinity ? result : size;
     result = size == kInfinity ? splat<Real>(inverse_ ? 0 : kInfinity) : result;
     return with_sign(size == 0.0f ? splat<Real>(inverse_ ? kInfinity : 0) : result, x);

@@ -1,0 +1,68 @@
+#include "cpu/islands/output.hpp"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace {
+
+constexpr int64_t kBatchBytes = 128 << 10;  // Whole pages of any size, and well within L2.
+
+#ifdef MADV_POPULATE_WRITE
+bool is_untouched(const char* address) {
+  const uintptr_t page = reinterpret_cast<uintptr_t>(address) & -uintptr_t(sysconf(_SC_PAGESIZE));
+  unsigned char resident;
+  return mincore(reinterpret_cast<void*>(page), 1, &resident) == 0 && !(resident & 1);
+}
+
+// It changes no byte. If the kernel is too old for it, the pages fault in as usual.
+void populate(char* start, int64_t bytes) { madvise(start, bytes, MADV_POPULATE_WRITE); }
+#else
+bool is_untouched(const char*) { return false; }
+void populate(char*, int64_t) {}
+#endif
+
+// encode's bits in half its instructions: with no saturation to allow for, the carry may run into the exponent.
+MIXPREC_INLINE I32 nearest_bf16(F32 x) {
+  const U32 bits = U32(x), rounded = (bits & 0x1'0000) != 0 ? bits + 0x8000 : bits + 0x7FFF;
+  return x == x ? I32(rounded >> 16) : splat<I32>(format_of(Type::kBf16).nan_code());
+}
+
+template <Type kType>
+void narrow_to(const float* from, char* to, int count, bool streaming) {
+  constexpr int kSize = size_of(kType);
+  const auto narrow_group = [](const char* group, GroupWriter writer, int64_t) {
+    F32 values[kGroupVectors];
+    MIXPREC_UNROLL
+    for (int v = 0; v < kGroupVectors; ++v) values[v] = load<F32>(group + v * kVectorBytes);
+    if constexpr (kType == Type::kBf16)
+      writer.put_codes<kType>(
+          {nearest_bf16(values[0]), nearest_bf16(values[1]), nearest_bf16(values[2]), nearest_bf16(values[3])});
+    else
+      writer.put_values<kType, true>(values, {}, nullptr);
+  };
+  // Streaming starts with a cache line.
+  const int head = streaming ? lesser<int>(count, -reinterpret_cast<uintptr_t>(to) % 64 / kSize) : 0;
+  const char* source = reinterpret_cast<const char*>(from);
+  if (head) map_groups<4, kSize>(source, to, head, false, narrow_group);
+  map_groups<4, kSize>(source + 4 * head, to + kSize * head, count - head, streaming, narrow_group);
+}
+
+}  // namespace
+
+Output::Output(Elements array, int64_t count)
+    : array_(array),
+      bytes_(array.data ? count * size_of(array.type) : 0),
+      untouched_(bytes_ >= 8 * kBatchBytes && is_untouched(array.data + bytes_ / 2)),
+      streaming_(!untouched_ && is_worth_streaming(count, array.type)) {}
+
+void Output::write(const float* values, int64_t first, int count) const {
+  const int size = size_of(array_.type);
+  char* to = array_.data + first * size;
+  const int64_t to_batch = -reinterpret_cast<uintptr_t>(to) % kBatchBytes;
+  if (untouched_ && to_batch < count * size)
+    populate(to + to_batch, lesser(kBatchBytes, bytes_ - first * size - to_batch));
+  WideTypes::visit(array_.type, [&]<Type kType>() { narrow_to<kType>(values, to, count, streaming_); });
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL
