@@ -147,6 +147,15 @@ def test_mse_loss(processor, rng, reduction, shape, types):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("shape", [(1, 4_000_001), (5, 1_000_003)])
+def test_rows_longer_than_a_cluster_holds(processor, rng, shape):
+    test_softmaxes(processor, rng, "softmax", shape, ("fp32", "fp32"))
+    test_cross_entropy(processor, rng, shape, ("bf16", "fp32"))
+    check_norm(processor, rng, "layer", shape, ("bf16", "bf16"))
+    check_norm(processor, rng, "group", (shape[0], 2, shape[1] // 2), ("fp32", "bf16"), [1])
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("case", range(150))
 def test_random_shapes(processor, request, case):
     rng = np.random.default_rng([request.config.getoption("--seed"), case])

@@ -178,9 +178,10 @@ class Row {
     pass<Sum>({true, true, true}, [f](int count, const PieceData& data, auto part, auto cell_at) {
       part.gather(count, [&](int i) {
         data.next_dy.fetch(i);
-        const auto results = f(cell_at(i));
+        const Cell<F32> cell = cell_at(i);
+        const auto results = f(cell);
         store(data.out + i, results[0]);
-        return terms(results[1], results[2]);
+        return terms(cell.dy * results[1], cell.dy);
       });
       return terms(0.0f);
     });

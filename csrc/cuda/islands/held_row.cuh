@@ -110,7 +110,8 @@ class HeldRow {
       const Cells<kCount> cells = cells_at(step);
       write_chunk<kStorage>(op_.out, first_, spot, [&](int i) {
         const auto results = f(cells[i]);
-        sums_[step][i].x += results[1], sums_[step][i].y += results[2];
+        float2& sums = sums_[step][i];
+        sums = {fmaf(cells.dy[i], results[1], sums.x), sums.y + cells.dy[i]};
         return results[0];
       });
     });

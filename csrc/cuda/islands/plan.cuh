@@ -53,7 +53,7 @@ struct RowPlan {
   int64_t grid() const { return ceil_div(teams, block_teams) * blocks; }
 };
 
-// The rows that a HeldRow's ring has room for.
+// The rows that a HeldRow's ring has room for. One that gathers keeps the row in hand there too.
 MIXPREC_INLINE constexpr int held_stages(Type storage, int inputs, bool gathers) {
   return kHeldAheadBytes / (kHeldColumns * size_of(storage) * inputs) + gathers;
 }

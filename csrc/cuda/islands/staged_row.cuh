@@ -98,7 +98,7 @@ class StagedRow {
         float2 sums[kCount];
         write_chunk<kStorage>(op_.out, start() + stretch.first, spot, [&](int i) {
           const auto results = f(cells[i]);
-          sums[i] = {results[1], results[2]};
+          sums[i] = {cells.dy[i] * results[1], cells.dy[i]};
           return results[0];
         });
         if constexpr (kKind == RowKind::kStagedByChannel)

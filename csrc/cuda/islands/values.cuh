@@ -31,7 +31,7 @@ __device__ __forceinline__ void widen(const Chunk<kType, kCount>& chunk, float (
   for (int i = 0; i < kCount; ++i) values[i] = chunk[i];
 }
 
-// To nearest even. The GPU's arithmetic gives only the one NaN, so float32 needs no settling.
+// To nearest even. A float32 NaN keeps its bits.
 template <Type kType, int kCount>
 __device__ __forceinline__ Chunk<kType, kCount> rounded(const float (&values)[kCount]) {
   if constexpr (kType != Type::kFp32) {

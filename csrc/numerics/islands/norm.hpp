@@ -84,7 +84,7 @@ struct NormBackward : RowProgram {
     const Moments<true> moments(op, row);
     row.write_and_gather([=](auto cell) {
       const auto standard = moments.standardised(cell.x);
-      return terms(moments.gradient(cell.dy * cell.weight, standard), cell.dy * standard, cell.dy);
+      return terms(moments.gradient(cell.dy * cell.weight, standard), standard);
     });
   }
 };

@@ -10,7 +10,7 @@
 //   write(f)                stores f's value
 //   sum_and_keep(f)         the sum of f's one value, which the row may keep...
 //   write_kept(f, g)        ...and stores g(cell, that value); of the cell, g may read only `marked`
-//   write_and_gather(f)     stores the first of f's Terms, and adds the other two to dweight and dbias
+//   write_and_gather(f)     stores the first of f's Terms, and adds dy times the second to dweight, and dy to dbias
 //   mark(column)            sets Cell::marked in that column
 //   any(wish)               whether this row, or one that must keep step with it, has the wish
 #pragma once
