@@ -111,7 +111,9 @@ void to_float64(const MapOp& op) {
 
 void map(const MapOp& op) {
   switch (op.function) {
-    case MapFunction::kExp: return map_each(op, [](F32 x) { return exponential(x); });
+    case MapFunction::kExp:
+      if (size_of(op.out.type) == 2) return map_each(op, [](F32 x) { return coarse_exponential(x); });
+      return map_each(op, [](F32 x) { return exponential(x); });
     case MapFunction::kLog: return map_each(op, [](F32 x) { return logarithm(x); });
     case MapFunction::kPow: return power(op);
     case MapFunction::kSquaredError:

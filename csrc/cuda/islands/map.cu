@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads) map_kernel(const MapOp op, const Pow
   const Input<kStorage> x(op.x, tile);
   const auto write = [&](auto f, const auto&... others) { write_tile<kStorage>(op, tile, f, x, others...); };
   if constexpr (kFunction == MapFunction::kExp) {
-    write([](float x) { return exponential(x); });
+    write([](float x) { return kCoarse ? coarse_exponential(x) : exponential(x); });
   } else if constexpr (kFunction == MapFunction::kLog) {
     write([](float x) { return kCoarse ? coarse_logarithm(x) : logarithm(x); });
   } else if constexpr (kFunction == MapFunction::kPow) {

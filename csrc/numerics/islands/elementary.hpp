@@ -136,6 +136,17 @@ MIXPREC_INLINE Real exponential(Real x) {
 #endif
 }
 
+// Good for a result that is rounded to 16 bits.
+template <class Real>
+MIXPREC_INLINE Real coarse_exponential(Real x) {
+#ifdef __CUDA_ARCH__
+  return exp2f(x * kLog2E);
+#else
+  const Real power = clamped(x * kLog2E, -160, 130), rounded = power + detail::kRounder;
+  return detail::times_power_of_two(detail::exp2_near_zero(power - (rounded - detail::kRounder)), rounded);
+#endif
+}
+
 // e^x for an x that is at most 89, or NaN. What would be subnormal may be zero, and what is near overflow infinite.
 template <class Real>
 MIXPREC_INLINE Real probability(Real x) {
