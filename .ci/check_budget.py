@@ -56,7 +56,7 @@ def hot_path(listing: Listing, predicated: set[int]) -> Listing:
             ways = [target, address + 16] if is_conditional else [target]
         following = max(ways, key=lambda way: best[way][:2])
         size = access_bytes(text)
-        gain = size * size if size >= 4 else -1 if size or re.match("DADD|DMUL", text) else 0
+        gain = size**3 if size >= 4 else -1 if size else -(16**3) if text.startswith("DMUL") else 0
         best[address] = (best[following][0] + gain, best[following][1] + 1, following)
     texts, path, address = dict(listing), [], 0
     while address != end:

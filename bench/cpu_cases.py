@@ -12,7 +12,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+import cpu_islands
 import cpu_training
+import linear_layer
 import mixprec as mxp
 from harness import OURS, Case, Contender, Named, Sampler, Work, normal, require_close, require_equal
 from mixprec import _native
@@ -171,6 +173,9 @@ def cases(tiny: bool) -> Iterator[Named]:
             yield f"quantize_with_transpose {source}, block={block}", partial(_with_transpose, x, source, block)
     yield "round_to fp32, stochastic", partial(_round_to, x)
     yield "dequantize to fp32, block=(128, 128)", partial(_dequantize, x)
+    yield from cpu_islands.cases(tiny)
     yield from cpu_training.cases(tiny)
+    if importlib.util.find_spec("torch"):
+        yield from linear_layer.cases(tiny, "cpu", lambda work: work)
     for emulate in (None, "h100"):
         yield f"matmul e4m3 blocks {size}^3, emulate={emulate}", partial(_matmul, size, emulate)

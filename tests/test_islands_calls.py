@@ -199,7 +199,7 @@ BAD = [
     (lambda out: mxp.layer_norm(X, X, out=out), ValueError, r"weight has shape \(3, 4\); pass .* \(4,\)"),
     (lambda out: mxp.layer_norm(X, ROW, ROW[1:], out=out), ValueError, r"bias has shape \(3,\)"),
     (lambda out: mxp.layer_norm(X, out[0], out=out), ValueError, "out overlaps weight"),
-    (lambda out: mxp.layer_norm(X, eps=-1, out=out), ValueError, "eps is -1; pass a number from 0"),
+    (lambda out: mxp.layer_norm(X, eps=-1, out=out), ValueError, "eps is -1; pass a finite number in .0, "),
     (lambda out: mxp.rms_norm(X, eps=np.nan, out=out), ValueError, "rms_norm: eps is nan"),
     (lambda out: mxp.layer_norm_backward(X, X, ROW, ROW, out=out), TypeError, "eps has type ndarray"),
     (lambda out: mxp.rms_norm_backward(X.T, X, out=out), ValueError, "rms_norm_backward: dy has shape"),
@@ -223,7 +223,7 @@ BAD = [
     (lambda out: mxp.cross_entropy_backward(out[0, :1], out, T, out=out), ValueError, "out overlaps dloss"),
     (lambda out: mxp.mse_loss(X, ROW), ValueError, r"mse_loss: target has shape \(4,\)"),
     (lambda out: mxp.mse_loss(X, X, out=out), ValueError, r"out has shape \(3, 4\); pass an array of shape \(\)"),
-    (lambda out: mxp.pow(X, X, out=out), TypeError, "pow: p has type ndarray; pass a number"),
+    (lambda out: mxp.pow(X, X, out=out), TypeError, "pow: p has type ndarray; pass a finite number"),
     (lambda out: mxp.pow(X, np.inf, out=out), ValueError, "p is inf"),
     (lambda out: mxp.exp(mxp.quantize(X.astype(E4M3)), out=out), TypeError, "exp: x is a Quantized"),
 ]

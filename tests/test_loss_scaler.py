@@ -66,6 +66,11 @@ def test_unscale_serves_another_optimizer(kernels, rng):
     assert scaler.history == [(1, 48, 24, OVERFLOW, "bf16")]
 
 
+def test_the_scale_serves_a_backward_pass_before_it_has_met_an_array(library):
+    gradient = mxp.mse_loss_backward(mxp.LossScaler(8).scale_array, *(library.put(np.float32([x])) for x in (3, 1)))
+    assert_values(library.get(gradient), 32)
+
+
 def test_two_models_keep_their_names(library):
     scaler, good, bad = mxp.LossScaler(), library.put(np.ones(2, BF16)), library.put(np.float16([np.inf]))
     for first, second, name in [(good, bad, "critic"), (bad, good, "actor")]:

@@ -1,6 +1,7 @@
 """The example, the benchmarks and the code in the docs, run as a user runs them."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import mixprec as mxp
 from backends import gpu_model
 from checks import normal
 
@@ -68,6 +70,106 @@ def test_the_example_explains_a_wrong_file(tmp_path):
         assert "cannot be read as a safetensors file" in run("examples/fp8_matmul.py", path, "x", "w").stderr
 
 
+def train(folder, *arguments):
+    pytest.importorskip("matplotlib")
+    return run(
+        "examples/train_numpy.py", "--out", folder, "--width", "32", "--batch", "32", "--blocks", "1", *arguments
+    )
+
+
+def final_losses(result):
+    assert result.returncode == 0, result.stderr
+    return {name: float(loss) for name, loss in re.findall(r"^([\w-]+) +([\d.]+) +[+-]", result.stdout, re.MULTILINE)}
+
+
+def test_training_learns_in_every_mode_and_resumes_bit_for_bit(tmp_path):
+    arguments = ["--steps", "300", "--lr", "0.01", "--modes", "fp32", "bf16", "fp16", "fp8", "bf16-no-master"]
+    result = train(tmp_path / "unbroken", *arguments)
+    losses, entropy = final_losses(result), float(re.search(r"entropy of ([\d.]+)", result.stdout)[1])
+    assert len(losses) == 5
+    assert max(losses.values()) < 0.9 * entropy
+    assert (tmp_path / "unbroken" / "losses.png").read_bytes().startswith(b"\x89PNG")
+
+    final_losses(train(tmp_path / "broken", *arguments, "--stop-after", "131"))
+    assert "fp8: resuming after step 131" in train(tmp_path / "broken", *arguments).stdout
+    for name in losses:
+        np.testing.assert_equal(*(mxp.load(tmp_path / each / f"{name}.safetensors") for each in ("broken", "unbroken")))
+    assert "with other settings or text; delete it" in train(tmp_path / "broken").stderr
+
+
+@pytest.mark.full
+def test_training_reaches_its_targets_at_full_size(tmp_path):
+    pytest.importorskip("matplotlib")
+    result = run("examples/train_numpy.py", "--out", tmp_path)
+    losses, entropy = final_losses(result), float(re.search(r"entropy of ([\d.]+)", result.stdout)[1])
+    assert losses["fp32"] < 0.8 * entropy
+    assert [losses[name] for name in ("bf16", "fp16", "fp8")] == pytest.approx([losses["fp32"]] * 3, rel=0.02)
+
+
+@pytest.mark.gpu
+def test_training_on_cupy_follows_numpy(tmp_path):
+    pytest.importorskip("cupy")
+    arguments = ["--steps", "3", "--batch", "8"]
+    on_gpu, on_cpu = train(tmp_path / "gpu", *arguments, "--cupy"), train(tmp_path / "cpu", *arguments)
+    assert len(final_losses(on_gpu)) == 4
+    assert final_losses(on_gpu) == pytest.approx(final_losses(on_cpu), rel=0.005)
+
+
+def test_training_explains_a_wrong_text(tmp_path):
+    (tmp_path / "short").write_text("too short")
+    for name, message in [
+        ("short", "has 9 bytes; name a text of"),
+        ("missing", "No such file"),
+        ("", "Is a directory"),
+    ]:
+        result = train(tmp_path, tmp_path / name)
+        assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (1, True, False)
+
+
+@pytest.fixture(scope="module")
+def tiny_llama(tmp_path_factory):
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    folder, letters = tmp_path_factory.mktemp("llama"), tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({letter: i for i, letter in enumerate(sorted(letters))}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    sizes = {"hidden_size": 48, "intermediate_size": 130, "num_hidden_layers": 2, "num_attention_heads": 2}
+    transformers.set_seed(0)
+    config = transformers.LlamaConfig(vocab_size=256, tie_word_embeddings=True, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
+def finetune(model, folder, *arguments, ranks=0):
+    pytest.importorskip("matplotlib")
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    options = ["--model", model, "--out", folder, "--steps", "20", "--length", "32", "--lr", "0.005", *arguments]
+    command = [sys.executable, *launcher * (ranks > 0), ROOT / "examples/finetune.py", *options]
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
+
+
+@pytest.mark.parametrize(("ranks", "options"), [(0, []), (2, []), (2, ["--fsdp"])], ids=["alone", "ddp", "fsdp"])
+def test_finetuning_learns(tiny_llama, tmp_path, ranks, options):
+    result = finetune(tiny_llama, tmp_path, "--recipes", "delayed", "blockwise", *options, ranks=ranks)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("converted 14 of 15 linear layers") == 3
+    last = {name: curve[-1][1] for name, curve in json.loads((tmp_path / "finetune.json").read_text()).items()}
+    assert last["bf16"] < 0.7 * np.log(256)
+    assert [last["delayed"], last["blockwise"]] == pytest.approx([last["bf16"]] * 2, rel=0.02)
+    assert (tmp_path / "finetune.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_finetuning_explains_a_wrong_text(tiny_llama, tmp_path):
+    for text, message in [
+        ("café".encode("latin-1"), "is not UTF-8 text"),
+        ("too\r\nshort".encode("utf-16"), "has 10 tokens"),
+    ]:
+        (tmp_path / "text").write_bytes(text)
+        result = finetune(tiny_llama, tmp_path, tmp_path / "text")
+        assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (1, True, False)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_benchmarks_check_and_time_every_case(tmp_path, device):
     if device == "cuda":
@@ -87,4 +189,6 @@ def test_the_code_in_the_docs_runs(page):
     program = "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
     if not program:
         pytest.skip("this page has no Python")
+    if "import torch" in program:
+        pytest.importorskip("torch")
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

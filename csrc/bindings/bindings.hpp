@@ -19,6 +19,7 @@ T* pointer(uintptr_t address) {
 }
 
 void bind_operations(py::module_& module);
+void bind_islands(py::module_& module);
 void bind_training(py::module_& module);
 void bind_dlpack(py::module_& module);
 void bind_cuda(py::module_& module);

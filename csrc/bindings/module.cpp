@@ -17,6 +17,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("get_cpu_level", cpu::get_level);
   module.def("set_cpu_level", cpu::set_level);
   bindings::bind_operations(module);
+  bindings::bind_islands(module);
   bindings::bind_training(module);
   bindings::bind_dlpack(module);
 #ifdef MIXPREC_WITH_CUDA

@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kSumThreads)
     }
 
     const auto put_row = [&](int row, ChunkPlace to) {
-      Scalar values[kCount];
+      std::conditional_t<kAdder == SumPass::kSquares, double, Scalar> values[kCount];  // As the next pass takes them.
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] = sums[i][row];
       put_sums(pass, values, to, plan.vectorised);

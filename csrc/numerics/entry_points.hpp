@@ -10,6 +10,8 @@
   X(quantize_with_transpose, TransposingOp) \
   X(close_step, CloseStepOp)                \
   X(dequantize, DequantizeOp)               \
+  X(rows, RowsOp)                           \
+  X(map, MapOp)                             \
   X(sum, SumOp)                             \
   X(survey, SurveyOp)                       \
   X(scale_list, ScaleListOp)                \

@@ -3,11 +3,13 @@
 import operator
 from collections.abc import Iterable, Mapping
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
 T = TypeVar("T")
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def listing(names: Iterable[object]) -> str:
@@ -31,14 +33,21 @@ def integer(function: str, name: str, value: Any, low: int, high: int) -> int:
     return operator.index(value)
 
 
-def number(function: str, name: str, value: object, low: float, high: float, ends: str = "[]") -> float:
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, float | Real) and not isinstance(value, bool)
+
+
+def number(
+    function: str, name: str, value: object, low: float = -_FLOAT32_MAX, high: float = _FLOAT32_MAX, ends: str = "[]"
+) -> float:
     """A real number in an interval. `ends` has its brackets: round for an end that is left out."""
-    is_real = isinstance(value, float | Real) and not isinstance(value, bool)
-    real: Any = value
-    if is_real and (low < real < high or (real == low and ends[0] == "[") or (real == high and ends[1] == "]")):
-        return float(real)
-    error = ValueError if is_real else TypeError
-    raise error(f"{function}: {name} is {value!r}; pass a finite number in {ends[0]}{low:.3g}, {high:.3g}{ends[1]}")
+    error: type[Exception] = TypeError
+    if is_number(value):
+        real, error = value if isinstance(value, int) else float(value), ValueError
+        if low < real < high or (real == low and ends[0] == "[") or (real == high and ends[1] == "]"):
+            return float(real)
+    came = f"has type {type_name(value)}" if error is TypeError and hasattr(value, "shape") else f"is {value!r}"
+    raise error(f"{function}: {name} {came}; pass a finite number in {ends[0]}{low:.3g}, {high:.3g}{ends[1]}")
 
 
 def check_keys(function: str, state: object, keys: Iterable[str], name: str = "state") -> None:

@@ -57,6 +57,10 @@ class Call:
                 f"a {home.library.name} array on {device_name(home.device)}; move it with asarray({name}, like={first})"
             )
 
+    @property
+    def is_capturing(self) -> bool:
+        return self.device != CPU and _native.is_capturing(self.where)
+
     def output(self, out: Array | None, shape: Shape, dtype: DType, name: str = "out") -> View:
         """The caller's `out`, checked, or a new array."""
         if out is None:

@@ -14,7 +14,12 @@ Matrices: TypeAlias = tuple[int, ...]  # The fields of Matrices.
 # Its arrays, each operand's rows per scale, its shape, its accumulation and its groups.
 Product: TypeAlias = tuple[Sequence[Matrices | None], tuple[int, int], Sequence[int], Sequence[int], Sequence[int]]
 
+LossGradient: TypeAlias = tuple[int, bool, float]  # The fields of LossGradient.
+# Those of RowsOp: the function; x, dy and out; rows; columns; NormArguments; CrossEntropyArguments.
+Rows: TypeAlias = tuple[int, Sequence[Elements], int, int, tuple[object, ...] | None, tuple[object, ...] | None]
+
 HAS_CUDA: bool
+TOTAL_WORKSPACE_BYTES: int
 QUANTIZE_WORKSPACE_BYTES: int
 TILE_ELEMENTS: int
 RECORD_BYTES: dict[str, int]  # Of the structures that Python lays out too.
@@ -47,6 +52,19 @@ def quantize_with_transpose(
 ) -> None: ...
 def close_step(where: Where, history: int, /) -> None: ...
 def dequantize(where: Where, codes: Elements, target: Elements, grid: Grid, /) -> None: ...
+def rows_workspace_bytes(where: Where, op: Rows, /) -> int: ...
+def rows(where: Where, op: Rows, workspace: int, /) -> None: ...
+def map(
+    where: Where,
+    function: int,
+    arrays: Sequence[Elements],
+    count: int,
+    exponent: float,
+    reduction: int,
+    dloss: LossGradient,
+    workspace: int,
+    /,
+) -> None: ...
 def sum_workspace_bytes(outer: int, length: int, inner: int, /) -> int: ...
 def sum(
     where: Where,

@@ -9,7 +9,6 @@ from . import _native
 from ._arguments import check_keys, choice, integer, type_name
 from ._arrays import View
 from ._call import Call
-from ._cuda import CPU
 from ._resident import Resident
 
 NEAREST, STOCHASTIC, TOWARD_ZERO = range(3)
@@ -74,7 +73,7 @@ class Generator:
 
     def _draw(self, call: Call) -> tuple["_native.Noise", View | None]:
         with self._lock:
-            capturing = call.device != CPU and _native.is_capturing(call.where)
+            capturing = call.is_capturing
             if capturing and self._counter is None:
                 self._counter = Resident(np.array(self._call, np.uint64))
             if self._counter and (capturing or self._counter.device == call.device):

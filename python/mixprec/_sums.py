@@ -132,9 +132,9 @@ def _sum(
     result = target = call.output(out, shape, target_type.dtype)
     order, lines = _arrangement(source, axes)
     if function == "cumsum" and axis is not None:
-        target = _permuted(target, order)
+        target = target.permuted(order)
 
-    source, staged = call.read(_permuted(source, order)), call.stage(target)
+    source, staged = call.read(source.permuted(order)), call.stage(target)
     is_fast = in_float32 and method == _METHODS["pairwise"]
     if source_type in FP8 or not (is_fast or source_type is FP64 or source_type is FP32):
         wider = BF16 if is_fast else FP32
@@ -176,10 +176,6 @@ def _accumulator(function: str, fmt: FormatLike, rounding: int) -> tuple["_nativ
     return value_rule(fmt, fmt, rounding, False), False
 
 
-def _permuted(view: View, order: list[int]) -> View:
-    return view.restrided(tuple(view.shape[i] for i in order), tuple(view.strides[i] for i in order))
-
-
 def _arrangement(source: View, axes: list[int]) -> tuple[list[int], Shape]:
     """An order of the axes with the summed ones together, and the lengths before, of and after those.
 
@@ -189,6 +185,6 @@ def _arrangement(source: View, axes: list[int]) -> tuple[list[int], Shape]:
     for split in (*range(len(kept)), len(kept)):
         groups = kept[:split], axes, kept[split:]
         order, lines = [i for group in groups for i in group], [math.prod(source.shape[i] for i in g) for g in groups]
-        if lines[2] >= _FEWEST_COLUMNS and _permuted(source, order).layout.contiguous:
+        if lines[2] >= _FEWEST_COLUMNS and source.permuted(order).layout.contiguous:
             break
     return order, tuple(lines)

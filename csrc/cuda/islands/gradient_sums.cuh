@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/launch.cuh"
+#include "numerics/lanes.hpp"
 
 namespace mixprec::cuda {
 

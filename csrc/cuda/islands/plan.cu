@@ -12,8 +12,6 @@ constexpr int kThreadBytes = 256, kShortestStaged = 384;
 constexpr int kSmallestSlice = 16 << 10;
 constexpr int kMostHeldBlocks = 8;
 
-int bits_to_count(int64_t count) { return std::bit_width(uint64_t(count - 1)); }
-
 class Planner {
  public:
   Planner(const RowsOp& op, int device)
@@ -115,8 +113,8 @@ class Planner {
   void shape_held_team() {
     RowPlan& plan = launch_.plan;
     const int row_chunks = chunks(length_), threads = ceil_div(row_chunks, kHeldColumns / length_);
-    plan.lane_bits = lesser(5, bits_to_count(greater(threads, lesser(row_chunks, 4))));
-    plan.blocks = 1 << bits_to_count(ceil_div(threads, most_held_threads()));
+    plan.lane_bits = lesser(5, covering_shift(greater(threads, lesser(row_chunks, 4))));
+    plan.blocks = 1 << covering_shift(ceil_div(threads, most_held_threads()));
     plan.clustered = plan.blocks > 1;
     set_warps(ceil_div(threads, 32 * plan.blocks));
     plan.steps = ceil_div(row_chunks, plan.lanes() * plan.warps * plan.blocks);
@@ -151,7 +149,7 @@ class Planner {
     const int64_t plenty = op_.rows * row_chunks / (info_.sms * 32 * kMostRowWarps);
     const int wanted_steps = lesser<int64_t>(greater<int64_t>(plenty, 2), kThreadBytes / chunk_bytes_);
     const int64_t threads = ceil_div(row_chunks, plan.blocks * wanted_steps);
-    plan.lane_bits = lesser(5, bits_to_count(greater(threads, lesser<int64_t>(row_chunks, 4))));
+    plan.lane_bits = lesser(5, covering_shift(greater(threads, lesser<int64_t>(row_chunks, 4))));
     if (launch_.kind == RowKind::kStagedByChannel) plan.lane_bits = 5;  // Lanes of a warp keep step over the channels.
     set_warps(lesser<int64_t>(ceil_div(threads, 32), most_warps));
     const int64_t steps = ceil_div(row_chunks, plan.lanes() * plan.warps * plan.blocks);

@@ -3,6 +3,7 @@
 
 #include "cuda/islands/storage.hpp"
 #include "cuda/narrow.cuh"
+#include "cuda/ptx/arithmetic.cuh"
 #include "numerics/islands/row.hpp"
 
 namespace mixprec::cuda {

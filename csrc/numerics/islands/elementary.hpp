@@ -7,7 +7,11 @@
 #include "numerics/lanes.hpp"
 
 #ifdef __CUDACC__
-#include "cuda/ptx/arithmetic.cuh"
+// The CUDA back end defines these.
+namespace mixprec::ptx {
+__device__ __forceinline__ float ex2_approx_ftz(float x);
+__device__ __forceinline__ float rcp_approx_ftz(float x);
+}  // namespace mixprec::ptx
 #endif
 
 namespace mixprec {
@@ -29,16 +33,6 @@ MIXPREC_INLINE auto multiply_add(A a, B b, C c) {
 template <class Real>
 MIXPREC_INLINE Real clamped(Real x, float low, float high) {
   return lesser(splat<Real>(high), greater(splat<Real>(low), x));
-}
-
-template <class Real>
-MIXPREC_INLINE Real square_root(Real x) {
-  if constexpr (std::is_same_v<Real, float>) {
-    return __builtin_sqrtf(x);
-  } else {
-    for (unsigned i = 0; i < sizeof x / sizeof(float); ++i) x[i] = __builtin_sqrtf(x[i]);
-    return x;
-  }
 }
 
 MIXPREC_INLINE float inverse_square_root(float x) {

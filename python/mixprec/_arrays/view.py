@@ -175,6 +175,9 @@ class View:
         shape, strides = self.shape, self.strides
         return self.restrided((*shape[:-2], shape[-1], shape[-2]), (*strides[:-2], strides[-1], strides[-2]))
 
+    def permuted(self, order: list[int]) -> View:
+        return self.restrided(tuple(self.shape[i] for i in order), tuple(self.strides[i] for i in order))
+
     def indexed(self, key: object) -> View:
         """NumPy's basic indexing."""
         parts = key if isinstance(key, tuple) else (key,)

@@ -2,9 +2,7 @@
 
 from collections.abc import Collection
 from enum import IntEnum
-from typing import Any, TypeGuard
-
-import numpy as np
+from typing import Any
 
 from .. import _native
 from .._arrays import Array, Shape, View, view_of
@@ -46,25 +44,10 @@ NO_GRADIENT = (0, False, 0.0)
 _OUTPUT_TYPES = (*WIDE, *FP8, FP64)
 
 
-def is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
-
-
-def number(function: str, name: str, value: object, low: float = -FP32.format.max) -> float:
-    """A real number from `low` to the largest float32."""
-    wanted = f"pass a number from {low:.2g} to {FP32.format.max:.2g}"
-    if not is_number(value):
-        raise TypeError(f"{function}: {name} has type {type(value).__name__}; {wanted}")
-    if not low <= (value if isinstance(value, int) else float(value)) <= FP32.format.max:
-        raise ValueError(f"{function}: {name} is {value}; {wanted}")
-    return float(value)
-
-
 def with_axis_last(view: View, axis: int) -> View:
     if axis == -1:
         return view
-    order = [*range(axis), *range(axis + 1, len(view.shape)), axis]
-    return view.restrided(tuple(view.shape[i] for i in order), tuple(view.strides[i] for i in order))
+    return view.permuted([*range(axis), *range(axis + 1, len(view.shape)), axis])
 
 
 class Island(Call):

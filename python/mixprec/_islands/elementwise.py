@@ -1,8 +1,9 @@
 """exp, log and pow."""
 
+from .._arguments import number
 from .._arrays import Array
 from .._formats import FormatLike
-from .call import Island, MapFunction, Result, number
+from .call import Island, MapFunction, Result
 
 
 def _map(

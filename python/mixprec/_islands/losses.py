@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from .. import _native
-from .._arguments import choice, integer
+from .._arguments import choice, integer, is_number, number
 from .._arrays import NUMPY, Array, Shape, View, view_of
 from .._cuda import CPU
 from .._formats import FP32, FormatLike
-from .call import NO_GRADIENT, Island, MapFunction, Reduction, Result, RowFunction, is_number, number
+from .call import NO_GRADIENT, Island, MapFunction, Reduction, Result, RowFunction
 
 _REDUCTIONS = {"mean": Reduction.MEAN, "sum": Reduction.SUM, "none": Reduction.NONE}
 
@@ -58,7 +58,12 @@ class _Targets:
 
 
 def _with_dloss(function: str, arrays: dict[str, Array], dloss: Array) -> Island:
-    return Island(function, arrays if is_number(dloss) else {**arrays, "dloss": dloss})
+    call = Island(function, arrays)
+    # A scaler's scale is a NumPy array until it has met the caller's arrays. A graph would freeze its value.
+    is_host_scalar = isinstance(dloss, np.ndarray) and dloss.ndim == 0 and dloss.dtype.kind == "f"
+    if is_number(dloss) or (is_host_scalar and not call.is_capturing):
+        return call
+    return Island(function, {**arrays, "dloss": dloss})
 
 
 def _loss_gradient(call: Island, dloss: Array, reduction: Reduction, shape: Shape) -> "_native.LossGradient":

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-from .._arguments import integer
+from .._arguments import integer, number
 from .._arrays import Array
 from .._formats import FP32, FormatLike
-from .call import Island, Result, RowFunction, number
+from .call import Island, Result, RowFunction
 
 
 class _Layout(NamedTuple):

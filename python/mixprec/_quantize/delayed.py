@@ -118,7 +118,7 @@ class DelayedScaling:
             raise ValueError(f"{function}: state['amax_history'] holds a negative or non-finite value; pass amaxes")
         current = state["amax"]
         if not (current is None or (isinstance(current, float) and (math.isnan(current) or current == math.inf))):
-            current = number(function, "state['amax']", current, 0, FP32.format.max)
+            current = number(function, "state['amax']", current, 0)
         self._state.write(function, _packed(ring, current))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -31,7 +31,7 @@ Prepared: TypeAlias = tuple[View, Type, "_native.Noise", int]
 
 
 def scale_rule(function: str, largest: float, amax_floor: object, power_of_two: object) -> ScaleRule:
-    floor = number(function, "amax_floor", amax_floor, 0, FP32.format.max)
+    floor = number(function, "amax_floor", amax_floor, 0)
     return largest, floor, flag(function, "power_of_two", power_of_two)
 
 

@@ -12,7 +12,6 @@ from .._arrays import Array, View, view_of
 from .._arrays.memory import copy, moved
 from .._call import Call
 from .._cast import converted
-from .._cuda import CPU
 from .._formats import FP32, FormatLike
 from .._resident import Resident, read_when_idle
 from .._transfer import check_saved
@@ -75,7 +74,7 @@ class AdamW:
         )
         call = Call(function, dict(views))
         check_apart(function, views)
-        if call.device != CPU and _native.is_capturing(call.where):
+        if call.is_capturing:
             raise ValueError(f"{function}: every replay of this CUDA graph would reset it; make it before the capture")
 
         self._arrays = [
@@ -118,7 +117,7 @@ class AdamW:
             table.add(
                 gradient, target, self._storage.record(self._types[place], arrays, steps, self._values[place], place)
             )
-        if call.device != CPU and _native.is_capturing(call.where):
+        if call.is_capturing:
             _cuda.hold(call.where, self._arrays)
 
         scale = UNSCALED if scaler is None else scaler._for_survey(call, keys)

@@ -21,19 +21,19 @@ _Words = ctypes.c_uint64 * len(_CAUSES)
 class Alarms:
     def __init__(self) -> None:
         self._words, self._is_pinned = _Words(), False
-        self._heard = list(self._words)
+        self._heard = [0] * len(_CAUSES)
 
     def address(self, call: Call) -> int:
         if call.device != CPU and not self._is_pinned:
             pinned = _Words.from_address(_native.allocate_mailbox(call.where, ctypes.sizeof(_Words)))
-            pinned[:] = self._words[:]
+            ctypes.memmove(pinned, self._words, ctypes.sizeof(_Words))
             self._words, self._is_pinned = pinned, True
         return ctypes.addressof(self._words)
 
     def forget(self) -> None:
         """While the device is idle."""
         ctypes.memset(self._words, 0, ctypes.sizeof(_Words))
-        self._heard = list(self._words)
+        self._heard = [0] * len(_CAUSES)
 
     def warn(self, key_of: Callable[[int], Hashable | None]) -> None:
         for index, word in enumerate(self._words):

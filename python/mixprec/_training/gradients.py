@@ -58,7 +58,7 @@ def accumulate(total: Any, grad: Any, weight: float = 1.0) -> Any:
     function = "accumulate"
     totals = Tensors(function, "total", total)
     targets, gradients = totals.views(), Tensors(function, "grad", grad).follow(totals).views()
-    weight = number(function, "weight", weight, -FP32.format.max, FP32.format.max)
+    weight = number(function, "weight", weight)
     if not targets:
         return total
     for label, view in targets.items():

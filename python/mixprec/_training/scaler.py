@@ -60,7 +60,7 @@ class LossScaler:
         growth_interval: int = 2000,
         min_scale: float = 1.0,
     ) -> None:
-        self._min_scale = number("LossScaler", "min_scale", min_scale, FP32.format.smallest_normal, FP32.format.max)
+        self._min_scale = number("LossScaler", "min_scale", min_scale, FP32.format.smallest_normal)
         saved = dict(zip(_SAVED, (init_scale, growth_factor, backoff_factor, growth_interval, 0), strict=True))
         self._state = Resident(self._packed("LossScaler", saved, "init_scale"))
         self._alarms = Alarms()
@@ -156,7 +156,7 @@ class LossScaler:
 
     def _packed(self, function: str, saved: Mapping[str, Any], scale_name: str) -> Array:
         state = np.zeros((), STATE)
-        state["scale"] = number(function, scale_name, saved["scale"], 0, FP32.format.max, "(]")
+        state["scale"] = number(function, scale_name, saved["scale"], 0, ends="(]")
         state["min_scale"], state["culprit"] = self._min_scale, -1
         if state["scale"] < state["min_scale"]:
             raise ValueError(

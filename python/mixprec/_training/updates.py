@@ -29,7 +29,7 @@ class Hyperparameters(NamedTuple):
 
 
 def checked_lr(function: str, lr: object) -> float:
-    return number(function, "lr", lr, 0, FP32.format.max)
+    return number(function, "lr", lr, 0)
 
 
 def hyperparameters(function: str, lr: object, betas: Any, eps: object, weight_decay: object) -> Hyperparameters:
@@ -40,8 +40,8 @@ def hyperparameters(function: str, lr: object, betas: Any, eps: object, weight_d
         number(function, "betas[0]", betas[0], 0, 1, "[)"),
         number(function, "betas[1]", betas[1], 0, 1, "[)"),
         # With 0, a gradient of 0 would make its weight NaN.
-        number(function, "eps", eps, FP32.format.smallest_subnormal, FP32.format.max),
-        number(function, "weight_decay", weight_decay, 0, FP32.format.max),
+        number(function, "eps", eps, FP32.format.smallest_subnormal),
+        number(function, "weight_decay", weight_decay, 0),
     )
 
 
