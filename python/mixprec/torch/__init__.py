@@ -1,0 +1,34 @@
+"""fp8 and bf16 training of PyTorch models: layers, an optimiser, a loss scaler, and a hook for DDP."""
+
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError("mixprec.torch needs PyTorch; pip install 'mixprec[torch]'", name="torch") from None
+
+from ._convert import convert, load_scaling_state_dict, scaling_state_dict
+from ._distributed import allreduce_fp32_hook
+from ._islands import LayerNorm, RMSNorm, cross_entropy, layer_norm, log_softmax, rms_norm, softmax
+from ._linear import Linear
+from ._optimizer import AdamW
+from ._scaler import GradScaler
+from ._weight_cache import cached_weights
+
+__all__ = [
+    "AdamW",
+    "GradScaler",
+    "LayerNorm",
+    "Linear",
+    "RMSNorm",
+    "allreduce_fp32_hook",
+    "cached_weights",
+    "convert",
+    "cross_entropy",
+    "layer_norm",
+    "load_scaling_state_dict",
+    "log_softmax",
+    "rms_norm",
+    "scaling_state_dict",
+    "softmax",
+]

@@ -1,0 +1,104 @@
+"""An optimiser's gradients, sorted by where they live, and one verdict on them all."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from .._arrays import View, view_of
+from .._call import Call
+from .._training.lists import Table
+from .._training.survey import LossScale, StepResult, Survey
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a tensor that FSDP has sharded, or the tensor itself."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+@dataclass
+class Entry:
+    place: int  # Among all of the optimiser's parameters.
+    key: Hashable  # Its name, if the optimiser was given names, or else its place.
+    parameter: torch.Tensor
+    group: dict[str, Any]
+
+    def view(self, function: str, name: str, tensor: torch.Tensor) -> View:
+        return view_of(function, f"{name} of parameter {self.key!r}", local(tensor))
+
+
+def entries_of(optimizer: torch.optim.Optimizer) -> Iterator[Entry]:
+    groups = ((group, index, p) for group in optimizer.param_groups for index, p in enumerate(group["params"]))
+    for place, (group, index, parameter) in enumerate(groups):
+        yield Entry(place, group["param_names"][index] if "param_names" in group else place, parameter, group)
+
+
+@dataclass
+class Bucket:
+    """Parameters on one device that are sharded over the same ranks."""
+
+    table: Table
+    device: torch.device
+    shard_groups: tuple[dist.ProcessGroup, ...]
+    entries: list[Entry] = field(default_factory=list)
+    survey: Survey = field(init=False)  # Its verdict is on every bucket of every rank.
+
+    @property
+    def keys(self) -> list[Hashable]:
+        return [entry.key for entry in self.entries]
+
+
+def sort_into_buckets(function: str, optimizer: torch.optim.Optimizer) -> list[Bucket]:
+    """The parameters that have gradients. The tables are left for the caller to fill."""
+    buckets: dict[Hashable, Bucket] = {}
+    for entry in entries_of(optimizer):
+        parameter, groups = entry.parameter, ()
+        if parameter.grad is None:
+            continue
+        if isinstance(parameter, DTensor):
+            if parameter.grad.placements != parameter.placements:
+                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+            axes = [axis for axis, placement in enumerate(parameter.placements) if not placement.is_replicate()]
+            groups = tuple(map(parameter.device_mesh.get_group, axes))
+        key = (device := local(parameter).device), groups
+        if key not in buckets:
+            call = Call(function, {"params": entry.view(function, "the weights", parameter)})
+            buckets[key] = Bucket(Table(call), device, groups)
+        buckets[key].entries.append(entry)
+    return list(buckets.values())
+
+
+def judge(
+    buckets: list[Bucket],
+    scale_of: Callable[[Bucket], LossScale],
+    max_norm: float = math.inf,
+    found: torch.Tensor | None = None,
+) -> StepResult:
+    """Survey the buckets' tables, with the norm and the overflow flag of the whole model.
+
+    `found` is not zero if someone else has seen an overflow.
+    """
+    squares = None if found is None else torch.where(found.bool().any(), math.nan, 0.0).double()
+    if len(buckets) == 1 and not buckets[0].shard_groups:
+        (bucket,) = buckets
+        bucket.survey = _survey(bucket, bucket.table.gradients_only(), max_norm, scale_of(bucket), squares)
+        return StepResult(bucket.survey, [(bucket.survey, bucket.keys)])
+
+    parts = [_survey(bucket, bucket.table.gradients_only(), max_norm, scale_of(bucket), None) for bucket in buckets]
+    for bucket, part in zip(buckets, parts, strict=True):
+        own = part.array("squares")
+        for group in bucket.shard_groups:
+            dist.all_reduce(own, group=group)
+        squares = own if squares is None else squares + own.to(squares.device)
+    for bucket in buckets:
+        bucket.survey = _survey(bucket, (0, 0), max_norm, scale_of(bucket), squares)
+    return StepResult(buckets[0].survey, [(part, bucket.keys) for part, bucket in zip(parts, buckets, strict=True)])
+
+
+def _survey(bucket: Bucket, records: Any, max_norm: float, scale: LossScale, others: torch.Tensor | None) -> Survey:
+    others = None if others is None else others.to(bucket.device)
+    return Survey(bucket.table, records, max_norm, scale, 0 if others is None else others.data_ptr())

@@ -1,0 +1,188 @@
+"""Norms, softmax and cross-entropy with autograd. Under torch.autocast they return float32."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import mixprec as mxp
+
+_SOFTMAXES = {False: (mxp.softmax, mxp.softmax_backward), True: (mxp.log_softmax, mxp.log_softmax_backward)}
+
+
+def _output_dtype(function: str, x: torch.Tensor) -> torch.dtype:
+    if x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise TypeError(f"{function}: input has dtype {x.dtype}; convert it to float32, bfloat16 or float16")
+    return torch.float32 if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
+def _like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x.new_empty(x.shape, dtype=dtype)
+
+
+@torch.library.custom_op("mixprec::softmax", mutates_args=())
+def _softmax(x: torch.Tensor, dim: int, log: bool, dtype: torch.dtype) -> torch.Tensor:
+    return _SOFTMAXES[log][0](x, dim, out_dtype=dtype)
+
+
+@torch.library.custom_op("mixprec::softmax_backward", mutates_args=())
+def _softmax_backward(dy: torch.Tensor, y: torch.Tensor, dim: int, log: bool, dtype: torch.dtype) -> torch.Tensor:
+    return _SOFTMAXES[log][1](dy, y, dim, out_dtype=dtype)
+
+
+def _save_softmax(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
+    ctx.save_for_backward(output)
+    ctx.options = *inputs[1:3], inputs[0].dtype
+
+
+_softmax.register_fake(lambda x, dim, log, dtype: _like(x, dtype))
+_softmax_backward.register_fake(lambda dy, y, dim, log, dtype: _like(y, dtype))
+_softmax.register_autograd(
+    lambda ctx, dy: (_softmax_backward(dy, *ctx.saved_tensors, *ctx.options), None, None, None),
+    setup_context=_save_softmax,
+)
+
+
+def softmax(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
+    """`mixprec.softmax`, with autograd."""
+    return _softmax(input, dim, False, _output_dtype("softmax", input))
+
+
+def log_softmax(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
+    """`mixprec.log_softmax`, with autograd."""
+    return _softmax(input, dim, True, _output_dtype("log_softmax", input))
+
+
+@torch.library.custom_op("mixprec::cross_entropy", mutates_args=())
+def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor, ignore_index: int, reduction: str) -> torch.Tensor:
+    return mxp.cross_entropy(logits, targets, ignore_index=ignore_index, reduction=reduction)
+
+
+@torch.library.custom_op("mixprec::cross_entropy_backward", mutates_args=())
+def _cross_entropy_backward(
+    dloss: torch.Tensor, logits: torch.Tensor, targets: torch.Tensor, ignore_index: int, reduction: str
+) -> torch.Tensor:
+    return mxp.cross_entropy_backward(dloss, logits, targets, ignore_index=ignore_index, reduction=reduction)
+
+
+def _save_cross_entropy(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.options = inputs[2:]
+
+
+_cross_entropy.register_fake(
+    lambda logits, targets, _, reduction: logits.new_empty(
+        targets.shape if reduction == "none" else (), dtype=torch.float32
+    )
+)
+_cross_entropy_backward.register_fake(lambda dloss, logits, *_: _like(logits, logits.dtype))
+_cross_entropy.register_autograd(
+    lambda ctx, dloss: (_cross_entropy_backward(dloss, *ctx.saved_tensors, *ctx.options), None, None, None),
+    setup_context=_save_cross_entropy,
+)
+
+
+def cross_entropy(
+    input: torch.Tensor, target: torch.Tensor, *, ignore_index: int = -100, reduction: str = "mean"
+) -> torch.Tensor:
+    """`mixprec.cross_entropy`, with autograd: a float32 loss, and only the logits saved for backward.
+
+    The classes lie along axis 1, as in PyTorch, and the targets are their indices.
+    """
+    _output_dtype("cross_entropy", input)
+    logits = input.movedim(1, -1) if input.dim() > 2 else input
+    if logits.shape[:-1] != target.shape:
+        raise ValueError(
+            f"cross_entropy: input has shape {tuple(input.shape)} and target has {tuple(target.shape)}; pass the "
+            "classes along axis 1, such as input.flatten(0, -2) with target.flatten()"
+        )
+    return _cross_entropy(logits, target, ignore_index, reduction)
+
+
+@torch.library.custom_op("mixprec::norm", mutates_args=())
+def _norm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+    centered: bool,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    if centered:
+        return mxp.layer_norm(x, weight, bias, eps, out_dtype=dtype)
+    return mxp.rms_norm(x, weight, eps, out_dtype=dtype)
+
+
+@torch.library.custom_op("mixprec::norm_backward", mutates_args=())
+def _norm_backward(
+    dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor | None, eps: float, centered: bool
+) -> list[torch.Tensor]:
+    return list(mxp.layer_norm_backward(dy, x, weight, eps) if centered else mxp.rms_norm_backward(dy, x, weight, eps))
+
+
+def _save_norm(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.options = inputs[3:5]
+
+
+def _norm_gradients(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """Autograd rounds the float32 sums to their parameters' dtypes."""
+    gradients = [*_norm_backward(dy, *ctx.saved_tensors, *ctx.options), None]
+    return *(gradients[i] if ctx.needs_input_grad[i] else None for i in range(3)), None, None, None
+
+
+_norm.register_fake(lambda x, weight, bias, eps, centered, dtype: _like(x, dtype))
+_norm_backward.register_fake(
+    lambda dy, x, weight, eps, centered: [
+        _like(x, x.dtype),
+        *(x.new_empty(x.shape[-1], dtype=torch.float32) for _ in range(1 + centered)),
+    ]
+)
+_norm.register_autograd(_norm_gradients, setup_context=_save_norm)
+
+
+def _normalize(
+    function: str,
+    x: torch.Tensor,
+    shape: Sequence[int],
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+) -> torch.Tensor:
+    dtype, axes = _output_dtype(function, x), len(shape)
+    if not axes or x.shape[-axes:] != tuple(shape):
+        raise ValueError(f"{function}: input has shape {tuple(x.shape)}; pass one that ends with {tuple(shape)}")
+    weight, bias = (None if tensor is None else tensor.flatten() for tensor in (weight, bias))
+    return _norm(x.flatten(-axes), weight, bias, eps, function == "layer_norm", dtype).view(x.shape)
+
+
+def layer_norm(
+    input: torch.Tensor,
+    normalized_shape: Sequence[int],
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    eps: float = 1e-5,
+) -> torch.Tensor:
+    """`mixprec.layer_norm`, with autograd and PyTorch's arguments."""
+    return _normalize("layer_norm", input, normalized_shape, weight, bias, eps)
+
+
+def rms_norm(
+    input: torch.Tensor, normalized_shape: Sequence[int], weight: torch.Tensor | None = None, eps: float | None = None
+) -> torch.Tensor:
+    """`mixprec.rms_norm`, with autograd and PyTorch's arguments. By default `eps` is float32's, as there."""
+    return _normalize("rms_norm", input, normalized_shape, weight, None, 2.0**-23 if eps is None else eps)
+
+
+class LayerNorm(torch.nn.LayerNorm):
+    """`torch.nn.LayerNorm` in float32, whatever dtypes the input and the parameters have."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """`torch.nn.RMSNorm` in float32, whatever dtypes the input and the weight have."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)

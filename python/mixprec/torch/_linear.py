@@ -1,0 +1,138 @@
+"""A linear layer whose three products run on mixprec's kernels."""
+
+import math
+from typing import Any
+
+import torch
+
+from .._arguments import choice
+from .._matmul.tensor_cores import GPUS
+from ._histories import Histories
+from ._linear_ops import column_sums, prepare, product
+from ._recipes import RECIPES
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+Operand = list[torch.Tensor]
+
+
+def checked_options(function: str, recipe: object, emulate: object) -> tuple[str, str | None]:
+    recipe = choice(function, "recipe", recipe, {name: name for name in RECIPES})
+    emulate = None if emulate is None else choice(function, "emulate", emulate, {name: name for name in GPUS})
+    if (recipe, emulate) == ("bf16", "v100"):
+        raise ValueError(f"{function}: emulate is 'v100', which has no bf16; pass a later GPU")
+    return recipe, emulate
+
+
+def _both_ways(
+    x: torch.Tensor, recipe: str, role: str, transposed: bool, handle: torch.Tensor | None
+) -> tuple[Operand, Operand]:
+    """`x` as an operand, and its transpose if that is asked for."""
+    if recipe == "bf16" and x.dtype == torch.bfloat16:
+        tensors = [x]
+    else:
+        tensors = prepare(x, recipe, role, transposed, handle, torch.compiler.is_compiling())
+    if recipe == "bf16":  # 16-bit tensor cores take either layout.
+        return tensors, [tensors[0].T] if transposed else []
+    return tensors[:2], tensors[2:]
+
+
+class _LinearFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        handle: torch.Tensor | None,
+        recipe: str,
+        emulate: str | None,
+        dtype: torch.dtype,
+        needs_dx: bool,
+        needs_dw: bool,
+    ) -> torch.Tensor:
+        inputs, inputs_t = _both_ways(x, recipe, "input", needs_dw, handle)
+        weights, weights_t = _both_ways(weight, recipe, "weight", needs_dx, handle)
+        ctx.save_for_backward(*inputs_t, *weights_t)
+        ctx.handle, ctx.recipe, ctx.emulate, ctx.input_tensors = handle, recipe, emulate, len(inputs_t)
+        ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
+        return product(inputs, weights, recipe, "input", "weight", bias, dtype, emulate)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        saved, recipe, emulate = list(ctx.saved_tensors), ctx.recipe, ctx.emulate
+        inputs_t, weights_t = saved[: ctx.input_tensors], saved[ctx.input_tensors :]
+        dx = dw = dbias = None
+        if saved:
+            gradients, gradients_t = _both_ways(dy, recipe, "gradient", bool(inputs_t), ctx.handle)
+        if weights_t:
+            dx = product(gradients, weights_t, recipe, "gradient", "weight", None, ctx.dtypes[0], emulate)
+        if inputs_t:
+            dw = product(gradients_t, inputs_t, recipe, "gradient", "input", None, ctx.dtypes[1], emulate)
+        if ctx.needs_input_grad[2]:
+            dbias = column_sums(dy).to(ctx.dtypes[2])
+        return dx, dw, dbias, None, None, None, None, None, None
+
+
+class Linear(torch.nn.Linear):
+    """`torch.nn.Linear`, with the same parameters and ``state_dict``, computed in bf16 or fp8. Any size works.
+
+    The output has the input's dtype, or autocast's. Gradients come out of float32 accumulators and are rounded once, to
+    the dtype of what they belong to. With an fp8 recipe the input is saved for backward in fp8.
+
+    Args:
+        recipe: ``"blockwise"``: e4m3, with 1x128 blocks for activations and gradients and 128x128 for weights.
+            ``"current"`` and ``"delayed"``: one scale a tensor, with e4m3 forward and e5m2 for gradients.
+            Or ``"bf16"``.
+        emulate: On the CPU, give the bits of a GPU such as ``"h100"``.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: str = "blockwise",
+        emulate: str | None = None,
+    ) -> None:
+        options = checked_options("Linear", recipe, emulate)
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._configure(*options)
+
+    @property
+    def recipe(self) -> str:
+        return self._recipe
+
+    @property
+    def emulate(self) -> str | None:
+        return self._emulate
+
+    def _configure(self, recipe: str, emulate: str | None) -> None:
+        if recipe != self.__dict__.get("_recipe"):
+            self._histories = Histories() if recipe == "delayed" else None
+        self._recipe, self._emulate = recipe, emulate
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight, device = self.weight, input.device.type
+        if input.shape[-1:] != weight.shape[1:]:
+            raise ValueError(f"Linear: input has shape {tuple(input.shape)}; pass {weight.shape[1]} features last")
+        for name, tensor in (("input", input), ("weight", weight)):
+            if tensor.dtype not in DTYPES:
+                raise TypeError(f"Linear: {name} has dtype {tensor.dtype}; convert it to float32, bfloat16 or float16")
+        is_autocast = device != "meta" and torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if is_autocast else input.dtype
+        records = torch.is_grad_enabled()
+        # Evaluation measures each tensor, and so leaves the histories as training left them.
+        handle = self._histories.handle if self._histories is not None and (self.training or records) else None
+        rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
+        needs = records and input.requires_grad, records and weight.requires_grad
+        y = _LinearFunction.apply(rows, weight, self.bias, handle, self._recipe, self._emulate, dtype, *needs)
+        return y.view(*input.shape[:-1], weight.shape[0])
+
+    def extra_repr(self) -> str:
+        emulate = "" if self._emulate is None else f", emulate={self._emulate!r}"
+        return f"{super().extra_repr()}, recipe={self._recipe!r}{emulate}"

@@ -1,0 +1,217 @@
+"""AdamW as a PyTorch optimiser."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from .. import LossScaler, StepResult
+from .._arguments import integer
+from .._formats import Type, named_type
+from .._training.lists import check_shapes, written_type
+from .._training.survey import LossScale
+from .._training.updates import Hyperparameters, Storage, checked_max_norm, hyperparameters, update_parameters
+from ._buckets import Bucket, Entry, entries_of, judge, local, sort_into_buckets
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_GLOBAL = ("max_grad_norm", "seed")
+
+
+def _number(value: Any) -> Any:
+    return value.item() if isinstance(value, torch.Tensor) else value
+
+
+def _settings(function: str, group: dict[str, Any]) -> tuple[Hyperparameters, Storage]:
+    for option in ("amsgrad", "maximize"):
+        if group.get(option):
+            raise ValueError(f"{function}: a group has {option}=True, which is not supported; use torch.optim.AdamW")
+    values = hyperparameters(function, _number(group["lr"]), group["betas"], group["eps"], group["weight_decay"])
+    return values, Storage.checked(function, group["update"], group["moments"])
+
+
+def _global_settings(function: str, groups: list[dict[str, Any]]) -> tuple[float, int]:
+    for key in _GLOBAL:
+        if any(group[key] != groups[0][key] for group in groups):
+            raise ValueError(f"{function}: {key} differs between groups, but holds for all; pass it to AdamW itself")
+    first = groups[0]
+    return checked_max_norm(function, first["max_grad_norm"]), integer(function, "seed", first["seed"], 0, 2**64 - 1)
+
+
+class AdamW(torch.optim.Optimizer):
+    """`mixprec.AdamW` for PyTorch parameters, whole or sharded by FSDP2, with groups and schedulers.
+
+    The arguments are those of `mixprec.AdamW`. Each but `max_grad_norm` and `seed` may differ by group. It takes the
+    loss scale from `GradScaler` or `torch.amp.GradScaler` in the same pass. A step with a gradient that is not finite,
+    on any rank, changes nothing. Weights that are changed in place from outside are taken up by the next step.
+
+    Attributes:
+        last_step: The `StepResult` of the last step that had gradients, or None.
+    """
+
+    _step_supports_amp_scaling = True
+    last_step: StepResult | None = None
+    _scaler: LossScaler | None = None  # GradScaler sets it for one step.
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        *,
+        update: str = "master",
+        moments: str = "fp32",
+        max_grad_norm: float | None = None,
+        seed: int = 0,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "update": update}
+        defaults |= {"moments": moments, "max_grad_norm": max_grad_norm, "seed": seed}
+        super().__init__(params, defaults)
+        self._versions: dict[torch.Tensor, int] = {}  # Each parameter's, as the last step left it.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._versions = {}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        group = self.defaults | param_group
+        _settings("AdamW", group)
+        _global_settings("AdamW", [*self.param_groups, group])
+        super().add_param_group(param_group)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        function, loss = "AdamW.step", None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        max_norm, seed = _global_settings(function, self.param_groups)
+        settings = {id(group): _settings(function, group) for group in self.param_groups}
+        buckets = sort_into_buckets(function, self)
+        if not buckets:
+            return loss
+        for bucket in buckets:
+            for entry in bucket.entries:
+                self._add(function, bucket, entry, *settings[id(entry.group)])
+
+        # torch.amp.GradScaler sets these two for one step.
+        scale, found = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        scales = {bucket.device: scale.to(bucket.device, torch.float32) for bucket in buckets if scale is not None}
+
+        def scale_of(bucket: Bucket) -> LossScale:
+            if self._scaler is not None:
+                return self._scaler._for_survey(bucket.table.call, bucket.keys)
+            return LossScale(scales[bucket.device].data_ptr() if scales else 0)
+
+        self.last_step = judge(buckets, scale_of, max_norm, found)
+        for bucket in buckets:
+            update_parameters(bucket.table, bucket.survey, seed)
+            parameters = [entry.parameter for entry in bucket.entries]
+            torch.autograd.graph.increment_version(parameters)  # A sharded one has a version beside its shard's.
+            self._versions.update((parameter, parameter._version) for parameter in parameters)
+        return loss
+
+    @torch.no_grad()
+    def sync_master(self) -> None:
+        """Take up weights that were changed through ``.data``, which a step cannot see."""
+        for parameter, state in self.state.items():
+            _take_up(parameter, state, True)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The state keeps its own dtypes, where PyTorch would cast it to the parameters'.
+
+        That of `torch.optim.AdamW` is taken too.
+        """
+        function, saved_groups = "AdamW.load_state_dict", state_dict["param_groups"]
+        if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in self.param_groups]:
+            raise ValueError(
+                f"{function}: the state's groups have other sizes than this optimiser's; make it as before"
+            )
+        groups = [
+            {key: ours[key] for key in self.defaults} | saved
+            for ours, saved in zip(self.param_groups, saved_groups, strict=True)
+        ]
+        _global_settings(function, groups)
+        saved_entries = [(_settings(function, group)[1], index) for group in groups for index in group["params"]]
+        states = {
+            entry.parameter: _loaded(function, entry, storage, state_dict["state"][index])
+            for entry, (storage, index) in zip(entries_of(self), saved_entries, strict=True)
+            if state_dict["state"].get(index)
+        }
+        super().load_state_dict({"state": {}, "param_groups": groups})
+        self.state.update(states)
+
+    def _add(self, function: str, bucket: Bucket, entry: Entry, values: Hyperparameters, storage: Storage) -> None:
+        parameter, label = entry.parameter, f"parameter {entry.key!r}"
+        weights, gradient = (
+            entry.view(function, "the weights", parameter),
+            entry.view(function, "the gradient", parameter.grad),
+        )
+        weight_type = written_type(function, label, weights)
+        check_shapes(function, {f"the gradient of {label}": gradient}, {label: weights})
+        state, dtypes = self.state[parameter], _state_dtypes(storage, weight_type)
+        if not state:
+            state.update(_fresh(parameter, dtypes))
+            self._versions[parameter] = parameter._version
+        # Kernels get bare addresses, so whatever has been put in the state is checked first.
+        arrays = [local(state.get(name)) for name in dtypes]
+        expected = [(dtype, weights.shape) for dtype in dtypes.values()] + [(torch.int64, ())]
+        for array, (dtype, shape) in zip([*arrays, state["step"]], expected, strict=True):
+            if (
+                array is None
+                or (array.dtype, array.shape, array.device) != (dtype, shape, bucket.device)
+                or not array.is_contiguous()
+            ):
+                raise ValueError(
+                    f"{function}: the state of {label} no longer fits its dtype, shape, device or group; "
+                    "call load_state_dict(state_dict()) to convert it"
+                )
+        if self._versions.get(parameter) != parameter._version:
+            _take_up(parameter, state, parameter in self._versions)
+        addresses = [array.data_ptr() for array in arrays]
+        bucket.table.add(
+            gradient, weights, storage.record(weight_type, addresses, state["step"].data_ptr(), values, entry.place)
+        )
+
+
+def _state_dtypes(storage: Storage, weights: Type) -> dict[str, torch.dtype]:
+    return {name: _DTYPES[dtype.name] for name, dtype in storage.arrays(weights).items()}
+
+
+def _fresh(parameter: torch.Tensor, dtypes: dict[str, torch.dtype]) -> dict[str, torch.Tensor]:
+    state = {"step": torch.zeros((), dtype=torch.int64, device=local(parameter).device)}
+    for name, dtype in dtypes.items():
+        state[name] = torch.zeros_like(parameter, dtype=dtype, memory_format=torch.contiguous_format)
+    if "master" in state:
+        state["master"].copy_(parameter)
+    return state
+
+
+@torch.no_grad()
+def _loaded(function: str, entry: Entry, storage: Storage, saved: dict[str, Any]) -> dict[str, torch.Tensor]:
+    parameter = entry.parameter
+    state = _fresh(parameter, _state_dtypes(storage, named_type(function, "a parameter's dtype", parameter.dtype)))
+    if not {"step", "exp_avg", "exp_avg_sq"} <= saved.keys():
+        raise ValueError(
+            f"{function}: the state of parameter {entry.key!r} has the keys {list(saved)}; pass an AdamW's"
+        )
+    state["step"].fill_(integer(function, "a step count", int(saved["step"]), 0, 2**62))
+    for name in (state.keys() & saved.keys()) - {"step"}:
+        if saved[name].shape != parameter.shape:
+            raise ValueError(
+                f"{function}: {name} of parameter {entry.key!r} has shape {tuple(saved[name].shape)}, "
+                f"not {tuple(parameter.shape)}; pass the state of this model"
+            )
+        state[name].copy_(saved[name])
+    return state
+
+
+def _take_up(parameter: torch.Tensor, state: dict[str, torch.Tensor], has_changed: bool) -> None:
+    """A master that still rounds to its weight is kept, so this is harmless after loading a checkpoint."""
+    weights = local(parameter)
+    if "master" in state:
+        master = local(state["master"])
+        master.copy_(torch.where(master.to(weights.dtype) == weights, master, weights))
+    elif "remainder" in state and has_changed:
+        state["remainder"].zero_()

@@ -1,0 +1,40 @@
+"""How each recipe stores a linear layer's three tensors. Nothing here depends on the array library."""
+
+from typing import Any, NamedTuple
+
+from .. import DelayedScaling, Quantized, cast, quantize, quantize_with_transpose
+from .._arrays import Array
+from .._blocks import Block
+
+ROLES = ("input", "weight", "gradient")
+
+
+class Storage(NamedTuple):
+    fmt: str
+    block: Block = None
+
+
+_PER_TENSOR = {"input": Storage("e4m3"), "weight": Storage("e4m3"), "gradient": Storage("e5m2")}
+RECIPES = {
+    "bf16": dict.fromkeys(ROLES, Storage("bf16")),
+    "current": _PER_TENSOR,
+    "delayed": _PER_TENSOR,
+    "blockwise": {
+        "input": Storage("e4m3", (1, 128)),
+        "weight": Storage("e4m3", (128, 128)),
+        "gradient": Storage("e4m3", (1, 128)),
+    },
+}
+
+
+def operands(x: Array, storage: Storage, scaling: DelayedScaling | None, transposed: bool) -> tuple[Any, ...]:
+    """`x` as a product takes it and, if asked for, its transpose likewise."""
+    if storage.fmt == "bf16":
+        low = cast(x, "bf16")
+        return (low, low.T) if transposed else (low,)
+    if scaling is not None:
+        return scaling.quantize_with_transpose(x) if transposed else (scaling.quantize(x),)
+    if transposed:
+        return quantize_with_transpose(x, storage.fmt, block=storage.block)
+    direct: Quantized = quantize(x, storage.fmt, block=storage.block)
+    return (direct,)

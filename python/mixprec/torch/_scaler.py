@@ -1,0 +1,133 @@
+"""A loss scaler with the interface of torch.amp.GradScaler."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .. import LossScaler, StepResult
+from .._arguments import flag
+from .._training.scaler import ScaleChange
+from ._buckets import judge, local, sort_into_buckets
+from ._optimizer import AdamW
+
+
+class GradScaler:
+    """`mixprec.LossScaler`, with its floor, history and warnings, for any PyTorch optimiser.
+
+    With mixprec's `AdamW`, `step` unscales in the optimiser's own pass, takes 16-bit gradients, and does not wait for
+    the GPU. Under DDP and FSDP2 every rank takes the same decision. Gradients are named if the optimiser was given
+    ``model.named_parameters()``.
+    """
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        min_scale: float = 1.0,
+        *,
+        enabled: bool = True,
+    ) -> None:
+        self._scaler = LossScaler(init_scale, growth_factor, backoff_factor, growth_interval, min_scale)
+        self._enabled = flag("GradScaler", "enabled", enabled)
+        self._found: dict[int, torch.Tensor | None] = {}  # For each optimiser of the open step; None without gradients.
+        self._stepped: set[int] = set()
+
+    def is_enabled(self) -> bool:
+        return self._enabled
+
+    def get_scale(self) -> float:
+        """The scale, after waiting for the GPU."""
+        return self._scaler.get_scale() if self._enabled else 1.0
+
+    @property
+    def history(self) -> list[ScaleChange]:
+        """As `mixprec.LossScaler.history`."""
+        return self._scaler.history
+
+    def scale(self, outputs: Any) -> Any:
+        """A loss times the scale, in float32; or a list or tuple of them."""
+        if not self._enabled:
+            return outputs
+        if isinstance(outputs, list | tuple):
+            return type(outputs)(map(self.scale, outputs))
+        self._scaler.scale_loss(local(outputs))
+        return outputs.float() * self._scaler.scale_array.clone()
+
+    @torch.no_grad()
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        """Divide an optimiser's gradients by the scale in place, so that they can be clipped or looked at."""
+        function = "GradScaler.unscale_"
+        if not self._enabled:
+            return
+        if id(optimizer) in self._found:
+            raise RuntimeError(f"{function}: these gradients have been unscaled already; call update() first")
+        buckets = sort_into_buckets(function, optimizer)
+        for bucket in buckets:
+            for entry in bucket.entries:
+                if entry.parameter.grad.dtype == torch.float16:
+                    raise ValueError(
+                        f"{function}: the gradient of parameter {entry.key!r} is fp16, and would flush to zero; keep "
+                        "float32 parameters, or call only step() with mixprec's AdamW and its max_grad_norm"
+                    )
+                bucket.table.add(entry.view(function, "the gradient", entry.parameter.grad))
+        self._note(
+            optimizer, buckets and judge(buckets, lambda each: self._scaler._for_survey(each.table.call, each.keys))
+        )
+        for bucket in buckets:
+            gradients = [local(entry.parameter.grad) for entry in bucket.entries]
+            torch._foreach_mul_(gradients, bucket.survey.array("unscale"))
+
+    def step(self, optimizer: torch.optim.Optimizer) -> Any:
+        """Unscale, unless `unscale_` has, and take the optimiser's step if every gradient is finite."""
+        if not self._enabled:
+            return optimizer.step()
+        if id(optimizer) in self._stepped:
+            raise RuntimeError("GradScaler.step: this optimiser has stepped already; call update() first")
+        result = None
+        if isinstance(optimizer, AdamW):
+            result = self._fused_step(optimizer)
+        else:
+            if id(optimizer) not in self._found:
+                self.unscale_(optimizer)
+            if not self._found[id(optimizer)]:
+                result = optimizer.step()
+        self._stepped.add(id(optimizer))
+        return result
+
+    def update(self) -> None:
+        """Close the step: the scale shrinks if any optimiser met an overflow, and grows after enough that met none."""
+        if not self._enabled:
+            return
+        if not self._found:
+            raise RuntimeError("GradScaler.update: no optimiser has stepped; call step(optimizer) first")
+        flags = [found for found in self._found.values() if found is not None]
+        self._found, self._stepped = {}, set()
+        if flags:
+            self._scaler.update(
+                torch.stack([found.to(flags[0].device) for found in flags]).any() if flags[1:] else flags[0]
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """With the keys of `torch.amp.GradScaler`, so either loads the other's."""
+        return self._scaler.state_dict() if self._enabled else {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if self._enabled:
+            self._scaler.load_state_dict(state_dict)
+
+    def _fused_step(self, optimizer: AdamW) -> Any:
+        is_unscaled = id(optimizer) in self._found
+        optimizer._scaler, optimizer.found_inf = None if is_unscaled else self._scaler, self._found.get(id(optimizer))
+        earlier = optimizer.last_step
+        try:
+            result = optimizer.step()
+        finally:
+            del optimizer._scaler, optimizer.found_inf
+        self._note(optimizer, optimizer.last_step is not earlier and optimizer.last_step)
+        return result
+
+    def _note(self, optimizer: torch.optim.Optimizer, result: Any) -> None:
+        self._found[id(optimizer)] = result._survey.array("found") if isinstance(result, StepResult) else None

@@ -1,0 +1,65 @@
+"""Two ranks over gloo on the loopback interface."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from torch_tools import RECIPES, assert_same, distance, mxt, torch
+
+import torch_ranks as ranks  # isort: skip
+
+pytestmark = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    folder, env = (
+        tmp_path_factory.mktemp("ranks"),
+        {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
+    )
+    processes = [subprocess.Popen([sys.executable, ranks.__file__, folder, str(rank)], env=env) for rank in range(2)]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / f"seen{rank}") for rank in range(2)]
+
+
+def runs_of(seen, kind):
+    return [(first, seen[1][key]) for key, first in seen[0].items() if key[0] == kind]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_two_ranks_match_one_process(seen, kind, recipe):
+    """Each step starts from the ranks' weights: a last place would otherwise flip an fp8 code, and grow."""
+    model = ranks.model_of(recipe)
+    optimizer = mxt.AdamW(model.parameters(), eps=1e-3, max_grad_norm=ranks.MAX_NORM)
+    for step, theirs in enumerate(seen[0][kind, recipe, None][0][: 1 if recipe == "delayed" else None]):
+        if step == ranks.OVERFLOW:
+            continue
+        optimizer.zero_grad()
+        losses = [ranks.loss_of(model, step, rank) / 2 for rank in range(2)]
+        sum(losses).backward()
+        optimizer.step()
+        assert optimizer.last_step.grad_norm == pytest.approx(theirs["verdict"][2].item(), rel=1e-6)
+        for parameter, gradient, weight in zip(model.parameters(), theirs["gradients"], theirs["weights"], strict=True):
+            assert max(distance(gradient, parameter.grad), distance(weight, parameter)) < 1e-6
+            parameter.data.copy_(weight)
+
+
+def test_an_overflow_on_one_rank_skips_the_step_on_both(seen, kind):
+    for pair in runs_of(seen, kind):
+        for steps, _ in pair:
+            assert [step["verdict"][:2] for step in steps[:3]] == [(False, 2**16), (True, 2**15), (False, 2**15)]
+            assert_same(steps[1]["weights"], steps[0]["weights"])
+            assert not torch.equal(steps[2]["weights"][0], steps[1]["weights"][0])
+
+
+def test_replicas_stay_equal_and_resume_bit_for_bit(seen, kind):
+    for (unbroken, resumed), (other_rank, _) in runs_of(seen, kind):
+        assert_same(other_rank, unbroken)
+        assert_same(resumed, unbroken)
+    assert seen[0]["hook"].tolist() == [[2.0**127, 2.0**-126 + 2.0**-133]]

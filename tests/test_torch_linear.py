@@ -1,0 +1,268 @@
+import copy
+import functools
+import io
+import logging
+import subprocess
+import sys
+
+import pytest
+
+import backends
+import mixprec as mxp
+from mixprec import _native
+from torch_tools import DEVICES, RECIPES, assert_same, batch, distance, linear, mxt, network, results, torch
+
+from mixprec.torch import _linear_ops, _recipes  # isort: skip
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_three_products_equal_the_reference(recipe, dtype, device):
+    torch.manual_seed(0)
+    layer, amaxes = mxt.Linear(263, 139, dtype=dtype, device=device, recipe=recipe), (None,) * 3
+    for size in (1, 1.5):  # Delayed scaling clips the second step.
+        x, dy = ((torch.randn(3, 47, n) * size * torch.rand(3, 47, 1) ** 4).to(device, dtype) for n in (263, 139))
+        layer.zero_grad()
+        y = layer(x.requires_grad_())
+        y.backward(dy)
+        tensors = [t.cpu() for t in (x.flatten(0, 1), layer.weight, layer.bias, dy.flatten(0, 1))]
+        expected = *linear.products(recipe, *tensors, amaxes), dy.double().sum((0, 1))
+        for actual, wanted in zip([y, x.grad, layer.weight.grad, layer.bias.grad], expected, strict=True):
+            assert actual.dtype == dtype
+            assert distance(actual.view(wanted.shape), wanted) < (1e-3 if dtype == torch.float32 else 5e-3)
+        if recipe == "delayed":
+            amaxes = [tensors[i].detach().abs().max() for i in (0, 1, 3)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(131, 137, 75), (256, 128, 384)], ids=str)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_recipe_on_a_gpu_equals_the_emulated_layer(recipe, shape, monkeypatch):
+    (rows, inputs, outputs), model = shape, backends.gpu_model()
+    torch.manual_seed(0)
+    layer = mxt.Linear(inputs, outputs, dtype=torch.bfloat16, recipe=recipe, emulate=model)
+    storages = _recipes.RECIPES[recipe]
+    scalings = {role: mxp.DelayedScaling(each.fmt) for role, each in storages.items()} if recipe == "delayed" else {}
+    for size in (1, 2):
+        x, dy = (size * torch.randn(rows, n, dtype=torch.bfloat16) for n in (inputs, outputs))
+        layer.zero_grad()
+        y = layer(x.requires_grad_())
+        y.backward(dy)
+
+        *arrays, bias = (mxp.to_device(t) for t in (x, layer.weight, dy, layer.bias))
+        with monkeypatch.context() as patch:
+            if rows == 256:
+                patch.delattr(_native, "copy")  # Any repacking would need it.
+            (a, a_t), (w, w_t), (g, g_t) = (
+                _recipes.operands(array, storages[role], scalings.get(role), True)
+                for role, array in zip(_recipes.ROLES, arrays, strict=True)
+            )
+            products = [
+                mxp.matmul(a, w.T, bias=bias),
+                mxp.matmul(g, w_t.T),
+                mxp.matmul(g_t, a_t.T),
+                mxp.sum(arrays[2], 0),
+            ]
+        for scaling in scalings.values():
+            scaling.update()
+        actual = [mxp.asarray(each, like=x).bfloat16() for each in products]
+        assert_same(actual, [y.detach(), x.grad, layer.weight.grad, layer.bias.grad])
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_small_empty_and_frozen(recipe):
+    layer = mxt.Linear(17, 5, bias=False, recipe=recipe)
+    torch.nn.init.ones_(layer.weight)
+    for shape in [(3, 17), (17,), (2, 0, 17)]:
+        x = torch.ones(shape, requires_grad=True)
+        layer.zero_grad()
+        y = layer(x).relu_()
+        y.sum().backward()
+        expected = torch.full((*shape[:-1], 5), 17.0), torch.full(shape, 5.0), torch.full((5, 17), x.numel() / 17)
+        torch.testing.assert_close((y, x.grad, layer.weight.grad), expected)
+
+    full = results(network(recipe), batch(0))
+    for frozen in ("0.weight", "2.weight", "2.bias"):
+        model = network(recipe)
+        model.get_parameter(frozen).requires_grad_(False)
+        model(batch(0)).square().sum().backward()
+        for (name, parameter), expected in zip(model.named_parameters(), full[2:], strict=True):
+            assert_same(parameter.grad, None if name == frozen else expected)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_what_is_not_finite_reaches_the_gradients(recipe):
+    model = network(recipe)
+    results(model, batch(0))
+    (model(batch(1)) * torch.tensor([torch.inf] + [1] * 36)).sum().backward()
+    assert not any(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+def test_a_blockwise_layer_saves_half_of_bf16s_bytes():
+    def saved_bytes(layer):
+        sizes, x = [], torch.randn(512, 256, dtype=torch.bfloat16)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.untyped_storage().nbytes()), id):
+            layer(x)
+        return sum(sizes)
+
+    theirs = saved_bytes(torch.nn.Linear(256, 64, dtype=torch.bfloat16))
+    assert theirs == 512 * 256 * 2
+    assert 0.5 < saved_bytes(mxt.Linear(256, 64, dtype=torch.bfloat16)) / theirs <= 0.55
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_autocast_and_modes_without_gradients(recipe):
+    model, x = network(recipe), batch(0)
+    with torch.autocast("cpu", torch.bfloat16):
+        low = results(copy.deepcopy(model), x)
+    assert [tensor.dtype for tensor in low] == [torch.bfloat16] + [torch.float32] * 5
+    assert not torch.equal(low[-2], low[-2].bfloat16().float())  # The weight gradient was never in bf16.
+
+    expected = results(copy.deepcopy(model), x)[0]
+    for mode in (torch.no_grad(), torch.inference_mode(), mxp.autocast("fp16")):
+        with mode, mxt.cached_weights():
+            assert_same(copy.deepcopy(model)(x).detach(), expected)
+
+
+def test_evaluation_leaves_the_histories():
+    model = network("delayed")
+    results(model, batch(0))
+    before = mxt.scaling_state_dict(model)
+    with torch.no_grad():
+        model.eval()(batch(1) * 100)
+    assert_same(mxt.scaling_state_dict(model), before)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_recomputation_changes_nothing(recipe, reentrant):
+    """Each layer is used twice, so one backward comes before the other's recomputation."""
+    plain, recomputed = network(recipe), network(recipe)
+    again = functools.partial(torch.utils.checkpoint.checkpoint, recomputed, use_reentrant=reentrant)
+    for step in range(3):
+        expected = results(plain, batch(step), lambda x: plain(plain(x)))
+        assert_same(results(recomputed, batch(step), lambda x: again(again(x))), expected)
+        assert_same(mxt.scaling_state_dict(recomputed), mxt.scaling_state_dict(plain))
+    for state in mxt.scaling_state_dict(plain).values():
+        assert (state["amax_history"].count_nonzero(), state["amax"]) == (3, None)
+
+
+def test_a_failed_backward_pass_does_not_stop_the_histories():
+    model, x = network("delayed"), batch(0).requires_grad_()
+    x.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(x).sum().backward()
+    results(model, batch(1))
+    assert mxt.scaling_state_dict(model)["0.input"]["amax_history"].count_nonzero() == 1
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_cached_cast_lasts_as_long_as_its_weight(recipe, monkeypatch):
+    layer, x, casts = mxt.Linear(1, 1, bias=False, recipe=recipe), torch.ones(1, 1, requires_grad=True), []
+    monkeypatch.setattr(_linear_ops, "operands", lambda x, *rest: casts.append(x) or _recipes.operands(x, *rest))
+
+    def weight_casts():
+        return sum(each is layer.weight for each in casts)
+
+    with torch.no_grad(), mxt.cached_weights():
+        for value in (1, 3):
+            layer.weight.fill_(value)
+            assert layer(x).item() == pytest.approx(value)
+    assert weight_casts() == 2
+
+    with mxt.cached_weights():
+        with torch.inference_mode():
+            layer(x)
+        for _ in range(4):
+            layer(x).backward()
+        assert weight_casts() == 3
+        torch.optim.SGD(layer.parameters(), 0.25, fused=True).step()
+        assert layer(x).item() == pytest.approx(2, rel=0.05)
+    layer(x), layer(x)
+    assert weight_casts() == 6
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_copies_and_resumed_models_go_their_own_way(recipe, tmp_path):
+    model, file = network(recipe), io.BytesIO()
+    for step in range(2):
+        results(model, batch(step))
+    torch.save([model.state_dict(), mxt.scaling_state_dict(model)], tmp_path / "state")
+    torch.save(model, file)
+    with torch.device("meta"):
+        resumed = network(recipe)
+        assert [tensor.shape for tensor in results(resumed, torch.empty(19, 37))][:3] == [(19, 37), (19, 37), (131, 37)]
+    weights, scaling = torch.load(tmp_path / "state")
+    resumed.to_empty(device="cpu").load_state_dict(weights)
+    mxt.load_scaling_state_dict(resumed, scaling)
+    twins = resumed, copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    expected = [results(model, batch(step)) for step in (2, 3)]
+    for twin in twins:
+        assert_same([results(twin, batch(step)) for step in (2, 3)], expected)
+
+
+def test_convert_keeps_the_model_as_it_is(caplog):
+    nn, calls = torch.nn, []
+    shared = nn.Linear(8, 8)
+    model = nn.ModuleDict(
+        {
+            "embed": nn.Embedding(9, 8),
+            "twice": nn.Sequential(shared, shared),
+            "head": nn.Linear(8, 9, bias=False),
+            "attention": nn.MultiheadAttention(8, 2),
+            "router": nn.Sequential(nn.Linear(8, 2)),
+            "exact": nn.Linear(2, 2).double(),
+        }
+    )
+    model.head.weight = model.embed.weight
+    shared.register_forward_hook(lambda *_: calls.append(1))
+    plain, parameters = copy.deepcopy(model), list(model.parameters())
+    with caplog.at_level(logging.INFO, "mixprec.torch"):
+        assert mxt.convert(model, "Delayed", skip="rout*") is model
+
+    assert [name for name, module in model.named_modules() if isinstance(module, mxt.Linear)] == ["twice.0", "head"]
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    assert model.head.weight is model.embed.weight
+    model.twice(torch.ones(8))
+    assert len(calls) == 2
+    assert_same(model.state_dict(), plain.state_dict())
+    assert caplog.messages == [
+        "converted 2 of 5 linear layers to delayed: ['twice.0', 'head']",
+        "left 'attention.out_proj': it is a NonDynamicallyQuantizableLinear, which may compute something else",
+        "left 'router.0': skip names it",
+        "left 'exact': its weight is torch.float64",
+    ]
+    assert repr(mxt.convert(shared, emulate="h100")).endswith("bias=True, recipe='blockwise', emulate='h100')")
+    assert list(mxt.scaling_state_dict(model)) == ["head.input", "head.weight", "head.gradient"]
+
+
+def test_bad_arguments_change_nothing():
+    model, delayed = network(), network("delayed")
+    state = mxt.scaling_state_dict(delayed)
+    results(delayed, batch(0))
+    before = mxt.scaling_state_dict(delayed)
+    for call, error, message in [
+        (lambda: mxt.convert(model, "fp8"), ValueError, "recipe is 'fp8'; pass 'bf16', 'current'"),
+        (lambda: mxt.convert(model, skip=["0", "head"]), ValueError, "skip holds 'head', which matches no module"),
+        (lambda: mxt.convert(model, skip=[model[0]]), TypeError, "skip holds a Linear; pass names"),
+        (lambda: mxt.convert(model, emulate="h800"), ValueError, "emulate is 'h800'"),
+        (lambda: mxt.convert(model.state_dict()), TypeError, "model has type OrderedDict"),
+        (lambda: mxt.Linear(2, 2, recipe="bf16", emulate="v100"), ValueError, "no bf16"),
+        (lambda: delayed(torch.ones(4, 36)), ValueError, r"input has shape \(4, 36\); pass 37 features last"),
+        (lambda: delayed(batch(0).double()), TypeError, "input has dtype torch.float64"),
+        (lambda: mxt.load_scaling_state_dict(model, state), ValueError, "only one of state and model has"),
+        (lambda: mxt.load_scaling_state_dict(delayed, {**state, "2.gradient": {}}), ValueError, "has the keys"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    assert type(model[0]) is torch.nn.Linear
+    assert_same(mxt.scaling_state_dict(delayed), before)
+
+
+def test_without_pytorch_the_import_names_the_extra():
+    program = (
+        "import sys, mixprec; assert 'torch' not in sys.modules; sys.modules['torch'] = None; import mixprec.torch"
+    )
+    error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert error.endswith("mixprec.torch needs PyTorch; pip install 'mixprec[torch]'\n")
