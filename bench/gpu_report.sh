@@ -3,7 +3,7 @@
 # Each step has a time limit and a log in FOLDER. The limits add up to 10 minutes, sized for 16 cores.
 #
 # It needs nvcc, and a Python with scikit-build-core, pybind11, cmake, ninja, numpy, ml_dtypes,
-# safetensors, pytest, pytest-xdist and CuPy. --dry-run takes tiny sizes, two cores and ten times
+# safetensors, gfloat, pytest, pytest-xdist and CuPy. --dry-run takes tiny sizes, two cores and ten times
 # the limits, and runs without cuBLAS, the sanitizer and the tests that need a real GPU.
 set -uo pipefail
 [[ $# -ge 1 && ${2:---dry-run} == --dry-run && $1 != -* ]] || { echo "usage: $0 FOLDER [--dry-run]" >&2; exit 2; }
@@ -37,7 +37,8 @@ step build 115 python3 -m pip install --verbose --no-build-isolation --no-index 
 step tests 130 "${tests[@]}" --maxfail 30 -n "$([[ $dry ]] && echo 2 || echo 8)"
 step bench 220 "${bench[@]}"
 gemms="(main_loop and ragged) or test_groups"
-sanitize memcheck 60 "$gemms or (addend and fp16) or alignment or test_shapes or test_dequantize or test_amax or views_match"
-sanitize racecheck 45 "test_groups or (types_and_roundings and bf16 and nearest)"
+training="test_steps_give or add_in_pairs"
+sanitize memcheck 60 "$gemms or (addend and fp16) or alignment or test_shapes or test_dequantize or test_amax or views_match or $training"
+sanitize racecheck 45 "test_groups or (columns_add and bf16) or (types_and_roundings and bf16 and nearest)"
 sanitize synccheck 25 "$gemms or (types_and_roundings and bf16 and nearest)"
 exit $failed

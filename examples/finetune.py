@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from curves import HELP_TEXT, plot, positive, python_help
+from curves import HELP_TEXT, plot, positive, read_text
 
 try:
     import torch
@@ -33,17 +33,6 @@ RECIPES = ("bf16", "current", "delayed", "blockwise")
 REPORTS = 4
 
 log = logging.getLogger(__name__)
-
-
-def read_text(path: Path | None) -> str:
-    if path is None:
-        return python_help()
-    data = path.read_bytes()
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8") from None
-    return text.replace("\r\n", "\n")
 
 
 def sequences(arguments: argparse.Namespace) -> tuple[torch.Tensor, torch.Tensor]:

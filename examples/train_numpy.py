@@ -20,7 +20,7 @@ import numpy as np
 
 import mixprec as mxp
 from byte_model import CONTEXT, Model, initial_weights
-from curves import HELP_TEXT, plot, positive, python_help
+from curves import HELP_TEXT, plot, positive, read_text
 
 
 class Mode(NamedTuple):
@@ -43,10 +43,10 @@ HELD_OUT_BATCHES, REPORTS, FEWEST_BYTES = 32, 20, 1000
 
 
 class Text:
-    """Bytes, so any encoding will do. The last tenth is held out."""
+    """Its bytes in UTF-8. The last tenth is held out."""
 
     def __init__(self, path: Path | None, xp: Any) -> None:
-        data = python_help().encode() if path is None else path.read_bytes()
+        data = read_text(path).encode()
         if len(data) < FEWEST_BYTES:
             raise ValueError(f"{path} has {len(data)} bytes; name a text of {FEWEST_BYTES} or more")
         self.bytes, self.digest, self.xp = np.frombuffer(data, np.uint8), hashlib.sha256(data).hexdigest(), xp

@@ -1,4 +1,6 @@
+import copy
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -172,10 +174,10 @@ def test_a_skipped_step_changes_nothing(library, rng, update, special):
 def test_weights_and_gradients_may_be_views(library, rng):
     for view in views_for(library):
         expected, grad = normal(rng, (37, 72), "bf16"), normal(rng, (37, 72), "bf16")
-        whole, copy = library.put(expected), view(expected).copy()
-        for weight, gradient in ((view(whole), view(library.put(grad))), (copy, view(grad).copy())):
+        whole, packed = library.put(expected), view(expected).copy()
+        for weight, gradient in ((view(whole), view(library.put(grad))), (packed, view(grad).copy())):
             mxp.AdamW([weight], 0.1, update="stochastic", moments="bf16").step([gradient])
-        view(expected)[...] = copy
+        view(expected)[...] = packed
         assert_same_bits(library.get(whole), expected)
 
 
@@ -211,6 +213,17 @@ def test_a_resumed_replica_equals_an_unbroken_one(library, rng, tmp_path, update
         second.step(grad)
     np.testing.assert_equal((mxp.to_host(broken), second.state_dict()), (mxp.to_host(unbroken), first.state_dict()))
     assert second.state_dict()["state"]["b"]["exp_avg"].dtype == (BF16 if moments == "bf16" else np.float32)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_goes_its_own_way(duplicate):
+    original, grads = one_weight(backends.NumPy(), 1, lr=0.25, weight_decay=0), [np.float32([1])]
+    result = original[1].step(grads)
+    weight, optimizer = duplicate(original)
+    optimizer.step(grads)
+    assert (weight, original[0], original[1].state_dict()["state"][0]["master"]) == (0.5, 0.75, 0.75)
+    with pytest.raises(TypeError, match="save its values"):
+        duplicate(result)
 
 
 def test_a_master_survives_saving(library):

@@ -5,12 +5,14 @@ import itertools
 import numpy as np
 import pytest
 
+import backends
 import mixprec as mxp
 from checks import BF16, E4M3, assert_same_bits, assert_values, integers, normal
 from reference import philox
 from reference import rounding as reference
 
 pytestmark = [pytest.mark.full, pytest.mark.large]
+ON_HARDWARE = pytest.param(backends.Device, marks=[pytest.mark.gpu, pytest.mark.hardware])
 
 
 def place(processor, x):
@@ -45,6 +47,18 @@ def test_noise_and_strided_copies_past_2_to_the_31(processor, rng):
     expected = reference.cast(tail, "e4m3", "stochastic", noise=philox.noise((100,), 1, first=x.size - 100))
     assert_same_bits(processor.get(result[-100:]), expected)
     assert_values(processor.get(mxp.cast(result[:: -(2**31 + 69)], "fp32")), [expected[-1], 0])
+
+
+@pytest.mark.parametrize("processor", [backends.NumPy, ON_HARDWARE], indirect=True)
+def test_sums_and_transposes_past_2_to_the_31(processor):
+    x = np.zeros((2**24 + 8, 128), BF16)
+    x[-1, -2:] = 3, 4
+    x = place(processor, x)
+    assert_values(processor.get(mxp.sum(x, 1)[-2:]), [0, 7])
+    assert_values(processor.get(mxp.sum(x, 0)[-3:]), [0, 3, 4])
+    assert processor.get(mxp.clip_grad_norm([x], 10)) == 5
+    direct, turned = mxp.DelayedScaling().quantize_with_transpose(x)
+    assert_values(np.stack([processor.get(direct.data[-1, -2:]), processor.get(turned.data[-2:, -1])]), [320, 448])
 
 
 def test_operand_and_output_rows_4_gib_apart(processor):

@@ -71,6 +71,22 @@ def test_the_scale_serves_a_backward_pass_before_it_has_met_an_array(library):
     assert_values(library.get(gradient), 32)
 
 
+def test_a_scale_that_was_left_behind_turns_nan(processor):
+    scaler = mxp.LossScaler(8)
+    early = scaler.scale_array
+    scaler.scale_loss(processor.put(np.float32(1)))
+    assert_values(early, np.nan if processor.on_gpu else 8)
+    assert processor.get(scaler.scale_array) == 8
+
+
+def test_gradients_that_come_and_go_keep_their_names():
+    scaler, bad = mxp.LossScaler(min_scale=2**16), np.float32([np.inf])
+    with pytest.warns(RuntimeWarning, match="'expert 0'"):
+        for step in range(600):
+            scaler.update(scaler.unscale({"shared": bad[:0], f"expert {step}": bad})[1])
+    assert [change.tensor for change in scaler.history] == [f"expert {step}" for step in range(344, 600)]
+
+
 def test_two_models_keep_their_names(library):
     scaler, good, bad = mxp.LossScaler(), library.put(np.ones(2, BF16)), library.put(np.float16([np.inf]))
     for first, second, name in [(good, bad, "critic"), (bad, good, "actor")]:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -113,6 +114,12 @@ def test_training_on_cupy_follows_numpy(tmp_path):
     on_gpu, on_cpu = train(tmp_path / "gpu", *arguments, "--cupy"), train(tmp_path / "cpu", *arguments)
     assert len(final_losses(on_gpu)) == 4
     assert final_losses(on_gpu) == pytest.approx(final_losses(on_cpu), rel=0.005)
+
+
+def test_a_text_reads_the_same_however_it_was_saved(tmp_path):
+    for encoding, newline in [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")]:
+        (tmp_path / "text").write_text("café\nthé\n", encoding, newline=newline)
+        assert runpy.run_path(ROOT / "examples/curves.py")["read_text"](tmp_path / "text") == "café\nthé\n"
 
 
 def test_training_explains_a_wrong_text(tmp_path):

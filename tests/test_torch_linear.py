@@ -1,5 +1,6 @@
 import copy
 import functools
+import gc
 import io
 import logging
 import subprocess
@@ -146,6 +147,17 @@ def test_recomputation_changes_nothing(recipe, reentrant):
         assert_same(mxt.scaling_state_dict(recomputed), mxt.scaling_state_dict(plain))
     for state in mxt.scaling_state_dict(plain).values():
         assert (state["amax_history"].count_nonzero(), state["amax"]) == (3, None)
+
+
+def test_a_backward_pass_may_outlive_its_layer():
+    x = torch.ones(1, 4, requires_grad=True)
+    layer = mxt.Linear(4, 2, recipe="delayed")
+    torch.nn.init.ones_(layer.weight)
+    y = layer(x)
+    del layer
+    gc.collect()
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, torch.full((1, 4), 2.0))
 
 
 def test_a_failed_backward_pass_does_not_stop_the_histories():

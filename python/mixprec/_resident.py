@@ -75,7 +75,10 @@ class Resident:
                 f"{call.function}: this object's state is part of a CUDA graph on GPU {self.device}, but the call is "
                 f"on {device_name(call.device)}; make another object, and give it this one's state_dict"
             )
-        self._values = values = self.read(call.function)
+        values = self.read(call.function)
+        # Whoever still has a view of the old place sees NaN, and not a value that has stopped changing.
+        self.write(call.function, np.frombuffer(b"\xff" * values.nbytes, values.dtype).reshape(values.shape))
+        self._values = values
         if call.device == CPU:
             self._memory, self._pointer = values, _native.address(values)
         else:

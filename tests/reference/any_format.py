@@ -1,7 +1,9 @@
 """Rounding to any format, by gfloat."""
 
-import gfloat
 import numpy as np
+import pytest
+
+gfloat = pytest.importorskip("gfloat")
 
 MODES = {
     "nearest": gfloat.RoundMode.TiesToEven,

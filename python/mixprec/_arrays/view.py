@@ -6,7 +6,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -129,6 +129,9 @@ class View:
         self.device = device
         self.writable = writable
         self.layout = _layout(shape, strides, dtype.itemsize)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("this mixprec object holds an address, which a copy or a pickle cannot follow; save its values")
 
     @property
     def where(self) -> tuple[int, int]:

@@ -182,6 +182,14 @@ class AdamW:
         for source, target in pairs:
             copy(target.where, moved(source, target.library, target.device), target)
 
+    def __getstate__(self) -> tuple[Any, dict[str, Any]]:
+        return self._params.holding(self._params.arrays.values()), self.state_dict()
+
+    def __setstate__(self, saved: tuple[Any, dict[str, Any]]) -> None:
+        params, state = saved
+        AdamW.__init__(self, params, update=state["update"], moments=state["moments"])
+        self.load_state_dict(state)
+
     def _checked(
         self, function: str, lr: object, betas: object, eps: object, decay: object, max_norm: object, seed: object
     ) -> tuple[list[Hyperparameters], float, int]:

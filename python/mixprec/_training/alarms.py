@@ -14,7 +14,7 @@ _CAUSES = (
     "a gradient overflows even at min_scale",
     "24 steps in a row have overflowed while the scale fell",
 )
-_CULPRIT_BITS = 24
+CULPRIT_BITS = 24
 _Words = ctypes.c_uint64 * len(_CAUSES)
 
 
@@ -39,7 +39,7 @@ class Alarms:
         for index, word in enumerate(self._words):
             if word != self._heard[index]:
                 self._heard[index] = word
-                step, culprit = (part - 1 for part in divmod(word, 1 << _CULPRIT_BITS))
+                step, culprit = (part - 1 for part in divmod(word, 1 << CULPRIT_BITS))
                 first = "" if culprit < 0 else f" (first in the gradient {key_of(culprit)!r})"
                 warnings.warn(
                     f"LossScaler: step {step} was skipped, and {_CAUSES[index]}{first}. This points to the forward "

@@ -14,7 +14,7 @@ from .._cast import converted
 from .._cuda import CPU
 from .._formats import FP32, stored_type
 from .._resident import Resident
-from .alarms import Alarms
+from .alarms import CULPRIT_BITS, Alarms
 from .lists import Table, Tensors
 from .survey import LossScale, Survey
 
@@ -42,6 +42,30 @@ class ScaleChange(NamedTuple):
     tensor: Hashable | None  # The key or place of the first gradient that was not finite.
 
 
+class _Names:
+    """Numbers for the keys of the latest lists of gradients, by which the device names a tensor."""
+
+    _MOST_LISTS = 512
+
+    def __init__(self) -> None:
+        self._first_numbers: dict[tuple[Hashable, ...], int] = {}
+        self._next = 0
+
+    def first_number(self, keys: tuple[Hashable, ...]) -> int:
+        first = self._first_numbers.pop(keys, None)
+        if first is None:
+            first = self._next if self._next + len(keys) < 1 << CULPRIT_BITS else 0
+            self._next = first + len(keys)
+        if len(self._first_numbers) == self._MOST_LISTS:
+            del self._first_numbers[next(iter(self._first_numbers))]
+        self._first_numbers[keys] = first
+        return first
+
+    def key_of(self, culprit: int) -> Hashable | None:
+        lists = reversed(self._first_numbers.items())
+        return next((keys[culprit - first] for keys, first in lists if 0 <= culprit - first < len(keys)), None)
+
+
 class LossScaler:
     """A factor for the loss that keeps fp16 gradients from flushing to zero, by the rule of PyTorch's GradScaler.
 
@@ -64,9 +88,7 @@ class LossScaler:
         saved = dict(zip(_SAVED, (init_scale, growth_factor, backoff_factor, growth_interval, 0), strict=True))
         self._state = Resident(self._packed("LossScaler", saved, "init_scale"))
         self._alarms = Alarms()
-        # Every list of gradients that has been seen, so that the device can name a tensor by one number.
-        self._keys: list[Hashable] = []
-        self._first_numbers: dict[tuple[Hashable, ...], int] = {}
+        self._names = _Names()
 
     def get_scale(self) -> float:
         """The scale, after waiting for the GPU."""
@@ -76,7 +98,8 @@ class LossScaler:
     def scale_array(self) -> Array:
         """The scale itself, as a float32 array with no axes that follows each update. Reading it does not wait.
 
-        It has the library and device of the last loss or gradients, and is NumPy's before any.
+        It has the library and device of the last loss or gradients, and is NumPy's before any. Take it afresh at each
+        step: when the state moves to another device, the old array turns NaN.
         """
         state = self._state.view()
         return View(state.library, state.owner, state.pointer, (), (), FP32.dtype, state.device).as_array()
@@ -87,7 +110,7 @@ class LossScaler:
         state = self._read("LossScaler.history")
         ring, count = state["history"], int(state["changes"])
         return [
-            ScaleChange(step, before, after, _REASONS[cause], self._key_of(culprit))
+            ScaleChange(step, before, after, _REASONS[cause], self._names.key_of(culprit))
             for index in range(max(count - len(ring), 0), count)
             for step, before, after, culprit, cause in [ring[index % len(ring)].item()]
         ]
@@ -170,19 +193,13 @@ class LossScaler:
 
     def _read(self, function: str) -> Array:
         state = self._state.read(function)
-        self._alarms.warn(self._key_of)
+        self._alarms.warn(self._names.key_of)
         return state
 
-    def _key_of(self, culprit: int) -> Hashable | None:
-        return None if culprit < 0 else self._keys[culprit]
-
     def _for_survey(self, call: Call, keys: Sequence[Hashable]) -> LossScale:
-        first = self._first_numbers.setdefault(tuple(keys), len(self._keys))
-        if first == len(self._keys):
-            self._keys += keys
         state = self._state.address(call)  # The scale comes first in it.
-        return LossScale(state, state, first)
+        return LossScale(state, state, self._names.first_number(tuple(keys)))
 
     def _update(self, call: Call, found: int, found_bytes: int) -> None:
         _native.update_scale(call.where, self._state.address(call), found, found_bytes, self._alarms.address(call))
-        self._alarms.warn(self._key_of)
+        self._alarms.warn(self._names.key_of)

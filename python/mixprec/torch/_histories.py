@@ -26,6 +26,7 @@ class Histories:
         _by_number[number] = self
         with torch.inference_mode(False):
             self.handle = torch.tensor(number, device="cpu")
+        self.handle.histories = self  # A backward pass may outlive the layer.
 
     @staticmethod
     def of(handle: torch.Tensor) -> "Histories":
