@@ -302,6 +302,45 @@ def test_a_step_waits_for_nothing_and_a_warning_comes_later(gpu):
             optimizer.step([grad], scaler)
 
 
+def test_a_dropped_result_keeps_its_memory_for_the_graph():
+    gpu = CuPyStreams()
+    cupy, scaler, grad = gpu.cupy, mxp.LossScaler(), gpu.put(np.ones(4, np.float32))
+    with cupy.cuda.using_allocator(cupy.cuda.MemoryPool().malloc), gpu.side_stream() as stream:
+        stream.begin_capture()
+        mxp.clip_grad_norm([grad], 100), scaler.scale_loss(grad), scaler.unscale([grad])
+        graph = stream.end_capture()
+        bystanders = [cupy.zeros(4, np.float32) for _ in range(8)]
+        graph.launch(stream)
+        assert_values(np.stack([gpu.get(each) for each in bystanders]), 0)
+
+
+def test_a_graph_refuses_what_its_replays_would_get_wrong(gpu):
+    x = gpu.put(np.ones(4, np.float32))
+    optimizer, scaling = mxp.AdamW([x], 0.1), mxp.DelayedScaling()
+
+    def work():
+        scaling.update()
+        for call, message in [
+            (lambda: setattr(optimizer, "lr", 0.5), "set it between replays"),
+            (lambda: scaling.quantize(x), "capture the update after this call"),
+            (lambda: mxp.mse_loss_backward(mxp.LossScaler().scale_array, x, x), "take scaler.scale_array afresh"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                call()
+        return mxp.cast(x, "bf16")
+
+    gpu.capture(work)
+    assert optimizer.lr == 0.1
+
+
+def test_state_survives_a_failed_move(monkeypatch):
+    scaler, loss, allocate = mxp.LossScaler(8), mxp.to_device(np.float32(1)), _native.Allocation
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="allocating device memory"):
+        patch.setattr(_native, "Allocation", lambda device, nbytes, *contents: allocate(device, 1 << 60))
+        scaler.scale_loss(loss)
+    assert mxp.to_host(scaler.scale_loss(loss)) == 8
+
+
 def test_a_new_thread_can_multiply_at_once():
     x, results = mxp.to_device(np.ones((8, 8), BF16)), []
     out = mxp.to_device(np.zeros((8, 8), BF16))

@@ -17,6 +17,13 @@ def check_writable(start: str, view: View) -> None:
         raise ValueError(f"{start} has elements that overlap, as a broadcast view does; pass a copy")
 
 
+def kept_for_graph(view: View) -> View:
+    """New memory that each replay will write, even if its array has been dropped."""
+    if view.library.reuses_captured_memory and _native.is_capturing(where := view.where):
+        _cuda.hold(where, view.owner)
+    return view
+
+
 class Call:
     """Results belong to the inputs' library and device. Kernels run there too, unless `device` sends
     host arrays through a GPU.
@@ -64,7 +71,7 @@ class Call:
     def output(self, out: Array | None, shape: Shape, dtype: DType, name: str = "out") -> View:
         """The caller's `out`, checked, or a new array."""
         if out is None:
-            return self.home.library.empty(shape, dtype, self.home.device)
+            return kept_for_graph(self.home.library.empty(shape, dtype, self.home.device))
         view = view_of(self.function, name, out)
         self._check_place(name, view)
         start = f"{self.function}: {name}"
@@ -81,10 +88,7 @@ class Call:
 
     def scratch(self, shape: Shape, dtype: DType = _BYTE) -> View:
         """Memory for this call alone. Keep the view until the last kernel that uses it has been queued."""
-        view = (NUMPY if self.device == CPU else self.library).scratch(shape, dtype, self.device)
-        if self.library.reuses_captured_memory and _native.is_capturing(self.where):
-            _cuda.hold(self.where, view.owner)
-        return view
+        return kept_for_graph((NUMPY if self.device == CPU else self.library).scratch(shape, dtype, self.device))
 
     def zeros(self, shape: Shape, dtype: DType) -> View:
         """A read-only view of one zero, broadcast."""

@@ -35,6 +35,7 @@ class Resident:
     def __init__(self, values: Array) -> None:
         self.library: Library = NUMPY  # That of the last call, whose current stream orders the next.
         self.device = CPU
+        self.was_updated_on_host = False  # By a last call that had no array to take a device from.
         self._values = values  # Out of date while the state is on a GPU.
         self._pointer = _native.address(values)
         self._memory: object = values
@@ -45,7 +46,7 @@ class Resident:
         """Where a call's kernels find the state. Leaving a GPU waits for it."""
         if call.device != self.device:
             self._move(call)
-        self.library = call.library
+        self.library, self.was_updated_on_host = call.library, False
         if self.device != CPU:
             if _native.is_capturing(call.where):
                 self._captured = True
@@ -75,13 +76,15 @@ class Resident:
                 f"{call.function}: this object's state is part of a CUDA graph on GPU {self.device}, but the call is "
                 f"on {device_name(call.device)}; make another object, and give it this one's state_dict"
             )
-        values = self.read(call.function)
+        if self.was_updated_on_host and call.is_capturing:
+            raise ValueError(
+                f"{call.function}: the last update ran on the CPU, so this CUDA graph would lack it; "
+                "capture the update after this call, or make one such call before the capture"
+            )
+        values, memory = self.read(call.function), None
+        if call.device != CPU:
+            memory = _native.Allocation(call.device, values.nbytes, _native.address(values))
         # Whoever still has a view of the old place sees NaN, and not a value that has stopped changing.
         self.write(call.function, np.frombuffer(b"\xff" * values.nbytes, values.dtype).reshape(values.shape))
-        self._values = values
-        if call.device == CPU:
-            self._memory, self._pointer = values, _native.address(values)
-        else:
-            self._memory = memory = _native.Allocation(call.device, values.nbytes, _native.address(values))
-            self._pointer = memory.pointer
-        self.device, self._loan = call.device, None
+        self._values, self._memory, self.device, self._loan = values, memory or values, call.device, None
+        self._pointer = memory.pointer if memory else _native.address(values)

@@ -59,9 +59,14 @@ class _Targets:
 
 def _with_dloss(function: str, arrays: dict[str, Array], dloss: Array) -> Island:
     call = Island(function, arrays)
-    # A scaler's scale is a NumPy array until it has met the caller's arrays. A graph would freeze its value.
+    # A scaler's scale is a NumPy array until it has met the caller's arrays.
     is_host_scalar = isinstance(dloss, np.ndarray) and dloss.ndim == 0 and dloss.dtype.kind == "f"
-    if is_number(dloss) or (is_host_scalar and not call.is_capturing):
+    if is_host_scalar and call.is_capturing:
+        raise ValueError(
+            f"{function}: dloss is on the host, and a CUDA graph would freeze it; for a loss scale, call "
+            "scaler.scale_loss(loss) first and then take scaler.scale_array afresh"
+        )
+    if is_number(dloss) or is_host_scalar:
         return call
     return Island(function, {**arrays, "dloss": dloss})
 

@@ -10,6 +10,7 @@ from .. import _native
 from .._arguments import check_keys, integer, number
 from .._arrays import Array
 from .._call import Call
+from .._cuda import CPU
 from .._formats import FP8, FP32, Format, FormatLike, named_type
 from .._quantized import Quantized
 from .._random import Generator, Rounding
@@ -90,6 +91,7 @@ class DelayedScaling:
         """
         call = Call("DelayedScaling.update", {"state": self._state.view()})
         _native.close_step(call.where, self._state.address(call))
+        self._state.was_updated_on_host = call.device == CPU
 
     def state_dict(self) -> dict[str, Any]:
         """The settings, the ``"amax_history"`` (float32, oldest first) and the open step's ``"amax"``, or None.

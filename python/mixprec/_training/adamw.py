@@ -94,8 +94,10 @@ class AdamW:
     @lr.setter
     def lr(self, lr: float) -> None:
         lr = checked_lr("AdamW.lr", lr)
-        self._values = [values._replace(lr=lr) for values in self._values]
         call = Call("AdamW.lr", {"state": self._words.view()})
+        if call.is_capturing:
+            raise ValueError("AdamW.lr: every replay of this CUDA graph would set it again; set it between replays")
+        self._values = [values._replace(lr=lr) for values in self._values]
         _native.store_word(call.where, self._words.address(call), int(np.float64(lr).view(np.uint64)))
 
     def step(self, grads: Any, scaler: LossScaler | None = None) -> StepResult:

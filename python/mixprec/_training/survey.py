@@ -9,6 +9,7 @@ import numpy as np
 from .. import _native
 from .._arrays import Array, View
 from .._arrays.memory import copy
+from .._call import kept_for_graph
 from .._resident import read_when_idle
 from .lists import Table
 
@@ -58,7 +59,7 @@ class Survey:
     def array(self, name: str) -> Array:
         """A field, as an array of the gradients' library with no axes."""
         field = self.field(name)
-        target = self._library.empty((), field.dtype, field.device)
+        target = kept_for_graph(self._library.empty((), field.dtype, field.device))
         copy(target.where, field, target)
         return self._library.array_of(target)
 
