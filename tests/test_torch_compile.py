@@ -48,6 +48,24 @@ def test_inductor_stays_within_fp8_noise(recipe, device):
                 assert distance(actual, expected) < 0.02
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo looks at it at any graph break.
+def test_a_whole_step_compiles_under_autocast():
+    x = batch(0)
+
+    def step(model, optimizer, scaler):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(x).square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    models = [with_islands("blockwise") for _ in range(2)]
+    for model, run in zip(models, (step, torch.compile(step, backend="aot_eager")), strict=True):
+        run(model, mxt.AdamW(model.parameters()), mxt.GradScaler())
+    assert_same(models[1].state_dict(), models[0].state_dict())
+    assert not torch.equal(models[1][0].weight, torch.ones(37))
+
+
 @pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
 def test_one_graph_serves_every_layer_with_checkpointing(recipe):
     def recomputed(module, x):

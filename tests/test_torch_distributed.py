@@ -10,7 +10,7 @@ from torch_tools import RECIPES, assert_same, distance, mxt, torch
 
 import torch_ranks as ranks  # isort: skip
 
-pytestmark = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+each_kind = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +33,7 @@ def runs_of(seen, kind):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@each_kind
 def test_two_ranks_match_one_process(seen, kind, recipe):
     """Each step starts from the ranks' weights: a last place would otherwise flip an fp8 code, and grow."""
     model = ranks.model_of(recipe)
@@ -50,6 +51,7 @@ def test_two_ranks_match_one_process(seen, kind, recipe):
             parameter.data.copy_(weight)
 
 
+@each_kind
 def test_an_overflow_on_one_rank_skips_the_step_on_both(seen, kind):
     for pair in runs_of(seen, kind):
         for steps, _ in pair:
@@ -58,8 +60,19 @@ def test_an_overflow_on_one_rank_skips_the_step_on_both(seen, kind):
             assert not torch.equal(steps[2]["weights"][0], steps[1]["weights"][0])
 
 
+@each_kind
 def test_replicas_stay_equal_and_resume_bit_for_bit(seen, kind):
     for (unbroken, resumed), (other_rank, _) in runs_of(seen, kind):
         assert_same(other_rank, unbroken)
         assert_same(resumed, unbroken)
+
+
+def test_the_hook_averages_in_float32(seen):
     assert seen[0]["hook"].tolist() == [[2.0**127, 2.0**-126 + 2.0**-133]]
+
+
+def test_shards_under_a_precision_policy_and_pytorchs_scaler(seen):
+    for rank in seen:
+        for code_widths, scale, steps, bias in rank["mixed"].values():
+            assert (code_widths, scale, steps) == ({19}, 2**15, 2)  # Only transposed inputs are saved in fp8.
+            assert (bias == 2).all()

@@ -149,6 +149,29 @@ def test_recomputation_changes_nothing(recipe, reentrant):
         assert (state["amax_history"].count_nonzero(), state["amax"]) == (3, None)
 
 
+def test_a_layer_that_stops_learning_follows_its_input():
+    model = network("delayed")
+    results(model, batch(0))
+    model[0].requires_grad_(False)
+    assert_same(model[0](batch(1) * 10), network("current")[0](batch(1) * 10).detach())
+    again = functools.partial(torch.utils.checkpoint.checkpoint, model.eval(), use_reentrant=True)
+    assert_same(results(model, batch(1) * 10, again), results(model, batch(1) * 10))
+
+
+def test_hooks_survive_an_operation_in_place():
+    for layer in (mxt.Linear(37, 5), mxt.LayerNorm(37)):
+        y, seen = layer(batch(0)[None]), []
+        y.register_hook(seen.append)
+        y.relu_().sum().backward()
+        assert len(seen) == 1
+
+
+def test_a_second_derivative_is_refused():
+    x = batch(0).requires_grad_()
+    with pytest.raises(RuntimeError, match="create_graph=True needs a second derivative"):
+        torch.autograd.grad(network("bf16")(x).sum(), x, create_graph=True)
+
+
 def test_a_backward_pass_may_outlive_its_layer():
     x = torch.ones(1, 4, requires_grad=True)
     layer = mxt.Linear(4, 2, recipe="delayed")

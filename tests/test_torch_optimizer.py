@@ -91,6 +91,19 @@ def test_weights_changed_from_outside_are_taken_up(update):
     assert weight == 5
 
 
+def test_load_hooks_see_the_state():
+    model, seen = network(dtype=torch.bfloat16), []
+    optimizer = mxt.AdamW(model.parameters(), torch.tensor(0.1), (torch.tensor(0.5), torch.tensor(0.9)))
+    backward(model, 0)
+    optimizer.step()
+    optimizer.register_load_state_dict_pre_hook(lambda _, saved: {**saved, "state": {0: saved["state"][0]}})
+    optimizer.register_load_state_dict_post_hook(
+        lambda _: seen.extend(s["master"].dtype for s in optimizer.state.values())
+    )
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == [torch.float32]
+
+
 def test_a_step_is_seen_by_autograd():
     weight = torch.nn.Parameter(torch.ones(2))
     loss, weight.grad = (weight * weight).sum(), torch.ones(2)
@@ -193,6 +206,7 @@ def test_bad_settings_and_states_change_nothing():
         ),
         (lambda: optimizer.load_state_dict(mxt.AdamW(extra).state_dict()), "groups have other sizes"),
         (lambda: optimizer.load_state_dict(other.state_dict()), r"of parameter 0 has shape \(37,\), not \(131, 37\)"),
+        (lambda: mxt.AdamW(extra).load_state_dict(torch.optim.Adam(extra, weight_decay=1).state_dict()), "coupled"),
         (lambda: step_with(lr=float("nan")), "lr is nan"),
         (lambda: step_with(moments="bf16"), "the state of parameter 0 no longer fits"),
     ]:

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from torch_tools import RECIPES, batch, mxt, network, torch
@@ -74,11 +74,31 @@ def averaged_in_bf16():
     return model.weight.grad
 
 
+def sharded_in_bf16(rank):
+    """What is saved for backward, an overflow seen by PyTorch's scaler, and shards that are written from outside."""
+    seen, mesh = {}, dist.device_mesh.init_device_mesh("cpu", (2,))
+    for dtype in (torch.float32, torch.bfloat16):
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        model = fully_shard(model_of("blockwise", dtype), mesh=mesh, mp_policy=policy)
+        optimizer, scaler, saved = mxt.AdamW(model.parameters(), 0), torch.amp.GradScaler("cpu"), []
+        for step in range(3):
+            optimizer.zero_grad()
+            with torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t) or t, lambda t: t):
+                scaler.scale(loss_of(model, step, rank)).backward()
+            model[0].bias.grad.to_local()[0] = torch.inf if step == rank == 1 else 0
+            model[0].bias.data.to_local().fill_(step)
+            scaler.step(optimizer)
+            scaler.update()
+        codes = {tensor.shape[1] for tensor in saved if tensor.dtype == torch.uint8}
+        seen[str(dtype)] = codes, scaler.get_scale(), optimizer.state[model[2].bias]["step"], whole([model[0].bias])[0]
+    return seen
+
+
 if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), int(sys.argv[2])
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=(folder / "rendezvous").as_uri(), rank=rank, world_size=2)
-    runs = {"hook": averaged_in_bf16()}
+    runs = {"hook": averaged_in_bf16(), "mixed": sharded_in_bf16(rank)}
     for kind in ("ddp", "fsdp"):
         for recipe, update in [
             *((recipe, None) for recipe in RECIPES),

@@ -153,7 +153,9 @@ def _normalize(
     if not axes or x.shape[-axes:] != tuple(shape):
         raise ValueError(f"{function}: input has shape {tuple(x.shape)}; pass one that ends with {tuple(shape)}")
     weight, bias = (None if tensor is None else tensor.flatten() for tensor in (weight, bias))
-    return _norm(x.flatten(-axes), weight, bias, eps, function == "layer_norm", dtype).view(x.shape)
+    return torch.ops.aten._unsafe_view(
+        _norm(x.flatten(-axes), weight, bias, eps, function == "layer_norm", dtype), x.shape
+    )
 
 
 def layer_norm(

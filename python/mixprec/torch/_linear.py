@@ -50,29 +50,36 @@ class _LinearFunction(torch.autograd.Function):
         dtype: torch.dtype,
         needs_dx: bool,
         needs_dw: bool,
+        is_sharded: bool,
     ) -> torch.Tensor:
         inputs, inputs_t = _both_ways(x, recipe, "input", needs_dw, handle)
-        weights, weights_t = _both_ways(weight, recipe, "weight", needs_dx, handle)
+        weights, weights_t = _both_ways(weight, recipe, "weight", needs_dx and not is_sharded, handle)
+        # FSDP frees a gathered weight until backward, which a saved cast of it would undo.
+        ctx.casts_again = needs_dx and is_sharded
+        weights_t = [weight] if ctx.casts_again else weights_t
         ctx.save_for_backward(*inputs_t, *weights_t)
         ctx.handle, ctx.recipe, ctx.emulate, ctx.input_tensors = handle, recipe, emulate, len(inputs_t)
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
         return product(inputs, weights, recipe, "input", "weight", bias, dtype, emulate)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("Linear: create_graph=True needs a second derivative; leave such layers unconverted")
         saved, recipe, emulate = list(ctx.saved_tensors), ctx.recipe, ctx.emulate
         inputs_t, weights_t = saved[: ctx.input_tensors], saved[ctx.input_tensors :]
         dx = dw = dbias = None
         if saved:
-            gradients, gradients_t = _both_ways(dy, recipe, "gradient", bool(inputs_t), ctx.handle)
+            gradients, gradients_t = _both_ways(dy, recipe, "gradient", len(inputs_t) > 0, ctx.handle)
+        if ctx.casts_again:
+            weights_t = _both_ways(weights_t[0], recipe, "weight", True, ctx.handle)[1]
         if weights_t:
             dx = product(gradients, weights_t, recipe, "gradient", "weight", None, ctx.dtypes[0], emulate)
         if inputs_t:
             dw = product(gradients_t, inputs_t, recipe, "gradient", "input", None, ctx.dtypes[1], emulate)
         if ctx.needs_input_grad[2]:
             dbias = column_sums(dy).to(ctx.dtypes[2])
-        return dx, dw, dbias, None, None, None, None, None, None
+        return dx, dw, dbias, None, None, None, None, None, None, None
 
 
 class Linear(torch.nn.Linear):
@@ -125,13 +132,19 @@ class Linear(torch.nn.Linear):
                 raise TypeError(f"Linear: {name} has dtype {tensor.dtype}; convert it to float32, bfloat16 or float16")
         is_autocast = device != "meta" and torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if is_autocast else input.dtype
-        records = torch.is_grad_enabled()
-        # Evaluation measures each tensor, and so leaves the histories as training left them.
-        handle = self._histories.handle if self._histories is not None and (self.training or records) else None
-        rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
-        needs = records and input.requires_grad, records and weight.requires_grad
-        y = _LinearFunction.apply(rows, weight, self.bias, handle, self._recipe, self._emulate, dtype, *needs)
-        return y.view(*input.shape[:-1], weight.shape[0])
+        # Other layers may never see a backward pass to close their step, so they measure each tensor. The grad mode
+        # must not decide this: it differs between the two passes of reentrant checkpointing.
+        is_learning = self.training and weight.requires_grad
+        handle = self._histories.handle if self._histories is not None and is_learning else None
+        rows, records = input.reshape(math.prod(input.shape[:-1]), input.shape[-1]), torch.is_grad_enabled()
+        saving = (
+            records and input.requires_grad,
+            records and weight.requires_grad,
+            hasattr(self, "_is_fsdp_managed_module"),
+        )
+        y = _LinearFunction.apply(rows, weight, self.bias, handle, self._recipe, self._emulate, dtype, *saving)
+        # A view would lose its hooks, FSDP's among them, to an operation in place.
+        return torch.ops.aten._unsafe_view(y, (*input.shape[:-1], weight.shape[0]))
 
     def extra_repr(self) -> str:
         emulate = "" if self._emulate is None else f", emulate={self._emulate!r}"

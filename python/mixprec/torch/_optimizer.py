@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from .. import LossScaler, StepResult
 from .._arguments import integer
@@ -25,7 +26,10 @@ def _settings(function: str, group: dict[str, Any]) -> tuple[Hyperparameters, St
     for option in ("amsgrad", "maximize"):
         if group.get(option):
             raise ValueError(f"{function}: a group has {option}=True, which is not supported; use torch.optim.AdamW")
-    values = hyperparameters(function, _number(group["lr"]), group["betas"], group["eps"], group["weight_decay"])
+    if not group.get("decoupled_weight_decay", True) and group["weight_decay"]:
+        raise ValueError(f"{function}: a group has Adam's coupled weight decay; use torch.optim.Adam")
+    betas = [*map(_number, group["betas"])] if isinstance(group["betas"], tuple | list) else group["betas"]
+    values = hyperparameters(function, _number(group["lr"]), betas, group["eps"], group["weight_decay"])
     return values, Storage.checked(function, group["update"], group["moments"])
 
 
@@ -80,6 +84,7 @@ class AdamW(torch.optim.Optimizer):
         _global_settings("AdamW", [*self.param_groups, group])
         super().add_param_group(param_group)
 
+    @torch.compiler.disable
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         function, loss = "AdamW.step", None
@@ -114,7 +119,7 @@ class AdamW(torch.optim.Optimizer):
 
     @torch.no_grad()
     def sync_master(self) -> None:
-        """Take up weights that were changed through ``.data``, which a step cannot see."""
+        """Take up weights that were changed through ``.data`` or by a collective, which a step cannot see."""
         for parameter, state in self.state.items():
             _take_up(parameter, state, True)
 
@@ -123,6 +128,16 @@ class AdamW(torch.optim.Optimizer):
 
         That of `torch.optim.AdamW` is taken too.
         """
+        states: dict[torch.Tensor, dict[str, torch.Tensor]] = {}
+        # The caller's own hooks come before the first of these and after the second, and so see the whole state.
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, saved: self._set_aside(saved, states)),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(states), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _set_aside(self, state_dict: dict[str, Any], states: dict[torch.Tensor, Any]) -> dict[str, Any]:
+        """Checks a saved state, fills `states` from it, and returns the rest."""
         function, saved_groups = "AdamW.load_state_dict", state_dict["param_groups"]
         if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in self.param_groups]:
             raise ValueError(
@@ -134,13 +149,12 @@ class AdamW(torch.optim.Optimizer):
         ]
         _global_settings(function, groups)
         saved_entries = [(_settings(function, group)[1], index) for group in groups for index in group["params"]]
-        states = {
+        states |= {
             entry.parameter: _loaded(function, entry, storage, state_dict["state"][index])
             for entry, (storage, index) in zip(entries_of(self), saved_entries, strict=True)
             if state_dict["state"].get(index)
         }
-        super().load_state_dict({"state": {}, "param_groups": groups})
-        self.state.update(states)
+        return {"state": {}, "param_groups": groups}
 
     def _add(self, function: str, bucket: Bucket, entry: Entry, values: Hyperparameters, storage: Storage) -> None:
         parameter, label = entry.parameter, f"parameter {entry.key!r}"
@@ -167,8 +181,9 @@ class AdamW(torch.optim.Optimizer):
                     f"{function}: the state of {label} no longer fits its dtype, shape, device or group; "
                     "call load_state_dict(state_dict()) to convert it"
                 )
-        if self._versions.get(parameter) != parameter._version:
-            _take_up(parameter, state, parameter in self._versions)
+        version = self._versions.get(parameter)
+        if version != parameter._version or isinstance(parameter, DTensor):  # Shards are written without a trace.
+            _take_up(parameter, state, version not in (None, parameter._version))
         addresses = [array.data_ptr() for array in arrays]
         bucket.table.add(
             gradient, weights, storage.record(weight_type, addresses, state["step"].data_ptr(), values, entry.place)

@@ -1,4 +1,4 @@
-"""A loss scaler with the interface of torch.amp.GradScaler."""
+"""A loss scaler that stands in for torch.amp.GradScaler."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -47,6 +47,7 @@ class GradScaler:
         """As `mixprec.LossScaler.history`."""
         return self._scaler.history
 
+    @torch.compiler.disable
     def scale(self, outputs: Any) -> Any:
         """A loss times the scale, in float32; or a list or tuple of them."""
         if not self._enabled:
@@ -56,6 +57,7 @@ class GradScaler:
         self._scaler.scale_loss(local(outputs))
         return outputs.float() * self._scaler.scale_array.clone()
 
+    @torch.compiler.disable
     @torch.no_grad()
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """Divide an optimiser's gradients by the scale in place, so that they can be clipped or looked at."""
@@ -80,6 +82,7 @@ class GradScaler:
             gradients = [local(entry.parameter.grad) for entry in bucket.entries]
             torch._foreach_mul_(gradients, bucket.survey.array("unscale"))
 
+    @torch.compiler.disable
     def step(self, optimizer: torch.optim.Optimizer) -> Any:
         """Unscale, unless `unscale_` has, and take the optimiser's step if every gradient is finite."""
         if not self._enabled:
@@ -97,6 +100,7 @@ class GradScaler:
         self._stepped.add(id(optimizer))
         return result
 
+    @torch.compiler.disable
     def update(self) -> None:
         """Close the step: the scale shrinks if any optimiser met an overflow, and grows after enough that met none."""
         if not self._enabled:

@@ -17,7 +17,7 @@ def cached_weights() -> Iterator[None]:
     """Inside, each `Linear` quantises its weight once, which saves time over micro-batches and takes 2 bytes a weight.
 
     A cast is dropped when its weight is changed in place, at any optimiser's step, and when the region ends. A change
-    made through ``weight.data`` is not seen.
+    made through ``weight.data``, or to FSDP's shards, is not seen.
     """
     hook = register_optimizer_step_post_hook(lambda *_: _casts.clear())
     _regions.append(hook)
@@ -31,8 +31,10 @@ def cached_weights() -> Iterator[None]:
 
 
 def is_caching(weight: torch.Tensor) -> bool:
-    """An inference tensor has no version to tell of a change."""
-    return bool(_regions) and not weight.is_inference()
+    """A computed weight or an inference tensor has no version to tell of a change, and a graph would keep the cast."""
+    if not _regions or not isinstance(weight, torch.nn.Parameter) or weight.is_inference():
+        return False
+    return not (weight.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def cached(weight: torch.Tensor, key: Hashable, make: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
