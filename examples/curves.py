@@ -11,12 +11,12 @@ HELP_TEXT = "a text file; by default, Python's own help"
 def read_text(path: Path | None) -> str:
     if path is None:  # Many paragraphs stand under several topics, and would leak into the held-out text.
         return "\n\n".join(dict.fromkeys(paragraph for topic in topics.values() for paragraph in topic.split("\n\n")))
-    with path.open("rb") as file:
-        encoding = "utf-16" if file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        try:
-            text = io.TextIOWrapper(file, encoding).read()
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+    data = path.read_bytes()
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        text = io.StringIO(data.decode(encoding), newline=None).read()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
     if "\0" in text:
         raise ValueError(f"{path} holds NUL bytes, so it is not UTF-8 text; save it as UTF-8")
     return text
