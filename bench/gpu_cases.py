@@ -13,7 +13,7 @@ import gpu_casts
 import gpu_islands
 import gpu_training
 import linear_layer
-from gpu_memory import beside_copy, on_our_stream, pytorch
+from gpu_memory import on_our_stream, pytorch
 from gpu_products import Product
 from harness import OURS, Case, Contender, Named, Sampler, Work, normal
 from mixprec import _native
@@ -56,7 +56,7 @@ class Bench:
         for gemm in dict.fromkeys(map(_shrunk, gemms.GEMMS)) if self.tiny else gemms.GEMMS:
             yield f"matmul {gemm.name}", functools.partial(self._gemm, gemm)
         yield from gpu_casts.cases(self.tiny)
-        yield from gpu_islands.cases(self.tiny, beside_copy, self.normal)
+        yield from gpu_islands.cases(self.tiny, self.normal)
         yield from gpu_training.cases(self.tiny)
         if pytorch():
             yield from linear_layer.cases(self.tiny, "cuda", on_our_stream)

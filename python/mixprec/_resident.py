@@ -48,7 +48,7 @@ class Resident:
             self._move(call)
         self.library, self.was_updated_on_host = call.library, False
         if self.device != CPU:
-            if _native.is_capturing(call.where):
+            if call.is_capturing:
                 self._captured = True
                 _cuda.hold(call.where, self._memory)
             if self._loan is None or self._loan[0] != call.where:

@@ -164,7 +164,7 @@ class Result:
 
     def clear(self) -> None:
         """In place of a kernel."""
-        self._call.deliver(self._call.zeros(self._staged.shape, self._staged.dtype), self._staged)
+        self._call.clear(self._staged)
 
     def finish(self) -> Array:
         call, staged = self._call, self._staged
