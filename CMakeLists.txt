@@ -49,10 +49,15 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 pybind11_add_module(_native NO_EXTRAS
-  csrc/bindings/dlpack.cpp csrc/bindings/islands.cpp csrc/bindings/module.cpp csrc/bindings/operations.cpp
-  csrc/bindings/training.cpp csrc/cpu/copy.cpp csrc/cpu/dispatch.cpp csrc/cpu/thread_pool.cpp)
+  csrc/bindings/diagnosis.cpp csrc/bindings/dlpack.cpp csrc/bindings/islands.cpp csrc/bindings/module.cpp
+  csrc/bindings/operations.cpp csrc/bindings/training.cpp
+  csrc/cpu/copy.cpp csrc/cpu/dispatch.cpp csrc/cpu/thread_pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native DESTINATION mixprec)
+list(JOIN CMAKE_CUDA_ARCHITECTURES ", sm_" architectures)
+set_property(SOURCE csrc/bindings/module.cpp PROPERTY COMPILE_DEFINITIONS
+  "MIXPREC_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\""
+  "MIXPREC_NVCC=\"${CMAKE_CUDA_COMPILER_VERSION}\"" "MIXPREC_ARCHITECTURES=\"sm_${architectures}\"")
 
 # The CPU kernels for one instruction set. csrc/cpu/dispatch.cpp tests for the same features.
 function(add_cpu_level name)
@@ -60,7 +65,7 @@ function(add_cpu_level name)
     csrc/cpu/adamw.cpp csrc/cpu/amax.cpp csrc/cpu/cast.cpp csrc/cpu/dequantize.cpp csrc/cpu/gradients.cpp
     csrc/cpu/kernels.cpp csrc/cpu/matmul.cpp csrc/cpu/quantize.cpp csrc/cpu/quantize_with_transpose.cpp
     csrc/cpu/quantizer.cpp csrc/cpu/round_to.cpp csrc/cpu/sum.cpp csrc/cpu/sum_columns.cpp csrc/cpu/sum_rows.cpp
-    csrc/cpu/ulp.cpp
+    csrc/cpu/ulp.cpp csrc/cpu/absolute.cpp csrc/cpu/census.cpp csrc/cpu/lost_updates.cpp
     csrc/cpu/islands/floats.cpp csrc/cpu/islands/map.cpp csrc/cpu/islands/output.cpp csrc/cpu/islands/rows.cpp)
   target_compile_definitions(cpu_${name} PRIVATE MIXPREC_LEVEL=${name})
   target_compile_options(cpu_${name} PRIVATE ${ARGN})
@@ -84,6 +89,7 @@ if(with_cuda)
     csrc/cuda/gradients.cu csrc/cuda/quantize_blocks.cu csrc/cuda/quantize_tensor.cu csrc/cuda/quantize_tiles.cu
     csrc/cuda/quantize_with_transpose.cu csrc/cuda/round_to.cu csrc/cuda/runtime.cu csrc/cuda/sum.cu
     csrc/cuda/sum_columns.cu csrc/cuda/sum_rows.cu csrc/cuda/ulp.cu
+    csrc/cuda/absolute.cu csrc/cuda/census.cu csrc/cuda/lost_updates.cu
     csrc/cuda/gemm/add_parts.cu csrc/cuda/gemm/matmul.cpp csrc/cuda/gemm/plan.cpp csrc/cuda/gemm/tensor_map.cu
     csrc/cuda/islands/gradient_sums.cu csrc/cuda/islands/map.cu csrc/cuda/islands/norm.cu csrc/cuda/islands/plan.cu
     csrc/cuda/islands/rows.cu csrc/cuda/islands/softmax.cu csrc/cuda/islands/total.cu)

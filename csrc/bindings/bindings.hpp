@@ -21,6 +21,7 @@ T* pointer(uintptr_t address) {
 void bind_operations(py::module_& module);
 void bind_islands(py::module_& module);
 void bind_training(py::module_& module);
+void bind_diagnosis(py::module_& module);
 void bind_dlpack(py::module_& module);
 void bind_cuda(py::module_& module);
 void bind_plans(py::module_& module);

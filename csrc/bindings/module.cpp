@@ -5,6 +5,7 @@
 #include "cpu/thread_pool.hpp"
 
 using namespace mixprec;
+using namespace pybind11::literals;
 namespace py = pybind11;
 
 PYBIND11_MODULE(_native, module) {
@@ -19,10 +20,14 @@ PYBIND11_MODULE(_native, module) {
   bindings::bind_operations(module);
   bindings::bind_islands(module);
   bindings::bind_training(module);
+  bindings::bind_diagnosis(module);
   bindings::bind_dlpack(module);
+  py::dict build("compiler"_a = MIXPREC_COMPILER, "cuda"_a = py::none(), "architectures"_a = py::none());
+  module.attr("BUILD") = build;
 #ifdef MIXPREC_WITH_CUDA
   bindings::bind_cuda(module);
   module.attr("HAS_CUDA") = true;
+  build["cuda"] = MIXPREC_NVCC, build["architectures"] = MIXPREC_ARCHITECTURES;
 #else
   module.attr("HAS_CUDA") = false;
 #endif

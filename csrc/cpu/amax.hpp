@@ -29,10 +29,13 @@ MIXPREC_INLINE int32_t largest_magnitude(const char* from, int64_t count) {
   return greatest_lane(all);
 }
 
-MIXPREC_INLINE void atomic_max(int32_t& largest, int32_t bits) {
-  int32_t seen = __atomic_load_n(&largest, __ATOMIC_RELAXED);
+template <class Word>
+MIXPREC_INLINE void atomic_max(Word& largest, Word bits) {
+  Word seen = __atomic_load_n(&largest, __ATOMIC_RELAXED);
   while (seen < bits && !__atomic_compare_exchange_n(&largest, &seen, bits, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
   }
 }
+
+MIXPREC_INLINE void atomic_add(int64_t& total, int64_t count) { __atomic_fetch_add(&total, count, __ATOMIC_RELAXED); }
 
 }  // namespace mixprec::cpu::MIXPREC_LEVEL

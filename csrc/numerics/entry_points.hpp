@@ -18,7 +18,10 @@
   X(adamw, AdamOp)                          \
   X(store_word, StoreWordOp)                \
   X(update_scale, UpdateScaleOp)            \
-  X(scale_loss, ScaleLossOp)
+  X(scale_loss, ScaleLossOp)                \
+  X(census, CensusOp)                       \
+  X(lost_updates, LostUpdatesOp)            \
+  X(absolute, AbsoluteOp)
 
 namespace mixprec {
 

@@ -5,6 +5,7 @@ from ._autocast import AUTOCAST_POLICY, autocast
 from ._cast import cast, round_to, ulp
 from ._checkpoint import load, save
 from ._cuda import cuda_available
+from ._diagnosis import Report, analyze, lost_updates, stagnation_point, sum_error_bound, training_memory
 from ._formats import Format, finfo
 from ._islands import (
     cross_entropy,
@@ -45,9 +46,11 @@ __all__ = [
     "Generator",
     "LossScaler",
     "Quantized",
+    "Report",
     "StepResult",
     "accumulate",
     "amax",
+    "analyze",
     "asarray",
     "autocast",
     "cast",
@@ -69,6 +72,7 @@ __all__ = [
     "log",
     "log_softmax",
     "log_softmax_backward",
+    "lost_updates",
     "matmul",
     "mean",
     "mse_loss",
@@ -84,8 +88,11 @@ __all__ = [
     "set_num_threads",
     "softmax",
     "softmax_backward",
+    "stagnation_point",
     "sum",
+    "sum_error_bound",
     "to_device",
     "to_host",
+    "training_memory",
     "ulp",
 ]

@@ -21,6 +21,11 @@ def type_name(value: object) -> str:
     return type(value).__name__
 
 
+def printable(text: str) -> str:
+    """Control characters, line breaks and marks that reorder text become escapes such as \\x1b."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def is_integer(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 

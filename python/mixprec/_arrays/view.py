@@ -164,6 +164,11 @@ class View:
         strides = _reshaped_strides(self.shape, self.strides, self.dtype.itemsize, shape)
         return None if strides is None else self.restrided(shape, strides)
 
+    def in_any_order(self) -> View:
+        """For work that does not depend on the elements' order, so that a transpose needs no copy."""
+        (size, _, low, high, disjoint), item_bytes = self.layout, self.dtype.itemsize
+        return self.restrided((size,), (item_bytes,), low) if disjoint and high - low == size * item_bytes else self
+
     def resolve_shape(self, function: str, arguments: tuple[int | Shape, ...]) -> Shape:
         """The arguments of a reshape method as a shape, with its -1 worked out."""
         lengths: Any = arguments[0] if len(arguments) == 1 else arguments

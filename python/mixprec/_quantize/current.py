@@ -20,12 +20,8 @@ def amax(x: Array, *, out: Array | None = None) -> Array:
     source_type = stored_type("amax", "x", source)
     call = Call("amax", {"x": source})
     target = call.output(out, (), FP32.dtype)
-    size, _, low, high, disjoint = source.layout
-    item_bytes = source.dtype.itemsize
-    if disjoint and high - low == size * item_bytes:  # The order does not matter, so a transpose needs no copy.
-        source = source.restrided((size,), (item_bytes,), low)
-    source, staged = call.read(source), call.stage(target)
-    _native.amax(call.where, (source.pointer, source_type.code), size, staged.pointer)
+    source, staged = call.read(source.in_any_order()), call.stage(target)
+    _native.amax(call.where, (source.pointer, source_type.code), source.layout.size, staged.pointer)
     return call.finish(staged, target, out)
 
 

@@ -1,0 +1,147 @@
+"""What `analyze` found, as numbers and as a table."""
+
+from __future__ import annotations
+
+import html
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arguments import printable
+from .._arrays import Array
+from .._extras import require
+from .._formats import Format
+from .picture import draw_histogram
+
+# The powers of two that are normal in float32.
+SCALE_EXPONENTS = np.arange(-126, 128)
+
+_COLUMNS = ("", "values", "least", "largest", "flushed", "subnormal", "overflowed", "non-finite", "safe scales")
+_MOST_ROWS = 10
+
+
+class Counts(NamedTuple):
+    size: int
+    zeros: int
+    flushed: int
+    subnormal: int
+    overflowed: int
+    nonfinite: int
+    amin: float
+    amax: float
+    histogram: Counter[int]
+    lost_by_scale: Array  # Flushed or overflowed, for each of SCALE_EXPONENTS.
+
+    @staticmethod
+    def total(parts: Sequence[Counts]) -> Counts:
+        *tallies, amins, amaxes, histograms, losses = zip(*parts, strict=True)
+        size, zeros, flushed, subnormal, overflowed, nonfinite = map(sum, tallies)
+        histogram: Counter[int] = Counter()
+        for each in histograms:
+            histogram.update(each)
+        amin, amax = min(filter(None, amins), default=0.0), max(amaxes)
+        return Counts(size, zeros, flushed, subnormal, overflowed, nonfinite, amin, amax, histogram, sum(losses))
+
+
+class Report:
+    """What a cast would lose. `analyze` makes it, and it prints as a table.
+
+    Every fraction is of all the values, and 0 if there are none.
+
+    Attributes:
+        format: The `Format` of the cast.
+        scale: The factor before it.
+        size: How many values there are.
+        zeros: The fraction that is zero already.
+        flushed: The fraction that is not, and would become zero.
+        subnormal: The fraction that would become a subnormal, and so keep fewer bits.
+        overflowed: The fraction that is finite, and would not stay so.
+        nonfinite: The fraction that is infinite or NaN already.
+        amin: The least finite magnitude above zero, before scaling, or 0 if there is none.
+        amax: The largest finite magnitude, before scaling.
+        histogram: For each exponent e that occurs, in rising order, how many magnitudes lie in [2^e, 2^(e+1)) before
+            scaling.
+        safe_scales: In rising order, the powers of two under which the fewest values flush or overflow: none at all,
+            if the format is wide enough. They stand in place of `scale`, and do not depend on it.
+        tensors: For a dict or a list, each array's own Report, by key or position.
+    """
+
+    def __init__(self, format_: Format, scale: float, counts: Counts, tensors: dict[Hashable, Report]) -> None:
+        self.format, self.scale, self.tensors = format_, scale, tensors
+        self.size, self.amin, self.amax = counts.size, counts.amin, counts.amax
+        size = max(counts.size, 1)
+        self.zeros, self.nonfinite = counts.zeros / size, counts.nonfinite / size
+        self.flushed, self.subnormal = counts.flushed / size, counts.subnormal / size
+        self.overflowed = counts.overflowed / size
+        self.histogram = dict(sorted(counts.histogram.items()))
+        fewest = int(counts.lost_by_scale.min())
+        self.safe_scales = tuple((2.0 ** SCALE_EXPONENTS[counts.lost_by_scale == fewest]).tolist())
+        self._least_loss = fewest / size
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the histogram of the scaled values on a log2 axis, with the zones that the format loses shaded.
+
+        Args:
+            ax: The matplotlib Axes to draw on; by default, those of a new pyplot figure.
+
+        Returns:
+            The Axes.
+        """
+        ax = ax or require("matplotlib.pyplot", "plot", "Report.plot").subplots(layout="constrained")[1]
+        zones = {"flushed": self.flushed, "subnormal": self.subnormal, "overflowed": self.overflowed}
+        labels = [f"{name} {_percent(fraction)}" for name, fraction in zones.items()]
+        draw_histogram(ax, self.histogram, self.size, self.scale, self.format, labels)
+        ax.set_title(self._title() + f"; {_percent(self.nonfinite)} not finite" * bool(self.nonfinite))
+        return ax
+
+    def __repr__(self) -> str:
+        rows, rest = self._table()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        aligned = [str.ljust, *[str.rjust] * (len(widths) - 2), str.ljust]
+        lines = ["  ".join(f(*cell) for f, *cell in zip(aligned, row, widths, strict=True)).rstrip() for row in rows]
+        return "\n".join([self._title(), *lines, *rest])
+
+    def _repr_html_(self) -> str:
+        (head, *rows), rest = self._table()
+        body = [("th", head), *(("td", row) for row in rows)]
+        lines = ("".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for tag, row in body)
+        table = "".join(f"<tr>{line}</tr>" for line in lines)
+        return f"<table><caption>{self._title()}</caption>{table}</table>{''.join(rest)}"
+
+    def _title(self) -> str:
+        name = self.format.name or f"Format({self.format.exponent_bits}, {self.format.mantissa_bits})"
+        return f"Cast to {name} at scale {_scale(self.scale)}"
+
+    def _table(self) -> tuple[list[Sequence[str]], list[str]]:
+        """The rows, worst first, and a line on those left out."""
+
+        def harm(key: Hashable) -> tuple[float, ...]:
+            each = self.tensors[key]
+            return each.nonfinite + each.overflowed, each.flushed, each.subnormal
+
+        worst = sorted(self.tensors, key=harm, reverse=True)[:_MOST_ROWS]
+        rows = [_COLUMNS, self._row("all"), *(self.tensors[key]._row(printable(str(key))) for key in worst)]
+        left_out = len(self.tensors) - len(worst)
+        return rows, [f"and {left_out} more, none worse, in .tensors"] * bool(left_out)
+
+    def _row(self, name: str) -> list[str]:
+        fractions = self.flushed, self.subnormal, self.overflowed, self.nonfinite
+        low, high = self.safe_scales[0], self.safe_scales[-1]
+        if not self._least_loss:
+            scales = f"{_scale(low)} to {_scale(high)}" if low < high else _scale(low)
+        else:
+            scales = f"none; {_scale(low)} loses {_percent(self._least_loss)}"
+        ends = f"{self.amin:.3g}", f"{self.amax:.3g}"
+        return [name, f"{self.size:,}", *ends, *map(_percent, fractions), scales if self.histogram else "any"]
+
+
+def _percent(fraction: float) -> str:
+    return f"{100 * fraction:.3g}%" if fraction else "0"
+
+
+def _scale(scale: float) -> str:
+    fraction, exponent = math.frexp(scale)
+    return f"2^{exponent - 1}" if fraction == 0.5 and scale != 1 else f"{scale:.6g}"

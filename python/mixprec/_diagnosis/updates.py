@@ -1,0 +1,68 @@
+"""Updates too small to move their weights."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import _native
+from .._arguments import is_number, number
+from .._arrays import View, view_of
+from .._arrays.memory import moved
+from .._call import Call
+from .._cast import converted, round_to, value_rule
+from .._formats import FP32, FP64, WIDE, Format, FormatLike, format_of, stored_type
+from .._random import NEAREST
+from .._training.lists import check_shapes
+from .counting import drop_missing, on_host, tensors_of, zeroed_counts
+
+
+def lost_updates(weights: Any, updates: Any, fmt: FormatLike) -> float:
+    """The fraction of the non-zero updates that would leave their weights, stored in `fmt`, as they were.
+
+    An update is lost if ``round(round(weight) + update) == round(weight)``, with an exact sum and rounding to nearest.
+    If no update is non-zero, the result is 0. The call waits for the GPU.
+
+    Args:
+        weights: An array, or a dict or list of arrays.
+        updates: What is added to them, such as ``-lr * gradient``, in the same form, where None is passed over; or one
+            number for all. float64 updates are narrowed to float32.
+        fmt: Any `Format`, or a name or a dtype.
+    """
+    function = "lost_updates"
+    stored, format_ = tensors_of(function, "weights", weights), format_of(function, fmt)
+    if is_number(updates):
+        drop_missing(stored)
+        weight_views = stored.views()
+        call = Call(function, weight_views)
+        one = view_of(function, "updates", np.array(number(function, "updates", updates)))
+        one = converted(call, moved(one, call.library, call.device), FP64, FP32)
+        update_views = {label: one.restrided(w.shape, (0,) * len(w.shape)) for label, w in weight_views.items()}
+    else:
+        added = tensors_of(function, "updates", updates).follow(stored)
+        drop_missing(added)
+        stored.arrays = {key: stored.arrays[key] for key in added.arrays}
+        weight_views, update_views = stored.views(), added.views()
+        call = Call(function, weight_views | update_views)
+    check_shapes(function, update_views, weight_views)
+    check_shapes(function, weight_views, weight_views)
+
+    counts, rule = zeroed_counts(call, 1, 2), value_rule(format_, format_, NEAREST, False)
+    for weight, update in zip(weight_views.values(), update_views.values(), strict=True):
+        if size := weight.layout.size:
+            wide = _wide(call, _rounded_once(weight, format_)), _wide(call, update)
+            first, second = ((view.pointer, stored_type(function, "x", view).code) for view in wide)
+            _native.lost_updates(call.where, first, second, size, rule, counts.pointer)
+    nonzero, lost = on_host(counts)[0].tolist()
+    return float(lost / max(nonzero, 1))
+
+
+def _rounded_once(weight: View, format_: Format) -> View:
+    """Narrowing float64 to float32 first would round it twice."""
+    if weight.dtype != FP64.dtype:
+        return weight
+    return view_of("lost_updates", "weights", round_to(weight.as_array(), format_))
+
+
+def _wide(call: Call, view: View) -> View:
+    type_ = stored_type(call.function, "x", view)
+    return call.read(view) if type_ in WIDE else converted(call, view, type_, FP32)
