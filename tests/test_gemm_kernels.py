@@ -34,8 +34,8 @@ def name_of(kernel):
 
 
 @contextlib.contextmanager
-def forced(kernel, cluster):
-    _native.force_gemm_plan((kernel["kernel"], cluster))
+def forced(kernel, cluster, stages=0, band=0):
+    _native.force_gemm_plan(kernel["kernel"], cluster, stages, band)
     try:
         yield
     finally:
@@ -72,12 +72,12 @@ class Case:
         self.host, self.options = (a, w.mT), options
         self.device = placed(a, transposed[0]), placed(w, transposed[1]).mT
 
-    def check(self, kernel, cluster, dtype, ends=None, bias=None, before=None, **options):
+    def check(self, kernel, cluster, dtype, ends=None, bias=None, before=None, stages=0, band=0, **options):
         options = {**self.options, **options, "out_dtype": dtype, "accumulate": before is not None}
         function, extra = (mxp.matmul, ()) if ends is None else (mxp.grouped_matmul, (ends,))
         out = None if before is None else cast(before, dtype)
         on_device = {name: x if x is None else mxp.to_device(x) for name, x in (("out", out), ("bias", bias))}
-        with forced(kernel, cluster):
+        with forced(kernel, cluster, stages, band):
             result = function(*self.device, *extra, **on_device, **options)
         expected = function(*self.host, *extra, out=out, bias=bias, emulate=gpu_model(), **options)
         assert_same_bits(mxp.to_host(result), expected)
@@ -112,8 +112,7 @@ def test_every_main_loop(kernel, rng, size):
         size
     ]
     for case, (cluster, dtype) in zip(random_cases(kernel, rng, (m, k), (n, k)), in_turn(kernel), strict=False):
-        # In bf16 the epilogue has no bank conflicts either, so .ci/run can look for them in the whole of a launch.
-        case.check(kernel, cluster, "bf16" if size == "aligned" else dtype)
+        case.check(kernel, cluster, dtype)
 
 
 def test_transposes_in_every_cluster(kernel, rng):
@@ -131,6 +130,22 @@ def test_the_ring_of_stages_wraps(kernel, rng):
     case.check(kernel, (1, 1), "bf16", split_k=3, bias=normal(rng, kernel["tile"][1] + 8))
     if kernel["sums"] == "promoted" and kernel["tile"][0] <= 128:
         case.check(kernel, (1, 1), "fp32", promote_every=384)
+
+
+def test_whole_batches_of_stages_and_every_remainder(kernel, rng):
+    if (kernel["family"], kernel["tile"][0]) != ("sm90", 64) or kernel["sums"] == "chained":
+        pytest.skip("promotes one stage at a time")
+    for k in range(512, 1025, 128):
+        next(random_cases(kernel, rng, (20, k), (24, k))).check(kernel, (1, 1), "fp32")
+
+
+@pytest.mark.parametrize("rows", [64, 128, 192])
+def test_a_tile_spans_several_blocks_of_scales(kernel, rng, rows):
+    if (kernel["sums"], kernel["tile"][1]) != ("row-scaled", 192):
+        pytest.skip("has one scale of B in a tile, or one in each column")
+    a = mxp.quantize(normal(rng, (9, 300), spread=2), "e4m3", block=(1, 128))
+    w = mxp.quantize(normal(rng, (600, 300), spread=2), "e4m3", block=(rows, 128))
+    Case(a, w).check(kernel, clusters(kernel)[-1], "fp32")
 
 
 @pytest.mark.parametrize("dtype", OUTPUTS)
@@ -158,6 +173,46 @@ def test_several_tiles_for_each_sm(kernel, rng):
     case, before = next(random_cases(kernel, rng, a_shape, w_shape)), normal(rng, (2, a_shape[1], w_shape[1]))
     for cluster, accumulate in zip(clusters(kernel), (False, True, False), strict=False):
         case.check(kernel, cluster, "bf16", bias=normal(rng, w_shape[1]), before=before if accumulate else None)
+
+
+def test_fewer_stages_and_other_bands(kernel, rng):
+    (tile_m, tile_n), sms = kernel["tile"], _native.device_info(0)[2]
+    m, n = tile_m + 8, 2 * tile_n + 8
+    *_, case = random_cases(kernel, rng, (sms // 4 + 1, m, 400), (n, 400))
+    depths = (2, 3) if kernel["family"] == "sm90" else (0, kernel["stages"])
+    case.check(kernel, clusters(kernel)[-1], "bf16", stages=depths[0], band=1, before=normal(rng, (sms // 4 + 1, m, n)))
+    case.check(kernel, (1, 1), "fp16", stages=depths[1], band=2)
+
+
+@pytest.mark.full
+def test_every_number_of_stages(kernel, rng):
+    if kernel["family"] != "sm90":
+        pytest.skip("has one number of stages")
+    k = 128 * (kernel["stages"] + 2)
+    *_, case = random_cases(kernel, rng, (9, k), (kernel["tile"][1] * (_native.device_info(0)[2] + 1), k))
+    for stages, (cluster, dtype) in zip(range(2, kernel["stages"] + 1), in_turn(kernel), strict=False):
+        case.check(kernel, cluster, dtype, stages=stages, band=stages)
+
+
+def test_views_of_one_address_do_not_share_a_tensor_map(rng):
+    host = normal(rng, (2, 48, 64), "bf16"), normal(rng, (2, 48, 64), "bf16")
+    device, out = tuple(map(mxp.to_device, host)), mxp.to_device(np.zeros((2, 64, 64), np.float32))
+    views = [
+        lambda x: x[:, :24, :32],
+        lambda x: x[:, :24, :40],
+        lambda x: x[:, :32, :32],
+        lambda x: x[:, ::2, :32],
+        lambda x: x[:, :32, :24].mT,
+        lambda x: x[:1, :24, :32],
+        lambda x: x[:, 8:32, :32],
+    ]
+    for view in views * 2:
+        (a, w), expected = (
+            map(view, device),
+            mxp.matmul(view(host[0]), view(host[1]).mT, emulate=gpu_model(), out_dtype="fp32"),
+        )
+        result = mxp.matmul(a, w.mT, out=out[tuple(map(slice, expected.shape))])
+        assert_same_bits(mxp.to_host(result), expected)
 
 
 def test_groups(kernel, rng):

@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -59,6 +60,21 @@ def test_short_k_hides_its_epilogue():
     assert best("bf16", 4096, 16384, 512)["teams"] == 2
 
 
+@pytest.mark.parametrize(
+    ("kind", "m", "k", "stages"),
+    [
+        ("bf16", 4096, 4096, 3),
+        ("e4m3 per tensor", 4096, 4096, 3),
+        ("bf16", 4096, 16384, 4),  # Stores are rare.
+        ("bf16", 1024, 4096, 4),  # No tile follows another.
+        ("tf32", 4096, 2048, 4),  # One stage is too little room for float32.
+    ],
+)
+def test_the_large_tile_trades_a_stage_for_store_buffers(kind, m, k, stages):
+    plans = gemms.plans(Gemm(kind, m, 4096, k), *H100)
+    assert {plan["stages"] for plan in plans if sorted(plan["tile"]) == [128, 256]} == {stages}
+
+
 def test_a_nearly_empty_last_wave_is_avoided():
     assert best("bf16", 2176, 2048, 4096)["tile"] != (128, 256)  # That would be 136 tiles.
 
@@ -77,7 +93,7 @@ def test_split_k_makes_more_and_shorter_tiles():
 def test_the_table_can_be_printed():
     lines = subprocess.check_output([sys.executable, gemms.__file__], text=True).splitlines()
     assert len(lines) == 1 + len(gemms.GEMMS)
-    assert lines[1].split() == ["bf16", "4096x4096x4096", "128x256/2x1", "4", "0.97"]
+    assert lines[1].split() == ["bf16", "4096x4096x4096", "128x256/2x1", "3", "0.97"]
 
 
 def dense_product(batch, m, n, k, part_depth=0):
@@ -151,6 +167,58 @@ def test_addresses_past_2_to_the_32(gpu, batch, m, n, k, part_depth):
         assert tile["b"] == (outer * n + column) * k + start
         assert tile["out"] == ((((first * batch[1] + second) * batch[2] + third) * m + row) * n + column) * 4
     assert max(max(tile["a"], tile["b"], tile["out"]) for tile in found) > 2**32
+
+
+@pytest.fixture
+def force():
+    yield _native.force_gemm_plan
+    _native.force_gemm_plan(None)
+
+
+def first_corners(product, count, gpu=H100):
+    return [(tile["row"], tile["column"]) for tile in (_native.gemm_tile(product, *gpu, i, 0) for i in range(count))]
+
+
+@pytest.mark.parametrize("band", [1, 3, 8, 1000])
+def test_a_forced_band_holds_on_its_thread_until_cleared(force, band):
+    product = dense_product((1, 1, 1), 4096, 1024, 4096)
+    free, plan = first_corners(product, 16), _native.gemm_plans(product, *H100)[-1]
+    force(plan["kernel"], band=band)
+    (tile_m, tile_n), width = plan["tile"], min(band, 1024 // plan["tile"][1])
+    assert first_corners(product, 16) == [(i // width * tile_m, i % width * tile_n) for i in range(16)]
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(first_corners, product, 16).result() == free
+    force(None)
+    assert first_corners(product, 16) == free
+
+
+def test_remembered_plans_are_the_cheapest():
+    """More products than are remembered, twice over."""
+    for m, k, gpu in 2 * list(itertools.product(range(600, 9000, 11), (128, 4096), (H100, (90, 114), ADA))):
+        product = dense_product((1, 1, 1), m, 8192, k)
+        plan = _native.gemm_plans(product, *gpu)[0]
+        corner = first_corners(product, plan["band"] + 1, gpu)[-1]
+        assert corner == (plan["tile"][0] * plan["cluster"][0], 0)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "message"),
+    [
+        (-1, {}, "kernel must be from 0"),
+        (1000, {}, "kernel must be from 0"),
+        ("sm90", {"cluster": (2, 2)}, "cluster must be"),
+        ("sm80", {"cluster": (2, 1)}, "cluster must be"),
+        ("sm90", {"stages": 1}, "stages must be from 2 to 4, got 1"),
+        ("sm90", {"stages": 5}, "stages must be from 2 to 4, got 5"),
+        ("sm80", {"stages": 3}, "stages must be from 4 to 4, got 3"),
+        ("sm90", {"band": -1}, "band must be from 0"),
+    ],
+    ids=str,
+)
+def test_bad_forced_plans_are_refused(force, kernel, options, message):
+    index = next((each["kernel"] for each in _native.gemm_kernels() if each["family"] == kernel), kernel)
+    with pytest.raises(ValueError, match=message):
+        force(index, **options)
 
 
 def test_a_product_with_too_many_tiles_is_refused():

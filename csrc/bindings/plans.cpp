@@ -9,28 +9,29 @@ using namespace cuda::gemm;
 using namespace py::literals;
 using Pair = std::pair<int, int>;
 
-py::dict describe_kernel(int index) {
+py::dict describe_kernel(int index, int stages) {
   const Kernel& kernel = kKernels[index];
   constexpr const char* kSums[] = {"chained", "promoted", "row-scaled", "fully-scaled"};
   return py::dict("kernel"_a = index, "family"_a = kernel.family == Family::kSm90 ? "sm90" : "sm80",
                   "sums"_a = kSums[int(kernel.sums)], "tile"_a = Pair(kernel.tile_m, kernel.tile_n),
-                  "stages"_a = kernel.stages, "row_bytes"_a = kernel.row_bytes, "threads"_a = kernel.threads(),
+                  "stages"_a = stages, "row_bytes"_a = kernel.row_bytes, "threads"_a = kernel.threads(),
                   "split"_a = Pair(kernel.split_m, kernel.split_n), "teams"_a = kernel.teams,
                   "shared_bytes"_a = kernel.shared_bytes());
 }
 
 py::list describe_kernels() {
   py::list kernels;
-  for (int index = 0; index < kKernelCount; ++index) kernels.append(describe_kernel(index));
+  for (int index = 0; index < kKernelCount; ++index) kernels.append(describe_kernel(index, kKernels[index].stages));
   return kernels;
 }
 
 py::list describe_plans(const ProductTuple& product, int capability, int sms) {
   py::list plans;
   for (const Plan& plan : candidate_plans(main_pass(unpack(product)), {capability, sms}))
-    plans.append(py::dict(
-        **describe_kernel(plan.kernel), "cluster"_a = Pair(plan.order.cluster.m, plan.order.cluster.n),
-        "patches"_a = plan.order.patches, "wave_efficiency"_a = plan.wave_efficiency, "clocks"_a = plan.clocks));
+    plans.append(py::dict(**describe_kernel(plan.kernel, plan.stages),
+                          "cluster"_a = Pair(plan.order.cluster.m, plan.order.cluster.n),
+                          "band"_a = plan.order.band_width, "patches"_a = plan.order.patches,
+                          "wave_efficiency"_a = plan.wave_efficiency, "clocks"_a = plan.clocks));
   return plans;
 }
 
@@ -46,15 +47,17 @@ py::dict locate_tile(const ProductTuple& product, int capability, int sms, int p
                   "out"_a = uintptr_t(op.out.address(place, tile.row, tile.column)));
 }
 
+void force_plan(std::optional<int> kernel, Pair cluster, int stages, int band) {
+  force_choice(kernel ? std::optional(Choice{*kernel, {cluster.first, cluster.second}, stages, band}) : std::nullopt);
+}
+
 }  // namespace
 
 void bind_plans(py::module_& module) {
   module.def("gemm_kernels", describe_kernels);
   module.def("gemm_plans", describe_plans);
   module.def("gemm_tile", locate_tile);
-  module.def("force_gemm_plan", [](std::optional<std::pair<int, Pair>> plan) {
-    force_choice(plan ? std::optional(Choice{plan->first, {plan->second.first, plan->second.second}}) : std::nullopt);
-  });
+  module.def("force_gemm_plan", force_plan, "kernel"_a, "cluster"_a = Pair(1, 1), "stages"_a = 0, "band"_a = 0);
 }
 
 }  // namespace mixprec::bindings

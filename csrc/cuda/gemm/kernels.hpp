@@ -5,6 +5,7 @@
 #pragma once
 
 #include <iterator>
+#include <numeric>
 
 #include "numerics/product.hpp"
 
@@ -42,7 +43,7 @@ inline int instruction_of(const MatmulOp& op) {
 
 enum class Family : int { kSm90, kSm80 };  // wgmma on Hopper, and mma.sync on every other GPU.
 
-// kRowScaled has one scale of B for each stage of a tile; kFullyScaled has one for each column.
+// In each stage, kRowScaled has one scale of B for 64 or 128 columns; kFullyScaled has one for each column.
 enum class Sums : int { kChained, kPromoted, kRowScaled, kFullyScaled };
 
 constexpr int kSlabRows = 64;               // One wgmma's.
@@ -63,19 +64,25 @@ struct Kernel {
   constexpr bool scales_along_k() const { return sums >= Sums::kRowScaled; }
   constexpr int a_bytes() const { return tile_m * row_bytes; }
   constexpr int operand_bytes() const { return (tile_m + tile_n) * row_bytes; }
-  constexpr int column_scales() const { return sums == Sums::kFullyScaled ? tile_n : 1; }
+  constexpr int columns_per_scale() const { return sums == Sums::kFullyScaled ? 1 : std::gcd(tile_n, 128); }
+  constexpr int column_scales() const { return tile_n / columns_per_scale(); }
   constexpr int scale_bytes() const { return scales_along_k() ? round_up(4 * (tile_m + column_scales()), 16) : 0; }
 
   constexpr int consumers() const { return split_m * teams; }
   constexpr int slabs() const { return tile_m / split_m / kSlabRows; }
+  // The stages that a lone consumer multiplies before it waits to promote any.
+  constexpr int batch() const { return sums != Sums::kChained && consumers() == 1 ? lesser(4, 128 / tile_n) : 1; }
   constexpr int store_bytes() const { return consumers() * store_buffers * kBoxBytes; }
   constexpr int vector_bytes() const { return 4 * (tile_m + 2 * tile_n); }  // Both sides' scales, and the bias.
+  constexpr int unswizzled_bytes() const {
+    const int rings = (stages + kMailboxSlots + teams + 1) * kRingSlotBytes;
+    return round_up(stages * scale_bytes() + teams * vector_bytes() + kMailboxSlots * kTileBytes + rings, 1024);
+  }
 
   constexpr int threads() const { return family == Family::kSm90 ? 128 * (1 + consumers()) : 32 * split_m * split_n; }
   constexpr int shared_bytes() const {
     if (family == Family::kSm80) return stages * operand_bytes() + kScaleSlots * scale_bytes();
-    return store_bytes() + stages * (operand_bytes() + scale_bytes()) + teams * vector_bytes() +
-           kMailboxSlots * kTileBytes + (stages + kMailboxSlots + teams + 1) * kRingSlotBytes;
+    return unswizzled_bytes() + stages * operand_bytes() + store_bytes();
   }
 
   // A GPU with no fp8 tensor cores gets fp8 widened to fp16, and promotes that instead.
@@ -84,6 +91,20 @@ struct Kernel {
     return sums == Sums::kChained || (!has_fp8 && instruction == Instruction{Type::kFp16, Type::kFp16});
   }
 };
+
+// The width of a box of Hopper's output or addend.
+constexpr int output_box_bytes(const Kernel& kernel, Type type) { return lesser(128, kernel.tile_n * size_of(type)); }
+
+// How many of those boxes lie across a tile.
+constexpr int boxes_across(const Kernel& kernel, Type type) {
+  return kernel.tile_n * size_of(type) / output_box_bytes(kernel, type);
+}
+
+// A consumer's boxes that must wait for an earlier one's buffer. None do if unused stages make room for them all.
+constexpr int waiting_boxes(const Kernel& kernel, Type type, int stages) {
+  const int extra = kernel.slabs() * boxes_across(kernel, type) - kernel.store_buffers;
+  return kernel.consumers() * extra * kBoxBytes <= (kernel.stages - stages) * kernel.operand_bytes() ? 0 : extra;
+}
 
 // Stages take whatever shared memory is left.
 constexpr Kernel hopper(Sums sums, int tile_m, int tile_n, int store_buffers = 2, int teams = 1) {
@@ -115,6 +136,7 @@ constexpr Kernel kKernels[] = {
     hopper(Sums::kPromoted,     64,  32),
     hopper(Sums::kPromoted,     64,  16),
     hopper(Sums::kRowScaled,   256, 128, 4),
+    hopper(Sums::kRowScaled,   128, 192, 3),
     hopper(Sums::kRowScaled,   128, 128, 3),
     hopper(Sums::kRowScaled,   128,  64),
     hopper(Sums::kFullyScaled, 128, 128, 3),
@@ -129,9 +151,11 @@ constexpr Kernel kKernels[] = {
     ampere(Sums::kChained,      64,  32, 2, 2, 128, 4),
     ampere(Sums::kChained,      16,  32, 1, 2, 128, 7),
     ampere(Sums::kPromoted,    128, 128, 2, 4,  64, 5),
+    ampere(Sums::kPromoted,     64, 128, 2, 4,  64, 5),
     ampere(Sums::kPromoted,     64,  64, 2, 2,  64, 5),
     ampere(Sums::kPromoted,     16,  32, 1, 2, 128, 7),
     ampere(Sums::kFullyScaled, 128, 128, 2, 4,  64, 5),
+    ampere(Sums::kFullyScaled,  64, 128, 2, 4,  64, 5),
     ampere(Sums::kFullyScaled,  64,  64, 2, 2,  64, 5),
     ampere(Sums::kFullyScaled,  16,  32, 1, 2, 128, 7),
 };

@@ -6,7 +6,7 @@
 
 namespace mixprec::cuda::gemm {
 
-using Launcher = void (*)(const MatmulOp& op, const TileOrder& order, Stream stream);
+using Launcher = void (*)(const MatmulOp& op, const Plan& plan, Stream stream);
 
 // A family's source is compiled MIXPREC_SHARDS times, so that a build can use many cores. Shard s holds the
 // kernels whose index leaves the remainder s, and returns null for the rest.

@@ -18,6 +18,7 @@ struct Gpu {
 
 struct Plan {
   int kernel;  // Into kKernels.
+  int stages;
   TileOrder order;
   double wave_efficiency;  // Tiles, over the SMs times the rounds that they take.
   double clocks;           // Estimated; only good for comparing plans.
@@ -31,13 +32,15 @@ TileOrder make_order(const MatmulOp& op, int tile_m, int tile_n, Cluster cluster
 // Every way to run a main pass, cheapest first. All of them give the same bits.
 std::vector<Plan> candidate_plans(const MatmulOp& op, Gpu gpu);
 
-// The cheapest, unless one is forced. Throws if there is none.
+// The cheapest, unless one is forced; remembered for the next such product. Throws if there is none.
 Plan choose_plan(const MatmulOp& op, Gpu gpu);
 
 // For tests and sweeps: makes this thread's products take one kernel and cluster, or fail.
 struct Choice {
   int kernel;
   Cluster cluster;
+  int stages;      // 0 for the model's.
+  int band_width;  // Likewise. A band is no wider than the output.
 };
 void force_choice(std::optional<Choice> choice);
 

@@ -9,6 +9,7 @@ namespace mixprec::cuda::gemm {
 struct Cluster {
   int m = 1, n = 1;
   MIXPREC_INLINE constexpr int size() const { return m * n; }
+  constexpr bool operator==(const Cluster&) const = default;
 };
 
 // At a ragged edge a tile may lie outside the output; its block still keeps step with its partner.

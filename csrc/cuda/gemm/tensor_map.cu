@@ -1,25 +1,57 @@
 #include "cuda/gemm/tensor_map.hpp"
 
 #include "cuda/driver.hpp"
+#include "cuda/gemm/memo.hpp"
 
 namespace mixprec::cuda::gemm {
+namespace {
 
-CUtensorMap make_tensor_map(const MatmulOp& op, const Matrices& matrices, Extent extent, int box_lines, int box_bytes) {
-  static const auto encode = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
-  constexpr int kRank = 2 + kBatchAxes;
+constexpr int kRank = 2 + kBatchAxes;
 
-  const int bytes = size_of(matrices.type);
-  const CUtensorMapDataType type = matrices.type == Type::kTf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-                                   : bytes == 1                 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                                   : bytes == 2                 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                                                : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-  const CUtensorMapSwizzle swizzle = box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                                     : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                       : CU_TENSOR_MAP_SWIZZLE_32B;
+// All that the driver is told, and the device that it is told on. Axes run from the innermost.
+struct Description {
+  char* data;
+  cuuint64_t sizes[kRank], strides[kRank - 1];
+  int box_lines, box_bytes;
+  Type type;
+  int device;
+};
+
+CUtensorMap encode(const Description& of) {
+  static const auto driver = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
+  const int bytes = size_of(of.type);
+  const CUtensorMapDataType type = of.type == Type::kTf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                   : bytes == 1           ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                   : bytes == 2           ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                          : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const CUtensorMapSwizzle swizzle = of.box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : of.box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                          : CU_TENSOR_MAP_SWIZZLE_32B;
+  const cuuint32_t box[kRank] = {cuuint32_t(of.box_bytes / bytes), cuuint32_t(of.box_lines), 1, 1, 1};
+  const cuuint32_t steps[kRank] = {1, 1, 1, 1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      driver(&map, type, kRank, of.data, of.sizes, of.strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS)
+    throw std::runtime_error("CUDA refused a tensor map, with driver error " + std::to_string(status));
+  return map;
+}
+
+}  // namespace
+
+CUtensorMap make_tensor_map(int device, const MatmulOp& op, const Matrices& matrices, Extent extent, int box_lines,
+                            int box_bytes) {
   const bool by_rows = matrices.has_contiguous_rows();
-  cuuint64_t sizes[kRank] = {cuuint64_t(by_rows ? extent.columns : extent.rows),
-                             cuuint64_t(by_rows ? extent.rows : extent.columns)};
-  cuuint64_t strides[kRank - 1] = {cuuint64_t(by_rows ? matrices.row_stride : matrices.column_stride)};
+  Description description{
+      matrices.data,
+      {cuuint64_t(by_rows ? extent.columns : extent.rows), cuuint64_t(by_rows ? extent.rows : extent.columns)},
+      {cuuint64_t(by_rows ? matrices.row_stride : matrices.column_stride)},
+      box_lines,
+      box_bytes,
+      matrices.type,
+      device};
+  cuuint64_t *sizes = description.sizes, *strides = description.strides;
   for (int axis = 0; axis < kBatchAxes; ++axis) {
     const int length = axis == kGroupAxis && op.groups.ends ? op.groups.count : op.batch[axis];
     strides[kBatchAxes - axis] = matrices.batch_strides[axis];
@@ -27,17 +59,10 @@ CUtensorMap make_tensor_map(const MatmulOp& op, const Matrices& matrices, Extent
   }
   // The stride of an axis of length 1 is never used, but the driver checks it.
   for (int i = 1; i < kRank; ++i)
-    if (sizes[i] == 1) strides[i - 1] = i == 1 ? round_up(sizes[0] * bytes, 16) : strides[i - 2];
+    if (sizes[i] == 1) strides[i - 1] = i == 1 ? round_up(sizes[0] * size_of(matrices.type), 16) : strides[i - 2];
 
-  const cuuint32_t box[kRank] = {cuuint32_t(box_bytes / bytes), cuuint32_t(box_lines), 1, 1, 1};
-  const cuuint32_t steps[kRank] = {1, 1, 1, 1, 1};
-  CUtensorMap map;
-  const CUresult status =
-      encode(&map, type, kRank, matrices.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS)
-    throw std::runtime_error("CUDA refused a tensor map, with driver error " + std::to_string(status));
-  return map;
+  thread_local Memo<Description, CUtensorMap, 8192> maps;
+  return maps.get(description, encode);
 }
 
 }  // namespace mixprec::cuda::gemm

@@ -12,7 +12,8 @@ struct Extent {
 };
 
 // The map's lines are the matrices' rows, or their columns if those are what is contiguous. A box is `box_lines`
-// lines of `box_bytes`, swizzled at that width. Loads of tf32 round it to nearest even.
-CUtensorMap make_tensor_map(const MatmulOp& op, const Matrices& matrices, Extent extent, int box_lines, int box_bytes);
+// lines of `box_bytes`, swizzled at that width. Loads of tf32 round it to nearest even. Maps are remembered.
+CUtensorMap make_tensor_map(int device, const MatmulOp& op, const Matrices& matrices, Extent extent, int box_lines,
+                            int box_bytes);
 
 }  // namespace mixprec::cuda::gemm

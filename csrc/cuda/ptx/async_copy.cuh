@@ -40,6 +40,14 @@ __device__ __forceinline__ void tma_load_multicast(SharedAddress to, const CUten
       : "memory");
 }
 
+// Brings a box as far as L2.
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Corner corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
+               :
+               : "l"(&map), MIXPREC_CORNER(corner)
+               : "memory");
+}
+
 // Clipped to the tensor only in whole 16-byte pieces, so a row must end on such a boundary.
 __device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner corner, SharedAddress from) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];"
@@ -55,8 +63,6 @@ template <int kPending>
 __device__ __forceinline__ void bulk_wait_group_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" : : "n"(kPending) : "memory");
 }
-
-__device__ __forceinline__ void bulk_wait_all() { asm volatile("cp.async.bulk.wait_group 0;" : : : "memory"); }
 
 // Every thread that wrote shared memory runs this before TMA or wgmma may read it.
 __device__ __forceinline__ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }

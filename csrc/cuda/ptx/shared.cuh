@@ -80,8 +80,4 @@ __device__ __forceinline__ void bar_sync(uint32_t barrier, uint32_t threads) {
   asm volatile("bar.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
 
-__device__ __forceinline__ void barrier_cluster_sync() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" : : : "memory");
-}
-
 }  // namespace mixprec::ptx

@@ -78,15 +78,15 @@ __global__ void __launch_bounds__(kKernels[kIndex].threads())
 
 template <int kIndex>
 struct Entry {
-  static void launch(const MatmulOp& op, const TileOrder& order, Stream stream) {
+  static void launch(const MatmulOp& op, const Plan& plan, Stream stream) {
     constexpr Kernel kKernel = kKernels[kIndex];
     static PerDevice shared_bytes;
     const int bytes = shared_bytes.get(stream.device, [&] {
       allow_shared_bytes(sm80_gemm_kernel<kIndex>, kKernel.shared_bytes());
       return kKernel.shared_bytes();
     });
-    cuda::launch(sm80_gemm_kernel<kIndex>, {order.patches, kKernel.threads(), bytes}, stream,
-                 Arguments{op, order, instruction_of(op)});
+    cuda::launch(sm80_gemm_kernel<kIndex>, {plan.order.patches, kKernel.threads(), bytes}, stream,
+                 Arguments{op, plan.order, instruction_of(op)});
   }
 };
 

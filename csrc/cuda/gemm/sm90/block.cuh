@@ -14,19 +14,25 @@ struct Arguments {
   MatmulOp op;
   TileOrder order;
   int instruction;
+  int stages;  // In use, of those that there is room for.
+  Divisor by_stages;
   bool a_transposed, b_transposed, stores_by_tma;
   bool has_vectors;     // Constant scales, or a bias.
   int stage_shift;      // A stage is 1 << stage_shift elements of K.
   int stage_bytes;      // What TMA brings to one.
-  int addend_stages;    // Boxes of the addend, which follow a tile's operands through the ring.
+  int addend_stages;    // They follow a tile's operands through the ring.
+  int addend_boxes;     // In each of those.
+  int store_buffers;    // For each consumer.
   int stages_promoted;  // Together.
 
   // An empty stretch of K takes one stage, of zeros.
   __device__ __forceinline__ int k_stages(int depth) const { return (greater(depth - 1, 0) >> stage_shift) + 1; }
 };
 
-// The width of a box of the output or the addend.
-constexpr int output_box_bytes(const Kernel& kernel, Type type) { return lesser(128, kernel.tile_n * size_of(type)); }
+// The addend's boxes are as tall as the tile. Two share a stage where they fit, which leaves more to the next tile.
+constexpr int addend_boxes(const Kernel& kernel, Type type) {
+  return kernel.tile_n >= kernel.tile_m && boxes_across(kernel, type) % 2 == 0 ? 2 : 1;
+}
 
 // Where one matrix starts in a tensor map.
 __device__ __forceinline__ ptx::Corner corner_of(const Matrices& matrices, const Place& place) {
@@ -42,48 +48,45 @@ __device__ __forceinline__ ptx::Corner at(ptx::Corner corner, int x, int y) {
   return corner;
 }
 
-// Everything swizzled comes first, in multiples of 1024 bytes.
+// Everything swizzled comes last, in multiples of 1024 bytes: the stages in use, then the store buffers.
 template <Kernel kKernel>
 struct SharedLayout {
   static constexpr int kStages = kKernel.stages;
-  static constexpr int kScalesStart = kKernel.store_bytes() + kStages * kKernel.operand_bytes();
-  static constexpr int kVectorsStart = kScalesStart + kStages * kKernel.scale_bytes();
+  static constexpr int kVectorsStart = kStages * kKernel.scale_bytes();
   static constexpr int kTilesStart = kVectorsStart + kKernel.teams * kKernel.vector_bytes();
   static constexpr int kRingsStart = kTilesStart + kMailboxSlots * kTileBytes;
   static constexpr int kMailbox = kStages, kVectors = kMailbox + kMailboxSlots, kTurn = kVectors + kKernel.teams;
-  static_assert(kStages >= 3 && kRingsStart + (kTurn + 1) * kRingSlotBytes == kKernel.shared_bytes());
+  static_assert(kStages >= 3 && kRingsStart + (kTurn + 1) * kRingSlotBytes <= kKernel.unswizzled_bytes());
   static_assert(sizeof(Tile) == kTileBytes);
 
   SharedAddress base;
 
-  __device__ __forceinline__ SharedAddress store_buffers(int consumer) const {
-    return base + consumer * kKernel.store_buffers * kBoxBytes;
+  __device__ __forceinline__ SharedAddress store_buffers(const Arguments& arguments, int consumer) const {
+    return a(arguments.stages) + consumer * arguments.store_buffers * kBoxBytes;
   }
   __device__ __forceinline__ SharedAddress a(int stage) const {
-    return base + kKernel.store_bytes() + stage * kKernel.operand_bytes();
+    return base + kKernel.unswizzled_bytes() + stage * kKernel.operand_bytes();
   }
   __device__ __forceinline__ SharedAddress b(int stage) const { return a(stage) + kKernel.a_bytes(); }
   // A's scales, then B's.
-  __device__ __forceinline__ SharedAddress scales(int stage) const {
-    return base + kScalesStart + stage * kKernel.scale_bytes();
-  }
+  __device__ __forceinline__ SharedAddress scales(int stage) const { return base + stage * kKernel.scale_bytes(); }
   // A's constant scales, then B's, then the bias.
   __device__ __forceinline__ SharedAddress vectors(int team) const {
     return base + kVectorsStart + team * kKernel.vector_bytes();
   }
   __device__ __forceinline__ SharedAddress tile(int slot) const { return base + kTilesStart + slot * kTileBytes; }
 
-  __device__ __forceinline__ Ring<kStages> stage_ring() const { return ring<kStages>(0); }
-  __device__ __forceinline__ Ring<kMailboxSlots> mailbox() const { return ring<kMailboxSlots>(kMailbox); }
-  __device__ __forceinline__ Ring<kKernel.teams> vector_ring() const { return ring<kKernel.teams>(kVectors); }
-  __device__ __forceinline__ Ring<1> vector_slot(int team) const { return ring<1>(kVectors + team); }
+  __device__ __forceinline__ Ring stage_ring(const Arguments& arguments) const { return ring(0, arguments.stages); }
+  __device__ __forceinline__ Ring mailbox() const { return ring(kMailbox, kMailboxSlots); }
+  __device__ __forceinline__ Ring vector_ring() const { return ring(kVectors, kKernel.teams); }
+  __device__ __forceinline__ Ring vector_slot(int team) const { return ring(kVectors + team, 1); }
   // The right to the next stages. The first team holds it as a writer, and the second as a reader.
-  __device__ __forceinline__ Ring<1> turn() const { return ring<1>(kTurn); }
+  __device__ __forceinline__ Ring turn() const { return ring(kTurn, 1); }
 
   // By one thread, ahead of a cluster barrier.
   __device__ __forceinline__ void init_barriers(const Arguments& arguments) const {
     constexpr int kTeamWarps = 4 * kKernel.split_m;
-    stage_ring().init(kKernel.scales_along_k() ? 33 : 1, kTeamWarps * arguments.order.cluster.size());
+    ring(0, kStages).init(kKernel.scales_along_k() ? 33 : 1, kTeamWarps * arguments.order.cluster.size());
     mailbox().init(1, kKernel.teams * kTeamWarps + 1 + kKernel.scales_along_k() + arguments.has_vectors);
     vector_ring().init(1, kTeamWarps);
     turn().init(kTeamWarps, kTeamWarps);
@@ -107,9 +110,8 @@ struct SharedLayout {
     int4 first, second;
   };
 
-  template <int kSlots>
-  __device__ __forceinline__ Ring<kSlots> ring(int first_slot) const {
-    return Ring<kSlots>(base + kRingsStart + first_slot * kRingSlotBytes);
+  __device__ __forceinline__ Ring ring(int first_slot, int slots) const {
+    return Ring(base + kRingsStart + first_slot * kRingSlotBytes, slots);
   }
 };
 

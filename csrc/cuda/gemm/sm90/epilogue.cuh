@@ -19,47 +19,66 @@ inline bool can_store_by_tma(const MatmulOp& op) {
 template <Kernel kKernel, Type kOut>
 struct Boxes {
   static constexpr int kSize = size_of(kOut), kWidth = output_box_bytes(kKernel, kOut), kColumns = kWidth / kSize;
-  static constexpr int kAcross = kKernel.tile_n / kColumns, kCount = kKernel.slabs() * kAcross;
+  static constexpr int kAcross = boxes_across(kKernel, kOut), kCount = kKernel.slabs() * kAcross;
   using Layout = Swizzled<kSlabRows, kWidth>;
 
+  // In float32, four rows are moved at once, and the swizzle puts them two by two in the same banks. So one row of each
+  // such two takes the halves of a box in the other order.
+  bool swaps;
   uint32_t first;  // Where this thread's first piece lies in a box.
 
-  __device__ __forceinline__ explicit Boxes(Thread thread = {})
-      : first(kSize == 4 ? Layout::offset(thread.row(), 4 * thread.column())
+  __device__ __forceinline__ explicit Boxes(bool may_swap = true, Thread thread = {})
+      : swaps(may_swap && thread.row() & 128 / kWidth),
+        first(kSize == 4 ? Layout::offset(thread.row(), 4 * thread.column() + swaps * kWidth / 2)
                          : Layout::offset(thread.index / 32 * 16 + thread.index % 16, thread.index % 32 / 16 * 16)) {}
 
-  // Calls body(address, totals) for each piece: two totals in float32, else eight for ldmatrix or stmatrix.
-  template <class Body>
-  __device__ __forceinline__ void for_each_piece(SharedAddress box, float* slab, int across, Body body) const {
-#pragma unroll
-    for (int i = 0; i < kColumns / 2; i += kSize == 4 ? 2 : 8)
-      body(box + Layout::moved(first, (i & 2) * 4, i / 4 * 8 * kSize), slab + across * kColumns / 2 + i);
-  }
-
   __device__ __forceinline__ void write(SharedAddress box, Totals<kKernel>& totals, int index) const {
-    for_each_piece(box, totals[index / kAcross], index % kAcross, [](SharedAddress to, const float* values) {
+    for_each_piece(totals[index / kAcross], index % kAcross, [&](int i, const float* values) {
       if constexpr (kSize == 4) {
-        ptx::st_shared(to, values[0], values[1]);
+        const float2 left{values[0], values[1]}, right{values[kHalf], values[kHalf + 1]};
+        ptx::st_shared(piece(box, i), swaps ? right.x : left.x, swaps ? right.y : left.y);
+        ptx::st_shared(piece(box, i + kHalf), swaps ? left.x : right.x, swaps ? left.y : right.y);
       } else {
         uint32_t packed[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) packed[i] = ptx::cvt_rn_x2<kOut>(values[2 * i], values[2 * i + 1]);
-        ptx::stmatrix_x4(to, packed);
+        for (int j = 0; j < 4; ++j) packed[j] = ptx::cvt_rn_x2<kOut>(values[2 * j], values[2 * j + 1]);
+        ptx::stmatrix_x4(piece(box, i), packed);
       }
     });
   }
 
   __device__ __forceinline__ void add(SharedAddress box, float* slab, int across) const {
-    for_each_piece(box, slab, across, [](SharedAddress from, float* values) {
-      constexpr int kValues = kSize == 4 ? 2 : 8;
-      Chunk<kOut, kValues> terms;
-      if constexpr (kSize == 4)
-        terms = ptx::ld_shared<decltype(terms)>(from);
-      else
-        ptx::ldmatrix_x4(terms.words, from);
+    for_each_piece(slab, across, [&](int i, float* values) {
+      if constexpr (kSize == 4) {
+        using Pair = Chunk<kOut, 2>;
+        const Pair one = ptx::ld_shared<Pair>(piece(box, i)), other = ptx::ld_shared<Pair>(piece(box, i + kHalf));
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) values[i] = add_term(values[i], terms[i]);
+        for (int j = 0; j < 2; ++j) {
+          values[j] = add_term(values[j], swaps ? other[j] : one[j]);
+          values[kHalf + j] = add_term(values[kHalf + j], swaps ? one[j] : other[j]);
+        }
+      } else {
+        Chunk<kOut, 8> terms;
+        ptx::ldmatrix_x4(terms.words, piece(box, i));
+#pragma unroll
+        for (int j = 0; j < 8; ++j) values[j] = add_term(values[j], terms[j]);
+      }
     });
+  }
+
+ private:
+  static constexpr int kHalf = kColumns / 4;  // Of a thread's totals in a box.
+
+  __device__ __forceinline__ SharedAddress piece(SharedAddress box, int i) const {
+    return box + Layout::moved(first, (i & 2) * 4, i / 4 * 8 * kSize);
+  }
+
+  // Calls body(i, totals from the box's i-th): for two float32 in each half, else for eight, as ldmatrix moves them.
+  template <class Body>
+  __device__ __forceinline__ static void for_each_piece(float* slab, int across, Body body) {
+#pragma unroll
+    for (int i = 0; i < (kSize == 4 ? kHalf : 2 * kHalf); i += kSize == 4 ? 2 : 8)
+      body(i, slab + across * 2 * kHalf + i);
   }
 };
 
@@ -93,16 +112,18 @@ class Epilogue {
           [](float total, int, float bias) { return add_term(total, bias); });
   }
 
-  __device__ __forceinline__ void add_addend(Totals<kKernel>& totals, StageReader<kKernel.stages>& stages) const {
+  __device__ __forceinline__ void add_addend(Totals<kKernel>& totals, StageReader& stages) const {
     visit_output(op_.out.type, [&]<Type kOut>() {
       using Cut = Boxes<kKernel, kOut>;
-      const Cut cut;
+      const Cut cut(sizeof totals < 192 * sizeof(float));  // So many totals leave no registers to swap in.
+      constexpr int kBoxes = addend_boxes(kKernel, kOut);
 #pragma unroll
-      for (int across = 0; across < Cut::kAcross; ++across) {
+      for (int across = 0; across < Cut::kAcross; across += kBoxes) {
         const int stage = stages.acquire();
 #pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab) {
-          cut.add(shared_.a(stage) + (first_row_ + slab * kSlabRows) * Cut::kWidth, totals[slab], across);
+        for (int i = 0; i < kBoxes * kSlabs; ++i) {
+          const int box = i / kSlabs, slab = i % kSlabs, row = box * kKernel.tile_m + first_row_ + slab * kSlabRows;
+          cut.add(shared_.a(stage) + row * Cut::kWidth, totals[slab], across + box);
           ptx::pin(totals[slab]);
         }
         ptx::fence_proxy_async();  // These reads come before TMA's next write.
@@ -126,9 +147,9 @@ class Epilogue {
       visit_output(op_.out.type, [&]<Type kOut>() { store_masked<Boxes<kKernel, kOut>>(totals, tile, by_chunks); });
   }
 
-  // The block's memory must outlive its stores.
+  // The block's memory must outlive its stores' reads of it.
   __device__ __forceinline__ void drain() const {
-    if (issues()) ptx::bulk_wait_all();
+    if (issues()) ptx::bulk_wait_group_read<0>();
   }
 
  private:
@@ -137,8 +158,9 @@ class Epilogue {
 
   __device__ __forceinline__ bool issues() const { return warp_ % 4 == 0 && ptx::elect_sync(); }
   __device__ __forceinline__ void synchronize() const { ptx::bar_sync(1 + warp_ / 4, 128); }
+  __device__ __forceinline__ bool reuses_buffers() const { return arguments_.store_buffers == kBuffers; }
   __device__ __forceinline__ SharedAddress buffer(unsigned index) const {
-    return shared_.store_buffers(warp_ / 4) + index % kBuffers * kBoxBytes;
+    return shared_.store_buffers(arguments_, warp_ / 4) + (reuses_buffers() ? index % kBuffers : index) * kBoxBytes;
   }
 
   // total = change(total, which of this thread's rows, its column's value), with values from pair_at(byte offset).
@@ -166,7 +188,8 @@ class Epilogue {
     for (int box = 0; box < Cut::kCount; ++box) {
       cut.write(buffer(box), totals, box);
       ptx::fence_proxy_async();
-      if (box + 1 >= kBuffers && box + 1 < Cut::kCount && issues()) ptx::bulk_wait_group_read<kBuffers - 2>();
+      if (box + 1 >= kBuffers && box + 1 < Cut::kCount && reuses_buffers() && issues())
+        ptx::bulk_wait_group_read<kBuffers - 2>();
       synchronize();
       if (issues()) {
         const int column = tile.column + box % Cut::kAcross * Cut::kColumns;

@@ -12,6 +12,7 @@
 #include "cuda/gemm/sm90/producers.cuh"
 #include "cuda/gemm/tensor_map.hpp"
 #include "cuda/launch.cuh"
+#include "cuda/ptx/staging.cuh"
 
 namespace mixprec::cuda::gemm {
 namespace sm90 {
@@ -20,8 +21,7 @@ namespace {
 // A block of three warpgroups starts with 168 registers a thread; these add up to no more.
 constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
 
-template <int kSlots>
-__device__ __forceinline__ Ring<kSlots> after(Ring<kSlots> ring, unsigned count) {
+__device__ __forceinline__ Ring after(Ring ring, unsigned count) {
   ring.skip(count);
   return ring;
 }
@@ -33,7 +33,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SharedLayout
   const int first_row = kKernel.split_m > 1 ? consumer * kKernel.slabs() * kSlabRows : 0;
   const Multiplier<kKernel> multiplier(arguments, shared, first_row);
   const Epilogue<kKernel> epilogue(arguments, shared, warp, first_row);
-  StageReader stages(shared.stage_ring(), arguments.order.cluster);
+  StageReader stages(shared.stage_ring(arguments), arguments.order.cluster);
   const auto pass_turn = [&] {
     if constexpr (kKernel.teams > 1) team ? shared.turn().release(0) : shared.turn().publish(0);
   };
@@ -49,7 +49,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SharedLayout
     if (depth < 0) break;
     if (count % kKernel.teams != team) {
       mailbox.release(slot);
-      stages.skip(arguments.k_stages(depth) + arguments.addend_stages);
+      stages.skip(arguments.k_stages(depth) + arguments.addend_stages, arguments.by_stages);
       continue;
     }
     if constexpr (kKernel.teams > 1) team ? turn.acquire() : turn.reserve();
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kKernels[kIndex].threads(), 1)
   }
   if (warp == 1 && ptx::elect_sync()) shared.init_barriers(arguments);
   __syncwarp();
-  ptx::barrier_cluster_sync();
+  ptx::barrier_cluster_sync_relaxed();
   if (warp != 1) ptx::await_earlier_kernels();
 
   if (warp >= 4) {
@@ -107,10 +107,14 @@ __global__ void __launch_bounds__(kKernels[kIndex].threads(), 1)
   }
 }
 
-Arguments make_arguments(const MatmulOp& op, const Kernel& kernel, const TileOrder& order) {
+Arguments make_arguments(const MatmulOp& op, const Plan& plan, int device) {
+  const Kernel& kernel = kKernels[plan.kernel];
+  const TileOrder& order = plan.order;
   Arguments arguments{};
   arguments.op = op;
   arguments.order = order;
+  arguments.stages = plan.stages;
+  arguments.by_stages = plan.stages;
   arguments.instruction = instruction_of(op);
   arguments.a_transposed = kInstructions[arguments.instruction].a_transposed;
   arguments.b_transposed = kInstructions[arguments.instruction].b_transposed;
@@ -124,49 +128,62 @@ Arguments make_arguments(const MatmulOp& op, const Kernel& kernel, const TileOrd
   const int a_rows = whole ? kernel.tile_m : lesser<int64_t>(kernel.tile_m, round_up(op.m, 8));
   arguments.stage_bytes = (a_rows + kernel.tile_n) * 128;
   const auto map_operand = [&](const Matrices& values, int64_t rows, int box_rows, int sharers) {
-    if (values.has_contiguous_rows()) return make_tensor_map(op, values, {rows, op.k}, box_rows / sharers, 128);
-    return make_tensor_map(op, values, {rows, op.k}, 64 / sharers, lesser(128, 2 * box_rows));
+    if (values.has_contiguous_rows()) return make_tensor_map(device, op, values, {rows, op.k}, box_rows / sharers, 128);
+    return make_tensor_map(device, op, values, {rows, op.k}, 64 / sharers, lesser(128, 2 * box_rows));
   };
   arguments.a = map_operand(op.a.values, op.m, a_rows, order.cluster.n);
   arguments.b = map_operand(op.b.values, op.n, kernel.tile_n, order.cluster.m);
 
   const int box_bytes = output_box_bytes(kernel, op.out.type);
-  if (arguments.stores_by_tma) arguments.out = make_tensor_map(op, op.out, {op.m, op.n}, kSlabRows, box_bytes);
+  if (arguments.stores_by_tma) arguments.out = make_tensor_map(device, op, op.out, {op.m, op.n}, kSlabRows, box_bytes);
   if (op.addend.data) {
-    arguments.addend = make_tensor_map(op, op.addend, {op.m, op.n}, kernel.tile_m, box_bytes);
-    arguments.addend_stages = kernel.tile_n * size_of(op.out.type) / box_bytes;
+    arguments.addend = make_tensor_map(device, op, op.addend, {op.m, op.n}, kernel.tile_m, box_bytes);
+    arguments.addend_boxes = addend_boxes(kernel, op.out.type);
+    arguments.addend_stages = boxes_across(kernel, op.out.type) / arguments.addend_boxes;
   }
+  arguments.store_buffers =
+      kernel.slabs() * boxes_across(kernel, op.out.type) - waiting_boxes(kernel, op.out.type, plan.stages);
   return arguments;
 }
 
-void launch_kernel(void (*entry)(Arguments), int index, const MatmulOp& op, const TileOrder& order, Stream stream) {
-  const Kernel& kernel = kKernels[index];
-  const int cluster_size = order.cluster.size();
+void launch_kernel(void (*entry)(Arguments), const MatmulOp& op, Plan plan, Stream stream) {
+  const Kernel& kernel = kKernels[plan.kernel];
+  const int cluster_size = plan.order.cluster.size();
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeClusterDimension},
                                       {cudaLaunchAttributeProgrammaticStreamSerialization}};
   attributes[0].val.clusterDim = {unsigned(cluster_size), 1, 1};
   attributes[1].val.programmaticStreamSerializationAllowed = 1;
 
-  // A cluster lives in one group of SMs, and a group may have an odd number: ask how many fit.
+  // A cluster lives in one group of SMs, and a group may have an odd number: ask how many fit. In a small
+  // partition of a GPU none may, and the blocks then work alone.
+  constexpr int kNone = INT32_MAX;
   static PerDevice resident_clusters[kKernelCount][2];
-  const int resident = resident_clusters[index][cluster_size - 1].get(stream.device, [&] {
+  const int resident = resident_clusters[plan.kernel][cluster_size - 1].get(stream.device, [&] {
     allow_shared_bytes(entry, kernel.shared_bytes());
     int clusters = device_info(stream.device).sms / cluster_size;
     if (cluster_size == 1) return clusters;
     const LaunchShape shape{clusters * cluster_size, kernel.threads(), kernel.shared_bytes(), attributes, 1};
     const cudaLaunchConfig_t config = shape.on(stream);
     check(cudaOccupancyMaxActiveClusters(&clusters, entry, &config), "sizing a grid");
-    return clusters;
+    return clusters ? clusters : kNone;
   });
-  const int blocks = lesser(resident, order.patches) * cluster_size;
-  launch(entry, {blocks, kernel.threads(), kernel.shared_bytes(), attributes, 2}, stream,
-         make_arguments(op, kernel, order));
+  if (resident == kNone) {
+    plan.order = make_order(op, kernel.tile_m, kernel.tile_n, {}, device_info(stream.device).sms);
+    return launch_kernel(entry, op, plan, stream);
+  }
+  const int blocks = lesser(resident, plan.order.patches) * cluster_size;
+  const Arguments arguments = make_arguments(op, plan, stream.device);
+  // With few enough stages, the next kernel's block fits beside this one, and starts early.
+  const int bytes = kernel.unswizzled_bytes() + plan.stages * kernel.operand_bytes() +
+                    kernel.consumers() * arguments.store_buffers * kBoxBytes;
+  const unsigned alone = cluster_size == 1;
+  launch(entry, {blocks, kernel.threads(), bytes, attributes + alone, 2 - alone}, stream, arguments);
 }
 
 template <int kIndex>
 struct Entry {
-  static void launch(const MatmulOp& op, const TileOrder& order, Stream stream) {
-    launch_kernel(sm90_gemm_kernel<kIndex>, kIndex, op, order, stream);
+  static void launch(const MatmulOp& op, const Plan& plan, Stream stream) {
+    launch_kernel(sm90_gemm_kernel<kIndex>, op, plan, stream);
   }
 };
 

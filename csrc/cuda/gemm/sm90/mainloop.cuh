@@ -1,6 +1,8 @@
 // A consumer warpgroup's walk along K.
 #pragma once
 
+#include <utility>
+
 #include "cuda/gemm/sm90/block.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -21,18 +23,18 @@ struct Thread {
 template <Kernel kKernel>
 class Multiplier {
  public:
-  using Stages = StageReader<kKernel.stages>;
-
   __device__ __forceinline__ Multiplier(const Arguments& arguments, SharedLayout<kKernel> shared, int first_row)
       : arguments_(arguments),
         a_(ptx::uniform(ptx::sixteenths(shared.a(0) + first_row * 128))),
         b_(ptx::uniform(ptx::sixteenths(shared.b(0)))),
         a_scales_(shared.scales(0) + 4 * (first_row + Thread().row())),
-        b_scales_(shared.scales(0) + 4 * (kKernel.tile_m + (kKernel.column_scales() > 1 ? Thread().column() : 0))) {}
+        b_scales_(shared.scales(0) +
+                  4 * (kKernel.tile_m + (kKernel.sums == Sums::kFullyScaled ? Thread().column() : 0))) {}
 
   // Calls issued() once the last stage is in the tensor core's hands.
   template <class Issued>
-  __device__ __forceinline__ void multiply(Totals<kKernel>& totals, Stages& stages, int k_stages, Issued issued) const {
+  __device__ __forceinline__ void multiply(Totals<kKernel>& totals, StageReader& stages, int k_stages,
+                                           Issued issued) const {
     if constexpr (kKernel.sums != Sums::kChained) {
 #pragma unroll
       for (int i = 0; i < kSlabs * kCount; ++i) totals[i / kCount][i % kCount] = 0;
@@ -40,8 +42,8 @@ class Multiplier {
     visit_instruction<kKernel, true>(arguments_.instruction, [&]<Instruction kInstruction>() {
       if constexpr (kKernel.sums == Sums::kChained)
         chain<kInstruction>(totals, stages, k_stages, issued);
-      else
-        chain_and_promote<kInstruction>(totals, stages, k_stages);
+      else if (const int left = promote_batches<kInstruction>(totals, stages, k_stages); kKernel.batch() == 1 || left)
+        chain_and_promote<kInstruction>(totals, stages, left);
     });
   }
 
@@ -72,7 +74,8 @@ class Multiplier {
 
   // All of K in the tensor core. One stage's products stay in flight while the next one's are issued.
   template <Instruction kInstruction, class Issued>
-  __device__ __forceinline__ void chain(Totals<kKernel>& totals, Stages& stages, int k_stages, Issued issued) const {
+  __device__ __forceinline__ void chain(Totals<kKernel>& totals, StageReader& stages, int k_stages,
+                                        Issued issued) const {
     int previous = 0, k = 0;
 #pragma unroll
     for (auto& slab : totals) ptx::pin(slab);
@@ -94,34 +97,57 @@ class Multiplier {
     stages.release(previous);
   }
 
-  // The scales of a stage that this thread needs. They are read before it is released.
+  // The scales of a stage that this thread needs, if any. They are read under its products, before it is released.
   struct Scales {
-    static constexpr int kPairs = kKernel.sums == Sums::kFullyScaled ? kCount / 4 : 1;
+    static constexpr int kPairs = kKernel.sums == Sums::kFullyScaled ? kCount / 4 : kKernel.column_scales();
     float rows[kSlabs][2];
     float2 columns[kPairs];
 
-    __device__ __forceinline__ void read(SharedAddress a, SharedAddress b) {
+    __device__ __forceinline__ void read(const Multiplier& from, int stage) {
+      if constexpr (kKernel.scales_along_k()) {
+        __syncwarp();  // Or ptxas moves the reads in among the wgmmas, and holds those up.
+        const int offset = stage * kKernel.scale_bytes();
+        const SharedAddress a = from.a_scales_ + offset, b = from.b_scales_ + offset;
 #pragma unroll
-      for (int i = 0; i < 2 * kSlabs; ++i)
-        rows[i / 2][i % 2] = ptx::ld_shared<float>(a + 4 * (i / 2 * kSlabRows + i % 2 * 8));
-      if constexpr (kPairs == 1) {
-        columns[0].x = columns[0].y = ptx::ld_shared<float>(b);
-      } else {
+        for (int i = 0; i < 2 * kSlabs; ++i)
+          rows[i / 2][i % 2] = ptx::ld_shared<float>(a + 4 * (i / 2 * kSlabRows + i % 2 * 8));
 #pragma unroll
-        for (int i = 0; i < kPairs; ++i) columns[i] = ptx::ld_shared<float2>(b + 32 * i);
+        for (int i = 0; i < kPairs; ++i) {
+          if constexpr (kKernel.sums == Sums::kFullyScaled)
+            columns[i] = ptx::ld_shared<float2>(b + 32 * i);
+          else
+            columns[i].x = columns[i].y = ptx::ld_shared<float>(b + 4 * i);
+        }
       }
     }
 
-    __device__ __forceinline__ float of(int slab, int i) const {
-      const float2 pair = columns[i / 4 % kPairs];
-      return combine_scales(rows[slab][i / 2 % 2], i % 2 ? pair.y : pair.x);
+    __device__ __forceinline__ void add(Totals<kKernel>& totals, int slab, const float (&partial)[kCount]) const {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        float& total = totals[slab][i];
+        if constexpr (kKernel.scales_along_k()) {
+          const float2 pair = columns[i / (kCount / kPairs)];
+          total = promote_scaled(total, partial[i], combine_scales(rows[slab][i / 2 % 2], i % 2 ? pair.y : pair.x));
+        } else {
+          total = promote(total, partial[i]);
+        }
+      }
+      ptx::pin(totals[slab]);
     }
   };
 
-  // The tensor core keeps only 13 fraction bits of an fp8 sum, so short chains start from zero and are added to
-  // their totals in float32. Nothing overlaps within a warpgroup: its additions run under the other's products.
   template <Instruction kInstruction>
-  __device__ __forceinline__ void chain_and_promote(Totals<kKernel>& totals, Stages& stages, int k_stages) const {
+  __device__ __forceinline__ void start_chain(float (&partial)[kCount], int stage, int slab, bool accumulate) const {
+    ptx::pin(partial);
+    ptx::wgmma_fence();
+    issue<kInstruction>(partial, stage, slab, accumulate);
+    ptx::wgmma_commit_group();
+  }
+
+  // The tensor core keeps only 13 fraction bits of an fp8 sum, so short chains start from zero and are added to
+  // their totals in float32. One warpgroup's additions run under the other's products.
+  template <Instruction kInstruction>
+  __device__ __forceinline__ void chain_and_promote(Totals<kKernel>& totals, StageReader& stages, int k_stages) const {
     constexpr bool kLongChains = kKernel.sums == Sums::kPromoted && kSlabs == 1;
     float partial[kCount];
     int chained = 0;
@@ -129,30 +155,49 @@ class Multiplier {
     do {
       const int stage = stages.acquire();
       Scales scales;
-      if constexpr (kKernel.scales_along_k())
-        scales.read(a_scales_ + stage * kKernel.scale_bytes(), b_scales_ + stage * kKernel.scale_bytes());
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        ptx::pin(partial);
-        ptx::wgmma_fence();
-        issue<kInstruction>(partial, stage, slab, kLongChains && chained > 0);
-        ptx::wgmma_commit_group();
+        start_chain<kInstruction>(partial, stage, slab, kLongChains && chained > 0);
+        if (slab == 0) scales.read(*this, stage);
         ptx::wgmma_wait_group<0>();
         ptx::pin(partial);
         if (slab == kSlabs - 1) stages.release(stage);
         if (kLongChains && ++chained < arguments_.stages_promoted && k_stages > 1) continue;
         chained = 0;
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          float& total = totals[slab][i];
-          if constexpr (kKernel.scales_along_k())
-            total = promote_scaled(total, partial[i], scales.of(slab, i));
-          else
-            total = promote(total, partial[i]);
-        }
-        ptx::pin(totals[slab]);
+        scales.add(totals, slab, partial);
       }
     } while (--k_stages > 0);
+  }
+
+  // A lone warpgroup has no other to cover its waits, so it keeps the chains of several stages in flight. Returns
+  // the stages that are left over.
+  template <Instruction kInstruction>
+  __device__ __forceinline__ int promote_batches(Totals<kKernel>& totals, StageReader& stages, int k_stages) const {
+    if constexpr (constexpr int kBatch = kKernel.batch(); kBatch > 1) {
+      if (arguments_.stages_promoted > 1 || arguments_.stages < kBatch) return k_stages;
+#pragma unroll 1
+      for (; k_stages >= kBatch; k_stages -= kBatch) {
+        float partials[kBatch][kCount];
+        Scales scales[kBatch];
+        int held[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          held[i] = stages.acquire();
+          start_chain<kInstruction>(partials[i], held[i], 0, false);
+          scales[i].read(*this, held[i]);
+        }
+        const auto finish = [&]<int kIndex>() {
+          ptx::wgmma_wait_group<kBatch - 1 - kIndex>();
+          ptx::pin(partials[kIndex]);
+          stages.release(held[kIndex]);
+          scales[kIndex].add(totals, 0, partials[kIndex]);
+        };
+        [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+          (finish.template operator()<kIndex>(), ...);
+        }(std::make_integer_sequence<int, kBatch>());
+      }
+    }
+    return k_stages;
   }
 
   const Arguments& arguments_;

@@ -55,14 +55,19 @@ __device__ __forceinline__ void load_operand(SharedAddress to, const CUtensorMap
     load(to + box * Layout::kBoxBytes, Layout::kBoxBytes, row + box * 64, k + half * 32);
 }
 
-// One thread. After a tile's operands it sends the addend, a box at a time, in A's place.
+// One thread. After a tile's operands it sends the addend, in their place.
 template <Kernel kKernel>
 __device__ __forceinline__ void load_stages(const Arguments& arguments, SharedLayout<kKernel> shared) {
+  constexpr int kStagesPerPrefetch = 4;
   constexpr bool kTransposes = kKernel.sums == Sums::kChained;
   const MatmulOp& op = arguments.op;
   const Cluster cluster = arguments.order.cluster;
-  auto ring = shared.stage_ring();
+  const int boxes = arguments.addend_stages * arguments.addend_boxes;
+  auto ring = shared.stage_ring(arguments);
   for_each_tile<false>(shared, [&](const Tile& tile) {
+    const auto addend_corner = [&](int box) {
+      return at(corner_of(op.addend, tile.place), tile.column + box * (op.out.type == Type::kFp32 ? 32 : 64), tile.row);
+    };
     const ptx::Corner a = corner_of(op.a.values, tile.place), b = corner_of(op.b.values, tile.place);
     int k = tile.depth ? tile.k : -kScaleDepth;  // Zeros come from outside the operands.
 #pragma unroll 1
@@ -74,28 +79,32 @@ __device__ __forceinline__ void load_stages(const Arguments& arguments, SharedLa
                                    cluster.n > 1, ring.full(stage));
       load_operand<kKernel.tile_n>(shared.b(stage), arguments.b, b, tile.column, k,
                                    kTransposes && arguments.b_transposed, cluster.m > 1, ring.full(stage));
+      // Every SM wants its addend at the same moment, so that is drawn into L2 little by little beforehand.
+      if (left <= kStagesPerPrefetch * boxes && left % kStagesPerPrefetch == 0)
+        ptx::tma_prefetch(arguments.addend, addend_corner(boxes - left / kStagesPerPrefetch));
     }
 #pragma unroll 1
-    for (int box = 0; box < arguments.addend_stages; ++box) {
-      const int stage = ring.reserve(), column = tile.column + box * (op.out.type == Type::kFp32 ? 32 : 64);
-      ptx::mbarrier_arrive_expect_tx(ring.full(stage), kKernel.tile_m * output_box_bytes(kKernel, op.out.type));
-      ptx::tma_load(shared.a(stage), arguments.addend, at(corner_of(op.addend, tile.place), column, tile.row),
-                    ring.full(stage));
+    for (int box = 0; box < boxes; box += arguments.addend_boxes) {
+      const int stage = ring.reserve(), bytes = kKernel.tile_m * output_box_bytes(kKernel, op.out.type);
+      ptx::mbarrier_arrive_expect_tx(ring.full(stage), arguments.addend_boxes * bytes);
+#pragma unroll 1
+      for (int i = 0; i < arguments.addend_boxes; ++i)
+        ptx::tma_load(shared.a(stage) + i * bytes, arguments.addend, addend_corner(box + i), ring.full(stage));
     }
   });
   // One more lap: the other block's consumers must be done with these barriers before they go away.
 #pragma unroll 1
-  for (int i = 0; cluster.size() > 1 && i < kKernel.stages; ++i) ring.reserve();
+  for (int i = 0; cluster.size() > 1 && i < arguments.stages; ++i) ring.reserve();
 }
 
 // A lane's share of one operand's scales, which may have any strides.
-template <int kScales>
+template <int kScales, int kRowsApart = 1>
 class ScaleCopier {
  public:
   __device__ __forceinline__ ScaleCopier(const Operand& operand, const Tile& tile, int first_row, int rows)
       : step_(operand.scales.column_stride) {
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) from_[i] = first_scale(operand, tile, first_row + index(i), rows);
+    for (int i = 0; i < kPerLane; ++i) from_[i] = first_scale(operand, tile, first_row + index(i) * kRowsApart, rows);
   }
 
   __device__ __forceinline__ void copy_next(SharedAddress to) {
@@ -118,10 +127,10 @@ class ScaleCopier {
 template <Kernel kKernel>
 __device__ __forceinline__ void load_stage_scales(const Arguments& arguments, SharedLayout<kKernel> shared) {
   const MatmulOp& op = arguments.op;
-  auto ring = shared.stage_ring();
+  auto ring = shared.stage_ring(arguments);
   for_each_tile<true>(shared, [&](const Tile& tile) {
     ScaleCopier<kKernel.tile_m> a(op.a, tile, tile.row, op.m);
-    ScaleCopier<kKernel.column_scales()> b(op.b, tile, tile.column, op.n);
+    ScaleCopier<kKernel.column_scales(), kKernel.columns_per_scale()> b(op.b, tile, tile.column, op.n);
 #pragma unroll 1
     for (int left = arguments.k_stages(tile.depth); left > -arguments.addend_stages; --left) {
       const int stage = ring.reserve();

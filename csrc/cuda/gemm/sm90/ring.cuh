@@ -2,23 +2,22 @@
 #pragma once
 
 #include "cuda/gemm/common.cuh"
+#include "cuda/launch.cuh"
 #include "cuda/ptx/mbarrier.cuh"
 
 namespace mixprec::cuda::gemm::sm90 {
 
 // Each party keeps its own place in the ring, which carries on from one tile to the next.
-template <int kSlots>
 class Ring {
  public:
-  __device__ __forceinline__ explicit Ring(SharedAddress barriers) : barriers_(barriers) {}
+  __device__ __forceinline__ Ring(SharedAddress barriers, int slots) : barriers_(barriers), slots_(slots) {}
 
   __device__ __forceinline__ SharedAddress full(int slot) const { return barriers_ + slot * kRingSlotBytes; }
   __device__ __forceinline__ SharedAddress empty(int slot) const { return full(slot) + 8; }
 
   // With the arrivals that each side makes on a slot.
   __device__ __forceinline__ void init(int writers, int readers) const {
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
+    for (int slot = 0; slot < slots_; ++slot) {
       ptx::mbarrier_init(full(slot), writers);
       ptx::mbarrier_init(empty(slot), readers);
     }
@@ -34,16 +33,19 @@ class Ring {
 
   // Passes slots that other readers take. A barrier tells only two laps apart, so all of those slots must have
   // filled before the next is awaited.
-  __device__ __forceinline__ void skip(unsigned count) {
-    count += slot_;
-    slot_ = count % kSlots, parity_ ^= count / kSlots % 2;
-  }
+  __device__ __forceinline__ void skip(unsigned count) { move(count, (slot_ + count) / slots_); }
+  // Likewise, where the ring's length is not a constant.
+  __device__ __forceinline__ void skip(int count, const Divisor& slots) { move(count, slots.quotient(slot_ + count)); }
 
  private:
+  __device__ __forceinline__ void move(unsigned count, unsigned laps) {
+    slot_ += count - laps * slots_, parity_ ^= laps % 2;
+  }
+
   __device__ __forceinline__ int next(SharedAddress barrier, uint32_t parity) {
     ptx::mbarrier_wait(barrier, parity);
     const int slot = slot_;
-    if (++slot_ == kSlots) slot_ = 0, parity_ ^= 1;
+    if (++slot_ == slots_) slot_ = 0, parity_ ^= 1;
     return slot;
   }
 
@@ -53,17 +55,16 @@ class Ring {
   }
 
   SharedAddress barriers_;
-  int slot_ = 0;
+  int slots_, slot_ = 0;
   uint32_t parity_ = 0;
 };
 
 // A consumer warp's view of the stages. Multicast fills a stage in every block of the cluster, so all must hear
 // that it is free.
-template <int kSlots>
-class StageReader : public Ring<kSlots> {
+class StageReader : public Ring {
  public:
-  __device__ __forceinline__ StageReader(Ring<kSlots> ring, Cluster cluster)
-      : Ring<kSlots>(ring),
+  __device__ __forceinline__ StageReader(Ring ring, Cluster cluster)
+      : Ring(ring),
         signals_(threadIdx.x % 32 < cluster.size()),
         empty_(ptx::mapa(ring.empty(0), signals_ ? threadIdx.x % 32 : 0)) {}
 
