@@ -20,10 +20,11 @@ TYPES = ("fp64", "fp32", "tf32", "bf16", "fp16", "e4m3", "e5m2")
 # Each pipe's instructions, and how many it can take for a byte.
 PIPES = {
     "all": ("", 9.9),
-    "logic": ("LOP3|SHF|[IF]SETP|F?SEL|[FHV]I?MNMX|PRMT|IADD3|LEA|F2FP", 4.9),
-    "multiply": ("IMAD(?!.MOV)", 4.9),
+    "logic": (r"P?LOP3|SHF\.|[IF]SET|F?SEL|\w*MNMX|PRMT|V?IADD|IABS|LEA|MOV|[FI]2FP", 4.9),
+    "multiply": ("IMAD|IDP", 4.9),
+    "float64": ("D(ADD|MUL|FMA|SETP)", 4.9),
     "shuffle": ("SHFL", 2.5),
-    "special": ("MUFU", 1.2),
+    "special": (r"MUFU|FRND|(F2F|F2I|I2F)\b|POPC|FLO|BREV", 1.2),
 }
 # The kernels that training runs at every step.
 CHECKED = "|".join(
@@ -57,6 +58,7 @@ def hot_path(listing: Listing, predicated: set[int]) -> Listing:
         following = max(ways, key=lambda way: best[way][:2])
         size = access_bytes(text)
         gain = size**3 if size >= 4 else -1 if size else -(16**3) if text.startswith("DMUL") else 0
+        gain -= (1 << 30) * text.startswith("PMTRIG")
         best[address] = (best[following][0] + gain, best[following][1] + 1, following)
     texts, path, address = dict(listing), [], 0
     while address != end:
@@ -65,9 +67,18 @@ def hot_path(listing: Listing, predicated: set[int]) -> Listing:
     return path
 
 
+def shares_of(path: Listing) -> dict[str, float]:
+    """How much of each pipe the path takes while memory runs at full speed."""
+    moved = sum(access_bytes(text) for _, text in path)
+    used = {pipe: count(path, opcodes) for pipe, (opcodes, _) in PIPES.items()}
+    used["multiply"] += count(path, r"IMAD\.(WIDE|HI)")
+    return {pipe: used[pipe] / moved / ceiling for pipe, (_, ceiling) in PIPES.items()}
+
+
 def readable(symbol: str) -> str:
     name = re.sub(r"\(mixprec::Type\)(\d)", lambda code: TYPES[int(code[1])], output_of("c++filt", symbol))
-    return re.sub(r"^void |(mixprec|cuda|\(anonymous namespace\))::|\([\w:]+\)(?=\d)", "", name).partition("(")[0]
+    name = re.sub(r"^void |(mixprec|cuda|\(anonymous namespace\))::", "", name)
+    return re.sub(r"\([\w:]+\)(?=\d)", "", name).partition("(")[0]
 
 
 def main() -> None:
@@ -84,10 +95,7 @@ def main() -> None:
             continue
         seen += 1
         path = hot_path(*parse(function))
-        moved = sum(access_bytes(text) for _, text in path)
-        used = {pipe: count(path, opcodes) for pipe, (opcodes, _) in PIPES.items()}
-        used["multiply"] += count(path, "IMAD.WIDE")
-        shares = {pipe: used[pipe] / moved / ceiling for pipe, (_, ceiling) in PIPES.items()}
+        shares = shares_of(path)
         print(f"{name:<56}" + "".join(f"{share:>9.2f}" for share in shares.values()))
         faults += [f"{name}: over the budget for {pipe}" for pipe, share in shares.items() if share > 1]
         faults += [f"{name}: uses local memory"] * bool(count(path, "LDL|STL"))

@@ -74,6 +74,13 @@ def test_a_running_sum_is_the_sum_so_far(kernels, rng, shape, source):
         assert_same_bits(result[:, end - 1], sums.pairwise(np.moveaxis(wide(x)[:, :end], 1, 0)) + 0)
 
 
+@pytest.mark.parametrize("source", ["fp64", "fp32", "bf16"])
+def test_a_running_sum_crosses_stretches_of_zeros_and_carries_nan(kernels, source):
+    x = np.zeros((3, 70_000), DTYPES[source])
+    x[1, [5, 20_000, 50_000]], x[2, 9000] = (3, -3, 1), np.nan
+    assert_values(run(kernels, mxp.cumsum, x, 1), np.cumsum(values(x), 1))
+
+
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("bits", [(8, 7), (5, 10), (8, 23), (6, 2)], ids=str)
@@ -107,6 +114,17 @@ def test_stochastic_noise_follows_the_terms_through_every_level(kernels, rng, sh
     for function, index in ((mxp.sum, 1), (mxp.cumsum, (1, -1)[:: 1 if axis else -1])):
         options = {"accumulator": "bf16", "rounding": "stochastic", "rng": mxp.Generator(4)}
         assert run(kernels, function, array, axis, **options)[index] == expected
+
+
+def test_a_stochastic_running_sum_is_the_sum_so_far_over_many_segments(processor, rng):
+    x = normal(rng, 20_000, "fp64")
+
+    def compute(function, array):
+        return run(processor, function, array, accumulator="bf16", rounding="stochastic", rng=mxp.Generator(4))
+
+    running = compute(mxp.cumsum, x)
+    for end in (4097, 8200, 13_000, 16_385, 20_000):
+        assert running[end - 1] == compute(mxp.sum, x[:end])
 
 
 @pytest.mark.parametrize(

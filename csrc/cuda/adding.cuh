@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/amax.cuh"
-#include "cuda/launch.cuh"
+#include "cuda/early_launch.cuh"
 #include "numerics/sums.hpp"
 
 namespace mixprec::cuda {
@@ -30,13 +30,19 @@ struct CalledAdder {
     return FormatAdder{op.accumulator}.add(a, b, ScalarDraw{op.noise, counter});
   }
 
-  __device__ __forceinline__ bool is_float64() const { return FormatAdder{op.accumulator}.is_float64(); }
-  __device__ __forceinline__ double term(double x, ScalarDraw draw) const {
-    return is_float64() ? x : term_of(op, x, draw.counter);
-  }
+  __device__ __forceinline__ double term(double x, ScalarDraw draw) const { return term_of(op, x, draw.counter); }
   __device__ __forceinline__ double add(double a, double b, ScalarDraw draw) const {
-    return is_float64() ? a + b : sum_of(op, a, b, draw.counter);
+    return sum_of(op, a, b, draw.counter);
   }
+};
+
+struct DoubleAdder : FloatAdder {
+  using Scalar = double;
+};
+
+// For the later passes of a norm. A stored NaN has every bit set, and rounding it would carry out of it.
+struct TotalsAdder : WideAdder {
+  __device__ __forceinline__ double term(double x, ScalarDraw) const { return x == x ? x : double(NAN); }
 };
 
 // The running sums of values[0], values[1], ..., which start on a multiple of kCount. Where only the last is used, the
@@ -66,43 +72,58 @@ __device__ __forceinline__ bool are_ordinary(const Chunk<kSource, kCount> (&chun
 }
 
 // Calls body(adder, squares) with the adder that the pass and these chunks need.
-template <SumPass::Adder kAdder, class Chunks, class Body>
-__device__ __forceinline__ void with_adder(const SumPass& pass, const Chunks& chunks, Body body) {
-  if constexpr (kAdder == SumPass::kFloat)
+template <SumPass::Adder kAdder, bool kScan, Type kSource, int kCount, int kChunks, class Body>
+__device__ __forceinline__ void with_adder(const SumPass& pass, const Chunk<kSource, kCount> (&chunks)[kChunks],
+                                           Body body) {
+  if constexpr (kAdder == SumPass::kFloat) {
     body(FloatAdder{}, false);
-  else if constexpr (kAdder == SumPass::kFormat)
-    body(CalledAdder{pass.op}, pass.op.result == SumOp::kNorm && pass.shift == 0);
-  else if (__builtin_expect(are_ordinary(chunks), true))
-    body(FloatAdder{}, true);
-  else
+  } else if constexpr (kAdder == SumPass::kFormat) {
+    const bool squares = !kScan && pass.op.result == SumOp::kNorm && pass.shift == 0;
+    if (FormatAdder{pass.op.accumulator}.is_float64()) return body(DoubleAdder{}, squares);
+    mark_unusual();
+    if constexpr (kSource == Type::kFp64 && !kScan) {
+      if (pass.op.in_float32) return body(TotalsAdder{}, false);
+    }
+    body(CalledAdder{pass.op}, squares);
+  } else {
+    if (__builtin_expect(are_ordinary(chunks), true)) return body(FloatAdder{}, true);
+    mark_unusual();
     body(WideAdder{}, true);
+  }
 }
 
-// Neighbouring results, as running sums or as totals.
-template <class Scalar, int kCount>
-__device__ __forceinline__ void put_sums(const SumPass& pass, const Scalar (&sums)[kCount], ChunkPlace place,
-                                         bool vectorised) {
+// Stores kChunks runs of neighbouring results, as running sums or as totals. `sum(c, i)` gives one.
+template <bool kScan, int kChunks, int kCount, class Sum, class Place>
+__device__ __forceinline__ void put_sums(const SumPass& pass, Sum sum, Place place, bool vectorised) {
+  using Scalar = decltype(sum(0, 0));
   constexpr int kPiece = 16 / sizeof(Scalar);
   if constexpr (kCount % kPiece == 0) {
     if (vectorised && size_of(pass.target.type) == sizeof(Scalar) &&
-        (pass.op.result == SumOp::kSum || pass.op.result == SumOp::kRunning || !pass.is_last())) {
+        (kScan || pass.op.result == SumOp::kSum || !pass.is_last())) {
 #pragma unroll
-      for (int first = 0; first < kCount && place.count > 0; first += kPiece) {
-        struct {
-          Scalar values[kPiece];
-        } piece;
+      for (int c = 0; c < kChunks; ++c) {
 #pragma unroll
-        for (int i = 0; i < kPiece; ++i) piece.values[i] = settled_sum(sums[first + i]);
-        bit_cast<Chunk<sizeof(Scalar) == 4 ? Type::kFp32 : Type::kFp64, kPiece>>(piece).store(pass.target.data,
-                                                                                              place.first + first);
+        for (int first = 0; first < kCount; first += kPiece) {
+          struct {
+            Scalar values[kPiece];
+          } piece;
+#pragma unroll
+          for (int i = 0; i < kPiece; ++i) piece.values[i] = settled_sum(sum(c, first + i));
+          store_chunk(bit_cast<Chunk<sizeof(Scalar) == 4 ? Type::kFp32 : Type::kFp64, kPiece>>(piece), pass.target.data,
+                      true, {place(c).first + first, place(c).count});
+        }
       }
       return;
     }
   }
 #pragma unroll
-  for (int i = 0; i < kCount; ++i)
-    if (i < place.count)
-      pass.is_scan ? store_number(pass.target, place.first + i, sums[i]) : pass.put_total(place.first + i, sums[i]);
+  for (int c = 0; c < kChunks; ++c) {
+    const ChunkPlace to = place(c);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      if (i < to.count)
+        kScan ? store_number(pass.target, to.first + i, sum(c, i)) : pass.put_total(to.first + i, sum(c, i));
+  }
 }
 
 // Calls body.template operator()<kSource, kAdder, kScan>() for the pass.

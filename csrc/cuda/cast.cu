@@ -11,22 +11,23 @@ constexpr int kThreads = 256, kChunks = 4;
 template <Type kSource, Type kTarget>
 using CastTile = FlatTile<kThreads, kChunks, chunk_elements(kSource, kTarget)>;
 
+// The target starts on a chunk, or is shorter than one.
 template <Type kSource, Type kTarget, bool kNearest>
-__global__ void __launch_bounds__(kThreads) cast_kernel(const CastOp op, bool source_aligned, bool target_aligned) {
+__global__ void __launch_bounds__(kThreads) cast_kernel(const CastOp op, bool source_aligned, int skipped) {
   constexpr int kCount = chunk_elements(kSource, kTarget);
   using Source = Chunk<kSource, kCount>;
   const CastTile<kSource, kTarget> tile(blockIdx.x, op.count);
   Source chunks[kChunks];
   load_chunks(chunks, op.source.data, source_aligned && tile.whole_chunks, tile);
 
-  const NoiseSource noise(kNearest ? Rounding::kNearest : op.rule.rounding, op.noise);
+  ChunkNoise<kCount> noise[kChunks] = {};
+  if (!kNearest) NoiseSource(op.rule.rounding, op.noise).fill(noise, tile, skipped);
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {
     typename Source::Real values[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = chunks[c][i];
-    store_chunk(narrow<kTarget, kNearest>(values, op.rule, noise.at<kCount>(tile(c).first, true)), op.target.data,
-                target_aligned && tile.whole_chunks, tile(c));
+    store_chunk(narrow<kTarget, kNearest>(values, op.rule, noise[c]), op.target.data, tile.whole_chunks, tile(c));
   }
 }
 
@@ -34,10 +35,21 @@ template <Type kSource, Type kTarget>
 void launch_cast(CastOp op, Stream stream) {
   constexpr int kCount = chunk_elements(kSource, kTarget);
   if (is_exact(kSource, kTarget)) op.rule.rounding = Rounding::kNearest;
-  launch(op.rule.rounding == Rounding::kNearest ? cast_kernel<kSource, kTarget, true>
-                                                : cast_kernel<kSource, kTarget, is_exact(kSource, kTarget)>,
-         {ceil_div(op.count, CastTile<kSource, kTarget>::kElements), kThreads}, stream, op,
-         is_aligned(op.source.data, kCount * size_of(kSource)), is_aligned(op.target.data, kCount * size_of(kTarget)));
+  const auto kernel = op.rule.rounding == Rounding::kNearest
+                          ? cast_kernel<kSource, kTarget, true>
+                          : cast_kernel<kSource, kTarget, is_exact(kSource, kTarget)>;
+  const auto cast_range = [&](int first, int64_t end) {
+    CastOp part = op;
+    part.source.data += first * size_of(kSource), part.target.data += first * size_of(kTarget),
+        part.count = end - first;
+    if (part.count > 0)
+      launch(kernel, {ceil_div(part.count, CastTile<kSource, kTarget>::kElements), kThreads}, stream, part,
+             is_aligned(part.source.data, kCount * size_of(kSource)), first);
+  };
+  // L1 gathers narrow loads, but every narrow store goes to L2 by itself. So the target is the side to align.
+  const int head = -reinterpret_cast<uintptr_t>(op.target.data) / size_of(kTarget) % kCount;
+  cast_range(0, lesser<int64_t>(head, op.count));
+  cast_range(head, op.count);
 }
 
 __global__ void ticket_kernel(unsigned long long* counter, uint64_t* ticket) { *ticket = atomicAdd(counter, 1); }

@@ -6,6 +6,9 @@
 
 namespace mixprec::cuda {
 
+// Starts the code for edges and rare values, which .ci/check_budget.py leaves out of a kernel's usual path.
+__device__ __forceinline__ void mark_unusual() { __prof_trigger(0); }
+
 // Elements per chunk: 16 bytes of the wider side, so that a warp's accesses are contiguous on both.
 __host__ __device__ constexpr int chunk_elements(Type a, Type b) {
   return lesser(8, 16 / greater(size_of(a), size_of(b)));
@@ -117,6 +120,25 @@ __device__ __forceinline__ void store_chunk(const ChunkType& chunk, char* data, 
     chunk.store(data, place.first);
 }
 
+// The same for bytes. Each store of a warp goes to L2 by itself, so an unaligned chunk goes in the widest pieces it
+// can.
+template <Type kType, int kCount>
+__device__ __forceinline__ void store_codes(const Chunk<kType, kCount>& chunk, char* data, bool vectorised,
+                                            ChunkPlace place) {
+  static_assert(size_of(kType) == 1 && kCount % 4 == 0);
+  if (vectorised || place.count < kCount) return store_chunk(chunk, data, vectorised, place);
+  constexpr int kLast = kCount / 4 - 1;
+  char* const to = data + place.first;
+  const uint32_t head = -uint32_t(reinterpret_cast<uintptr_t>(to)) % 4;  // Bytes before the first aligned word.
+  uint32_t* const words = reinterpret_cast<uint32_t*>(to + head);
+  if (head % 2) to[0] = chunk.words[0], to[kCount - 1] = chunk.words[kLast] >> 24;
+  if (head >= 2) reinterpret_cast<uint16_t*>(words)[-1] = chunk.words[0] >> head % 2 * 8;
+#pragma unroll
+  for (int w = 0; w < kLast; ++w) words[w] = __funnelshift_r(chunk.words[w], chunk.words[w + 1], 8 * head);
+  if (head == 0) words[kLast] = chunk.words[kLast];
+  if (head == 1 || head == 2) *reinterpret_cast<uint16_t*>(words + kLast) = chunk.words[kLast] >> 8 * head;
+}
+
 // Transposes the kPack x kPack units held in kPack words.
 template <int kPack, class Word>
 __device__ __forceinline__ void transpose_words(Word (&words)[kPack]) {
@@ -140,12 +162,12 @@ struct FlatTile {
 
   int64_t first;  // Of this thread's first chunk.
   int left;       // Elements from there to the end of the array or the tile.
-  bool whole_chunks;
+  bool whole_chunks, is_whole;
 
   __device__ __forceinline__ FlatTile(int64_t tile, int64_t count) : first(tile * kElements + threadIdx.x * kCount) {
     const int in_tile = lesser<int64_t>(count - tile * kElements, kElements);
     left = in_tile - int(threadIdx.x) * kCount;
-    whole_chunks = in_tile % kCount == 0;
+    whole_chunks = in_tile % kCount == 0, is_whole = in_tile == kElements;
   }
 
   __device__ __forceinline__ ChunkPlace operator()(int i) const {

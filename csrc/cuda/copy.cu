@@ -32,7 +32,9 @@ struct Axes {
 #pragma unroll
     for (int i = 0; i < kMostAxes; ++i) {
       if (i >= count) break;
-      const int64_t position = fastest_first[i].extent.peel(index);
+      if (i == 2) mark_unusual();
+      int64_t position = index;  // The slowest axis needs no division.
+      if (i + 1 < count) position = fastest_first[i].extent.peel(index);
       offsets.source += position * fastest_first[i].source_stride;
       offsets.target += position * fastest_first[i].target_stride;
     }
@@ -112,17 +114,19 @@ struct Transposition {
   int64_t rows, columns, source_stride, target_stride;
 };
 
+constexpr int kTransposeThreads = 128;
+
 // A word is kPack units, so that narrow types still move 128 bytes a warp. A tile is 32 x 32 squares
 // of kPack words; squares are turned in registers, and the tile in shared memory.
 template <int kUnit, int kPack>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kTransposeThreads)
     transpose_kernel(const char* source, char* target, const Transposition plane, const Divisor across,
                      const Divisor down, const Axes batches) {
   using Word = Unit<kUnit * kPack>;
-  constexpr int kSide = 32 * kPack, kWarps = kThreads / 32, kTurns = 32 / kWarps;
+  constexpr int kSide = 32 * kPack, kWarps = kTransposeThreads / 32, kTurns = 32 / kWarps;
   __shared__ Word tile[kPack][32][33];
-  int64_t batch = blockIdx.x;
-  const int64_t column = across.peel(batch) * kSide, row = down.peel(batch) * kSide;
+  int32_t batch = blockIdx.x;
+  const int64_t column = int64_t(across.peel(batch)) * kSide, row = int64_t(down.peel(batch)) * kSide;
   const Offsets offsets = batches[batch];
   const int rows = lesser<int64_t>(plane.rows - row, kSide) / kPack,
             columns = lesser<int64_t>(plane.columns - column, kSide) / kPack;
@@ -176,8 +180,8 @@ void copy_units(const CopyOp& op, Stream stream) {
   const int64_t side = packs ? 32 * kPack : 32, across = ceil_div(plane.columns, side),
                 down = ceil_div(plane.rows, side);
   const Axes batches(others);
-  launch(packs ? transpose_kernel<kUnit, kPack> : transpose_kernel<kUnit, 1>, {batches.size * down * across, kThreads},
-         stream, op.source, op.target, plane, across, down, batches);
+  launch(packs ? transpose_kernel<kUnit, kPack> : transpose_kernel<kUnit, 1>,
+         {batches.size * down * across, kTransposeThreads}, stream, op.source, op.target, plane, across, down, batches);
 }
 
 }  // namespace

@@ -21,17 +21,19 @@ struct ScaleFinder {
       const auto column = columns.peel(index), row = rows.peel(index);
       return &grid.scale(index, block_rows.quotient(row), block_columns.quotient(column));
     };
-    return positions_fit_32_bits ? at(int32_t(position)) : at(position);
+    if (positions_fit_32_bits) return at(int32_t(position));
+    mark_unusual();
+    return at(position);
   }
 };
 
 template <Type kCodes, Type kTarget, Lookups kLookups>
 __global__ void __launch_bounds__(kThreads)
-    dequantize_kernel(const DequantizeOp op, const ScaleFinder finder, bool aligned) {
+    dequantize_kernel(const DequantizeOp op, const ScaleFinder finder, bool source_aligned, bool target_aligned) {
   constexpr int kCount = chunk_elements(kCodes, kTarget), kScales = kLookups == Lookups::kOnce ? 1 : kCount;
   const FlatTile<kThreads, kChunks, kCount> tile(blockIdx.x, op.grid.count());
   Chunk<kCodes, kCount> chunks[kChunks];
-  load_chunks(chunks, op.codes.data, aligned && tile.whole_chunks, tile);
+  load_chunks(chunks, op.codes.data, source_aligned && tile.whole_chunks, tile);
 
   float scales[kChunks][kScales] = {};
 #pragma unroll
@@ -66,10 +68,11 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = chunks[c][i] * scales[c][i % kScales];
     if (__builtin_expect(!in_range, false)) {
+      mark_unusual();
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] = rescale(chunks[c][i], scales[c][i % kScales], largest);
     }
-    store_chunk(narrow<kTarget, true>(values, {}), op.target.data, aligned && tile.whole_chunks, tile(c));
+    store_chunk(narrow<kTarget, true>(values, {}), op.target.data, target_aligned && tile.whole_chunks, tile(c));
   }
 }
 
@@ -87,7 +90,7 @@ void dequantize(const DequantizeOp& op, Stream stream) {
       if (whole_rows && grid.block_columns == 1) kernel = dequantize_kernel<kCodes, kTarget, Lookups::kPerColumn>;
       if (once) kernel = dequantize_kernel<kCodes, kTarget, Lookups::kOnce>;
       launch(kernel, {ceil_div(grid.count(), kThreads * kChunks * count), kThreads}, stream, op, finder,
-             is_aligned(op.codes.data, count) && is_aligned(op.target.data, 16));
+             is_aligned(op.codes.data, count), is_aligned(op.target.data, 16));
     });
   });
 }

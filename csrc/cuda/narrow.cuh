@@ -14,12 +14,36 @@ struct ChunkNoise {
   __device__ __forceinline__ int32_t operator[](int i) const {
     return i % 2 ? words[i / 2] >> 16 : words[i / 2] & 0xFFFF;
   }
+
+  // bits + (element i << shift), for a shift below 8. A dot product picks the half, shifts and adds at once.
+  __device__ __forceinline__ uint32_t added_to(uint32_t bits, int i, int shift) const {
+    return __dp2a_lo(words[i / 2], 1u << (shift + i % 2 * 8), bits);
+  }
 };
 
 class NoiseSource {
  public:
   __device__ __forceinline__ NoiseSource(Rounding rounding, const Noise& noise)
       : random_(rounding == Rounding::kStochastic), seed_(noise.seed), draw_(random_ ? noise.draw() : 0) {}
+
+  __device__ __forceinline__ bool is_random() const { return random_; }
+  // Tells the compiler, which then works out the round keys once and not behind a branch for each chunk.
+  __device__ __forceinline__ void assume_random() { random_ = true; }
+
+  // Of all of a thread's chunks. It needs no data, so it can run while they load. `skipped` elements come before
+  // the array.
+  template <int kCount, int kChunks, class Place>
+  __device__ __forceinline__ void fill(ChunkNoise<kCount> (&noise)[kChunks], Place place, int skipped = 0) const {
+    if (!random_) return;
+    if (skipped) {
+      mark_unusual();
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) noise[c] = at<kCount>(place(c).first + skipped, false);
+    } else {
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) noise[c] = at<kCount>(place(c).first, true);
+    }
+  }
 
   // `aligned` says that `position` is a multiple of kCount, so that one counter covers the chunk.
   template <int kCount>
@@ -62,15 +86,30 @@ class NoiseSource {
 
 namespace detail {
 
-// Rounds to an fp8 value that is still a float32, which `cvt` then converts exactly. Scaling down
-// toward zero lines the format's subnormals up with float32's, so one mask serves every binade.
-template <Type kType>
-__device__ __forceinline__ float round_directed_to_fp8(float x, int32_t noise) {
+// Rounds element i of a chunk to an fp8 or bf16 value that is still a float32, which `cvt` then converts exactly.
+// Scaling down toward zero lines the format's subnormals up with float32's, so one mask serves every binade.
+// The noise can carry out of a NaN. Adding a speck of x brings that back, and is lost on any number.
+template <Type kType, int kCount>
+__device__ __forceinline__ float round_directed(float x, ChunkNoise<kCount> noise, int i) {
   constexpr Format kFormat = format_of(kType);
   constexpr int kDropped = 23 - kFormat.mantissa_bits;
-  const uint32_t scaled = __float_as_uint(__fmul_rz(x, __int_as_float(kFormat.bias() << 23)));
-  const uint32_t rounded = (scaled + (noise << (kDropped - kNoiseBits))) & -(1u << kDropped);
-  return x == x ? __uint_as_float(rounded) * __int_as_float((254 - kFormat.bias()) << 23) : x;
+  const auto rounded = [&](float value) {
+    return __uint_as_float(noise.added_to(__float_as_uint(value), i, kDropped - kNoiseBits) & -(1u << kDropped));
+  };
+  if constexpr (kType == Type::kBf16) return __fmaf_rn(x, 0x1p-100f, rounded(x));
+  const float scaled = __fmul_rz(x, __int_as_float(kFormat.bias() << 23));
+  return __fmaf_rn(rounded(scaled), __int_as_float((254 - kFormat.bias()) << 23), scaled);
+}
+
+// x plus the noise's share of an fp16 step, which is then cut toward zero. float32 has too few bits below fp16's
+// subnormals for round_directed.
+__device__ __forceinline__ float add_fp16_noise(float x, int32_t noise, RoundingRule rule) {
+  const int32_t binade = __float_as_int(fminf(fmaxf(fabsf(x), 0x1p-14f), 0x1p15f)) & Ieee<float>::kInfinity;
+  const float share = __int_as_float(__float_as_int(0x1p-3f) + noise) - 0x1p-3f;  // noise * 2^-26
+  const float sum = __fmaf_rz(copysignf(__int_as_float(binade), x), share, x);
+  // Cutting never overflows, so what should is sent to infinity by way of float32's own limit.
+  const bool overflows = rule.rounding == Rounding::kStochastic;
+  return sum * (overflows ? 0x1p112f : 1.0f) * (overflows ? 0x1p-112f : 1.0f);
 }
 
 // `cvt` to fp8 always saturates. This undoes it for what overflows.
@@ -78,6 +117,12 @@ template <Type kType, int kCount>
 __device__ __forceinline__ void mark_overflows(Chunk<kType, kCount>& chunk, const float (&values)[kCount],
                                                Rounding rounding) {
   constexpr Format kFormat = format_of(kType);
+  uint32_t carries = 0;  // Into a byte's top bit, from the largest code or above.
+#pragma unroll
+  for (uint32_t word : chunk.words) carries |= (word & 0x7F7F'7F7F) + (0x80 - kFormat.max_code()) * 0x0101'0101;
+  if (__builtin_expect(!(carries & 0x8080'8080), true)) return;
+  mark_unusual();
+
   // Half a step above the largest value is a tie, which overflows if the largest code is odd.
   const int32_t tie = __float_as_int(kFormat.max()) + (1 << (22 - kFormat.mantissa_bits));
   const float threshold =
@@ -107,11 +152,11 @@ __device__ __forceinline__ Chunk<kType, kCount> narrow(const Real (&values)[kCou
     float rounded[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      rounded[i] = kNearest ? values[i] : detail::round_directed_to_fp8<kType>(values[i], noise[i]);
+      rounded[i] = kNearest ? values[i] : detail::round_directed<kType>(values[i], noise, i);
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) chunk.words[i / 4] = ptx::cvt_rn_satfinite_x4<kType>(rounded + i);
     if (!rule.saturate) detail::mark_overflows(chunk, rounded, rule.rounding);
-  } else if constexpr (kFromFloat && kNearest && (size_of(kType) == 2 || kType == Type::kFp32)) {
+  } else if constexpr (kFromFloat && (size_of(kType) == 2 || (kNearest && kType == Type::kFp32))) {
     const float limit = rule.saturate ? format_of(kType).max() : __int_as_float(Ieee<float>::kInfinity);
     float clamped[kCount];
     memcpy(clamped, values, sizeof clamped);
@@ -120,11 +165,17 @@ __device__ __forceinline__ Chunk<kType, kCount> narrow(const Real (&values)[kCou
       for (float& value : clamped) value = ptx::max_nan(ptx::min_nan(value, limit), -limit);
     }
 #pragma unroll
-    for (int i = 0; i < chunk.kWords; ++i) {
+    for (int i = 0; i < kCount; i += 4 / size_of(kType)) {
       if constexpr (kType == Type::kFp32)
         chunk.words[i] = __float_as_uint(clamped[i]);
+      else if constexpr (kNearest)
+        chunk.words[i / 2] = ptx::cvt_rn_x2<kType>(clamped[i], clamped[i + 1]);
+      else if constexpr (kType == Type::kBf16)
+        chunk.words[i / 2] = ptx::cvt_rn_x2<kType>(detail::round_directed<kType>(clamped[i], noise, i),
+                                                   detail::round_directed<kType>(clamped[i + 1], noise, i + 1));
       else
-        chunk.words[i] = ptx::cvt_rn_x2<kType>(clamped[2 * i], clamped[2 * i + 1]);
+        chunk.words[i / 2] = ptx::cvt_rz_f16x2(detail::add_fp16_noise(clamped[i], noise[i], rule),
+                                               detail::add_fp16_noise(clamped[i + 1], noise[i + 1], rule));
     }
   } else {
 #pragma unroll

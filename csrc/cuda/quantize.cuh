@@ -28,15 +28,25 @@ class CodeWriter {
   __device__ __forceinline__ CodeWriter(const QuantizeOp& op, bool vectorised)
       : codes_(op.codes), noise_(kNearest ? Rounding::kNearest : op.rounding, op.noise), vectorised_(vectorised) {}
 
-  // Calls body(writer). The format and the alignment are run-time choices, which keeps the kernels few; branching on
-  // them once here leaves straight code for aligned arrays.
+  // Cheaper than a new writer, which may read the generator's count from memory.
+  __device__ __forceinline__ CodeWriter aligned_if(bool vectorised) const {
+    CodeWriter writer = *this;
+    writer.vectorised_ = vectorised;
+    return writer;
+  }
+
+  // Calls body(writer). The format, the alignment and toward-zero are run-time choices, which keeps the kernels few;
+  // branching on them once here leaves straight code for the usual case. `all_exist` speaks of the body's chunks.
   template <class Body>
-  __device__ __forceinline__ void specialised(Body body) const {
+  __device__ __forceinline__ void specialised(bool all_exist, Body body) const {
+    if (!(all_exist && vectorised_ && (kNearest || noise_.is_random()))) {
+      mark_unusual();
+      return body(*this);
+    }
     CodeWriter known = *this;
-    if (!vectorised_) {
-      known.vectorised_ = false;
-      body(known);
-    } else if (known.vectorised_ = true; codes_.type == Type::kE4m3) {
+    known.vectorised_ = known.all_exist_ = true;
+    if (!kNearest) known.noise_.assume_random();
+    if (codes_.type == Type::kE4m3) {
       known.codes_.type = Type::kE4m3;
       body(known);
     } else {
@@ -66,9 +76,10 @@ class CodeWriter {
   }
 
   __device__ __forceinline__ void store(const Codes& codes, ChunkPlace place) const {
-    store_chunk(codes, codes_.data, vectorised_, place);
+    if (all_exist_) return codes.store(codes_.data, place.first);
+    store_codes(codes, codes_.data, vectorised_, place);
     // Or ptxas works out the noise or the byte addresses of every chunk at once, and runs out of registers.
-    if (!kNearest || !vectorised_) __syncwarp(__activemask());
+    __syncwarp(__activemask());
   }
 
   template <class Multiplier>
@@ -82,7 +93,7 @@ class CodeWriter {
  private:
   Elements codes_;
   NoiseSource noise_;
-  bool vectorised_;
+  bool vectorised_, all_exist_ = false;
 };
 
 // Whether both arrays start on a chunk.

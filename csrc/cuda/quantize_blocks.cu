@@ -67,6 +67,42 @@ __global__ void __launch_bounds__(kMostThreads) quantize_blocks_kernel(const Qua
   for_excess(write);
 }
 
+// The same for blocks one row high that are aligned, fit in registers and number under 2^31: a scale for each token.
+template <Type kSource, bool kNearest>
+__global__ void __launch_bounds__(kMostThreads) quantize_rows_kernel(const QuantizeOp op, const BlockPlan plan) {
+  using Writer = CodeWriter<kSource, kNearest>;
+  __shared__ int32_t scratch[32];
+  const BlockGrid& grid = op.grid;
+  const int group = 1 << plan.group_shift, member = threadIdx.x & (group - 1);
+  const uint32_t block = blockIdx.x * (blockDim.x >> plan.group_shift) + (threadIdx.x >> plan.group_shift);
+  int32_t row = block;
+  const int32_t across = plan.across.peel(row), start = member * Writer::kCount, step = group * Writer::kCount;
+  const int64_t first_column = int64_t(across) * int32_t(grid.block_columns);
+  const int64_t first = uint32_t(row) * grid.columns + first_column + start;
+  const int left = block < uint32_t(plan.blocks) ? lesser(grid.block_columns, grid.columns - first_column) - start : 0;
+
+  SourceChunk<kSource> held[kChunks];
+  load_chunks(held, op.source.data + first * size_of(kSource), true,
+              [&](int c) { return ChunkPlace{c * step, left > c * step}; });
+  const Writer writer(op, true);
+  RunningAmax<kSource> largest;
+#pragma unroll
+  for (const auto& chunk : held) largest.add(chunk);
+  const float multiplier = multiplier_for<float>(group_max(largest.bits(), group, scratch), op.scale_rule);
+  if (member == 0 && left > 0) {
+    const int32_t down = plan.down.peel(row);
+    grid.scale(row, down, across) = scale_for(multiplier);
+  }
+
+  writer.specialised(true, [&](const Writer& writer) {
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      if (left <= c * step) return;
+      writer.write(held[c], {first + c * step, Writer::kCount}, [&](int) { return multiplier; });
+    }
+  });
+}
+
 }  // namespace
 
 void quantize_blocks(const QuantizeOp& op, Stream stream) {
@@ -85,8 +121,10 @@ void quantize_blocks(const QuantizeOp& op, Stream stream) {
                        chunks,
                        std::countr_zero(unsigned(group)),
                        blocks_are_aligned(op, grid.block_columns)};
+  const bool plain_rows = grid.block_rows == 1 && plan.vectorised && chunks <= kChunks * group && blocks <= INT32_MAX;
   visit_quantize(op, [&]<Type kSource, bool kNearest>() {
-    launch(quantize_blocks_kernel<kSource, kNearest>, {ceil_div(blocks * group, threads), threads}, stream, op, plan);
+    launch(plain_rows ? quantize_rows_kernel<kSource, kNearest> : quantize_blocks_kernel<kSource, kNearest>,
+           {ceil_div(blocks * group, threads), threads}, stream, op, plan);
   });
 }
 

@@ -27,13 +27,23 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   RunningAmax<kSource> largest;
   const int turns = (unsigned(tiles) - blockIdx.x + gridDim.x - 1) / gridDim.x;
   const auto tile_of = [&](int turn) { return Tile(blockIdx.x + turn * gridDim.x, op.grid.count()); };
+  const auto load = [&](int turn) {
+    const Tile tile = tile_of(turn);
+    if (aligned && tile.is_whole) {
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) chunks[c] = SourceChunk<kSource>::load(op.source.data, tile(c).first);
+    } else {
+      mark_unusual();
+      load_chunks(chunks, op.source.data, aligned && tile.whole_chunks, tile);
+    }
+  };
   int32_t bits = remembered_amax(op.history);
   if (bits) {
     kept_tiles = 0;
+    load(turns - 1);
   } else {
     for (int turn = 0; turn < turns; ++turn) {
-      const Tile tile = tile_of(turn);
-      load_chunks(chunks, op.source.data, aligned && tile.whole_chunks, tile);
+      load(turn);
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) {
         largest.add(chunks[c]);
@@ -50,21 +60,22 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const float multiplier = multiplier_for<float>(bits, op.scale_rule);
   if (blockIdx.x == 0 && threadIdx.x == 0) *op.grid.scales = scale_for(multiplier);
 
+  // The next tile loads while this one is cast, or too few bytes would be in flight.
+  const Writer aligned_writer(op, true);
   for (int turn = turns - 1; turn >= 0; --turn) {
-    const Tile tile = tile_of(turn);
-    const bool vectorised = aligned && tile.whole_chunks;
-    if (turn < kept_tiles) {
+    SourceChunk<kSource> held[kChunks];
 #pragma unroll
-      for (int c = 0; c < kChunks; ++c) chunks[c] = bit_cast<SourceChunk<kSource>>(slot(turn, c));
-    } else {
-      load_chunks(chunks, op.source.data, vectorised, tile);
+    for (int c = 0; c < kChunks; ++c) largest.add(held[c] = chunks[c]);
+    if (turn > kept_tiles) {
+      load(turn - 1);
+    } else if (turn > 0) {
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) chunks[c] = bit_cast<SourceChunk<kSource>>(slot(turn - 1, c));
     }
-    Writer(op, vectorised).specialised([&](const Writer& writer) {
+    const Tile tile = tile_of(turn);
+    aligned_writer.aligned_if(aligned && tile.whole_chunks).specialised(tile.is_whole, [&](const Writer& writer) {
 #pragma unroll
-      for (int c = 0; c < kChunks; ++c) {
-        largest.add(chunks[c]);
-        writer.write(chunks[c], tile(c), [&](int) { return multiplier; });
-      }
+      for (int c = 0; c < kChunks; ++c) writer.write(held[c], tile(c), [&](int) { return multiplier; });
     });
   }
   record_amax(op.history, largest.bits(), kThreads);
@@ -92,7 +103,7 @@ void launch_tensor(const QuantizeOp& op, Stream stream) {
     return lesser(per_sm * device.sms, kMostBlocks);
   });
   const int64_t blocks = lesser<int64_t>(tiles, resident);
-  const int kept_tiles = lesser<int64_t>(room, ceil_div(tiles, blocks));
+  const int kept_tiles = lesser<int64_t>(room, ceil_div(tiles, blocks) - 1);  // The last stays in registers.
   cudaLaunchAttribute cooperative{cudaLaunchAttributeCooperative};
   cooperative.val.cooperative = 1;
   launch(kernel, {blocks, kThreads, kept_tiles * kTileBytes, &cooperative, 1}, stream, op, tiles, kept_tiles,

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kTileThreads<kSource>,
   Tile<kSource> tile(op, tiles);
   const auto write_all = [&](const auto& multiplier) {
     tile.locate(op);
-    CodeWriter<kSource, kNearest>(op, tiles.vectorised).specialised([&](const auto& writer) {
+    CodeWriter<kSource, kNearest>(op, tiles.vectorised).specialised(tile.is_whole(), [&](const auto& writer) {
 #pragma unroll
       for (int row = 0; row < kThreadRows; ++row)
         writer.write(tile.chunks[row], tile.place(row), [&](int i) { return multiplier(row, i); });

@@ -12,6 +12,18 @@ struct TransposingJob {
   bool transposed_vectorised;
 };
 
+// Where a tile lies in the transpose. It waits in shared memory, since the cast needs every register.
+struct alignas(16) Destination {
+  int64_t origin;
+  int rows, columns;
+
+  template <Type kSource>
+  __device__ __forceinline__ void find(const BlockGrid& grid, const Tile<kSource>& tile) {
+    if (threadIdx.x > 0) return;
+    *this = {(tile.batch * grid.columns + tile.first_column()) * grid.rows + tile.first_row(), tile.columns, tile.rows};
+  }
+};
+
 // The transposed tile, in units of a thread's eight bytes. A unit's place in its row is XORed with the index of the
 // thread that wrote it, so that neither the writes nor the reads conflict.
 template <Type kSource>
@@ -34,19 +46,24 @@ struct Turntable {
     }
   }
 
-  __device__ __forceinline__ void store(const TransposingJob& job, const Tile<kSource>& tile) const {
+  __device__ __forceinline__ void store(const TransposingJob& job, const Destination to) const {
     constexpr int kRowsPerTurn = kTileThreads<kSource> / kThreadsDown;
-    const BlockGrid& grid = job.op.direct.grid;
-    const int unit = threadIdx.x % kThreadsDown, first = threadIdx.x / kThreadsDown;
-    const int64_t origin =
-        (tile.batch * grid.columns + tile.first_column() + first) * grid.rows + tile.first_row() + unit * kThreadRows;
+    const int64_t pitch = job.op.direct.grid.rows;
+    const unsigned thread = ptx::fresh_thread_index(), unit = thread % kThreadsDown, first = thread / kThreadsDown;
+    char* const codes = job.op.transposed_codes + to.origin + first * pitch + unit * kThreadRows;
+    const auto store_rows = [&](bool whole) {
 #pragma unroll
-    for (int step = 0; step < kTileSide; step += kRowsPerTurn) {
-      const int row = first + step;
-      store_chunk(bit_cast<Chunk<Type::kE4m3, kThreadRows>>(units[row][unit ^ row / tile.kCount % kThreadsDown]),
-                  job.op.transposed_codes, job.transposed_vectorised,
-                  {origin + step * grid.rows, row < tile.columns ? tile.rows - unit * kThreadRows : 0});
-    }
+      for (int step = 0; step < kTileSide; step += kRowsPerTurn) {
+        const unsigned row = first + step;
+        const int left = int(row) < to.rows ? to.columns - int(unit) * kThreadRows : 0;
+        store_codes(
+            bit_cast<Chunk<Type::kE4m3, kThreadRows>>(units[row][unit ^ row / Tile<kSource>::kCount % kThreadsDown]),
+            codes, whole || job.transposed_vectorised, {step * pitch, whole ? kThreadRows : left});
+      }
+    };
+    if (job.transposed_vectorised && to.rows == kTileSide && to.columns == kTileSide) return store_rows(true);
+    mark_unusual();
+    store_rows(false);
   }
 };
 
@@ -63,11 +80,13 @@ __global__ void __launch_bounds__(kTileThreads<kSource>, kRoomyBlocksPerSm<kSour
   } shared;
   __shared__ LineMultipliers<true> row_multipliers;
   __shared__ LineMultipliers<false> column_multipliers;
+  __shared__ Destination destination;
   const QuantizeOp& op = job.op.direct;
   const int side = job.op.blocks.side;
   const bool direct_by_rows = job.op.blocks.kind == TileBlocks::kRows;
 
   Tile<kSource> tile(op, job.tiles);
+  destination.find(op.grid, tile);
   if (side) {
     shared.maxima.rows.put(tile);
     shared.maxima.columns.put(tile);
@@ -81,7 +100,7 @@ __global__ void __launch_bounds__(kTileThreads<kSource>, kRoomyBlocksPerSm<kSour
   const auto of_column = column_multipliers.of_thread(side, tile);
   typename Turntable<kSource>::Codes codes[kThreadRows];
   tile.locate(op);
-  CodeWriter<kSource, kNearest>(op, job.tiles.vectorised).specialised([&](const auto& writer) {
+  CodeWriter<kSource, kNearest>(op, job.tiles.vectorised).specialised(tile.is_whole(), [&](const auto& writer) {
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const auto noise = writer.noise_at(tile.place(row));
@@ -99,7 +118,7 @@ __global__ void __launch_bounds__(kTileThreads<kSource>, kRoomyBlocksPerSm<kSour
   tile.locate(op);
   shared.turntable.put(tile, codes);
   __syncthreads();
-  shared.turntable.store(job, tile);
+  shared.turntable.store(job, destination);
 }
 
 // Squares, or one scale: both results have the same codes.
@@ -107,8 +126,10 @@ template <Type kSource, bool kNearest>
 __global__ void __launch_bounds__(kTileThreads<kSource>, kRoomyBlocksPerSm<kSource>)
     transposing_squares_kernel(const __grid_constant__ TransposingJob job) {
   __shared__ Turntable<kSource> turntable;
+  __shared__ Destination destination;
   const QuantizeOp& op = job.op.direct;
   Tile<kSource> tile(op, job.tiles);
+  destination.find(op.grid, tile);
 
   float multiplier;
   if (job.op.blocks.kind == TileBlocks::kSquares) {
@@ -123,7 +144,7 @@ __global__ void __launch_bounds__(kTileThreads<kSource>, kRoomyBlocksPerSm<kSour
 
   typename Turntable<kSource>::Codes codes[kThreadRows];
   tile.locate(op);
-  CodeWriter<kSource, kNearest, true>(op, job.tiles.vectorised).specialised([&](const auto& writer) {
+  CodeWriter<kSource, kNearest, true>(op, job.tiles.vectorised).specialised(tile.is_whole(), [&](const auto& writer) {
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row)
       codes[row] = writer.write(tile.chunks[row], tile.place(row), [&](int) { return multiplier; });
@@ -131,7 +152,7 @@ __global__ void __launch_bounds__(kTileThreads<kSource>, kRoomyBlocksPerSm<kSour
   tile.locate(op);
   turntable.put(tile, codes);
   __syncthreads();
-  turntable.store(job, tile);
+  turntable.store(job, destination);
 }
 
 }  // namespace

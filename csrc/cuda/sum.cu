@@ -29,6 +29,7 @@ __global__ void __launch_bounds__(kThreads) serial_sum_kernel(const __grid_const
 
 __global__ void __launch_bounds__(kThreads)
     merge_subtrees_kernel(const __grid_constant__ SumPass scan, const LineItems groups, int64_t stride) {
+  ptx::await_earlier_kernels();
   groups.run([&](int64_t slab, int64_t column, int64_t group) {
     scan.adder == SumPass::kFloat ? merge_subtrees(scan, FloatAdder{}, slab, column, group, stride)
                                   : merge_subtrees(scan, CalledAdder{scan.op}, slab, column, group, stride);
@@ -42,11 +43,20 @@ struct Backend {
     return lesser(covering_shift(pass.length), pass.op.inner == 1 ? row_shift(pass.source.type) : kColumnShift);
   }
 
-  void run(const SumPass& pass) const { pass.op.inner == 1 ? sum_rows(pass, stream) : sum_columns(pass, stream); }
+  // A scan along rows finds its subtrees itself, and only needs them cleared.
+  void run(const SumPass& pass) const {
+    if (pass.op.inner != 1)
+      sum_columns(pass, stream);
+    else if (pass.op.result == SumOp::kRunning && !pass.is_scan)
+      fill_zero(pass.target.data, pass.op.outer * pass.segments() * size_of(pass.target.type), stream);
+    else
+      sum_rows(pass, stream);
+  }
 
   void merge(const SumPass& scan, int64_t groups, int64_t stride) const {
+    if (scan.op.inner == 1) return;
     const LineItems items(scan.op, groups);
-    launch(merge_subtrees_kernel, items.shape(), stream, scan, items, stride);
+    launch_early(merge_subtrees_kernel, items.shape(), stream, scan, items, stride);
   }
 };
 

@@ -19,7 +19,8 @@ __global__ void __launch_bounds__(kSumThreads)
   constexpr int kCount = kSumChunk<kSource, kScan>;
   const int across = kSumThreads >> plan.down_shift, down = 1 << plan.down_shift;
   const int y = threadIdx.x * down / kSumThreads;
-  int64_t slab = int64_t(blockIdx.x) * across + (threadIdx.x & (across - 1));
+  const uint32_t block = kScan ? gridDim.x - 1 - blockIdx.x : blockIdx.x;  // A scan starts with what is still in L2.
+  int64_t slab = int64_t(block) * across + (threadIdx.x & (across - 1));
   const int64_t column = plan.chunks_across.peel(slab) * kCount, segment = plan.segments.peel(slab);
   const int64_t inner = pass.op.inner, start = segment << pass.segment_shift, first_row = start + y * kRows;
   const int columns = slab < pass.op.outer ? lesser<int64_t>(inner - column, kCount) : 0;
@@ -30,10 +31,11 @@ __global__ void __launch_bounds__(kSumThreads)
   const auto draw = [&](int64_t row, int i) {
     return ScalarDraw{pass.op.noise, pass.counter_of(slab, row, column + i)};
   };
+  ptx::await_earlier_kernels();
   Chunk<kSource, kCount> chunks[kRows];
   load_chunks(chunks, pass.source.data, plan.vectorised, place);
 
-  with_adder<kAdder>(pass, chunks, [&]<class Adder>(const Adder adder, bool squares) {
+  with_adder<kAdder, kScan>(pass, chunks, [&]<class Adder>(const Adder adder, bool squares) {
     using Scalar = typename Adder::Scalar;
     __shared__ Scalar subtrees[kCount][kSumThreads];
     Scalar sums[kCount][kRows];
@@ -68,12 +70,6 @@ __global__ void __launch_bounds__(kSumThreads)
       }
     }
 
-    const auto put_row = [&](int row, ChunkPlace to) {
-      std::conditional_t<kAdder == SumPass::kSquares, double, Scalar> values[kCount];  // As the next pass takes them.
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = sums[i][row];
-      put_sums(pass, values, to, plan.vectorised);
-    };
     if constexpr (kScan) {
       pass.for_each_subtree(slab, segment, column, [&](int64_t position, int64_t right_row) {
         Chunk<sizeof(Scalar) == 4 ? Type::kFp32 : Type::kFp64, kCount> left[1];
@@ -84,10 +80,12 @@ __global__ void __launch_bounds__(kSumThreads)
 #pragma unroll
         for (int i = 0; i < kCount; ++i) add_left(i, left[0][i], right_row);
       });
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) put_row(row, place(row));
+      put_sums<true, kRows, kCount>(pass, [&](int row, int i) { return sums[i][row]; }, place, plan.vectorised);
     } else if (y == down - 1) {
-      put_row(kRows - 1, {(slab * pass.segments() + segment) * inner + column, columns});
+      using Total = std::conditional_t<kAdder == SumPass::kSquares, double, Scalar>;  // As the next pass takes it.
+      const ChunkPlace to{(slab * pass.segments() + segment) * inner + column, columns};
+      put_sums<false, 1, kCount>(
+          pass, [&](int, int i) { return Total(sums[i][kRows - 1]); }, [&](int) { return to; }, plan.vectorised);
     }
   });
 }
@@ -101,9 +99,9 @@ void sum_columns(const SumPass& pass, Stream stream) {
     const int down_shift = greater(pass.segment_shift - kColumnRowsShift, 0);
     const bool vectorised = is_aligned(pass.source.data, kCount * size_of(kSource)) &&
                             is_aligned(pass.target.data, 16) && pass.op.inner % kCount == 0;
-    launch(sum_columns_kernel<kSource, kAdder, kScan>,
-           {ceil_div(pass.op.outer * pass.segments() * chunks_across, kSumThreads >> down_shift), kSumThreads}, stream,
-           pass, {chunks_across, pass.segments(), down_shift, vectorised});
+    launch_early(sum_columns_kernel<kSource, kAdder, kScan>,
+                 {ceil_div(pass.op.outer * pass.segments() * chunks_across, kSumThreads >> down_shift), kSumThreads},
+                 stream, pass, {chunks_across, pass.segments(), down_shift, vectorised});
   });
 }
 

@@ -14,32 +14,67 @@ struct RowPlan {
   bool aligned;      // Every row starts on a chunk, in the source and in a scan's target.
 };
 
-template <Type kSource, SumPass::Adder kAdder, bool kScan>
-__global__ void __launch_bounds__(kSumThreads)
+__device__ __forceinline__ ScalarDraw draw_at_segment(const SumPass& pass, int64_t row, uint32_t segment) {
+  return {pass.op.noise, pass.counter_of(row, int64_t(segment) << pass.segment_shift, 0)};
+}
+
+// A scan reads its input once, because its blocks fill in `subtrees` as they go. One warp of each posts the subtree
+// that ends with its segment, and lane i returns the one of 2^i segments to the left, if there is one. Blocks wait only
+// for earlier ones, which have started, and a chain of waits is no longer than the tree is high.
+template <class Adder, class Scalar>
+__device__ __forceinline__ Scalar trade_subtrees(const SumPass& pass, const Adder adder, int64_t row, uint32_t segment,
+                                                 Scalar total) {
+  volatile Scalar* const line = (Scalar*)pass.subtrees + row * pass.segments();
+  const int lane = threadIdx.x % 32, levels = __ffs(~segment) - 1;
+  Scalar left = 0;
+  const auto await_below = [&](int level) {  // All bits clear means not yet, so a zero is posted as -0.
+    const auto is_missing = [&] { return segment >> lane & 1 && bit_cast<BitsOf<Scalar>>(left) == 0; };
+    do {
+      if (is_missing()) left = line[(segment >> lane << lane) - 1];
+    } while (__any_sync(kAllLanes, lane < level && is_missing()));
+  };
+  await_below(levels);
+#pragma unroll 1
+  for (int level = 0; level < levels; ++level)
+    total =
+        adder.add(__shfl_sync(kAllLanes, left, level), total, draw_at_segment(pass, row, segment >> level << level));
+  if (lane == 0) line[segment] = total == 0 ? -Scalar(0) : total;
+  await_below(32);
+  return left;
+}
+
+// `kLong` says that a segment fills a warp or more, and that rows are aligned.
+template <Type kSource, SumPass::Adder kAdder, bool kScan, bool kLong>
+__global__ void __launch_bounds__(kSumThreads, kScan&& kAdder == SumPass::kFormat ? 2 : 0)
     sum_rows_kernel(const __grid_constant__ SumPass pass, const __grid_constant__ RowPlan plan) {
   constexpr int kCount = kSumChunk<kSource, kScan>, kSlots = (1 << row_shift(kSource)) / kCount;
   constexpr int kChunks = kSlots / kSumThreads;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, slots = 1 << plan.slot_shift;
-  const int64_t first_segment = int64_t(blockIdx.x) * (kSlots >> plan.slot_shift);
-  int64_t first_row = first_segment;
-  const int64_t segment = plan.segments.peel(first_row), start = segment << pass.segment_shift;
-  const int rows = lesser<int64_t>(pass.op.outer - first_row, kSlots >> plan.slot_shift);
+  const uint32_t most_rows = kSlots >> plan.slot_shift;
+  int32_t block = blockIdx.x;
+  const int64_t first_segment = uint64_t(blockIdx.x) * most_rows;
+  const uint32_t segment = plan.segments.peel(block);
+  const int64_t first_row = uint64_t(uint32_t(block)) * most_rows, start = int64_t(segment) << row_shift(kSource);
+  const int rows = lesser<int64_t>(pass.op.outer - first_row, most_rows);
   const int length = lesser<int64_t>(pass.length - start, slots * kCount);
-  const bool vectorised = plan.aligned && length % kCount == 0;
+  const bool vectorised = kLong || (plan.aligned && length % kCount == 0);
 
   const auto slot_of = [&](int c) { return (warp * kChunks + c) * 32 + lane; };
   const auto place = [&](int c) {
-    const int row = slot_of(c) >> plan.slot_shift, offset = (slot_of(c) & (slots - 1)) * kCount;
-    return ChunkPlace{first_row * pass.length + start + (row * length + offset), row < rows ? length - offset : 0};
+    const int slot = slot_of(kLong ? 0 : c), further = kLong ? c * 32 * kCount : 0;
+    const int row = slot >> plan.slot_shift, offset = (slot & (slots - 1)) * kCount;
+    return ChunkPlace{first_row * pass.length + start + (row * length + offset) + further,
+                      (row < rows ? length - offset : 0) - further};
   };
   const auto draw = [&](int slot, int i = 0) {
     const int64_t index = start + (slot & (slots - 1)) * kCount + i;
     return ScalarDraw{pass.op.noise, pass.counter_of(first_row + (slot >> plan.slot_shift), index, 0)};
   };
+  ptx::await_earlier_kernels();
   Chunk<kSource, kCount> chunks[kChunks];
   load_chunks(chunks, pass.source.data, vectorised, place);
 
-  with_adder<kAdder>(pass, chunks, [&]<class Adder>(const Adder adder, bool squares) {
+  with_adder<kAdder, kScan>(pass, chunks, [&]<class Adder>(const Adder adder, bool squares) {
     using Scalar = typename Adder::Scalar;
     __shared__ Scalar warp_totals[kWarps];
     Scalar sums[kChunks][kCount], totals[kChunks] = {};
@@ -68,13 +103,13 @@ __global__ void __launch_bounds__(kSumThreads)
     }
 #pragma unroll
     for (int half = 1; half < 32; half *= 2) {
-      if (half >= slots) break;
+      if (!kLong && half >= slots) break;
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) totals[c] = join(c, half, __shfl_xor_sync(kAllLanes, totals[c], half));
     }
 #pragma unroll
     for (int half = 1; half < kChunks; half *= 2) {
-      if (32 * half >= slots) break;
+      if (!kLong && 32 * half >= slots) break;
 #pragma unroll
       for (int right = half; right < kChunks; right += 2 * half) {
         const ScalarDraw noise = draw(slot_of(right) - lane);
@@ -100,18 +135,23 @@ __global__ void __launch_bounds__(kSumThreads)
     }
 
     if constexpr (kScan) {
-      pass.for_each_subtree(first_row, segment, 0, [&](int64_t position, int64_t right) {
-        const Scalar left = reinterpret_cast<const Scalar*>(pass.subtrees)[position];
+      if (pass.subtrees) {
+        __shared__ Scalar subtrees[32];
+        if (warp == 0) subtrees[lane] = trade_subtrees(pass, adder, first_row, segment, totals[0]);
+        __syncthreads();
+#pragma unroll 1
+        for (uint32_t rest = segment; rest; rest &= rest - 1) {
+          const Scalar left = subtrees[__ffs(rest) - 1];
 #pragma unroll
-        for (int c = 0; c < kChunks; ++c) add_left(c, left, {pass.op.noise, pass.counter_of(first_row, right, 0)});
-      });
-    }
+          for (int c = 0; c < kChunks; ++c) add_left(c, left, draw_at_segment(pass, first_row, rest));
+        }
+      }
+      put_sums<true, kChunks, kCount>(pass, [&](int c, int i) { return sums[c][i]; }, place, vectorised);
+    } else {
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      if constexpr (kScan)
-        put_sums(pass, sums[c], place(c), vectorised);
-      else if (const int row = slot_of(c) >> plan.slot_shift; (slot_of(c) & (slots - 1)) == 0 && row < rows)
-        pass.put_total(first_segment + row, totals[c]);
+      for (int c = 0; c < (kLong ? 1 : kChunks); ++c)
+        if (const int row = slot_of(c) >> plan.slot_shift; (slot_of(c) & (slots - 1)) == 0 && row < rows)
+          pass.put_total(first_segment + row, totals[c]);
     }
   });
 }
@@ -127,8 +167,11 @@ void sum_rows(const SumPass& pass, Stream stream) {
                          (pass.op.outer == 1 || pass.length % kCount == 0);
     const int64_t blocks =
         ceil_div(pass.op.outer * pass.segments(), 1 << (row_shift(kSource) - chunk_shift - slot_shift));
-    launch(sum_rows_kernel<kSource, kAdder, kScan>, {blocks, kSumThreads}, stream, pass,
-           {pass.segments(), slot_shift, aligned});
+    const bool is_long =
+        aligned && pass.length % kCount == 0 && kWarps << pass.segment_shift >= 1 << row_shift(kSource);
+    const auto kernel = is_long                       ? sum_rows_kernel < kSource, kAdder, kScan,
+               !kScan || kAdder != SumPass::kFormat > : sum_rows_kernel<kSource, kAdder, kScan, false>;
+    launch_early(kernel, {blocks, kSumThreads}, stream, pass, {pass.segments(), slot_shift, aligned});
   });
 }
 

@@ -50,8 +50,18 @@ struct Tile {
     rows = lesser<int64_t>(op.grid.rows - first_row(), kTileSide);
     columns = lesser<int64_t>(op.grid.columns - first_column(), kTileSide);
     locate(op);
-    load_chunks(chunks, op.source.data, tiles.vectorised, [&](int row) { return place(row); });
+    if (tiles.vectorised && is_whole()) {
+      const char* from = op.source.data + origin * size_of(kSource);
+#pragma unroll
+      for (int row = 0; row < kThreadRows; ++row) chunks[row] = SourceChunk<kSource>::load(from, row * pitch);
+    } else {
+      mark_unusual();
+      locate(op);
+      load_chunks(chunks, op.source.data, tiles.vectorised, [&](int row) { return place(row); });
+    }
   }
+
+  __device__ __forceinline__ bool is_whole() const { return rows == kTileSide && columns == kTileSide; }
 
   // Called again before each phase, so that addresses are worked out afresh and not kept in registers.
   __device__ __forceinline__ void locate(const QuantizeOp& op) {

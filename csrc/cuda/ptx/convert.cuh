@@ -20,6 +20,13 @@ __device__ __forceinline__ uint32_t cvt_rn_x2(float low, float high) {
   return halves;
 }
 
+// To fp16, toward zero; only infinity gives infinity, and NaN gives 0x7FFF.
+__device__ __forceinline__ uint32_t cvt_rz_f16x2(float low, float high) {
+  uint32_t halves;
+  asm("cvt.rz.f16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
+  return halves;
+}
+
 // To fp8, nearest even; NaN gives 0x7F. In one block, so that ptxas merges the halves for free.
 template <Type kType>
 __device__ __forceinline__ uint32_t cvt_rn_satfinite_x4(const float* values) {
@@ -68,6 +75,17 @@ __device__ __forceinline__ float min_nan(float a, float b) {
 __device__ __forceinline__ float max_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+}
+
+// Holds both halves of a word within +-limit, which bf16 or fp16 has exactly. NaN stays.
+template <Type kType>
+__device__ __forceinline__ uint32_t clamp_x2(uint32_t halves, float limit) {
+  const uint32_t high = cvt_rn_x2<kType>(limit, limit), low = high | 0x8000'8000;
+  if constexpr (kType == Type::kBf16)
+    asm("min.NaN.bf16x2 %0, %0, %1; max.NaN.bf16x2 %0, %0, %2;" : "+r"(halves) : "r"(high), "r"(low));
+  else
+    asm("min.NaN.f16x2 %0, %0, %1; max.NaN.f16x2 %0, %0, %2;" : "+r"(halves) : "r"(high), "r"(low));
+  return halves;
 }
 
 // max(a, |b|) for each element of a 32-bit word, in one instruction; NaN wins.

@@ -1,0 +1,19 @@
+// Launches that overlap the end of the kernel before, for work that comes in several passes.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "cuda/ptx/control.cuh"
+
+namespace mixprec::cuda {
+
+// Every thread of the kernel must begin with ptx::await_earlier_kernels.
+template <class... Parameters>
+void launch_early(void (*kernel)(Parameters...), LaunchShape shape, Stream stream,
+                  const std::type_identity_t<Parameters>&... arguments) {
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  shape.attributes = &early, shape.attribute_count = device_info(stream.device).capability == 90;
+  launch(kernel, shape, stream, arguments...);
+}
+
+}  // namespace mixprec::cuda
