@@ -123,6 +123,24 @@ def test_cross_entropy(processor, rng, shape, types):
     check_cross_entropy(processor, 1024.0, logits(rng, shape, types[0]), targets, types[1])
 
 
+# A GPU gives a short row's loss to one lane. The rows' offsets differ widely, so a neighbour's logit would show.
+@pytest.mark.parametrize("fmt", ["bf16", "fp16", "fp32"])
+def test_each_short_rows_loss(processor, rng, fmt):
+    for classes in (*range(1, 19), 21, 32, 100, 129, 193, 196, 197, 256, 377, 383):
+        x = logits(rng, (32 + 11 * (classes % 10), classes), fmt)
+        targets = rng.integers(0, classes, len(x))
+        losses = mxp.cross_entropy(processor.put(x), processor.put(targets), reduction="none")
+        reference.cross_entropy(1.0, x, targets, reduction="none")[0].check(processor.get(losses))
+
+
+# On a small GPU each team goes round its ring of rows, with every lane busy, and some have no row in the last turn.
+def test_many_rows_of_a_round_length(processor, rng):
+    shape, types = (1301, 256), ("bf16", "bf16")
+    test_softmaxes(processor, rng, "softmax", shape, types)
+    test_cross_entropy(processor, rng, shape, types)
+    check_norm(processor, rng, "layer", shape, types)
+
+
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
 @pytest.mark.parametrize(("reduction", "dloss"), [("mean", ()), ("sum", ()), ("none", ()), ("none", (3, 7))], ids=str)
 def test_cross_entropy_reductions(processor, rng, reduction, dloss, dtype):

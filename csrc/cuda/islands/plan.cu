@@ -10,6 +10,7 @@ constexpr int kReservedBytes = 3 << 10;  // Of a block's shared memory: the syst
 // are held instead, by threads that stay for many.
 constexpr int kThreadBytes = 256, kShortestStaged = 384;
 constexpr int kSmallestSlice = 16 << 10;
+constexpr int kMostLaneChunks = 49;  // Eight warps of such rows fit an H100's SM.
 constexpr int kMostHeldBlocks = 8;
 
 class Planner {
@@ -30,7 +31,10 @@ class Planner {
     // Whole cache lines for a long row, unless threads must keep their columns from row to row.
     plan.shift_mask = (!keeps_columns() && op_.columns >= 2048 ? 64 : length_) - 1;
     plan.blocks = plan.windows = 1;
-    launch_.kind == RowKind::kHeld ? shape_held_team() : shape_staged_team();
+    if (launch_.kind == RowKind::kByLane)
+      shape_lane_team();
+    else
+      launch_.kind == RowKind::kHeld ? shape_held_team() : shape_staged_team();
 
     plan.teams = op_.rows;
     if (keeps_columns() && (plan.blocks == 1 || plan.clustered)) {
@@ -76,6 +80,9 @@ class Planner {
   void choose_kernel() {
     if (!is_norm()) {
       launch_.kind = op_.columns < kShortestStaged ? RowKind::kHeld : RowKind::kStaged;
+      const bool suits_lane =
+          launch_.kind == RowKind::kHeld && chunks(length_) > 1 && chunks(length_) <= kMostLaneChunks;
+      if (op_.function == RowFunction::kCrossEntropy && suits_lane) launch_.kind = RowKind::kByLane;
       return take(softmax_kernel(op_.function, launch_.kind, storage_));
     }
     const auto take_norm = [&](RowKind kind) {
@@ -119,6 +126,15 @@ class Planner {
     set_warps(ceil_div(threads, 32 * plan.blocks));
     plan.steps = ceil_div(row_chunks, plan.lanes() * plan.warps * plan.blocks);
     launch_.shared_bytes = held_stages() * plan.steps * plan.threads() * chunk_bytes_;
+  }
+
+  void shape_lane_team() {
+    RowPlan& plan = launch_.plan;
+    shape_held_team();
+    plan.strands = plan.lanes(), plan.lane_bits = 0;
+    plan.steps = chunks(length_), plan.inverse_pitch = ceil_div(1 << 20, plan.pitch());
+    plan.block_teams = 32 * lesser(4, kMostLaneChunks / plan.pitch());
+    launch_.shared_bytes = plan.threads() * plan.pitch() * chunk_bytes_;
   }
 
   void shape_staged_team() {

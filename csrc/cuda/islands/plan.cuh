@@ -23,6 +23,7 @@ enum class RowKind : int {
   kHeld,             // In registers, as are any weights and the sums for their gradients, from one row to the next.
   kStagedByChannel,  // Each channel is long, and has a loop of its own.
   kStagedByColumn,   // Too long to be held. The weights and the sums stay in L2.
+  kByLane,           // Short, and only read. It is in shared memory, and its team is one lane.
 };
 
 struct RowPlan {
@@ -37,6 +38,10 @@ struct RowPlan {
   int turns;
   int64_t turn_elements;
 
+  // For a row by lane: its chunks are summed as so many lanes would, and it takes pitch() slots.
+  int strands;
+  int inverse_pitch;  // 2^20 / pitch(), rounded up. It divides a warp's slot numbers exactly.
+
   // For a team whose blocks meet in global memory: two messages for each block, and a count for each team.
   float4* messages;
   unsigned* arrivals;
@@ -48,6 +53,7 @@ struct RowPlan {
   Divisor by_spatial, by_part, by_groups;
 
   MIXPREC_INLINE int lanes() const { return 1 << lane_bits; }
+  MIXPREC_INLINE int pitch() const { return steps | 1; }
   MIXPREC_INLINE bool shares_blocks() const { return block_teams > 1; }
   int threads() const { return block_teams * warps * lanes(); }
   int64_t grid() const { return ceil_div(teams, block_teams) * blocks; }

@@ -18,7 +18,9 @@ RowKernel softmax_kernel(RowFunction function, RowKind kind, Type storage) {
     case RowFunction::kSoftmaxBackward: return kernel_of<SoftmaxBackward>(kind, storage);
     case RowFunction::kLogSoftmax: return kernel_of<LogSoftmax>(kind, storage);
     case RowFunction::kLogSoftmaxBackward: return kernel_of<LogSoftmaxBackward>(kind, storage);
-    case RowFunction::kCrossEntropy: return kernel_of<CrossEntropy>(kind, storage);
+    case RowFunction::kCrossEntropy:
+      return kind == RowKind::kByLane ? kernel_for<CrossEntropy, RowKind::kByLane>(storage)
+                                      : kernel_of<CrossEntropy>(kind, storage);
     default: return kernel_of<CrossEntropyBackward>(kind, storage);
   }
 }

@@ -14,7 +14,7 @@ template <class Program, Type kStorage, RowKind kKind>
 class StagedRow {
  public:
   __device__ __forceinline__ StagedRow(const RowsOp& op, const RowPlan& plan, Team& team, char* memory)
-      : op_(op), plan_(plan), team_(team), x_(memory, op.x), dy_(x_.end(plan.steps), op.dy) {}
+      : op_(op), plan_(plan), team_(team), x_(memory, op.x, plan.steps), dy_(x_.end(), op.dy, plan.steps) {}
 
   __device__ __forceinline__ void run() {
     const int turns = kKind == RowKind::kStagedByColumn ? plan_.turns : 1;
@@ -36,12 +36,11 @@ class StagedRow {
 
   __device__ __forceinline__ float max() {
     Terms<float, 1> most{Max::kIdentity};
-    uint32_t pair = kStorage == Type::kBf16 ? 0xFF80'FF80 : 0xFC00'FC00;  // Whole 16-bit chunks are not widened.
+    ChunkMax<kStorage> packed;
     for_each_stretch<false>([&](const Stretch<kCount>& stretch, int64_t) {
-      for_each_spot(stretch, [&](int step, Spot<kCount> spot) {
+      for_each_spot<4>(stretch, [&](int step, Spot<kCount> spot) {
         if (kStorage != kAnyType && spot.is_whole) {
-#pragma unroll
-          for (uint32_t word : x_.raw(step).words) pair = ptx::max_x2<kStorage>(pair, word);
+          packed.add(x_.raw(step));
         } else {
           float x[kCount];
           x_.read(step, x);
@@ -49,8 +48,7 @@ class StagedRow {
         }
       });
     });
-    if constexpr (kStorage != kAnyType)
-      most[0] = Max::of(most[0], Max::of(Chunk<kStorage, 2>{pair}[0], Chunk<kStorage, 2>{pair}[1]));
+    if constexpr (kStorage != kAnyType) most[0] = Max::of(most[0], packed.result());
     return team_.template fold<Max>(most)[0];
   }
 
@@ -85,7 +83,7 @@ class StagedRow {
   __device__ __forceinline__ void write(F f) {
     for_each_stretch<true>([&](const Stretch<kCount>& stretch, int64_t channel) {
       for_each_chunk<true>(stretch, channel, [&](Spot<kCount> spot, const Cells<kCount>& cells) {
-        write_chunk<kStorage>(op_.out, start() + stretch.first, spot, [&](int i) { return f(cells[i]); });
+        write_chunk<kStorage>(op_.out, start() + stretch.first + spot.at, spot, [&](int i) { return f(cells[i]); });
       });
     });
   }
@@ -96,7 +94,7 @@ class StagedRow {
       Terms<float, 2> totals{};
       for_each_chunk<true>(stretch, channel, [&](Spot<kCount> spot, const Cells<kCount>& cells) {
         float2 sums[kCount];
-        write_chunk<kStorage>(op_.out, start() + stretch.first, spot, [&](int i) {
+        write_chunk<kStorage>(op_.out, start() + stretch.first + spot.at, spot, [&](int i) {
           const auto results = f(cells[i]);
           sums[i] = {cells.dy[i] * results[1], cells.dy[i]};
           return results[0];
@@ -107,7 +105,7 @@ class StagedRow {
           store_sums<true>(plan_.sums + team_.index() * op_.columns + stretch.first + spot.at, spot, sums);
       });
       if (kKind != RowKind::kStagedByChannel) return;
-      totals = fold_lanes<Sum>(totals, 32);
+      totals = gather_terms<2>(fold_apart<Sum>(totals));
       const int slot = part() - plan_.by_part.quotient(channel * op_.norm.spatial + shift());
       if (team_.lane() == 0)
         plan_.sums[(index_ * plan_.group_channels + channel) * plan_.slots + slot] = {totals[0], totals[1]};
@@ -126,11 +124,18 @@ class StagedRow {
   }
 
   // Calls body(step, spot) for the whole chunks, and then for a partial one at either end.
-  template <class Body>
+  template <int kUnrolled, class Body>
   __device__ __forceinline__ void for_each_spot(const Stretch<kCount>& stretch, Body body) const {
     const int stride = kCount << plan_.lane_bits;
     bool has_head = stretch.at < 0 && stretch.length > 0;
     int step = stretch.step + has_head, at = stretch.at + has_head * stride;
+    if constexpr (kUnrolled > 1) {
+#pragma unroll 1
+      while (at <= stretch.length - kCount - (kUnrolled - 1) * stride) {
+#pragma unroll
+        for (int i = 0; i < kUnrolled; ++i, ++step, at += stride) body(step, Spot<kCount>{at, stretch.length, true});
+      }
+    }
 #pragma unroll 1
     for (; at <= stretch.length - kCount; ++step, at += stride) body(step, Spot<kCount>{at, stretch.length, true});
 #pragma unroll 1
@@ -143,9 +148,9 @@ class StagedRow {
 
   __device__ __forceinline__ void fetch() {
     resident_ = stretch_of(0, exists_ ? op_.columns : 0);
-    for_each_spot(resident_, [&](int step, Spot<kCount> spot) {
-      x_.template fetch<Program::kMayOverwrite>(step, start() + resident_.first, spot);
-      if constexpr (Program::kReadsDy) dy_.template fetch<false>(step, start() + resident_.first, spot);
+    for_each_spot<4>(resident_, [&](int step, Spot<kCount> spot) {
+      x_.fetch(step, start() + resident_.first + spot.at, spot, overwrites<Program>(op_));
+      if constexpr (Program::kReadsDy) dy_.fetch(step, start() + resident_.first + spot.at, spot);
     });
     ptx::cp_async_commit_group();
   }
@@ -182,7 +187,7 @@ class StagedRow {
       for (int i = 0; i < kCount; ++i) cells.weight[i] = weight, cells.bias[i] = bias;
     }
     const int marked = greater<int64_t>(lesser<int64_t>(marked_ - stretch.first, INT32_MAX / 2), -kCount);
-    for_each_spot(stretch, [&](int step, Spot<kCount> spot) {
+    for_each_spot<kKind == RowKind::kStaged ? 2 : 1>(stretch, [&](int step, Spot<kCount> spot) {
       if constexpr (kWeighted && kKind == RowKind::kStagedByColumn) {
         load_parameters(op_, plan_, op_.norm.weight, 1, channel, stretch.first + spot.at, cells.weight);
         load_parameters(op_, plan_, op_.norm.bias, 0, channel, stretch.first + spot.at, cells.bias);

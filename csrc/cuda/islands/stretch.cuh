@@ -13,12 +13,10 @@ template <int kCount>
 struct Spot {
   int at, length;
   bool is_whole;  // Where this is known to be true as it is compiled, all masking drops out.
+  uint32_t bits = ((1 << lesser(length - at, kCount)) - 1) & (-1 << greater(-at, 0));
 
-  // Bit i says whether element i lies in the stretch. It is not worked out until a partial chunk needs it.
-  __device__ __forceinline__ uint32_t mask() const {
-    const int from = ptx::here(at);
-    return ((1 << lesser(length - from, kCount)) - 1) & (-1 << greater(-from, 0));
-  }
+  // Bit i says whether element i lies in the stretch. The bits are not tested until a partial chunk needs them.
+  __device__ __forceinline__ uint32_t mask() const { return ptx::here(bits); }
 };
 
 // Some consecutive columns of one part, and the first of this thread's chunks that is not before them.
@@ -46,21 +44,23 @@ class Slots {
  public:
   static constexpr int kCount = chunk_length(kStorage);
 
-  __device__ __forceinline__ Slots(char* memory, Elements array) : memory_(memory), array_(array) {}
-
-  // Where the next input's begin.
-  __device__ __forceinline__ char* end(int steps) const {
-    return memory_ + steps * blockDim.x * kCount * element_bytes<kStorage>(array_.type);
+  // Each warp has its slots together, so that they lie at constant offsets.
+  __device__ __forceinline__ Slots(char* memory, Elements array, int steps) : array_(array) {
+    const int bytes = kCount * element_bytes<kStorage>(array.type);
+    mine_ = memory + (threadIdx.x / 32 * 32 * steps + threadIdx.x % 32) * bytes;
+    end_ = memory + blockDim.x * steps * bytes;
   }
 
-  // Starts the copy of a chunk, whose stretch begins with element `first`. Nothing after the stretch is read, and with
-  // kAlone nothing before it either.
-  template <bool kAlone>
-  __device__ __forceinline__ void fetch(int step, int64_t first, Spot<kCount> spot) const {
+  // Where the next input's begin.
+  __device__ __forceinline__ char* end() const { return end_; }
+
+  // Starts the copy of the chunk that begins with that element of the array. Nothing after its stretch is read, and
+  // with `alone` nothing before it either, which takes loads that the warp waits for.
+  __device__ __forceinline__ void fetch(int step, int64_t element, Spot<kCount> spot, bool alone = false) const {
     if (element_bytes<kStorage>(array_.type) == 2)
-      fetch_as<Type::kBf16, kAlone>(step, first, spot);
+      fetch_as<Type::kBf16>(step, element, spot, alone);
     else if constexpr (kStorage == kAnyType)
-      fetch_as<Type::kFp32, kAlone>(step, first, spot);
+      fetch_as<Type::kFp32>(step, element, spot, alone);
   }
 
   __device__ __forceinline__ void read(int step, float (&values)[kCount]) const {
@@ -76,30 +76,36 @@ class Slots {
  private:
   template <Type kType>
   __device__ __forceinline__ char* slot(int step) const {
-    return memory_ + (step * blockDim.x + threadIdx.x) * Chunk<kType, kCount>::kBytes;
+    return mine_ + step * 32 * Chunk<kType, kCount>::kBytes;
   }
 
-  template <Type kType, bool kAlone>
-  __device__ __forceinline__ void fetch_as(int step, int64_t first, Spot<kCount> spot) const {
+  template <Type kType>
+  __device__ __forceinline__ void fetch_as(int step, int64_t element, Spot<kCount> spot, bool alone) const {
     constexpr int kSize = size_of(kType), kBytes = kCount * kSize;
-    const char* from = array_.data + (first + spot.at) * kSize;
+    const Unit<kSize>* from = reinterpret_cast<const Unit<kSize>*>(array_.data) + element;
     const ptx::SharedAddress to = ptx::shared_address(slot<kType>(step));
     if (spot.is_whole) return ptx::cp_async<kBytes>(to, from);
-    if (kAlone && spot.at < 0) {
+    if (alone && spot.at < 0) {
       Chunk<kType, kCount> chunk{};
       const uint32_t mask = spot.mask();
 #pragma unroll
       for (int i = 1; i < kCount; ++i)
-        if (mask >> i & 1) chunk.insert(i, reinterpret_cast<const Unit<kSize>*>(from)[i]);
+        if (mask >> i & 1) chunk.insert(i, from[i]);
       return chunk.store(slot<kType>(step), 0);
     }
     const int bytes = lesser(spot.length - ptx::here(spot.at), kCount) * kSize;
     kBytes == 16 ? ptx::cp_async_16_padded(to, from, bytes) : ptx::cp_async_8_padded(to, from, bytes);
   }
 
-  char* memory_;
+  char *mine_, *end_;
   Elements array_;
 };
+
+// Whether other threads may be storing to x while it is read.
+template <class Program>
+__device__ __forceinline__ bool overwrites(const RowsOp& op) {
+  return Program::kMayOverwrite && op.out.data == op.x.data;
+}
 
 // A chunk of everything that a Cell holds.
 template <int kCount>
@@ -135,21 +141,52 @@ __device__ __forceinline__ void fold_chunk(Terms<float, kSize>& totals, Spot<kCo
     fold([mask = spot.mask()](int i) { return mask >> i & 1; });
 }
 
-// Stores value_at(i) for the elements of a chunk that lie in its stretch, which begins with element `first`.
+// -inf in each element of a word.
+template <Type kType>
+constexpr uint32_t kLeastWord = kType == Type::kFp32   ? 0xFF80'0000
+                                : kType == Type::kBf16 ? 0xFF80'FF80
+                                                       : 0xFC00'FC00;
+
+// The greatest of whole chunks, which need not be widened for it.
+template <Type kType>
+class ChunkMax {
+ public:
+  __device__ __forceinline__ void add(const Chunk<kType, chunk_length(kType)>& chunk) {
+#pragma unroll
+    for (uint32_t word : chunk.words) {
+      if constexpr (kType == Type::kFp32)
+        most_ = __float_as_uint(Max::of(__uint_as_float(most_), __uint_as_float(word)));
+      else
+        most_ = ptx::max_x2<kType>(most_, word);
+    }
+  }
+
+  __device__ __forceinline__ float result() const {
+    constexpr int kCount = 4 / size_of(kType);
+    float values[kCount];
+    widen(Chunk<kType, kCount>{most_}, values);
+    return fold_values<Max, kCount>(values);
+  }
+
+ private:
+  uint32_t most_ = kLeastWord<kType>;
+};
+
+// Stores value_at(i) for the elements of a chunk that lie in its stretch. The chunk begins with out[element].
 template <Type kStorage, int kCount, class ValueAt>
-__device__ __forceinline__ void write_chunk(Elements out, int64_t first, Spot<kCount> spot, ValueAt value_at) {
+__device__ __forceinline__ void write_chunk(Elements out, int64_t element, Spot<kCount> spot, ValueAt value_at) {
   float values[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) values[i] = value_at(i);
   with_type<kStorage>(out.type, [&]<Type kType>() {
     constexpr int kSize = size_of(kType);
     const Chunk<kType, kCount> chunk = rounded<kType>(values);
-    char* to = out.data + (first + spot.at) * kSize;
-    if (spot.is_whole) return chunk.store(to, 0);
+    Unit<kSize>* to = reinterpret_cast<Unit<kSize>*>(out.data) + element;
+    if (spot.is_whole) return chunk.store(reinterpret_cast<char*>(to), 0);
     const uint32_t mask = spot.mask();
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      if (mask >> i & 1) reinterpret_cast<Unit<kSize>*>(to)[i] = chunk.words[i * kSize / 4] >> i * kSize % 4 * 8;
+      if (mask >> i & 1) to[i] = chunk.words[i * kSize / 4] >> i * kSize % 4 * 8;
   });
 }
 

@@ -26,10 +26,40 @@ __device__ __forceinline__ Terms<float, kSize> fold_lanes(Terms<float, kSize> mi
   return mine;
 }
 
+// The same over a whole warp, but lane l gets only term l % kSize. The first steps each halve the terms that a lane
+// has, so four terms take 6 shuffles and not 20.
+template <class Fold, int kSize, int kDistance = 1>
+__device__ __forceinline__ float fold_apart(Terms<float, kSize> mine) {
+  if constexpr (kDistance == 32) {
+    return mine[0];
+  } else if constexpr (kSize == 1) {
+    return fold_apart<Fold, 1, 2 * kDistance>({Fold::of(mine[0], __shfl_xor_sync(kAllLanes, mine[0], kDistance))});
+  } else {
+    const bool odd = threadIdx.x & kDistance;
+    Terms<float, kSize / 2> half;
+#pragma unroll
+    for (int t = 0; t < kSize / 2; ++t) {
+      const float kept = odd ? mine[2 * t + 1] : mine[2 * t], given = odd ? mine[2 * t] : mine[2 * t + 1];
+      half[t] = Fold::of(kept, __shfl_xor_sync(kAllLanes, given, kDistance));
+    }
+    return fold_apart<Fold, kSize / 2, 2 * kDistance>(half);
+  }
+}
+
+// All of the terms, where lane l has term l % kSize.
+template <int kSize>
+__device__ __forceinline__ Terms<float, kSize> gather_terms(float mine) {
+  Terms<float, kSize> all;
+#pragma unroll
+  for (int t = 0; t < kSize; ++t) all[t] = kSize == 1 ? mine : __shfl_sync(kAllLanes, mine, t);
+  return all;
+}
+
 class Team {
  public:
   struct Shared {
-    float4 from_warps[2][kMostRowWarps], from_blocks[2][kMostClusterBlocks];
+    float from_warps[2][4 * kMostRowWarps];  // Each is [pair of warps][term][warp of the pair].
+    float4 from_blocks[2][kMostClusterBlocks];
     uint64_t barriers[2];
   };
 
@@ -60,18 +90,33 @@ class Team {
   // Every thread of the block takes part, whether or not its team has a row.
   template <class Fold, int kSize>
   __device__ __forceinline__ Terms<float, kSize> fold(Terms<float, kSize> mine) {
-    mine = fold_lanes<Fold>(mine, plan_.lanes());
-    if (plan_.shares_blocks()) return mine;
+    if (plan_.lane_bits < 5) return fold_lanes<Fold>(mine, plan_.lanes());
+    const float term = fold_apart<Fold>(mine);
+    if (plan_.shares_blocks()) return gather_terms<kSize>(term);
     const int side = round_ % 2;
-    if (threadIdx.x % 32 == 0) shared_.from_warps[side][threadIdx.x / 32] = message_of(mine);
-    __syncthreads();
-    mine = fold_slots<Fold, kSize>(shared_.from_warps[side], plan_.warps);
+    mine = gather_terms<kSize>(fold_warps<Fold, kSize>(term, shared_.from_warps[side]));
     if (plan_.blocks > 1) mine = fold_blocks<Fold>(mine, side);
     ++round_;
     return mine;
   }
 
  private:
+  // Lane l brings its warp's term l % kSize, and gets the block's.
+  template <class Fold, int kSize>
+  __device__ __forceinline__ float fold_warps(float term, float* slots) const {
+    constexpr int kPairs = kMostRowWarps / 2;
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, slot = threadIdx.x % (kPairs * kSize);
+    if (lane < kSize) slots[(warp / 2 * kSize + lane) * 2 + warp % 2] = term;
+    __syncthreads();
+    const float2 pair = reinterpret_cast<const float2*>(slots)[slot];
+    const int first = slot / kSize * 2;
+    term = Fold::of(first < plan_.warps ? pair.x : Fold::kIdentity, first + 1 < plan_.warps ? pair.y : Fold::kIdentity);
+#pragma unroll
+    for (int distance = kSize; distance < kPairs * kSize; distance *= 2)
+      term = Fold::of(term, __shfl_xor_sync(kAllLanes, term, distance));
+    return term;
+  }
+
   template <int kSize>
   __device__ __forceinline__ static float4 message_of(Terms<float, kSize> terms) {
     return {terms[0], terms[1 % kSize], terms[2 % kSize], terms[3 % kSize]};
