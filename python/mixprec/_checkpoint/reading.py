@@ -37,7 +37,7 @@ def read_checkpoint(location: str, names: Iterable[str | int] | None, block: Blo
         contents = Contents("load", shards, files, pair_all=block is not None)
         if block and not any(name.endswith(SCALE_SUFFIX) for name in (*shards.homes, *contents.homes)):
             raise ValueError(f"load: block is {block}, but {path} holds no scales named *{SCALE_SUFFIX}; leave it out")
-        reader = _Reader(contents.homes, block, (path if path.is_dir() else path.parent) / CONFIG, model)
+        reader = Reader(contents.homes, block, (path if path.is_dir() else path.parent) / CONFIG, model)
         state: dict[Any, Any] = reader.read(contents.state if wanted is None else contents.select(path, wanted))
     return state
 
@@ -63,7 +63,7 @@ def _needed_files(shards: Shards, wanted: list[str | int] | None) -> list[Path]:
     return sorted({shards.homes[name] for name in names & shards.homes.keys()})
 
 
-class _Reader:
+class Reader:
     """Each tensor goes to its device before the next is read, so the host never holds a GPU's whole model."""
 
     def __init__(self, homes: dict[str, TensorFile], block: Block, config: Path, model: View | None) -> None:

@@ -17,13 +17,14 @@ from .atomic import replacing
 from .tree import flatten
 
 
-def write_checkpoint(path: str, mapping: Mapping[Any, Any]) -> None:
+def write_checkpoint(path: str, mapping: Mapping[Any, Any], other_metadata: Mapping[str, str] | None = None) -> None:
     if not isinstance(mapping, Mapping):
         cure = "its state_dict()" if hasattr(mapping, "state_dict") else "a dict, such as {'w': w}"
         raise TypeError(f"save: mapping has type {type_name(mapping)}; pass {cure}")
     if path.endswith(os.sep) or (os.path.exists(path) and not os.path.isfile(path)):
         raise ValueError(f"save: {path} is a folder or a special file; pass a file name, such as model.safetensors")
     views, metadata = flatten(mapping)
+    metadata.update(other_metadata or {})
     try:
         with replacing(Path(path)) as draft:
             save_file({name: _row_major(view) for name, view in views.items()}, draft, metadata)

@@ -1,0 +1,95 @@
+"""`mixprec dequantize`."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from .._arguments import listing
+from .._arrays import Array
+from .._cast import cast
+from .._checkpoint.tensor_file import TensorFile
+from .._checkpoint.tree import SCALE_SUFFIX
+from .._formats import BF16, FP16, FP32, FP64, WIDE, Type, named_type
+from .._quantize import amax
+from .._quantized import Quantized
+from .output import Facts, counted
+from .rewriting import DTYPES_KEY, Conversion, check_destination, describe_files, rewrite
+from .source import FLOAT_TYPES, Source, open_source
+
+# transformers has had both names.
+_DTYPE_SETTINGS = ("dtype", "torch_dtype")
+_ACTIVATION_SCALES = ("activation_scale", "input_scale")
+
+
+def dequantize(path: Path, destination: Path, dtype: str | None, block: int | None) -> Facts:
+    try:
+        chosen = None if dtype is None else named_type("dequantize", "--dtype", dtype, WIDE)
+    except ValueError:
+        raise ValueError(f"--dtype is {dtype!r}; pass {listing(type_.name for type_ in WIDE)}") from None
+    with open_source(path, block) as source:
+        check_destination(path, destination)
+        _check_quantized(source)
+        recorded = {name: type_ for file in source.files for name, type_ in _recorded_types(file).items()}
+        configured = _configured_type(source)
+        types = {name: chosen or recorded.get(name, configured) for name in source.pairs}
+
+        def convert(name: str) -> Array:
+            tensor = source.read(name)
+            if not isinstance(tensor, Quantized):
+                return tensor
+            values = tensor.dequantize(FP32.name if types[name] is FP64 else types[name].name)
+            largest, file = amax(values), source.homes[name]
+            if not np.isfinite(largest):
+                raise file.error(f"{name!r} or its scales hold NaN or an infinity; fetch it again")
+            # Dequantising saturates, so only a value at the limit can hide an overflow.
+            is_at_limit = types[name] is FP16 and largest == FP16.format.max
+            if is_at_limit and np.isinf(cast(amax(tensor.dequantize()), FP16.name)):
+                raise file.error(f"{name!r} holds values too large for fp16; pass --dtype bf16")
+            return values.astype(types[name].dtype, copy=False)
+
+        for part in source.settings():
+            part.pop("quantization_config", None)
+            if chosen:
+                part.update({key: chosen.dtype.name for key in _DTYPE_SETTINGS if key in part})
+        modules = [name.removesuffix("weight") for name in source.pairs if name.endswith(".weight")]
+        dropped = {module + scale for module in modules for scale in _ACTIVATION_SCALES}
+        files = rewrite(source, destination, Conversion("Dequantising", convert, dropped, {}, source.config))
+    return {**files, "converted": {name: type_.name for name, type_ in types.items()}}
+
+
+def _check_quantized(source: Source) -> None:
+    method = source.quantization_method()
+    if method not in (None, "fp8"):
+        raise ValueError(f"{source.path} is quantised by the method {method!r}; only 'fp8' can be converted back")
+    for name, entry in source.entries.items():
+        # Without its quantization_config, a loader would take such codes for values.
+        if entry.dtype_code.startswith("F8") and name not in source.pairs:
+            raise ValueError(
+                f"{source.path}: {name!r} is fp8, but its scales, {name + SCALE_SUFFIX!r}, are not there; "
+                "pass a whole block-fp8 checkpoint"
+            )
+        if name.endswith(SCALE_SUFFIX):
+            raise ValueError(f"{source.path}: {name!r} scales no fp8 tensor; pass a whole block-fp8 checkpoint")
+    if not source.pairs:
+        raise ValueError(f"{source.path} is not quantised: it holds no fp8 weights")
+
+
+def _recorded_types(file: TensorFile) -> dict[str, Type]:
+    try:
+        return {name: FLOAT_TYPES[code] for name, code in json.loads(file.metadata.get(DTYPES_KEY, "{}")).items()}
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise file.error(f"{DTYPES_KEY} in its metadata is damaged; fetch it again") from None
+
+
+def _configured_type(source: Source) -> Type:
+    names = [part.get(key) for part in source.settings() for key in _DTYPE_SETTINGS]
+    return next((type_ for name in names for type_ in WIDE if type_.dtype.name == name), BF16)
+
+
+def describe(facts: Facts) -> Iterator[str]:
+    counts = Counter(facts["converted"].values()).most_common()
+    yield "Converted " + " and ".join(f"{counted(count, 'weight')} to {name}" for name, count in counts) + "."
+    yield from describe_files(facts)
