@@ -2,23 +2,57 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
 from ctypes import POINTER, byref, c_float, c_int, c_int8, c_int64, c_size_t, c_uint64, c_void_p, sizeof
 from typing import Any
 
 WORKSPACE_BYTES = 32 << 20
 
-_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "float8_e4m3fn": 28, "float8_e5m2": 29}
-_COMPUTE_32F, _COMPUTE_TF32 = 68, 77
-_TRANSA, _TRANSB, _EPILOGUE, _BIAS = 3, 4, 7, 8
-_A_SCALE, _B_SCALE, _FAST_ACCUM, _A_SCALE_MODE, _B_SCALE_MODE = 17, 18, 25, 31, 32
-_BATCH_COUNT, _BATCH_STRIDE, _EPILOGUE_BIAS, _NOT_SUPPORTED = 5, 6, 4, 15
-_SCALE_MODES = {None: 0, (1, -1): 3, (1, 128): 4, (128, 128): 5}
-_MAX_WORKSPACE = 1
+# By the headers' names, without CUBLASLT_ or CUBLAS_.
+CONSTANTS = {
+    "CUDA_R_32F": 0,
+    "CUDA_R_16F": 2,
+    "CUDA_R_16BF": 14,
+    "CUDA_R_8F_E4M3": 28,
+    "CUDA_R_8F_E5M2": 29,
+    "COMPUTE_32F": 68,
+    "COMPUTE_32F_FAST_TF32": 77,
+    "OP_N": 0,
+    "OP_T": 1,
+    "STATUS_NOT_SUPPORTED": 15,
+    "EPILOGUE_BIAS": 4,
+    "MATMUL_DESC_TRANSA": 3,
+    "MATMUL_DESC_TRANSB": 4,
+    "MATMUL_DESC_EPILOGUE": 7,
+    "MATMUL_DESC_BIAS_POINTER": 8,
+    "MATMUL_DESC_A_SCALE_POINTER": 17,
+    "MATMUL_DESC_B_SCALE_POINTER": 18,
+    "MATMUL_DESC_FAST_ACCUM": 25,
+    "MATMUL_DESC_A_SCALE_MODE": 31,
+    "MATMUL_DESC_B_SCALE_MODE": 32,
+    "MATMUL_MATRIX_SCALE_OUTER_VEC_32F": 3,
+    "MATMUL_MATRIX_SCALE_VEC128_32F": 4,
+    "MATMUL_MATRIX_SCALE_BLK128x128_32F": 5,
+    "MATRIX_LAYOUT_BATCH_COUNT": 5,
+    "MATRIX_LAYOUT_STRIDED_BATCH_OFFSET": 6,
+    "MATMUL_PREF_MAX_WORKSPACE_BYTES": 1,
+}
+TYPES = {"float32": "32F", "float16": "16F", "bfloat16": "16BF", "float8_e4m3fn": "8F_E4M3", "float8_e5m2": "8F_E5M2"}
+SCALE_MODES = {(1, -1): "OUTER_VEC", (1, 128): "VEC128", (128, 128): "BLK128x128"}
+_PREFIXES = {"MatmulDesc": "MATMUL_DESC", "MatrixLayout": "MATRIX_LAYOUT", "MatmulPreference": "MATMUL_PREF"}
 _CANDIDATES = 16
 
-_Heuristic = c_uint64 * 12  # The algorithm comes first.
-_SIGNATURES: dict[str, list[Any]] = {
+
+class Heuristic(ctypes.Structure):
+    _fields_ = (
+        ("algo", c_uint64 * 8),
+        ("workspaceSize", c_size_t),
+        ("state", c_int),
+        ("wavesCount", c_float),
+        ("reserved", c_int * 4),
+    )
+
+
+SIGNATURES: dict[str, list[Any]] = {
     "Create": [POINTER(c_void_p)],
     "MatmulDescCreate": [POINTER(c_void_p), c_int, c_int],
     "MatmulDescSetAttribute": [c_void_p, c_int, c_void_p, c_size_t],
@@ -32,18 +66,18 @@ _SIGNATURES: dict[str, list[Any]] = {
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
-    library = ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
-    for name, argtypes in _SIGNATURES.items():
-        getattr(library, f"cublasLt{name}").argtypes = argtypes
-    library.cublasLtGetVersion.restype = c_size_t
-    return library
+    loaded = ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
+    for name, argtypes in SIGNATURES.items():
+        getattr(loaded, f"cublasLt{name}").argtypes = argtypes
+    loaded.cublasLtGetVersion.restype = c_size_t
+    return loaded
 
 
 def _call(name: str, *arguments: object, tolerated: int = 0) -> None:
-    if (status := getattr(_library(), f"cublasLt{name}")(*arguments)) not in (0, tolerated):
+    if (status := getattr(library(), f"cublasLt{name}")(*arguments)) not in (0, tolerated):
         raise RuntimeError(f"cublasLt{name} returned status {status}")
 
 
@@ -59,11 +93,11 @@ def _handle() -> c_void_p:
 
 
 def version() -> int:
-    return int(_library().cublasLtGetVersion())
+    return int(library().cublasLtGetVersion())
 
 
-def _set(kind: str, handle: c_void_p, attribute: int, value: Any) -> None:
-    _call(f"{kind}SetAttribute", handle, attribute, byref(value), sizeof(value))
+def _set(kind: str, handle: c_void_p, attribute: str, value: Any) -> None:
+    _call(f"{kind}SetAttribute", handle, CONSTANTS[f"{_PREFIXES[kind]}_{attribute}"], byref(value), sizeof(value))
 
 
 def _is_transposed(array: Any) -> bool:
@@ -73,10 +107,10 @@ def _is_transposed(array: Any) -> bool:
 def _layout(array: Any) -> c_void_p:
     """The contiguous axis is cuBLAS's rows."""
     columns, rows = array.shape[-2:][:: -1 if _is_transposed(array) else 1]
-    layout = _create("MatrixLayoutCreate", _TYPES[array.dtype.name], rows, columns, rows)
+    layout = _create("MatrixLayoutCreate", CONSTANTS[f"CUDA_R_{TYPES[array.dtype.name]}"], rows, columns, rows)
     if array.ndim > 2:
-        _set("MatrixLayout", layout, _BATCH_COUNT, c_int(array.shape[0]))
-        _set("MatrixLayout", layout, _BATCH_STRIDE, c_int64(rows * columns))
+        _set("MatrixLayout", layout, "BATCH_COUNT", c_int(array.shape[0]))
+        _set("MatrixLayout", layout, "STRIDED_BATCH_OFFSET", c_int64(rows * columns))
     return layout
 
 
@@ -88,44 +122,35 @@ class Product:
     """
 
     def __init__(self, x: Any, w: Any, y: Any, *, bias: Any, promote: bool, accumulate: bool) -> None:
-        self._accumulate, self._keep = accumulate, (x, w, bias)
+        self._keep = (x, w, y, bias)
         scaled = hasattr(x, "scale")
-        self._arrays = (w.data, x.data, y, y) if scaled else (w, x, y, y)
-        compute = _COMPUTE_TF32 if self._arrays[0].dtype.name == "float32" else _COMPUTE_32F
-        self._description = _create("MatmulDescCreate", compute, _TYPES["float32"])
+        arrays = (w.data, x.data, y, y) if scaled else (w, x, y, y)
+        compute = "COMPUTE_32F_FAST_TF32" if arrays[0].dtype.name == "float32" else "COMPUTE_32F"
+        self._description = _create("MatmulDescCreate", CONSTANTS[compute], CONSTANTS["CUDA_R_32F"])
         describe = functools.partial(_set, "MatmulDesc", self._description)
-        describe(_TRANSA, c_int(not _is_transposed(self._arrays[0])))
-        describe(_TRANSB, c_int(_is_transposed(self._arrays[1])))
+        describe("TRANSA", c_int(CONSTANTS["OP_N" if _is_transposed(arrays[0]) else "OP_T"]))
+        describe("TRANSB", c_int(CONSTANTS["OP_T" if _is_transposed(arrays[1]) else "OP_N"]))
         if bias is not None:
-            describe(_EPILOGUE, c_int(_EPILOGUE_BIAS))
-            describe(_BIAS, c_void_p(bias.data.ptr))
+            describe("EPILOGUE", c_int(CONSTANTS["EPILOGUE_BIAS"]))
+            describe("BIAS_POINTER", c_void_p(bias.data.ptr))
         if scaled:
-            describe(_FAST_ACCUM, c_int8(not promote))
-            for operand, pointer, mode in ((w, _A_SCALE, _A_SCALE_MODE), (x, _B_SCALE, _B_SCALE_MODE)):
-                describe(pointer, c_void_p(operand.scale.data.ptr))
+            describe("FAST_ACCUM", c_int8(not promote))
+            for side, operand in (("A", w), ("B", x)):
+                describe(f"{side}_SCALE_POINTER", c_void_p(operand.scale.data.ptr))
                 if operand.block:
-                    describe(mode, c_int(_SCALE_MODES[operand.block]))
-        self._layouts = list(map(_layout, self._arrays))
-        self._preference = _create("MatmulPreferenceCreate")
-        _set("MatmulPreference", self._preference, _MAX_WORKSPACE, c_uint64(WORKSPACE_BYTES))
+                    mode = CONSTANTS[f"MATMUL_MATRIX_SCALE_{SCALE_MODES[operand.block]}_32F"]
+                    describe(f"{side}_SCALE_MODE", c_int(mode))
+        self._layouts = list(map(_layout, arrays))
+        a, b, c, d = ((array.data.ptr, layout) for array, layout in zip(arrays, self._layouts, strict=True))
+        self._arguments = (self._description, byref(c_float(1)), *a, *b, byref(c_float(accumulate)), *c, *d)
 
-    def candidates(self, workspace: int, stream: int) -> list[Callable[[], None]]:
-        """A launcher for each algorithm that cuBLASLt proposes, if any."""
-        results, count = (_Heuristic * _CANDIDATES)(), c_int()
-        setup = (_handle(), self._description)
-        _call(
-            "MatmulAlgoGetHeuristic",
-            *setup,
-            *self._layouts,
-            self._preference,
-            _CANDIDATES,
-            results,
-            byref(count),
-            tolerated=_NOT_SUPPORTED,
-        )
-        a, b, c, d = ((array.data.ptr, layout) for array, layout in zip(self._arrays, self._layouts, strict=True))
-        arguments = (*setup, byref(c_float(1)), *a, *b, byref(c_float(self._accumulate)), *c, *d)
-        return [
-            functools.partial(_call, "Matmul", *arguments, results[i], workspace, WORKSPACE_BYTES, stream)
-            for i in range(count.value)
-        ]
+    def algorithms(self) -> list[Heuristic]:
+        """Those that cuBLASLt proposes, if any. They serve every product of the same shapes and types."""
+        preference, results, count = _create("MatmulPreferenceCreate"), (Heuristic * _CANDIDATES)(), c_int()
+        _set("MatmulPreference", preference, "MAX_WORKSPACE_BYTES", c_uint64(WORKSPACE_BYTES))
+        arguments = (_handle(), self._description, *self._layouts, preference, _CANDIDATES, results, byref(count))
+        _call("MatmulAlgoGetHeuristic", *arguments, tolerated=CONSTANTS["STATUS_NOT_SUPPORTED"])
+        return [result for result in results[: count.value] if not result.state]
+
+    def launch(self, algorithm: Heuristic, workspace: int, stream: int) -> None:
+        _call("Matmul", _handle(), *self._arguments, algorithm.algo, workspace, WORKSPACE_BYTES, stream)

@@ -1,8 +1,10 @@
 """The products that the GPU benchmarks time. Run it for the cost model's choice for each, which needs no GPU."""
 
 import argparse
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import mixprec as mxp
 from mixprec import _formats, _native
 from mixprec._matmul.accumulation import BLOCK_SCALED, CHAINED, PROMOTED, SCALE_DEPTH, Accumulation, part_depth
 
@@ -24,11 +26,19 @@ class Kind(NamedTuple):
     def is_fp8(self) -> bool:
         return self.formats[0] in ("e4m3", "e5m2")
 
+    def operand(self, data: Any, side: int) -> Any:
+        """x or w, from float32. Those of tf32 stay plain float32, as a user's are."""
+        fmt = self.formats[side].replace("tf32", "fp32")
+        if self.is_fp8:
+            return mxp.quantize(data, fmt, block=self.blocks[side])
+        return mxp.cast(data.mT, fmt).mT if self.transposed[side] else mxp.cast(data, fmt)
+
 
 BF16, E4M3 = ("bf16", "bf16"), ("e4m3", "e4m3")
 KINDS = {
     "bf16": Kind(BF16),
     "bf16 x@w": Kind(BF16, transposed=(False, True)),
+    "bf16 x.T@w": Kind(BF16, transposed=(True, True)),
     "bf16 x.T@w +=": Kind(BF16, transposed=(True, True), out="fp32", accumulate=True),
     "bf16 x.T@w.T": Kind(BF16, transposed=(True, False)),
     "bf16 bias": Kind(BF16, bias=True),
@@ -60,29 +70,108 @@ class Gemm(NamedTuple):
         return " ".join([self.kind, f"{self.m}x{self.n}x{self.k}", *extras])
 
 
-HEADLINE = (4096, 4096, 4096)
-_SHAPES = [
-    (8192, 8192, 8192),
-    (3072, 3072, 3072),
-    (2048, 2048, 2048),
-    (1024, 1024, 4096),
-    (4096, 7168, 2048),
-    (2176, 2048, 4096),  # Just over two waves of the middle tile.
-    (4096, 16384, 512),
-    (128, 7168, 16384),
-    (16, 4096, 7168),
-    (1, 8192, 8192),
+MAIN_KINDS = ("bf16", "fp16", "tf32", "e4m3 per tensor", "e4m3 unpromoted", "e4m3 blocks")
+_HEADLINE = Gemm("e4m3 blocks", 4096, 7168, 16384)
+_SQUARES = (1024, 2048, 3072, 4096, 6144, 8192, 16384)
+# Tokens, outputs and inputs. Llama-3-8B: attention's input and output, then the MLP's.
+_LLAMA = [(8192, 6144, 4096), (8192, 4096, 4096), (8192, 28672, 4096), (8192, 4096, 14336)]
+# DeepSeek-V3: attention's projections (down, up for queries, up for keys and values, and out), then an expert's two.
+_DEEPSEEK = [
+    (4096, n, k) for n, k in ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))
 ]
-GEMMS = [
-    *(Gemm(kind, *HEADLINE) for kind in KINDS),
-    *(Gemm(kind, *shape) for shape in _SHAPES for kind in ("bf16", "e4m3 blocks")),
-    Gemm("e4m3 per tensor", 8192, 8192, 8192),
+# The forward product, the input's gradient and the weight's.
+_RECIPES = [
+    ("bf16", "bf16 x@w", "bf16 x.T@w"),
+    ("e4m3 blocks", "e4m3 blocks", "e4m3 tiles +="),
+    ("e4m3 per tensor", "e5m2 by e4m3", "e5m2 by e4m3"),
+]
+# cuBLASLt's fp8 needs N and K in multiples of 16, and its block scales M in multiples of 4.
+_RAGGED = [
     Gemm("bf16", 4095, 4097, 4099),
-    Gemm("bf16", 1024, 1024, 128, batch=64),
-    Gemm("bf16", 256, 256, 32768, split_k=16),
-    Gemm("bf16", 16, 1024, 16384, split_k=4),
-    *(Gemm(kind, m, 2048, 4096, groups=8) for m in (16384, 256) for kind in ("bf16", "e4m3 blocks")),
+    *(Gemm(kind, *shape) for shape in ((4100, 4112, 4144), (3000, 5008, 2000)) for kind, _, _ in _RECIPES),
 ]
+# One or two for each target, which the quick mode runs and the sweep takes first.
+QUICK = [
+    *(Gemm(kind, 4096, 4096, 4096) for kind in MAIN_KINDS),
+    _HEADLINE,
+    *(Gemm(kind, 8192, 8192, 8192) for kind, _, _ in _RECIPES),
+    Gemm("e4m3 tiles +=", 7168, 2048, 4096),
+    Gemm("bf16", 16, 4096, 7168),
+    Gemm("e4m3 blocks", 128, 7168, 16384),
+    Gemm("bf16", 4100, 4112, 4144),
+    Gemm("e4m3 blocks", 32768, 4096, 7168, groups=8),
+]
+
+
+def _every_gemm() -> Iterator[Gemm]:
+    """The most telling first, for a run that is cut short."""
+    yield from QUICK
+    for tokens, outputs, inputs in _DEEPSEEK + _LLAMA:
+        yield from (Gemm(kind, tokens, outputs, inputs) for kind, _, _ in _RECIPES)
+    for n, k in ((7168, 16384), (4096, 7168), (28672, 4096)):
+        for m in (1, 16, 64, 128):
+            yield from (Gemm(kind, max(m, 4) if kind == "e4m3 blocks" else m, n, k) for kind, _, _ in _RECIPES)
+    yield from _RAGGED
+    for m, n, k, groups in (
+        (32768, 4096, 7168, 8),
+        (32768, 7168, 2048, 8),
+        (8192, 2048, 7168, 32),
+        (256, 2048, 4096, 8),
+    ):
+        yield from (Gemm(kind, m, n, k, groups=groups) for kind in ("bf16", "e4m3 blocks"))
+    for tokens, outputs, inputs in _DEEPSEEK + _LLAMA:
+        for _, input_gradient, weight_gradient in _RECIPES:
+            yield Gemm(input_gradient, tokens, inputs, outputs)
+            yield Gemm(weight_gradient, outputs, inputs, tokens)
+        yield from (Gemm(kind, tokens, outputs, inputs) for kind in ("fp16", "tf32"))
+    yield from (Gemm(kind, 4096, 4096, 4096) for kind in KINDS)
+    # Just over two waves of the middle tile.
+    yield from (Gemm(kind, 2176, 2048, 4096) for kind in ("bf16", "e4m3 blocks"))
+    yield Gemm("bf16", 1024, 1024, 128, batch=64)
+    yield Gemm("bf16", 256, 256, 32768, split_k=16)
+    yield Gemm("bf16", 16, 1024, 16384, split_k=4)
+    yield from (Gemm(kind, size, size, size) for size in _SQUARES for kind in MAIN_KINDS)
+
+
+GEMMS = list(dict.fromkeys(_every_gemm()))
+
+
+def _tags(gemm: Gemm) -> tuple[str, ...]:
+    kind = KINDS[gemm.kind]
+    if gemm.groups:
+        return ("groups",)
+    if gemm.m <= 128:
+        return ("few rows",)
+    if gemm in _RAGGED:
+        return ("ragged",)
+    if not kind.is_fp8:
+        return (kind.formats[0],) if gemm.m >= 2048 else ()
+    if not kind.promotes:
+        return ("unpromoted",)
+    tag = {None: "per tensor", (1, -1): "per row", (1, 128): "weight gradient", (128, 128): "block scales"}[
+        kind.blocks[1]
+    ]
+    return (tag, "headline") if gemm == _HEADLINE else (tag,)
+
+
+class Listed(NamedTuple):
+    gemm: Gemm
+    tags: tuple[str, ...]
+    quick: bool
+
+
+def suite(tiny: bool) -> list[Listed]:
+    """Tiny products still end in part of a block, and pad their scales."""
+    products: dict[Gemm, Listed] = {}
+    for gemm in GEMMS:
+        tags, quick = _tags(gemm), gemm in QUICK
+        if tiny:
+            m, n, k = (35, 49, 131) if gemm.k % 2 else (36, 144, 256)
+            gemm = Gemm(gemm.kind, m, n, k, min(gemm.batch, 2), min(gemm.groups, 3), min(gemm.split_k, 2))
+        if same := products.get(gemm):
+            tags, quick = tuple(dict.fromkeys(same.tags + tags)), same.quick or quick
+        products[gemm] = Listed(gemm, tags, quick)
+    return list(products.values())
 
 
 def plans(gemm: Gemm, capability: int, sms: int) -> list[dict[str, Any]]:

@@ -1,86 +1,150 @@
-"""The CUDA kernels beside cuBLASLt and a device copy. CuPy provides the memory, events and graphs."""
+"""The GPU's benchmarks."""
 
-import functools
-from collections.abc import Iterator
-from typing import Any
+from __future__ import annotations
 
-import cupy
-import numpy as np
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
 
-import cublaslt
+import cast_cases
 import gemms
-import gpu_casts
-import gpu_islands
-import gpu_training
 import linear_layer
-from gpu_memory import on_our_stream, pytorch
+import mixprec as mxp
+import training_cases
 from gpu_products import Product
-from harness import OURS, Case, Contender, Named, Sampler, Work, normal
-from mixprec import _native
+from harness import Case, Entry, Shape
+from island_cases import Island, both_ways, every_island
 
-CUBLAS = "cuBLAS"
-MOST_PLANS = 6
+if TYPE_CHECKING:
+    from gpu import Gpu
 
-
-class Bench:
-    def __init__(self, tiny: bool, cublas: bool, every_plan: bool) -> None:
-        self.tiny, self.cublas, self.every_plan = tiny, cublas, every_plan
-        self.calls = 1 if tiny else 10
-        self.stream = cupy.cuda.Stream(non_blocking=True)
-        self.stream.use()
-        self.workspace = cupy.empty(cublaslt.WORKSPACE_BYTES if cublas else 0, np.uint8)
-        self.normal = functools.lru_cache(4)(normal)
-
-    def machine(self) -> dict[str, Any]:
-        name, capability, sms = _native.device_info(cupy.cuda.runtime.getDevice())
-        return {"gpu": name, "capability": capability, "sms": sms, "cublasLt": self.cublas and cublaslt.version()}
-
-    def make_sampler(self, work: Work) -> Sampler:
-        """Calls are replayed from a graph, so that no contender's time includes Python's."""
-        self.stream.begin_capture()
-        for _ in range(self.calls):
-            work()
-        graph, start, end = self.stream.end_capture(), cupy.cuda.Event(), cupy.cuda.Event()
-
-        def sample() -> float:
-            graph.launch(self.stream)  # A warm-up, which also hides the next launch's latency.
-            start.record(self.stream)
-            graph.launch(self.stream)
-            end.record(self.stream)
-            end.synchronize()
-            return float(cupy.cuda.get_elapsed_time(start, end)) / 1e3 / self.calls
-
-        return sample
-
-    def cases(self) -> Iterator[Named]:
-        for gemm in dict.fromkeys(map(_shrunk, gemms.GEMMS)) if self.tiny else gemms.GEMMS:
-            yield f"matmul {gemm.name}", functools.partial(self._gemm, gemm)
-        yield from gpu_casts.cases(self.tiny)
-        yield from gpu_islands.cases(self.tiny, self.normal)
-        yield from gpu_training.cases(self.tiny)
-        if pytorch():
-            yield from linear_layer.cases(self.tiny, "cuda", on_our_stream)
-
-    def _gemm(self, gemm: gemms.Gemm) -> Case:
-        product = Product(gemm, self.normal)
-        contenders = {OURS: Contender(product.ours, product.check)}
-        if self.cublas:
-            choices = [each.candidates(self.workspace.data.ptr, self.stream.ptr) for each in product.for_cublas()]
-            if all(choices):  # It serves fewer types and shapes.
-                fastest = [min(candidates, key=self._best_time) for candidates in choices]
-                contenders[CUBLAS] = Contender(lambda: [work() for work in fastest], product.check)
-                product.reset()
-        if self.every_plan:
-            for plan in gemms.plans(gemm, self.machine()["capability"], self.machine()["sms"])[:MOST_PLANS]:
-                contenders[gemms.plan_name(plan)] = Contender(functools.partial(product.ours, plan), product.check)
-        targets = {CUBLAS: 1 / 0.9} if gemm[1:4] == gemms.HEADLINE else {}
-        return Case(contenders, targets, flops=2 * gemm.batch * gemm.m * gemm.n * gemm.k)
-
-    def _best_time(self, work: Work) -> float:
-        work()
-        sample = self.make_sampler(work)
-        return min(sample(), sample())
+# Bytes of a memory-bound kernel's input. Targets hold from LARGE on.
+LARGE = 256 << 20
+SIZES = (64 << 10, 1 << 20, 16 << 20, LARGE, 1 << 30)
+WIDTHS = (8, 64, 768, 16384, 50257, 2**18)
+ROUNDINGS = ("nearest", "stochastic")
 
 
-def _shrunk(gemm: gemms.Gemm) -> gemms.Gemm:
-    return gemm._replace(m=64, n=144, k=256, batch=min(gemm.batch, 2), groups=min(gemm.groups, 3))
+def _size_name(size: int) -> str:
+    return f"{size >> 20} MiB" if size >> 20 else f"{size >> 10} KiB"
+
+
+def _matrix(size: int, fmt: str, width: int = 0) -> Shape:
+    elements = size * 8 // mxp.finfo(fmt).bits
+    width = width or min(8192, elements // 128)
+    return -(-elements // width), width
+
+
+def _sized(gpu: Gpu, title: str, tag: str, make: Callable[[int], Case], drawn: bool = False) -> Iterator[Entry]:
+    """At the size of the targets or, if it is `drawn` in the chart, at all."""
+    for size in SIZES[:1] if gpu.tiny else SIZES if drawn else (LARGE,):
+        tags = (tag,) if size >= LARGE or gpu.tiny else ()
+        quick = drawn and (size == LARGE or gpu.tiny)
+        yield Entry(f"{title}, {_size_name(size)}", partial(make, size), tags, quick, (title, size) if drawn else None)
+
+
+def _on_matrix(make: Callable[..., Case], gpu: Gpu, fmt: str, *arguments: object) -> Callable[[int], Case]:
+    return lambda size: make(gpu, _matrix(size, fmt), *arguments)
+
+
+def _products(gpu: Gpu) -> Iterator[Entry]:
+    for gemm, tags, quick in gemms.suite(gpu.tiny):
+        is_square = gemm.m == gemm.n == gemm.k and gemm.kind in gemms.MAIN_KINDS
+        curve = (f"matmul {gemm.kind}", gemm.m) if is_square else None
+        make = partial(lambda gemm: Product(gpu, gemm).case(), gemm)
+        yield Entry(f"matmul {gemm.name}", make, tags, quick, curve)
+
+
+def _casts(gpu: Gpu) -> Iterator[Entry]:
+    for rounding in ROUNDINGS:
+        for source, target in (("fp32", "bf16"), ("bf16", "e4m3"), ("e4m3", "bf16"))[
+            : 3 if rounding == "nearest" else 2
+        ]:
+            make = _on_matrix(cast_cases.cast, gpu, source, source, target, rounding)
+            yield from _sized(gpu, f"cast {source} to {target}, {rounding}", "casts", make, source == "fp32")
+        for source in ("fp32", "bf16"):
+            make = _on_matrix(cast_cases.round_to, gpu, source, source, rounding)
+            yield from _sized(gpu, f"round_to {source}, {rounding}", "casts", make)
+        for name, more in (("quantize", [(128, 1), (1, 32), (64, 64)]), ("quantize_with_transpose", [])):
+            for block in (None, (1, 128), (128, 128), (1, -1), "delayed", *more):
+                make = _on_matrix(cast_cases.quantize, gpu, "bf16", "bf16", name, block, rounding)
+                drawn = (name, rounding) == ("quantize", "nearest") and block in (None, (1, 128))
+                yield from _sized(
+                    gpu, f"{name} bf16, block={block}, {rounding}", "blocks" if block else "tensor", make, drawn
+                )
+    yield from _sized(gpu, "dequantize to bf16", "casts", _on_matrix(cast_cases.dequantize, gpu, "e4m3", "bf16"))
+    for source in ("fp32", "bf16"):
+        yield from _sized(gpu, f"analyze {source}", "analyze", _on_matrix(cast_cases.analyze, gpu, source, source))
+    yield from _sized(gpu, "lost_updates bf16", "analyze", _on_matrix(cast_cases.lost_updates, gpu, "bf16"))
+
+
+def _islands(gpu: Gpu) -> Iterator[Entry]:
+    matrix = (8, 256) if gpu.tiny else _matrix(LARGE, "bf16", 4096)
+    islands = [*every_island(matrix, (2, 64, 4, 4) if gpu.tiny else (128, 256, 64, 64))]
+    if not gpu.tiny:
+        for kind in ("softmax", "layer_norm", "cross_entropy"):
+            islands += both_ways(kind, _matrix(LARGE, "fp32", 4096), "fp32")
+            for width in WIDTHS[: 4 if kind == "layer_norm" else None]:
+                islands += both_ways(kind, _matrix(LARGE, "bf16", width))
+        islands += both_ways("group_norm", (1, 128, 1024, 1024))
+    for island in islands:
+        yield Entry(island.title, partial(island.case, gpu, allocates=False), ("islands",))
+
+    def drawn(name: str, size: int) -> Case:
+        return Island(name, _matrix(size, "bf16", 8192)).case(gpu, allocates=False)
+
+    for name in ("softmax", "layer_norm"):
+        yield from _sized(gpu, f"{name} bf16, rows of 8192", "islands", partial(drawn, name), True)
+
+
+def _training(gpu: Gpu) -> Iterator[Entry]:
+    for source in ("bf16", "fp32"):
+        for name in ("sum", "norm", "cumsum"):
+            for axis in (None, 1, 0):
+                make = _on_matrix(training_cases.long_sum, gpu, source, source, name, axis)
+                yield from _sized(
+                    gpu, f"{name} {source}, axis={axis}", "sums", make, (source, name, axis) == ("bf16", "sum", None)
+                )
+
+    def adamw(update: str, moments: str, size: int) -> Case:
+        """The size counts 16 bytes of state for each parameter."""
+        return training_cases.adamw(gpu, size // (2 if gpu.tiny else 16), update, moments)
+
+    for update, moments in [("master", "fp32"), ("stochastic", "bf16"), ("kahan", "fp32")]:
+        title = f"AdamW bf16, update={update}, moments={moments}"
+        yield from _sized(gpu, title, "AdamW", partial(adamw, update, moments), update == "master")
+    yield from _sized(gpu, "accumulate bf16", "AdamW", lambda size: training_cases.accumulate(gpu, size // 2))
+    yield from _sized(gpu, "clip_grad_norm bf16", "AdamW", lambda size: training_cases.clip(gpu, size // 2))
+    layer = (64, 128, 256) if gpu.tiny else (8192, 4096, 14336)
+    for recipe in linear_layer.RECIPES if gpu.torch else ():
+        tags = () if recipe == "bf16" else ("Linear",)
+        yield Entry(
+            linear_layer.title(layer, recipe),
+            partial(linear_layer.case, gpu, layer, recipe),
+            tags,
+            recipe == "blockwise",
+        )
+
+
+def _host_times(gpu: Gpu) -> Iterator[Entry]:
+    """Calls so small that the GPU keeps up, the launch included."""
+
+    def on_host(make: Callable[[], Case]) -> Case:
+        case = make()
+        case.ours.clock = "host"
+        return Case(case.ours, reset=case.reset)
+
+    for kind in ("bf16", "e4m3 blocks"):
+        make = partial(lambda kind: Product(gpu, gemms.Gemm(kind, 128, 128, 128), rotates=False).case(), kind)
+        yield Entry(f"host time of matmul {kind}", partial(on_host, make), ("host",), True)
+    yield Entry(
+        "host time of cast",
+        partial(on_host, partial(cast_cases.cast, gpu, (128, 256), "fp32", "bf16")),
+        ("host",),
+        True,
+    )
+
+
+def entries(gpu: Gpu) -> Iterator[Entry]:
+    for family in (_products, _casts, _islands, _training, _host_times):
+        yield from family(gpu)

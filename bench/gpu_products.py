@@ -1,20 +1,28 @@
 """One product's arrays on the GPU, the check of its result, and the ways to compute it."""
 
-import functools
+from __future__ import annotations
+
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import cupy
 import numpy as np
 
 import cublaslt
 import mixprec as mxp
+import torch_products
+from accuracy import bits, require_close, rows_of, sample
 from gemms import KINDS, Gemm
-from harness import require_close
-from mixprec import _native
+from harness import CUBLAS, TORCH, Case, Contender, Unserved, Work
+from torch_products import Arrays
 
-SAMPLED_ROWS = 48
+if TYPE_CHECKING:
+    from gpu import Gpu
+
+SAMPLED_ROWS, SAMPLED_COLUMNS = 48, 128
 
 
 def _ends(gemm: Gemm) -> list[int]:
@@ -23,71 +31,113 @@ def _ends(gemm: Gemm) -> list[int]:
     return [4 * round(share * gemm.m / 4) for share in shares[:-1] / shares[-1]] + [gemm.m]
 
 
-def _values(x: Any) -> Any:
-    return x.dequantize() if isinstance(x, mxp.Quantized) else mxp.cast(x, "fp32")
-
-
 class Product:
-    def __init__(self, gemm: Gemm, normal: Callable[[tuple[int, ...], int], Any]) -> None:
-        self.gemm, self.kind = gemm, KINDS[gemm.kind]
+    def __init__(self, gpu: Gpu, gemm: Gemm, rotates: bool = True) -> None:
+        self.gpu, self.gemm, self.kind = gpu, gemm, KINDS[gemm.kind]
         batch = (gemm.batch,) * (gemm.batch > 1)
-        self._upload = functools.partial(mxp.asarray, like=cupy.empty(0))
-        self._x_data = self._upload(normal((*batch, gemm.m, gemm.k), 1))
-        self.x = self._operand(self._x_data, 0)
-        self.w = self._operand(
-            self._upload(normal((*((gemm.groups,) if gemm.groups else batch), gemm.n, gemm.k), 2)), 1
-        )
-        self.bias = mxp.cast(self._upload(normal((gemm.n,), 3)), self.kind.out) if self.kind.bias else None
-        self.y = mxp.cast(cupy.zeros((*batch, gemm.m, gemm.n), np.float32), self.kind.out)
-        self.ends = _ends(gemm)
-        self._offsets = cupy.asarray(np.int32(self.ends))  # type: ignore[arg-type]
+        self._x = gpu.normal((*batch, gemm.m, gemm.k), 1)
+        w = gpu.normal((*((gemm.groups,) if gemm.groups else batch), gemm.n, gemm.k), 2)
+        bias = gpu.drawn((gemm.n,), 3, self.kind.out) if self.kind.bias else None
+        ends = _ends(gemm)
+        self._spans = [(start, end) for start, end in itertools.pairwise([0, *ends])]
+        self._addend = math.isqrt(gemm.k) if self.kind.accumulate else 0  # As large as the products.
+        offsets = cupy.asarray(np.array(ends, np.int32)) if gemm.groups else None
 
-        self._rows = np.unique(np.linspace(0, gemm.m - 1, SAMPLED_ROWS).astype(int))
-        left, right = (mxp.to_host(_values(side)) for side in (self.x, self.w))
-        self._expected = left[..., self._rows, :] @ right.mT + (
-            0 if self.bias is None else mxp.to_host(_values(self.bias))
-        )
-        if gemm.groups:
-            self._expected = self._expected[np.searchsorted(self.ends, self._rows, "right"), np.arange(len(self._rows))]
-        self.reset()
+        def make() -> Arrays:
+            y = mxp.cast(cupy.zeros((*batch, gemm.m, gemm.n), np.float32), self.kind.out)
+            return Arrays(self.kind.operand(self._x, 0), self.kind.operand(w, 1), y, bias, offsets)
 
-    def _operand(self, data: Any, side: int) -> Any:
-        fmt = self.kind.formats[side]
-        if self.kind.is_fp8:
-            return mxp.quantize(data, fmt, block=self.kind.blocks[side])
-        return mxp.cast(data.mT, fmt).mT if self.kind.transposed[side] else mxp.cast(data, fmt)
+        counts = (self._x.size, w.size, gemm.batch * gemm.m * gemm.n)
+        formats = [fmt.replace("tf32", "fp32") for fmt in (*self.kind.formats, self.kind.out)]
+        self.nbytes = sum(count * mxp.finfo(fmt).bits // 8 for count, fmt in zip(counts, formats, strict=True))
+        self.sets = gpu.sets(self.nbytes, make) if rotates else [make()]
+        self._expected = list(self._samples())
+
+    def _samples(self) -> Iterator[tuple[Any, Any, Any, Any]]:
+        """For each group, and for some matrices of a stack: its index in y, rows, columns, and their exact values."""
+        x, w, _, bias, _ = self.sets[0]
+        if self.gemm.groups:
+            parts = [(..., x, w[group], span) for group, span in enumerate(self._spans)]
+        elif self.gemm.batch > 1:
+            parts = [(index, x[index], w[index], self._spans[0]) for index in sample(self.gemm.batch, 4).tolist()]
+        else:
+            parts = [(..., x, w, self._spans[0])]
+        columns = sample(self.gemm.n, max(32, SAMPLED_COLUMNS // len(parts)))
+        added = self._addend + (0 if bias is None else rows_of(bias, columns))
+        for index, left, right, (start, end) in parts:
+            rows = start + sample(end - start, SAMPLED_ROWS // len(parts))
+            yield index, rows, columns, rows_of(left, rows) @ rows_of(right, columns).T + added
 
     def reset(self) -> None:
-        """To NaN, so that the next contender must write it again; or to zero, for one that adds to it."""
-        self.y.view(np.uint8).fill(0 if self.kind.accumulate else 0xFF)
+        """To NaN, so that the next contender must write all of it again; or to a number, for one that adds to it."""
+        y = self.sets[0].y
+        if self.kind.accumulate:
+            y.fill(self._addend)
+        else:
+            bits(y).fill(256**y.itemsize - 1)
 
-    def check(self) -> None:
-        require_close(mxp.to_host(self.y)[..., self._rows, :], self._expected, 0.01)
-        self.reset()
+    def check(self, result: Any) -> float:
+        y = self.gpu.own(result)
+        if not math.isfinite(float(mxp.amax(y))):
+            raise AssertionError("a result has elements that are not finite, or were not written")
+        actual = np.concatenate([rows_of(y[index], rows)[:, columns] for index, rows, columns, _ in self._expected])
+        expected = np.concatenate([values for *_, values in self._expected])
+        return require_close(actual, expected, 0.01 if self.kind.promotes else 0.05)
 
-    def ours(self, plan: dict[str, Any] | None = None) -> None:
-        kind = self.kind
-        function: Any = functools.partial(mxp.grouped_matmul, offsets=self._offsets) if self.gemm.groups else mxp.matmul
-        _native.force_gemm_plan(None if plan is None else (plan["kernel"], plan["cluster"]))
-        function(
-            self.x,
-            self.w.mT,
-            out=self.y,
-            bias=self.bias,
-            accumulate=kind.accumulate,
-            compute="tf32" if kind.formats[0] == "tf32" else None,
-            promote_every="auto" if kind.promotes else None,
-            split_k=self.gemm.split_k,
-        )
-        _native.force_gemm_plan(None)
+    def _our_call(self, arrays: Arrays) -> Work:
+        x, w, y, bias, offsets = arrays
+        options: dict[str, Any] = {
+            "bias": bias,
+            "accumulate": self.kind.accumulate,
+            "compute": "tf32" if self.kind.formats[0] == "tf32" else None,
+            "promote_every": "auto" if self.kind.promotes else None,
+            "split_k": self.gemm.split_k,
+        }
+        if offsets is None:
+            return partial(mxp.matmul, x, w.mT, out=y, **options)
+        return partial(mxp.grouped_matmul, x, w.mT, offsets, out=y, **options)
 
-    def for_cublas(self) -> Iterator[cublaslt.Product]:
-        """cuBLASLt has no grouped call, so each group is a product of its own."""
-        describe = functools.partial(
-            cublaslt.Product, bias=self.bias, promote=self.kind.promotes, accumulate=self.kind.accumulate
-        )
-        if not self.gemm.groups:
-            yield describe(self.x, self.w, self.y)
-            return
-        for group, (start, end) in enumerate(itertools.pairwise([0, *self.ends])):
-            yield describe(self._operand(self._x_data[start:end], 0), self.w[group], self.y[start:end])
+    def ours(self) -> Contender:
+        return Contender(list(map(self._our_call, self.sets)), self.check)
+
+    def _for_cublas(self, arrays: Arrays) -> list[cublaslt.Product]:
+        """Each group is a product of its own."""
+        x, w, y, bias, offsets = arrays
+        describe = partial(cublaslt.Product, bias=bias, promote=self.kind.promotes, accumulate=self.kind.accumulate)
+        if offsets is None:
+            return [describe(x, w, y)]
+        return [
+            describe(self.kind.operand(self._x[start:end], 0), w[group], y[start:end])
+            for group, (start, end) in enumerate(self._spans)
+        ]
+
+    def cublas(self) -> Contender:
+        """The fastest algorithm that cuBLASLt proposes. Groups all take their first, or their second, and so on."""
+        if not self.gpu.cublas:
+            raise Unserved("--no-cublas")
+        sets = list(map(self._for_cublas, self.sets))
+        proposals = [product.algorithms() for product in sets[0]]
+        if not all(proposals):
+            raise Unserved("cuBLASLt proposes no algorithm")
+
+        def run(rank: int, products: list[cublaslt.Product], y: Any) -> Any:
+            for product, algorithms in zip(products, proposals, strict=True):
+                product.launch(
+                    algorithms[min(rank, len(algorithms) - 1)], self.gpu.workspace.data.ptr, self.gpu.stream.ptr
+                )
+            return y
+
+        def way(rank: int) -> Contender:
+            runs = [partial(run, rank, products, arrays.y) for products, arrays in zip(sets, self.sets, strict=True)]
+            return Contender([*runs], self.check)
+
+        return self.gpu.fastest([way(rank) for rank in range(max(map(len, proposals)))])
+
+    def pytorch(self) -> Contender:
+        sets = [Arrays(*(None if each is None else self.gpu.tensors(each) for each in arrays)) for arrays in self.sets]
+        ways = zip(*(torch_products.ways(self.kind, arrays) for arrays in sets), strict=True)
+        return self.gpu.fastest([Contender(list(runs), self.check, "torch") for runs in ways])
+
+    def case(self) -> Case:
+        flops = 2 * self.gemm.batch * self.gemm.m * self.gemm.n * self.gemm.k
+        return Case(self.ours(), {CUBLAS: self.cublas, TORCH: self.pytorch}, flops, self.nbytes, self.reset)

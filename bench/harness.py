@@ -1,89 +1,154 @@
-"""Checking, timing and reporting, for both kinds of machine."""
+"""What a benchmark is, and how its contenders are checked and timed, on either kind of machine."""
 
+import abc
 import statistics
-from collections.abc import Callable, Iterable
+import time
+import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
+import mixprec as mxp
 
-OURS = "mixprec"
+OURS, COPY, CUBLAS, TORCH = "mixprec", "copy", "cuBLASLt", "PyTorch"
 
-Work = Callable[[], object]
+Shape = tuple[int, ...]
+Work = Callable[[], Any]
+Check = Callable[[Any], float]  # A result's error against float64. It raises if that is too large.
 Sampler = Callable[[], float]  # Seconds for one call.
+T = TypeVar("T")
+
+
+class Unserved(Exception):
+    """A rival is not installed, or has nothing for this case."""
 
 
 @dataclass
 class Contender:
-    run: Work
-    check: Work  # Raises if what `run` left behind is wrong.
+    runs: list[Work]  # The same call on each set of arrays. The first one's result is checked.
+    check: Check
+    # How a GPU times it: "graph", "torch" for a graph of PyTorch's, "waits" if it cannot be captured, or "host" for
+    # the time that the caller spends.
+    clock: str = "graph"
 
 
 @dataclass
 class Case:
-    contenders: dict[str, Contender]
-    # For each rival, the most that our time may be as a multiple of theirs.
-    targets: dict[str, float] = field(default_factory=dict)
+    ours: Contender
+    rivals: dict[str, Callable[[], Contender]] = field(default_factory=dict)
     flops: int = 0
-    nbytes: int = 0  # Read once and written once.
+    nbytes: int = 0  # Read and written.
+    reset: Work = lambda: None  # Spoils an output that the contenders share.
+    weigh: Callable[[Work], float] | None = None  # The MiB of memory that our call takes.
 
 
-# A case's name, and what makes its arrays.
-Named = tuple[str, Callable[[], Case]]
+class Entry(NamedTuple):
+    name: str
+    make: Callable[[], Case]
+    tags: tuple[str, ...] = ()  # They lead to the targets that judge it.
+    quick: bool = False
+    curve: tuple[str, int] | None = None  # The chart's panel, and the size at which it stands there.
+    once: bool = False  # It is so long that the call which is checked gives its only time.
 
 
-def measure(title: str, case: Case, make_sampler: Callable[[Work], Sampler], rounds: int) -> dict[str, Any]:
-    """Check every contender, then time them in turn, starting with another one in each round."""
-    for contender in case.contenders.values():
-        contender.run()
-        contender.check()
-    samplers = [(name, make_sampler(contender.run)) for name, contender in case.contenders.items()]
-    samples: dict[str, list[float]] = {name: [] for name in case.contenders}
+class Place(abc.ABC):
+    """The CPU or a GPU: where arrays are made and calls are timed."""
+
+    tiny: bool
+
+    @abc.abstractmethod
+    def describe(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def entries(self) -> Iterator[Entry]: ...
+
+    @abc.abstractmethod
+    def normal(self, shape: Shape, seed: int) -> Any:
+        """float32, not to be written. Zeros and small integers would draw less power, and so run faster."""
+
+    @abc.abstractmethod
+    def own(self, x: Any) -> Any:
+        """As arrays of NumPy or of CuPy."""
+
+    @abc.abstractmethod
+    def tensors(self, x: Any) -> Any:
+        """As PyTorch's, in the same memory. It raises Unserved if PyTorch cannot run here."""
+
+    @abc.abstractmethod
+    def copy(self, elements: int, nbytes: int) -> Contender:
+        """The rival of a kernel that moves `nbytes` for an array of `elements`."""
+
+    @abc.abstractmethod
+    def sampler(self, contender: Contender) -> Sampler: ...
+
+    def sets(self, nbytes: int, make: Callable[[], T]) -> list[T]:
+        """The sets of arrays, all with the same values, that a call which moves `nbytes` takes in turn."""
+        return [make()]
+
+    def tidy(self) -> None:
+        """Between cases. It raises if this process can run no more of them."""
+        return
+
+    def drawn(self, shape: Shape, seed: int, fmt: str) -> Any:
+        return mxp.cast(self.normal(shape, seed), fmt)
+
+
+def interleave(samplers: dict[T, Sampler], rounds: int) -> dict[T, list[float]]:
+    """Contenders take turns, and another one starts each round."""
+    names = list(samplers)
+    samples: dict[T, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
-        first = turn % len(samplers)
-        for name, sample in samplers[first:] + samplers[:first]:
-            samples[name].append(sample())
-    seconds = {name: statistics.median(times) for name, times in samples.items()}
-    return {
-        "case": title,
-        "seconds": seconds,
-        "ratios": {name: seconds[OURS] / time for name, time in seconds.items() if name != OURS},
-        "targets": {name: target for name, target in case.targets.items() if name in seconds},
-        "flops": case.flops,
-        "bytes": case.nbytes,
-        "samples": samples,
-    }
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            samples[name].append(samplers[name]())
+    return samples
 
 
-HEADING = f"{'case':<64}{'ms':>9}{'rate':>17}  our time as a multiple of each rival's (target)"
+def summarise(samples: list[float]) -> dict[str, Any]:
+    """The spread is the distance between the quartiles, over the median."""
+    low, median, high = statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else samples * 3
+    return {"seconds": short(median), "spread": short((high - low) / median), "samples": list(map(short, samples))}
 
 
-def table_row(result: dict[str, Any]) -> str:
-    seconds = result["seconds"][OURS]
-    rate = f"{result['bytes'] / seconds / 1e9:.1f} GB/s"
-    if result["flops"]:
-        rate = f"{result['flops'] / seconds / 1e12:.3f} TFLOP/s"
-    rivals = []
-    for name, ratio in result["ratios"].items():
-        target = result["targets"].get(name)
-        verdict = "" if target is None else f" ({target:.3g}{'' if ratio <= target else ', MISSED'})"
-        rivals.append(f"{name} {ratio:.3g}{verdict}")
-    return f"{result['case']:<64}{seconds * 1e3:>9.3f}{rate:>17}  {', '.join(rivals)}"
+def short(value: float) -> float:
+    return float(f"{value:.4g}")
 
 
-def normal(shape: Iterable[int], seed: int) -> Any:
-    """Zeros and small integers would draw less power, and so run faster than real data."""
-    return np.random.default_rng(seed).standard_normal(tuple(shape), np.float32)
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"[:300]
 
 
-def require_close(actual: Any, expected: Any, tolerance: float) -> None:
-    """Every row must be within `tolerance` of its expected value, in relative 2-norm."""
-    actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
-    error = np.max(np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1))
-    if not error <= tolerance:
-        raise AssertionError(f"a result is off by {error:.3g}, more than {tolerance:.3g}")
+def checked(case: Case, contender: Contender) -> float:
+    case.reset()
+    return short(contender.check(contender.runs[0]()))
 
 
-def require_equal(actual: Any, expected: Any) -> None:
-    if actual.shape != expected.shape or actual.tobytes() != expected.tobytes():
-        raise AssertionError("a result has the wrong bits")
+def measure(case: Case, ours: dict[str, Contender], place: Place, rounds: int) -> dict[str, Any]:
+    """Check every contender, then time them. A rival that cannot run, or is wrong, is noted and left out.
+
+    With no rounds, the checked call is the one that is timed.
+    """
+    errors, samplers, samples = {}, {}, {}
+
+    def enter(name: str, contender: Contender) -> None:
+        start = time.perf_counter()
+        errors[name] = checked(case, contender)
+        if rounds:
+            samplers[name] = place.sampler(contender)
+        else:
+            samples[name] = [time.perf_counter() - start]
+
+    for name, contender in ours.items():
+        enter(name, contender)
+    unserved, broken = {}, {}
+    for name, make in case.rivals.items():
+        try:
+            enter(name, make())
+        except Unserved as reason:
+            unserved[name] = str(reason)
+        except Exception as error:
+            traceback.print_exc()
+            broken[name] = one_line(error)
+    samples |= interleave(samplers, rounds)
+    sides = {name: {**summarise(times), "error": errors[name]} for name, times in samples.items()}
+    return {"flops": case.flops, "bytes": case.nbytes, "sides": sides, "unserved": unserved, "broken": broken}

@@ -1,17 +1,19 @@
-"""The islands as both kinds of benchmark call them: ours, PyTorch's, and the check that both must pass."""
+"""The islands, on either kind of machine: ours, PyTorch's, and their definitions in float64."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import mixprec as mxp
-from harness import normal, require_close
+from accuracy import bits, require_close, rows_of, sample
+from harness import COPY, TORCH, Case, Check, Contender, Place, Shape
 
 GROUPS = 32
-Shape = tuple[int, ...]
+SAMPLED_ELEMENTS = 1 << 18
 
 
 @dataclass
@@ -42,20 +44,21 @@ class Island:
         inputs = 1 + (self.kind == "mse_loss" or (self.is_backward and self.kind != "cross_entropy"))
         return (inputs + (not self.is_loss)) * math.prod(self.shape) * mxp.finfo(self.fmt).bits // 8
 
-    def inputs(self, make: Callable[[Shape, int], Any] = normal) -> dict[str, Any]:
-        """On the host. `other` is dy, or the squared error's target."""
-        x, channels = mxp.cast(make(self.shape, 0), self.fmt), self.shape[1]
+    def sets(self, place: Place) -> list[dict[str, Any]]:
+        """`other` is dy, or the squared error's target."""
+        x, channels = place.drawn(self.shape, 0, self.fmt), self.shape[1]
         if self.is_backward and "softmax" in self.kind:
             x = getattr(mxp, self.kind)(x)
         elif self.kind in ("log", "pow"):
             x = mxp.exp(x)
-        return {
+        arrays = {
             "x": x,
-            "other": mxp.cast(make(self.shape, 1), self.fmt),
-            "weight": mxp.cast(normal((channels,), 2), self.fmt),
-            "bias": mxp.cast(normal((channels,), 3), self.fmt),
-            "targets": np.random.default_rng(4).integers(0, channels, self.shape[0]),
+            "other": place.drawn(self.shape, 1, self.fmt),
+            "weight": place.drawn((channels,), 2, self.fmt),
+            "bias": place.drawn((channels,), 3, self.fmt),
+            "targets": place.own(np.random.default_rng(4).integers(0, channels, self.shape[0], np.int64)),
         }
+        return place.sets(self.nbytes, lambda: {name: array.copy() for name, array in arrays.items()})
 
     def ours(self, arrays: dict[str, Any]) -> Callable[..., Any]:
         """It takes `out=`, and returns the first result."""
@@ -102,10 +105,79 @@ class Island:
         y = forward()
         return lambda: torch.autograd.grad(y, leaves, other if y.ndim else None, retain_graph=True)[0]
 
-    def checker(self, arrays: dict[str, Any]) -> Callable[[Any], None]:
-        """Compares a first result with the CPU's in float32, which the tests hold to float64."""
-        expected = np.atleast_1d(self.ours(arrays)(out_dtype="fp32"))
-        return lambda result: require_close(np.reshape(mxp.to_host(result), (1, -1)), expected.reshape(1, -1), 0.02)
+    def _exact(self, x: Any, other: Any, weight: Any, bias: Any, is_target: Any) -> Any:
+        """The first result for some whole rows or groups, from float64 arrays of NumPy or CuPy."""
+
+        def mean(values: Any) -> Any:
+            return values.mean(-1, keepdims=True)
+
+        def softmax() -> Any:
+            return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+        if self.kind.endswith("norm"):
+            centred = self.kind != "rms_norm"
+            shifted, dy = x - centred * mean(x), other * weight
+            scale = (mean(shifted**2) + (1e-5 if centred else 1e-6)) ** -0.5
+            y = shifted * scale
+            return (
+                (dy - centred * mean(dy) - y * mean(dy * y)) * scale
+                if self.is_backward
+                else y * weight + centred * bias
+            )
+        definitions: dict[str, Callable[[], Any]] = {
+            "softmax": softmax,
+            "softmax_backward": lambda: x * (other - (x * other).sum(-1, keepdims=True)),
+            "log_softmax": lambda: np.log(softmax()),
+            "log_softmax_backward": lambda: other - np.exp(x) * other.sum(-1, keepdims=True),
+            "cross_entropy": lambda: -(np.log(softmax()) * is_target).sum() / self.shape[0],
+            "cross_entropy_backward": lambda: (softmax() - is_target) / self.shape[0],
+            "mse_loss": lambda: ((x - other) ** 2).mean(),
+            "mse_loss_backward": lambda: 2 * (x - other) / math.prod(self.shape),
+            "exp": lambda: np.exp(x),
+            "log": lambda: np.log(x),
+            "pow": lambda: x**1.7,
+        }
+        return definitions[self.name]()
+
+    def checker(self, place: Place, arrays: dict[str, Any]) -> Check:
+        """A loss needs every row, and is worked out where they lie. The rest are sampled."""
+        x, other, weight, bias, targets = arrays.values()
+        if self.is_loss:
+            is_target = targets[:, None] == place.own(np.arange(self.shape[1]))
+            loss = np.asarray(float(self._exact(x.astype(np.float64), other.astype(np.float64), 0, 0, is_target)))
+            return lambda result: require_close(mxp.to_host(result), loss, 0.02)
+        groups = GROUPS if self.kind == "group_norm" else 1
+        lines = (self.shape[0] * groups, math.prod(self.shape[1:]) // groups)
+        rows = sample(lines[0], SAMPLED_ELEMENTS // lines[1])
+        factors = (rows_of(each.reshape(groups, -1), rows % groups) for each in (weight, bias))
+        weight, bias = (np.repeat(each, math.prod(self.shape[2:]), -1) for each in factors)
+        is_target = mxp.to_host(targets[rows // groups])[:, None] == np.arange(lines[1])
+        expected = self._exact(
+            rows_of(x.reshape(lines), rows), rows_of(other.reshape(lines), rows), weight, bias, is_target
+        )
+        return lambda result: require_close(
+            rows_of(place.own(result).reshape(lines), rows).ravel(), expected.ravel(), 0.02
+        )
+
+    def case(self, place: Place, allocates: bool) -> Case:
+        """If ours `allocates` its results, as PyTorch does, it gets tensors: NumPy's huge pages would favour it."""
+        sets = self.sets(place)
+        check = self.checker(place, sets[0])
+
+        def ours(arrays: dict[str, Any]) -> Callable[[], Any]:
+            if allocates:
+                return self.ours(place.tensors(arrays))
+            work = self.ours(arrays)
+            out = work()
+            bits(out).fill(0)
+            return partial(work, out=out)
+
+        rivals: dict[str, Callable[[], Contender]] = {
+            TORCH: lambda: Contender([self.pytorchs(place.tensors(each)) for each in sets], check, "torch")
+        }
+        if not allocates:
+            rivals[COPY] = partial(place.copy, math.prod(self.shape), self.nbytes)
+        return Case(Contender(list(map(ours, sets)), check), rivals, nbytes=self.nbytes)
 
 
 def _first(result: Any) -> Any:

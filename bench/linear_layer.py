@@ -1,52 +1,42 @@
 """Forward and backward of mixprec.torch.Linear, quantisation included, beside torch.nn.Linear in bf16."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
-from harness import OURS, Case, Contender, Named, Work, normal, require_close
+from accuracy import require_close
+from harness import TORCH, Case, Contender, Place, Shape
 
-RIVAL = "torch bf16"
+RECIPES = ("bf16", "current", "delayed", "blockwise")
 CHECKED_ROWS = 32
 
 
-def _case(shape: tuple[int, int, int], recipe: str, device: str, wrap: Callable[[Work], Work]) -> Case:
+def title(shape: Shape, recipe: str) -> str:
+    return "Linear {}, {} tokens, {}x{}".format(recipe, *shape)
+
+
+def case(place: Place, shape: Shape, recipe: str) -> Case:
+    tokens, inputs, outputs = shape
+    sizes = [(tokens, inputs), (outputs, inputs), (tokens, outputs)]
+    x, w, dy = (place.tensors(place.drawn(size, seed, "bf16")) for seed, size in enumerate(sizes))
     import torch
 
     import mixprec.torch as mxt
 
-    tokens, inputs, outputs = shape
-    x, w, dy = (
-        torch.from_numpy(normal(size, seed)).to(device, torch.bfloat16)
-        for seed, size in enumerate([(tokens, inputs), (outputs, inputs), (tokens, outputs)])
-    )
-    expected = [(a[:CHECKED_ROWS].float() @ b.float()).cpu() for a, b in ((x, w.T), (dy, w), (dy.T, x))]
+    expected = [(a[:CHECKED_ROWS].double() @ b.double()).cpu().numpy() for a, b in ((x, w.T), (dy, w), (dy.T, x))]
 
     def contender(layer: Any, tolerance: float) -> Contender:
         layer.weight = torch.nn.Parameter(w)
-        results: list[Any] = []
 
-        def run() -> None:
+        def run() -> Any:
             leaf = x.detach().requires_grad_()
             y = layer(leaf)
-            results[:] = y.detach(), *torch.autograd.grad(y, (leaf, layer.weight), dy)
+            return y.detach(), *torch.autograd.grad(y, (leaf, layer.weight), dy)
 
-        def check() -> None:
-            for actual, wanted in zip(results, expected, strict=True):
-                require_close(actual[:CHECKED_ROWS].float().cpu().numpy(), wanted.numpy(), tolerance)
+        def check(results: Any) -> float:
+            pairs = zip(results, expected, strict=True)
+            return max(require_close(a[:CHECKED_ROWS].float().cpu().numpy(), b, tolerance) for a, b in pairs)
 
-        return Contender(wrap(run), wrap(check))
+        return Contender([run], check, "torch")
 
-    contenders = {
-        OURS: contender(mxt.Linear(inputs, outputs, False, "meta", recipe=recipe), 0.01 if recipe == "bf16" else 0.1),
-        RIVAL: contender(torch.nn.Linear(inputs, outputs, False, "meta"), 0.01),
-    }
-    targets = {RIVAL: 1 / 1.4} if device == "cuda" and recipe != "bf16" else {}
-    return Case(contenders, targets, flops=6 * tokens * inputs * outputs)
-
-
-def cases(tiny: bool, device: str, wrap: Callable[[Work], Work]) -> Iterator[Named]:
-    """`wrap` puts PyTorch's work on the stream that is timed."""
-    shape = (64, 128, 256) if tiny else (8192, 4096, 14336) if device == "cuda" else (1024, 1024, 3584)
-    for recipe in ("bf16", "current", "delayed", "blockwise"):
-        yield "Linear {}, {} tokens, {}x{}".format(recipe, *shape), partial(_case, shape, recipe, device, wrap)
+    ours = contender(mxt.Linear(inputs, outputs, False, "meta", recipe=recipe), 0.01 if recipe == "bf16" else 0.1)
+    rival = contender(torch.nn.Linear(inputs, outputs, False, "meta"), 0.01)
+    return Case(ours, {TORCH: lambda: rival}, flops=6 * tokens * inputs * outputs)

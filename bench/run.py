@@ -1,52 +1,93 @@
-"""Time mixprec beside its rivals: on the GPU if there is one, else on the CPU."""
+"""Time mixprec beside its rivals, and judge it by its targets: on the GPU if there is one, else on the CPU."""
 
 import argparse
-import json
+import dataclasses
+import functools
+import importlib.util
+import sys
 from pathlib import Path
+from typing import Any
 
-import cpu_cases
+import driver
 import harness
 import mixprec as mxp
+import records
+import tables
+from harness import OURS, Contender, Entry, Place, Work
+from isolation import Setting
 from mixprec import _native
+from targets import Result
 
 
-def main() -> None:
+@functools.cache
+def _entries(place: Place) -> dict[str, Entry]:
+    return {entry.name: entry for entry in place.entries()}
+
+
+def _listing(place: Place) -> driver.Listing:
+    return {name: (entry.tags, entry.quick) for name, entry in _entries(place).items()}
+
+
+def _at_level(contender: Contender, level: str | None) -> Contender:
+    if level is None:
+        return contender
+
+    def run(work: Work) -> Any:
+        _native.set_cpu_level(level)
+        return work()
+
+    return dataclasses.replace(contender, runs=[functools.partial(run, work) for work in contender.runs])
+
+
+def _measure(place: Place, name: str, levels: list[str | None], rounds: int) -> dict[Any, Any]:
+    """A result for each instruction set. They take their turns in the same rounds, and share the rivals' times."""
+    entry = _entries(place)[name]
+    cases = {level: entry.make() for level in (levels[:1] if entry.once else levels)}
+    ours = {f"{OURS} {level}": _at_level(case.ours, level) for level, case in cases.items()}
+    shared = harness.measure(cases[levels[0]], ours, place, 0 if entry.once else rounds)
+    rivals = {side: figures for side, figures in shared["sides"].items() if side not in ours}
+    results = {}
+    for (level, case), side in zip(cases.items(), ours, strict=True):
+        results[level] = {"curve": entry.curve, **shared, "sides": {OURS: shared["sides"][side], **rivals}}
+        if case.weigh:
+            results[level]["mib"] = harness.short(case.weigh(ours[side].runs[0]))
+    return results
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if mxp.cuda_available() else "cpu")
-    parser.add_argument("--only", default="", metavar="TEXT", help="time only the cases whose name holds this")
-    parser.add_argument("--rounds", type=int, default=9, help="samples for each contender; the median is reported")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample here")
-    parser.add_argument("--instructions", choices=_native.cpu_levels(), default=_native.get_cpu_level())
-    parser.add_argument("--every-plan", action="store_true", help="also time a GPU product's runner-up tiles")
-    parser.add_argument("--no-cublas", action="store_true", help="leave out cuBLAS")
-    parser.add_argument("--tiny", action="store_true", help="a dry run on tiny arrays; its times mean nothing")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be 1 or more")
-    if arguments.device == "cuda" and not mxp.cuda_available():
-        parser.error("--device cuda: mixprec finds no GPU")
+    driver.add_options(parser, rounds=9)
+    parser.add_argument("--chart", type=Path, metavar="FILE.png", help="draw the results; it needs matplotlib")
+    parser.add_argument(
+        "--instructions", nargs="+", choices=_native.cpu_levels(), default=[_native.get_cpu_level()], help="the CPU's"
+    )
+    parser.add_argument("--no-cublas", action="store_true", help="leave out cuBLASLt")
+    options = parser.parse_args()
+    if options.chart and not importlib.util.find_spec("matplotlib"):
+        parser.error('--chart needs matplotlib; pip install "mixprec[plot]"')
+    if options.chart and (problem := records.cannot_write(options.chart, ".png", ".svg", ".pdf")):
+        parser.error(f"--chart: {problem}")
+    levels = list(dict.fromkeys(options.instructions)) if options.device == "cpu" else [None]
+    setting = Setting(options.device, options.tiny, not options.no_cublas)
+    run = driver.Run(parser, options, setting, _listing, instructions=levels)
 
-    _native.set_cpu_level(arguments.instructions)
-    if arguments.device == "cuda":
-        import gpu_cases
+    def measure(name: str) -> list[Result]:
+        answer = run.child.call(_measure, name, levels, options.rounds)
+        by_level: dict[Any, Any] = dict.fromkeys(levels, answer) if "failed" in answer else answer
+        return [{"case": name, "instructions": level, **result} for level, result in by_level.items()]
 
-        gpu = gpu_cases.Bench(arguments.tiny, not arguments.no_cublas, arguments.every_plan)
-        machine, cases, make_sampler = gpu.machine(), gpu.cases(), gpu.make_sampler
-    else:
-        machine, cases = cpu_cases.machine(), cpu_cases.cases(arguments.tiny)
-        make_sampler = cpu_cases.time_once if arguments.tiny else cpu_cases.make_sampler
-    chosen = [(name, make) for name, make in cases if arguments.only in name]
-    if not chosen:
-        parser.error(f"--only: no case's name holds {arguments.only!r}")
+    run.each(tables.HEADING, measure, tables.case_row)
+    results = run.report["results"]
+    faulty = sum("failed" in result or bool(result["broken"]) for result in results)
+    print("", tables.target_table(run.report), "", *tables.shortfalls(run.report), sep="\n")
+    if options.chart:
+        import chart
 
-    print(", ".join(f"{key}: {value}" for key, value in machine.items()), harness.HEADING, sep="\n")
-    results = []
-    for name, make in chosen:
-        results.append(harness.measure(name, make(), make_sampler, arguments.rounds))
-        print(harness.table_row(results[-1]), flush=True)
-        if arguments.json:  # After each case, so that a run cut short keeps what it has.
-            arguments.json.write_text(json.dumps({"machine": machine, "results": results}, indent=1))
+        chart.draw(run.report, options.chart)
+    print(f"{len(results)} results in {run.seconds:.0f} s, {faulty} with a failure or a broken rival")
+    return int(faulty > 0)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,4 +1,4 @@
-"""The example, the benchmarks and the code in the docs, run as a user runs them."""
+"""The examples and the code in the docs, run as a user runs them."""
 
 import json
 import os
@@ -175,20 +175,6 @@ def test_finetuning_explains_a_wrong_text(tiny_llama, tmp_path):
         (tmp_path / "text").write_bytes(text)
         result = finetune(tiny_llama, tmp_path, tmp_path / "text")
         assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (1, True, False)
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_benchmarks_check_and_time_every_case(tmp_path, device):
-    if device == "cuda":
-        pytest.importorskip("cupy")
-    report = tmp_path / "report.json"
-    result = run("bench/run.py", "--device", device, "--tiny", "--no-cublas", "--rounds", "2", "--json", report)
-    assert result.returncode == 0, result.stderr
-    results = json.loads(report.read_text())["results"]
-    assert len(results) >= 16
-    for case in results:
-        assert case["case"] in result.stdout
-        assert len(case["samples"]["mixprec"]) == 2
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

@@ -1,0 +1,40 @@
+"""Errors against float64. Only sampled rows of a large array reach the host, and NumPy decodes them."""
+
+from typing import Any
+
+import numpy as np
+
+import mixprec as mxp
+
+
+def sample(length: int, count: int) -> Any:
+    """Sorted indices at random, with the first and the last, where edges go wrong."""
+    return np.unique([0, length - 1, *np.random.default_rng(length).integers(0, length, max(count - 2, 0))])
+
+
+def bits(array: Any) -> Any:
+    """CuPy copies, indexes and compares fp8 only as integers."""
+    return array.view(f"u{array.itemsize}")
+
+
+def rows_of(matrix: Any, rows: Any) -> Any:
+    """In float64 on the host, from a NumPy or CuPy matrix or a Quantized of one."""
+    if not isinstance(matrix, mxp.Quantized):
+        return mxp.to_host(bits(matrix)[rows]).view(matrix.dtype).astype(np.float64)
+    codes = rows_of(matrix.data, rows)
+    if matrix.block is None:
+        return codes * mxp.to_host(matrix.scale)
+    height, width = (side if side > 0 else length for side, length in zip(matrix.block, matrix.shape, strict=True))
+    return codes * rows_of(matrix.scale, rows // height)[:, np.arange(matrix.shape[1]) // width]
+
+
+def require_close(actual: Any, expected: Any, tolerance: float) -> float:
+    """The error in relative 2-norm, of arrays of one library. Every row must be within `tolerance` by itself."""
+    if actual.shape != expected.shape:
+        raise AssertionError(f"a result has shape {actual.shape}, not {expected.shape}")
+    expected = np.atleast_2d(expected).astype(np.float64, copy=False)
+    misses, sizes = ((each * each).sum(-1) for each in (np.atleast_2d(actual).astype(np.float64) - expected, expected))
+    misses, sizes = mxp.to_host(misses), mxp.to_host(sizes)
+    if not (worst := np.sqrt(np.max(misses / sizes))) <= tolerance:
+        raise AssertionError(f"a result is off by {worst:.3g}, more than {tolerance:.3g}")
+    return float(np.sqrt(misses.sum() / sizes.sum()))

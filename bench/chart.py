@@ -1,0 +1,111 @@
+"""Draw a run of bench/run.py: each case against its target, and speed against size."""
+
+import argparse
+import collections
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FixedLocator, LogLocator, NullLocator
+
+import records
+import tables
+from harness import COPY, CUBLAS, OURS, TORCH
+from records import Report
+from targets import Result, Target, judge
+
+PANELS_ACROSS = 4
+COLOURS = {OURS: "#0072b2", CUBLAS: "#009e73", TORCH: "#e69f00", COPY: "#777777"}
+MET, SHORT = COLOURS[OURS], "#d55e00"
+
+
+def _margin(target: Target, value: float) -> float:
+    """Above 1 is better than the goal."""
+    assert target.goal is not None
+    return value / target.goal if target.more_is_better else target.goal / value
+
+
+def _rows(report: Report) -> dict[str, list[float]]:
+    rows = collections.defaultdict(list)
+    for level in report["instructions"]:
+        for verdict in judge(report, level):
+            target = verdict.target
+            if target.goal is not None and target.unit != "MiB" and verdict.values:
+                title = f"{target.title.replace('`', '')}  [{' or '.join(target.rivals) or target.unit}]"
+                rows[title] += [_margin(target, value) for value in verdict.values.values()]
+    return rows
+
+
+def _draw_targets(axes: Any, rows: dict[str, list[float]]) -> None:
+    for height, margins in enumerate(rows.values()):
+        colours = [MET if margin >= 1 else SHORT for margin in margins]
+        axes.scatter(margins, [height] * len(margins), c=colours, s=22, alpha=0.6, linewidths=0)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    axes.xaxis.set_major_locator(
+        LogLocator(subs=(1, 2, 5) if high / low > 6 else (1, 1.2, 1.5, 2, 3, 4, 5, 6, 7, 8, 9))
+    )
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_yticks(range(len(rows)), list(rows))
+    axes.set_ylim(max(len(rows), 1) - 0.5, -0.5)
+    axes.set_xlabel("Our speed over what the target asks. A dot is a case; right of the line meets it.")
+    axes.grid(alpha=0.25)
+
+
+def _draw_curve(axes: Any, title: str, points: dict[int, Result]) -> None:
+    sizes = sorted(points)
+    is_product = bool(points[sizes[0]]["flops"])
+    work, scale = ("flops", 1e12) if is_product else ("bytes", 1e9)
+    for side, colour in COLOURS.items():
+        if served := [size for size in sizes if side in points[size]["sides"]]:
+            rates = [points[size][work] / points[size]["sides"][side]["seconds"] / scale for size in served]
+            axes.plot(served, rates, "o-", color=colour, label=side, markersize=3, zorder=2 + (side == OURS))
+    axes.set_xscale("log", base=2)
+    ticks = [size for size in sizes if size.bit_count() == 1] or sizes
+    axes.xaxis.set_major_locator(FixedLocator(ticks))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xticklabels(
+        [str(size) if is_product else f"{size / 2**20:.2g}" if size < 2**20 else size >> 20 for size in ticks]
+    )
+    axes.set_xlabel("M = N = K" if is_product else "MiB")
+    axes.set_ylabel("TFLOP/s" if is_product else "GB/s")
+    axes.set_ylim(bottom=0)
+    axes.set_title(textwrap.fill(title, 34), fontsize=9)
+    axes.grid(alpha=0.25)
+    axes.legend(fontsize=7, frameon=False)
+
+
+def draw(report: Report, path: Path) -> None:
+    rows, curves = _rows(report), collections.defaultdict[str, dict[int, Result]](dict)
+    for result in report["results"]:
+        if result.get("curve"):
+            title, size = result["curve"]
+            curves[title][size] = result
+    down = -(-len(curves) // PANELS_ACROSS)
+    heights = [1.2 + 0.25 * len(rows), 0.01 + 2.6 * down]
+    figure = Figure((13, sum(heights) + 0.5), layout="constrained")
+    caption = "A DRY RUN: these times mean nothing. " * report["tiny"] + tables.machine_line(report["machine"])
+    figure.suptitle(textwrap.fill(caption, 170), fontsize=9)
+    top, bottom = figure.subfigures(2, height_ratios=heights)
+    _draw_targets(top.add_subplot(), rows)
+    for index, (title, points) in enumerate(curves.items()):
+        _draw_curve(bottom.add_subplot(down, PANELS_ACROSS, index + 1), title, points)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("json", type=Path)
+    parser.add_argument("picture", type=Path, help="a .png, .svg or .pdf")
+    options = parser.parse_args()
+    if problem := records.cannot_write(options.picture, ".png", ".svg", ".pdf"):
+        parser.error(problem)
+    draw(records.load(options.json), options.picture)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+"""Sums, the optimiser and the passes over gradients, on either kind of machine."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import mixprec as mxp
+from accuracy import require_close
+from harness import COPY, TORCH, Case, Check, Contender, Place, Shape
+
+LOSS_SCALE, LEARNING_RATE, TENSORS = 1024.0, 0.1, 16
+TORCH_BF16 = "PyTorch to bf16"
+
+
+def _close_to(place: Place, expected: Any, tolerance: float) -> Check:
+    return lambda result: require_close(place.own(result).reshape(-1), expected.reshape(-1), tolerance)
+
+
+def long_sum(place: Place, shape: Shape, source: str, name: str, axis: int | None) -> Case:
+    x = mxp.cast(abs(place.normal(shape, 0)), source)
+    wide = x.astype(np.float64)
+    expected = place.own(np.sqrt((wide * wide).sum(axis)) if name == "norm" else getattr(wide, name)(axis))
+    nbytes = x.nbytes + 4 * expected.size
+    sets = place.sets(nbytes, lambda: (x.copy(), np.zeros_like(expected, np.float32)))
+
+    def pytorchs(narrow: bool) -> Contender:
+        tensors = [(place.tensors(x).view(-1 if axis is None else shape), place.tensors(out)) for x, out in sets]
+        import torch
+
+        function = torch.linalg.vector_norm if name == "norm" else getattr(torch, name)
+        dtype = torch.bfloat16 if narrow else torch.float32
+        runs = [
+            partial(function, x, dim=axis or 0, dtype=dtype, out=torch.zeros_like(out, dtype=dtype))
+            for x, out in tensors
+        ]
+        # Its long sums are less accurate, which the reported error shows.
+        return Contender([*runs], _close_to(place, expected, 0.01), "torch")
+
+    rivals: dict[str, Callable[[], Contender]] = {
+        COPY: partial(place.copy, x.size, nbytes),
+        TORCH: partial(pytorchs, False),
+    }
+    if (name, source) == ("sum", "bf16"):
+        rivals[TORCH_BF16] = partial(pytorchs, True)
+    runs = [partial(getattr(mxp, name), x, axis, out=out) for x, out in sets]
+    return Case(Contender([*runs], _close_to(place, expected, 1e-4)), rivals, nbytes=nbytes)
+
+
+def _stacked(place: Place, size: int, seed: int, fmt: str = "bf16") -> Any:
+    """Its rows are the tensors of a list."""
+    return place.drawn((TENSORS, size // TENSORS), seed, fmt)
+
+
+def _then(work: Callable[[], object], result: Any) -> Callable[[], Any]:
+    return lambda: (work(), result)[1]
+
+
+def _pytorch_step(weights: Any, grads: Any) -> Callable[[], Any]:
+    """bf16 weights with float32 masters, by the kernels behind GradScaler, clip_grad_norm_ and the fused AdamW."""
+    import torch
+
+    low, low_grads = list(weights), list(grads)
+    masters = [weight.float() for weight in low]
+    wide_grads = [torch.zeros_like(master) for master in masters]
+    for master, grad in zip(masters, wide_grads, strict=True):
+        master.grad = grad
+    optimizer = torch.optim.AdamW(masters, LEARNING_RATE, fused=True, capturable=weights.is_cuda)
+    found, unscale = masters[0].new_zeros(()), masters[0].new_full((), 1 / LOSS_SCALE)
+
+    def step() -> Any:
+        torch._foreach_copy_(wide_grads, low_grads)
+        torch._amp_foreach_non_finite_check_and_unscale_(wide_grads, found, unscale)
+        torch.nn.utils.clip_grad_norm_(masters, 1.0, foreach=True)
+        optimizer.step()
+        torch._foreach_copy_(low, masters)
+        return weights
+
+    return step
+
+
+def adamw(place: Place, size: int, update: str, moments: str) -> Case:
+    # For each parameter: the gradient twice, the moments both ways, and the weights with what goes with them.
+    nbytes = size * (4 + (16 if moments == "fp32" else 8) + {"master": 10, "kahan": 8}.get(update, 4))
+    weights, grads = _stacked(place, size, 1), _stacked(place, size, 2)
+    # The first step is the decay, and the learning rate against the gradient's sign.
+    expected = weights.astype(np.float64) * (1 - 0.01 * LEARNING_RATE) - LEARNING_RATE * np.sign(
+        grads.astype(np.float64)
+    )
+
+    def ours() -> Callable[[], Any]:
+        changed = weights.copy()
+        optimizer = mxp.AdamW(list(changed), LEARNING_RATE, update=update, moments=moments, max_grad_norm=1.0)
+        return _then(partial(optimizer.step, list(grads.copy()), mxp.LossScaler(LOSS_SCALE)), changed)
+
+    def pytorchs() -> Callable[[], Any]:
+        return _pytorch_step(place.tensors(weights.copy()), place.tensors(grads.copy()))
+
+    check = _close_to(place, expected, 0.01)
+    rivals: dict[str, Callable[[], Contender]] = {COPY: partial(place.copy, size, nbytes)}
+    if update == "master":
+        rivals[TORCH] = lambda: Contender(place.sets(nbytes, pytorchs), check, "torch")
+    return Case(Contender(place.sets(nbytes, ours), check), rivals, nbytes=nbytes)
+
+
+def accumulate(place: Place, size: int) -> Case:
+    totals, grads = _stacked(place, size, 1, "fp32"), _stacked(place, size, 2)
+
+    def ours() -> Callable[[], Any]:
+        changed = totals.copy()
+        return _then(partial(mxp.accumulate, list(changed), list(grads.copy())), changed)
+
+    check = _close_to(place, totals + grads.astype(np.float64), 1e-7)
+    return Case(
+        Contender(place.sets(10 * size, ours), check), {COPY: partial(place.copy, size, 10 * size)}, nbytes=10 * size
+    )
+
+
+def clip(place: Place, size: int) -> Case:
+    """The limit lies below the term that guards the division, so that every call scales."""
+    grads, limit = _stacked(place, size, 2), 1e-7
+    wide = grads.astype(np.float64)
+
+    def ours() -> Callable[[], Any]:
+        changed = grads.copy()
+        return _then(partial(mxp.clip_grad_norm, list(changed), limit), changed)
+
+    check = _close_to(place, wide * (limit / math.sqrt(float((wide * wide).sum()))), 0.004)
+    return Case(
+        Contender(place.sets(6 * size, ours), check), {COPY: partial(place.copy, size, 6 * size)}, nbytes=6 * size
+    )
