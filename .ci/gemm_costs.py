@@ -23,7 +23,8 @@ class Cost(NamedTuple):
 
 def stages_in(loop: Listing, kernel: Kernel) -> int:
     """Of a Hopper loop."""
-    return count(loop, "[HQ]GMMA") // (4 * kernel["tile"][0] // kernel["split"][0] // 64)
+    slabs: int = kernel["tile"][0] // kernel["split"][0] // 64
+    return count(loop, "[HQ]GMMA") // (4 * slabs)
 
 
 def cost_of(loop: Listing, kernel: Kernel, arch: str) -> Cost:

@@ -27,7 +27,7 @@ def _margin(target: Target, value: float) -> float:
 
 
 def _rows(report: Report) -> dict[str, list[float]]:
-    rows = collections.defaultdict(list)
+    rows: dict[str, list[float]] = collections.defaultdict(list)
     for level in report["instructions"]:
         for verdict in judge(report, level):
             target = verdict.target
@@ -89,7 +89,7 @@ def draw(report: Report, path: Path) -> None:
     figure = Figure((13, sum(heights) + 0.5), layout="constrained")
     caption = "A DRY RUN: these times mean nothing. " * report["tiny"] + tables.machine_line(report["machine"])
     figure.suptitle(textwrap.fill(caption, 170), fontsize=9)
-    top, bottom = figure.subfigures(2, height_ratios=heights)
+    top, bottom = map(figure.add_subfigure, figure.add_gridspec(2, height_ratios=heights))
     _draw_targets(top.add_subplot(), rows)
     for index, (title, points) in enumerate(curves.items()):
         _draw_curve(bottom.add_subplot(down, PANELS_ACROSS, index + 1), title, points)

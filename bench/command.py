@@ -23,7 +23,7 @@ def make_up(folder: Path, gigabytes: float) -> None:
     from safetensors.numpy import save_file
 
     weight = np.random.default_rng(0).standard_normal((WIDTH, WIDTH), np.float32).astype(ml_dtypes.bfloat16)
-    count, homes = max(1, round(gigabytes * 1e9 / SHARD_BYTES)), {}
+    count, homes = max(1, round(gigabytes * 1e9 / SHARD_BYTES)), dict[str, str]()
     folder.mkdir()
     for shard in range(count):
         file = f"model-{shard + 1:05}-of-{count:05}.safetensors"

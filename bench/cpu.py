@@ -1,5 +1,6 @@
 """The CPU as a place to measure: NumPy's arrays, the wall clock, and a call's memory."""
 
+import ctypes
 import functools
 import importlib.util
 import platform
@@ -17,6 +18,7 @@ import mixprec as mxp
 from accuracy import require_close
 from harness import Contender, Entry, Place, Sampler, Shape, Unserved
 
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 LONG_CALL_SECONDS = 0.05  # Longer ones gain nothing from a warm-up.
 
 
@@ -37,6 +39,9 @@ def _wait_until_idle() -> None:
 class Cpu(Place):
     def __init__(self, tiny: bool) -> None:
         self.tiny = tiny
+        if not tiny:  # Else chance settles who gets recycled memory, and fresh pages take longer than most kernels.
+            ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+            ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
 
     def describe(self) -> dict[str, Any]:
         name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -71,7 +76,7 @@ class Cpu(Place):
                 _wait_until_idle()
                 if seconds < LONG_CALL_SECONDS:
                     work()
-            seconds = timeit.timeit(work, number=1)
+            seconds = work() if contender.clock == "own" else timeit.timeit(work, number=1)
             return seconds
 
         return sample

@@ -69,7 +69,7 @@ def _casts(place: Place, shape: Shape) -> Iterator[Entry]:
         ]:
             make = _weighed(cast_cases.cast, place, shape, source, target, rounding)
             yield Entry(f"cast {source} to {target}, {rounding}", make, (tag, "in place"), fmt == "bf16")
-    quantizers = {
+    quantizers: dict[str, dict[Any, str]] = {
         "quantize": {
             None: "tensor",
             **dict.fromkeys([(1, 128), (128, 128), (128, 1), (1, -1)], "blocks"),
@@ -79,7 +79,7 @@ def _casts(place: Place, shape: Shape) -> Iterator[Entry]:
     }
     for source in ("fp32", "bf16"):
         for name, blocks in quantizers.items():
-            for block, tag in blocks.items():  # type: ignore[attr-defined]
+            for block, tag in blocks.items():
                 make = _weighed(cast_cases.quantize, place, shape, source, name, block)
                 tags = (tag, "in place") if name == "quantize" else (tag,)
                 yield Entry(
@@ -130,5 +130,6 @@ def entries(place: Place) -> Iterator[Entry]:
             not emulate,
         )
     yield Entry("load one tensor", partial(cpu_programs.load, place, (size, size)), ("load",))
+    yield Entry("import mixprec", cpu_programs.importing, ("import",))
     if importlib.util.find_spec("matplotlib"):
         yield Entry("examples/train_numpy.py", partial(cpu_programs.training, place), ("example",), once=True)

@@ -1,5 +1,6 @@
 """The memory that a call takes on the CPU."""
 
+import ctypes
 import re
 import tracemalloc
 from pathlib import Path
@@ -13,6 +14,7 @@ def _peak_resident_kib() -> int:
 
 def peak_mib(work: Work) -> float:
     """The larger of two counts: tracemalloc misses native code, and the resident size misses memory that is reused."""
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # The peak falls back to the present size.
     before = _peak_resident_kib()
     tracemalloc.start()

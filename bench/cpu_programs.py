@@ -1,4 +1,4 @@
-"""The CPU's benchmarks that use files: a checkpoint, and the training example."""
+"""The CPU's benchmarks that use files: a checkpoint, the import, and the training example."""
 
 import re
 import shutil
@@ -46,3 +46,13 @@ def training(place: Place) -> Case:
         return max(gaps)
 
     return Case(Contender([run], check))
+
+
+def importing() -> Case:
+    """In a new process, after NumPy and ml_dtypes."""
+    program = "import time, numpy, ml_dtypes; t = time.perf_counter(); import mixprec; print(time.perf_counter() - t)"
+
+    def run() -> float:
+        return float(subprocess.check_output([sys.executable, "-c", program]))
+
+    return Case(Contender([run], lambda seconds: 0.0, clock="own"))

@@ -145,7 +145,7 @@ class Gpu(Place):
                 finish()
             raise
         made = finish()
-        return graph.replay if clock == "torch" else functools.partial(made.launch, self.stream)  # type: ignore[no-any-return]
+        return graph.replay if clock == "torch" else functools.partial(made.launch, self.stream)
 
     def sampler(self, contender: Contender, brief: bool = False) -> Sampler:
         """Calls are replayed from a graph, so that no contender's time includes Python's."""

@@ -28,7 +28,7 @@ class Contender:
     runs: list[Work]  # The same call on each set of arrays. The first one's result is checked.
     check: Check
     # How a GPU times it: "graph", "torch" for a graph of PyTorch's, "waits" if it cannot be captured, or "host" for
-    # the time that the caller spends.
+    # the time that the caller spends. On the CPU, "own" is for a run that returns its own seconds.
     clock: str = "graph"
 
 

@@ -10,10 +10,11 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+import mixprec as mxp
 from harness import Place
 
 Report = dict[str, Any]
-_LIBRARIES = ("mixprec", "numpy", "ml_dtypes", "torch", "gfloat")
+_LIBRARIES = ("numpy", "ml_dtypes", "torch", "gfloat")
 
 
 def _commit() -> str:
@@ -26,7 +27,8 @@ def _commit() -> str:
 def machine(place: Place) -> dict[str, Any]:
     found = {name: each.version for name in _LIBRARIES for each in importlib.metadata.distributions(name=name)}
     today = datetime.date.today().isoformat()
-    return {**place.describe(), "python": platform.python_version(), **found, "commit": _commit(), "date": today}
+    found = {"python": platform.python_version(), "mixprec": mxp.__version__, **found}
+    return {**place.describe(), **found, "commit": _commit(), "date": today}
 
 
 def cannot_write(path: Path, *suffixes: str) -> str | None:

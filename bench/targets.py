@@ -33,7 +33,12 @@ class Target(NamedTuple):
             return None
         seconds: float = result["sides"][OURS]["seconds"]
         if not self.rivals:
-            figures = {"TFLOP/s": result["flops"] / seconds / 1e12, "µs": seconds * 1e6, "s": seconds}
+            figures = {
+                "TFLOP/s": result["flops"] / seconds / 1e12,
+                "µs": seconds * 1e6,
+                "ms": seconds * 1e3,
+                "s": seconds,
+            }
             return float(result["mib"] if self.unit == "MiB" else figures[self.unit])
         theirs: list[float] = [result["sides"][name]["seconds"] for name in self.rivals if name in result["sides"]]
         if not theirs:
@@ -101,6 +106,7 @@ TARGETS = {
         Target("memory of a cast or `quantize`, beyond its output", "in place", 1, unit="MiB"),
         Target("memory of an `AdamW` step on tensors of 2 MiB", "AdamW", 0.25, unit="MiB"),
         Target("memory to `load` a tensor of 16 MiB from a file of 256", "load", 20, unit="MiB"),
+        Target("`import mixprec`, after NumPy and ml_dtypes", "import", 50, unit="ms"),
         Target("the four runs of `examples/train_numpy.py`", "example", 300, unit="s"),
     ],
 }

@@ -3,6 +3,7 @@
 import argparse
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -26,7 +27,7 @@ def formats() -> Figure:
     ranges.set(title="Range", xlabel="log2 of the magnitude", yticks=range(len(FORMATS)), yticklabels=FORMATS)
     ranges.invert_yaxis()
     ranges.legend(loc="lower right")
-    grids.set(title="Precision: the values from 1 to 1.5", xlim=(0.99, 1.62), xticks=np.linspace(1, 1.5, 5))
+    grids.set(title="Precision: the values from 1 to 1.5", xlim=(0.99, 1.66), xticks=np.linspace(1, 1.5, 5))
     return figure
 
 
@@ -46,7 +47,7 @@ def stalled_sum() -> Figure:
         worst = np.maximum.accumulate(np.abs(running / (counts * float(terms[0])) - 1))
         errors.semilogx(counts, 100 * worst, style)
     stall = mxp.stagnation_point(0.1, "bf16")
-    sums.text(len(terms), stall * 0.85, f"stagnation_point: {stall:g}", ha="right", va="top", color="C0")
+    sums.text(len(terms), stall * 0.85, f"stalls at {stall:g}", ha="right", va="top", color="C0")
     sums.set(title="Adding bf16(0.1) again and again", xlabel="terms", ylabel="sum")
     sums.legend()
     errors.set_yscale("symlog", linthresh=0.1)
@@ -69,7 +70,7 @@ def loss_scale() -> Figure:
 def promotion() -> Figure:
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     rng, depths = np.random.default_rng(0), 2 ** np.arange(7, 17)
-    draws = {"Normal operands": rng.standard_normal, "Operands uniform in [0, 1)": rng.random}
+    draws: dict[str, Any] = {"Normal operands": rng.standard_normal, "Operands uniform in [0, 1)": rng.random}
     for axes, (title, draw) in zip(figure.subplots(1, 2, sharey=True), draws.items(), strict=True):
         errors: dict[int | None, list[float]] = {None: [], 128: []}
         for depth in depths:

@@ -77,7 +77,7 @@ def test_info_names_the_gpu():
 )
 def test_info_says_which_kernels_would_run(monkeypatch, capability, expected):
     machine = pytest.importorskip("mixprec._cli.machine")
-    monkeypatch.setattr(machine, "_gpus", lambda: (int(bool(capability)), "the driver is too old"))
+    monkeypatch.setattr(machine, "gpu_count", lambda: (int(bool(capability)), "the driver is too old"))
     monkeypatch.setattr(_native, "device_info", lambda device: ("A card", capability, 10), raising=False)
     assert expected in text_of("info")
 

@@ -12,7 +12,7 @@ import pytest
 import mixprec as mxp
 from backends import gpu_model
 from checks import assert_same_bits, normal, poison
-from mixprec import _native
+from mixprec import _native, _repeats
 from mixprec._matmul import tensor_cores
 from reference.rounding import DTYPES, FORMATS, cast
 
@@ -288,6 +288,7 @@ def test_hopper_runs_the_mma_sync_kernels_from_ptx(monkeypatch, rng, fmt):
     if gpu_model() != "h100":
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr(tensor_cores, "capability_of", lambda device: 89)
+    monkeypatch.setattr(_repeats, "_known", {})
     a, w = (normal(rng, shape).astype(DTYPES[fmt]) for shape in ((150, 200), (264, 200)))
     for kernel in _native.gemm_kernels():
         if (kernel["family"], kernel["sums"]) == ("sm80", "chained"):

@@ -177,6 +177,19 @@ def test_finetuning_explains_a_wrong_text(tiny_llama, tmp_path):
         assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (1, True, False)
 
 
+def test_the_guides_pictures_are_drawn(tmp_path):
+    pytest.importorskip("matplotlib")
+    result = run("examples/pictures.py", tmp_path)
+    assert result.returncode == 0, result.stderr
+    shown = re.findall(r"\(pictures/(.*?)\)", (ROOT / "docs/guide.md").read_text())
+    assert sorted(shown) == sorted(path.name for path in tmp_path.iterdir())
+    assert all(
+        (folder / name).read_bytes().startswith(b"\x89PNG")
+        for name in shown
+        for folder in (tmp_path, ROOT / "docs/pictures")
+    )
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs(page):
     program = "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))

@@ -1,7 +1,7 @@
 // What exists only in a CUDA build.
 #include "cuda/cuda.hpp"
 
-#include "bindings/descriptors.hpp"
+#include "bindings/recording.hpp"
 
 namespace mixprec::bindings {
 namespace {
@@ -18,9 +18,34 @@ void def_on_device(py::module_& module, const char* name, Result (*function)(cud
       WithoutGil());
 }
 
+void upload(Where where, Address target, Address source, int64_t bytes) {
+  const cuda::DeviceGuard guard(where.first);
+  cuda::upload(pointer(target), pointer(source), bytes, unpack(where));
+}
+
+void download(Where where, Address target, Address source, int64_t bytes) {
+  const cuda::DeviceGuard guard(where.first);
+  cuda::download(pointer(target), pointer(source), bytes, unpack(where));
+}
+
+void fill_zero(Where where, Address target, int64_t bytes) {
+  const cuda::DeviceGuard guard(where.first);
+  cuda::fill_zero(pointer(target), bytes, unpack(where));
+}
+
+void take_ticket(Where where, Address counter, Address ticket) {
+  const cuda::DeviceGuard guard(where.first);
+  cuda::take_ticket(pointer<uint64_t>(counter), pointer<uint64_t>(ticket), unpack(where));
+}
+
+void matmul(Where where, const ProductTuple& product, int capability) {
+  const cuda::DeviceGuard guard(where.first);
+  cuda::matmul(unpack(product), capability, unpack(where));
+}
+
 struct Allocation {
   Allocation(int device, int64_t bytes) : device(device), data(cuda::allocate(bytes, device)) {}
-  Allocation(int device, int64_t bytes, uintptr_t source)
+  Allocation(int device, int64_t bytes, Address source)
       : device(device), data(cuda::allocate_filled(pointer(source), bytes, device)) {}
   Allocation(const Allocation&) = delete;
   ~Allocation() { cuda::release(data, device); }
@@ -53,23 +78,12 @@ void bind_cuda(py::module_& module) {
 
   py::class_<Allocation>(module, "Allocation")
       .def(py::init<int, int64_t>())
-      .def(py::init<int, int64_t, uintptr_t>())
+      .def(py::init<int, int64_t, Address>())
       .def_property_readonly("pointer", [](const Allocation& allocation) { return uintptr_t(allocation.data); });
   py::class_<Watch>(module, "Watch").def_property_readonly("done", [](const Watch& watch) {
     return watch.done->load();
   });
 
-  def_on_device(
-      module, "upload", +[](Stream stream, uintptr_t target, uintptr_t source, int64_t bytes) {
-        cuda::upload(pointer(target), pointer(source), bytes, stream);
-      });
-  def_on_device(
-      module, "download", +[](Stream stream, uintptr_t target, uintptr_t source, int64_t bytes) {
-        cuda::download(pointer(target), pointer(source), bytes, stream);
-      });
-  def_on_device(
-      module, "fill_zero",
-      +[](Stream stream, uintptr_t target, int64_t bytes) { cuda::fill_zero(pointer(target), bytes, stream); });
   def_on_device(module, "synchronize_device", +[](Stream) { cuda::synchronize_device(); });
   def_on_device(
       module, "order_streams",
@@ -82,14 +96,11 @@ void bind_cuda(py::module_& module) {
       });
   def_on_device(
       module, "allocate_mailbox", +[](Stream, int bytes) { return uintptr_t(cuda::allocate_mailbox(bytes)); });
-  def_on_device(
-      module, "take_ticket", +[](Stream stream, uintptr_t counter, uintptr_t ticket) {
-        cuda::take_ticket(pointer<uint64_t>(counter), pointer<uint64_t>(ticket), stream);
-      });
-  def_on_device(
-      module, "matmul", +[](Stream stream, const ProductTuple& product, int capability) {
-        cuda::matmul(unpack(product), capability, stream);
-      });
+  def_launch(module, "upload", upload);
+  def_launch(module, "download", download);
+  def_launch(module, "fill_zero", fill_zero);
+  def_launch(module, "take_ticket", take_ticket);
+  def_launch(module, "matmul", matmul);
   bind_plans(module);
 }
 

@@ -10,20 +10,20 @@
 namespace mixprec::bindings {
 
 using Where = std::pair<int, uintptr_t>;  // Device, -1 for the CPU, and stream.
-using ElementsTuple = std::pair<uintptr_t, int>;
-using NoiseTuple = std::tuple<uint64_t, uint64_t, uint64_t, uintptr_t>;
-using GridTuple = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, uintptr_t, int64_t, int64_t, int64_t>;
+using ElementsTuple = std::pair<Address, int>;
+using NoiseTuple = std::tuple<uint64_t, uint64_t, uint64_t, Address>;
+using GridTuple = std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, Address, int64_t, int64_t, int64_t>;
 using ValueRuleTuple = std::tuple<int, int, bool, double, int, bool>;
 // Source, codes and grid; the scale rule; the rounding and its noise; the workspace and the history.
 using QuantizeTuple = std::tuple<ElementsTuple, ElementsTuple, GridTuple, std::tuple<float, double, bool>, int,
-                                 NoiseTuple, uintptr_t, uintptr_t>;
-using MatricesTuple = std::tuple<uintptr_t, int, int64_t, int64_t, int64_t, int64_t, int64_t>;
+                                 NoiseTuple, Address, Address>;
+using MatricesTuple = std::tuple<Address, int, int64_t, int64_t, int64_t, int64_t, int64_t>;
 // a, its scales, b, its scales, out, bias, addend and parts; then the numbers.
 using ProductTuple = std::tuple<std::array<std::optional<MatricesTuple>, 8>, std::pair<int64_t, int64_t>,
                                 std::tuple<int, int, int, int64_t, int64_t, int64_t>, std::tuple<int, int64_t, int64_t>,
-                                std::tuple<uintptr_t, int, int>>;
+                                std::tuple<Address, int, int>>;
 
-inline cuda::Stream unpack(Where where) { return {where.first, pointer<CUstream_st>(where.second)}; }
+inline cuda::Stream unpack(Where where) { return {where.first, reinterpret_cast<CUstream_st*>(where.second)}; }
 
 inline Elements unpack(ElementsTuple elements) { return {pointer(elements.first), Type(elements.second)}; }
 

@@ -62,7 +62,7 @@ py::capsule wrap(Tensor tensor, std::unique_ptr<Exported> exported, bool writabl
       });
 }
 
-py::capsule export_dlpack(py::object owner, uintptr_t data, Pair device, Pair type, std::vector<int64_t> shape,
+py::capsule export_dlpack(py::object owner, Address data, Pair device, Pair type, std::vector<int64_t> shape,
                           std::vector<int64_t> strides, bool writable, bool versioned) {
   auto exported = std::make_unique<Exported>(Exported{std::move(shape), std::move(strides), std::move(owner)});
   const Tensor tensor{pointer(data),

@@ -6,27 +6,24 @@
 namespace mixprec::bindings {
 namespace {
 
-using GradientTuple = std::tuple<uintptr_t, bool, double>;
-using NormTuple = std::tuple<ElementsTuple, ElementsTuple, double, bool, int64_t, int64_t, uintptr_t, uintptr_t>;
-using CrossEntropyTuple = std::tuple<uintptr_t, int, int64_t, int, GradientTuple, uintptr_t>;
+using GradientTuple = std::tuple<Address, bool, double>;
+using NormTuple = std::tuple<ElementsTuple, ElementsTuple, double, bool, int64_t, int64_t, Address, Address>;
+using CrossEntropyTuple = std::tuple<Address, int, int64_t, int, GradientTuple, Address>;
 using RowsTuple = std::tuple<int, std::array<ElementsTuple, 3>, int64_t, int64_t, std::optional<NormTuple>,
                              std::optional<CrossEntropyTuple>>;
 
-// A plain conversion would obey the caller's flush-to-zero setting.
-float nearest_float(double x) { return bit_cast<float>(int32_t(encode<true>(x, format_of(Type::kFp32), {}))); }
-
 LossGradient loss_gradient(const GradientTuple& gradient) {
   const auto [values, each, number] = gradient;
-  return {pointer<float>(values), each, nearest_float(number)};
+  return {pointer<float>(values), each, narrowed(number)};
 }
 
-RowsOp rows_op(const RowsTuple& fields, uintptr_t workspace) {
+RowsOp rows_op(const RowsTuple& fields, Address workspace) {
   const auto& [function, arrays, rows, columns, norm, cross_entropy] = fields;
   RowsOp op{RowFunction(function), unpack(arrays[0]), unpack(arrays[1]), unpack(arrays[2]), rows, columns};
   op.workspace = pointer(workspace);
   if (norm) {
     const auto& [weight, bias, eps, centered, groups, spatial, dweight, dbias] = *norm;
-    op.norm = {unpack(weight), unpack(bias), nearest_float(eps),      centered,
+    op.norm = {unpack(weight), unpack(bias), narrowed(eps),      centered,
                groups,         spatial,      pointer<float>(dweight), pointer<float>(dbias)};
   }
   if (cross_entropy) {
@@ -41,18 +38,18 @@ int64_t rows_workspace_bytes([[maybe_unused]] Where where, [[maybe_unused]] cons
 #ifdef MIXPREC_WITH_CUDA
   if (where.first >= 0) {
     const cuda::DeviceGuard guard(where.first);
-    return cuda::rows_workspace_bytes(rows_op(fields, 0), where.first);
+    return cuda::rows_workspace_bytes(rows_op(fields, {}), where.first);
   }
 #endif
   return 0;
 }
 
-void rows(Where where, const RowsTuple& fields, uintptr_t workspace) {
+void rows(Where where, const RowsTuple& fields, Address workspace) {
   MIXPREC_RUN(rows, where, rows_op(fields, workspace));
 }
 
 void map(Where where, int function, std::array<ElementsTuple, 3> arrays, int64_t count, double exponent, int reduction,
-         GradientTuple dloss, uintptr_t workspace) {
+         GradientTuple dloss, Address workspace) {
   const MapOp op{MapFunction(function), unpack(arrays[0]),    unpack(arrays[1]), unpack(arrays[2]), count, exponent,
                  Reduction(reduction),  loss_gradient(dloss), pointer(workspace)};
   MIXPREC_RUN(map, where, op);
@@ -63,8 +60,8 @@ void map(Where where, int function, std::array<ElementsTuple, 3> arrays, int64_t
 void bind_islands(py::module_& module) {
   module.attr("TOTAL_WORKSPACE_BYTES") = cuda::kTotalWorkspaceBytes;
   module.def("rows_workspace_bytes", rows_workspace_bytes, WithoutGil());
-  module.def("rows", rows, WithoutGil());
-  module.def("map", map, WithoutGil());
+  def_launch(module, "rows", rows);
+  def_launch(module, "map", map);
 }
 
 }  // namespace mixprec::bindings

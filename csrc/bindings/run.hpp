@@ -1,7 +1,7 @@
 // Sends an operation to the back end that `where` names.
 #pragma once
 
-#include "bindings/descriptors.hpp"
+#include "bindings/recording.hpp"
 #include "cpu/cpu.hpp"
 #include "cuda/cuda.hpp"
 

@@ -6,7 +6,7 @@
 namespace mixprec::bindings {
 namespace {
 
-using ListTuple = std::pair<uintptr_t, int>;
+using ListTuple = std::pair<Address, int>;
 
 template <class Tensor>
 TensorList<Tensor> unpack_list(ListTuple list) {
@@ -14,15 +14,15 @@ TensorList<Tensor> unpack_list(ListTuple list) {
 }
 
 void sum(Where where, ElementsTuple source, ElementsTuple target, std::array<int64_t, 3> shape, int method, int result,
-         ValueRuleTuple accumulator, bool in_float32, NoiseTuple noise, uintptr_t workspace) {
+         ValueRuleTuple accumulator, bool in_float32, NoiseTuple noise, Address workspace) {
   const SumOp op{
       unpack(source),        unpack(target),      shape[0],   shape[1],      shape[2],          SumOp::Method(method),
       SumOp::Result(result), unpack(accumulator), in_float32, unpack(noise), pointer(workspace)};
   MIXPREC_RUN(sum, where, op);
 }
 
-void survey(Where where, ListTuple list, uintptr_t scale, std::pair<uintptr_t, int> scaler, uintptr_t others,
-            double max_norm, uintptr_t tile_squares, uintptr_t verdict) {
+void survey(Where where, ListTuple list, Address scale, std::pair<Address, int> scaler, Address others,
+            double max_norm, Address tile_squares, Address verdict) {
   const SurveyOp op{unpack_list<ListedTensor>(list),
                     pointer<float>(scale),
                     pointer<ScalerState>(scaler.first),
@@ -34,28 +34,28 @@ void survey(Where where, ListTuple list, uintptr_t scale, std::pair<uintptr_t, i
   MIXPREC_RUN(survey, where, op);
 }
 
-void scale_list(Where where, ListTuple list, uintptr_t verdict, double weight) {
+void scale_list(Where where, ListTuple list, Address verdict, double weight) {
   const ScaleListOp op{unpack_list<ListedTensor>(list), pointer<Verdict>(verdict), narrowed(weight)};
   MIXPREC_RUN(scale_list, where, op);
 }
 
-void adamw(Where where, ListTuple list, uintptr_t verdict, uintptr_t lr, uint64_t seed, uintptr_t coefficients) {
+void adamw(Where where, ListTuple list, Address verdict, Address lr, uint64_t seed, Address coefficients) {
   const AdamOp op{unpack_list<Parameter>(list), pointer<Verdict>(verdict), pointer<double>(lr), seed,
                   pointer<AdamCoefficients>(coefficients)};
   MIXPREC_RUN(adamw, where, op);
 }
 
-void store_word(Where where, uintptr_t target, uint64_t word) {
+void store_word(Where where, Address target, uint64_t word) {
   const StoreWordOp op{pointer<uint64_t>(target), word};
   MIXPREC_RUN(store_word, where, op);
 }
 
-void update_scale(Where where, uintptr_t state, uintptr_t found, int found_bytes, uintptr_t mailbox) {
+void update_scale(Where where, Address state, Address found, int found_bytes, Address mailbox) {
   const UpdateScaleOp op{pointer<ScalerState>(state), pointer(found), found_bytes, pointer<uint64_t>(mailbox)};
   MIXPREC_RUN(update_scale, where, op);
 }
 
-void scale_loss(Where where, uintptr_t state, uintptr_t losses, uintptr_t target, int64_t count) {
+void scale_loss(Where where, Address state, Address losses, Address target, int64_t count) {
   const ScaleLossOp op{pointer<ScalerState>(state), pointer<float>(losses), pointer<float>(target), count};
   MIXPREC_RUN(scale_loss, where, op);
 }
@@ -71,13 +71,13 @@ void bind_training(py::module_& module) {
                                                               {"ScalerState", sizeof(ScalerState)}};
   module.def("sum_workspace_bytes",
              [](int64_t outer, int64_t length, int64_t inner) { return sum_workspace_bytes(outer, length, inner); });
-  module.def("sum", sum, WithoutGil());
-  module.def("survey", survey, WithoutGil());
-  module.def("scale_list", scale_list, WithoutGil());
-  module.def("adamw", adamw, WithoutGil());
-  module.def("store_word", store_word, WithoutGil());
-  module.def("update_scale", update_scale, WithoutGil());
-  module.def("scale_loss", scale_loss, WithoutGil());
+  def_launch(module, "sum", sum);
+  def_launch(module, "survey", survey);
+  def_launch(module, "scale_list", scale_list);
+  def_launch(module, "adamw", adamw);
+  def_launch(module, "store_word", store_word);
+  def_launch(module, "update_scale", update_scale);
+  def_launch(module, "scale_loss", scale_loss);
 }
 
 }  // namespace mixprec::bindings

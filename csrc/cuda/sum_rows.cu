@@ -169,8 +169,9 @@ void sum_rows(const SumPass& pass, Stream stream) {
         ceil_div(pass.op.outer * pass.segments(), 1 << (row_shift(kSource) - chunk_shift - slot_shift));
     const bool is_long =
         aligned && pass.length % kCount == 0 && kWarps << pass.segment_shift >= 1 << row_shift(kSource);
-    const auto kernel = is_long                       ? sum_rows_kernel < kSource, kAdder, kScan,
-               !kScan || kAdder != SumPass::kFormat > : sum_rows_kernel<kSource, kAdder, kScan, false>;
+    constexpr bool kHasLong = !kScan || kAdder != SumPass::kFormat;
+    const auto kernel =
+        is_long ? sum_rows_kernel<kSource, kAdder, kScan, kHasLong> : sum_rows_kernel<kSource, kAdder, kScan, false>;
     launch_early(kernel, {blocks, kSumThreads}, stream, pass, {pass.segments(), slot_shift, aligned});
   });
 }

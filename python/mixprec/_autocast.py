@@ -23,7 +23,7 @@ class _Regions(threading.local):
         self.types: list[Type | None] = [None]
 
 
-_regions = _Regions()
+regions = _Regions()
 
 
 class autocast(ContextDecorator):
@@ -43,15 +43,15 @@ class autocast(ContextDecorator):
         self._type = named if flag("autocast", "enabled", enabled) else None
 
     def __enter__(self) -> None:
-        _regions.types.append(self._type)
+        regions.types.append(self._type)
 
     def __exit__(self, *exception: object) -> None:
-        _regions.types.pop()
+        regions.types.pop()
 
 
 def autocast_type(function: str) -> Type | None:
     """The type that the current region gives an operation, if any."""
-    low = _regions.types[-1]
+    low = regions.types[-1]
     if low is None or function not in AUTOCAST_POLICY:
         return None
     return low if AUTOCAST_POLICY[function] == "low" else FP32

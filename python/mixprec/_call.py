@@ -1,5 +1,8 @@
 """One call of a public function: where it runs, and how arrays get into and out of a kernel's form."""
 
+import threading
+from dataclasses import dataclass, field
+
 import numpy as np
 
 from . import _cuda, _native
@@ -8,6 +11,21 @@ from ._arrays.memory import copy, transfer
 from ._cuda import CPU, device_name
 
 _BYTE = np.dtype(np.uint8)
+
+
+@dataclass(slots=True)
+class Notes:
+    """What a call does beside its launches, which a repeat of it must do too."""
+
+    allocations: list[View] = field(default_factory=list)
+    has_drawn: bool = False
+
+
+class _Noting(threading.local):
+    notes: Notes | None = None
+
+
+noting = _Noting()
 
 
 def check_writable(start: str, view: View) -> None:
@@ -19,6 +37,8 @@ def check_writable(start: str, view: View) -> None:
 
 def kept_for_graph(view: View) -> View:
     """New memory that each replay will write, even if its array has been dropped."""
+    if noting.notes:
+        noting.notes.allocations.append(view)
     if view.library.reuses_captured_memory and _native.is_capturing(where := view.where):
         _cuda.hold(where, view.owner)
     return view
@@ -139,5 +159,5 @@ class Call:
         self.deliver(staged, target)
         if out is None:
             return target.library.array_of(target)
-        target.library.mark_written(target)
+        target.library.mark_written(target.owner)
         return out

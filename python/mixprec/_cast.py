@@ -9,8 +9,10 @@ from ._arrays import Array, View, view_of
 from ._call import Call
 from ._formats import FP32, FP64, Format, FormatLike, Type, format_of, named_type, stored_type
 from ._random import NEAREST, NO_NOISE, Generator, Rounding
+from ._repeats import repeatable
 
 
+@repeatable
 def cast(
     x: Array,
     fmt: FormatLike,
@@ -50,6 +52,7 @@ def cast(
     return call.finish(staged, target, out)
 
 
+@repeatable
 def round_to(
     x: Array,
     fmt: FormatLike,
@@ -93,6 +96,7 @@ def converted(call: Call, source: View, source_type: Type, target_type: Type, ta
     return target
 
 
+@repeatable
 def ulp(x: Array, fmt: FormatLike, *, out: Array | None = None) -> Array:
     """The gap between a format's values in the binade of each element of `x`.
 

@@ -8,12 +8,13 @@ from . import _native
 
 CPU = -1
 LEGACY_STREAM = 0
+AMPERE, ADA, HOPPER = 80, 89, 90  # Compute capabilities.
 
-_held: deque[tuple["_native.Watch | None", "_native.Where", object]] = deque()
+held: deque[tuple["_native.Watch | None", "_native.Where", object]] = deque()
 
 
 @functools.cache
-def _gpus() -> tuple[int, str]:
+def gpu_count() -> tuple[int, str]:
     """How many, and why if there are none."""
     if not _native.HAS_CUDA:
         return 0, "this build of mixprec has no CUDA; reinstall it with nvcc on PATH and MIXPREC_CUDA=ON"
@@ -23,7 +24,7 @@ def _gpus() -> tuple[int, str]:
 
 def cuda_available() -> bool:
     """Whether this build has CUDA and finds a GPU."""
-    return _gpus()[0] > 0
+    return gpu_count()[0] > 0
 
 
 def device_name(device: int) -> str:
@@ -31,7 +32,7 @@ def device_name(device: int) -> str:
 
 
 def require_gpu(function: str, name: str, device: int) -> None:
-    count, reason = _gpus()
+    count, reason = gpu_count()
     if count == 0:
         raise ValueError(f"{function}: {name} needs a GPU, but {reason}, or stay on the CPU")
     if device >= count:
@@ -51,20 +52,20 @@ def named_device(function: str, device: object) -> int:
 
 def hold(where: "_native.Where", memory: object) -> None:
     """Keep `memory` until the stream gets to this point or, during a capture, for as long as the graph lives."""
-    _held.append((_native.watch(where), where, memory))
+    held.append((_native.watch(where), where, memory))
 
 
 def release_finished() -> None:
     """Look at the oldest few holds. They go round, so the graphs that live on cost a call nothing more."""
-    for _ in range(min(len(_held), 4)):
+    for _ in range(min(len(held), 4)):
         try:
-            watch, where, memory = entry = _held.popleft()
+            watch, where, memory = entry = held.popleft()
         except IndexError:  # Another thread took it.
             return
         if watch is None:  # The stream could not be used at the time.
             hold(where, memory)
         elif not watch.done:
-            _held.append(entry)
+            held.append(entry)
 
 
 class Loan:

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 # Pointers and streams are integers. Nothing is checked: see csrc/numerics/operations.hpp.
@@ -117,6 +117,19 @@ def export_dlpack(
 def import_dlpack(
     capsule: object, /
 ) -> tuple[object, int, tuple[int, int], tuple[int, int, int], list[int], list[int] | None, bool]: ...
+
+Memory: TypeAlias = tuple[int, int, int]  # A pointer, and the offsets from it that it spans.
+
+class Recording:
+    def start(self) -> None: ...
+    def stop(self) -> None: ...
+    def close(self, where: Where, arguments: Sequence[Memory], allocations: Sequence[Memory], /) -> bool: ...
+    def fits(self, arguments: Sequence[int], /) -> bool: ...
+    def repeat(self, where: Where, pointers: Sequence[int], noise: Noise, /) -> None: ...
+
+def key_maker(
+    glances: dict[type, Any], containers: dict[type, Any], plain: set[type], alignment: int, /
+) -> Callable[[object, object, tuple[Any, ...], dict[str, Any]], tuple[Hashable, list[Any], list[int]] | None]: ...
 
 # The rest exists only where HAS_CUDA is true.
 class Allocation:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 import numpy as np
 
 from . import _native
@@ -11,6 +13,7 @@ from ._blocks import Block, checked_block, tiling
 from ._call import Call
 from ._cast import converted
 from ._formats import FP8, FP32, WIDE, Format, FormatLike, Type, named_type, stored_type
+from ._repeats import CONTAINERS, repeatable
 
 
 class Quantized:
@@ -124,6 +127,7 @@ class Quantized:
         scales = packed(scales, tiling(new_shape, self._block).scale_shape)
         return assemble(packed(codes, new_shape).as_array(), scales.as_array(), self._block)
 
+    @repeatable
     def dequantize(self, dtype: FormatLike = "fp32", *, out: Array | None = None) -> Array:
         """``data * scale`` in float32, rounded to ``"fp32"``, ``"bf16"`` or ``"fp16"``.
 
@@ -156,6 +160,12 @@ def assemble(data: Array, scale: Array, block: Block) -> Quantized:
     quantized = Quantized.__new__(Quantized)
     quantized._data, quantized._scale, quantized._block = data, scale, block
     return quantized
+
+
+CONTAINERS[Quantized] = (
+    operator.attrgetter("_block", "_data", "_scale"),
+    lambda block, *parts: assemble(parts[0], parts[1], block),
+)
 
 
 def parts_of(function: str, name: str, quantized: Quantized) -> tuple[View, View]:

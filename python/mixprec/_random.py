@@ -8,7 +8,7 @@ import numpy as np
 from . import _native
 from ._arguments import check_keys, choice, integer, type_name
 from ._arrays import View
-from ._call import Call
+from ._call import Call, noting
 from ._resident import Resident
 
 NEAREST, STOCHASTIC, TOWARD_ZERO = range(3)
@@ -80,9 +80,13 @@ class Generator:
                 counter, ticket = self._counter.address(call), call.scratch((8,))
                 _native.take_ticket(call.where, counter, ticket.pointer)
                 return (self._seed, self._subsequence, 0, ticket.pointer), ticket
-            number = self._next_call(call.function)
-            self._set_next_call(call.function, number + 1)
-            return (self._seed, self._subsequence, number, 0), None
+        return self._draw_on_host(call.function), None
+
+    def _draw_on_host(self, function: str) -> "_native.Noise":
+        with self._lock:
+            number = self._next_call(function)
+            self._set_next_call(function, number + 1)
+            return self._seed, self._subsequence, number, 0
 
 
 _default = Generator(0)
@@ -113,5 +117,7 @@ class Rounding:
         """Use the generator, after every check has passed. The noise lasts as long as this object."""
         if self.code != STOCHASTIC:
             return NO_NOISE
+        if noting.notes:
+            noting.notes.has_drawn = True
         noise, self._ticket = self._generator._draw(call)
         return noise

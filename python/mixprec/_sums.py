@@ -12,6 +12,7 @@ from ._call import Call
 from ._cast import converted, value_rule
 from ._formats import BF16, FP8, FP32, FP64, NAMED, Format, FormatLike, named_type, stored_type
 from ._random import NEAREST, Generator, Rounding
+from ._repeats import repeatable
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -22,6 +23,7 @@ _RESULTS = {"sum": 0, "mean": 1, "norm": 2, "cumsum": 3}
 _FEWEST_COLUMNS = 16
 
 
+@repeatable
 def sum(
     x: Array,
     axis: Axes = None,
@@ -53,6 +55,7 @@ def sum(
     return _sum("sum", x, axis, keepdims, accumulator, method, rounding, rng, out)
 
 
+@repeatable
 def mean(
     x: Array,
     axis: Axes = None,
@@ -68,6 +71,7 @@ def mean(
     return _sum("mean", x, axis, keepdims, accumulator, method, rounding, rng, out)
 
 
+@repeatable
 def norm(
     x: Array,
     axis: Axes = None,
@@ -87,6 +91,7 @@ def norm(
     return _sum("norm", x, axis, keepdims, accumulator, method, rounding, rng, out)
 
 
+@repeatable
 def cumsum(
     x: Array,
     axis: int | None = None,

@@ -9,11 +9,27 @@ from .. import _cuda
 from . import dlpack
 from .device_array import DEVICE, DeviceArray
 from .numpy_arrays import NUMPY, view_of_numbers, view_of_scalar
-from .view import Array, DType, Library, Shape, UnusableArray, View, c_strides
+from .view import (
+    ALIGNMENT,
+    GLANCES,
+    PLAIN_KINDS,
+    Allocator,
+    Array,
+    DType,
+    Library,
+    Shape,
+    UnusableArray,
+    View,
+    c_strides,
+)
 
 __all__ = [
+    "ALIGNMENT",
     "DEVICE",
+    "GLANCES",
     "NUMPY",
+    "PLAIN_KINDS",
+    "Allocator",
     "Array",
     "DType",
     "DeviceArray",

@@ -1,10 +1,18 @@
 """CuPy arrays. This module is imported only once one has been seen."""
 
 import math
+import operator
 
 import cupy
 
-from .view import Array, DType, Library, Shape, View
+from .view import GLANCES, Allocator, Array, DType, Library, Shape, View
+
+
+def _allocate(nbytes: int, device: int) -> Array:
+    if device == cupy.cuda.runtime.getDevice():
+        return cupy.cuda.alloc(nbytes)
+    with cupy.cuda.Device(device):
+        return cupy.cuda.alloc(nbytes)
 
 
 class CuPy(Library):
@@ -16,18 +24,28 @@ class CuPy(Library):
         return View(self, array, memory.ptr, array.shape, array.strides, array.dtype, memory.device_id)
 
     def empty(self, shape: Shape, dtype: DType, device: int) -> View:
-        if device != cupy.cuda.runtime.getDevice():
-            with cupy.cuda.Device(device):
-                return self.empty(shape, dtype, device)
         # Given its memory, an array may have an fp8 dtype, which cupy.empty refuses.
-        memory = cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)
+        memory = _allocate(math.prod(shape) * dtype.itemsize, device)
         array = cupy.ndarray(shape, dtype, memory)
         return View(self, array, memory.ptr, shape, array.strides, dtype, device)
+
+    def allocator(self, like: View, shown: View | None) -> Allocator:
+        nbytes, device, dtype = like.layout.high, like.device, like.dtype
+        shape, strides = (shown.shape, shown.strides) if shown else (None, None)
+
+        def allocate() -> tuple[Array, int]:
+            memory = _allocate(nbytes, device)
+            return memory if shape is None else cupy.ndarray(shape, dtype, memory, strides), memory.ptr
+
+        return allocate
 
     def wrap(self, view: View) -> Array:
         _, _, low, high, _ = view.layout
         if high == low:
             return self.empty(view.shape, view.dtype, view.device).owner
+        if isinstance(view.owner, cupy.ndarray):
+            start = view.owner.data
+            return cupy.ndarray(view.shape, view.dtype, start + (view.pointer - start.ptr), view.strides)
         memory = cupy.cuda.UnownedMemory(view.pointer + low, high - low, view.owner, view.device)
         return cupy.ndarray(view.shape, view.dtype, cupy.cuda.MemoryPointer(memory, -low), view.strides)
 
@@ -43,3 +61,4 @@ class CuPy(Library):
 
 
 CUPY = CuPy()
+GLANCES[cupy.ndarray] = operator.attrgetter("data.ptr", "data.device_id", "shape", "strides", "dtype")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import NoReturn
 
 from .. import _native
 from . import dlpack
 from .memory import packed
-from .view import Array, DType, Library, Shape, View, c_strides
+from .view import GLANCES, Array, DType, Library, Shape, View, c_strides
 
 
 class DeviceArray:
@@ -139,3 +140,6 @@ class Device(Library):
 
 
 DEVICE = Device()
+GLANCES[DeviceArray] = operator.attrgetter(
+    *(f"_view.{name}" for name in ("pointer", "device", "shape", "strides", "dtype", "writable"))
+)

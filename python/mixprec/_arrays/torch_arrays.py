@@ -5,7 +5,7 @@ import torch
 
 from .._cuda import CPU
 from . import dlpack
-from .view import Array, DType, Library, Shape, UnusableArray, View, c_strides
+from .view import GLANCES, PLAIN_KINDS, Array, DType, Library, Shape, UnusableArray, View, c_strides
 
 _TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dlpack.CODES}
 NUMPY_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in _TORCH_DTYPES.items()}
@@ -57,8 +57,16 @@ class Torch(Library):
         # torch.cuda.current_stream builds an object, which takes longer than a small kernel.
         return 0 if device == CPU else int(torch._C._cuda_getCurrentRawStream(device))
 
-    def mark_written(self, view: View) -> None:
-        torch.autograd.graph.increment_version(view.owner)
+    def mark_written(self, array: Array) -> None:
+        torch.autograd.graph.increment_version(array)
+
+
+def _glance(array: Array) -> tuple[object, ...] | None:
+    if not array.is_cuda or array.layout is not torch.strided or array.is_nested or array.is_neg():
+        return None
+    return array.data_ptr(), array.get_device(), array.shape, array.stride(), array.dtype
 
 
 TORCH = Torch()
+GLANCES[torch.Tensor] = GLANCES[torch.nn.Parameter] = _glance
+PLAIN_KINDS.add(torch.dtype)

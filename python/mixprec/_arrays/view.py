@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
@@ -15,6 +16,14 @@ from .._arguments import is_integer
 Array: TypeAlias = Any
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
+Allocator: TypeAlias = Callable[[], tuple[Any, int]]  # Gives what holds new memory, and its address.
+
+
+# For each exact type of GPU array, the quickest way to its address followed by all else that checks and choices
+# depend on. It gives None for an array that needs a View.
+GLANCES: dict[type, Callable[[Array], tuple[Any, ...] | None]] = {}
+PLAIN_KINDS: set[type] = set()  # Types whose values never change, and are alike if they are equal.
+ALIGNMENT = 16  # No choice depends on more of an address than its remainder by this.
 
 
 class UnusableArray(Exception):
@@ -41,6 +50,18 @@ class Library(ABC):
         """As `empty`, for memory that the caller never sees."""
         return self.empty(shape, dtype, device)
 
+    def allocator(self, like: View, shown: View | None) -> Allocator:
+        """For memory like some that `empty` gave, held by an array like `shown`, or by anything if that is None."""
+        arguments = like.shape, like.dtype, like.device
+        is_plain = shown is None or (shown.shape, shown.strides) == (like.shape, like.strides)
+        shape, strides = (shown or like).shape, (shown or like).strides
+
+        def allocate() -> tuple[Any, int]:
+            view = self.empty(*arguments)
+            return self.array_of(view) if is_plain else self.wrap(view.restrided(shape, strides)), view.pointer
+
+        return allocate
+
     def array_of(self, view: View) -> Array:
         """The array that `empty` made."""
         return view.owner
@@ -58,7 +79,7 @@ class Library(ABC):
         """What keeps the current stream alive, in a library that destroys its streams."""
         return None
 
-    def mark_written(self, view: View) -> None:
+    def mark_written(self, array: Array) -> None:
         """Called after writing into an array that the caller passed."""
         return None
 

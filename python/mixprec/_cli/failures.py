@@ -9,8 +9,8 @@ from types import FrameType
 
 import typer
 
+from .._arguments import printable
 from .commands import app
-from .output import printable
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # The checkpoint reader's advice is for callers of `load`.

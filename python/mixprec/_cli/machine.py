@@ -8,16 +8,13 @@ import numpy as np
 import safetensors
 
 from .. import __version__, _native
-from .._cuda import _gpus
-from .._matmul.tensor_cores import _ADA, _HOPPER
+from .._cuda import ADA, AMPERE, HOPPER, gpu_count
 from .._threads import get_num_threads
 from .output import Facts, counted, table
 
-_AMPERE = 80
-
 
 def survey() -> Facts:
-    count, reason = _gpus()
+    count, reason = gpu_count()
     return {
         "version": __version__,
         "python": platform.python_version(),
@@ -36,10 +33,10 @@ def survey() -> Facts:
 
 def _gpu(name: str, capability: int, sms: int) -> Facts:
     facts = {"name": name, "capability": f"{capability // 10}.{capability % 10}", "sms": sms}
-    if capability < _AMPERE:
+    if capability < AMPERE:
         return {**facts, "kernels": None, "fp8": None, "why_no_kernels": "they need Ampere (8.0) or later"}
-    kernels = "wgmma" if capability == _HOPPER else "mma.sync"
-    fp8 = "native" if capability >= _ADA else "widened to fp16"
+    kernels = "wgmma" if capability == HOPPER else "mma.sync"
+    fp8 = "native" if capability >= ADA else "widened to fp16"
     return {**facts, "kernels": kernels, "fp8": fp8, "why_no_kernels": None}
 
 

@@ -11,15 +11,12 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
+from .._arguments import printable
+
 Facts: TypeAlias = dict[str, Any]
 Advance: TypeAlias = Callable[[int], None]
 
 byte_count = decimal
-
-
-def printable(text: str) -> str:
-    """Control characters, line breaks and marks that reorder text become escapes such as \\x1b."""
-    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def counted(count: int, noun: str) -> str:

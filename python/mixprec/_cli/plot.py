@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from .. import Report
+from .._arguments import printable
 from .._checkpoint.atomic import replacing
 from .._extras import require
 from .._formats import FP16
-from .output import Facts, counted, printable
+from .output import Facts, counted
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _MOST_ROWS = 24
@@ -39,7 +40,7 @@ def draw(facts: Facts, worst: Report | None, path: Path) -> None:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         rows_inches = 1.2 + 0.2 * len(shown)
         figure = Figure(figsize=(12, rows_inches + 3.4), layout="constrained")
-        upper, lower = figure.subfigures(2, 1, height_ratios=(rows_inches, 3.4))
+        upper, lower = map(figure.add_subfigure, figure.add_gridspec(2, height_ratios=(rows_inches, 3.4)))
         ranges, errors = upper.subplots(1, 2, sharey=True)
         overview, histogram = lower.subplots(1, 2)
         upper.suptitle(f"The worst {len(shown)} of {counted(len(measured), 'tensor')}")

@@ -104,8 +104,8 @@ def _kept_by_kind(entries: Mapping[str, Entry], is_model: bool) -> dict[str, str
             kept[name] = _FUSED  # Where transformers dequantises, it ignores their scales.
         elif len(shape) != 2 or 0 in shape or dtype_code not in ("F64", "F32", "BF16", "F16"):
             kept[name] = _NOT_MATRIX
-        elif reason := next((reason for reason, pattern in _BY_NAME.items() if re.search(pattern, dotted)), None):
-            kept[name] = reason
+        elif reasons := [reason for reason, pattern in _BY_NAME.items() if re.search(pattern, dotted)]:
+            kept[name] = reasons[0]
         elif has_modules and (not dotted.endswith(".weight.") or _is_in_torch_attention(name, entries)):
             kept[name] = "matrices that are not a linear layer's weight"
 

@@ -11,6 +11,7 @@ _ZONE_COLOURS = ("tab:red", "tab:orange", "tab:purple")
 _MARGIN = 4
 # A limit this many binades from all the values would squeeze them into a corner, and is left out of view.
 _FAR = 40
+_ENDLESS = 1300  # Past any scaled float64, so the zones hold if the caller widens the view.
 
 
 def draw_histogram(
@@ -23,7 +24,7 @@ def draw_histogram(
     shown = ends + [limit for limit in limits if ends[0] - _FAR < limit < ends[-1] + _FAR]
     left, right = min(shown) - _MARGIN, max(shown) + _MARGIN
 
-    zones = (min(left, kept), kept), (kept, normal), (overflowing, max(right, overflowing))
+    zones = (-_ENDLESS, kept), (kept, normal), (overflowing, _ENDLESS)
     for zone, colour, label in zip(zones, _ZONE_COLOURS, labels, strict=True):
         ax.axvspan(*zone, color=colour, alpha=0.2, linewidth=0, label=label)
     heights = [100 * count / size for count in histogram.values()]

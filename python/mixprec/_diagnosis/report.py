@@ -101,7 +101,10 @@ class Report:
         rows, rest = self._table()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         aligned = [str.ljust, *[str.rjust] * (len(widths) - 2), str.ljust]
-        lines = ["  ".join(f(*cell) for f, *cell in zip(aligned, row, widths, strict=True)).rstrip() for row in rows]
+        lines = [
+            "  ".join(pad(cell, width) for pad, cell, width in zip(aligned, row, widths, strict=True)).rstrip()
+            for row in rows
+        ]
         return "\n".join([self._title(), *lines, *rest])
 
     def _repr_html_(self) -> str:

@@ -68,7 +68,7 @@ def sum_error_bound(x: Array, fmt: FormatLike, method: str = "pairwise") -> floa
     _native.absolute(call.where, (source.pointer, source_type.code), magnitudes.pointer, n)
     array = magnitudes.library.array_of(magnitudes)
     total, largest = float(to_host(pairwise_sum(array))), float(to_host(amax(array)))
-    if not math.isfinite(total):
+    if total == 0 or not math.isfinite(total):
         return total
     # Both were rounded, perhaps down.
     total += _pairwise(total, largest, n, 2 * (_FLOAT64 if source_type is FP64 else FP32.format).unit_roundoff)
@@ -112,7 +112,7 @@ def _kahan(total: float, largest: float, n: int, u: float) -> float:
     if damping <= 0:
         return math.inf
     first_order = (u * total * (1 + growth + growth * u + growth**3 * u) + 2 * growth**2 * u * largest) / damping
-    return first_order + (total + first_order) * _compounded(u**2 / damping, n) if total else 0.0
+    return first_order + (total + first_order) * _compounded(u**2 / damping, n)
 
 
 def _compounded(rate: float, steps: int) -> float:

@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import Any
 
 from .. import _native
-from .._arrays import Array, Shape, View, view_of
+from .._arrays import ALIGNMENT, Array, Shape, View, view_of
 from .._autocast import autocast_type
 from .._call import Call
 from .._cast import converted
@@ -78,7 +78,7 @@ class Island(Call):
         return shape
 
     def suits_kernels(self, view: View) -> bool:
-        return view.is_plain and (self.device == CPU or view.pointer % 16 == 0)
+        return view.is_plain and (self.device == CPU or view.pointer % ALIGNMENT == 0)
 
     def keep(self, view: View) -> int:
         """The view's address. Its memory now lasts as long as the call."""

@@ -3,6 +3,7 @@
 from .._arguments import number
 from .._arrays import Array
 from .._formats import FormatLike
+from .._repeats import repeatable
 from .call import Island, MapFunction, Result
 
 
@@ -16,6 +17,7 @@ def _map(
     return result.finish()
 
 
+@repeatable
 def exp(x: Array, *, out: Array | None = None, out_dtype: FormatLike | None = None) -> Array:
     """e to the power of each element, worked out in float32.
 
@@ -27,11 +29,13 @@ def exp(x: Array, *, out: Array | None = None, out_dtype: FormatLike | None = No
     return _map("exp", MapFunction.EXP, x, out, out_dtype)
 
 
+@repeatable
 def log(x: Array, *, out: Array | None = None, out_dtype: FormatLike | None = None) -> Array:
     """The natural logarithm of each element: -inf at zero, and NaN below. Arguments are as for `exp`."""
     return _map("log", MapFunction.LOG, x, out, out_dtype)
 
 
+@repeatable
 def pow(x: Array, p: float, *, out: Array | None = None, out_dtype: FormatLike | None = None) -> Array:
     """Each element to the power of the finite number `p`. The other arguments are as for `exp`.
 

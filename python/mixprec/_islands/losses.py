@@ -9,6 +9,7 @@ from .._arguments import choice, integer, is_number, number
 from .._arrays import NUMPY, Array, Shape, View, view_of
 from .._cuda import CPU
 from .._formats import FP32, FormatLike
+from .._repeats import repeatable
 from .call import NO_GRADIENT, Island, MapFunction, Reduction, Result, RowFunction
 
 _REDUCTIONS = {"mean": Reduction.MEAN, "sum": Reduction.SUM, "none": Reduction.NONE}
@@ -83,6 +84,7 @@ def _loss_gradient(call: Island, dloss: Array, reduction: Reduction, shape: Shap
     return call.operand("dloss", types=(FP32,))[0], each, 0.0
 
 
+@repeatable
 def cross_entropy(
     logits: Array,
     targets: Array,
@@ -117,6 +119,7 @@ def cross_entropy(
     return loss.finish()
 
 
+@repeatable
 def cross_entropy_backward(
     dloss: Array,
     logits: Array,
@@ -157,6 +160,7 @@ def _is_same_memory(a: View, b: View) -> bool:
     return (a.pointer, a.strides, a.dtype) == (b.pointer, b.strides, b.dtype)
 
 
+@repeatable
 def mse_loss(
     x: Array,
     target: Array,
@@ -186,6 +190,7 @@ def mse_loss(
     return loss.finish()
 
 
+@repeatable
 def mse_loss_backward(
     dloss: Array,
     x: Array,

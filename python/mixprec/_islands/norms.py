@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .._arguments import integer, number
 from .._arrays import Array
 from .._formats import FP32, FormatLike
+from .._repeats import repeatable
 from .call import Island, Result, RowFunction
 
 
@@ -71,6 +72,7 @@ def _backward(
     return [each.finish() for each in (dx, *sums)]
 
 
+@repeatable
 def layer_norm(
     x: Array,
     weight: Array | None = None,
@@ -97,6 +99,7 @@ def layer_norm(
     return _forward(call, _last_axis(call), eps, out, out_dtype)
 
 
+@repeatable
 def layer_norm_backward(
     dy: Array,
     x: Array,
@@ -117,6 +120,7 @@ def layer_norm_backward(
     return dx, dweight, dbias
 
 
+@repeatable
 def rms_norm(
     x: Array,
     weight: Array | None = None,
@@ -130,6 +134,7 @@ def rms_norm(
     return _forward(call, _last_axis(call, centered=False), eps, out, out_dtype)
 
 
+@repeatable
 def rms_norm_backward(
     dy: Array,
     x: Array,
@@ -145,6 +150,7 @@ def rms_norm_backward(
     return dx, dweight
 
 
+@repeatable
 def group_norm(
     x: Array,
     groups: int,
@@ -163,6 +169,7 @@ def group_norm(
     return _forward(call, _grouped(call, groups), eps, out, out_dtype)
 
 
+@repeatable
 def group_norm_backward(
     dy: Array,
     x: Array,

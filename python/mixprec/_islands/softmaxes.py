@@ -3,6 +3,7 @@
 from .._arguments import integer
 from .._arrays import Array
 from .._formats import FormatLike
+from .._repeats import repeatable
 from .call import Island, Result, RowFunction
 
 
@@ -20,6 +21,7 @@ def _along_axis(
     return result.finish()
 
 
+@repeatable
 def softmax(x: Array, axis: int = -1, *, out: Array | None = None, out_dtype: FormatLike | None = None) -> Array:
     """``exp(x) / sum(exp(x))`` along an axis, worked out in float32.
 
@@ -34,6 +36,7 @@ def softmax(x: Array, axis: int = -1, *, out: Array | None = None, out_dtype: Fo
     return _along_axis(Island("softmax", {"x": x}), RowFunction.SOFTMAX, "x", axis, out, out_dtype)
 
 
+@repeatable
 def softmax_backward(
     dy: Array, y: Array, axis: int = -1, *, out: Array | None = None, out_dtype: FormatLike | None = None
 ) -> Array:
@@ -42,11 +45,13 @@ def softmax_backward(
     return _along_axis(call, RowFunction.SOFTMAX_BACKWARD, "y", axis, out, out_dtype)
 
 
+@repeatable
 def log_softmax(x: Array, axis: int = -1, *, out: Array | None = None, out_dtype: FormatLike | None = None) -> Array:
     """``x - log(sum(exp(x)))`` along an axis, worked out in float32. Arguments and NaNs are as for `softmax`."""
     return _along_axis(Island("log_softmax", {"x": x}), RowFunction.LOG_SOFTMAX, "x", axis, out, out_dtype)
 
 
+@repeatable
 def log_softmax_backward(
     dy: Array, y: Array, axis: int = -1, *, out: Array | None = None, out_dtype: FormatLike | None = None
 ) -> Array:

@@ -6,7 +6,7 @@ from .._arrays import Array, Shape
 from .._call import Call
 from .._formats import FormatLike
 from .._quantized import Quantized
-from . import repeats
+from .._repeats import repeatable
 from .groups import check_offsets, offsets_of
 from .operands import operand_of, views_of
 from .product import bias_of, compute_product
@@ -15,6 +15,7 @@ from .task import Options
 __all__ = ["grouped_matmul", "matmul"]
 
 
+@repeatable
 def matmul(
     a: Array | Quantized,
     b: Array | Quantized,
@@ -54,15 +55,13 @@ def matmul(
     inputs, blocks = views_of("matmul", a, b, bias)
     call = Call("matmul", inputs, device)
     options = Options(out, out_dtype, accumulate, compute, promote_every, split_k, emulate)
-    key = repeats.key_of(call, blocks, options)
-    if (result := repeats.repeat(key, call, out)) is not None:
-        return result
     (left, a_shape), (right, b_shape) = operand_of(call, "a", blocks[0]), operand_of(call, "b", blocks[1])
     _check_depth("matmul", a_shape, b_shape)
     stack, shape = _result_shapes(a_shape, b_shape)
-    return compute_product(call, left, right, bias_of(call, [stack[-1:]]), None, stack, shape, options, key)
+    return compute_product(call, left, right, bias_of(call, [stack[-1:]]), None, stack, shape, options)
 
 
+@repeatable
 def grouped_matmul(
     a: Array | Quantized,
     b: Array | Quantized,
@@ -96,9 +95,6 @@ def grouped_matmul(
     ends = offsets_of(offsets, inputs)
     call = Call(function, inputs, device)
     options = Options(out, out_dtype, accumulate, compute, promote_every, split_k, emulate)
-    key = repeats.key_of(call, blocks, options) if "offsets" in inputs else None
-    if (result := repeats.repeat(key, call, out)) is not None:
-        return result
     (left, a_shape), (right, b_shape) = operand_of(call, "a", blocks[0]), operand_of(call, "b", blocks[1])
     if (len(a_shape), len(b_shape)) != (2, 3):
         raise ValueError(f"{function}: a has shape {a_shape} and b has shape {b_shape}; pass (M, K) and (G, K, N)")
@@ -106,7 +102,7 @@ def grouped_matmul(
     (rows, _), (groups, _, columns) = a_shape, b_shape
     check_offsets(ends, groups, rows)
     biases, shape = bias_of(call, [(columns,), (groups, columns)]), (rows, columns)
-    return compute_product(call, left, right, biases, ends, shape, shape, options, key)
+    return compute_product(call, left, right, biases, ends, shape, shape, options)
 
 
 def _check_depth(function: str, a: Shape, b: Shape) -> None:

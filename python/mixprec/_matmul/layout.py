@@ -5,14 +5,14 @@ import itertools
 import math
 from collections.abc import Callable
 
-from .._arrays import Shape, View
+from .._arrays import ALIGNMENT, Shape, View
 from .._arrays.memory import copy
 from .._blocks import round_up
 from .._call import Call
 from .._cuda import CPU
 
 BATCH_AXES = 3
-LINE_BYTES = 16  # What TMA and cp.async need.
+LINE_BYTES = ALIGNMENT  # What TMA and cp.async need.
 _CACHE_LINE_BYTES = 128
 
 

@@ -1,14 +1,12 @@
 """What matmul and grouped_matmul share: the options, the types, and the choice of back end."""
 
-from collections.abc import Hashable
-
 from .._arguments import choice, flag
 from .._arrays import Array, Shape, View, view_of
 from .._autocast import autocast_type
 from .._call import Call
 from .._cuda import CPU
 from .._formats import BF16, FP8, FP16, FP32, FP64, HALVES, TF32, WIDE, Type, named_type, stored_type
-from . import blas, repeats, tensor_cores
+from . import blas, tensor_cores
 from .accumulation import Accumulation, fp8_promotion, is_auto, part_depth
 from .operands import Operand, natural_output, product_type, with_row_axis
 from .task import Options, Task
@@ -34,7 +32,6 @@ def compute_product(
     stack: Shape,
     shape: Shape,
     options: Options,
-    key: Hashable | None,
 ) -> Array:
     """`stack` is the result's shape as a stack of matrices, and `shape` as the caller gets it."""
     function, out = call.function, options.out
@@ -73,10 +70,10 @@ def compute_product(
             common, accumulation = FP64 if common is FP64 else FP16, Accumulation()
         a, b, bias, ends = a.fetched(call), b.fetched(call), bias and bias.fetched(call), ends and call.read(ends)
         task = Task(a, b, common, accumulation, bias, accumulate, ends, Operand("out", matrices, target_type))
-        if not on_tensor_cores:
+        if on_tensor_cores:
+            tensor_cores.multiply(call, task, gpu)
+        else:
             blas.multiply(call, task)
-        elif len(launches := tensor_cores.multiply(call, task, gpu)) == 1 and key is not None:
-            repeats.remember(key, call, launches[0], target)
     return call.finish(target, target, out)
 
 

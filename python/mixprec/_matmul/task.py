@@ -1,8 +1,7 @@
-"""A product as the caller asks for it, as a back end gets it, and as the extension does."""
+"""A product as the caller asks for it, and as a back end gets it."""
 
 from typing import NamedTuple
 
-from .. import _native
 from .._arrays import Array, View
 from .._formats import FormatLike, Type
 from .accumulation import Accumulation
@@ -32,8 +31,3 @@ class Task(NamedTuple):
     accumulate: bool
     ends: View | None  # With groups, the leading axis of b and of the bias, if they have one, counts them.
     out: Operand
-
-
-class Launch(NamedTuple):
-    product: "_native.Product"
-    sources: tuple[str, ...]  # The argument behind each of its arrays.

@@ -8,16 +8,16 @@ from .. import _native
 from .._arrays import Shape, View, c_strides
 from .._blocks import ceil_div, round_up
 from .._call import Call
+from .._cuda import ADA, HOPPER
 from .._formats import FP16, FP32, HALVES, TF32
 from .accumulation import CHAINED, SCALE_DEPTH
 from .layout import BATCH_AXES, batch_strides, has_lines, merged_axes, with_lines
 from .operands import Operand
-from .task import Launch, Task
+from .task import Task
 
 # The values of the Gpu enum in csrc/.
 GPUS = {"v100": 0, "a100": 1, "ada": 2, "h100": 3, "b200": 4}
 
-_ADA, _HOPPER = 89, 90
 _MOST_LENGTH = 2**31 - 1024  # Tiles are placed with 32 bits, and the last may overhang.
 
 
@@ -31,7 +31,7 @@ def check_size(function: str, stack: Shape, k: int) -> None:
         raise ValueError(f"{function}: an axis of a or b has about 2^31 elements or more; split the product")
 
 
-def multiply(call: Call, task: Task, gpu: int | None) -> list[Launch]:
+def multiply(call: Call, task: Task, gpu: int | None) -> None:
     """`gpu` is the one to emulate."""
     capability = None if gpu is not None else capability_of(call.device)
     a, b = _laid_out(call, task.a, task, capability), _laid_out(call, task.b, task, capability)
@@ -52,24 +52,21 @@ def multiply(call: Call, task: Task, gpu: int | None) -> list[Launch]:
         *_, rows, columns = task.out.data.shape
         count = ceil_div(a.data.shape[-1], depth) * math.prod(task.out.data.shape[:-2])
         parts = call.scratch((count, rows, round_up(columns, 4)), FP32.dtype)
-    products = list(_describe(task, addend, parts))
-    for product in products:
+    for product in _describe(task, addend, parts):
         if capability is not None:
             _native.matmul(call.where, product, capability)
         elif gpu is not None:
             _native.emulate_matmul(product, gpu, 0)
     call.deliver(out, target)
-    sources = (a.name, f"{a.name}.scale", b.name, f"{b.name}.scale", "out", "bias", "out", "parts")
-    return [Launch(product, sources) for product in products]
 
 
 def _laid_out(call: Call, side: Operand, task: Task, capability: int | None) -> Operand:
     """In the type and the layout that the kernels load."""
-    if task.common is TF32 and side.type is FP32 and capability == _HOPPER:
+    if task.common is TF32 and side.type is FP32 and capability == HOPPER:
         side = side._replace(type=TF32)  # TMA rounds it on the way in.
     elif task.common is not None:
         side = side.as_type(call, task.common)
-    elif capability is not None and capability < _ADA:
+    elif capability is not None and capability < ADA:
         side = side.recoded(call, FP16)
     if side.scale is not None and not side.scale.is_aligned:
         side = side._replace(scale=call.pack(side.scale))

@@ -7,9 +7,11 @@ from .._call import Call
 from .._formats import FP8, FP32, FormatLike, named_type, stored_type
 from .._quantized import Quantized
 from .._random import Generator, Rounding
+from .._repeats import repeatable
 from .recipe import Recipe, scale_rule
 
 
+@repeatable
 def amax(x: Array, *, out: Array | None = None) -> Array:
     """The largest magnitude in `x`: NaN if it holds a NaN, and 0 if it is empty.
 
@@ -25,6 +27,7 @@ def amax(x: Array, *, out: Array | None = None) -> Array:
     return call.finish(staged, target, out)
 
 
+@repeatable
 def quantize(
     x: Array,
     fmt: FormatLike = "e4m3",
@@ -62,6 +65,7 @@ def quantize(
     return _recipe("quantize", fmt, rounding, rng, power_of_two, amax_floor).quantize(x, block, out, device)
 
 
+@repeatable
 def quantize_with_transpose(
     x: Array,
     fmt: FormatLike = "e4m3",

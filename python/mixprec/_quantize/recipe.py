@@ -59,8 +59,8 @@ class _Result:
     def finish(self) -> Quantized:
         library = self.codes.library
         if self.out is not None:
-            library.mark_written(self.codes)
-            library.mark_written(self.scales)
+            library.mark_written(self.codes.owner)
+            library.mark_written(self.scales.owner)
             return self.out
         scale = library.array_of(self.scales) if self.block is None else self.scales.as_array()
         return assemble(library.array_of(self.codes), scale, self.block)

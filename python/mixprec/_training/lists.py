@@ -149,7 +149,7 @@ class Table:
     def deliver(self) -> None:
         for staged, target in self._targets:
             self.call.deliver(staged, target)
-            target.library.mark_written(target)
+            target.library.mark_written(target.owner)
 
     def _pinned(self, records: bytes) -> _native.List:
         self._memory = np.frombuffer(records, np.int64)  # It must outlive the native call.
