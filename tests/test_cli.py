@@ -9,7 +9,7 @@ import pytest
 
 import mixprec as mxp
 from cli_tools import error_of, json_of, text_of
-from mixprec import _native
+from mixprec import _cuda, _native
 
 DTYPES = {
     "fp32": np.float32,
@@ -66,7 +66,7 @@ def test_info_names_the_gpu():
 @pytest.mark.parametrize(
     ("capability", "expected"),
     [
-        (75, "no kernels run on it: they need Ampere"),
+        (75, "no kernels run on it: the kernels need Ampere"),
         (80, "mma.sync kernels, fp8 widened to fp16"),
         (86, "mma.sync kernels, fp8 widened to fp16"),
         (89, "mma.sync kernels, fp8 native"),
@@ -79,6 +79,8 @@ def test_info_says_which_kernels_would_run(monkeypatch, capability, expected):
     machine = pytest.importorskip("mixprec._cli.machine")
     monkeypatch.setattr(machine, "gpu_count", lambda: (int(bool(capability)), "the driver is too old"))
     monkeypatch.setattr(_native, "device_info", lambda device: ("A card", capability, 10), raising=False)
+    monkeypatch.setattr(machine, "why_unusable", _cuda.why_unusable.__wrapped__)
+    monkeypatch.setitem(_native.BUILD, "architectures", "sm_80, sm_89, sm_90a")
     assert expected in text_of("info")
 
 

@@ -9,6 +9,7 @@ import pytest
 import backends
 import mixprec as mxp
 from checks import BF16, E4M3, assert_values
+from mixprec import _cuda, _native
 
 X = np.ones((4, 256), np.float32)
 H, F = X.astype(BF16), X.astype(E4M3)
@@ -254,3 +255,16 @@ def test_gpu_data_is_never_computed_on_the_cpu():
         mxp.matmul(X, X.T, device="cuda")
     with pytest.raises(ValueError, match="names GPU 99; pass one from 0"):
         mxp.to_device(X, 99)
+
+
+@pytest.mark.parametrize(
+    ("capability", "built", "wanted"),
+    [(89, "sm_80", 89), (90, "sm_80, sm_89", 90), (120, "sm_90a", 89), (86, "sm_89", 80)],
+)
+def test_a_build_for_other_gpus_names_the_cure(monkeypatch, capability, built, wanted):
+    monkeypatch.setattr(_cuda, "gpu_count", lambda: (1, ""))
+    monkeypatch.setattr(_cuda, "why_unusable", _cuda.why_unusable.__wrapped__)
+    monkeypatch.setattr(_native, "device_info", lambda device: ("A card", capability, 10), raising=False)
+    monkeypatch.setitem(_native.BUILD, "architectures", built)
+    with pytest.raises(ValueError, match=f"is for {built}; install it again .* MIXPREC_CUDA_ARCH={wanted}$"):
+        mxp.cast(X, "bf16", device="cuda:0")

@@ -8,7 +8,9 @@
 #include <atomic>
 #include <cfenv>
 #include <condition_variable>
+#include <exception>
 #include <mutex>
+#include <system_error>
 #include <thread>
 
 namespace mixprec::cpu {
@@ -33,16 +35,21 @@ struct Job {
   const void* context;
   int64_t threads;
   std::atomic<int64_t> next = 0;
+  std::atomic<bool> has_failed = false;
+  std::exception_ptr failure = nullptr;
 
   // Takes long stretches first and short ones last: hardware prefetchers want the one, and an even
   // finish the other.
-  void work() {
+  void work() try {
     const DefaultFloatEnvironment environment;
     for (int64_t begin = next; begin < count; begin = next) {
       const int64_t end = begin + std::max<int64_t>((count - begin) / (4 * threads), 1);
       if (!next.compare_exchange_weak(begin, end)) continue;
       for (int64_t i = begin; i < end; ++i) task(context, i);
     }
+  } catch (...) {
+    next = count;
+    if (!has_failed.exchange(true)) failure = std::current_exception();
   }
 };
 
@@ -54,7 +61,10 @@ class Pool {
     if (!owner) return job.work();
     {
       const std::lock_guard lock(mutex_);
-      for (; workers_ < job.threads - 1; ++workers_) std::thread(&Pool::serve, this).detach();
+      try {
+        for (; workers_ < job.threads - 1; ++workers_) std::thread(&Pool::serve, this).detach();
+      } catch (const std::system_error&) {  // At a limit on threads or memory, fewer do the work.
+      }
       job_ = &job;
       vacancies_ = job.threads - 1;
     }
@@ -113,6 +123,7 @@ void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* co
     pool->run(job);
   else
     job.work();
+  if (job.failure) std::rethrow_exception(job.failure);
 }
 
 }  // namespace mixprec::cpu

@@ -9,7 +9,7 @@ int get_num_threads();
 void set_num_threads(int count);
 
 // Runs task(context, i) for every i in [0, count), in any order, and returns when all are done.
-// Tasks run in the default floating-point environment, whatever the caller has set, and must not throw.
+// Tasks run in the default floating-point environment, whatever the caller has set. If one throws, so does this.
 void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context);
 
 // Calls body(begin, end) on consecutive ranges of `grain` items that cover [0, count).

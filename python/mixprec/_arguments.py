@@ -1,5 +1,6 @@
 """Checks of plain arguments. Every message names the function, the argument, what came and what to pass."""
 
+import contextlib
 import operator
 from collections.abc import Iterable, Mapping
 from numbers import Real
@@ -48,9 +49,11 @@ def number(
     """A real number in an interval. `ends` has its brackets: round for an end that is left out."""
     error: type[Exception] = TypeError
     if is_number(value):
-        real, error = value if isinstance(value, int) else float(value), ValueError
-        if low < real < high or (real == low and ends[0] == "[") or (real == high and ends[1] == "]"):
-            return float(real)
+        error = ValueError
+        with contextlib.suppress(OverflowError):  # An integer or a fraction past float64.
+            real = float(value)
+            if low < real < high or (real == low and ends[0] == "[") or (real == high and ends[1] == "]"):
+                return real
     came = f"has type {type_name(value)}" if error is TypeError and hasattr(value, "shape") else f"is {value!r}"
     raise error(f"{function}: {name} {came}; pass a finite number in {ends[0]}{low:.3g}, {high:.3g}{ends[1]}")
 

@@ -9,6 +9,7 @@ from . import _native
 CPU = -1
 LEGACY_STREAM = 0
 AMPERE, ADA, HOPPER = 80, 89, 90  # Compute capabilities.
+_REBUILD = "install it again with pip's --force-reinstall --no-cache-dir"
 
 held: deque[tuple["_native.Watch | None", "_native.Where", object]] = deque()
 
@@ -17,7 +18,7 @@ held: deque[tuple["_native.Watch | None", "_native.Where", object]] = deque()
 def gpu_count() -> tuple[int, str]:
     """How many, and why if there are none."""
     if not _native.HAS_CUDA:
-        return 0, "this build of mixprec has no CUDA; reinstall it with nvcc on PATH and MIXPREC_CUDA=ON"
+        return 0, f"this build of mixprec has no CUDA; {_REBUILD} and MIXPREC_CUDA=ON"
     count, reason = _native.device_count()
     return count, f"{reason}; use a machine with an NVIDIA GPU and driver"
 
@@ -37,6 +38,20 @@ def require_gpu(function: str, name: str, device: int) -> None:
         raise ValueError(f"{function}: {name} needs a GPU, but {reason}, or stay on the CPU")
     if device >= count:
         raise ValueError(f"{function}: {name} names GPU {device}; pass one from 0 to {count - 1}")
+    if refusal := why_unusable(device):
+        raise ValueError(f"{function}: {name} is on GPU {device}, but {refusal}")
+
+
+@functools.cache
+def why_unusable(device: int) -> str | None:
+    """Code for an earlier GPU might start, but would lack the instructions that this one is given work for."""
+    name, capability, _ = _native.device_info(device)
+    if capability < AMPERE:
+        return f"the kernels need Ampere or later, and {name} is older; stay on the CPU"
+    wanted = HOPPER if capability == HOPPER else ADA if capability >= ADA else AMPERE
+    if f"sm_{wanted}" not in (built := _native.BUILD["architectures"] or ""):
+        return f"this build of mixprec is for {built}; {_REBUILD} and MIXPREC_CUDA_ARCH={wanted}"
+    return None
 
 
 def named_device(function: str, device: object) -> int:

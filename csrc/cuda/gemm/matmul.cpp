@@ -1,3 +1,5 @@
+#include <array>
+#include <stdexcept>
 #include <utility>
 
 #include "cuda/cuda.hpp"
@@ -9,9 +11,15 @@ namespace {
 template <int... kShard>
 gemm::Launcher launcher_of(int kernel, std::integer_sequence<int, kShard...>) {
   using namespace gemm;
-  static constexpr Launcher (*kFinders[][MIXPREC_SHARDS])(int) = {{find_launcher<Family::kSm90, kShard>...},
-                                                                  {find_launcher<Family::kSm80, kShard>...}};
-  return kFinders[int(kKernels[kernel].family)][kernel % MIXPREC_SHARDS](kernel);
+  const Family family = kKernels[kernel].family;
+  const int shard = kernel % MIXPREC_SHARDS;
+#ifndef MIXPREC_WITHOUT_sm90
+  if (family == Family::kSm90) return std::array{find_launcher<Family::kSm90, kShard>...}[shard](kernel);
+#endif
+#ifndef MIXPREC_WITHOUT_sm80
+  if (family == Family::kSm80) return std::array{find_launcher<Family::kSm80, kShard>...}[shard](kernel);
+#endif
+  throw std::runtime_error("this build of mixprec has no products for this GPU");
 }
 
 }  // namespace

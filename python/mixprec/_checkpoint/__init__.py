@@ -66,4 +66,6 @@ def _checked_path(function: str, path: object) -> str:
         raise TypeError(f"{function}: path has type {type(path).__name__}; pass a str or a Path as the first argument")
     if not os.fspath(path):
         raise ValueError(f"{function}: path is empty; pass the name of a file")
+    if "\0" in os.fsdecode(path):
+        raise ValueError(f"{function}: path is {path!r}; pass a name with no null character")
     return os.fsdecode(path)

@@ -46,7 +46,7 @@ def _checked_names(names: Iterable[str | int] | None) -> list[str | int] | None:
     if names is None:
         return None
     cure = "pass a list of names, such as ['w']"
-    if isinstance(names, str | bytes) or not isinstance(names, Iterable):
+    if isinstance(names, str | bytes) or not np.iterable(names):
         raise TypeError(f"load: names is {names!r}; {cure}")
     wanted = list(names)
     for name in wanted:

@@ -8,7 +8,7 @@ import numpy as np
 import safetensors
 
 from .. import __version__, _native
-from .._cuda import ADA, AMPERE, HOPPER, gpu_count
+from .._cuda import ADA, HOPPER, gpu_count, why_unusable
 from .._threads import get_num_threads
 from .output import Facts, counted, table
 
@@ -26,15 +26,16 @@ def survey() -> Facts:
             "levels": _native.cpu_levels(),
             "threads": get_num_threads(),
         },
-        "gpus": [_gpu(*_native.device_info(device)) for device in range(count)],
+        "gpus": [_gpu(device) for device in range(count)],
         "why_no_gpu": None if count else reason,
     }
 
 
-def _gpu(name: str, capability: int, sms: int) -> Facts:
+def _gpu(device: int) -> Facts:
+    name, capability, sms = _native.device_info(device)
     facts = {"name": name, "capability": f"{capability // 10}.{capability % 10}", "sms": sms}
-    if capability < AMPERE:
-        return {**facts, "kernels": None, "fp8": None, "why_no_kernels": "they need Ampere (8.0) or later"}
+    if reason := why_unusable(device):
+        return {**facts, "kernels": None, "fp8": None, "why_no_kernels": reason}
     kernels = "wgmma" if capability == HOPPER else "mma.sync"
     fp8 = "native" if capability >= ADA else "widened to fp16"
     return {**facts, "kernels": kernels, "fp8": fp8, "why_no_kernels": None}
