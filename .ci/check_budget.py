@@ -29,9 +29,9 @@ PIPES = {
 # The kernels that training runs at every step.
 CHECKED = "|".join(
     [
-        r"(quantize_tiles|quantize_tensor|transposing_\w+|measure_lines|round_to)_kernel<(fp32|bf16|fp16)",
+        r"(amax|cast|quantize_\w+|transposing_\w+|measure_lines|round_to)_kernel<(fp32|bf16|fp16)",
         r"sum_(rows|columns)_kernel<\w+, [01]",
-        "(survey|scale_list|adamw)_kernel",
+        "(survey|scale_list|adamw|dequantize)_kernel|map_kernel<[0-4]",
     ]
 )
 

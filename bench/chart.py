@@ -89,7 +89,8 @@ def draw(report: Report, path: Path) -> None:
     figure = Figure((13, sum(heights) + 0.5), layout="constrained")
     caption = "A DRY RUN: these times mean nothing. " * report["tiny"] + tables.machine_line(report["machine"])
     figure.suptitle(textwrap.fill(caption, 170), fontsize=9)
-    top, bottom = map(figure.add_subfigure, figure.add_gridspec(2, height_ratios=heights))
+    grid = figure.add_gridspec(2, height_ratios=heights)
+    top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     _draw_targets(top.add_subplot(), rows)
     for index, (title, points) in enumerate(curves.items()):
         _draw_curve(bottom.add_subplot(down, PANELS_ACROSS, index + 1), title, points)

@@ -189,7 +189,7 @@ def gradients(trial):
     is_finite = np.isfinite(values(g)).all()
     (unscaled,), found = trial.call(mxp.LossScaler(4.0).unscale, [trial.put(g)])
     np.testing.assert_array_equal(trial.get(unscaled), g.astype(F32) / 4)
-    assert bool(found) != is_finite
+    assert bool(mxp.to_host(found)) != is_finite
 
     norm = trial.get(trial.call(mxp.clip_grad_norm, [trial.put(g, written=True)], 1.0))
     np.testing.assert_allclose(norm, np.float32(np.linalg.norm(values(g).ravel())) if is_finite else np.nan, rtol=1e-6)
