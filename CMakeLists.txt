@@ -94,5 +94,7 @@ if(with_cuda)
   add_gemm_family(sm90 ^9)
 
   # cudart is static unless CMAKE_CUDA_RUNTIME_LIBRARY says Shared, and is then found where it was linked.
-  set_target_properties(_native PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  if(CMAKE_CUDA_RUNTIME_LIBRARY MATCHES "^(Shared|SHARED|shared)$")
+    set_target_properties(_native PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  endif()
 endif()

@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import os
+import re
 import shutil
+import subprocess
 import sys
 from typing import Any
 
@@ -25,25 +27,42 @@ def _driver_version() -> int:
     return version.value
 
 
-def _has_nvcc(settings: dict[str, Any]) -> bool:
-    """In the places where cmake/cuda.cmake looks."""
+def _setting(name: str, settings: Settings) -> str:
+    """A CMake option, however it was passed, or else a variable of the environment."""
+    options = [f"{key}={value}" for key, value in (settings or {}).items()]
+    options += [os.environ.get("CMAKE_ARGS", ""), os.environ.get("SKBUILD_CMAKE_DEFINE", "")]
+    found = re.search(rf"{name}(?::\w+)?=([^\s;']+)", " ".join(options))
+    return found[1] if found else os.environ.get(name, "")
+
+
+def _has_nvcc(settings: Settings) -> bool:
+    """As cmake/cuda.cmake would find one."""
+    if _setting("CMAKE_CUDA_COMPILER", settings) or os.environ.get("CUDACXX"):
+        return True
     roots = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
-    named = [settings.get("cmake.define.CMAKE_CUDA_COMPILER"), os.environ.get("CUDACXX")]
-    return any(named) or any(map(shutil.which, ["nvcc", *(f"{root}/bin/nvcc" for root in roots if root)]))
+    folders = [*os.get_exec_path(), *(f"{root}/bin" for root in roots if root)]
+    return any(_release(nvcc) >= (12, 1) for folder in folders if (nvcc := shutil.which("nvcc", path=folder)))
+
+
+def _release(nvcc: str) -> tuple[int, ...]:
+    found = re.search(
+        r"release (\d+)\.(\d+)", subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    )
+    return tuple(map(int, found.groups())) if found else ()
 
 
 def _toolkit(settings: Settings) -> list[str]:
-    settings, driver = settings or {}, _driver_version()
-    wanted = str(os.environ.get("MIXPREC_CUDA") or settings.get("cmake.define.MIXPREC_CUDA", "AUTO")).upper()
+    wanted = _setting("MIXPREC_CUDA", settings).upper()
     if wanted == "OFF" or _has_nvcc(settings):
         return []
+    driver = _driver_version()
     if driver >= LEAST_DRIVER or (wanted == "ON" and not driver):
         return [TOOLKIT]
-    if driver:
+    if driver and wanted != "ON":  # With ON, CMake will stop.
         _warn(
-            f"mixprec: this machine's driver runs CUDA {driver // 1000}.{driver % 1000 // 10} and no nvcc was found, "
-            "so mixprec is being built for the CPU only. To use the GPU, install a CUDA toolkit of that "
-            "version, or a driver for CUDA 13, and install mixprec again."
+            "mixprec is being built for the CPU only: no nvcc of 12.1 or later was found, and the one on PyPI is too "
+            f"new for this driver, which runs CUDA {driver // 1000}.{driver % 1000 // 10}. To use the GPU, install a "
+            "CUDA toolkit or a driver for CUDA 13, and install mixprec again."
         )
     return []
 
@@ -55,9 +74,9 @@ def _warn(message: str) -> None:
             print(f"\n{message}", file=terminal)
 
 
-def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:  # type: ignore[no-redef]
+def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
     return [*build.get_requires_for_build_wheel(config_settings), *_toolkit(config_settings)]
 
 
-def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:  # type: ignore[no-redef]
+def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
     return [*build.get_requires_for_build_editable(config_settings), *_toolkit(config_settings)]

@@ -1,19 +1,30 @@
 # Settles whether to build CUDA, with which nvcc and for which GPUs. Sets with_cuda and CMAKE_CUDA_ARCHITECTURES.
 
-# The environment wins over a CMake option.
+# From a CMake option, else from the environment.
 function(read_setting name default)
-  if(NOT "$ENV{${name}}" STREQUAL "")
-    set(${name} "$ENV{${name}}")
-  elseif(NOT DEFINED ${name})
-    set(${name} "${default}")
+  foreach(value "${${name}}" "$ENV{${name}}" "${default}")
+    if(NOT value STREQUAL "")
+      string(TOUPPER "${value}" value)
+      set(${name} "${value}" PARENT_SCOPE)
+      return()
+    endif()
+  endforeach()
+endfunction()
+
+function(is_recent result nvcc)
+  execute_process(COMMAND "${nvcc}" --version OUTPUT_VARIABLE banner ERROR_QUIET)
+  string(REGEX MATCH "release ([0-9.]+)" release "${banner}")
+  if(NOT CMAKE_MATCH_1 VERSION_GREATER_EQUAL 12.1)
+    set(${result} FALSE PARENT_SCOPE)
   endif()
-  string(TOUPPER "${${name}}" value)
-  set(${name} "${value}" PARENT_SCOPE)
 endfunction()
 
 read_setting(MIXPREC_CUDA AUTO)
 if(NOT MIXPREC_CUDA MATCHES "^(AUTO|ON|OFF)$")
   message(FATAL_ERROR "MIXPREC_CUDA is '${MIXPREC_CUDA}'; set it to AUTO, ON or OFF")
+endif()
+if(DEFINED CACHE{CMAKE_CUDA_ARCHITECTURES})
+  message(FATAL_ERROR "CMAKE_CUDA_ARCHITECTURES is set, but each kernel has its own; set MIXPREC_CUDA_ARCH instead")
 endif()
 read_setting(MIXPREC_CUDA_ARCH "80,89,90")
 string(REGEX REPLACE "SM_|[.A]" "" architectures "${MIXPREC_CUDA_ARCH}")
@@ -27,20 +38,24 @@ if(MIXPREC_CUDA STREQUAL "OFF")
   return()
 endif()
 
-if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
   # The wheel that backend/mixprec_backend.py asks for where these places have none.
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c
             "from importlib.metadata import distribution; print(distribution('nvidia-cuda-nvcc').locate_file('nvidia/cu13'))"
     OUTPUT_VARIABLE wheel OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-  find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda ${wheel} PATH_SUFFIXES bin NO_CACHE)
+  find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda ${wheel}
+               PATH_SUFFIXES bin VALIDATOR is_recent NO_CACHE)
   if(NOT nvcc AND MIXPREC_CUDA STREQUAL "ON")
-    message(FATAL_ERROR "MIXPREC_CUDA is ON but nvcc was not found; put it on PATH or set CUDA_HOME")
+    message(FATAL_ERROR "MIXPREC_CUDA is ON but no nvcc of 12.1 or later was found; put it on PATH or set CUDA_HOME")
   elseif(NOT nvcc)
-    message(WARNING "nvcc was not found, so this build of mixprec runs on the CPU only")
+    message(WARNING "No nvcc of 12.1 or later was found, so this build of mixprec runs on the CPU only")
     return()
   endif()
   set(CMAKE_CUDA_COMPILER "${nvcc}")
+endif()
+if(NOT CMAKE_CUDA_HOST_COMPILER AND "$ENV{CUDAHOSTCXX}" STREQUAL "")
+  set(CMAKE_CUDA_HOST_COMPILER "${CMAKE_CXX_COMPILER}")
 endif()
 if(CMAKE_CUDA_COMPILER MATCHES "^(.*/nvidia/cu13)/bin/nvcc$")  # It looks in lib64, and its wheels have lib.
   string(APPEND CMAKE_CUDA_FLAGS " -L${CMAKE_MATCH_1}/lib")

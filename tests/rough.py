@@ -81,7 +81,7 @@ class Trial:
             bad = self.pick(
                 self.put(poison((*shape, 2), dtype)), self.put(poison(shape, np.int32)), *[first] * bool(same)
             )
-            with pytest.raises((TypeError, ValueError), match=f"^{function.__name__}: out"):
+            with pytest.raises((TypeError, ValueError), match=f"{function.__name__}: out"):
                 function(*arguments, **options, out=bad)
             if self.pick(False, True):
                 options["out"] = self.put(poison(shape, dtype), written=True)

@@ -2,6 +2,7 @@
 
 import importlib.util
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -21,24 +22,34 @@ def backend(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("driver", "has_nvcc", "setting", "fetches", "warns"),
+    ("driver", "nvcc", "setting", "fetches", "warns"),
     [
-        (13010, False, "auto", True, False),
-        (13010, True, "auto", False, False),
-        (13010, False, "off", False, False),
-        (12080, False, "auto", False, True),
-        (12080, True, "auto", False, False),
-        (0, False, "auto", False, False),
-        (0, False, "on", True, False),
+        (13010, None, "auto", True, False),
+        (13010, "11.5", "auto", True, False),
+        (13010, "12.1", "auto", False, False),
+        (13010, None, "off", False, False),
+        (12080, None, "auto", False, True),
+        (12080, None, "on", False, False),
+        (12080, "12.10", "auto", False, False),
+        (0, None, "auto", False, False),
+        (0, None, "on", True, False),
     ],
 )
 def test_nvcc_is_fetched_where_it_is_missing_and_of_use(
-    backend, monkeypatch, driver, has_nvcc, setting, fetches, warns
+    backend, monkeypatch, tmp_path, driver, nvcc, setting, fetches, warns
 ):
-    warnings = []
+    warnings, program = [], tmp_path / "nvcc"
+    program.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {nvcc}, V{nvcc}.88'")
+    program.chmod(0o755)
     monkeypatch.setattr(backend, "_warn", warnings.append)
     monkeypatch.setattr(backend, "_driver_version", lambda: driver)
-    monkeypatch.setattr(backend.shutil, "which", lambda name, **_: name if has_nvcc and "nvcc" in name else None)
-    for requires in (backend.get_requires_for_build_wheel, backend.get_requires_for_build_editable):
-        assert (backend.TOOLKIT in requires({"cmake.define.MIXPREC_CUDA": setting})) == fetches
+    monkeypatch.setattr(backend, "shutil", SimpleNamespace(which=lambda name, path: nvcc and program))
+    for requires, settings in [
+        (backend.get_requires_for_build_wheel, {"cmake.define.MIXPREC_CUDA": setting}),
+        (
+            backend.get_requires_for_build_editable,
+            {"cmake.args": ["-DMIXPREC_CUDA_ARCH=90", f"-DMIXPREC_CUDA={setting}"]},
+        ),
+    ]:
+        assert (backend.TOOLKIT in requires(settings)) == fetches
     assert ["CUDA 12.8" in each and "CPU only" in each for each in warnings] == [True] * 2 * warns

@@ -174,6 +174,7 @@ def test_the_bound_takes_magnitudes_of_any_type(kernels, rng, source):
 
 
 def test_the_bound_at_the_edges():
+    assert mxp.sum_error_bound(np.float32([3e38, 3e38]), "fp64") == pytest.approx(6e38 * 2.0**-53)
     ones = np.ones(200_000, DTYPES["bf16"])
     assert mxp.sum(ones, accumulator="bf16", method="kahan") == 65_536
     assert 200_000 - 65_536 <= mxp.sum_error_bound(ones, "bf16", "kahan") < math.inf

@@ -288,7 +288,7 @@ def test_hopper_runs_the_mma_sync_kernels_from_ptx(monkeypatch, rng, fmt):
     if gpu_model() != "h100":
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr(tensor_cores, "capability_of", lambda device: 89)
-    monkeypatch.setattr(_repeats, "_known", {})
+    monkeypatch.setattr(_repeats, "_known", type(_repeats._known)())
     a, w = (normal(rng, shape).astype(DTYPES[fmt]) for shape in ((150, 200), (264, 200)))
     for kernel in _native.gemm_kernels():
         if (kernel["family"], kernel["sums"]) == ("sm80", "chained"):

@@ -1,6 +1,8 @@
 """The public interface, which later versions may add to but not change."""
 
 import inspect
+import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,10 @@ def interface(api_reference):
     for module in (mixprec, mixprec.torch):
         for name, value in api_reference.members(module):
             yield f"{module.__name__}.{api_reference.signature(name, value)}"
+            for section in re.findall(r"Attributes:\n((?: .*\n?)+)", inspect.cleandoc(value.__doc__ or "")):
+                yield from (
+                    f"{module.__name__}.{name}.{each}" for each in re.findall(r"^    (\w+): ", section, re.MULTILINE)
+                )
             for member in api_reference.members(value):
                 yield f"{module.__name__}.{name}.{api_reference.signature(*member)}"
 
@@ -27,6 +33,17 @@ def interface(api_reference):
 def test_the_signatures_are_those_promised(api_reference):
     """A line of the file may only gain optional parameters, or a new line beside it."""
     assert list(interface(api_reference)) == PROMISED.read_text().splitlines()
+
+
+def test_the_fields_of_a_scalers_history():
+    scaler = mixprec.LossScaler()
+    scaler.update(True)
+    assert scaler.history[0]._fields == ("step", "before", "scale", "reason", "tensor")
+
+
+def test_pickles_name_public_modules():
+    for value in (mixprec.Generator(1), mixprec.Format(3, 2), mixprec.quantize([1.0])):
+        assert b"mixprec._" not in pickle.dumps(value)
 
 
 def test_nothing_else_looks_public():

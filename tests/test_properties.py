@@ -191,6 +191,9 @@ def gradients(trial):
     np.testing.assert_array_equal(trial.get(unscaled), g.astype(F32) / 4)
     assert bool(mxp.to_host(found)) != is_finite
 
+    scaled = trial.call(mxp.LossScaler(4.0).scale_loss, trial.put(g), result=(g.shape, F32))
+    np.testing.assert_array_equal(trial.get(scaled), g.astype(F32) * 4)
+
     norm = trial.get(trial.call(mxp.clip_grad_norm, [trial.put(g, written=True)], 1.0))
     np.testing.assert_allclose(norm, np.float32(np.linalg.norm(values(g).ravel())) if is_finite else np.nan, rtol=1e-6)
 

@@ -179,12 +179,24 @@ def test_threads_record_apart(gpu):
     assert sums == {size: [size] * 4 for size in range(100, 108)}
 
 
+def test_an_interrupted_recording_leaves_nothing_behind(gpu, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    x = gpu.put(np.ones(16, np.float32))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_call.Call, "finish", interrupt)
+        mxp.sum(x)
+    assert (_call.noting.notes, len(_repeats._known)) == (None, 0)
+    assert [gpu.get(mxp.sum(x)) for _ in range(2)] == [16, 16]
+
+
 def test_the_store_is_bounded(gpu, monkeypatch):
     monkeypatch.setattr(_repeats, "_MOST_KNOWN", 4)
     x = gpu.put(np.ones(16, np.float32))
     for size in range(1, 12):
         mxp.amax(x[:size])
-        assert 0 < len(_repeats._known) <= 4
+        assert len(_repeats._known) == min(size, 4)
 
 
 @pytest.mark.gpu

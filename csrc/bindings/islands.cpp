@@ -23,7 +23,7 @@ RowsOp rows_op(const RowsTuple& fields, Address workspace) {
   op.workspace = pointer(workspace);
   if (norm) {
     const auto& [weight, bias, eps, centered, groups, spatial, dweight, dbias] = *norm;
-    op.norm = {unpack(weight), unpack(bias), narrowed(eps),      centered,
+    op.norm = {unpack(weight), unpack(bias), narrowed(eps),           centered,
                groups,         spatial,      pointer<float>(dweight), pointer<float>(dbias)};
   }
   if (cross_entropy) {

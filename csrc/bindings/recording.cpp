@@ -15,12 +15,14 @@ bool are_apart(const Memory& a, const Memory& b, int64_t distance) {
 }  // namespace
 
 // A call within a call, as from a signal handler, keeps its launches to itself.
-void Recording::start() {
-  outer_ = std::exchange(active, this);
-  if (outer_) outer_->is_whole_ = false;
+py::object Recording::run(const py::function& call) {
+  struct Restorer {
+    Recording* outer;
+    ~Restorer() { active = outer; }
+  } const restorer{std::exchange(active, this)};
+  if (restorer.outer) restorer.outer->is_whole_ = false;
+  return call();
 }
-
-void Recording::stop() { active = outer_; }
 
 bool Recording::close(Where where, std::vector<Memory> arguments, const std::vector<Memory>& allocations) {
   arguments_ = arguments;
@@ -60,8 +62,7 @@ void Recording::repeat(Where where, const Pointers& pointers, const NoiseTuple& 
 void bind_recording(py::module_& module) {
   py::class_<Recording>(module, "Recording")
       .def(py::init())
-      .def("start", &Recording::start)
-      .def("stop", &Recording::stop)
+      .def("run", &Recording::run)
       .def("close", &Recording::close)
       .def("fits", &Recording::fits)
       .def("repeat", &Recording::repeat, WithoutGil());

@@ -28,8 +28,8 @@ class Recording {
 
   static inline thread_local Recording* active = nullptr;
 
-  void start();
-  void stop();
+  // Calls `call`, and keeps the launches that it makes on this thread.
+  py::object run(const py::function& call);
 
   template <class... Arguments>
   void add(void (*function)(Where, Arguments...), Where where, std::tuple<std::decay_t<Arguments>...> arguments) {
@@ -78,7 +78,6 @@ class Recording {
   };
 
   std::optional<Where> where_;
-  Recording* outer_ = nullptr;
   bool is_whole_ = true;
   std::vector<Memory> arguments_;
   std::vector<Place> places_;

@@ -21,8 +21,8 @@ void sum(Where where, ElementsTuple source, ElementsTuple target, std::array<int
   MIXPREC_RUN(sum, where, op);
 }
 
-void survey(Where where, ListTuple list, Address scale, std::pair<Address, int> scaler, Address others,
-            double max_norm, Address tile_squares, Address verdict) {
+void survey(Where where, ListTuple list, Address scale, std::pair<Address, int> scaler, Address others, double max_norm,
+            Address tile_squares, Address verdict) {
   const SurveyOp op{unpack_list<ListedTensor>(list),
                     pointer<float>(scale),
                     pointer<ScalerState>(scaler.first),

@@ -1,7 +1,7 @@
 // What the passes of a pairwise sum share: vectors of an adder's type, their noise, and how they come and go.
 #pragma once
 
-#include "cpu/amax.hpp"
+#include "cpu/groups.hpp"
 #include "numerics/sums.hpp"
 
 namespace mixprec::cpu::MIXPREC_LEVEL {

@@ -5,14 +5,6 @@
 
 namespace mixprec::cpu::MIXPREC_LEVEL {
 
-// The first `count` elements at `from`, which are fewer than kLanes, then zeros.
-template <Type kType>
-MIXPREC_INLINE F32 load_some_values(const char* from, int64_t count) {
-  char padded[kLanes * size_of(kType)] = {};
-  memcpy(padded, from, count * size_of(kType));
-  return load_values<kType>(padded);
-}
-
 template <Type kType>
 MIXPREC_INLINE int32_t largest_magnitude(const char* from, int64_t count) {
   constexpr int kBytes = size_of(kType);
@@ -28,14 +20,5 @@ MIXPREC_INLINE int32_t largest_magnitude(const char* from, int64_t count) {
   if (i < count) all = greater(all, magnitude_bits(load_some_values<kType>(from + i * kBytes, count - i)));
   return greatest_lane(all);
 }
-
-template <class Word>
-MIXPREC_INLINE void atomic_max(Word& largest, Word bits) {
-  Word seen = __atomic_load_n(&largest, __ATOMIC_RELAXED);
-  while (seen < bits && !__atomic_compare_exchange_n(&largest, &seen, bits, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-  }
-}
-
-MIXPREC_INLINE void atomic_add(int64_t& total, int64_t count) { __atomic_fetch_add(&total, count, __ATOMIC_RELAXED); }
 
 }  // namespace mixprec::cpu::MIXPREC_LEVEL

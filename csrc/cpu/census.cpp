@@ -1,4 +1,5 @@
-#include "cpu/amax.hpp"
+#include "cpu/atomics.hpp"
+#include "cpu/groups.hpp"
 #include "cpu/kernels.hpp"
 #include "cpu/thread_pool.hpp"
 #include "numerics/diagnosis.hpp"

@@ -113,4 +113,12 @@ MIXPREC_INLINE void for_each_run(Elements target, int64_t begin, int64_t end, Bo
   finish_streaming();
 }
 
+// The first `count` elements at `from`, which are fewer than kLanes, then zeros.
+template <Type kType>
+MIXPREC_INLINE F32 load_some_values(const char* from, int64_t count) {
+  char padded[kLanes * size_of(kType)] = {};
+  memcpy(padded, from, count * size_of(kType));
+  return load_values<kType>(padded);
+}
+
 }  // namespace mixprec::cpu::MIXPREC_LEVEL

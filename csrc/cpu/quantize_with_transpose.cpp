@@ -1,6 +1,7 @@
 // Both orientations of a tile are made while it is in cache. The transposed result's codes are cast in the source's
 // layout, and then turned.
-#include "cpu/amax.hpp"
+#include "cpu/atomics.hpp"
+#include "cpu/groups.hpp"
 #include "cpu/kernels.hpp"
 #include "cpu/quantizer.hpp"
 #include "cpu/transpose.hpp"

@@ -1,4 +1,5 @@
 #include "cpu/quantizer.hpp"
+#include "cpu/atomics.hpp"
 
 #include "cpu/amax.hpp"
 #include "cpu/kernels.hpp"

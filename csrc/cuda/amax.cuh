@@ -3,12 +3,14 @@
 #pragma once
 
 #include "cuda/chunk.cuh"
+#include "cuda/ptx/arithmetic.cuh"
+#include "cuda/ptx/control.cuh"
 #include "cuda/runtime.hpp"
 #include "numerics/operations.hpp"
 
 namespace mixprec::cuda {
 
-constexpr uint32_t kAllLanes = 0xFFFF'FFFF;
+using ptx::kAllLanes;
 
 // The largest magnitude in the chunks that a thread has seen.
 template <Type kType>

@@ -2,6 +2,7 @@
 // through shared memory.
 #include "cuda/chunk.cuh"
 #include "cuda/cuda.hpp"
+#include "cuda/divisor.cuh"
 #include "cuda/launch.cuh"
 
 namespace mixprec::cuda {

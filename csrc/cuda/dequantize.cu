@@ -1,4 +1,5 @@
 #include "cuda/cuda.hpp"
+#include "cuda/divisor.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/narrow.cuh"
 #include "numerics/operations.hpp"

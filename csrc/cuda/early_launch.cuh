@@ -6,7 +6,12 @@
 
 namespace mixprec::cuda {
 
-// Every thread of the kernel must begin with ptx::await_earlier_kernels.
+__device__ __forceinline__ void await_earlier_kernels() {
+  ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
+}
+
+// Every thread of the kernel must begin with await_earlier_kernels.
 template <class... Parameters>
 void launch_early(void (*kernel)(Parameters...), LaunchShape shape, Stream stream,
                   const std::type_identity_t<Parameters>&... arguments) {

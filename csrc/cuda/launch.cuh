@@ -1,8 +1,6 @@
 // Starting kernels, and the integer division that their index maths needs.
 #pragma once
 
-#include <bit>
-
 #include "cuda/check.hpp"
 #include "cuda/runtime.hpp"
 
@@ -51,30 +49,5 @@ void allow_shared_bytes(Kernel kernel, int bytes) {
 }
 
 inline bool is_aligned(const void* pointer, int bytes) { return reinterpret_cast<uintptr_t>(pointer) % bytes == 0; }
-
-// Division of a number that is not negative by a multiplication (Granlund and Montgomery, 1994).
-// The 32-bit form takes a quarter of the instructions; its divisor must fit 32 bits too.
-class Divisor {
- public:
-  Divisor(int64_t value = 1) : value_(value), shift_(std::bit_width(uint64_t(value) - 1)) {
-    fraction_ = uint64_t((((unsigned __int128)((1ull << shift_) - value)) << 64) / value);
-  }
-
-  __device__ int64_t quotient(int64_t n) const { return (__umul64hi(n, fraction_ + 1) + n) >> shift_; }
-  __device__ int32_t quotient(int32_t n) const { return (__umulhi(n, uint32_t(fraction_ >> 32) + 1) + n) >> shift_; }
-
-  // Returns n % value, and leaves n / value in n.
-  template <class Index>
-  __device__ Index peel(Index& n) const {
-    const Index whole = n;
-    n = quotient(whole);
-    return whole - n * Index(value_);
-  }
-
- private:
-  int64_t value_;
-  uint64_t fraction_;
-  int shift_;
-};
 
 }  // namespace mixprec::cuda

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/chunk.cuh"
+#include "cuda/ptx/arithmetic.cuh"
 #include "numerics/philox.hpp"
 
 namespace mixprec::cuda {
@@ -183,6 +184,29 @@ __device__ __forceinline__ Chunk<kType, kCount> narrow(const Real (&values)[kCou
       chunk.insert(i, uint32_t(encode<kNearest>(values[i], format_of(kType), rule, noise[i])) << padding_bits(kType));
   }
   return chunk;
+}
+
+// To nearest even. A float32 NaN keeps its bits.
+template <Type kType, int kCount>
+__device__ __forceinline__ Chunk<kType, kCount> rounded(const float (&values)[kCount]) {
+  if constexpr (kType != Type::kFp32) {
+    return narrow<kType, true>(values, {});
+  } else {
+    Chunk<kType, kCount> chunk;
+    memcpy(chunk.words, values, sizeof values);
+    return chunk;
+  }
+}
+
+// Calls body.template operator()<type>() for fp32, bf16 or fp16.
+template <class Body>
+__device__ __forceinline__ void visit_wide(Type type, Body body) {
+  if (type == Type::kBf16)
+    body.template operator()<Type::kBf16>();
+  else if (type == Type::kFp16)
+    body.template operator()<Type::kFp16>();
+  else
+    body.template operator()<Type::kFp32>();
 }
 
 }  // namespace mixprec::cuda

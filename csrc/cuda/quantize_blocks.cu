@@ -1,5 +1,6 @@
 // Blocks of any shape, whole rows above all. A group of 1 to 1024 threads holds a block in
 // registers, so up to 128 KiB of it is read once; the rest of a larger one is read twice.
+#include "cuda/divisor.cuh"
 #include "cuda/quantize.cuh"
 
 namespace mixprec::cuda {

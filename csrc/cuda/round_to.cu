@@ -2,6 +2,7 @@
 #include "cuda/cuda.hpp"
 #include "cuda/launch.cuh"
 #include "cuda/narrow.cuh"
+#include "cuda/ptx/arithmetic.cuh"
 #include "numerics/operations.hpp"
 
 namespace mixprec::cuda {

@@ -1,5 +1,6 @@
 #include "cuda/adding.cuh"
 #include "cuda/cuda.hpp"
+#include "cuda/divisor.cuh"
 
 namespace mixprec::cuda {
 namespace {
@@ -29,7 +30,7 @@ __global__ void __launch_bounds__(kThreads) serial_sum_kernel(const __grid_const
 
 __global__ void __launch_bounds__(kThreads)
     merge_subtrees_kernel(const __grid_constant__ SumPass scan, const LineItems groups, int64_t stride) {
-  ptx::await_earlier_kernels();
+  await_earlier_kernels();
   groups.run([&](int64_t slab, int64_t column, int64_t group) {
     scan.adder == SumPass::kFloat ? merge_subtrees(scan, FloatAdder{}, slab, column, group, stride)
                                   : merge_subtrees(scan, CalledAdder{scan.op}, slab, column, group, stride);

@@ -1,6 +1,7 @@
 // Pairwise sums across rows. A thread sums a chunk of columns over eight rows, and up to eight threads, in different
 // warps, make a segment.
 #include "cuda/adding.cuh"
+#include "cuda/divisor.cuh"
 
 namespace mixprec::cuda {
 namespace {
@@ -31,7 +32,7 @@ __global__ void __launch_bounds__(kSumThreads)
   const auto draw = [&](int64_t row, int i) {
     return ScalarDraw{pass.op.noise, pass.counter_of(slab, row, column + i)};
   };
-  ptx::await_earlier_kernels();
+  await_earlier_kernels();
   Chunk<kSource, kCount> chunks[kRows];
   load_chunks(chunks, pass.source.data, plan.vectorised, place);
 

@@ -2,6 +2,7 @@
 // block takes the next 2^row_shift elements of that. The tree climbs from a chunk's elements to the lanes of a warp,
 // then to a thread's chunks, then to the warps, and stops at the segment's size.
 #include "cuda/adding.cuh"
+#include "cuda/divisor.cuh"
 
 namespace mixprec::cuda {
 namespace {
@@ -20,7 +21,8 @@ __device__ __forceinline__ ScalarDraw draw_at_segment(const SumPass& pass, int64
 
 // A scan reads its input once, because its blocks fill in `subtrees` as they go. One warp of each posts the subtree
 // that ends with its segment, and lane i returns the one of 2^i segments to the left, if there is one. Blocks wait only
-// for earlier ones, which have started, and a chain of waits is no longer than the tree is high.
+// for earlier ones, and a chain of waits is no longer than the tree is high. Like every single-pass scan without a
+// ticket, this takes it that a GPU starts blocks in the order of their indices.
 template <class Adder, class Scalar>
 __device__ __forceinline__ Scalar trade_subtrees(const SumPass& pass, const Adder adder, int64_t row, uint32_t segment,
                                                  Scalar total) {
@@ -43,9 +45,12 @@ __device__ __forceinline__ Scalar trade_subtrees(const SumPass& pass, const Adde
   return left;
 }
 
-// `kLong` says that a segment fills a warp or more, and that rows are aligned.
+// `kLong` says that a segment fills a warp or more, and that rows are aligned. Without a bound, ptxas saves a scan's
+// registers by putting off half of its loads.
 template <Type kSource, SumPass::Adder kAdder, bool kScan, bool kLong>
-__global__ void __launch_bounds__(kSumThreads, kScan&& kAdder == SumPass::kFormat ? 2 : 0)
+__global__ void __launch_bounds__(kSumThreads, !kScan                       ? 0
+                                               : kAdder == SumPass::kFormat ? 2
+                                                                            : 4)
     sum_rows_kernel(const __grid_constant__ SumPass pass, const __grid_constant__ RowPlan plan) {
   constexpr int kCount = kSumChunk<kSource, kScan>, kSlots = (1 << row_shift(kSource)) / kCount;
   constexpr int kChunks = kSlots / kSumThreads;
@@ -70,7 +75,7 @@ __global__ void __launch_bounds__(kSumThreads, kScan&& kAdder == SumPass::kForma
     const int64_t index = start + (slot & (slots - 1)) * kCount + i;
     return ScalarDraw{pass.op.noise, pass.counter_of(first_row + (slot >> plan.slot_shift), index, 0)};
   };
-  ptx::await_earlier_kernels();
+  await_earlier_kernels();
   Chunk<kSource, kCount> chunks[kChunks];
   load_chunks(chunks, pass.source.data, vectorised, place);
 

@@ -4,6 +4,8 @@
 // row of the transpose. Partial maxima meet in shared memory, where one thread per line does the divisions.
 #pragma once
 
+#include "cuda/divisor.cuh"
+#include "cuda/ptx/arithmetic.cuh"
 #include "cuda/ptx/control.cuh"
 #include "cuda/quantize.cuh"
 

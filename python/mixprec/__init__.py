@@ -96,3 +96,8 @@ __all__ = [
     "training_memory",
     "ulp",
 ]
+
+# A pickle names a class by its module, and only this one will stay.
+for _class in map(globals().get, __all__):
+    if isinstance(_class, type):
+        _class.__module__ = __name__

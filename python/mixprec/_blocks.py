@@ -11,7 +11,7 @@ Block: TypeAlias = tuple[int, int] | None
 
 SCALE_BYTES = 4
 # TMA and cuBLAS want each line of scales to start on 16 bytes.
-_PITCH_MULTIPLE = 4
+PITCH_MULTIPLE = 4
 
 
 def ceil_div(count: int, divisor: int) -> int:
@@ -75,10 +75,10 @@ def tiling(shape: Shape, block: Block, merge_rows: bool = True) -> Tiling:
     scale_shape = (*batch, down, across)[-len(shape) :]
     if block[0] == 1:
         # The scales of all the stack's rows lie column by column.
-        pitch = round_up(batches * rows, _PITCH_MULTIPLE) if len(shape) > 1 else 1
+        pitch = round_up(batches * rows, PITCH_MULTIPLE) if len(shape) > 1 else 1
         strides = (*c_strides(scale_shape[:-1], SCALE_BYTES), pitch * SCALE_BYTES)
         stack = (1, batches * rows) if merge_rows else (batches, rows)
         return Tiling((*stack, columns, 1, width), (*stack, across), scale_shape, strides, pitch * across)
-    padded = (*batch, down, round_up(across, _PITCH_MULTIPLE))
+    padded = (*batch, down, round_up(across, PITCH_MULTIPLE))
     matrices, stacked = (batches, rows, columns, height, width), (batches, down, across)
     return Tiling(matrices, stacked, scale_shape, c_strides(padded, SCALE_BYTES), math.prod(padded))

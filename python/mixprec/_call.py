@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from . import _cuda, _native
+from . import _cuda, _holds, _native
 from ._arrays import DEVICE, NUMPY, Array, DType, Shape, View, view_of
 from ._arrays.memory import copy, transfer
 from ._cuda import CPU, device_name
@@ -40,7 +40,7 @@ def kept_for_graph(view: View) -> View:
     if noting.notes:
         noting.notes.allocations.append(view)
     if view.library.reuses_captured_memory and _native.is_capturing(where := view.where):
-        _cuda.hold(where, view.owner)
+        _holds.hold(where, view.owner)
     return view
 
 
@@ -73,7 +73,7 @@ class Call:
                     f"leave device out, or move {first} with to_host or to_device"
                 )
         self.where = (self.device, self.library.stream(self.device))
-        _cuda.release_finished()
+        _holds.release_finished()
 
     def _check_place(self, name: str, view: View) -> None:
         home = self.home

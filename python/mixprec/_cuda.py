@@ -1,8 +1,6 @@
-"""Which GPUs there are, and memory that must outlive the work queued on it."""
+"""Which GPUs there are."""
 
 import functools
-import weakref
-from collections import deque
 
 from . import _native
 
@@ -10,8 +8,6 @@ CPU = -1
 LEGACY_STREAM = 0
 AMPERE, ADA, HOPPER = 80, 89, 90  # Compute capabilities.
 _REBUILD = "install it again with pip's --force-reinstall --no-cache-dir"
-
-held: deque[tuple["_native.Watch | None", "_native.Where", object]] = deque()
 
 
 @functools.cache
@@ -63,28 +59,3 @@ def named_device(function: str, device: object) -> int:
         raise ValueError(f"{function}: device is {device!r}; pass 'cpu', 'cuda' or 'cuda:N'")
     require_gpu(function, f"device={device!r}", int(number or 0))
     return int(number) if colon else _native.current_device()
-
-
-def hold(where: "_native.Where", memory: object) -> None:
-    """Keep `memory` until the stream gets to this point or, during a capture, for as long as the graph lives."""
-    held.append((_native.watch(where), where, memory))
-
-
-def release_finished() -> None:
-    """Look at the oldest few holds. They go round, so the graphs that live on cost a call nothing more."""
-    for _ in range(min(len(held), 4)):
-        try:
-            watch, where, memory = entry = held.popleft()
-        except IndexError:  # Another thread took it.
-            return
-        if watch is None:  # The stream could not be used at the time.
-            hold(where, memory)
-        elif not watch.done:
-            held.append(entry)
-
-
-class Loan:
-    """Stands in for the owner of memory that another stream uses, and lets it go only after that stream has."""
-
-    def __init__(self, where: "_native.Where", *keep: object) -> None:
-        weakref.finalize(self, hold, where, keep).atexit = False

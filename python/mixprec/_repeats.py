@@ -6,10 +6,11 @@ A call that touches memory other than its arguments and what `Call` allocated is
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
-from . import _cuda, _native
+from . import _holds, _native
 from ._arrays import ALIGNMENT, GLANCES, PLAIN_KINDS, Allocator, Array, View, view_of
 from ._autocast import regions
 from ._call import Notes, noting
@@ -39,11 +40,11 @@ class _Known(NamedTuple):
     stream: Callable[[int], int]
     allocators: list[Allocator]
     draws: bool
-    written: list[tuple[Callable[[Array], None], int]]  # How to mark which of the arguments' arrays.
+    written: Sequence[tuple[Callable[[Array], None], int]]  # How to mark which of the arguments' arrays.
     build: _Builder
 
 
-_known: dict[Hashable, _Known] = {}
+_known: OrderedDict[Hashable, _Known] = OrderedDict()
 
 
 class _Unrepeatable(Exception):
@@ -67,8 +68,8 @@ def repeatable(function: Callable[_P, _R]) -> Callable[_P, _R]:
         generator: Any = draws and (kwargs.get("rng") or default_generator())
         if (where[1] and _native.is_capturing(where)) or (draws and generator._counter):
             return function(*args, **kwargs)
-        if _cuda.held:
-            _cuda.release_finished()
+        if _holds.held:
+            _holds.release_finished()
         made = []
         for allocate in allocators:
             array, pointer = allocate()
@@ -85,12 +86,11 @@ def repeatable(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 def _record(key: Hashable, arrays: list[Array], call: Callable[[], _R], out: object) -> _R:
     recording, notes = _native.Recording(), Notes()
-    outer, noting.notes = noting.notes, notes
-    recording.start()
+    outer = noting.notes
     try:
-        result = call()
+        noting.notes = notes
+        result = recording.run(call)
     finally:
-        recording.stop()
         noting.notes = outer
 
     views, allocations = [view_of("", "", array) for array in arrays], notes.allocations
@@ -105,7 +105,7 @@ def _record(key: Hashable, arrays: list[Array], call: Callable[[], _R], out: obj
     _, outs, _ = _key_of(None, None, (out,), {}) or ((), [], [])
     written = [(library.mark_written, index) for index, array in enumerate(arrays) if id(array) in map(id, outs)]
     if len(_known) >= _MOST_KNOWN:
-        _known.clear()
+        _known.popitem(last=False)
     _known[key] = _Known(recording, device, library.stream, allocators, notes.has_drawn, written, build)
     return result
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from . import _cuda, _native
+from . import _holds, _native
 from ._arrays import NUMPY, Array, Library, View
 from ._call import Call
 from ._cuda import CPU, LEGACY_STREAM, device_name
@@ -39,7 +39,7 @@ class Resident:
         self._values = values  # Out of date while the state is on a GPU.
         self._pointer = _native.address(values)
         self._memory: object = values
-        self._loan: tuple[_native.Where, _cuda.Loan] | None = None
+        self._loan: tuple[_native.Where, _holds.Loan] | None = None
         self._captured = False
 
     def address(self, call: Call) -> int:
@@ -50,9 +50,9 @@ class Resident:
         if self.device != CPU:
             if call.is_capturing:
                 self._captured = True
-                _cuda.hold(call.where, self._memory)
+                _holds.hold(call.where, self._memory)
             if self._loan is None or self._loan[0] != call.where:
-                self._loan = call.where, _cuda.Loan(call.where, self._memory, self.library.stream_owner(self.device))
+                self._loan = call.where, _holds.Loan(call.where, self._memory, self.library.stream_owner(self.device))
         return self._pointer
 
     def view(self) -> View:

@@ -5,7 +5,7 @@ from typing import Any
 
 from . import _cuda
 from ._arguments import integer
-from ._arrays import DEVICE, NUMPY, Array, DType, Library, Shape, View, view_of
+from ._arrays import DEVICE, NUMPY, Array, Library, view_of
 from ._arrays.dlpack import CODES
 from ._arrays.memory import moved
 from ._quantized import Quantized, assemble
@@ -36,21 +36,6 @@ def asarray(x: Any, *, like: Any) -> Any:
     """
     model = view_of("asarray", "like", like.data if isinstance(like, Quantized) else like)
     return _move("asarray", "x", x, model.library, model.device)
-
-
-def host_values(function: str, name: str, array: Array, shape: Shape, dtype: DType) -> Array:
-    """A saved array, of any library, in NumPy."""
-    view = view_of(function, name, array)
-    check_saved(function, name, view, shape, dtype)
-    return moved(view, NUMPY, _cuda.CPU).as_numpy()
-
-
-def check_saved(function: str, name: str, view: View, shape: Shape, dtype: DType) -> None:
-    if (view.shape, view.dtype) != (shape, dtype):
-        raise ValueError(
-            f"{function}: {name} is {view.dtype} of shape {view.shape}, not {dtype} of shape {shape}; "
-            "pass the state as it was saved, by an object like this one"
-        )
 
 
 def _move(function: str, name: str, x: Any, library: Library, device: int) -> Any:

@@ -1,4 +1,5 @@
 // The second kernel of a split K. Each thread adds four columns of every part, in K order, so no atomics are needed.
+#include "cuda/early_launch.cuh"
 #include "cuda/gemm/finisher.cuh"
 #include "cuda/gemm/launchers.hpp"
 #include "cuda/gemm/tile_finder.cuh"
@@ -12,7 +13,7 @@ constexpr int kRows = 4, kColumns = 128;  // A warp for each row.
 
 __global__ void __launch_bounds__(32 * kRows)
     add_parts_kernel(const __grid_constant__ MatmulOp op, const __grid_constant__ TileOrder order, int parts) {
-  ptx::await_earlier_kernels();
+  await_earlier_kernels();
   const Tile tile = TileFinder(op, order).find(blockIdx.x, 0);
   const int row = tile.row + threadIdx.x / 32, column = tile.column + threadIdx.x % 32 * 4;
   if (!tile.exists() || row >= tile.row_end || column >= op.n) return;
@@ -35,10 +36,7 @@ __global__ void __launch_bounds__(32 * kRows)
 void add_parts(const MatmulOp& op, Stream stream) {
   const DeviceInfo& device = device_info(stream.device);
   const TileOrder order = make_order(op, kRows, kColumns, {}, device.sms);
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  launch(add_parts_kernel, {order.patches, 32 * kRows, 0, &early, device.capability == 90}, stream, op, order,
-         ceil_div(op.k, op.part_depth));
+  launch_early(add_parts_kernel, {order.patches, 32 * kRows}, stream, op, order, ceil_div(op.k, op.part_depth));
 }
 
 }  // namespace mixprec::cuda::gemm

@@ -4,6 +4,7 @@
 #include "cuda/chunk.cuh"
 #include "cuda/gemm/kernels.hpp"
 #include "cuda/gemm/scheduler.hpp"
+#include "cuda/narrow.cuh"
 #include "cuda/ptx/shared.cuh"
 
 namespace mixprec::cuda::gemm {
@@ -49,17 +50,6 @@ __device__ __forceinline__ void visit_instruction(int index, Body body) {
   visit_instruction_from<kKernel, kHasFp8, 0>(index, body);
 }
 
-// Calls body.template operator()<type>() for an output's type.
-template <class Body>
-__device__ __forceinline__ void visit_output(Type type, Body body) {
-  if (type == Type::kBf16)
-    body.template operator()<Type::kBf16>();
-  else if (type == Type::kFp16)
-    body.template operator()<Type::kFp16>();
-  else
-    body.template operator()<Type::kFp32>();
-}
-
 // Stands in for scales that change along K, where an operand has none or a tile has nothing to sum.
 __device__ const float kUnitScale = 1;
 
@@ -80,7 +70,7 @@ __device__ __forceinline__ void load_scales(float (&values)[kCount], const Opera
 template <int kCount>
 __device__ __forceinline__ void load_bias(float (&values)[kCount], const MatmulOp& op, const Place& place, int column,
                                           int step) {
-  visit_output(op.bias.type, [&]<Type kType>() {
+  visit_wide(op.bias.type, [&]<Type kType>() {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       values[i] = Chunk<kType, 1>::load(op.bias.address(place, 0, lesser<int>(column + i * step, op.n - 1)), 0)[0];

@@ -33,7 +33,7 @@ class Finisher {
     }
     if (biased_) update(totals, [&](float total, int, int j) { return add_term(total, bias_[j]); });
     const auto count = [&](int i) { return row + i * step < tile_.row_end ? columns_ : 0; };
-    visit_output(op_.out.type, [&]<Type kOut>() {
+    visit_wide(op_.out.type, [&]<Type kOut>() {
       if (op_.addend.data) {
         Chunk<kOut, 4> terms[kRows];
         const int64_t pitch = op_.addend.row_stride / size_of(kOut);
@@ -66,14 +66,6 @@ class Finisher {
   __device__ __forceinline__ static void update(float (&totals)[kRows][4], Change change) {
 #pragma unroll
     for (int i = 0; i < 4 * kRows; ++i) totals[i / 4][i % 4] = change(totals[i / 4][i % 4], i / 4, i % 4);
-  }
-
-  template <Type kOut>
-  __device__ __forceinline__ static Chunk<kOut, 4> rounded(const float (&values)[4]) {
-    if constexpr (kOut == Type::kFp32)
-      return bit_cast<Chunk<kOut, 4>>(float4{values[0], values[1], values[2], values[3]});
-    else
-      return {ptx::cvt_rn_x2<kOut>(values[0], values[1]), ptx::cvt_rn_x2<kOut>(values[2], values[3])};
   }
 
   const MatmulOp& op_;

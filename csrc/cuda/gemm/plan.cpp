@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/gemm/memo.hpp"
+#include "cuda/memo.hpp"
 
 namespace mixprec::cuda::gemm {
 namespace {

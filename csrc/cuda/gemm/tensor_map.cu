@@ -1,7 +1,7 @@
 #include "cuda/gemm/tensor_map.hpp"
 
 #include "cuda/driver.hpp"
-#include "cuda/gemm/memo.hpp"
+#include "cuda/memo.hpp"
 
 namespace mixprec::cuda::gemm {
 namespace {

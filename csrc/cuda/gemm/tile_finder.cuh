@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/gemm/scheduler.hpp"
+#include "cuda/ptx/control.cuh"
 
 namespace mixprec::cuda::gemm {
 
@@ -22,13 +23,11 @@ class TileFinder {
   }
 
  private:
-  static constexpr unsigned kWarp = 0xFFFF'FFFF;
-
   template <class Combine>
   __device__ __forceinline__ static int scan(int value, Combine combine) {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(kWarp, value, distance);
+      const int earlier = __shfl_up_sync(ptx::kAllLanes, value, distance);
       if (threadIdx.x % 32 >= distance) value = combine(earlier, value);
     }
     return value;
@@ -40,16 +39,17 @@ class TileFinder {
     for (; first_group_ <= op_.groups.count; first_group_ += 32) {
       const int given = greater<int>(op_.groups.end(first_group_ + lane, op_.m), first_row_);
       int end = scan(given, [](int a, int b) { return greater(a, b); });
-      const int previous_end = __shfl_up_sync(kWarp, end, 1), start = lane ? previous_end : first_row_;
+      const int previous_end = __shfl_up_sync(ptx::kAllLanes, end, 1), start = lane ? previous_end : first_row_;
       const int patches = order_.patches_down(end - start) * order_.patches_n * op_.batch[kPartAxis];
       int patch_end = first_patch_ + scan(patches, [](int a, int b) { return a + b; });
-      if (const unsigned beyond = __ballot_sync(kWarp, patch < patch_end)) {
+      if (const unsigned beyond = __ballot_sync(ptx::kAllLanes, patch < patch_end)) {
         const int owner = __ffs(beyond) - 1;
-        patch -= __shfl_sync(kWarp, patch_end - patches, owner);
-        group = first_group_ + owner, row = __shfl_sync(kWarp, start, owner), row_end = __shfl_sync(kWarp, end, owner);
+        patch -= __shfl_sync(ptx::kAllLanes, patch_end - patches, owner);
+        group = first_group_ + owner, row = __shfl_sync(ptx::kAllLanes, start, owner),
+        row_end = __shfl_sync(ptx::kAllLanes, end, owner);
         return true;
       }
-      first_row_ = __shfl_sync(kWarp, end, 31), first_patch_ = __shfl_sync(kWarp, patch_end, 31);
+      first_row_ = __shfl_sync(ptx::kAllLanes, end, 31), first_patch_ = __shfl_sync(ptx::kAllLanes, patch_end, 31);
     }
     return false;
   }

@@ -1,3 +1,4 @@
+#include "cuda/divisor.cuh"
 #include "cuda/islands/gradient_sums.cuh"
 
 namespace mixprec::cuda {

@@ -1,6 +1,7 @@
 #include <numeric>
 
 #include "cuda/islands/plan.cuh"
+#include "cuda/memo.hpp"
 
 namespace mixprec::cuda {
 namespace {
@@ -12,6 +13,27 @@ constexpr int kThreadBytes = 256, kShortestStaged = 384;
 constexpr int kSmallestSlice = 16 << 10;
 constexpr int kMostLaneChunks = 49;  // Eight warps of such rows fit an H100's SM.
 constexpr int kMostHeldBlocks = 8;
+
+struct Residents {
+  void (*entry)(RowsOp, RowPlan);
+  int device, threads, shared_bytes, cluster_blocks;
+};
+
+// The clusters that fit the GPU or, without clusters, the blocks that fit an SM.
+int count_residents(const Residents& of) {
+  int count;
+  if (of.cluster_blocks) {
+    cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};
+    attribute.val.clusterDim = {unsigned(of.cluster_blocks), 1, 1};
+    const cudaLaunchConfig_t config =
+        LaunchShape{of.cluster_blocks, of.threads, of.shared_bytes, &attribute, 1}.on({of.device});
+    check(cudaOccupancyMaxActiveClusters(&count, of.entry, &config), "sizing a grid");
+  } else {
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, of.entry, of.threads, of.shared_bytes),
+          "sizing a grid");
+  }
+  return count;
+}
 
 class Planner {
  public:
@@ -176,17 +198,11 @@ class Planner {
 
   int64_t resident_teams() const {
     const RowPlan& plan = launch_.plan;
-    int count;
-    if (plan.clustered) {
-      cudaLaunchAttribute attribute;
-      const cudaLaunchConfig_t config = launch_.shape(attribute).on({device_});
-      check(cudaOccupancyMaxActiveClusters(&count, launch_.kernel.entry, &config), "sizing a grid");
-      return count;
-    }
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, launch_.kernel.entry, plan.threads(),
-                                                        launch_.shared_bytes),
-          "sizing a grid");
-    return int64_t(count) * info_.sms * plan.block_teams;
+    thread_local Memo<Residents, int, 1024> known;
+    const int count = known.get(
+        {launch_.kernel.entry, device_, plan.threads(), launch_.shared_bytes, plan.clustered ? plan.blocks : 0},
+        count_residents);
+    return plan.clustered ? count : int64_t(count) * info_.sms * plan.block_teams;
   }
 
   const RowsOp& op_;

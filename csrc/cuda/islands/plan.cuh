@@ -6,6 +6,7 @@
 // turn, `steps` each. One part is on chip at a time, so a row is read once if there is one window.
 #pragma once
 
+#include "cuda/divisor.cuh"
 #include "cuda/islands/storage.hpp"
 #include "cuda/launch.cuh"
 #include "numerics/islands/operations.hpp"

@@ -7,6 +7,7 @@
 
 #include "cuda/islands/team.cuh"
 #include "cuda/islands/weights.cuh"
+#include "cuda/ptx/async_copy.cuh"
 
 namespace mixprec::cuda {
 

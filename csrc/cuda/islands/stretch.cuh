@@ -4,7 +4,8 @@
 #include "cuda/islands/plan.cuh"
 #include "cuda/islands/values.cuh"
 #include "cuda/ptx/async_copy.cuh"
-#include "cuda/ptx/staging.cuh"
+#include "cuda/ptx/cluster.cuh"
+#include "cuda/ptx/control.cuh"
 
 namespace mixprec::cuda {
 

@@ -8,8 +8,8 @@
 
 #include "cuda/amax.cuh"
 #include "cuda/islands/plan.cuh"
+#include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/mbarrier.cuh"
-#include "cuda/ptx/staging.cuh"
 #include "numerics/islands/row.hpp"
 
 namespace mixprec::cuda {

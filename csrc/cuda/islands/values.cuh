@@ -13,12 +13,8 @@ template <Type kStorage, class Body>
 __device__ __forceinline__ void with_type(Type type, Body body) {
   if constexpr (kStorage != kAnyType)
     body.template operator()<kStorage>();
-  else if (type == Type::kFp32)
-    body.template operator()<Type::kFp32>();
-  else if (type == Type::kBf16)
-    body.template operator()<Type::kBf16>();
   else
-    body.template operator()<Type::kFp16>();
+    visit_wide(type, body);
 }
 
 template <Type kStorage>
@@ -30,18 +26,6 @@ template <Type kType, int kCount>
 __device__ __forceinline__ void widen(const Chunk<kType, kCount>& chunk, float (&values)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) values[i] = chunk[i];
-}
-
-// To nearest even. A float32 NaN keeps its bits.
-template <Type kType, int kCount>
-__device__ __forceinline__ Chunk<kType, kCount> rounded(const float (&values)[kCount]) {
-  if constexpr (kType != Type::kFp32) {
-    return narrow<kType, true>(values, {});
-  } else {
-    Chunk<kType, kCount> chunk;
-    memcpy(chunk.words, values, sizeof values);
-    return chunk;
-  }
 }
 
 // In pairs, which is shallower and more accurate than one after another.

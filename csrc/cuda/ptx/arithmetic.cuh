@@ -1,7 +1,7 @@
-// Cheap arithmetic for the islands. The special function unit counts subnormals as zero, which spares it rescaling.
+// Arithmetic that C++ cannot ask for. The special function unit counts subnormals as zero, which spares it rescaling.
 #pragma once
 
-#include "numerics/formats.hpp"
+#include "cuda/ptx/convert.cuh"
 
 namespace mixprec::ptx {
 
@@ -24,6 +24,47 @@ __device__ __forceinline__ uint32_t max_x2(uint32_t a, uint32_t b) {
     asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   else
     asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// The compiler follows uint64_t(a) * b with an addition of zero.
+__device__ __forceinline__ uint64_t mul_wide(uint32_t a, uint32_t b) {
+  uint64_t product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+// Unlike fminf and fmaxf, these return NaN if either operand is.
+__device__ __forceinline__ float min_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ __forceinline__ float max_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// Holds both halves of a word within +-limit, which bf16 or fp16 has exactly. NaN stays.
+template <Type kType>
+__device__ __forceinline__ uint32_t clamp_x2(uint32_t halves, float limit) {
+  const uint32_t high = cvt_rn_x2<kType>(limit, limit), low = high | 0x8000'8000;
+  if constexpr (kType == Type::kBf16)
+    asm("min.NaN.bf16x2 %0, %0, %1; max.NaN.bf16x2 %0, %0, %2;" : "+r"(halves) : "r"(high), "r"(low));
+  else
+    asm("min.NaN.f16x2 %0, %0, %1; max.NaN.f16x2 %0, %0, %2;" : "+r"(halves) : "r"(high), "r"(low));
+  return halves;
+}
+
+// max(a, |b|) for each element of a 32-bit word, in one instruction; NaN wins.
+template <Type kType>
+__device__ __forceinline__ uint32_t max_nan_abs(uint32_t a, uint32_t b) {
+  if constexpr (kType == Type::kBf16)
+    asm("{ .reg .b32 t; abs.bf16x2 t, %1; max.NaN.bf16x2 %0, %0, t; }" : "+r"(a) : "r"(b));
+  else if constexpr (kType == Type::kFp16)
+    asm("{ .reg .b32 t; abs.f16x2 t, %1; max.NaN.f16x2 %0, %0, t; }" : "+r"(a) : "r"(b));
+  else
+    a = __float_as_uint(max_nan(__uint_as_float(a), fabsf(__uint_as_float(b))));
   return a;
 }
 

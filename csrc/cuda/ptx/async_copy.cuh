@@ -96,4 +96,18 @@ __device__ __forceinline__ void cp_async_mbarrier_arrive_noinc(SharedAddress bar
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" : : "r"(barrier.bytes) : "memory");
 }
 
+// Of 8 or 16 bytes. Only the wider can bypass L1.
+template <int kBytes>
+__device__ __forceinline__ void cp_async(SharedAddress to, const void* from) {
+  if constexpr (kBytes == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(to.bytes), "l"(from) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" : : "r"(to.bytes), "l"(from) : "memory");
+}
+
+// Reads only `bytes`, and writes zeros after them.
+__device__ __forceinline__ void cp_async_8_padded(SharedAddress to, const void* from, uint32_t bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" : : "r"(to.bytes), "l"(from), "r"(bytes) : "memory");
+}
+
 }  // namespace mixprec::ptx

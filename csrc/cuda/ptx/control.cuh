@@ -5,15 +5,23 @@
 
 namespace mixprec::ptx {
 
+constexpr uint32_t kAllLanes = 0xFFFF'FFFF;
+
 // A value that is the same in every lane, through a shuffle. ptxas then knows that it may live in a
 // uniform register, and cannot work it out afresh inside a loop.
-__device__ __forceinline__ uint32_t uniform(uint32_t value) { return __shfl_sync(0xFFFF'FFFF, value, 0); }
+__device__ __forceinline__ uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // threadIdx.x, read again. What is derived from it is then not hoisted out of a loop, where it would fill registers.
 __device__ __forceinline__ uint32_t fresh_thread_index() {
   uint32_t index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
+}
+
+// `value`, in a form that keeps what is derived from it from being hoisted out of a rare branch.
+__device__ __forceinline__ int here(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 // True in one lane of a converged warp. Unlike `lane == 0`, it tells ptxas that only one thread
@@ -35,11 +43,18 @@ __device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kRegisters));
 }
 
-// A programmatic dependent launch may start early, and must not touch global memory before this. It then lets the
-// next one start. Only Hopper's code is launched that way.
-__device__ __forceinline__ void await_earlier_kernels() {
+// A programmatic dependent launch may start early, and must not touch global memory before this. Only Hopper's code is
+// launched that way.
+__device__ __forceinline__ void griddepcontrol_wait() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" : : : "memory");
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
+// The next such launch may start once a thread of each block has got here.
+__device__ __forceinline__ void griddepcontrol_launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" : : : "memory");
 #endif
 }
 

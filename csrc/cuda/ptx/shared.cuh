@@ -1,4 +1,4 @@
-// Shared memory by its 32-bit address, and the barriers of a block and a cluster.
+// Shared memory by its 32-bit address, and the barriers of a block.
 #pragma once
 
 #include "numerics/lanes.hpp"

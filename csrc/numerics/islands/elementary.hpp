@@ -17,7 +17,7 @@ __device__ __forceinline__ float rcp_approx_ftz(float x);
 namespace mixprec {
 
 constexpr float kInfinity = __builtin_huge_valf(), kNan = __builtin_nanf("");
-constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
+constexpr float kLog2E = 1.44269504f;
 
 // a * b + c
 template <class A, class B, class C>

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .. import _cuda
+from .. import _cuda, _holds
 from . import dlpack
 from .device_array import DEVICE, DeviceArray
 from .numpy_arrays import NUMPY, view_of_numbers, view_of_scalar
@@ -52,7 +52,7 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 def _view_of_producer(array: Array) -> View:
     view = dlpack.borrow(array, NUMPY, DEVICE)
     if view.device != _cuda.CPU and _cuda.cuda_available():
-        view.owner = _cuda.Loan(view.where, view.owner)
+        view.owner = _holds.Loan(view.where, view.owner)
     return view
 
 

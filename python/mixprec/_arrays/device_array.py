@@ -111,7 +111,7 @@ class DeviceArray:
         versioned = max_version is not None and max_version[0] >= 1
         if not (view.writable or versioned):
             raise BufferError("DeviceArray: this array is read-only; pass max_version=(1, 0) or copy=True")
-        if stream is not None and stream > dlpack.LEGACY_STREAM:
+        if stream is not None and stream > dlpack.LEGACY_STREAM_CODE:
             _native.order_streams(view.where, stream)
         return dlpack.export(view, view.dtype, versioned)
 

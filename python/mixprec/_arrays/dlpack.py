@@ -8,7 +8,7 @@ from .._cuda import CPU
 from .view import Array, DType, Library, UnusableArray, View, c_strides
 
 HOST, CUDA, PINNED, MANAGED = 1, 2, 3, 13
-LEGACY_STREAM = 1
+LEGACY_STREAM_CODE = 1
 
 # The dtypes that can move between libraries and devices, with DLPack's code for each.
 CODES: dict[DType, int] = {
@@ -45,7 +45,7 @@ def borrow(array: Array, on_host: Library, on_gpu: Library) -> View:
     kind, number = array.__dlpack_device__()
     if kind not in (HOST, CUDA, PINNED, MANAGED):
         raise UnusableArray(f"is on DLPack device type {int(kind)}; move it to the CPU or a CUDA GPU")
-    library, device, stream = (on_host, CPU, None) if kind in (HOST, PINNED) else (on_gpu, number, LEGACY_STREAM)
+    library, device, stream = (on_host, CPU, None) if kind in (HOST, PINNED) else (on_gpu, number, LEGACY_STREAM_CODE)
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 1))
     except TypeError:  # The protocol's way to meet a producer from before version 1.

@@ -1,7 +1,8 @@
 """Copies of views: on one device with our own kernel, and between devices."""
 
 from .. import _native
-from .._cuda import CPU, Loan
+from .._cuda import CPU
+from .._holds import Loan
 from .numpy_arrays import NUMPY
 from .view import Library, Shape, View, c_strides
 

@@ -114,6 +114,7 @@ def _layout(shape: Shape, strides: Shape, item_bytes: int) -> Layout:
 def _numpy_at(pointer: int, shape: Shape, strides: Shape, item_bytes: int, writable: bool, owner: object) -> Array:
     """Opaque items at an address. On a GPU's address this serves for index arithmetic and must never be read."""
     interface = {"version": 3, "data": (pointer or 256, not writable), "typestr": f"|V{item_bytes}"}
+    interface["descr"] = [("", interface["typestr"])]  # It is optional, but NumPy 2.1 crashes without it.
     return np.asarray(SimpleNamespace(__array_interface__={**interface, "shape": shape, "strides": strides}, o=owner))
 
 

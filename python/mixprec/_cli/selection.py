@@ -67,11 +67,11 @@ def select(entries: Mapping[str, Entry], is_model: bool, block: int | None, skip
         cure = ", so pass a --block that suits their shapes" if _RAGGED in kept.values() else ""
         raise ValueError(f"there is no weight to convert. Its tensors are: {reasons}{cure}")
     fitting = next((side for side in BLOCKS if not undivided(side, converted)), None)
-    if block and is_model and (name := undivided(block, converted)):
+    if block and is_model and (ragged := undivided(block, converted)):
         cure = f"pass --block {fitting}" if fitting else "leave --block out"
         raise ValueError(
-            f"--block {block} does not divide {name!r} of shape {converted[name]}, and transformers misreads short "
-            f"blocks; {cure}, or --skip such weights"
+            f"--block {block} does not divide {ragged!r} of shape {converted[ragged]}, and transformers misreads "
+            f"short blocks; {cure}, or --skip such weights"
         )
     return Selection(converted, {name: kept[name] for name in entries if name in kept}, block or fitting or BLOCKS[-1])
 

@@ -9,7 +9,7 @@ from .._arrays import NUMPY, Array, View
 from .._arrays.memory import moved
 from .._call import Call
 from .._cuda import CPU
-from .._training.lists import Tensors
+from .._tensors import Tensors
 
 
 def tensors_of(function: str, name: str, x: Any) -> Tensors:

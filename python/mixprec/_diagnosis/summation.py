@@ -67,11 +67,12 @@ def sum_error_bound(x: Array, fmt: FormatLike, method: str = "pairwise") -> floa
     magnitudes = call.output(None, source.shape, source.dtype)
     _native.absolute(call.where, (source.pointer, source_type.code), magnitudes.pointer, n)
     array = magnitudes.library.array_of(magnitudes)
-    total, largest = float(to_host(pairwise_sum(array))), float(to_host(amax(array)))
+    summed_in = FP64 if source_type is FP64 or accumulator is _FLOAT64 else FP32
+    total, largest = float(to_host(pairwise_sum(array, accumulator=summed_in.name))), float(to_host(amax(array)))
     if total == 0 or not math.isfinite(total):
         return total
     # Both were rounded, perhaps down.
-    total += _pairwise(total, largest, n, 2 * (_FLOAT64 if source_type is FP64 else FP32.format).unit_roundoff)
+    total += _pairwise(total, largest, n, 2 * (_FLOAT64 if summed_in is FP64 else FP32.format).unit_roundoff)
     largest = min(total, largest * (1 + FP32.format.eps) + FP32.format.smallest_subnormal)
 
     def rounding(size: float, count: int) -> float:

@@ -12,7 +12,7 @@ from .._call import Call
 from .._cast import converted, round_to, value_rule
 from .._formats import FP32, FP64, WIDE, Format, FormatLike, format_of, stored_type
 from .._random import NEAREST
-from .._training.lists import check_shapes
+from .._tensors import check_shapes
 from .counting import drop_missing, on_host, tensors_of, zeroed_counts
 
 
@@ -20,7 +20,8 @@ def lost_updates(weights: Any, updates: Any, fmt: FormatLike) -> float:
     """The fraction of the non-zero updates that would leave their weights, stored in `fmt`, as they were.
 
     An update is lost if ``round(round(weight) + update) == round(weight)``, with an exact sum and rounding to nearest.
-    If no update is non-zero, the result is 0. The call waits for the GPU.
+    A weight that is not finite in `fmt` loses none. If no update is non-zero, the result is 0. The call waits for the
+    GPU.
 
     Args:
         weights: An array, or a dict or list of arrays.

@@ -15,7 +15,7 @@ from .._formats import FP8, FP32, Format, FormatLike, named_type
 from .._quantized import Quantized
 from .._random import Generator, Rounding
 from .._resident import Resident
-from .._transfer import host_values
+from .._saved import host_values
 from .recipe import Recipe, scale_rule
 
 # The words of AmaxHistory in csrc/numerics/scaling.hpp.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _cuda, _native
+from .. import _holds, _native
 from .._arguments import check_keys, integer, type_name
 from .._arrays import Array, View, view_of
 from .._arrays.memory import copy, moved
@@ -14,10 +14,11 @@ from .._call import Call
 from .._cast import converted
 from .._formats import FP32, FormatLike
 from .._resident import Resident, read_when_idle
-from .._transfer import check_saved
-from .lists import Table, Tensors, check_apart, check_shapes, written_type
+from .._saved import check_saved
+from .._tensors import Tensors, check_apart, check_shapes, written_type
 from .scaler import LossScaler
 from .survey import UNSCALED, StepResult, Survey
+from .table import Table
 from .updates import (
     MOST_PARAMETERS,
     Hyperparameters,
@@ -120,7 +121,7 @@ class AdamW:
                 gradient, target, self._storage.record(self._types[place], arrays, steps, self._values[place], place)
             )
         if call.is_capturing:
-            _cuda.hold(call.where, self._arrays)
+            _holds.hold(call.where, self._arrays)
 
         scale = UNSCALED if scaler is None else scaler._for_survey(call, keys)
         survey = Survey(table, table.gradients_only(), self._max_norm, scale)

@@ -10,8 +10,9 @@ from .._arguments import number
 from .._arrays import Array
 from .._call import Call
 from .._formats import FP32
-from .lists import Table, Tensors, check_apart, check_shapes, written_type
+from .._tensors import Tensors, check_apart, check_shapes, written_type
 from .survey import Survey
+from .table import Table
 
 
 def clip_grad_norm(grads: Any, max_norm: float) -> Array:

@@ -14,9 +14,10 @@ from .._cast import converted
 from .._cuda import CPU
 from .._formats import FP32, stored_type
 from .._resident import Resident
+from .._tensors import Tensors
 from .alarms import CULPRIT_BITS, Alarms
-from .lists import Table, Tensors
 from .survey import LossScale, Survey
+from .table import Table
 
 # ScaleChange and ScalerState in csrc/numerics/loss_scale.hpp.
 _CHANGE = np.dtype([("step", "i8"), ("before", "f4"), ("after", "f4"), ("culprit", "i4"), ("cause", "i4")])
@@ -115,15 +116,16 @@ class LossScaler:
             for step, before, after, culprit, cause in [ring[index % len(ring)].item()]
         ]
 
-    def scale_loss(self, loss: Array) -> Array:
+    def scale_loss(self, loss: Array, *, out: Array | None = None) -> Array:
         """``loss * scale`` in float32. A loss that is not finite already is noted for `history` and the warnings."""
         function = "LossScaler.scale_loss"
         source = view_of(function, "loss", loss)
         source_type, call = stored_type(function, "loss", source), Call(function, {"loss": source})
-        state, target = self._state.address(call), call.output(None, source.shape, FP32.dtype)
+        target = call.output(out, source.shape, FP32.dtype)
+        state, staged = self._state.address(call), call.stage(target)
         source = call.read(source) if source_type is FP32 else converted(call, source, source_type, FP32)
-        _native.scale_loss(call.where, state, source.pointer, target.pointer, source.layout.size)
-        return call.finish(target, target, None)
+        _native.scale_loss(call.where, state, source.pointer, staged.pointer, source.layout.size)
+        return call.finish(staged, target, out)
 
     def unscale(self, grads: Any) -> tuple[Any, Array]:
         """Divide gradients by the scale, for an optimiser other than `AdamW`.

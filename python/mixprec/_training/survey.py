@@ -11,7 +11,7 @@ from .._arrays import Array, View
 from .._arrays.memory import copy
 from .._call import kept_for_graph
 from .._resident import read_when_idle
-from .lists import Table
+from .table import Table
 
 # Verdict in csrc/numerics/gradients.hpp. An int32 for each tensor follows it.
 VERDICT = np.dtype([("squares", "f8"), ("norm", "f4"), ("unscale", "f4"), ("clip", "f4"), ("found", "?")], align=True)

@@ -8,8 +8,8 @@ from .. import _native
 from .._arguments import choice, number
 from .._arrays import DType, View
 from .._formats import BF16, FP32, Type, named_type
-from .lists import Table
 from .survey import Survey
+from .table import Table
 
 # The rest of Parameter in csrc/numerics/adamw.hpp, and its Update enum.
 PARAMETER = struct.Struct("QQQQdddddiiq")

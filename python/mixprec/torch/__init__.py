@@ -32,3 +32,6 @@ __all__ = [
     "scaling_state_dict",
     "softmax",
 ]
+
+for _class in (AdamW, GradScaler, LayerNorm, Linear, RMSNorm):  # As in mixprec, for pickles.
+    _class.__module__ = __name__

@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 
 from .._arrays import View, view_of
 from .._call import Call
-from .._training.lists import Table
 from .._training.survey import LossScale, StepResult, Survey
+from .._training.table import Table
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ An operand travels as a list of tensors: fp8 codes as bytes and their scales, or
 import torch
 
 from .. import Quantized, matmul, sum
-from .._blocks import Block, ceil_div, round_up
+from .._blocks import PITCH_MULTIPLE, Block, ceil_div, round_up
 from .._quantized import assemble
 from ._histories import Histories
 from ._recipes import RECIPES, operands
@@ -49,7 +49,7 @@ def _empty_operand(x: torch.Tensor, rows: int, columns: int, block: Block) -> li
     strides: tuple[int, ...] = ()
     if block is not None:
         shape = ceil_div(rows, block[0]), ceil_div(columns, block[1])
-        strides = (1, round_up(rows, 4)) if block[0] == 1 else (round_up(shape[1], 4), 1)
+        strides = (1, round_up(rows, PITCH_MULTIPLE)) if block[0] == 1 else (round_up(shape[1], PITCH_MULTIPLE), 1)
     return [x.new_empty((rows, columns), dtype=torch.uint8), x.new_empty_strided(shape, strides, dtype=torch.float32)]
 
 

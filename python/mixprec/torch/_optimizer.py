@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from .. import LossScaler, StepResult
 from .._arguments import integer
 from .._formats import Type, named_type
-from .._training.lists import check_shapes, written_type
+from .._tensors import check_shapes, written_type
 from .._training.survey import LossScale
 from .._training.updates import Hyperparameters, Storage, checked_max_norm, hyperparameters, update_parameters
 from ._buckets import Bucket, Entry, entries_of, judge, local, sort_into_buckets

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/gemm/sm80/loader.cuh"
+#include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/mma.cuh"
 
 namespace mixprec::cuda::gemm::sm80 {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "cuda/divisor.cuh"
 #include "cuda/gemm/sm90/ring.cuh"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/control.cuh"

@@ -12,7 +12,7 @@
 #include "cuda/gemm/sm90/producers.cuh"
 #include "cuda/gemm/tensor_map.hpp"
 #include "cuda/launch.cuh"
-#include "cuda/ptx/staging.cuh"
+#include "cuda/ptx/cluster.cuh"
 
 namespace mixprec::cuda::gemm {
 namespace sm90 {
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kKernels[kIndex].threads(), 1)
   if (warp == 1 && ptx::elect_sync()) shared.init_barriers(arguments);
   __syncwarp();
   ptx::barrier_cluster_sync_relaxed();
-  if (warp != 1) ptx::await_earlier_kernels();
+  if (warp != 1) ptx::griddepcontrol_wait();
 
   if (warp >= 4) {
     if constexpr (kKernel.consumers() > 1) ptx::setmaxnreg_inc<kConsumerRegisters>();
@@ -97,7 +97,11 @@ __global__ void __launch_bounds__(kKernels[kIndex].threads(), 1)
   }
   if constexpr (kKernel.consumers() > 1) ptx::setmaxnreg_dec<kProducerRegisters>();
   if (warp == 0) {
-    if (ptx::elect_sync()) load_stages(arguments, shared);
+    if (ptx::elect_sync()) {
+      load_stages(arguments, shared);
+      ptx::griddepcontrol_launch_dependents();  // Any sooner, and the next kernel would idle on SMs that others could
+                                                // use.
+    }
   } else if (warp == 1) {
     schedule(arguments, shared);
   } else if (warp == 2) {
@@ -173,7 +177,7 @@ void launch_kernel(void (*entry)(Arguments), const MatmulOp& op, Plan plan, Stre
   }
   const int blocks = lesser(resident, plan.order.patches) * cluster_size;
   const Arguments arguments = make_arguments(op, plan, stream.device);
-  // With few enough stages, the next kernel's block fits beside this one, and starts early.
+  // A plan that is forced to few stages leaves room for the next kernel's block beside this one.
   const int bytes = kernel.unswizzled_bytes() + plan.stages * kernel.operand_bytes() +
                     kernel.consumers() * arguments.store_buffers * kBoxBytes;
   const unsigned alone = cluster_size == 1;

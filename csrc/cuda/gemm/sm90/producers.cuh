@@ -3,13 +3,14 @@
 
 #include "cuda/gemm/sm90/block.cuh"
 #include "cuda/gemm/tile_finder.cuh"
+#include "cuda/ptx/async_copy.cuh"
 
 namespace mixprec::cuda::gemm::sm90 {
 
 // Posts this block's tiles to every other warp, so that none of them divides or searches the groups.
 template <Kernel kKernel>
 __device__ __forceinline__ void schedule(const Arguments& arguments, SharedLayout<kKernel> shared) {
-  if (arguments.op.groups.ends) ptx::await_earlier_kernels();
+  if (arguments.op.groups.ends) ptx::griddepcontrol_wait();
   const int shift = arguments.order.cluster.size() / 2;
   TileFinder finder(arguments.op, arguments.order);
   auto mailbox = shared.mailbox();

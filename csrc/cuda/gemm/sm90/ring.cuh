@@ -1,6 +1,7 @@
 // A ring of slots in shared memory between writers and readers. A slot has a barrier for full and one for empty.
 #pragma once
 
+#include "cuda/divisor.cuh"
 #include "cuda/gemm/common.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/mbarrier.cuh"

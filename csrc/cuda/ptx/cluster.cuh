@@ -1,29 +1,9 @@
-// Asynchronous ways into shared memory for the row kernels: narrow copies, and messages from a cluster's other blocks.
+// Messages and barriers between the blocks of a cluster.
 #pragma once
 
 #include "cuda/ptx/shared.cuh"
 
 namespace mixprec::ptx {
-
-// `value`, in a form that keeps what is derived from it from being hoisted out of a rare branch.
-__device__ __forceinline__ int here(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
-// Of 8 or 16 bytes. Only the wider can bypass L1.
-template <int kBytes>
-__device__ __forceinline__ void cp_async(SharedAddress to, const void* from) {
-  if constexpr (kBytes == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(to.bytes), "l"(from) : "memory");
-  else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" : : "r"(to.bytes), "l"(from) : "memory");
-}
-
-// Reads only `bytes`, and writes zeros after them.
-__device__ __forceinline__ void cp_async_8_padded(SharedAddress to, const void* from, uint32_t bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" : : "r"(to.bytes), "l"(from), "r"(bytes) : "memory");
-}
 
 // `barrier` comes from mapa.
 __device__ __forceinline__ void mbarrier_arrive_expect_tx_cluster(SharedAddress barrier, uint32_t bytes) {

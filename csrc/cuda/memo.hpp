@@ -5,7 +5,7 @@
 #include <type_traits>
 #include <unordered_map>
 
-namespace mixprec::cuda::gemm {
+namespace mixprec::cuda {
 
 // It starts afresh once it holds kCapacity results.
 template <class Key, class Value, size_t kCapacity>
@@ -30,4 +30,4 @@ class Memo {
   std::unordered_map<Key, Value, ByBytes, ByBytes> values_;
 };
 
-}  // namespace mixprec::cuda::gemm
+}  // namespace mixprec::cuda

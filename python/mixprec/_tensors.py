@@ -1,23 +1,14 @@
-"""A list or a dict of arrays, and the table from which one kernel handles them all."""
+"""Arguments that are a list or a dict of arrays, and their checks."""
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
-from .. import _native
-from .._arguments import type_name
-from .._arrays import View, view_of
-from .._blocks import ceil_div
-from .._call import Call, check_writable
-from .._cast import converted
-from .._formats import FP32, WIDE, Type, stored_type
-
-# ListedTensor in csrc/numerics/gradients.hpp.
-LISTED_TENSOR = struct.Struct("qqQQii")
+from ._arguments import type_name
+from ._arrays import View, view_of
+from ._call import check_writable
+from ._formats import WIDE, Type, stored_type
 
 
 class Tensors:
@@ -105,52 +96,3 @@ def check_apart(function: str, written: dict[str, View], read: dict[str, View] |
             if (label in written or other in written) and views[label].overlaps(views[other]):
                 raise ValueError(f"{function}: {label} overlaps {other}; pass each array once, tied weights too")
         reaching.append((high, label))
-
-
-class Table:
-    """Arrays that a kernel cannot take as they are go through scratch memory, which `deliver` copies back."""
-
-    def __init__(self, call: Call) -> None:
-        self.call = call
-        self.tiles = 0
-        self._records: list[bytes] = []
-        self._gradients: list[View] = []
-        self._targets: list[tuple[View, View]] = []
-
-    def __len__(self) -> int:
-        return len(self._records)
-
-    def add(self, gradient: View, target: View | None = None, more: bytes = b"") -> None:
-        call = self.call
-        gradient_type = stored_type(call.function, "a gradient", gradient)
-        plain = call.read(gradient)
-        if gradient_type not in WIDE:
-            plain, gradient_type = converted(call, plain, gradient_type, FP32), FP32
-        self._gradients.append(plain)
-        address, target_type = 0, FP32
-        if target is not None:
-            staged = plain if target is gradient else call.read(target)
-            address, target_type = staged.pointer, stored_type(call.function, "a target", target)
-            self._targets.append((staged, target))
-        size = gradient.layout.size
-        self._records.append(
-            LISTED_TENSOR.pack(size, self.tiles, plain.pointer, address, gradient_type.code, target_type.code) + more
-        )
-        self.tiles += ceil_div(size, _native.TILE_ELEMENTS)
-
-    def native(self) -> _native.List:
-        return self._pinned(b"".join(self._records))
-
-    def gradients_only(self) -> _native.List:
-        """The table without its targets."""
-        fields = (LISTED_TENSOR.unpack_from(record) for record in self._records)
-        return self._pinned(b"".join(LISTED_TENSOR.pack(*each[:3], 0, *each[4:]) for each in fields))
-
-    def deliver(self) -> None:
-        for staged, target in self._targets:
-            self.call.deliver(staged, target)
-            target.library.mark_written(target.owner)
-
-    def _pinned(self, records: bytes) -> _native.List:
-        self._memory = np.frombuffer(records, np.int64)  # It must outlive the native call.
-        return _native.address(self._memory), len(self._records)
