@@ -90,7 +90,7 @@ def test_a_view_gives_the_result_of_its_copy(backend, rng, source, fmt):
 def test_broadcast_misaligned_and_byte_swapped_input(rng):
     x = normal(rng, (5, 33))
     assert_same_bits(mxp.cast(np.broadcast_to(x[0], x.shape), "bf16"), np.tile(x[0].astype(BF16), (5, 1)))
-    assert_same_bits(mxp.cast(misaligned(x), "bf16", out=misaligned(x.astype(BF16) * 0)), x.astype(BF16))
+    assert_same_bits(mxp.cast(misaligned(x), "bf16", out=misaligned(np.zeros(x.shape, BF16))), x.astype(BF16))
     assert_same_bits(mxp.cast(x.astype(">f4"), "bf16"), x.astype(BF16))
 
 

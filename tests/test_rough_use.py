@@ -208,7 +208,7 @@ def test_a_hundred_thousand_calls_leak_nothing(processor, rng):
         getattr(sys, "_clear_internal_caches", getattr(sys, "_clear_type_cache", None))()
         return np.array([sys.getallocatedblocks(), malloc_bytes()])
 
-    before = held_after(200)
+    before = held_after(1100)  # Python 3.10 gives a function its caches at the 1024th call.
     blocks, nbytes = held_after(3200) - before
     assert blocks < 3200 / 10 and nbytes < 3200 * 8  # The least leak in any one call would show.
 

@@ -15,7 +15,7 @@ jobs:
       matrix:
         include:
           - { runner: ubuntu-24.04, python: "3.10", compiler: g++ }
-          - { runner: ubuntu-24.04, python: "3.14", compiler: clang++ }
+          - { runner: ubuntu-24.04, python: "3.15", compiler: clang++ }
           - { runner: ubuntu-24.04-arm, python: "3.12", compiler: g++ }
     runs-on: ${{ matrix.runner }}
     env:

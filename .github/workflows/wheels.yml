@@ -24,7 +24,7 @@ jobs:
       fail-fast: false
       matrix:
         runner: [ubuntu-24.04, ubuntu-24.04-arm]
-        python: [cp310, cp311, cp312, cp313, cp314]
+        python: [cp310, cp311, cp312, cp313, cp314, cp315]
     runs-on: ${{ matrix.runner }}
     env:
       CIBW_BUILD: ${{ matrix.python }}-manylinux_*
