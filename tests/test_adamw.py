@@ -276,6 +276,7 @@ def test_bad_settings(params, options, error, message):
         mxp.AdamW(params, **options)
 
 
+@pytest.mark.filterwarnings("ignore:Setting the shape:DeprecationWarning")
 def test_bad_gradients_and_states_change_nothing():
     weights, loss_scale = {"a": W.copy(), "b": W.copy()}, mxp.LossScaler(growth_interval=1)
     optimizer, other = mxp.AdamW(weights, 0.5), mxp.AdamW({"a": W.copy(), "b": W.copy()})

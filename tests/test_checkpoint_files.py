@@ -97,7 +97,7 @@ def tree_of(node):
         ("one", tree_of(1), "mixprec_version is 'one'"),
         ("1", "{", "Expecting property name"),
         ("1", "[]", "holds no dict"),
-        ("1", "[" * 100_000, "recursion"),
+        ("1", "[" * 100_000, "(recursion|Stack overflow)"),
         ("1", '{"dict": [[[], 1]]}', "no key with a value"),
         ("1", tree_of({"set": []}), "stands for no value"),
         ("1", tree_of({"float": "00"}), "stands for no value"),

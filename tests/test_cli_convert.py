@@ -176,7 +176,7 @@ def test_dequantizing_a_model_from_elsewhere(tmp_path, out, rng):
 
 
 def test_memory_follows_one_shard(tmp_path, out):
-    weight = np.ones((512, 512), BF16)
+    weight = np.ones((1024, 1024), BF16)  # Large beside the interpreter's own buffers.
     shards = [{f"layers.{i}.{name}.weight": weight for name in "abcd"} for i in range(8)]
     model, shard_bytes = write_model(tmp_path / "model", shards), 4 * weight.nbytes
     text_of("--version")
