@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)  # 3.25.1 has no C++20 for CUDA.
 project(mixprec LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
