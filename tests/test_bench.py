@@ -176,7 +176,7 @@ def spoil(result):
 
 
 def test_every_check_of_an_array_notices_a_wrong_one():
-    skipped = ("examples/", "analyze", "lost_updates")
+    skipped = ("examples/", "import", "analyze", "lost_updates")  # They give no array.
     for entry in Cpu(tiny=True).entries():
         if not entry.name.startswith(skipped):
             case = entry.make()
