@@ -24,7 +24,7 @@ find_package(pybind11 CONFIG REQUIRED)
 
 pybind11_add_module(_native NO_EXTRAS
   csrc/bindings/diagnosis.cpp csrc/bindings/dlpack.cpp csrc/bindings/islands.cpp csrc/bindings/module.cpp
-  csrc/bindings/call_key.cpp csrc/bindings/operations.cpp csrc/bindings/recording.cpp csrc/bindings/training.cpp
+  csrc/bindings/operations.cpp csrc/bindings/recording.cpp csrc/bindings/repeats.cpp csrc/bindings/training.cpp
   csrc/cpu/copy.cpp csrc/cpu/dispatch.cpp csrc/cpu/thread_pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native DESTINATION mixprec)

@@ -27,6 +27,7 @@ def calls() -> dict[str, Callable[[], object]]:
     x, labels = mxp.cast(wide, "bf16"), cupy.asarray(np.arange(128))
     w = x.T
     qx, qw, y = mxp.quantize(x, block=(1, 128)), mxp.quantize(x, block=(128, 128)).T, mxp.matmul(x, w)
+    optimizer = mxp.AdamW([x.copy() for _ in range(10)])
     return {
         "matmul bf16": partial(mxp.matmul, x, w),
         "matmul bf16, out=": partial(mxp.matmul, x, w, out=y),
@@ -41,6 +42,7 @@ def calls() -> dict[str, Callable[[], object]]:
         "softmax": partial(mxp.softmax, x),
         "layer_norm": partial(mxp.layer_norm, x),
         "cross_entropy": partial(mxp.cross_entropy, x, labels),
+        "AdamW.step, 10 arrays": partial(optimizer.step, [x] * 10),
         "cupy.empty, for comparison": partial(cupy.empty, (128, 128), np.float16),
     }
 

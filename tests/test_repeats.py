@@ -1,5 +1,7 @@
 """A GPU call that repeats an earlier one on other arrays skips Python's checks, and must behave as if it had not."""
 
+import gc
+import sys
 import threading
 
 import ml_dtypes
@@ -8,7 +10,7 @@ import pytest
 
 import backends
 import mixprec as mxp
-from mixprec import _call, _repeats
+from mixprec import _arrays, _call, _cuda, _repeats
 
 BF16 = ml_dtypes.bfloat16
 ROWS = (1, 128)
@@ -216,3 +218,31 @@ def test_a_repeat_follows_the_current_stream_and_can_be_captured():
         x.set(values + 2)
         graph.launch()
         np.testing.assert_array_equal(library.get(out), values + 2)
+
+
+@pytest.mark.parametrize(("shape", "strides"), [((3, 8), (16, 2)), ((5, 3), (2, 16))])
+def test_pytorchs_allocator_gives_new_tensors_laid_out_like_the_first(shape, strides):
+    torch = pytest.importorskip("torch")
+    library = _arrays.view_of("", "", torch.empty(0)).library
+    like = library.empty((3, 8), np.dtype(BF16), _cuda.CPU)
+    allocate = library.allocator(like, like.restrided(shape, strides))
+    (first, pointer), (second, _) = allocate(), allocate()
+    assert (first.shape, first.stride(), first.dtype) == (shape, tuple(s // 2 for s in strides), torch.bfloat16)
+    assert (first.data_ptr(), first.untyped_storage().nbytes()) == (pointer, 48)
+    assert len({like.pointer, pointer, second.data_ptr()}) == 3
+
+
+@pytest.mark.counts_memory
+def test_repeats_leak_no_python_objects(gpu, rng):
+    x, generator = gpu.put(rng.standard_normal((2, 128), np.float32)), mxp.Generator(1)
+    q = mxp.quantize(x, block=ROWS)
+
+    def held_after(rounds):
+        for _ in range(rounds):
+            mxp.quantize(x, block=ROWS, amax_floor=0.5, out=q)
+            mxp.cast(x, "bf16", rounding="stochastic", rng=generator)
+        gc.collect()
+        return sys.getallocatedblocks(), [sys.getrefcount(each) for each in (x, q, q.data, generator, ROWS)]
+
+    (blocks, references), (later_blocks, later_references) = held_after(100), held_after(500)
+    assert later_references == references and later_blocks - blocks < 500 / 2

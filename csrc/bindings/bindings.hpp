@@ -26,8 +26,7 @@ void bind_islands(py::module_& module);
 void bind_training(py::module_& module);
 void bind_diagnosis(py::module_& module);
 void bind_dlpack(py::module_& module);
-void bind_recording(py::module_& module);
-void bind_call_key(py::module_& module);
+void bind_repeats(py::module_& module);
 void bind_cuda(py::module_& module);
 void bind_plans(py::module_& module);
 

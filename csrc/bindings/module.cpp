@@ -22,8 +22,7 @@ PYBIND11_MODULE(_native, module) {
   bindings::bind_training(module);
   bindings::bind_diagnosis(module);
   bindings::bind_dlpack(module);
-  bindings::bind_recording(module);
-  bindings::bind_call_key(module);
+  bindings::bind_repeats(module);
   py::dict build("compiler"_a = MIXPREC_COMPILER, "cuda"_a = py::none(), "architectures"_a = py::none());
   module.attr("BUILD") = build;
 #ifdef MIXPREC_WITH_CUDA

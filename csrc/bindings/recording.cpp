@@ -59,13 +59,4 @@ void Recording::repeat(Where where, const Pointers& pointers, const NoiseTuple& 
   for (const auto& launch : launches_) launch(replacer);
 }
 
-void bind_recording(py::module_& module) {
-  py::class_<Recording>(module, "Recording")
-      .def(py::init())
-      .def("run", &Recording::run)
-      .def("close", &Recording::close)
-      .def("fits", &Recording::fits)
-      .def("repeat", &Recording::repeat, WithoutGil());
-}
-
 }  // namespace mixprec::bindings

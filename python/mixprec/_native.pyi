@@ -1,4 +1,4 @@
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Sized
 from typing import Any, TypeAlias, TypeVar
 
 _R = TypeVar("_R")
@@ -125,12 +125,46 @@ Memory: TypeAlias = tuple[int, int, int]  # A pointer, and the offsets from it t
 class Recording:
     def run(self, call: Callable[[], _R], /) -> _R: ...
     def close(self, where: Where, arguments: Sequence[Memory], allocations: Sequence[Memory], /) -> bool: ...
-    def fits(self, arguments: Sequence[int], /) -> bool: ...
-    def repeat(self, where: Where, pointers: Sequence[int], noise: Noise, /) -> None: ...
 
-def key_maker(
-    glances: dict[type, Any], containers: dict[type, Any], plain: set[type], alignment: int, /
-) -> Callable[[object, object, tuple[Any, ...], dict[str, Any]], tuple[Hashable, list[Any], list[int]] | None]: ...
+class Known:
+    def __init__(
+        self,
+        recording: Recording,
+        device: int,
+        stream: Callable[[int], int],
+        is_capturing: Callable[[Where], bool],
+        allocators: Sequence[Callable[[], tuple[Any, int]]],
+        draw: Callable[[dict[str, Any]], Noise | None] | None,
+        written: Sequence[tuple[Callable[[Any], None], int]],
+        build: Callable[[tuple[Any, ...], dict[str, Any]], Any],
+        /,
+    ) -> None: ...
+
+class Repeater:
+    def __init__(
+        self,
+        glances: dict[type, Any],
+        containers: dict[type, Any],
+        plain: set[type],
+        alignment: int,
+        holds: Sized,
+        release_holds: Callable[[], None],
+        /,
+    ) -> None: ...
+    # A call's key and its arrays, or None if no key can stand for some value, such as a host array.
+    def key_of(
+        self, function: object, ambient: object, args: tuple[Any, ...], kwargs: dict[str, Any], /
+    ) -> tuple[Hashable, list[Any]] | None: ...
+    # The call's result; or NotImplemented if it has yet to be recorded, or None if it must simply be made.
+    def repeat(
+        self,
+        store: dict[Hashable, Known],
+        function: object,
+        ambient: object,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        /,
+    ) -> Any: ...
 
 # The rest exists only where HAS_CUDA is true.
 class Allocation:

@@ -7,20 +7,20 @@ A call that touches memory other than its arguments and what `Call` allocated is
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from . import _holds, _native
-from ._arrays import ALIGNMENT, GLANCES, PLAIN_KINDS, Allocator, Array, View, view_of
+from ._arrays import ALIGNMENT, GLANCES, PLAIN_KINDS, Array, View, view_of
 from ._autocast import regions
 from ._call import Notes, noting
 from ._formats import FP64, NAMED, Format
-from ._random import NO_NOISE, Generator, default_generator
+from ._random import Generator, default_generator
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-# Makes a result from a repeat's new arrays and its `out`.
-_Builder: TypeAlias = Callable[[list[Array], Any], Any]
+# Makes a result from a repeat's new arrays and its keyword arguments.
+_Builder: TypeAlias = Callable[[tuple[Array, ...], dict[str, Any]], Any]
 
 _MOST_KNOWN = 1024
 
@@ -30,21 +30,10 @@ CONTAINERS: dict[type, tuple[Callable[[Any], tuple[Any, ...]], Callable[..., Any
     Generator: (lambda _: (None,), Generator),  # Any will do, since a repeat draws afresh.
 }
 PLAIN_KINDS.update({type(None), bool, int, str, type, Format}, (type(each.dtype) for each in (FP64, *NAMED)))
-# A call's key, its arrays and their addresses; or None if no key can stand for some value, such as a host array.
-_key_of = _native.key_maker(GLANCES, CONTAINERS, PLAIN_KINDS, ALIGNMENT)
 
-
-class _Known(NamedTuple):
-    recording: "_native.Recording"
-    device: int
-    stream: Callable[[int], int]
-    allocators: list[Allocator]
-    draws: bool
-    written: Sequence[tuple[Callable[[Array], None], int]]  # How to mark which of the arguments' arrays.
-    build: _Builder
-
-
-_known: OrderedDict[Hashable, _Known] = OrderedDict()
+_repeater = _native.Repeater(GLANCES, CONTAINERS, PLAIN_KINDS, ALIGNMENT, _holds.held, _holds.release_finished)
+_repeat = _repeater.repeat
+_known: OrderedDict[Hashable, _native.Known] = OrderedDict()
 
 
 class _Unrepeatable(Exception):
@@ -56,40 +45,28 @@ def repeatable(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(function)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if (described := _key_of(function, regions.types[-1], args, kwargs)) is None:
+        result: _R = _repeat(_known, function, regions.types[-1], args, kwargs)
+        if result is None:
             return function(*args, **kwargs)
-        key, arrays, pointers = described
-        known = _known.get(key)
-        if known is None or not known.recording.fits(pointers):
-            return _record(key, arrays, functools.partial(function, *args, **kwargs), kwargs.get("out"))
-
-        recording, device, stream, allocators, draws, written, build = known
-        where = device, stream(device)
-        generator: Any = draws and (kwargs.get("rng") or default_generator())
-        if (where[1] and _native.is_capturing(where)) or (draws and generator._counter):
-            return function(*args, **kwargs)
-        if _holds.held:
-            _holds.release_finished()
-        made = []
-        for allocate in allocators:
-            array, pointer = allocate()
-            made.append(array)
-            pointers.append(pointer)
-        recording.repeat(where, pointers, generator._draw_on_host(function.__name__) if draws else NO_NOISE)
-        for mark, index in written:
-            mark(arrays[index])
-        result: _R = build(made, kwargs.get("out"))
-        return result
+        return _record(function, args, kwargs) if result is NotImplemented else result
 
     return run
 
 
-def _record(key: Hashable, arrays: list[Array], call: Callable[[], _R], out: object) -> _R:
+def _draw(function: str, kwargs: dict[str, Any]) -> "_native.Noise | None":
+    """None if the generator counts on a device, which takes a launch that the recording lacks."""
+    generator: Generator = kwargs.get("rng") or default_generator()
+    return None if generator._counter else generator._draw_on_host(function)
+
+
+def _record(function: Callable[..., _R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _R:
+    key, arrays = _repeater.key_of(function, regions.types[-1], args, kwargs) or ((), [])
+    out = kwargs.get("out")
     recording, notes = _native.Recording(), Notes()
     outer = noting.notes
     try:
         noting.notes = notes
-        result = recording.run(call)
+        result = recording.run(functools.partial(function, *args, **kwargs))
     finally:
         noting.notes = outer
 
@@ -102,11 +79,14 @@ def _record(key: Hashable, arrays: list[Array], call: Callable[[], _R], out: obj
     except _Unrepeatable:
         return result
     allocators = [library.allocator(view, shown.get(index)) for index, view in enumerate(allocations)]
-    _, outs, _ = _key_of(None, None, (out,), {}) or ((), [], [])
+    _, outs = _repeater.key_of(None, None, (out,), {}) or ((), [])
     written = [(library.mark_written, index) for index, array in enumerate(arrays) if id(array) in map(id, outs)]
+    draw = functools.partial(_draw, function.__name__) if notes.has_drawn else None
     if len(_known) >= _MOST_KNOWN:
         _known.popitem(last=False)
-    _known[key] = _Known(recording, device, library.stream, allocators, notes.has_drawn, written, build)
+    _known[key] = _native.Known(
+        recording, device, library.stream, _native.is_capturing, allocators, draw, written, build
+    )
     return result
 
 
@@ -117,14 +97,14 @@ def _memory(view: View) -> "_native.Memory":
 def _builder(result: Any, out: object, allocations: list[View], shown: dict[int, View]) -> _Builder:
     """`shown` gets the view that the result has of each allocation."""
     if result is out:
-        return lambda _, out: out
+        return lambda _, kwargs: kwargs["out"]
     if isinstance(out, tuple) and (places := [place for place, part in enumerate(out) if part is result]):
-        return lambda _, out: out[places[0]]
+        return lambda _, kwargs: kwargs["out"][places[0]]
     if type(result) in CONTAINERS:
         split, join = CONTAINERS[type(result)]
         tag, *parts = split(result)
         builders = [_builder(part, out, allocations, shown) for part in parts]
-        return lambda made, out: join(tag, *[build(made, out) for build in builders])
+        return lambda made, kwargs: join(tag, *[build(made, kwargs) for build in builders])
     view = view_of("", "", result)
     index = next((index for index, new in enumerate(allocations) if new.pointer == view.pointer), None)
     if index is None or index in shown or not view.layout.size:

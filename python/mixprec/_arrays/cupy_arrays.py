@@ -5,7 +5,7 @@ import operator
 
 import cupy
 
-from .view import GLANCES, Allocator, Array, DType, Library, Shape, View
+from .view import GLANCES, Allocator, Array, DType, Library, Shape, View, c_strides
 
 
 def _allocate(nbytes: int, device: int) -> Array:
@@ -31,7 +31,9 @@ class CuPy(Library):
 
     def allocator(self, like: View, shown: View | None) -> Allocator:
         nbytes, device, dtype = like.layout.high, like.device, like.dtype
-        shape, strides = (shown.shape, shown.strides) if shown else (None, None)
+        shape = shown.shape if shown else None
+        # Given strides, CuPy takes longer.
+        strides = shown.strides if shown and shown.strides != c_strides(shown.shape, dtype.itemsize) else None
 
         def allocate() -> tuple[Array, int]:
             memory = _allocate(nbytes, device)

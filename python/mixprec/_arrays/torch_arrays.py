@@ -5,10 +5,14 @@ import torch
 
 from .._cuda import CPU
 from . import dlpack
-from .view import GLANCES, PLAIN_KINDS, Array, DType, Library, Shape, UnusableArray, View, c_strides
+from .view import GLANCES, PLAIN_KINDS, Allocator, Array, DType, Library, Shape, UnusableArray, View, c_strides
 
 _TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dlpack.CODES}
 NUMPY_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in _TORCH_DTYPES.items()}
+
+
+def _device(device: int) -> str | int:
+    return "cpu" if device == CPU else device
 
 
 class Torch(Library):
@@ -36,8 +40,19 @@ class Torch(Library):
         return view
 
     def empty(self, shape: Shape, dtype: DType, device: int) -> View:
-        array = torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device="cpu" if device == CPU else device)
+        array = torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device=_device(device))
         return View(self, array, array.data_ptr(), shape, c_strides(shape, dtype.itemsize), dtype, device)
+
+    def allocator(self, like: View, shown: View | None) -> Allocator:
+        if shown and (shown.shape, shown.strides) != (like.shape, like.strides):
+            return super().allocator(like, shown)
+        shape, dtype, device = like.shape, _TORCH_DTYPES[like.dtype], _device(like.device)
+
+        def allocate() -> tuple[Array, int]:
+            array = torch.empty(shape, dtype=dtype, device=device)
+            return array, array.data_ptr()
+
+        return allocate
 
     def wrap(self, view: View) -> Array:
         if view.layout.size == 0:
