@@ -26,10 +26,12 @@ pybind11_add_module(_native NO_EXTRAS
   csrc/bindings/diagnosis.cpp csrc/bindings/dlpack.cpp csrc/bindings/islands.cpp csrc/bindings/module.cpp
   csrc/bindings/operations.cpp csrc/bindings/recording.cpp csrc/bindings/repeats.cpp csrc/bindings/training.cpp
   csrc/cpu/copy.cpp csrc/cpu/dispatch.cpp csrc/cpu/thread_pool.cpp)
+# Compiled as one file, because pybind11's templates take most of each file's time.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native DESTINATION mixprec)
 list(JOIN CMAKE_CUDA_ARCHITECTURES ", sm_" architectures)
-set_property(SOURCE csrc/bindings/module.cpp PROPERTY COMPILE_DEFINITIONS
+target_compile_definitions(_native PRIVATE
   "MIXPREC_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\""
   "MIXPREC_NVCC=\"${CMAKE_CUDA_COMPILER_VERSION}\"" "MIXPREC_ARCHITECTURES=\"sm_${architectures}\"")
 
@@ -43,6 +45,7 @@ function(add_cpu_level name)
     csrc/cpu/islands/floats.cpp csrc/cpu/islands/map.cpp csrc/cpu/islands/output.cpp csrc/cpu/islands/rows.cpp)
   target_compile_definitions(cpu_${name} PRIVATE MIXPREC_LEVEL=${name})
   target_compile_options(cpu_${name} PRIVATE ${ARGN})
+  target_precompile_headers(cpu_${name} PRIVATE csrc/cpu/simd.hpp)
   target_link_libraries(_native PRIVATE cpu_${name})
 endfunction()
 
