@@ -68,6 +68,15 @@ struct GroupWriter {
     }
 #endif
     I32 codes[kGroupVectors];
+    if constexpr (kType == Type::kBf16 && kNearest) {
+      // A third of encode's instructions: with neither NaN nor saturation, the carry may run into the exponent.
+      if (__builtin_expect(!rule.saturate && !any_nan(values[0], values[1]) && !any_nan(values[2], values[3]), true)) {
+        MIXPREC_UNROLL
+        for (int v = 0; v < kGroupVectors; ++v)
+          codes[v] = I32((U32(values[v]) + 0x7FFF + (U32(values[v]) >> 16 & 1)) >> 16);
+        return put_codes<kType>(codes);
+      }
+    }
     MIXPREC_UNROLL
     for (int v = 0; v < kGroupVectors; ++v) {
       if (kType == Type::kFp32 && !rule.saturate)

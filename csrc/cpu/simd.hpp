@@ -44,6 +44,7 @@ MIXPREC_INLINE void store(void* to, Vector vector) {
 //   load_bytes, load_halves   kLanes unsigned 8- or 16-bit values, one to a lane
 //   pack_bytes, pack_halves   the reverse, from four or two vectors whose lanes fit
 //   multiply_low_words        the 64-bit product of each lane's low word and a constant
+//   any_nan                   whether a lane of either vector is NaN
 //   stream                    an aligned store that bypasses the caches; finish_streaming orders them
 // and, where MIXPREC_HAS_FP16_CONVERSIONS is set, load_fp16 and pack_fp16 (to nearest even).
 #if defined(__AVX512F__)
@@ -68,6 +69,7 @@ MIXPREC_INLINE I32 pack_fp16(F32 a, F32 b) {
 MIXPREC_INLINE U64 multiply_low_words(U64 a, uint32_t b) {
   return U64(_mm512_mul_epu32(__m512i(a), _mm512_set1_epi64(b)));
 }
+MIXPREC_INLINE bool any_nan(F32 a, F32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q); }
 MIXPREC_INLINE void stream(void* to, I32 vector) { _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(vector)); }
 MIXPREC_INLINE void finish_streaming() { _mm_sfence(); }
 
@@ -91,6 +93,7 @@ MIXPREC_INLINE I32 pack_fp16(F32 a, F32 b) {
 MIXPREC_INLINE U64 multiply_low_words(U64 a, uint32_t b) {
   return U64(_mm256_mul_epu32(__m256i(a), _mm256_set1_epi64x(b)));
 }
+MIXPREC_INLINE bool any_nan(F32 a, F32 b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)); }
 MIXPREC_INLINE void stream(void* to, I32 vector) { _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(vector)); }
 MIXPREC_INLINE void finish_streaming() { _mm_sfence(); }
 
@@ -108,6 +111,7 @@ MIXPREC_INLINE I32 pack_bytes(I32 a, I32 b, I32 c, I32 d) {
   return I32(_mm_packus_epi16(_mm_packs_epi32(__m128i(a), __m128i(b)), _mm_packs_epi32(__m128i(c), __m128i(d))));
 }
 MIXPREC_INLINE U64 multiply_low_words(U64 a, uint32_t b) { return U64(_mm_mul_epu32(__m128i(a), _mm_set1_epi64x(b))); }
+MIXPREC_INLINE bool any_nan(F32 a, F32 b) { return _mm_movemask_ps(_mm_cmpunord_ps(a, b)); }
 MIXPREC_INLINE void stream(void* to, I32 vector) { _mm_stream_si128(static_cast<__m128i*>(to), __m128i(vector)); }
 MIXPREC_INLINE void finish_streaming() { _mm_sfence(); }
 
@@ -127,6 +131,7 @@ MIXPREC_INLINE I32 pack_fp16(F32 a, F32 b) {
   return I32(vcvt_high_f16_f32(vcvt_f16_f32(float32x4_t(a)), float32x4_t(b)));
 }
 MIXPREC_INLINE U64 multiply_low_words(U64 a, uint32_t b) { return U64(vmull_n_u32(vmovn_u64(uint64x2_t(a)), b)); }
+MIXPREC_INLINE bool any_nan(F32 a, F32 b) { return vmaxvq_u32(uint32x4_t((a != a) | (b != b))); }
 // Arm cores notice a run of whole-line writes and stop allocating by themselves.
 MIXPREC_INLINE void stream(void* to, I32 vector) { store(to, vector); }
 MIXPREC_INLINE void finish_streaming() {}

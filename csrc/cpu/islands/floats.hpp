@@ -14,7 +14,7 @@ struct alignas(64) FloatBuffer {
   float values[kCount + kLanes];
 };
 
-// Zeroed memory, with the same room. It may throw, so it is not for use inside a task.
+// Zeroed memory, with the same room.
 template <class T>
 class HeapArray {
  public:

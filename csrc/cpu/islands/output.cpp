@@ -22,12 +22,6 @@ bool is_untouched(const char*) { return false; }
 void populate(char*, int64_t) {}
 #endif
 
-// encode's bits in half its instructions: with no saturation to allow for, the carry may run into the exponent.
-MIXPREC_INLINE I32 nearest_bf16(F32 x) {
-  const U32 bits = U32(x), rounded = (bits & 0x1'0000) != 0 ? bits + 0x8000 : bits + 0x7FFF;
-  return x == x ? I32(rounded >> 16) : splat<I32>(format_of(Type::kBf16).nan_code());
-}
-
 template <Type kType>
 void narrow_to(const float* from, char* to, int count, bool streaming) {
   constexpr int kSize = size_of(kType);
@@ -35,11 +29,7 @@ void narrow_to(const float* from, char* to, int count, bool streaming) {
     F32 values[kGroupVectors];
     MIXPREC_UNROLL
     for (int v = 0; v < kGroupVectors; ++v) values[v] = load<F32>(group + v * kVectorBytes);
-    if constexpr (kType == Type::kBf16)
-      writer.put_codes<kType>(
-          {nearest_bf16(values[0]), nearest_bf16(values[1]), nearest_bf16(values[2]), nearest_bf16(values[3])});
-    else
-      writer.put_values<kType, true>(values, {}, nullptr);
+    writer.put_values<kType, true>(values, {}, nullptr);
   };
   // Streaming starts with a cache line.
   const int head = streaming ? lesser<int>(count, -reinterpret_cast<uintptr_t>(to) % 64 / kSize) : 0;

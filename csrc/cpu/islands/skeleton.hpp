@@ -3,6 +3,9 @@
 // Short rows are widened to float32 a tile of them at a time, and stay in L1 through all their passes. A long row is
 // widened a piece at a time in each pass, from L2 after the first. If long rows are few, threads share each pass.
 // Either way a piece is folded in float32 and the pieces are then folded in order, in float64.
+//
+// Memory is idle while a buffer is filled. bf16 takes only a shift, so it is read in place where that pays for a second
+// copy of the code: in long rows, and in the programs that do little else.
 #pragma once
 
 #include <cstdlib>
@@ -16,9 +19,21 @@ constexpr int kTile = 4096;         // The longest short row.
 constexpr int kMostKept = 1 << 18;  // The longest row whose kept values are not worked out again.
 constexpr int kMostTerms = 4;
 
-// Where the float32 values of a piece are.
+template <Type kType>
+struct Values {
+  const char* data;
+
+  MIXPREC_INLINE Values(const void* array, int64_t first)
+      : data(static_cast<const char*>(array) + first * size_of(kType)) {}
+  MIXPREC_INLINE F32 operator[](int64_t i) const { return load_values<kType>(data + i * size_of(kType)); }
+};
+
+MIXPREC_INLINE bool reads_bf16(const RowsOp& op) { return op.x.type == Type::kBf16 && op.dy.type == Type::kBf16; }
+
+// Where the values of a piece are.
+template <Type kType>
 struct PieceData {
-  const float *x, *dy;
+  Values<kType> x, dy;        // A program that has no dy gets anything here.
   float *kept, *out;          // `kept` may be null. Any two of x, kept and out may be the same.
   Lookahead next_x, next_dy;  // The one is fetched while summing and the other while writing, to spread the load.
 };
@@ -50,13 +65,13 @@ struct Needs {
 };
 
 // A row in a tile.
-template <class Weights>
+template <class Weights, Type kType>
 struct ShortPieces {
   static constexpr bool kAlwaysKeeps = true;
 
   const Weights& weights;
   int64_t first;  // Of the row, in the arrays.
-  const float *x, *dy;
+  Values<kType> x, dy;
   float* out;
   const RowsOp& op;
 
@@ -65,7 +80,8 @@ struct ShortPieces {
     const auto visit = [&](int64_t i) {
       const Piece piece = weights.piece(i);
       const int64_t at = piece.first, next = first + at + kTile;
-      return body(i, piece, PieceData{x + at, dy + at, out + at, out + at, {op.x, next}, {op.dy, next}});
+      return body(i, piece,
+                  PieceData<kType>{{x.data, at}, {dy.data, at}, out + at, out + at, {op.x, next}, {op.dy, next}});
     };
     PieceTotals<Fold, decltype(visit(0))::kSize> totals;
     for (int64_t i = 0;; ++i) {
@@ -95,11 +111,17 @@ struct LongPieces {
       const Piece piece = weights.piece(i);
       const int64_t at = first + piece.first, next = at + (results || op.columns > kMostKept ? kTile : op.columns);
       FloatBuffer<kRun> x, dy;
-      if (needs.x) widen(op.x, at, piece.count, x.values);
-      if (needs.dy) widen(op.dy, at, piece.count, dy.values);
-      const auto result = local(
-          i, piece,
-          PieceData{x.values, dy.values, kept ? kept + piece.first : nullptr, x.values, {op.x, next}, {op.dy, next}});
+      const auto run = [&]<Type kType>(Values<kType> xs, Values<kType> dys) {
+        float* room = kept ? kept + piece.first : nullptr;
+        return local(i, piece, PieceData<kType>{xs, dys, room, x.values, {op.x, next}, {op.dy, next}});
+      };
+      const auto result = [&] {
+        if (needs.x && reads_bf16(op) && piece.count % kLanes == 0)
+          return run(Values<Type::kBf16>(op.x.data, at), {needs.dy ? op.dy.data : op.x.data, at});
+        if (needs.x) widen(op.x, at, piece.count, x.values);
+        if (needs.dy) widen(op.dy, at, piece.count, dy.values);
+        return run(Values<Type::kFp32>(x.values, 0), {dy.values, 0});
+      }();
       if (needs.out) output.write(x.values, at, piece.count);
       return result;
     };
@@ -128,21 +150,21 @@ class Row {
   MIXPREC_INLINE void mark(int64_t column) { marked_ = column; }
 
   MIXPREC_INLINE float max() const {
-    return pass<Max>({true, false, false}, [](int count, const PieceData&, auto, auto cell_at) {
+    return pass<Max>({true, false, false}, [](int count, const auto&, auto, auto cell_at) {
       return fold<Max>(count, [&](int i) { return terms(cell_at(i).x); });
     })[0];
   }
 
   template <class F>
   MIXPREC_INLINE auto sum(F f) const {
-    return pass<Sum>({true, Program::kReadsDy, false}, [f](int count, const PieceData& data, auto, auto cell_at) {
+    return pass<Sum>({true, Program::kReadsDy, false}, [f](int count, const auto& data, auto, auto cell_at) {
       return fold<Sum>(count, [&](int i) { return f(cell_at(i)); }, data.next_x);
     });
   }
 
   template <class F>
   MIXPREC_INLINE float sum_and_keep(F f) const {
-    return pass<Sum>({true, Program::kReadsDy, false}, [f](int count, const PieceData& data, auto, auto cell_at) {
+    return pass<Sum>({true, Program::kReadsDy, false}, [f](int count, const auto& data, auto, auto cell_at) {
       const auto keep = [&, to = data.kept ? data.kept : data.out](int i) {
         const F32 value = f(cell_at(i));
         store(to + i, value);
@@ -154,7 +176,7 @@ class Row {
 
   template <class F>
   MIXPREC_INLINE void write(F f) const {
-    pass<Sum>({true, Program::kReadsDy, true}, [f](int count, const PieceData& data, auto, auto cell_at) {
+    pass<Sum>({true, Program::kReadsDy, true}, [f](int count, const auto& data, auto, auto cell_at) {
       for (int i = 0; i < count; i += kLanes) {
         if (Program::kReadsDy) data.next_dy.fetch(i);
         store(data.out + i, f(cell_at(i)));
@@ -167,7 +189,7 @@ class Row {
   MIXPREC_INLINE void write_kept(F f, G g) const {
     if constexpr (!Pieces::kAlwaysKeeps)
       if (!pieces_.kept) return write([f, g](Cell<F32> cell) { return g(cell, f(cell)); });
-    pass<Sum>({false, false, true}, [g](int count, const PieceData& data, auto, auto cell_at) {
+    pass<Sum>({false, false, true}, [g](int count, const auto& data, auto, auto cell_at) {
       for (int i = 0; i < count; i += kLanes) store(data.out + i, g(cell_at(i), load<F32>(data.kept + i)));
       return terms(0.0f);
     });
@@ -175,7 +197,7 @@ class Row {
 
   template <class F>
   MIXPREC_INLINE void write_and_gather(F f) const {
-    pass<Sum>({true, true, true}, [f](int count, const PieceData& data, auto part, auto cell_at) {
+    pass<Sum>({true, true, true}, [f](int count, const auto& data, auto part, auto cell_at) {
       part.gather(count, [&](int i) {
         data.next_dy.fetch(i);
         const Cell<F32> cell = cell_at(i);
@@ -191,11 +213,11 @@ class Row {
   // Folds what body(count, data, its part of the weights, cell_at) gives for each piece.
   template <class Fold, class Body>
   MIXPREC_INLINE auto pass(Needs needs, Body body) const {
-    return pieces_.template pass<Fold>(needs, [this, body](int64_t number, Piece piece, PieceData data) {
+    return pieces_.template pass<Fold>(needs, [this, body](int64_t number, Piece piece, auto data) {
       const auto part = pieces_.weights.part(task_, index_, number);
       const I32 to_mark = int32_t(greater<int64_t>(-1, lesser<int64_t>(marked_ - piece.first, kRun))) - lane_indices();
       return body(piece.count, data, part, [&](int i) {
-        Cell<F32> cell{load<F32>(data.x + i), Program::kReadsDy ? load<F32>(data.dy + i) : F32{}, {}, {}, to_mark == i};
+        Cell<F32> cell{data.x[i], Program::kReadsDy ? data.dy[i] : F32{}, {}, {}, to_mark == i};
         part.fill(cell, i);
         return cell;
       });
@@ -215,20 +237,26 @@ inline float* thread_room() {
   return static_cast<float*>(room.memory);
 }
 
-template <class Program, class Weights>
-[[gnu::flatten]] void run_short_rows(const RowsOp& op, const Weights& weights, const Output& output, int64_t begin,
-                                     int64_t end) {
+// bf16 is read in place, and must come in whole vectors.
+template <class Program, Type kType, class Weights>
+[[gnu::noinline, gnu::flatten]] void run_short_rows(const RowsOp& op, const Weights& weights, const Output& output,
+                                                    int64_t begin, int64_t end) {
   const int64_t tile_rows = greater<int64_t>(1, kRun / op.columns), task = begin / weights.task_rows();
   FloatBuffer<kTile> x, dy, spare;
   // Results replace x, which spares L1, unless a piece's last vector would run into the next piece.
   float* out = weights.has_whole_vectors() || (tile_rows == 1 && op.norm.spatial <= 1) ? x.values : spare.values;
   for (int64_t row = begin; row < end;) {
     const int64_t first = row * op.columns, count = lesser(tile_rows, end - row) * op.columns;
-    widen(op.x, first, count, x.values);
-    if (Program::kReadsDy) widen(op.dy, first, count, dy.values);
+    Values<kType> xs(x.values, 0), dys(dy.values, 0);
+    if constexpr (kType == Type::kBf16) {
+      xs = {op.x.data, first}, dys = {op.dy.data, first};
+    } else {
+      widen(op.x, first, count, x.values);
+      if (Program::kReadsDy) widen(op.dy, first, count, dy.values);
+    }
     for (int64_t at = 0; at < count; at += op.columns, ++row) {
-      Row<Program, ShortPieces<Weights>> view({weights, first + at, x.values + at, dy.values + at, out + at, op}, task,
-                                              row);
+      Row<Program, ShortPieces<Weights, kType>> view({weights, first + at, {xs.data, at}, {dys.data, at}, out + at, op},
+                                                     task, row);
       Program::run(op, view);
     }
     if (Program::kWrites) output.write(out, first, count);
@@ -255,10 +283,13 @@ void run_rows(const RowsOp& op) {
   const bool shares_rows = tasks < 2 * get_num_threads() && op.columns > 2 * kTaskElements * tasks;
   const HeapArray<float> results(shares_rows ? kMostTerms * weights.pieces() : 0);
   parallel_for(op.rows, shares_rows ? op.rows : weights.task_rows(), [&](int64_t begin, int64_t end) {
-    if (op.columns <= kTile)
-      run_short_rows<Program>(op, weights, output, begin, end);
-    else
+    constexpr bool kDoesLittle = Program::kReadsDy && !Program::kHasWeights;
+    if (op.columns > kTile)
       run_long_rows<Program>(op, weights, output, begin, end, results.data());
+    else if (reads_bf16(op) && weights.has_whole_vectors())
+      run_short_rows<Program, kDoesLittle ? Type::kBf16 : Type::kFp32>(op, weights, output, begin, end);
+    else
+      run_short_rows<Program, Type::kFp32>(op, weights, output, begin, end);
     finish_streaming();
   });
   if constexpr (Program::kGathers) weights.write_gradients();
