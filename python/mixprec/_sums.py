@@ -125,8 +125,9 @@ def _sum(
     mode = Rounding(function, rounding, rng)
     if accumulator is None:
         accumulator = "fp64" if source_type is FP64 else "fp32"
-    rule, is_float64 = _accumulator(function, accumulator, mode.code)
-    target_type = FP64 if is_float64 or source_type is FP64 else FP32
+    fmt = accumulator_format(function, "accumulator", accumulator)
+    rule = _rule(function, fmt, mode.code)
+    target_type = FP64 if fmt is None or source_type is FP64 else FP32
     in_float32 = target_type is FP32 and rule[0] >= 8 and rule[1:3] == (23, True) and mode.code == NEAREST
 
     if function == "cumsum":
@@ -167,18 +168,22 @@ def _checked_axes(function: str, axis: Any, count: int) -> list[int]:
     return axes
 
 
-def _accumulator(function: str, fmt: FormatLike, rounding: int) -> tuple["_native.ValueRule", bool]:
-    """Its rule, and whether it is float64."""
-    if not isinstance(fmt, Format):
-        named = named_type(function, "accumulator", fmt, (FP64, *NAMED))
-        if named is FP64:
-            if rounding != NEAREST:
-                raise ValueError(f"{function}: a float64 accumulator rounds only to nearest; pass accumulator='fp32'")
-            return (11, 52, True, sys.float_info.max, NEAREST, False), True
-        fmt = named.format
+def accumulator_format(function: str, name: str, fmt: FormatLike) -> Format | None:
+    """None stands for float64, which no `Format` describes."""
+    if isinstance(fmt, Format):
+        return fmt
+    named = named_type(function, name, fmt, (FP64, *NAMED))
+    return None if named is FP64 else named.format
+
+
+def _rule(function: str, fmt: Format | None, rounding: int) -> "_native.ValueRule":
+    if fmt is None:
+        if rounding != NEAREST:
+            raise ValueError(f"{function}: a float64 accumulator rounds only to nearest; pass accumulator='fp32'")
+        return 11, 52, True, sys.float_info.max, NEAREST, False
     if function == "norm" and fmt.exponent_bits == 8:
-        return (11, fmt.mantissa_bits, True, math.ldexp(2 - fmt.eps, 1023), rounding, False), False
-    return value_rule(fmt, fmt, rounding, False), False
+        return 11, fmt.mantissa_bits, True, math.ldexp(2 - fmt.eps, 1023), rounding, False
+    return value_rule(fmt, fmt, rounding, False)
 
 
 def _arrangement(source: View, axes: list[int]) -> tuple[list[int], Shape]:

@@ -11,8 +11,9 @@ from .._arguments import choice, number
 from .._arrays import Array, view_of
 from .._call import Call
 from .._cast import round_to
-from .._formats import FP32, FP64, NAMED, Format, FormatLike, format_of, named_type, stored_type
+from .._formats import FP32, FP64, NAMED, Format, FormatLike, format_of, stored_type
 from .._quantize import amax
+from .._sums import accumulator_format
 from .._sums import sum as pairwise_sum
 from .._transfer import to_host
 
@@ -51,14 +52,12 @@ def sum_error_bound(x: Array, fmt: FormatLike, method: str = "pairwise") -> floa
     function = "sum_error_bound"
     source = view_of(function, "x", x)
     source_type, additions = stored_type(function, "x", source), choice(function, "method", method, _METHODS)
-    accumulator: Format | _Accumulator = _FLOAT64
-    terms_are_exact = True
-    if isinstance(fmt, Format) or named_type(function, "fmt", fmt, (FP64, *NAMED)) is not FP64:
-        accumulator, held = format_of(function, fmt), source_type.format
-        terms_are_exact = source_type is not FP64 and (
-            held.mantissa_bits <= accumulator.mantissa_bits
-            and held.smallest_subnormal >= accumulator.smallest_subnormal
-        )
+    accumulator: Format | _Accumulator = accumulator_format(function, "fmt", fmt) or _FLOAT64
+    terms_are_exact = not isinstance(accumulator, Format) or (
+        source_type is not FP64
+        and source_type.format.mantissa_bits <= accumulator.mantissa_bits
+        and source_type.format.smallest_subnormal >= accumulator.smallest_subnormal
+    )
     call, n, u = Call(function, {"x": source}), source.layout.size, accumulator.unit_roundoff
     if n == 0:
         return 0.0
