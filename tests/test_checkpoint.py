@@ -75,6 +75,17 @@ def test_format_version_1_is_what_is_written(path):
         json.loads(ours.metadata()["mixprec_tree"], parse_constant=pytest.fail)
 
 
+def test_equal_states_give_equal_files(path):
+    letters = "".join(map(chr, [*range(256), 0x2028, 0x1F600]))
+    state, files = {**sample_state(), letters: np.arange(3.0)}, set()
+    for _ in range(10):
+        assert_same_state(round_trip(path, state), state)
+        files.add(path.read_bytes())
+    assert len(files) == 1
+    with safe_open(path, "numpy") as file:
+        assert file.get_tensor(letters).tolist() == [0, 1, 2]
+
+
 def test_every_dtype_keeps_its_bits(library, path, rng):
     state = {np.dtype(dtype).name: rng.integers(0, 256, (3, 256), np.uint8).view(dtype) for dtype in DTYPES}
     state |= {"bool": np.array([True, False]), "no axes": np.array(2, E4M3), "empty": np.ones((0, 3), BF16)}
@@ -183,6 +194,7 @@ UNSTORABLE = [
     ({"w": mxp.quantize(X), "w_scale_inv": X}, ValueError, r"the scale of mapping\['w'\] would both"),
     ({"w_scale_inv": X, "w": mxp.quantize(X)}, ValueError, r"the scale of mapping\['w'\] and"),
     ({"__metadata__": X}, ValueError, "the metadata of safetensors"),
+    ({"a": {"\udc80": X}}, ValueError, r"mapping\['a'\]\['.udc80'\] has a key that UTF-8 cannot hold"),
     ({"a": LOOP}, ValueError, r"mapping\['a'\] holds itself"),
     ({"a": {1.5: X}}, TypeError, r"mapping\['a'\] has the key 1.5; use str or int"),
     ({True: X}, TypeError, "has the key True"),
@@ -226,7 +238,7 @@ def test_bad_paths(path):
         mxp.save({"x": X}, path)
     with pytest.raises(ValueError, match="load: path is empty"):
         mxp.load("")
-    for folder in (path.parent, f"{path}/"):
+    for folder in (path.parent, f"{path}/", f"{path}/."):
         with pytest.raises(ValueError, match="is a folder"):
             mxp.save(folder, {})
     for call in (mxp.load, lambda target: mxp.save(target, {})):

@@ -120,10 +120,10 @@ def test_a_tensor_that_another_tool_added_is_loaded(path):
 
 def test_a_reader_keeps_its_file_while_a_save_replaces_it(path):
     mxp.save(path, {"x": np.ones(MIB)})
-    with open_tensor_file("load", path) as file:
+    with open_tensor_file(path) as file:
         mxp.save(path, {"x": np.zeros(MIB)})
         assert file.read("x").all()
-    with open_tensor_file("load", path) as file:
+    with open_tensor_file(path) as file:
         os.truncate(path, MIB)
         with refused(path, "truncated while 'x' was being read"):
             file.read("x")

@@ -115,6 +115,25 @@ def test_a_training_checkpoint_keeps_its_nesting_and_its_optimiser(tmp_path, out
     assert type(state["loss"]) is np.float32
 
 
+@pytest.mark.parametrize("update", ["master", "kahan"])
+def test_our_optimiser_is_kept_under_any_key(tmp_path, out, rng, update):
+    params = [rng.standard_normal((32, 32)).astype(BF16)]
+    saved = mxp.AdamW(params, update=update).state_dict()
+    mxp.save(tmp_path / "run", {"params": params, "adam": saved})
+    assert json_of("quantize", tmp_path / "run", out)["converted"] == ["params.0"]
+    np.testing.assert_equal(mxp.load(out)["adam"], saved)
+
+
+def test_converting_twice_gives_the_same_files(model, tmp_path):
+    for name in ("a", "b"):
+        text_of("quantize", model, tmp_path / name)
+    assert [
+        file.name
+        for file in (tmp_path / "a").iterdir()
+        if file.read_bytes() != (tmp_path / "b" / file.name).read_bytes()
+    ] == []
+
+
 @pytest.mark.parametrize(("rows", "block", "converted"), [(256, 128, [Q, UP]), (96, 32, [Q, UP]), (100, 128, [Q])])
 def test_the_default_block_divides_every_converted_weight(tmp_path, out, rows, block, converted):
     shapes = {Q: (128, 128), UP: (rows, 128), EMBED: (160, 128)}
@@ -210,6 +229,7 @@ def test_bad_destinations_and_options(model, out, tmp_path, fails):
     assert "make it first" in fails("quantize", model, out / "deeper")
     assert "is inside" in fails("quantize", model, model / "fp8")
     assert "'up_prj' matches no tensor" in fails("quantize", model, out, "--skip", "up_prj")
+    assert "--skip is empty" in fails("quantize", model, out, "--skip", "")
     assert "no weight to convert" in fails("quantize", model, out, "--skip", "*")
     assert "pass --block 64" in fails("quantize", model, out, "--block", "128")
     assert "--dtype is 'e4m3'" in fails("dequantize", model, out, "--dtype", "e4m3")

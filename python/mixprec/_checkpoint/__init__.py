@@ -23,7 +23,7 @@ def save(path: str | os.PathLike[str], mapping: Mapping[Any, Any]) -> None:
 
     Raises:
         TypeError: If a key or a value cannot be stored.
-        ValueError: If two tensors would get one name.
+        ValueError: If two tensors would get one name, or `path` is a folder.
         OSError: If the file cannot be written.
     """
     from .writing import write_checkpoint

@@ -21,8 +21,8 @@ class Contents:
         pair_all: Also join codes and scales that one `save` was given as two arrays.
     """
 
-    def __init__(self, function: str, shards: Shards, files: list[TensorFile], pair_all: bool = False) -> None:
-        self._function, self._pair_all = function, pair_all
+    def __init__(self, shards: Shards, files: list[TensorFile], pair_all: bool = False) -> None:
+        self._pair_all = pair_all
         self.homes = _homes(shards, files)
         self._recorded: set[str] = set()
         state: dict[Any, Any] = {}
@@ -43,7 +43,7 @@ class Contents:
             if name not in known:
                 nearest = _nearest(str(name), {*map(str, known)})
                 hint = f"the nearest names are {listing(nearest)}" if nearest else "it is empty"
-                raise ValueError(f"{self._function}: {path} holds nothing named {name!r}; {hint}")
+                raise ValueError(f"load: {path} holds nothing named {name!r}; {hint}")
         return {name: known[name] for name in names}
 
     def _paired(self, node: Any) -> Any:

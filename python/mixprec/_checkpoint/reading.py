@@ -17,7 +17,7 @@ from .._blocks import Block, checked_block, tiling
 from .._cuda import CPU
 from .._quantized import Quantized, assemble
 from .contents import FP8_CODES, Contents
-from .folder import CONFIG, Shards, configured_block, find_shards
+from .folder import Shards, config_of, configured_block, find_shards
 from .tensor_file import TensorFile, open_tensor_file
 from .tree import SCALE_SUFFIX, Stored, StoredPair, StoredQuantized, StoredScalar
 
@@ -29,15 +29,15 @@ def read_checkpoint(location: str, names: Iterable[str | int] | None, block: Blo
     # Each weight's own shape is checked later.
     block = checked_block("load", block, "a matrix", (1, 1))
     model = None if like is None else view_of("load", "like", like.data if isinstance(like, Quantized) else like)
-    shards = find_shards("load", path)
+    shards = find_shards(path)
     needed = _needed_files(shards, wanted)
-    shards.require("load", needed)
+    shards.require(needed)
     with ExitStack() as stack:
-        files = [stack.enter_context(open_tensor_file("load", file)) for file in needed]
-        contents = Contents("load", shards, files, pair_all=block is not None)
+        files = [stack.enter_context(open_tensor_file(file)) for file in needed]
+        contents = Contents(shards, files, pair_all=block is not None)
         if block and not any(name.endswith(SCALE_SUFFIX) for name in (*shards.homes, *contents.homes)):
             raise ValueError(f"load: block is {block}, but {path} holds no scales named *{SCALE_SUFFIX}; leave it out")
-        reader = Reader(contents.homes, block, (path if path.is_dir() else path.parent) / CONFIG, model)
+        reader = Reader(contents.homes, block, config_of(path), model)
         state: dict[Any, Any] = reader.read(contents.state if wanted is None else contents.select(path, wanted))
     return state
 
@@ -131,4 +131,4 @@ class Reader:
 
     @functools.cached_property
     def _configured_block(self) -> Block:
-        return configured_block("load", self._config)
+        return configured_block(self._config)

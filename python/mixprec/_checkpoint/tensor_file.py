@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BufferedReader
+from io import BufferedIOBase
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -45,10 +45,10 @@ class Entry(NamedTuple):
 class TensorFile:
     """What `open_tensor_file` gives. It keeps reading the same file even if a save replaces `path` meanwhile."""
 
-    def __init__(self, function: str, path: Path, stream: BufferedReader) -> None:
+    def __init__(self, path: Path, stream: BufferedIOBase) -> None:
         self.path = path
-        self._function, self._stream = function, stream
-        header = json.loads(stream.read(int.from_bytes(stream.read(_LENGTH_BYTES), "little")))
+        self._stream = stream
+        header = _read_header(stream)
         start = stream.tell()
         self.metadata: dict[str, str] = header.pop(METADATA_KEY, None) or {}
         self.entries = {
@@ -68,21 +68,36 @@ class TensorFile:
         return array
 
     def error(self, cause: str) -> ValueError:
-        return ValueError(f"{self._function}: {self.path}: {cause}")
+        return ValueError(f"load: {self.path}: {cause}")
 
 
 @contextmanager
-def open_tensor_file(function: str, path: Path) -> Iterator[TensorFile]:
+def open_tensor_file(path: Path) -> Iterator[TensorFile]:
     """Validate a file with the safetensors library, and read its header."""
     if path.exists() and not path.is_file():
-        raise ValueError(f"{function}: {path} is not a regular file; pass a safetensors file on a disk")
+        raise ValueError(f"load: {path} is not a regular file; pass a safetensors file on a disk")
     with path.open("rb") as stream:
         try:
             with safe_open(path, framework="numpy"):
                 pass
         except SafetensorError as error:
-            raise ValueError(f"{function}: {path} {_diagnosis(stream.read(64), path.stat().st_size, error)}") from None
-        yield TensorFile(function, path, stream)
+            raise ValueError(f"load: {path} {_diagnosis(stream.read(64), path.stat().st_size, error)}") from None
+        yield TensorFile(path, stream)
+
+
+def sort_metadata(path: Path) -> None:
+    """The library writes its keys in a random order, so equal states would give files with different checksums."""
+    with path.open("r+b") as stream:
+        header = _read_header(stream)
+        room = stream.tell() - _LENGTH_BYTES
+        header[METADATA_KEY] = dict(sorted(header[METADATA_KEY].items()))
+        stream.seek(_LENGTH_BYTES)
+        # No JSON for this header is shorter, so it fits.
+        stream.write(json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode().ljust(room))
+
+
+def _read_header(stream: BufferedIOBase) -> Any:
+    return json.loads(stream.read(int.from_bytes(stream.read(_LENGTH_BYTES), "little")))
 
 
 def _diagnosis(start: bytes, size: int, error: Exception) -> str:

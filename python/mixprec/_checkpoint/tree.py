@@ -5,6 +5,7 @@ docs/checkpoints.md defines it. Files of every version must keep loading.
 
 import json
 import math
+import re
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ _VERSION_KEY, _TREE_KEY = "mixprec_version", "mixprec_tree"
 _MAX_DEPTH = 64
 # Larger integers do not survive every JSON reader.
 _EXACT_INTEGERS = 2**53
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 Keys: TypeAlias = tuple[str | int, ...]
 
@@ -115,6 +117,8 @@ class _Encoder:
     def _add(self, name: str, owner: str, view: View) -> None:
         if view.dtype not in DTYPES.values():
             raise TypeError(f"save: {owner} has dtype {view.dtype}, which safetensors cannot store; convert it")
+        if _SURROGATE.search(name):
+            raise ValueError(f"save: {owner} has a key that UTF-8 cannot hold, so it cannot name a tensor; change it")
         if name in self._owners:
             raise ValueError(f"save: {owner} and {self._owners[name]} would both be stored as {name!r}; change a key")
         self.tensors[name], self._owners[name] = view, owner

@@ -14,6 +14,7 @@ from .._arrays import NUMPY, Array, View
 from .._arrays.memory import moved, packed
 from .._cuda import CPU
 from .atomic import replacing
+from .tensor_file import sort_metadata
 from .tree import flatten
 
 
@@ -21,13 +22,14 @@ def write_checkpoint(path: str, mapping: Mapping[Any, Any], other_metadata: Mapp
     if not isinstance(mapping, Mapping):
         cure = "its state_dict()" if hasattr(mapping, "state_dict") else "a dict, such as {'w': w}"
         raise TypeError(f"save: mapping has type {type_name(mapping)}; pass {cure}")
-    if path.endswith(os.sep) or (os.path.exists(path) and not os.path.isfile(path)):
+    if os.path.basename(path) in ("", ".", "..") or (os.path.exists(path) and not os.path.isfile(path)):
         raise ValueError(f"save: {path} is a folder or a special file; pass a file name, such as model.safetensors")
     views, metadata = flatten(mapping)
     metadata.update(other_metadata or {})
     try:
         with replacing(Path(path)) as draft:
             save_file({name: _row_major(view) for name, view in views.items()}, draft, metadata)
+            sort_metadata(draft)
     except OSError as error:  # It would name the temporary folder.
         raise OSError(error.errno, error.strerror, path) from None
     except SafetensorError as error:

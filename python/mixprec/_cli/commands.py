@@ -24,8 +24,10 @@ Destination = Annotated[Path, typer.Argument(metavar="DEST", help="The file or f
 _LARGEST_BLOCK = 2**20
 
 
-def _items(values: list[str] | None) -> list[str]:
+def _items(option: str, values: list[str] | None) -> list[str]:
     """An option may be repeated, or hold a list with commas."""
+    if not all(value.replace(",", "").strip() for value in values or []):
+        raise typer.BadParameter(f"{option} is empty")
     return [item.strip() for value in values or [] for item in value.split(",") if item.strip()]
 
 
@@ -63,7 +65,7 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Show how each format stores a number."""
-    report(explanation.explain(value, _items(formats)), explanation.describe, as_json)
+    report(explanation.explain(value, _items("--format", formats)), explanation.describe, as_json)
 
 
 @app.command()
@@ -118,7 +120,7 @@ def quantize(
     Embeddings, norms, routers, vision towers and the output head stay as they are. A folder's other files are copied,
     and its config.json gets the quantization_config that transformers reads.
     """
-    report(quantization.quantize(source, destination, block, _items(skip)), quantization.describe, as_json)
+    report(quantization.quantize(source, destination, block, _items("--skip", skip)), quantization.describe, as_json)
 
 
 @app.command()

@@ -10,6 +10,7 @@ import numpy as np
 from .._arguments import listing
 from .._arrays import Array
 from .._cast import cast
+from .._checkpoint.folder import config_parts
 from .._checkpoint.tensor_file import TensorFile
 from .._checkpoint.tree import SCALE_SUFFIX
 from .._formats import BF16, FP16, FP32, FP64, WIDE, Type, named_type
@@ -50,7 +51,7 @@ def dequantize(path: Path, destination: Path, dtype: str | None, block: int | No
                 raise file.error(f"{name!r} holds values too large for fp16; pass --dtype bf16")
             return values.astype(types[name].dtype, copy=False)
 
-        for part in source.settings():
+        for part in config_parts(source.config):
             part.pop("quantization_config", None)
             if chosen:
                 part.update({key: chosen.dtype.name for key in _DTYPE_SETTINGS if key in part})
@@ -85,7 +86,7 @@ def _recorded_types(file: TensorFile) -> dict[str, Type]:
 
 
 def _configured_type(source: Source) -> Type:
-    names = [part.get(key) for part in source.settings() for key in _DTYPE_SETTINGS]
+    names = [part.get(key) for part in config_parts(source.config) for key in _DTYPE_SETTINGS]
     return next((type_ for name in names for type_ in WIDE if type_.dtype.name == name), BF16)
 
 

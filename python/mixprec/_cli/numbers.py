@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 from fractions import Fraction
 
 _SPELLINGS = {
@@ -20,6 +19,8 @@ _POWER = rf"(?:({_DECIMAL}) ?[*x] ?)?([1-9]\d*) ?\^ ?([+-]?\d+|\([+-]?\d+\))"
 _HEXADECIMAL = r"0x(?=\.?[0-9a-f])([0-9a-f]*)(?:\.([0-9a-f]*))?(?:p([+-]?\d+)f?)?"
 # Far past float64, and small enough for exact arithmetic to be instant.
 _MOST_BITS = 20_000
+# Every float64 can be written in full, and int() takes that many digits.
+_LONGEST = 4000
 
 
 def parse(text: str) -> Fraction | float:
@@ -31,13 +32,13 @@ def parse(text: str) -> Fraction | float:
     sign, body = -1 if plain.startswith("-") else 1, re.sub(r"^[+-] ?", "", plain)
     if body in ("inf", "infinity", "nan"):
         return sign * float(body)
-    if re.fullmatch(r"0x[0-9a-f]+", body):
-        raise ValueError(f"{text!r} could be bits or an integer; pass a value, such as {body}p0 for the integer")
+    if len(body) > _LONGEST:
+        raise ValueError(f"the value has {len(body):,} characters; pass at most {_LONGEST:,}")
     if re.fullmatch(r"[\d.,]*\d,\d[\d.,]*(e[+-]?\d+)?", body):
         raise ValueError(f"a comma in {text!r} could mean two things; write a decimal point, and no other separator")
     try:
         value = _signed(sign, body)
-        if value and not math.ulp(0.0) <= abs(value) <= sys.float_info.max:
+        if value and not float(value):  # float() itself raises for one that is too large.
             raise OverflowError
     except OverflowError:
         raise ValueError(f"{text!r} is outside the range of float64, and so of every format") from None
@@ -45,21 +46,22 @@ def parse(text: str) -> Fraction | float:
         raise ValueError(f"{text!r} divides by zero; pass inf or nan for those") from None
     if value is None:
         raise ValueError(f"{text!r} is not a number; write it like -0.1, 1e-8, 2^-25, 1+2^-8, 1/3, inf or 0x1.8p3")
-    return value or math.copysign(0.0, sign)
+    return value
 
 
-def _signed(sign: int, body: str) -> Fraction | None:
+def _signed(sign: int, body: str) -> Fraction | float | None:
     if (whole := _term(body)) is not None:
-        return sign * whole
-    # A value beside a tie is easiest to write as a sum.
-    if match := re.fullmatch(rf"(.+?) ?([+-]) ?({_POWER})", body):
-        first, second = _term(match[1]), _term(match[3])
-        if first is not None and second is not None:
-            return sign * first + (second if match[2] == "+" else -second)
+        return sign * whole or math.copysign(0.0, sign)
+    # A value beside a tie is easiest to write as a sum. A sign after e, p, ^ or a bracket is an exponent's.
+    match re.split(r"(?<![ep^( ]) ?([+-]) ?", body):
+        case [left, operator, right] if (first := _term(left)) is not None and (second := _term(right)) is not None:
+            return sign * first + (second if operator == "+" else -second)
     return None
 
 
 def _term(text: str) -> Fraction | None:
+    if re.fullmatch(r"0x[0-9a-f]+", text):
+        raise ValueError(f"{text!r} could be bits or an integer; pass a value, such as {text}p0 for the integer")
     if match := re.fullmatch(_HEXADECIMAL, text):
         whole, fraction, exponent = match.groups("")
         return int(whole + fraction, 16) * _power(2, int(exponent or 0) - 4 * len(fraction))

@@ -8,10 +8,12 @@ import numpy as np
 
 from .. import _quantize
 from .._arrays import Array
+from .._checkpoint.folder import config_parts
 from .._quantized import Quantized
+from .model_config import quantization_config
 from .output import Facts, counted, table
 from .rewriting import Conversion, check_destination, describe_files, rewrite
-from .selection import BLOCKS, SKIPPED, quantization_config, select, undivided
+from .selection import BLOCKS, SKIPPED, select, undivided
 from .source import FLOAT_TYPES, Source, open_source
 
 
@@ -40,7 +42,7 @@ def quantize(path: Path, destination: Path, block: int | None, skip: list[str]) 
 
         config = scheme = None
         if source.config is not None:
-            model_types = [part.get("model_type") for part in source.settings()]
+            model_types = [part.get("model_type") for part in config_parts(source.config)]
             scheme = quantization_config(selection, source.entries, model_types)
             config = {**source.config, "quantization_config": scheme}
         dtypes = {name: source.entries[name].dtype_code for name in selection.converted}

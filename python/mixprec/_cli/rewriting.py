@@ -147,7 +147,7 @@ def _write_shard(
 
 
 def _index(path: Path, sizes: dict[TensorFile, dict[str, int]]) -> dict[str, Any]:
-    index = read_json("load", path)
+    index = read_json(path)
     metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
     homes = {name: file.path.relative_to(path.parent).as_posix() for file, names in sizes.items() for name in names}
     total_size = sum(sum(shard.values()) for shard in sizes.values())

@@ -1,14 +1,13 @@
-"""Which weights `quantize` converts, and how transformers is told.
+"""Which weights `quantize` converts.
 
-A checkpoint does not say what kind of layer a tensor belongs to, so its name decides. On a GPU, transformers takes
-every nn.Linear and every module called `experts` to be fp8 unless `modules_to_not_convert` names it, and ignores the
-scales of any other layer. So a matrix that is kept must be listed, and one that may not be a linear layer must be kept.
+A checkpoint does not say what kind of layer a tensor belongs to, so its name decides. transformers ignores the scales
+of all but linear layers and experts, so a matrix that may be neither must be kept.
 """
 
 import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._arrays import Shape
 from .._checkpoint.tensor_file import Entry
@@ -26,18 +25,14 @@ _BY_NAME = {
     "output heads": r"\.(\w*lm_heads?|\w*_heads|head|classifier|score)\.|^\.output\.(weight\.)?$",
     "norms": r"(norm\w*|\.ln(_\w+|\d*))\.(weight\.)?$",
     "routers": r"router|\.(gate|gating|wg|shared_expert_gate)\.(wg\.)?(weight\.)?$",
-    "optimiser state": r"\.(optim\w*|exp_avg\w*)\.",
+    "optimiser state": r"\.(optim\w*|exp_avg\w*)\.|\.(master|remainder)\.$",
     "layers that transformers keeps wide": (
         r"\.((densereludense|mlp|expert_\d+)\.wo|qformer|compressor|\w+_message_gate|weights_proj|dt_proj|x_proj)\."
     ),
 }
 _TOWER_ROOT = re.compile(r"(.*?\.)??(\w+_)?(vision|visual|image|audio|speech)(_\w+)?(?=\.)")
 _EXPERTS_ROOT = re.compile(r"(.*\.)?experts(?=\.)")
-_IN_LAYER = r"(.*\.)?\d+\."
-# A tied head is not in the file under any name, but no head is in a numbered layer.
-_OUTSIDE_LAYERS = rf"(?!{_IN_LAYER}).*"
-# Their layers are Conv1D or subclasses of nn.Linear, which transformers cannot run in fp8.
-_WITHOUT_FP8_LAYERS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "falcon", "ibert")
+IN_LAYER = r"(.*\.)?\d+\."
 
 
 class Selection(NamedTuple):
@@ -57,9 +52,9 @@ def select(entries: Mapping[str, Entry], is_model: bool, block: int | None, skip
     if block is None:
         kept |= {name: _RAGGED for name in entries if name not in kept and not divides(BLOCKS[-1], entries[name].shape)}
     # transformers joins a layer's experts into one tensor, which has one type.
-    mixed = {_root(_EXPERTS_ROOT, name) for name in kept if is_model and len(entries[name].shape) > 1} - {None}
+    mixed = {experts_of(name) for name in kept if is_model and len(entries[name].shape) > 1} - {None}
     for name in entries:
-        if name not in kept and _root(_EXPERTS_ROOT, name) in mixed:
+        if name not in kept and experts_of(name) in mixed:
             kept[name] = "experts beside one that is kept"
     converted = {name: entry.shape for name, entry in entries.items() if name not in kept}
     if not converted:
@@ -85,14 +80,15 @@ def undivided(block: int, weights: Mapping[str, Shape]) -> str | None:
     return next((name for name, shape in weights.items() if not divides(block, shape)), None)
 
 
-def _root(pattern: re.Pattern[str], name: str) -> str | None:
-    match = pattern.match(name)
+def experts_of(name: str) -> str | None:
+    """The module called `experts` that a tensor lies in."""
+    match = _EXPERTS_ROOT.match(name)
     return match[0] if match else None
 
 
-def _is_in_layer(name: str) -> bool:
+def is_in_layer(name: str) -> bool:
     """A projector's `mlp.0.weight` is not: its module has a number, but lies in none that has."""
-    return bool(re.match(_IN_LAYER, name.removesuffix(".weight")))
+    return bool(re.match(IN_LAYER, name.removesuffix(".weight")))
 
 
 def _kept_by_kind(entries: Mapping[str, Entry], is_model: bool) -> dict[str, str]:
@@ -100,7 +96,7 @@ def _kept_by_kind(entries: Mapping[str, Entry], is_model: bool) -> dict[str, str
     has_modules = is_model or any(name.endswith(".weight") for name in entries)
     for name, (dtype_code, shape, _) in entries.items():
         dotted = f".{name.lower()}."
-        if len(shape) == 3 and _EXPERTS_ROOT.match(name):
+        if len(shape) == 3 and experts_of(name):
             kept[name] = _FUSED  # Where transformers dequantises, it ignores their scales.
         elif len(shape) != 2 or 0 in shape or dtype_code not in ("F64", "F32", "BF16", "F16"):
             kept[name] = _NOT_MATRIX
@@ -114,7 +110,7 @@ def _kept_by_kind(entries: Mapping[str, Entry], is_model: bool) -> dict[str, str
             kept.update(dict.fromkeys(names, reason))
 
     if is_model:
-        outside = [name for name in entries if name not in kept and not _is_in_layer(name)]
+        outside = [name for name in entries if name not in kept and not is_in_layer(name)]
         keep_unless_all("heads and projections outside the numbered layers", outside)
     keep_unless_all(_TOWER, [name for name in entries if name not in kept and _TOWER_ROOT.match(name)])
     return kept
@@ -123,32 +119,3 @@ def _kept_by_kind(entries: Mapping[str, Entry], is_model: bool) -> dict[str, str
 def _is_in_torch_attention(name: str, entries: Mapping[str, Entry]) -> bool:
     """nn.MultiheadAttention reads the weight of its out_proj directly."""
     return name.endswith("out_proj.weight") and name.replace("out_proj.weight", "in_proj_weight") in entries
-
-
-def quantization_config(selection: Selection, entries: Mapping[str, Entry], model_types: list[Any]) -> dict[str, Any]:
-    modules = ["lm_head"]
-    for name in selection.kept:
-        if len(entries[name].shape) > 1 and (experts := _root(_EXPERTS_ROOT, name)):
-            modules.append(experts)
-        if len(entries[name].shape) == 2 and name.endswith(".weight"):
-            modules.append(name.removesuffix(".weight"))
-    # Some stacks get the name `experts` only as they are loaded.
-    has_stacks = any(len(entries[name].shape) == 3 for name in selection.kept)
-    if has_stacks and not any("expert" in name for name in selection.converted):
-        modules.append("experts")
-    # transformers matches an entry at either end of a name, so a kept `proj` would also claim every `q_proj`.
-    others = "".join(f"\n{name.removesuffix('.weight')}\n" for name in selection.converted)
-    listed = [
-        f"{re.escape(module)}$" if f"{module}\n" in others or f"\n{module}." in others else module
-        for module in dict.fromkeys(modules)
-    ]
-    if all(map(_is_in_layer, selection.converted)):
-        listed.append(_OUTSIDE_LAYERS)
-    return {
-        "quant_method": "fp8",
-        "fmt": "e4m3",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [selection.block, selection.block],
-        "modules_to_not_convert": listed,
-        **({"dequantize": True} if any(each in _WITHOUT_FP8_LAYERS for each in model_types) else {}),
-    }

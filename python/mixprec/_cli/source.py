@@ -5,11 +5,10 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from .._arrays import Array
 from .._checkpoint.contents import Contents
-from .._checkpoint.folder import CONFIG, Shards, find_shards, read_json
+from .._checkpoint.folder import Shards, config_of, config_parts, find_shards, read_json
 from .._checkpoint.reading import Reader
 from .._checkpoint.tensor_file import DTYPES, Entry, TensorFile, open_tensor_file
 from .._checkpoint.tree import SCALE_SUFFIX, Stored, StoredPair, walk
@@ -27,9 +26,9 @@ class Source:
     def __init__(self, path: Path, shards: Shards, files: list[TensorFile], block: int | None) -> None:
         self.path, self.shards, self.files = path, shards, files
         self.is_folder = path.is_dir()
-        config = (path if self.is_folder else path.parent) / CONFIG
-        self.config = read_json("load", config) if self.is_folder and os.path.lexists(config) else None
-        contents = Contents("load", shards, files, pair_all=True)
+        config = config_of(path)
+        self.config = read_json(config) if self.is_folder and os.path.lexists(config) else None
+        contents = Contents(shards, files, pair_all=True)
         self.homes = contents.homes
         self.pairs = {node.name: node for _, node in walk(contents.state) if isinstance(node, StoredPair)}
         scales = {name + SCALE_SUFFIX for name in self.pairs}
@@ -39,13 +38,8 @@ class Source:
     def read(self, name: str) -> Array | Quantized:
         return self._reader.read(self.pairs.get(name) or Stored(name))
 
-    def settings(self) -> list[dict[str, Any]]:
-        """The parts of config.json in which transformers looks for a quantization_config."""
-        parts = [self.config, (self.config or {}).get("text_config")]
-        return [part for part in parts if isinstance(part, dict)]
-
     def quantization_method(self) -> str | None:
-        for part in self.settings():
+        for part in config_parts(self.config):
             if scheme := part.get("quantization_config"):
                 return str(scheme.get("quant_method", "unnamed") if isinstance(scheme, dict) else scheme)
         return None
@@ -61,9 +55,7 @@ def open_source(path: Path, block: int | None = None) -> Iterator[Source]:
     """Every shard's header is checked here, so a damaged download fails before any work is done."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist; pass a safetensors file or a model folder on this machine")
-    shards = find_shards("load", path)
-    shards.require("load", shards.files)
+    shards = find_shards(path)
+    shards.require(shards.files)
     with ExitStack() as stack:
-        yield Source(
-            path, shards, [stack.enter_context(open_tensor_file("load", file)) for file in shards.files], block
-        )
+        yield Source(path, shards, [stack.enter_context(open_tensor_file(file)) for file in shards.files], block)
