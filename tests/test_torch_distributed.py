@@ -76,3 +76,27 @@ def test_shards_under_a_precision_policy_and_pytorchs_scaler(seen):
         for code_widths, scale, steps, bias in rank["mixed"].values():
             assert (code_widths, scale, steps) == ({19}, 2**15, 2)  # Only transposed inputs are saved in fp8.
             assert (bias == 2).all()
+
+
+@pytest.fixture
+def one_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", init_method=(tmp_path / "rendezvous").as_uri(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def test_the_hook_keeps_float64(one_rank):
+    ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, dtype=torch.float64))
+    ddp.register_comm_hook(None, mxt.allreduce_fp32_hook)
+    ddp(torch.tensor([[0.1]], dtype=torch.float64)).backward()
+    assert ddp.module.weight.grad.item() == 0.1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning:torch")
+def test_wrappers_in_any_order_keep_the_names_of_the_histories(one_rank):
+    model, ddp = ranks.model_of("delayed"), torch.nn.parallel.DistributedDataParallel
+    names = list(mxt.scaling_state_dict(model))
+    for wrapped in (torch.compile(ddp(model), backend="eager"), ddp(torch.compile(model, backend="eager"))):
+        assert list(mxt.scaling_state_dict(wrapped)) == names
+    assert list(mxt.scaling_state_dict(torch.nn.ModuleDict({"module": ddp(model)}))) == [f"module.{n}" for n in names]

@@ -53,3 +53,10 @@ def test_bad_arguments():
         mxt.LayerNorm(4)(torch.zeros(2, 3))
     with pytest.raises(TypeError, match=r"softmax: input has dtype torch\.float64"):
         mxt.softmax(torch.zeros(3).double())
+    with pytest.raises(TypeError, match="pass class indices, not probabilities"):
+        mxt.cross_entropy(torch.zeros(6, 5), torch.zeros(6, 5))
+    with pytest.raises(TypeError, match="normalized_shape is 3; pass a tuple"):
+        mxt.rms_norm(torch.zeros(2, 3), 3)
+    for name in ("weight", "bias"):
+        with pytest.raises(ValueError, match=rf"{name} has shape \(3, 2\); pass one of shape \(2, 3\)"):
+            mxt.layer_norm(torch.zeros(2, 3), (2, 3), **{name: torch.ones(3, 2)})

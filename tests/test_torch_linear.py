@@ -126,6 +126,14 @@ def test_autocast_and_modes_without_gradients(recipe):
             assert_same(copy.deepcopy(model)(x).detach(), expected)
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_parameter_may_ask_for_float32_gradients(recipe):
+    layer = mxt.Linear(1, 1, dtype=torch.bfloat16, recipe=recipe)
+    layer.weight.grad_dtype = layer.bias.grad_dtype = torch.float32
+    layer(torch.ones(257, 1, dtype=torch.bfloat16)).sum().backward()
+    assert [layer.weight.grad.item(), layer.bias.grad.item()] == pytest.approx([257, 257])
+
+
 def test_evaluation_leaves_the_histories():
     model = network("delayed")
     results(model, batch(0))
@@ -276,16 +284,20 @@ def test_bad_arguments_change_nothing():
     model, delayed = network(), network("delayed")
     state = mxt.scaling_state_dict(delayed)
     results(delayed, batch(0))
-    before = mxt.scaling_state_dict(delayed)
+    before, replica = mxt.scaling_state_dict(delayed), delayed[0]._replicate_for_data_parallel()
+    replica.weight, replica.bias = delayed[0].weight, delayed[0].bias
     for call, error, message in [
         (lambda: mxt.convert(model, "fp8"), ValueError, "recipe is 'fp8'; pass 'bf16', 'current'"),
         (lambda: mxt.convert(model, skip=["0", "head"]), ValueError, "skip holds 'head', which matches no module"),
         (lambda: mxt.convert(model, skip=[model[0]]), TypeError, "skip holds a Linear; pass names"),
+        (lambda: mxt.convert(model, skip=None), TypeError, "skip holds a NoneType; pass names"),
         (lambda: mxt.convert(model, emulate="h800"), ValueError, "emulate is 'h800'"),
         (lambda: mxt.convert(model.state_dict()), TypeError, "model has type OrderedDict"),
         (lambda: mxt.Linear(2, 2, recipe="bf16", emulate="v100"), ValueError, "no bf16"),
         (lambda: delayed(torch.ones(4, 36)), ValueError, r"input has shape \(4, 36\); pass 37 features last"),
         (lambda: delayed(batch(0).double()), TypeError, "input has dtype torch.float64"),
+        (lambda: delayed(torch.nested.as_nested_tensor([batch(0)], layout=torch.jagged)), TypeError, "nested tensor"),
+        (lambda: replica(batch(0)), RuntimeError, "DataParallel's threads would share one history"),
         (lambda: mxt.load_scaling_state_dict(model, state), ValueError, "only one of state and model has"),
         (lambda: mxt.load_scaling_state_dict(delayed, {**state, "2.gradient": {}}), ValueError, "has the keys"),
     ]:

@@ -4,6 +4,7 @@ import io
 import pytest
 
 import mixprec as mxp
+from mixprec._call import Call
 from torch_tools import DEVICES, assert_same, batch, distance, mxt, network, torch
 
 
@@ -91,6 +92,59 @@ def test_weights_changed_from_outside_are_taken_up(update):
     assert weight == 5
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("update", ["master", "kahan"])
+def test_a_clamp_at_each_step_loses_no_update(update, dtype):
+    def train(bound):
+        weight = torch.nn.Parameter(torch.linspace(1, 2, 500).to(dtype))
+        optimizer, weight.grad = mxt.AdamW([weight], 1e-4, weight_decay=0, update=update), torch.ones_like(weight)
+        for _ in range(100):
+            optimizer.step()
+            if bound:
+                weight.detach().clamp_(max=bound)
+        return weight.detach(), optimizer.state[weight]
+
+    weight, state = train(5)
+    assert_same((weight, state), train(None))
+    assert weight[0].item() == pytest.approx(0.99, abs=2**-8)
+
+
+def test_a_master_that_was_not_kept_up_does_not_come_back():
+    layer = torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
+    layer.weight.grad = torch.ones_like(torch.nn.init.ones_(layer.weight))
+    optimizer = mxt.AdamW(layer.parameters(), 0.125, weight_decay=0)
+    for dtype in (torch.bfloat16, torch.float32, torch.float32):
+        layer.to(dtype)
+        optimizer.step()
+    layer.bfloat16()
+    with pytest.raises(ValueError, match="no longer fits"):
+        optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    assert layer.weight.item() == 0.5
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_parameter_listed_twice_counts_once(device):
+    weight, scaler = torch.nn.Parameter(torch.ones(4, device=device)), mxt.GradScaler()
+    with pytest.warns(UserWarning, match="duplicate parameters"):
+        optimizer = mxt.AdamW([weight, weight], 0.25, weight_decay=0)
+    scaler.scale(weight.sum()).backward()
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    assert (weight.grad.tolist(), optimizer.last_step.grad_norm) == ([1] * 4, 2)
+    assert weight.tolist() == pytest.approx([0.75] * 4)
+
+
+def test_state_is_not_made_during_a_capture(monkeypatch):
+    weight = torch.nn.Parameter(torch.ones(1))
+    optimizer, weight.grad = mxt.AdamW([weight]), torch.ones(1)
+    monkeypatch.setattr(Call, "is_capturing", True)
+    with pytest.raises(ValueError, match="take one step before the capture"):
+        optimizer.step()
+    assert (weight.item(), optimizer.state[weight]) == (1, {})
+
+
 def test_load_hooks_see_the_state():
     model, seen = network(dtype=torch.bfloat16), []
     optimizer = mxt.AdamW(model.parameters(), torch.tensor(0.1), (torch.tensor(0.5), torch.tensor(0.9)))
@@ -169,6 +223,20 @@ def test_two_optimizers_share_a_scaler():
     assert scaler.get_scale() == 2**15
     with pytest.raises(RuntimeError, match="no optimiser has stepped"):
         scaler.update()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_scaler_takes_sparse_gradients(device):
+    table, scaler = torch.nn.Embedding(3, 1, sparse=True, device=device), mxt.GradScaler(4)
+    optimizer = torch.optim.SGD([torch.nn.init.zeros_(table.weight)], 1)
+    for factor in (1, 2.0**125):  # The second overflows only when the two terms of row 1 are added.
+        optimizer.zero_grad()
+        scaler.scale(table(torch.tensor([1, 2, 1], device=device)).mul(factor).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert (table.weight.flatten().tolist(), scaler.get_scale()) == ([0, -2, -1], 2)
+    with pytest.raises(TypeError, match="outputs has type float; pass a tensor"):
+        scaler.scale(1.0)
 
 
 def test_a_disabled_scaler_passes_through():

@@ -53,12 +53,14 @@ class Bucket:
 
 
 def sort_into_buckets(function: str, optimizer: torch.optim.Optimizer) -> list[Bucket]:
-    """The parameters that have gradients. The tables are left for the caller to fill."""
+    """The parameters that have gradients, each once. The tables are left for the caller to fill."""
     buckets: dict[Hashable, Bucket] = {}
+    seen: set[int] = set()  # A group may list a tied weight twice, and a kernel would race with itself on it.
     for entry in entries_of(optimizer):
         parameter, groups = entry.parameter, ()
-        if parameter.grad is None:
+        if parameter.grad is None or id(parameter) in seen:
             continue
+        seen.add(id(parameter))
         if isinstance(parameter, DTensor):
             if parameter.grad.placements != parameter.placements:
                 parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
@@ -91,6 +93,8 @@ def judge(
     parts = [_survey(bucket, bucket.table.gradients_only(), max_norm, scale_of(bucket), None) for bucket in buckets]
     for bucket, part in zip(buckets, parts, strict=True):
         own = part.array("squares")
+        if bucket.shard_groups and not own.is_cuda:  # FSDP may offload shards to the CPU, where NCCL cannot reduce.
+            own = own.to(bucket.entries[0].parameter.device_mesh.device_type)
         for group in bucket.shard_groups:
             dist.all_reduce(own, group=group)
         squares = own if squares is None else squares + own.to(squares.device)

@@ -15,7 +15,7 @@ from ._linear import DTYPES, Linear, checked_options
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 _log = logging.getLogger("mixprec.torch")
-# What DDP, torch.compile and checkpoint wrappers put into a module's name.
+# What torch.compile and checkpoint wrappers put into a module's name.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -34,7 +34,7 @@ def convert(model: Model, recipe: str = "blockwise", *, skip: Iterable[str] = ()
     """
     _check_model("convert", model)
     options = checked_options("convert", recipe, emulate)
-    patterns = [skip] if isinstance(skip, str) else list(skip)
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     skipped: set[torch.nn.Module] = set()
     for pattern in patterns:
         if not isinstance(pattern, str):
@@ -74,12 +74,20 @@ def _check_model(function: str, model: object) -> None:
         raise TypeError(f"{function}: model has type {type_name(model)}; pass a torch.nn.Module")
 
 
+def _plain_name(model: torch.nn.Module, name: str) -> list[str]:
+    """The parts of a module's name that it would have with no wrapper around it, at any depth."""
+    parts = []
+    for part in name.split(".") if name else ():
+        if part not in _WRAPPED and not isinstance(model, torch.nn.parallel.DistributedDataParallel):
+            parts.append(part)
+        model = model.get_submodule(part)
+    return parts
+
+
 def _scalings(function: str, model: torch.nn.Module) -> dict[str, DelayedScaling]:
     _check_model(function, model)
-    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
-        model = model.module
     return {
-        ".".join(part for part in (*name.split("."), role) if part and part not in _WRAPPED): scaling
+        ".".join([*_plain_name(model, name), role]): scaling
         for name, layer in model.named_modules()
         if isinstance(layer, Linear) and layer._histories is not None
         for role, scaling in layer._histories.scalings.items()

@@ -12,6 +12,6 @@ def allreduce_fp32_hook(
     Use it as ``ddp.register_comm_hook(None, allreduce_fp32_hook)``, or with a process group in place of None.
     """
     gradients = bucket.buffer()
-    wide = gradients.float().div_(dist.get_world_size(process_group))
+    wide = gradients.to(torch.promote_types(gradients.dtype, torch.float32)).div_(dist.get_world_size(process_group))
     reduced = dist.all_reduce(wide, group=process_group, async_op=True).get_future()
     return reduced.then(lambda done: gradients.copy_(done.value()[0]))

@@ -90,6 +90,8 @@ def cross_entropy(
     The classes lie along axis 1, as in PyTorch, and the targets are their indices.
     """
     _output_dtype("cross_entropy", input)
+    if target.is_floating_point():
+        raise TypeError(f"cross_entropy: target has dtype {target.dtype}; pass class indices, not probabilities")
     logits = input.movedim(1, -1) if input.dim() > 2 else input
     if logits.shape[:-1] != target.shape:
         raise ValueError(
@@ -149,9 +151,14 @@ def _normalize(
     bias: torch.Tensor | None,
     eps: float,
 ) -> torch.Tensor:
+    if not isinstance(shape, Sequence):
+        raise TypeError(f"{function}: normalized_shape is {shape!r}; pass a tuple, such as input.shape[-1:]")
     dtype, axes = _output_dtype(function, x), len(shape)
     if not axes or x.shape[-axes:] != tuple(shape):
         raise ValueError(f"{function}: input has shape {tuple(x.shape)}; pass one that ends with {tuple(shape)}")
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and tensor.shape != tuple(shape):
+            raise ValueError(f"{function}: {name} has shape {tuple(tensor.shape)}; pass one of shape {tuple(shape)}")
     weight, bias = (None if tensor is None else tensor.flatten() for tensor in (weight, bias))
     return torch.ops.aten._unsafe_view(
         _norm(x.flatten(-axes), weight, bias, eps, function == "layer_norm", dtype), x.shape

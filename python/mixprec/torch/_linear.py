@@ -37,6 +37,12 @@ def _both_ways(
     return tensors[:2], tensors[2:]
 
 
+def _gradient_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """A leaf may ask for wider gradients than itself, in an attribute that torch.compile cannot read."""
+    asked = None if torch.compiler.is_compiling() or not tensor.is_leaf else tensor.grad_dtype
+    return asked if asked in DTYPES else tensor.dtype
+
+
 class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -59,7 +65,7 @@ class _LinearFunction(torch.autograd.Function):
         weights_t = [weight] if ctx.casts_again else weights_t
         ctx.save_for_backward(*inputs_t, *weights_t)
         ctx.handle, ctx.recipe, ctx.emulate, ctx.input_tensors = handle, recipe, emulate, len(inputs_t)
-        ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
+        ctx.dtypes = x.dtype, _gradient_dtype(weight), None if bias is None else _gradient_dtype(bias)
         return product(inputs, weights, recipe, "input", "weight", bias, dtype, emulate)
 
     @staticmethod
@@ -125,6 +131,8 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, device = self.weight, input.device.type
+        if input.is_nested:
+            raise TypeError("Linear: input is a nested tensor; pass a dense one, such as input.values()")
         if input.shape[-1:] != weight.shape[1:]:
             raise ValueError(f"Linear: input has shape {tuple(input.shape)}; pass {weight.shape[1]} features last")
         for name, tensor in (("input", input), ("weight", weight)):
@@ -136,6 +144,8 @@ class Linear(torch.nn.Linear):
         # must not decide this: it differs between the two passes of reentrant checkpointing.
         is_learning = self.training and weight.requires_grad
         handle = self._histories.handle if self._histories is not None and is_learning else None
+        if handle is not None and getattr(self, "_is_replica", False):
+            raise RuntimeError("Linear: DataParallel's threads would share one history; use DDP, or another recipe")
         rows, records = input.reshape(math.prod(input.shape[:-1]), input.shape[-1]), torch.is_grad_enabled()
         saving = (
             records and input.requires_grad,

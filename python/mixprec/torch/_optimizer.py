@@ -1,5 +1,6 @@
 """AdamW as a PyTorch optimiser."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,14 +9,16 @@ from torch.distributed.tensor import DTensor
 
 from .. import LossScaler, StepResult
 from .._arguments import integer
-from .._formats import Type, named_type
+from .._arrays import Shape
+from .._formats import BF16, FP32, Type, named_type
 from .._tensors import check_shapes, written_type
 from .._training.survey import LossScale
 from .._training.updates import Hyperparameters, Storage, checked_max_norm, hyperparameters, update_parameters
 from ._buckets import Bucket, Entry, entries_of, judge, local, sort_into_buckets
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_DTYPES = {FP32.dtype: torch.float32, BF16.dtype: torch.bfloat16}
 _GLOBAL = ("max_grad_norm", "seed")
+_EXTRAS = {"master", "remainder"}
 
 
 def _number(value: Any) -> Any:
@@ -121,7 +124,7 @@ class AdamW(torch.optim.Optimizer):
     def sync_master(self) -> None:
         """Take up weights that were changed through ``.data`` or by a collective, which a step cannot see."""
         for parameter, state in self.state.items():
-            _take_up(parameter, state, True)
+            _take_up(parameter, state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The state keeps its own dtypes, where PyTorch would cast it to the parameters'.
@@ -166,32 +169,40 @@ class AdamW(torch.optim.Optimizer):
         check_shapes(function, {f"the gradient of {label}": gradient}, {label: weights})
         state, dtypes = self.state[parameter], _state_dtypes(storage, weight_type)
         if not state:
+            if bucket.table.call.is_capturing:
+                raise ValueError(
+                    f"{function}: {label} has no state yet, and each replay of this CUDA graph would make it afresh; "
+                    "take one step before the capture"
+                )
             state.update(_fresh(parameter, dtypes))
             self._versions[parameter] = parameter._version
         # Kernels get bare addresses, so whatever has been put in the state is checked first.
-        arrays = [local(state.get(name)) for name in dtypes]
-        expected = [(dtype, weights.shape) for dtype in dtypes.values()] + [(torch.int64, ())]
-        for array, (dtype, shape) in zip([*arrays, state["step"]], expected, strict=True):
-            if (
-                array is None
-                or (array.dtype, array.shape, array.device) != (dtype, shape, bucket.device)
-                or not array.is_contiguous()
-            ):
-                raise ValueError(
-                    f"{function}: the state of {label} no longer fits its dtype, shape, device or group; "
-                    "call load_state_dict(state_dict()) to convert it"
-                )
-        version = self._versions.get(parameter)
-        if version != parameter._version or isinstance(parameter, DTensor):  # Shards are written without a trace.
-            _take_up(parameter, state, version not in (None, parameter._version))
-        addresses = [array.data_ptr() for array in arrays]
-        bucket.table.add(
-            gradient, weights, storage.record(weight_type, addresses, state["step"].data_ptr(), values, entry.place)
-        )
+        shape, device = weights.shape, bucket.device
+        addresses = [_address(local(state.get(name)), dtype, shape, device) for name, dtype in dtypes.items()]
+        steps = _address(state["step"], torch.int64, (), device)
+        if steps is None or None in addresses:
+            raise ValueError(
+                f"{function}: the state of {label} no longer fits its dtype, shape, device or group; "
+                "call load_state_dict(state_dict()) to convert it"
+            )
+        for name in _EXTRAS - dtypes.keys():  # It would be out of date if the dtype or the group changed back.
+            state.pop(name, None)
+        is_untraced = isinstance(parameter, DTensor) and "master" in state  # Writing to a shard leaves no trace.
+        if is_untraced or self._versions.get(parameter) != parameter._version:
+            _take_up(parameter, state)
+        bucket.table.add(gradient, weights, storage.record(weight_type, addresses, steps, values, entry.place))
 
 
+def _address(array: torch.Tensor | None, dtype: torch.dtype, shape: Shape, device: torch.device) -> Any:
+    """None unless it is such an array, and contiguous."""
+    if array is None or array.dtype is not dtype or array.shape != shape or array.device != device:
+        return None
+    return array.data_ptr() if array.is_contiguous() else None
+
+
+@functools.cache
 def _state_dtypes(storage: Storage, weights: Type) -> dict[str, torch.dtype]:
-    return {name: _DTYPES[dtype.name] for name, dtype in storage.arrays(weights).items()}
+    return {name: _DTYPES[dtype] for name, dtype in storage.arrays(weights).items()}
 
 
 def _fresh(parameter: torch.Tensor, dtypes: dict[str, torch.dtype]) -> dict[str, torch.Tensor]:
@@ -222,11 +233,14 @@ def _loaded(function: str, entry: Entry, storage: Storage, saved: dict[str, Any]
     return state
 
 
-def _take_up(parameter: torch.Tensor, state: dict[str, torch.Tensor], has_changed: bool) -> None:
-    """A master that still rounds to its weight is kept, so this is harmless after loading a checkpoint."""
+def _take_up(parameter: torch.Tensor, state: dict[str, torch.Tensor]) -> None:
+    """What still rounds to its weight is kept, so loading a checkpoint or clamping at each step loses no update."""
     weights = local(parameter)
     if "master" in state:
         master = local(state["master"])
         master.copy_(torch.where(master.to(weights.dtype) == weights, master, weights))
-    elif "remainder" in state and has_changed:
-        state["remainder"].zero_()
+    elif "remainder" in state:
+        remainder = local(state["remainder"])
+        # Rounding to bf16 may have made it exactly half an ulp, so it is taken a little short.
+        whole = weights.float().add_(remainder, alpha=1 - 2**-9)
+        remainder.masked_fill_(whole.to(weights.dtype) != weights, 0)

@@ -6,10 +6,14 @@ from typing import Any
 import torch
 
 from .. import LossScaler, StepResult
-from .._arguments import flag
+from .._arguments import flag, type_name
 from .._training.scaler import ScaleChange
 from ._buckets import judge, local, sort_into_buckets
 from ._optimizer import AdamW
+
+
+def _values(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.values() if gradient.is_sparse else local(gradient)
 
 
 class GradScaler:
@@ -54,6 +58,8 @@ class GradScaler:
             return outputs
         if isinstance(outputs, list | tuple):
             return type(outputs)(map(self.scale, outputs))
+        if not isinstance(outputs, torch.Tensor):
+            raise TypeError(f"GradScaler.scale: outputs has type {type_name(outputs)}; pass a tensor or a list of them")
         self._scaler.scale_loss(local(outputs))
         return outputs.float() * self._scaler.scale_array.clone()
 
@@ -74,12 +80,14 @@ class GradScaler:
                         f"{function}: the gradient of parameter {entry.key!r} is fp16, and would flush to zero; keep "
                         "float32 parameters, or call only step() with mixprec's AdamW and its max_grad_norm"
                     )
-                bucket.table.add(entry.view(function, "the gradient", entry.parameter.grad))
+                if entry.parameter.grad.is_sparse:  # Its terms for one element may overflow only when they are added.
+                    entry.parameter.grad = entry.parameter.grad.coalesce()
+                bucket.table.add(entry.view(function, "the gradient", _values(entry.parameter.grad)))
         self._note(
             optimizer, buckets and judge(buckets, lambda each: self._scaler._for_survey(each.table.call, each.keys))
         )
         for bucket in buckets:
-            gradients = [local(entry.parameter.grad) for entry in bucket.entries]
+            gradients = [_values(entry.parameter.grad) for entry in bucket.entries]
             torch._foreach_mul_(gradients, bucket.survey.array("unscale"))
 
     @torch.compiler.disable
