@@ -56,8 +56,10 @@ class Gpu(Place):
         return torch
 
     def describe(self) -> dict[str, Any]:
-        query = ["nvidia-smi", "--id=0", "--query-gpu=driver_version,power.limit", "--format=csv,noheader"]
-        answer = subprocess.run(query, capture_output=True, text=True).stdout if shutil.which(query[0]) else ""
+        query, answer = ["nvidia-smi", "--query-gpu=driver_version,power.limit", "--format=csv,noheader"], ""
+        if shutil.which(query[0]):  # Its own numbering ignores CUDA_VISIBLE_DEVICES.
+            card = f"--id={cupy.cuda.Device().pci_bus_id}"
+            answer = subprocess.run([*query, card], capture_output=True, text=True).stdout
         driver, _, power = answer.strip().partition(", ")
         return {
             "gpu": self.name,
