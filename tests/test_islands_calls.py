@@ -135,6 +135,22 @@ def test_cpu_results_depend_on_neither_threads_nor_instruction_set(cpu_level, rn
         mxp.set_num_threads(before)
 
 
+@pytest.mark.parametrize("offset", [0, 100])
+def test_rescaled_norms_do_not_depend_on_the_instruction_set(cpu_level, rng, offset):
+    """Only some sets fuse the scaling, which takes the small values of a huge row below the normal range."""
+    x, dy = normal(rng, (2, 3, 300), "fp32")
+    x = np.ldexp(x + offset, np.int32([[110], [0], [-135]]))
+    x[0, ::3] = np.ldexp(dy[0, ::3], np.arange(-130, -30, dtype=np.int32))
+
+    def norms():
+        return [mxp.layer_norm(x, eps=0), mxp.rms_norm(x, eps=0), *mxp.layer_norm_backward(dy, x)]
+
+    actual = norms()
+    assert all(np.isfinite(each).all() for each in actual)
+    mxp._native.set_cpu_level(mxp._native.cpu_levels()[0])
+    assert_all_same(backends.NumPy(), actual, norms())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["layer_norm_backward", "group_norm_backward", "cross_entropy", "mse_loss"])
 def test_gpu_sums_repeat(rng, name):
@@ -254,4 +270,22 @@ def test_large_cpu_outputs_in_fresh_and_used_memory(rng, name):
         out = getattr(mxp, name)(tall, out=memory[1:-1].reshape(tall.shape))
         assert (out.reshape(-1, *x.shape) == expected).all()
         assert memory[0] == memory[-1] == 0
+        out[...] = 0
+
+
+@pytest.mark.parametrize(("columns", "start"), [(8192, 32), (8192, 8), (8208, 32)])
+@pytest.mark.parametrize("name", ["softmax_backward", "log_softmax", "layer_norm"])
+def test_long_bf16_rows_round_alike_wherever_they_are_written(cpu_level, rng, name, columns, start):
+    x, other, targets = inputs(rng, (3, columns))
+    x[1, 77] = np.nan
+    expected = CALLS[name](x, other, targets, out_dtype="fp32").astype(BF16)
+    x, other = np.tile(x, (350, 1)), np.tile(other, (350, 1))
+    memory = np.frombuffer(mmap.mmap(-1, 2 * (start + x.size + 64)), BF16)
+    out = memory[start:-64].reshape(x.shape)
+    for _ in ("fresh", "used"):
+        CALLS[name](x, other, targets, out=out)
+        tiles = out.reshape(-1, 3, columns)
+        assert_same_bits(tiles[:, ::2], np.broadcast_to(expected[::2], (350, 2, columns)))
+        assert np.isnan(tiles[:, 1]).all()
+        assert not memory[:start].any() and not memory[-64:].any()
         out[...] = 0

@@ -46,12 +46,23 @@ Output::Output(Elements array, int64_t count)
       untouched_(bytes_ >= 8 * kBatchBytes && is_untouched(array.data + bytes_ / 2)),
       streaming_(!untouched_ && is_worth_streaming(count, array.type)) {}
 
-void Output::write(const float* values, int64_t first, int count) const {
+char* Output::prepare(int64_t first, int count) const {
   const int size = size_of(array_.type);
   char* to = array_.data + first * size;
   const int64_t to_batch = -reinterpret_cast<uintptr_t>(to) % kBatchBytes;
   if (untouched_ && to_batch < count * size)
     populate(to + to_batch, lesser(kBatchBytes, bytes_ - first * size - to_batch));
+  return to;
+}
+
+GroupWriter Output::direct(int64_t first, int count) const {
+  const bool starts_line = reinterpret_cast<uintptr_t>(array_.data + 2 * first) % 64 == 0;
+  if (array_.type != Type::kBf16 || count % kGroup || (streaming_ && !starts_line)) return {};
+  return {prepare(first, count), streaming_};
+}
+
+void Output::write(const float* values, int64_t first, int count) const {
+  char* to = prepare(first, count);
   WideTypes::visit(array_.type, [&]<Type kType>() { narrow_to<kType>(values, to, count, streaming_); });
 }
 

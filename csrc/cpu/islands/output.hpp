@@ -15,7 +15,13 @@ class Output {
   // To nearest even. Call finish_streaming before the task ends.
   void write(const float* values, int64_t first, int count) const;
 
+  // Lets the caller write those elements itself, as whole groups of bf16. The address is null if it must use `write`.
+  GroupWriter direct(int64_t first, int count) const;
+
  private:
+  // The address of those elements, after asking for their pages.
+  char* prepare(int64_t first, int count) const;
+
   Elements array_;
   int64_t bytes_;
   bool untouched_, streaming_;

@@ -5,7 +5,8 @@
 // Either way a piece is folded in float32 and the pieces are then folded in order, in float64.
 //
 // Memory is idle while a buffer is filled. bf16 takes only a shift, so it is read in place where that pays for a second
-// copy of the code: in long rows, and in the programs that do little else.
+// copy of the code: in long rows, and in the programs that do little else. For the same reason a long row read that way
+// is also rounded straight into a bf16 output.
 #pragma once
 
 #include <cstdlib>
@@ -36,6 +37,9 @@ struct PieceData {
   Values<kType> x, dy;        // A program that has no dy gets anything here.
   float *kept, *out;          // `kept` may be null. Any two of x, kept and out may be the same.
   Lookahead next_x, next_dy;  // The one is fetched while summing and the other while writing, to spread the load.
+  GroupWriter direct = {};    // Unless its address is null, it takes the place of `out`.
+
+  static constexpr bool kIsInPlace = kType == Type::kBf16;
 };
 
 template <class Fold, int kSize>
@@ -61,7 +65,7 @@ class PieceTotals {
 
 // What a pass needs of a long row, which it must fetch or deliver.
 struct Needs {
-  bool x, dy, out;
+  bool x, dy, out, takes_direct = false;
 };
 
 // A row in a tile.
@@ -111,18 +115,19 @@ struct LongPieces {
       const Piece piece = weights.piece(i);
       const int64_t at = first + piece.first, next = at + (results || op.columns > kMostKept ? kTile : op.columns);
       FloatBuffer<kRun> x, dy;
+      const bool in_place = needs.x && reads_bf16(op) && piece.count % kLanes == 0;
+      const GroupWriter direct = in_place && needs.takes_direct ? output.direct(at, piece.count) : GroupWriter{};
       const auto run = [&]<Type kType>(Values<kType> xs, Values<kType> dys) {
         float* room = kept ? kept + piece.first : nullptr;
-        return local(i, piece, PieceData<kType>{xs, dys, room, x.values, {op.x, next}, {op.dy, next}});
+        return local(i, piece, PieceData<kType>{xs, dys, room, x.values, {op.x, next}, {op.dy, next}, direct});
       };
       const auto result = [&] {
-        if (needs.x && reads_bf16(op) && piece.count % kLanes == 0)
-          return run(Values<Type::kBf16>(op.x.data, at), {needs.dy ? op.dy.data : op.x.data, at});
+        if (in_place) return run(Values<Type::kBf16>(op.x.data, at), {needs.dy ? op.dy.data : op.x.data, at});
         if (needs.x) widen(op.x, at, piece.count, x.values);
         if (needs.dy) widen(op.dy, at, piece.count, dy.values);
         return run(Values<Type::kFp32>(x.values, 0), {dy.values, 0});
       }();
-      if (needs.out) output.write(x.values, at, piece.count);
+      if (needs.out && !direct.to) output.write(x.values, at, piece.count);
       return result;
     };
     constexpr int kSize = decltype(visit(0))::kSize;
@@ -176,8 +181,23 @@ class Row {
 
   template <class F>
   MIXPREC_INLINE void write(F f) const {
-    pass<Sum>({true, Program::kReadsDy, true}, [f](int count, const auto& data, auto, auto cell_at) {
-      for (int i = 0; i < count; i += kLanes) {
+    pass<Sum>({true, Program::kReadsDy, true, true}, [f](int count, const auto& data, auto, auto cell_at) {
+      int i = 0;
+      for (; data.kIsInPlace && i + kGroup <= count; i += kGroup) {
+        F32 values[kGroupVectors];
+        MIXPREC_UNROLL
+        for (int v = 0; v < kGroupVectors; ++v) {
+          if (Program::kReadsDy && v * kLanes % 32 == 0) data.next_dy.fetch(i + v * kLanes);
+          values[v] = f(cell_at(i + v * kLanes));
+        }
+        if (const GroupWriter writer = data.direct; writer.to) {
+          GroupWriter{writer.to + 2 * i, writer.streaming}.put_values<Type::kBf16, true>(values, {}, nullptr);
+        } else {
+          MIXPREC_UNROLL
+          for (int v = 0; v < kGroupVectors; ++v) store(data.out + i + v * kLanes, values[v]);
+        }
+      }
+      for (; i < count; i += kLanes) {
         if (Program::kReadsDy) data.next_dy.fetch(i);
         store(data.out + i, f(cell_at(i)));
       }

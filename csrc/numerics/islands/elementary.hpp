@@ -29,6 +29,19 @@ MIXPREC_INLINE auto multiply_add(A a, B b, C c) {
 #endif
 }
 
+// The same where b is a power of two. The product needs no rounding, so a CPU that can fuse it still gives the bits of
+// one that cannot, provided that it does not overflow, and underflows only beside a c that is zero or dwarfs it.
+template <class Real>
+MIXPREC_INLINE Real scale_add(Real a, float b, float c) {
+#if !defined(__CUDACC__) && (defined(__FMA__) || defined(__ARM_FEATURE_FMA))
+  Real sum;
+  for (unsigned i = 0; i < sizeof a / sizeof b; ++i) sum[i] = __builtin_fmaf(a[i], b, c);
+  return sum;
+#else
+  return multiply_add(a, b, c);
+#endif
+}
+
 // NaN stays NaN.
 template <class Real>
 MIXPREC_INLINE Real clamped(Real x, float low, float high) {

@@ -18,7 +18,7 @@ class Moments {
     const float count = op.columns;
     for (bool recentered = false;;) {
       const auto sums = row.sum([scale = scale_, rough = rough_](auto cell) {
-        const auto offset = multiply_add(cell.x, scale, -rough), pull = cell.dy * cell.weight;
+        const auto offset = scale_add(cell.x, scale, -rough), pull = cell.dy * cell.weight;
         if constexpr (kForGradient)
           return terms(offset, offset * offset, pull, pull * offset);
         else
@@ -52,7 +52,7 @@ class Moments {
 
   template <class Real>
   MIXPREC_INLINE Real standardised(Real x) const {
-    return (multiply_add(x, scale_, -rough_) - rest_) * inverse_deviation_;
+    return (scale_add(x, scale_, -rough_) - rest_) * inverse_deviation_;
   }
 
   // x's gradient, from `pull`, the gradient of its standardised value.
