@@ -155,6 +155,21 @@ MIXPREC_INLINE Vector shuffle(Vector a, Vector b) {
 
 constexpr int even_lane(int i) { return 2 * i; }
 constexpr int odd_lane(int i) { return 2 * i + 1; }
+constexpr int swap_middle_lanes(int i) { return i / 2 + i % 2 * 2; }
+
+// combine(even lanes, odd lanes) of `a` followed by `b`. 32-bit lanes may reach `combine` in another order.
+template <class Vector, class Combine>
+MIXPREC_INLINE Vector combine_pairs(Vector a, Vector b, Combine combine) {
+  if constexpr (kVectorBytes == 32 && sizeof(a[0]) == 4) {
+    // AVX2's shuffles across 128 bits are slow on AMD's cores, so only the result crosses.
+    const Vector mixed = combine(__builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14),
+                                 __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15));
+    return Vector(shuffle<swap_middle_lanes>(F64(mixed), F64(mixed)));
+  } else {
+    return combine(shuffle<even_lane>(a, b), shuffle<odd_lane>(a, b));
+  }
+}
+
 template <int kDistance>
 constexpr int opposite_lane(int i) {
   return i ^ kDistance;
@@ -175,7 +190,9 @@ MIXPREC_INLINE F64 widen(F32 x) {
 }
 
 // The low words of a's lanes, then of b's.
-MIXPREC_INLINE I32 pack_words(I64 a, I64 b) { return shuffle<even_lane>(I32(a), I32(b)); }
+MIXPREC_INLINE I32 pack_words(I64 a, I64 b) {
+  return I32(combine_pairs(F32(a), F32(b), [](F32 low, F32) { return low; }));
+}
 
 template <int kDistance = kLanes / 2>
 MIXPREC_INLINE int32_t greatest_lane(I32 vector) {

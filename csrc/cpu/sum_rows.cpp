@@ -82,8 +82,11 @@ class RowBatch : Adding<Adder> {
     for (int half = 1, left = count_ * pitch_; half < pitch_; half *= 2, left /= 2)
       for (int i = 0; i < left; i += 2 * kWidth) {
         const Vector a = load<Vector>(buffer_ + i), b = load<Vector>(buffer_ + i + kWidth);
-        store(buffer_ + i / 2,
-              this->add(shuffle<even_lane>(a, b), shuffle<odd_lane>(a, b), counters((i + 1) * half, 2 * half)));
+        // Only float64 lanes draw noise, and those keep their order.
+        const auto add = [&](Vector even, Vector odd) __attribute__((always_inline)) {
+          return this->add(even, odd, counters((i + 1) * half, 2 * half));
+        };
+        store(buffer_ + i / 2, combine_pairs(a, b, add));
       }
     this->put_totals(first_, buffer_, count_);
   }
