@@ -47,6 +47,19 @@ def test_every_format_agrees_with_gfloat(kernels, rng, exponent_bits, dtype):
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("bits", [(2, 1), (5, 2), (7, 22), (8, 7)])
+def test_lone_outliers_among_values_in_range(kernels, rng, bits, rounding):
+    info = any_format.describe(*bits)
+    x = boundaries(info, np.float32, rng)
+    x = rng.choice(x[abs(x) <= info.max], (3, 64, 129))  # An odd length moves the outlier through every lane.
+    outliers = [info.max * (1 + 2.0 ** -(bits[1] + 1)), -np.inf, np.nan]
+    x[:, :, 0] = np.float32(outliers)[:, None]
+    for saturate in (False, True):
+        expected = any_format.round_to(x, info, rounding, saturate, philox.noise(x.shape, SEED))
+        assert_values(rounded(kernels, x, mxp.Format(*bits), rounding, saturate=saturate), expected)
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("source", ["bf16", "fp16", "e4m3", "e5m2"])
 def test_every_value_of_a_narrow_dtype(kernels, source, rounding):
     x = every_code(source)

@@ -20,10 +20,23 @@ void round_range(const RoundOp& op, int64_t begin, int64_t end) {
         }
       } else {
         F32 values[kGroupVectors];
+        I32 most{};
         MIXPREC_UNROLL
-        for (int v = 0; v < kGroupVectors; ++v)
-          values[v] = round_value<kNearest>(load_values<kType>(from + v * kLanes * kBytes), to,
-                                            kNearest ? I32{} : load_halves(noise + i + v * kLanes));
+        for (int v = 0; v < kGroupVectors; ++v) {
+          values[v] = load_values<kType>(from + v * kLanes * kBytes);
+          most = greater(most, magnitude_bits(values[v]));
+        }
+        const auto round_all = [&]<bool kInRange>() {
+          MIXPREC_UNROLL
+          for (int v = 0; v < kGroupVectors; ++v)
+            values[v] =
+                round_value<kNearest, kInRange>(values[v], to, kNearest ? I32{} : load_halves(noise + i + v * kLanes));
+        };
+        // Most groups can skip the handling of overflow and NaN. To nearest, memory is the limit either way.
+        if (!kNearest && greatest_lane(most) <= bit_cast<int32_t>(float(to.largest)))
+          round_all.template operator()<true>();
+        else
+          round_all.template operator()<false>();
         writer.put_values<kType, true>(values, {}, nullptr);
       }
     };
