@@ -1,8 +1,8 @@
 """Count the instructions that each memory-bound sm_90 kernel issues for a byte moved, and fail on too many.
 
-An H100 at 1.755 GHz and 3 TB/s can issue 9.9 instructions for each byte, and fewer in each of its slower pipes. The
-count is of the longest path through a kernel among those with the widest accesses, with each loop taken once. So it
-is an upper bound for aligned arrays.
+The limits are calculated, not measured: docs/performance.md derives the overall one, and slower pipes get a share of
+it. The count is of the longest path through a kernel among those with the widest accesses, with each loop taken once.
+So it is an upper bound for aligned arrays.
 """
 
 import argparse
