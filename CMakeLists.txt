@@ -12,12 +12,6 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/cuda.cmake)
-if(with_cuda)
-  set(CMAKE_CUDA_STANDARD 20)
-  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
-  enable_language(CUDA)
-  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
-endif()
 
 find_package(Threads REQUIRED)
 find_package(pybind11 CONFIG REQUIRED)
@@ -93,7 +87,7 @@ if(with_cuda)
       target_link_libraries(_native PRIVATE ${name}_${shard})
     endforeach()
   endfunction()
-  add_gemm_family(sm80 ^8)
+  add_gemm_family(sm80 "^(8|100|120)")
   add_gemm_family(sm90 ^9)
 
   # cudart is static unless CMAKE_CUDA_RUNTIME_LIBRARY says Shared, and is then found where it was linked.

@@ -1,30 +1,18 @@
 """scikit-build-core's build backend, which also fetches nvcc on a machine that has a GPU driver and no toolkit."""
 
-import contextlib
-import ctypes
 import os
 import re
-import shutil
-import subprocess
-import sys
 from typing import Any
 
+from mixprec_toolchain import CannotBuild, Nvcc, choose, find_compilers, find_driver
 from scikit_build_core import build
 from scikit_build_core.build import *  # noqa: F403
 
 # Only together do these keep one version: nvcc alone would get the newest nvvm, whose PTX its ptxas rejects.
 TOOLKIT = "cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.*"
-LEAST_DRIVER = 13000  # There is no whole nvcc for CUDA 12 on PyPI.
+FETCHED = Nvcc("PyPI's nvcc", (13, 0))  # There is no whole nvcc for CUDA 12 on PyPI.
 
 Settings = dict[str, Any] | None
-
-
-def _driver_version() -> int:
-    """1000 times the newest CUDA that the driver runs, or 0 if there is none."""
-    version = ctypes.c_int()
-    with contextlib.suppress(OSError):
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    return version.value
 
 
 def _setting(name: str, settings: Settings) -> str:
@@ -35,43 +23,18 @@ def _setting(name: str, settings: Settings) -> str:
     return found[1] if found else os.environ.get(name, "")
 
 
-def _has_nvcc(settings: Settings) -> bool:
-    """As cmake/cuda.cmake would find one."""
-    if _setting("CMAKE_CUDA_COMPILER", settings) or os.environ.get("CUDACXX"):
-        return True
-    roots = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
-    folders = [*os.get_exec_path(), *(f"{root}/bin" for root in roots if root)]
-    return any(_release(nvcc) >= (12, 1) for folder in folders if (nvcc := shutil.which("nvcc", path=folder)))
-
-
-def _release(nvcc: str) -> tuple[int, ...]:
-    found = re.search(
-        r"release (\d+)\.(\d+)", subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
-    )
-    return tuple(map(int, found.groups())) if found else ()
-
-
 def _toolkit(settings: Settings) -> list[str]:
-    wanted = _setting("MIXPREC_CUDA", settings).upper()
-    if wanted == "OFF" or _has_nvcc(settings):
+    """PyPI's toolkit, if the build would choose it over every nvcc that is installed."""
+    if _setting("CMAKE_CUDA_COMPILER", settings) or os.environ.get("CUDACXX"):
         return []
-    driver = _driver_version()
-    if driver >= LEAST_DRIVER or (wanted == "ON" and not driver):
-        return [TOOLKIT]
-    if driver and wanted != "ON":  # With ON, CMake will stop.
-        _warn(
-            "mixprec is being built for the CPU only: no nvcc of 12.1 or later was found, and the one on PyPI is too "
-            f"new for this driver, which runs CUDA {driver // 1000}.{driver % 1000 // 10}. To use the GPU, install a "
-            "CUDA toolkit or a driver for CUDA 13, and install mixprec again."
-        )
-    return []
-
-
-def _warn(message: str) -> None:
-    print(message, file=sys.stderr)
-    if not sys.stderr.isatty():  # Installers hide a successful build's output.
-        with contextlib.suppress(OSError), open("/dev/tty", "w") as terminal:
-            print(f"\n{message}", file=terminal)
+    cuda, arch, driver = _setting("MIXPREC_CUDA", settings), _setting("MIXPREC_CUDA_ARCH", settings), find_driver()
+    if not (driver.runs(FETCHED) if driver else cuda.upper() == "ON"):
+        return []
+    try:
+        choice = choose(cuda, arch, [*find_compilers(""), FETCHED], driver, nvcc_is_named=False)
+    except CannotBuild:  # CMake will report it.
+        return []
+    return [TOOLKIT] if choice.nvcc is FETCHED else []
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
