@@ -9,6 +9,7 @@ import safetensors
 
 from .. import __version__, _native
 from .._cuda import ADA, HOPPER, gpu_count, why_unusable
+from .._matmul.models import model_of
 from .._threads import get_num_threads
 from .output import Facts, counted, table
 
@@ -33,7 +34,7 @@ def survey() -> Facts:
 
 def _gpu(device: int) -> Facts:
     name, capability, sms = _native.device_info(device)
-    facts = {"name": name, "capability": f"{capability // 10}.{capability % 10}", "sms": sms}
+    facts = {"name": name, "capability": f"{capability // 10}.{capability % 10}", "sms": sms, "model": model_of(device)}
     if reason := why_unusable(device):
         return {**facts, "kernels": None, "fp8": None, "why_no_kernels": reason}
     kernels = "wgmma" if capability == HOPPER else "mma.sync"
@@ -56,6 +57,8 @@ def describe(facts: Facts) -> Iterator[str]:
         kernels = f"{gpu['kernels']} kernels, fp8 {gpu['fp8']}"
         rows.append((f"GPU {index}", f"{gpu['name']}, compute capability {gpu['capability']}, {gpu['sms']} SMs"))
         rows.append(("", kernels if gpu["kernels"] else f"no kernels run on it: {gpu['why_no_kernels']}"))
+        model = f"emulate={gpu['model']!r} is the model of its tensor cores"
+        rows.append(("", model if gpu["model"] else "emulate has no model of its tensor cores"))
     if not facts["gpus"]:
         rows.append(("GPU", f"none, so everything runs on the CPU: {facts['why_no_gpu']}"))
     return table(rows, "<<")

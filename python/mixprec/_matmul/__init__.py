@@ -49,7 +49,8 @@ def matmul(
             total. ``"auto"`` is 128, and None leaves all of K to the tensor core, which is less accurate.
         split_k: Sum K in up to this many parts, which are then added in order. It fills a GPU when the
             output is small and K is long. The bits change with it, but never from run to run.
-        emulate: ``"v100"``, ``"a100"``, ``"ada"``, ``"h100"`` or ``"b200"``, for host arrays.
+        emulate: ``"v100"``, ``"a100"``, ``"ada"``, ``"h100"`` or ``"b200"``, for host arrays. ``"auto"`` is
+            the model of this machine's current GPU, and raises if there is no GPU or no model of it.
         device: ``"cuda"`` sends host arrays through the GPU.
     """
     inputs, blocks = views_of("matmul", a, b, bias)

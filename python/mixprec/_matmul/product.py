@@ -1,6 +1,6 @@
 """What matmul and grouped_matmul share: the options, the types, and the choice of back end."""
 
-from .._arguments import choice, flag
+from .._arguments import flag
 from .._arrays import Array, Shape, View, view_of
 from .._autocast import autocast_type
 from .._call import Call
@@ -8,6 +8,7 @@ from .._cuda import CPU
 from .._formats import BF16, FP8, FP16, FP32, FP64, HALVES, TF32, WIDE, Type, named_type, stored_type
 from . import blas, tensor_cores
 from .accumulation import Accumulation, fp8_promotion, is_auto, part_depth
+from .models import named_model
 from .operands import Operand, natural_output, product_type, with_row_axis
 from .task import Options, Task
 
@@ -35,14 +36,14 @@ def compute_product(
 ) -> Array:
     """`stack` is the result's shape as a stack of matrices, and `shape` as the caller gets it."""
     function, out = call.function, options.out
-    gpu = _emulated_gpu(call, options.emulate)
-    on_tensor_cores = gpu is not None or call.device != CPU
+    model = _emulated_model(call, options.emulate)
+    on_tensor_cores = model is not None or call.device != CPU
     rounded = None if options.compute is None else named_type(function, "compute", options.compute, (TF32, *HALVES))
     ambient = autocast_type(function)
     if rounded is None and not (a.type in FP8 and b.type in FP8):
         rounded = ambient
     common = product_type(function, a, b, rounded, on_tensor_cores)
-    if gpu == tensor_cores.GPUS["v100"] and common in (BF16, TF32):
+    if model == "v100" and common in (BF16, TF32):
         raise ValueError(
             f"{function}: emulate is 'v100', which has no {common.name}; pass compute='fp16' or a later GPU"
         )
@@ -71,21 +72,21 @@ def compute_product(
         a, b, bias, ends = a.fetched(call), b.fetched(call), bias and bias.fetched(call), ends and call.read(ends)
         task = Task(a, b, common, accumulation, bias, accumulate, ends, Operand("out", matrices, target_type))
         if on_tensor_cores:
-            tensor_cores.multiply(call, task, gpu)
+            tensor_cores.multiply(call, task, model)
         else:
             blas.multiply(call, task)
     return call.finish(target, target, out)
 
 
-def _emulated_gpu(call: Call, emulate: object) -> int | None:
+def _emulated_model(call: Call, emulate: object) -> str | None:
     if emulate is None:
         return None
-    gpu = choice(call.function, "emulate", emulate, tensor_cores.GPUS)
+    model = named_model(call.function, emulate)
     if call.device != CPU:
         raise ValueError(
             f"{call.function}: emulate={emulate!r} runs on the CPU; leave it out, or pass host arrays and no device"
         )
-    return gpu
+    return model
 
 
 def _accumulation(call: Call, a: Operand, b: Operand, common: Type | None, options: Options) -> Accumulation:

@@ -12,11 +12,9 @@ from .._cuda import ADA, HOPPER
 from .._formats import FP16, FP32, HALVES, TF32
 from .accumulation import CHAINED, SCALE_DEPTH
 from .layout import BATCH_AXES, batch_strides, has_lines, merged_axes, with_lines
+from .models import GPUS as GPUS
 from .operands import Operand
 from .task import Task
-
-# The values of the Gpu enum in csrc/.
-GPUS = {"v100": 0, "a100": 1, "ada": 2, "h100": 3, "b200": 4}
 
 _MOST_LENGTH = 2**31 - 1024  # Tiles are placed with 32 bits, and the last may overhang.
 
@@ -31,9 +29,9 @@ def check_size(function: str, stack: Shape, k: int) -> None:
         raise ValueError(f"{function}: an axis of a or b has about 2^31 elements or more; split the product")
 
 
-def multiply(call: Call, task: Task, gpu: int | None) -> None:
-    """`gpu` is the one to emulate."""
-    capability = None if gpu is not None else capability_of(call.device)
+def multiply(call: Call, task: Task, model: str | None) -> None:
+    """`model` is the GPU to emulate."""
+    capability = None if model is not None else capability_of(call.device)
     a, b = _laid_out(call, task.a, task, capability), _laid_out(call, task.b, task, capability)
     target = task.out.data
     # Stores along columns would be scattered: multiply the transposes instead or, failing that, transpose afterwards.
@@ -48,15 +46,15 @@ def multiply(call: Call, task: Task, gpu: int | None) -> None:
         task, addend = _rows_merged(task, addend) or (task, addend)
 
     parts = None
-    if (depth := task.accumulation.part_depth) and gpu is None:
+    if (depth := task.accumulation.part_depth) and model is None:
         *_, rows, columns = task.out.data.shape
         count = ceil_div(a.data.shape[-1], depth) * math.prod(task.out.data.shape[:-2])
         parts = call.scratch((count, rows, round_up(columns, 4)), FP32.dtype)
     for product in _describe(task, addend, parts):
         if capability is not None:
             _native.matmul(call.where, product, capability)
-        elif gpu is not None:
-            _native.emulate_matmul(product, gpu, 0)
+        elif model is not None:
+            _native.emulate_matmul(product, GPUS[model], 0)
     call.deliver(out, target)
 
 
