@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from .. import __version__
+from . import check as checking
 from . import dequantization, explanation, inspection, machine, plot, quantization
 from .losses import Scheme
 from .output import report
@@ -50,6 +51,30 @@ def _program(
 def info(as_json: Json = False) -> None:
     """Show the build, the CPU, the GPUs and their kernels."""
     report(machine.survey(), machine.describe, as_json)
+
+
+@app.command()
+def check(
+    quick: Annotated[bool, typer.Option("--quick", help="Run only a few small cases of each kernel.")] = False,
+    device: Annotated[
+        str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Run the checks with this in their names. Repeatable.")
+    ] = None,
+    timeout: Annotated[
+        int | None,
+        typer.Option(metavar="SECONDS", min=1, max=86_400, help="A call that takes longer is a hang. By default, 30."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Check every kernel on this GPU against the CPU.
+
+    With no GPU, each of the CPU's instruction sets is checked against the baseline one. Any failure gives status 1.
+    """
+    facts = checking.check(device, quick, _items("--only", only), timeout)
+    report(facts, checking.describe, as_json)
+    raise typer.Exit(0 if facts["passed"] else 1)
 
 
 # Unknown options pass as the value, so that -0.1 and -inf need no `--` before them.

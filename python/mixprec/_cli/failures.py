@@ -17,7 +17,7 @@ _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ADVICE = {
     r"pass block=, such as .*": "pass --block, such as 128",
     r", or pass block=$|; leave it out with names=$": "",
-    r"^(load|save|quantize|dequantize|inspect): ": "",
+    r"^(load|save|quantize|dequantize|inspect|check): ": "",
 }
 
 
@@ -37,7 +37,7 @@ def run(arguments: Sequence[str]) -> int:
         message, status = f"{error.filename}: {error.strerror}" if error.filename else str(error), 1
     except MemoryError as error:
         message, status = f"out of memory: {error}", 1
-    except (ValueError, ImportError) as error:
+    except (ValueError, ImportError, RuntimeError) as error:
         message, status = str(error), 1
     for advice, replacement in _ADVICE.items():
         message = re.sub(advice, replacement, message)

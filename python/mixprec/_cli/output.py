@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from rich.cells import cell_len
 from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from .._arguments import printable
 
@@ -51,3 +51,21 @@ def progress(verb: str, total_bytes: int) -> Iterator[Advance]:
     with Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task(verb, total=total_bytes)
         yield lambda done_bytes: bar.advance(task, done_bytes)
+
+
+@contextmanager
+def steps(count: int) -> Iterator[Callable[[str], None]]:
+    """Names each step on standard error as it starts: beside a bar on a terminal, and otherwise in a line for a log."""
+    on_terminal, started = sys.stderr.isatty(), 0
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not on_terminal) as bar:
+        task = bar.add_task("", total=count)
+
+        def start(name: str) -> None:
+            nonlocal started
+            bar.update(task, description=name, completed=started)
+            started += 1
+            if not on_terminal:
+                print(f"[{started}/{count}] {name}", file=sys.stderr, flush=True)
+
+        yield start

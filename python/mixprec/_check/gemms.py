@@ -1,0 +1,150 @@
+"""Which products to try: for each GEMM kernel, for the planner's own choice, and for the CPU's emulation."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from .. import _native
+from .._blocks import Block
+from .._cuda import HOPPER
+from .._matmul.models import GPUS
+from .product import Product
+
+Kernel: TypeAlias = dict[str, Any]
+Options: TypeAlias = dict[str, Any]
+
+_OUTPUTS = ("fp32", "bf16", "fp16")
+_FP8_PAIRS = list(itertools.product(("e4m3", "e5m2"), repeat=2))
+_ROWS, _TILES, _SQUARES = (1, -1), (1, 128), (128, 128)
+_BLOCKWISE: Options = {"formats": ("e4m3", "e4m3"), "blocks": (_TILES, _SQUARES)}
+
+
+def kernels_of(device: int) -> dict[str, Kernel]:
+    """Those that this GPU can choose."""
+    family = "sm90" if _native.device_info(device)[1] == HOPPER else "sm80"
+    return {name: each for name, each in named_kernels(_native.gemm_kernels()).items() if each["family"] == family}
+
+
+def named_kernels(kernels: list[Kernel]) -> dict[str, Kernel]:
+    """Each as "sm90-chained-128x256". Kernels that share that much also get the fields in which they differ."""
+
+    def stem(kernel: Kernel) -> str:
+        return "{}-{}-{}x{}".format(kernel["family"], kernel["sums"], *kernel["tile"])
+
+    def name(kernel: Kernel) -> str:
+        twins = [each for each in kernels if stem(each) == stem(kernel)]
+        keys = [key for key in kernel if any(each[key] != kernel[key] for each in twins)]
+        keys = [key for key in keys if key not in ("kernel", "shared_bytes", "threads")] or keys
+        values = ("x".join(map(str, kernel[key])) if isinstance(kernel[key], tuple) else kernel[key] for key in keys)
+        return "-".join([stem(kernel), *map("{}{}".format, keys, values)])
+
+    named = {name(kernel): kernel for kernel in kernels}
+    assert len(named) == len(kernels)
+    return named
+
+
+def clusters_of(kernel: Kernel, sms: int) -> list[tuple[int, int]]:
+    return [(1, 1), (2, 1), (1, 2)] if kernel["family"] == "sm90" and sms > 1 else [(1, 1)]
+
+
+def _main_loops(kernel: Kernel) -> list[Options]:
+    """The operands of each main loop, the commonest first. The four of fp8 also share out the kinds of scales."""
+    narrowest = (math.gcd(kernel["tile"][1], 128), 128)
+    scales: dict[str, list[tuple[Block, Block]]] = {
+        "chained": [(_ROWS, _ROWS), (None, None)],
+        "promoted": [(None, None), (_ROWS, _ROWS), ((3, -1), None)],
+        "row-scaled": [(_TILES, _SQUARES), (_SQUARES, None), (None, (256, 128)), (_TILES, narrowest)],
+        "fully-scaled": [(_TILES, _TILES), (_ROWS, (24, 128)), (_TILES, _SQUARES)],
+    }
+    fp8 = [{"formats": pair, "blocks": each} for pair, each in zip(_FP8_PAIRS, itertools.cycle(scales[kernel["sums"]]))]
+    if kernel["sums"] != "chained":
+        return fp8
+    halves = itertools.product(("bf16", "fp16"), itertools.product((False, True), repeat=2))
+    return [
+        *({"formats": (fmt, fmt), "transposed": transposed} for fmt, transposed in halves),
+        {"formats": ("fp32", "fp32"), "compute": "tf32"},
+        *({**options, "promote_every": None} for options in fp8),
+    ]
+
+
+def kernel_cases(kernel: Kernel, sms: int, quick: bool, integers: bool) -> Iterator[Product]:
+    (tile_m, tile_n), clusters, loops = kernel["tile"], clusters_of(kernel, sms), _main_loops(kernel)
+    first, last = loops[0], loops[-1]
+    # Clusters and output types come in all their pairs.
+    turns = ({"cluster": clusters[i % len(clusters)], "out": _OUTPUTS[(i + i // 3) % 3]} for i in itertools.count())
+
+    def case(shape: tuple[int, int, int], loop: Options, **options: Any) -> Product:
+        return Product(shape, **{**next(turns), **loop, **options}, kernel=kernel["kernel"], integers=integers)
+
+    for index, loop in enumerate(loops):
+        yield case((tile_m + 5, tile_n + 3, 145), loop, aligned=index % 2 == 0)
+    # The ring of stages goes round more than twice.
+    long_k = 128 * (2 * kernel["stages"] + 1) + 16
+    yield case((9, tile_n + 8, long_k), last, out="fp32")
+    ends = (0, 3, 3, tile_m + 5, tile_m + 70)
+    yield case((tile_m + 80, tile_n + 8, 144), first, ends=ends, bias="fp32", accumulate=True)
+    if quick:
+        return
+
+    for loop in loops:
+        yield case((3, 2, 5), loop)
+        for cluster in clusters:
+            yield case((2 * tile_m - 8, 2 * tile_n - 8, 272), loop, cluster=cluster, out="fp32")
+    for cluster in clusters:
+        yield case((tile_m + 8, tile_n + 8, long_k), first, cluster=cluster, out="fp32")
+        yield case((3 * tile_m, 3 * tile_n, 144), last, cluster=cluster, ends=(1, 2 * tile_m + 5, 3 * tile_m - 9))
+    yield case((9, tile_n + 8, long_k), last, split_k=3, bias="fp32")
+    if kernel["sums"] != "chained":
+        # A lone consumer promotes several stages at a time, and then what is left over.
+        for k in range(512, 1025, 128):
+            yield case((20, 24, k), first, out="fp32")
+    if kernel["sums"] == "promoted" and tile_m // kernel["split"][0] <= 64:
+        yield case((9, tile_n + 8, long_k), first, promote_every=384, out="fp32")
+    for out, aligned, accumulate in itertools.product(_OUTPUTS, (True, False), (False, True)):
+        options = {"out": out, "aligned": aligned, "accumulate": accumulate, "bias": "fp32" if accumulate else out}
+        yield case((tile_m + 70, tile_n + 24, 32), last, **options)
+
+    # Five or six tiles for each SM, which is more than a Hopper kernel queues. The model is slow, so it gets one case.
+    shape = (tile_m * (sms // 2 + 1) - 7, 5 * tile_n - 8, 400 if integers else 144)
+    for cluster in clusters if integers else clusters[-1:]:
+        options = {"cluster": cluster, "accumulate": cluster == (2, 1), "bias": None if cluster == (1, 1) else "fp32"}
+        yield case(shape, first, batch=(2,), out="bf16", **options)
+
+
+_KINDS: list[Options] = [
+    _BLOCKWISE,
+    {"formats": ("bf16", "bf16")},
+    {"formats": ("fp32", "fp32"), "compute": "tf32"},
+    {"formats": ("fp16", "fp16"), "transposed": (True, True)},
+    {"formats": ("e5m2", "e4m3"), "blocks": (_TILES, _TILES), "transposed": (True, True)},
+    {"formats": ("e4m3", "e5m2"), "blocks": (_ROWS, _ROWS)},
+    {"formats": ("bf16", "e4m3"), "blocks": (None, _SQUARES)},
+    {"formats": ("fp32", "bf16"), "compute": "fp16"},
+]
+
+
+def planned_cases(sms: int, quick: bool, integers: bool) -> Iterator[Product]:
+    """Products as users call them, with the passes around the kernel: repacking, converting and adding the parts."""
+    for kind, out in zip(_KINDS, itertools.cycle(_OUTPUTS)):
+        case = Product((40, 136, 300), **kind, out=out, integers=integers)
+        yield replace(case, aligned=False, split_k=2, bias="bf16", accumulate=True)
+        if not integers:
+            yield replace(case, non_finite=True)
+        if not quick:
+            yield replace(case, shape=(1, 32 * sms, 1024))
+            yield replace(case, batch=(2, 3))
+            yield replace(case, ends=(7, 7, 33), bias="fp32")
+            yield replace(case, shape=(16 * sms, 1024, 1024 if integers else 256))
+
+
+def emulated_cases(quick: bool, integers: bool) -> Iterator[Product]:
+    for model in GPUS:
+        # The V100 has no bf16 and no tf32.
+        for kind in [_BLOCKWISE, {"formats": ("fp16", "fp16")}] if model == "v100" else _KINDS[: 3 if quick else None]:
+            case = Product((101, 70, 300), **kind, integers=integers, model=model, on_cpu=True)
+            yield replace(case, non_finite=not integers)
+            if not quick:
+                yield replace(case, ends=(7, 7, 99), split_k=2, bias="bf16", accumulate=True, out="bf16")
+                yield replace(case, batch=(2,), out="fp16")

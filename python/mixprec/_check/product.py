@@ -1,0 +1,146 @@
+"""One matrix product as a case: on small integers against BLAS, or on real numbers against a tensor-core model."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from .. import _native
+from .._arrays import Array, Shape
+from .._blocks import Block, round_up
+from .._cuda import CPU
+from .._formats import FP8
+from .._matmul import grouped_matmul, matmul
+from .._quantize import quantize
+from .._quantized import Quantized
+from .cases import Arrays, Case, Processor, Trial, fetched
+from .data import DTYPES, Data
+
+_MARGIN = 16  # Elements on each side of a row. They make a whole number of 16-byte chunks in any type.
+_SIMPLIFIED = ("batch", "ends", "bias", "accumulate", "split_k", "cluster", "transposed", "aligned", "out")
+
+
+@dataclass(frozen=True)
+class Product(Case):
+    """``a @ w.T``, where `shape` is (M, N, K)."""
+
+    formats: tuple[str, str] = ("bf16", "bf16")
+    blocks: tuple[Block, Block] = (None, None)
+    transposed: tuple[bool, bool] = (False, False)  # Whether each operand is contiguous across K.
+    compute: str | None = None
+    promote_every: int | str | None = "auto"
+    split_k: int = 1
+    batch: Shape = ()
+    ends: Shape | None = None  # Of the groups.
+    bias: str | None = None
+    accumulate: bool = False
+    out: str = "fp32"
+    aligned: bool = True  # Whether rows start on 16 bytes. Those of an operand always do if a kernel is forced.
+    non_finite: bool = False
+    kernel: int | None = None  # None leaves the choice to the planner.
+    cluster: tuple[int, int] = (1, 1)
+    # With integers, any order of summing gives the same values, so no model of the tensor cores is needed.
+    integers: bool = True
+    model: str | None = None
+    on_cpu: bool = False
+
+    def prepare(self) -> Trial:
+        data, (m, n, k) = Data(self.seed), self.shape
+        draw = data.integers if self.integers else data.normal
+        stack = self.batch if self.ends is None else (len(self.ends),)
+        inputs = {"a": self._operand(data, 0, (*self.batch, m, k)), "w": self._operand(data, 1, (*stack, n, k))}
+        if self.bias is not None:
+            inputs["bias"] = draw((n,) if self.ends is None else (*stack, n), self.bias)
+        if self.accumulate:
+            inputs["out"] = draw((*self.batch, m, n), self.out)
+
+        # The frame around the output is compared too, which shows a store that goes astray.
+        frame, window = _frame((*self.batch, m, n), DTYPES[self.out], self.aligned)
+        if self.accumulate:
+            frame[window] = inputs["out"]
+        expected = frame.copy()
+        summing = {} if self.integers else {"emulate": self.model, "promote_every": self.promote_every}
+        self._multiply(inputs["a"], inputs["w"], inputs.get("bias"), expected[window], summing)
+
+        def run(processor: Processor) -> Arrays:
+            a, w = (self._placed(processor, inputs[name], side) for side, name in enumerate("aw"))
+            bias, out = processor.put(inputs["bias"]) if self.bias else None, processor.put(frame)
+            options = {"emulate": self.model if processor.device == CPU else None, "promote_every": self.promote_every}
+            if processor.device != CPU:
+                _native.force_gemm_plan(self.kernel, self.cluster)
+            self._multiply(a, w, bias, out[window], options)
+            return _parts(fetched(out)["result"], window)
+
+        # BLAS may give a zero either sign.
+        return Trial(inputs, run, _parts(expected, window), {"out": 0.0} if self.integers else {})
+
+    def smaller(self) -> Iterator[Case]:
+        for option in dataclasses.fields(self):
+            if option.name in _SIMPLIFIED and getattr(self, option.name) != option.default:
+                simpler: dict[str, Any] = {option.name: option.default}
+                yield replace(self, **simpler)
+        for shape in self.halved_shapes():
+            yield replace(self, shape=shape, ends=self.ends and tuple(min(end, shape[0]) for end in self.ends))
+
+    def other_kernels(self) -> list[Case] | None:
+        if self.integers or self.on_cpu:
+            return None
+        if self.kernel is None:
+            return [self]
+        kernels = _native.gemm_kernels()
+        ours = kernels[self.kernel]
+        alike = [each for each in kernels if (each["family"], each["sums"]) == (ours["family"], ours["sums"])]
+        return [replace(self, kernel=each["kernel"], cluster=(1, 1)) for each in alike]
+
+    def _operand(self, data: Data, side: int, shape: Shape) -> Array | Quantized:
+        fmt = self.formats[side]
+        is_fp8 = any(fmt == type_.name for type_ in FP8)
+        x = (data.integers if self.integers else data.normal)(shape, "fp32" if is_fp8 else fmt)
+        if self.non_finite:
+            data.with_values(x, np.nan, np.inf, -np.inf)
+        if not is_fp8:
+            return x
+        quantized = quantize(x, fmt, block=self.blocks[side])
+        if self.integers:  # The scales keep the layout that `quantize` gives them.
+            quantized.data[...] = data.integers(shape, fmt)
+            quantized.scale[...] = 2.0 ** data.rng.integers(-2, 3, quantized.scale.shape)
+        return quantized
+
+    def _placed(self, processor: Processor, x: Array | Quantized, side: int) -> Array | Quantized:
+        """With NaN all around it, which a load that goes astray brings into the result."""
+        if isinstance(x, Quantized):
+            return Quantized(self._placed(processor, x.data, side), processor.put(x).scale, x.block)
+        lines = x.mT if self.transposed[side] else x
+        frame, window = _frame(lines.shape, x.dtype, self.aligned or self.kernel is not None)
+        frame[window] = lines
+        placed = processor.put(frame)[window]
+        return placed.mT if self.transposed[side] else placed
+
+    def _multiply(self, a: Any, w: Any, bias: Array | None, out: Array, summing: dict[str, Any]) -> None:
+        options = {"compute": self.compute, "split_k": self.split_k, "accumulate": self.accumulate, **summing}
+        if self.ends is None:
+            matmul(a, w.mT, out=out, bias=bias, **options)
+        else:
+            grouped_matmul(a, w.mT, list(self.ends), out=out, bias=bias, **options)
+
+
+def _frame(shape: Shape, dtype: Any, aligned: bool) -> tuple[Array, tuple[Any, ...]]:
+    """An array of 0xFF bytes, which are NaN in every format, and the index of a window of this shape inside it."""
+    *batch, rows, columns = shape
+    pitch = round_up(columns, _MARGIN) + 2 * _MARGIN + (not aligned)
+    frame = np.full((*batch, rows + 1, pitch), -1, f"i{dtype.itemsize}").view(dtype)
+    return frame, (..., slice(rows), slice(_MARGIN, _MARGIN + columns))
+
+
+def _parts(frame: Array, window: tuple[Any, ...]) -> Arrays:
+    _, rows, columns = window
+    return {
+        "out": frame[window],
+        "padding before the rows": frame[..., : columns.start],
+        "padding after the rows": frame[..., columns.stop :],
+        "padding below the rows": frame[..., rows.stop :, :],
+    }

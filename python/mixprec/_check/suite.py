@@ -1,0 +1,75 @@
+"""Every check of a GPU, or of the CPU."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from .. import _native
+from .._cuda import CPU
+from .._matmul.models import model_of
+from . import bitwise, gemms
+from .cases import Case, Check, Processor
+from .islands import ISLANDS
+from .operation import OperationCase
+from .product import Product
+
+_GROUPS = {
+    "casts": bitwise.CASTS,
+    "quantisation": bitwise.QUANTIZATION,
+    "sums": bitwise.SUMS,
+    "float32 islands": ISLANDS,
+    "training": bitwise.TRAINING,
+    "diagnosis": bitwise.DIAGNOSIS,
+}
+_CPU_SMS = 16  # The CPU gets the shapes of a GPU this large, which are enough to share among its threads.
+
+
+def checks_for(device: int, quick: bool) -> list[Check]:
+    return list(_cpu_checks(quick) if device == CPU else _gpu_checks(device, quick))
+
+
+def _gpu_checks(device: int, quick: bool) -> Iterator[Check]:
+    processor, sms, model = Processor(device), _native.device_info(device)[2], model_of(device)
+
+    def products(group: str, name: str, cases: Callable[[bool, bool], Iterable[Product]]) -> Check:
+        modelled = [] if model is None else [replace(case, model=model) for case in cases(quick, False)]
+        return _check(group, name, processor, cases(quick, True), modelled)
+
+    for name, kernel in gemms.kernels_of(device).items():
+        yield products(f"GEMM kernels, {kernel['sums']}", name, partial(gemms.kernel_cases, kernel, sms))
+    yield products("planned products", "matmul", partial(gemms.planned_cases, sms))
+    yield from _operation_checks(processor, sms, quick)
+
+
+def _cpu_checks(quick: bool) -> Iterator[Check]:
+    """The baseline is the reference, so all that can be asked of it is to be exact on integers."""
+    baseline, *others = _native.cpu_levels()
+    exact, modelled = (list(gemms.emulated_cases(quick, integers)) for integers in (True, False))
+    yield _check("emulated products", "matmul", Processor(CPU, baseline), exact)
+    for level in others:
+        yield _check("emulated products", "matmul", Processor(CPU, level), exact, modelled)
+        yield from _operation_checks(Processor(CPU, level), _CPU_SMS, quick)
+
+
+def _operation_checks(processor: Processor, sms: int, quick: bool) -> Iterator[Check]:
+    for group, operations in _GROUPS.items():
+        for name, (setup, shapes, variants) in operations.items():
+            cases = [
+                OperationCase(shape, setup, fmt, options, processor.device == CPU)
+                for shape in shapes(sms)[: 1 if quick else None]
+                for fmt, options in variants
+            ]
+            yield _check(group, name, processor, cases)
+
+
+def _check(group: str, name: str, processor: Processor, *passes: Iterable[Case]) -> Check:
+    """Each pass runs its smallest case first.
+
+    Every case has data of its own, so memory that still holds an earlier result never looks right.
+    """
+    name = name if processor.level is None else f"{processor.level}-{name}"
+    cases = [case for each in passes for case in sorted(each, key=lambda case: math.prod(case.shape))]
+    first_seed = zlib.crc32(name.encode())
+    return Check(group, name, processor, [replace(case, seed=first_seed + i) for i, case in enumerate(cases)])
