@@ -58,6 +58,7 @@ endif()
 if(with_cuda)
   add_library(cuda_common OBJECT
     csrc/cuda/adamw.cu csrc/cuda/amax.cu csrc/cuda/cast.cu csrc/cuda/copy.cu csrc/cuda/dequantize.cu
+    csrc/cuda/driver_version.cu
     csrc/cuda/gradients.cu csrc/cuda/quantize_blocks.cu csrc/cuda/quantize_tensor.cu csrc/cuda/quantize_tiles.cu
     csrc/cuda/quantize_with_transpose.cu csrc/cuda/round_to.cu csrc/cuda/runtime.cu csrc/cuda/sum.cu
     csrc/cuda/sum_columns.cu csrc/cuda/sum_rows.cu csrc/cuda/ulp.cu

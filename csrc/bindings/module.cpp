@@ -3,6 +3,7 @@
 #include "bindings/bindings.hpp"
 #include "cpu/cpu.hpp"
 #include "cpu/thread_pool.hpp"
+#include "cuda/driver_version.hpp"
 
 using namespace mixprec;
 using namespace pybind11::literals;
@@ -27,6 +28,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("BUILD") = build;
 #ifdef MIXPREC_WITH_CUDA
   bindings::bind_cuda(module);
+  module.def("driver_version", cuda::driver_version);
   module.attr("HAS_CUDA") = true;
   build["cuda"] = MIXPREC_NVCC, build["architectures"] = MIXPREC_ARCHITECTURES;
 #else

@@ -1,0 +1,12 @@
+#include "cuda/check.hpp"
+#include "cuda/driver_version.hpp"
+
+namespace mixprec::cuda {
+
+int driver_version() {
+  int version = 0;
+  check(cudaDriverGetVersion(&version), "asking for the driver's version");
+  return version;
+}
+
+}  // namespace mixprec::cuda
