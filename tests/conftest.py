@@ -5,7 +5,9 @@ import pytest
 
 import backends
 import mixprec as mxp
-from mixprec import _native
+from mixprec import _cuda, _native
+
+pytest_plugins = ["run_summary"]
 
 
 def pytest_addoption(parser):
@@ -16,7 +18,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not mxp.cuda_available():
-        raise pytest.UsageError("--require-gpu: mixprec finds no GPU")
+        count, reason = _cuda.gpu_count()
+        raise pytest.UsageError(f"--require-gpu: {_cuda.why_unusable(0) if count else reason}")
 
 
 def pytest_collection_modifyitems(config, items):
