@@ -24,6 +24,8 @@ pybind11_add_module(_native NO_EXTRAS
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native DESTINATION mixprec)
+# scikit-build-core's wheel.packages cannot give a folder another name.
+install(DIRECTORY bench/ DESTINATION mixprec/_bench FILES_MATCHING PATTERN *.py REGEX "/(results|__pycache__)$" EXCLUDE)
 list(JOIN CMAKE_CUDA_ARCHITECTURES ", sm_" architectures)
 target_compile_definitions(_native PRIVATE
   "MIXPREC_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\""

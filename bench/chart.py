@@ -1,6 +1,5 @@
-"""Draw a run of bench/run.py: each case against its target, and speed against size."""
+"""Draw a run: each case against its rivals or its target, and speed against size."""
 
-import argparse
 import collections
 import textwrap
 from pathlib import Path
@@ -9,14 +8,14 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, LogLocator, NullLocator
 
-import records
-import tables
-from harness import COPY, CUBLAS, OURS, TORCH
-from records import Report
-from targets import Result, Target, judge
+from . import tables
+from .harness import COPY, CUBLAS, DEEPGEMM, GFLOAT, ML_DTYPES, NUMPY, OURS, TORCH, TORCH_BF16, Result
+from .records import Report
+from .targets import Target, judge
 
 PANELS_ACROSS = 4
-COLOURS = {OURS: "#0072b2", CUBLAS: "#009e73", TORCH: "#e69f00", COPY: "#777777"}
+COLOURS = {OURS: "#0072b2", CUBLAS: "#009e73", NUMPY: "#009e73", TORCH: "#e69f00", TORCH_BF16: "#f0e442"}
+COLOURS |= {COPY: "#777777", DEEPGEMM: "#cc79a7", ML_DTYPES: "#cc79a7", GFLOAT: "#56b4e9"}
 MET, SHORT = COLOURS[OURS], "#d55e00"
 
 
@@ -55,13 +54,33 @@ def _draw_targets(axes: Any, rows: dict[str, list[float]]) -> None:
     axes.grid(alpha=0.25)
 
 
+def _rate(result: Result, side: str) -> float:
+    """In TFLOP/s for a product, and else in GB/s."""
+    return float((result["flops"] / 1e12 or result["bytes"] / 1e9) / result["sides"][side]["seconds"])
+
+
+def _draw_bars(axes: Any, results: list[Result], unit: str) -> None:
+    thickness = 0.8 / max(len(result["sides"]) for result in results)
+    for side, colour in COLOURS.items():
+        served = {row: result for row, result in enumerate(results) if side in result["sides"]}
+        heights = [row - 0.4 + thickness * (list(each["sides"]).index(side) + 0.5) for row, each in served.items()]
+        if served:
+            bars = axes.barh(
+                heights, [_rate(each, side) for each in served.values()], thickness, color=colour, label=side
+            )
+            axes.bar_label(bars, fmt="%.4g", fontsize=7, padding=2)
+    axes.set_yticks(range(len(results)), list(map(tables.label, results)))
+    axes.invert_yaxis()
+    axes.set_xlabel(unit)
+    axes.legend(fontsize=8, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+
+
 def _draw_curve(axes: Any, title: str, points: dict[int, Result]) -> None:
     sizes = sorted(points)
     is_product = bool(points[sizes[0]]["flops"])
-    work, scale = ("flops", 1e12) if is_product else ("bytes", 1e9)
     for side, colour in COLOURS.items():
         if served := [size for size in sizes if side in points[size]["sides"]]:
-            rates = [points[size][work] / points[size]["sides"][side]["seconds"] / scale for size in served]
+            rates = [_rate(points[size], side) for size in served]
             axes.plot(served, rates, "o-", color=colour, label=side, markersize=3, zorder=2 + (side == OURS))
     axes.set_xscale("log", base=2)
     ticks = [size for size in sizes if size.bit_count() == 1] or sizes
@@ -78,7 +97,21 @@ def _draw_curve(axes: Any, title: str, points: dict[int, Result]) -> None:
     axes.legend(fontsize=7, frameon=False)
 
 
-def draw(report: Report, path: Path) -> None:
+def _brief_figure(report: Report) -> Figure:
+    """A bar for each contender in each case."""
+    timed = [result for result in report["results"] if "failed" not in result]
+    panels = {"TFLOP/s": [r for r in timed if r["flops"]], "GB/s": [r for r in timed if r["bytes"] and not r["flops"]]}
+    heights = {unit: 0.8 + 0.5 * len(results) for unit, results in panels.items() if results}
+    if not heights:
+        raise ValueError("no case has a speed to draw")
+    figure = Figure((13, sum(heights.values()) + 0.5), layout="constrained")
+    grid = figure.add_gridspec(len(heights), height_ratios=list(heights.values()))
+    for index, unit in enumerate(heights):
+        _draw_bars(figure.add_subplot(grid[index]), panels[unit], unit)
+    return figure
+
+
+def _whole_figure(report: Report) -> Figure:
     rows, curves = _rows(report), collections.defaultdict[str, dict[int, Result]](dict)
     for result in report["results"]:
         if result.get("curve"):
@@ -87,26 +120,16 @@ def draw(report: Report, path: Path) -> None:
     down = -(-len(curves) // PANELS_ACROSS)
     heights = [1.2 + 0.25 * len(rows), 0.01 + 2.6 * down]
     figure = Figure((13, sum(heights) + 0.5), layout="constrained")
-    caption = "A DRY RUN: these times mean nothing. " * report["tiny"] + tables.machine_line(report["machine"])
-    figure.suptitle(textwrap.fill(caption, 170), fontsize=9)
     grid = figure.add_gridspec(2, height_ratios=heights)
     top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     _draw_targets(top.add_subplot(), rows)
     for index, (title, points) in enumerate(curves.items()):
         _draw_curve(bottom.add_subplot(down, PANELS_ACROSS, index + 1), title, points)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    return figure
+
+
+def draw(report: Report, path: Path) -> None:
+    figure = _brief_figure(report) if report.get("brief") else _whole_figure(report)
+    caption = f"{tables.DRY_RUN} " * report["tiny"] + tables.machine_line(report["machine"])
+    figure.suptitle(textwrap.fill(caption, 170), fontsize=9)
     figure.savefig(path, dpi=110)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("json", type=Path)
-    parser.add_argument("picture", type=Path, help="a .png, .svg or .pdf")
-    options = parser.parse_args()
-    if problem := records.cannot_write(options.picture, ".png", ".svg", ".pdf"):
-        parser.error(problem)
-    draw(records.load(options.json), options.picture)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,16 +1,18 @@
-"""Compare two runs of bench/run.py: our speed in the new one over that in the old, and the same for the rivals."""
+"""Compare two runs: our speed in the new one over that in the old, and the same for the rivals."""
 
-import argparse
 import statistics
 from collections.abc import Iterator
-from pathlib import Path
 
-import records
-from harness import OURS
-from records import Report
-from tables import label
+from .harness import OURS
+from .records import Report
+from .tables import label
 
 LEAST_NOISE = 0.01
+
+
+def require_comparable(old: Report, device: str, tiny: bool) -> None:
+    if (old["device"], old["tiny"]) != (device, tiny):
+        raise ValueError("the runs differ in --device or --tiny, and so have no case in common")
 
 
 def comparison(old: Report, new: Report) -> Iterator[str]:
@@ -36,18 +38,3 @@ def comparison(old: Report, new: Report) -> Iterator[str]:
     if gains:
         yield f"Geometric mean of the speeds, over {len(gains)} cases: {statistics.geometric_mean(gains):.3f}"
     yield f"Cases in only the old run: {len(olds.keys() - news.keys())}; only the new: {len(news.keys() - olds.keys())}"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("old", type=Path)
-    parser.add_argument("new", type=Path)
-    options = parser.parse_args()
-    old, new = records.load(options.old), records.load(options.new)
-    if (old["device"], old["tiny"]) != (new["device"], new["tiny"]):
-        parser.error("the runs differ in --device or --tiny, and so have no case in common")
-    print(*comparison(old, new), sep="\n")
-
-
-if __name__ == "__main__":
-    main()

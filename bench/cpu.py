@@ -2,21 +2,19 @@
 
 import ctypes
 import functools
-import importlib.util
 import platform
 import re
 import time
 import timeit
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import cpu_cases
 import mixprec as mxp
-from accuracy import require_close
-from harness import Contender, Entry, Place, Sampler, Shape, Unserved
+
+from .accuracy import require_close
+from .harness import TORCH, Contender, Place, Sampler, Shape, rival_module
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 LONG_CALL_SECONDS = 0.05  # Longer ones gain nothing from a warm-up.
@@ -37,8 +35,8 @@ def _wait_until_idle() -> None:
 
 
 class Cpu(Place):
-    def __init__(self, tiny: bool) -> None:
-        self.tiny = tiny
+    def __init__(self, tiny: bool, without: tuple[str, ...] = ()) -> None:
+        super().__init__(tiny, without)
         if not tiny:  # Else chance settles who gets recycled memory, and fresh pages take longer than most kernels.
             ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
             ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
@@ -47,9 +45,6 @@ class Cpu(Place):
         name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         return {"cpu": name[1] if name else platform.machine(), "threads": mxp.get_num_threads()}
 
-    def entries(self) -> Iterator[Entry]:
-        return cpu_cases.entries(self)
-
     def normal(self, shape: Shape, seed: int) -> Any:
         return _normal(shape, seed)
 
@@ -57,11 +52,8 @@ class Cpu(Place):
         return mxp.to_host(x)
 
     def tensors(self, x: Any) -> Any:
-        if not importlib.util.find_spec("torch"):
-            raise Unserved("PyTorch is not installed")
-        import torch
-
-        return mxp.asarray(x, like=torch.empty(0))
+        self.require_wanted(TORCH)
+        return mxp.asarray(x, like=rival_module("torch").empty(0))
 
     def copy(self, elements: int, nbytes: int) -> Contender:
         source, target = self.normal((elements,), 0), np.zeros(elements, np.float32)

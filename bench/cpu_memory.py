@@ -5,7 +5,7 @@ import re
 import tracemalloc
 from pathlib import Path
 
-from harness import Work
+from .harness import Work
 
 
 def _peak_resident_kib() -> int:

@@ -1,8 +1,9 @@
-"""The products that the GPU benchmarks time. Run it for the cost model's choice for each, which needs no GPU."""
+"""The products that the GPU benchmarks time, and the cost model's plans for each, which need no GPU."""
 
-import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 import mixprec as mxp
 from mixprec import _formats, _native
@@ -25,6 +26,10 @@ class Kind(NamedTuple):
     @property
     def is_fp8(self) -> bool:
         return self.formats[0] in ("e4m3", "e5m2")
+
+    @property
+    def has_block_scales(self) -> bool:
+        return self.blocks[0] == (1, SCALE_DEPTH)
 
     def operand(self, data: Any, side: int) -> Any:
         """x or w, from float32. Those of tf32 stay plain float32, as a user's are."""
@@ -63,6 +68,12 @@ class Gemm(NamedTuple):
     split_k: int = 1
 
     @property
+    def ends(self) -> list[int]:
+        """Of uneven groups, in the multiples of 8 rows that cuBLASLt's block scales need."""
+        shares = np.cumsum(np.random.default_rng(3).uniform(0.5, 1.5, self.groups or 1))
+        return [8 * round(share * self.m / 8) for share in shares[:-1] / shares[-1]] + [self.m]
+
+    @property
     def name(self) -> str:
         extras = [
             f"{key}={getattr(self, key)}" for key, plain in self._field_defaults.items() if getattr(self, key) != plain
@@ -70,9 +81,18 @@ class Gemm(NamedTuple):
         return " ".join([self.kind, f"{self.m}x{self.n}x{self.k}", *extras])
 
 
+class Arrays(NamedTuple):
+    x: Any
+    w: Any
+    y: Any
+    bias: Any
+    offsets: Any
+
+
+DEFAULT_KINDS = ("bf16", "e4m3 per tensor", "e4m3 blocks")
 MAIN_KINDS = ("bf16", "fp16", "tf32", "e4m3 per tensor", "e4m3 unpromoted", "e4m3 blocks")
 _HEADLINE = Gemm("e4m3 blocks", 4096, 7168, 16384)
-_SQUARES = (1024, 2048, 3072, 4096, 6144, 8192, 16384)
+_SQUARES = (1024, 2048, 3072, 4096, 6144, 8192)
 # Tokens, outputs and inputs. Llama-3-8B: attention's input and output, then the MLP's.
 _LLAMA = [(8192, 6144, 4096), (8192, 4096, 4096), (8192, 28672, 4096), (8192, 4096, 14336)]
 # DeepSeek-V3: attention's projections (down, up for queries, up for keys and values, and out), then an expert's two.
@@ -85,32 +105,37 @@ _RECIPES = [
     ("e4m3 blocks", "e4m3 blocks", "e4m3 tiles +="),
     ("e4m3 per tensor", "e5m2 by e4m3", "e5m2 by e4m3"),
 ]
-# cuBLASLt's fp8 needs N and K in multiples of 16, and its block scales M in multiples of 4.
+# cuBLASLt's fp8 needs N and K in multiples of 16, and its block scales M in multiples of 8.
 _RAGGED = [
     Gemm("bf16", 4095, 4097, 4099),
-    *(Gemm(kind, *shape) for shape in ((4100, 4112, 4144), (3000, 5008, 2000)) for kind, _, _ in _RECIPES),
+    *(Gemm(kind, *shape) for shape in ((4104, 4112, 4144), (3000, 5008, 2000)) for kind, _, _ in _RECIPES),
 ]
-# One or two for each target, which the quick mode runs and the sweep takes first.
-QUICK = [
-    *(Gemm(kind, 4096, 4096, 4096) for kind in MAIN_KINDS),
+_DEFAULT = [
+    *(Gemm(kind, size, size, size) for size in (4096, 8192) for kind in DEFAULT_KINDS),
+    # A large layer of each model, and a batch of few rows through it.
+    Gemm("bf16", *_LLAMA[-1]),
     _HEADLINE,
-    *(Gemm(kind, 8192, 8192, 8192) for kind, _, _ in _RECIPES),
-    Gemm("e4m3 tiles +=", 7168, 2048, 4096),
     Gemm("bf16", 16, 4096, 7168),
     Gemm("e4m3 blocks", 128, 7168, 16384),
-    Gemm("bf16", 4100, 4112, 4144),
+]
+# One for each target that the default run leaves out.
+_TELLING = [
+    *(Gemm(kind, 4096, 4096, 4096) for kind in MAIN_KINDS),
+    Gemm("e4m3 tiles +=", 7168, 2048, 4096),
+    Gemm("bf16", 4104, 4112, 4144),
     Gemm("e4m3 blocks", 32768, 4096, 7168, groups=8),
 ]
 
 
 def _every_gemm() -> Iterator[Gemm]:
     """The most telling first, for a run that is cut short."""
-    yield from QUICK
+    yield from _DEFAULT
+    yield from _TELLING
     for tokens, outputs, inputs in _DEEPSEEK + _LLAMA:
         yield from (Gemm(kind, tokens, outputs, inputs) for kind, _, _ in _RECIPES)
     for n, k in ((7168, 16384), (4096, 7168), (28672, 4096)):
         for m in (1, 16, 64, 128):
-            yield from (Gemm(kind, max(m, 4) if kind == "e4m3 blocks" else m, n, k) for kind, _, _ in _RECIPES)
+            yield from (Gemm(kind, max(m, 8) if kind == "e4m3 blocks" else m, n, k) for kind, _, _ in _RECIPES)
     yield from _RAGGED
     for m, n, k, groups in (
         (32768, 4096, 7168, 8),
@@ -131,6 +156,7 @@ def _every_gemm() -> Iterator[Gemm]:
     yield Gemm("bf16", 256, 256, 32768, split_k=16)
     yield Gemm("bf16", 16, 1024, 16384, split_k=4)
     yield from (Gemm(kind, size, size, size) for size in _SQUARES for kind in MAIN_KINDS)
+    yield from (Gemm(kind, 16384, 16384, 16384) for kind in ("bf16", "e4m3 blocks"))
 
 
 GEMMS = list(dict.fromkeys(_every_gemm()))
@@ -157,21 +183,29 @@ def _tags(gemm: Gemm) -> tuple[str, ...]:
 class Listed(NamedTuple):
     gemm: Gemm
     tags: tuple[str, ...]
-    quick: bool
+    is_default: bool
 
 
 def suite(tiny: bool) -> list[Listed]:
     """Tiny products still end in part of a block, and pad their scales."""
     products: dict[Gemm, Listed] = {}
     for gemm in GEMMS:
-        tags, quick = _tags(gemm), gemm in QUICK
+        tags, is_default = _tags(gemm), gemm in _DEFAULT
         if tiny:
-            m, n, k = (35, 49, 131) if gemm.k % 2 else (36, 144, 256)
+            m, n, k = (35, 49, 131) if gemm.k % 2 else (40, 144, 256)
             gemm = Gemm(gemm.kind, m, n, k, min(gemm.batch, 2), min(gemm.groups, 3), min(gemm.split_k, 2))
         if same := products.get(gemm):
-            tags, quick = tuple(dict.fromkeys(same.tags + tags)), same.quick or quick
-        products[gemm] = Listed(gemm, tags, quick)
+            tags, is_default = tuple(dict.fromkeys(same.tags + tags)), same.is_default or is_default
+        products[gemm] = Listed(gemm, tags, is_default)
     return list(products.values())
+
+
+def chosen(tiny: bool, shapes: Sequence[tuple[int, ...]]) -> list[Listed]:
+    """Every kind of product at each MxNxK of the user's, or with no shapes the suite's products."""
+    if not shapes:
+        return suite(tiny)
+    sides = [shape for shape in shapes if len(shape) == 3]
+    return [Listed(Gemm(kind, *shape), (), kind in DEFAULT_KINDS) for shape in sides for kind in KINDS]
 
 
 def plans(gemm: Gemm, capability: int, sms: int) -> list[dict[str, Any]]:
@@ -179,7 +213,7 @@ def plans(gemm: Gemm, capability: int, sms: int) -> list[dict[str, Any]]:
     kind = KINDS[gemm.kind]
     accumulation = CHAINED
     if kind.is_fp8 and kind.promotes:
-        accumulation = BLOCK_SCALED if kind.blocks[0] == (1, SCALE_DEPTH) else PROMOTED
+        accumulation = BLOCK_SCALED if kind.has_block_scales else PROMOTED
 
     def matrices(fmt: str, transposed: bool = False) -> tuple[int, ...]:
         type_ = _formats.named_type("bench", "fmt", fmt)
@@ -207,20 +241,10 @@ def plan_name(plan: dict[str, Any]) -> str:
     return "{}x{}{}/{}x{}".format(*plan["tile"], suffix, *plan["cluster"])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--capability", type=int, default=90, help="80 for an A100; the default is an H100's")
-    parser.add_argument("--sms", type=int, default=132)
-    arguments = parser.parse_args()
+def choices(products: Sequence[Gemm], capability: int, sms: int) -> Iterator[dict[str, Any]]:
+    """The cost model's choice for each product, on a GPU that need not be here."""
     if not _native.HAS_CUDA:
-        parser.error("this build of mixprec has no CUDA, and so no cost model")
-    if arguments.capability < 80 or arguments.sms < 1:
-        parser.error("--capability must be 80 or more, and --sms 1 or more")
-    print(f"{'product':<44}{'tile/cluster':<16}stages  wave efficiency")
-    for gemm in GEMMS:
-        plan = plans(gemm, arguments.capability, arguments.sms)[0]
-        print(f"{gemm.name:<44}{plan_name(plan):<16}{plan['stages']:>6}{plan['wave_efficiency']:>17.2f}")
-
-
-if __name__ == "__main__":
-    main()
+        raise ValueError("this build of mixprec has no CUDA, and so no cost model")
+    for gemm in products:
+        plan = plans(gemm, capability, sms)[0]
+        yield {"case": gemm.name, "plan": plan_name(plan), **{key: plan[key] for key in ("stages", "wave_efficiency")}}

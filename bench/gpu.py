@@ -3,54 +3,73 @@
 import contextlib
 import functools
 import gc
-import importlib.util
 import math
 import os
 import shutil
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import cupy
 import numpy as np
 
-import cublaslt
-import gpu_cases
 import mixprec as mxp
-from accuracy import require_close
-from harness import Contender, Entry, Place, Sampler, Shape, T, Unserved, Work, interleave
 from mixprec import _native
+
+from .accuracy import require_close
+from .harness import CUBLAS, TORCH, Contender, Place, Sampler, Shape, T, Unserved, Work, interleave, rival_module
+from .rivals import cublaslt
 
 L2_MULTIPLE = 3  # Between two uses of an array, this many times the L2 cache's size is moved.
 SAMPLE_SECONDS, TRIAL_SECONDS = 2e-3, 5e-4  # The least that is timed at once: to report it, and to choose among ways.
-TRIAL_ROUNDS = 3
+MOST_SETS = 2048  # So calls that move less than about 75 KB on an H100 may find their arrays in the cache.
+TRIAL_ROUNDS, FINALISTS = 3, 4
 HOST_CALLS = 200  # Fewer than the launches that may be queued.
 POOL_BYTES = 16 << 30  # What may be kept from case to case. The largest takes about as much again.
 
 _copy_kernel = cupy.ElementwiseKernel("T x", "T y", "y = x", "bench_copy")
 
 
+# Box and Muller's transform of SplitMix64's bits. CuPy's generator needs cuRAND, which no extra of ours brings.
+_normal_kernel = cupy.ElementwiseKernel(
+    "uint64 seed",
+    "float32 y",
+    """
+    unsigned long long z = ((seed << 40) + i + 1) * 0x9E3779B97F4A7C15ull;
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9ull;
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EBull;
+    z ^= z >> 31;
+    float radius = (unsigned(z >> 41) + 0.5f) / 8388608.0f, turn = (unsigned(z & 0x7FFFFF) + 0.5f) / 8388608.0f;
+    y = sqrtf(-2.0f * logf(radius)) * cospif(2.0f * turn);
+    """,
+    "bench_normal",
+)
+
+
 class Gpu(Place):
-    def __init__(self, tiny: bool, cublas: bool) -> None:
-        self.tiny, self.cublas = tiny, cublas
+    def __init__(self, tiny: bool, without: tuple[str, ...] = ()) -> None:
+        super().__init__(tiny, without)
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self.stream.use()
         self.name, self.capability, self.sms = _native.device_info(0)
         self.l2_bytes = cupy.cuda.Device().attributes["L2CacheSize"]
-        self.workspace = cupy.empty(cublaslt.WORKSPACE_BYTES if cublas else 0, np.uint8)
-        self.torch = self._pytorch()
+        self.workspace = cupy.empty(cublaslt.WORKSPACE_BYTES, np.uint8)
+        self.normal((1,), 0)  # If CuPy cannot compile a kernel, say so once, and not for each case.
+        self.torch: Any = None
+        try:
+            self.torch = self._pytorch()
+        except Unserved as reason:
+            self._why_no_pytorch = str(reason)
 
     def _pytorch(self) -> Any:
-        """The module, set to work on our stream, if it is installed and has CUDA."""
-        if not importlib.util.find_spec("torch"):
-            return None
+        """The module, set to work on our stream."""
+        self.require_wanted(TORCH)
         os.environ["CUBLASLT_WORKSPACE_SIZE"] = str(cublaslt.WORKSPACE_BYTES >> 10)
-        import torch
-
+        torch = rival_module("torch")
         if not torch.cuda.is_available():
-            return None
+            raise Unserved("it finds no GPU")
         torch.cuda.set_stream(torch.cuda.ExternalStream(self.stream.ptr))
         torch.backends.cuda.matmul.fp32_precision = "tf32"
         return torch
@@ -61,6 +80,10 @@ class Gpu(Place):
             card = f"--id={cupy.cuda.Device().pci_bus_id}"
             answer = subprocess.run([*query, card], capture_output=True, text=True).stdout
         driver, _, power = answer.strip().partition(", ")
+        cublas_version = None
+        with contextlib.suppress(Unserved):
+            self.require_wanted(CUBLAS)
+            cublas_version = cublaslt.version()
         return {
             "gpu": self.name,
             "capability": self.capability,
@@ -69,31 +92,28 @@ class Gpu(Place):
             "power_limit": power or None,
             "driver": driver or None,
             "cuda_driver": cupy.cuda.runtime.driverGetVersion(),
-            "cublasLt": cublaslt.version() if self.cublas else None,
+            "cublasLt": cublas_version,
             "cupy": cupy.__version__,
         }
 
-    def entries(self) -> Iterator[Entry]:
-        return gpu_cases.entries(self)
-
     def normal(self, shape: Shape, seed: int) -> Any:
-        cupy.random.seed(seed)
-        return cupy.random.standard_normal(shape, np.float32)
+        return _normal_kernel(np.uint64(seed), cupy.empty(shape, np.float32))
 
     def own(self, x: Any) -> Any:
         return mxp.asarray(x, like=self.workspace)
 
     def tensors(self, x: Any) -> Any:
         if not self.torch:
-            raise Unserved("PyTorch is not installed with CUDA")
+            raise Unserved(self._why_no_pytorch)
         return mxp.asarray(x, like=self.torch.empty(0, device="cuda"))
 
     def sets(self, nbytes: int, make: Callable[[], T]) -> list[T]:
-        return [make() for _ in range(2 if self.tiny else 1 + math.ceil(L2_MULTIPLE * self.l2_bytes / nbytes))]
+        count = 2 if self.tiny else min(1 + math.ceil(L2_MULTIPLE * self.l2_bytes / nbytes), MOST_SETS)
+        return [make() for _ in range(count)]
 
     def copy(self, elements: int, nbytes: int) -> Contender:
         """The faster of the driver's copy and a kernel that moves 16 bytes a thread."""
-        first = self.normal((nbytes // 32 * 4,), 0)
+        first = self.normal((max(nbytes // 32, 1) * 4,), 0)
         pairs = self.sets(nbytes, lambda: (first.copy(), cupy.zeros_like(first)))
 
         def by_driver(source: Any, target: Any) -> None:
@@ -112,13 +132,18 @@ class Gpu(Place):
 
     def fastest(self, ways: list[Contender]) -> Contender:
         """Of those that can run; the last failure is raised if none can."""
+        if len(ways) == 1:
+            return ways[0]
         samplers = {}
         for index, way in enumerate(ways):
             try:
                 samplers[index] = self.sampler(way, brief=True)
-            except RuntimeError:
+            except (RuntimeError, Unserved):
                 if not samplers and way is ways[-1]:
                     raise
+        if len(samplers) > FINALISTS:
+            heat = {index: sample() for index, sample in samplers.items()}
+            samplers = {index: samplers[index] for index in sorted(heat, key=heat.__getitem__)[:FINALISTS]}
         samples = interleave(samplers, 1 if self.tiny else TRIAL_ROUNDS)
         return ways[min(samples, key=lambda index: statistics.median(samples[index]))]
 

@@ -1,18 +1,22 @@
 """What a benchmark is, and how its contenders are checked and timed, on either kind of machine."""
 
 import abc
+import importlib
 import statistics
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import mixprec as mxp
 
-OURS, COPY, CUBLAS, TORCH = "mixprec", "copy", "cuBLASLt", "PyTorch"
+OURS, COPY, NUMPY, ML_DTYPES, GFLOAT = "mixprec", "copy", "NumPy", "ml_dtypes", "gfloat"
+CUBLAS, DEEPGEMM, TORCH, TORCH_BF16 = "cuBLASLt", "DeepGEMM", "PyTorch", "PyTorch to bf16"
+RIVALS = (CUBLAS, NUMPY, COPY, ML_DTYPES, GFLOAT, TORCH, TORCH_BF16, DEEPGEMM)
 
 Shape = tuple[int, ...]
+Result = dict[str, Any]  # A case's line in the JSON.
 Work = Callable[[], Any]
 Check = Callable[[Any], float]  # A result's error against float64. It raises if that is too large.
 Sampler = Callable[[], float]  # Seconds for one call.
@@ -20,7 +24,7 @@ T = TypeVar("T")
 
 
 class Unserved(Exception):
-    """A rival is not installed, or has nothing for this case."""
+    """A rival is missing: it is not installed, it cannot run here, or it refuses this case."""
 
 
 @dataclass
@@ -46,7 +50,7 @@ class Entry(NamedTuple):
     name: str
     make: Callable[[], Case]
     tags: tuple[str, ...] = ()  # They lead to the targets that judge it.
-    quick: bool = False
+    is_default: bool = False  # It runs when no option chooses the cases.
     curve: tuple[str, int] | None = None  # The chart's panel, and the size at which it stands there.
     once: bool = False  # It is so long that the call which is checked gives its only time.
 
@@ -54,13 +58,15 @@ class Entry(NamedTuple):
 class Place(abc.ABC):
     """The CPU or a GPU: where arrays are made and calls are timed."""
 
-    tiny: bool
+    def __init__(self, tiny: bool, without: tuple[str, ...]) -> None:
+        self.tiny, self.without = tiny, without
+
+    def require_wanted(self, rival: str) -> None:
+        if rival in self.without:
+            raise Unserved("--without leaves it out")
 
     @abc.abstractmethod
     def describe(self) -> dict[str, Any]: ...
-
-    @abc.abstractmethod
-    def entries(self) -> Iterator[Entry]: ...
 
     @abc.abstractmethod
     def normal(self, shape: Shape, seed: int) -> Any:
@@ -118,6 +124,14 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"[:300]
 
 
+def rival_module(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except Exception as error:  # An installed library can fail to load in any way, for want of a driver or a compiler.
+        absent = isinstance(error, ModuleNotFoundError) and error.name == name
+        raise Unserved("it is not installed" if absent else f"it cannot be imported: {one_line(error)}") from error
+
+
 def checked(case: Case, contender: Contender) -> float:
     case.reset()
     return short(contender.check(contender.runs[0]()))
@@ -140,15 +154,16 @@ def measure(case: Case, ours: dict[str, Contender], place: Place, rounds: int) -
 
     for name, contender in ours.items():
         enter(name, contender)
-    unserved, broken = {}, {}
+    unserved, broken, tracebacks = {}, {}, {}
     for name, make in case.rivals.items():
         try:
+            place.require_wanted(name)
             enter(name, make())
         except Unserved as reason:
             unserved[name] = str(reason)
         except Exception as error:
-            traceback.print_exc()
-            broken[name] = one_line(error)
+            broken[name], tracebacks[name] = one_line(error), traceback.format_exc()
     samples |= interleave(samplers, rounds)
     sides = {name: {**summarise(times), "error": errors[name]} for name, times in samples.items()}
-    return {"flops": case.flops, "bytes": case.nbytes, "sides": sides, "unserved": unserved, "broken": broken}
+    result = {"flops": case.flops, "bytes": case.nbytes, "sides": sides, "unserved": unserved, "broken": broken}
+    return {**result, "tracebacks": tracebacks} if tracebacks else result

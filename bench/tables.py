@@ -1,13 +1,14 @@
 """A run as text: its cases and its targets."""
 
+import collections
 from collections.abc import Iterator
 from typing import Any
 
-from harness import OURS
-from records import Report
-from targets import TARGETS, Result, Target, Verdict, judge
+from .harness import OURS, RIVALS, Result
+from .records import Report
+from .targets import TARGETS, Target, Verdict, judge
 
-HEADING = f"{'case':<70}{'ms':>9} spread{'rate':>15}{'error':>9}  each rival: our speed over its, spread, error"
+DRY_RUN = "This was a dry run, and its times mean nothing."
 LEVEL_NAMES = {"avx512": "AVX-512", "avx2": "AVX2", "sse2": "SSE2", "neon": "NEON", None: "Result"}
 MOST_SHORTFALLS = 5
 
@@ -17,36 +18,58 @@ def machine_line(machine: dict[str, Any]) -> str:
 
 
 def label(result: Result) -> str:
-    return f"{result['case']} [{result['instructions']}]" if result["instructions"] else str(result["case"])
+    return f"{result['case']} [{result['instructions']}]" if result.get("instructions") else str(result["case"])
 
 
-def case_row(result: Result) -> str:
-    if "failed" in result:
-        return f"{label(result):<70}FAILED: {result['failed']}"
-    ours = result["sides"][OURS]
-    seconds = ours["seconds"]
-    rate = f"{result['bytes'] / seconds / 1e9:.4g} GB/s" if result["bytes"] else ""
+def _duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{_number(seconds * scale)} {unit}"
+
+
+def _rate(result: Result) -> str:
+    seconds = result["sides"][OURS]["seconds"]
     if result["flops"]:
-        rate = f"{result['flops'] / seconds / 1e12:.4g} TFLOP/s"
-    rivals = [
-        f"{name} {side['seconds'] / seconds:.3g}, {side['spread']:.0%}, {side['error']:.1e}"
-        for name, side in result["sides"].items()
-        if name != OURS
-    ]
-    rivals += [f"{name} BROKEN: {why}" for name, why in result["broken"].items()]
-    rivals += [f"{name} none" for name in result["unserved"]]
-    figures = f"{seconds * 1e3:>9.4g}{ours['spread']:>7.1%}{rate:>15}{ours['error']:>9.1e}"
-    return f"{label(result):<70}{figures}  {'; '.join(rivals)}"
+        rate = result["flops"] / seconds / 1e12
+        return f"{_number(rate)} TFLOP/s" if rate >= 1 else f"{_number(rate * 1e3)} GFLOP/s"
+    return f"{_number(result['bytes'] / seconds / 1e9)} GB/s" if result["bytes"] else ""
+
+
+def _ratio(result: Result, rival: str) -> str:
+    if rival in result["sides"]:
+        return _number(result["sides"][rival]["seconds"] / result["sides"][OURS]["seconds"])
+    return "missing" if rival in result["unserved"] else "BROKEN" if rival in result["broken"] else ""
+
+
+def case_rows(report: Report) -> list[list[str]]:
+    """A heading and a row for each result, without the columns that would be empty."""
+    rows = [["Case", "Time", "Spread", "Rate", "Error", "MiB", *RIVALS]]
+    for result in report["results"]:
+        name = label(result) if len(report["instructions"]) > 1 else result["case"]
+        if "failed" in result:
+            rows.append([name, "FAILED", *[""] * (len(rows[0]) - 2)])
+            continue
+        ours = result["sides"][OURS]
+        memory = _number(result["mib"]) if "mib" in result and not report.get("brief") else ""
+        figures = _duration(ours["seconds"]), f"{ours['spread']:.0%}", _rate(result), f"{ours['error']:.0e}", memory
+        rows.append([name, *figures, *(_ratio(result, rival) for rival in RIVALS)])
+    return list(map(list, zip(*(column for column in zip(*rows, strict=True) if any(column[1:])), strict=True)))
+
+
+def problems(report: Report) -> Iterator[str]:
+    """Why each rival is missing, and what went wrong."""
+    reasons = collections.Counter(each for result in report["results"] for each in result.get("unserved", {}).items())
+    for (rival, why), count in reasons.items():
+        yield f"{rival} is missing in {count} of the cases: {why}"
+    for result in report["results"]:
+        if "failed" in result:
+            yield f"FAILED: {label(result)}: {result['failed']}"
+        for rival, why in result.get("broken", {}).items():
+            yield f"BROKEN: {rival} in {label(result)}: {why}"
 
 
 def _number(value: float) -> str:
-    return (
-        f"{value:.0f}"
-        if value >= 100
-        else f"{value:.1f}"
-        if value >= 10
-        else f"{value:.{3 if 0 < value < 0.02 else 2}f}"
-    )
+    decimals = 0 if value >= 100 else 1 if value >= 10 else 3 if 0 < value < 0.02 else 2
+    return f"{value:.{decimals}f}"
 
 
 def _range(verdict: Verdict) -> str:

@@ -1,12 +1,10 @@
 """The targets, and the verdict of a run on each."""
 
+import collections
 import statistics
 from typing import Any, NamedTuple
 
-from harness import COPY, CUBLAS, OURS, TORCH
-from training_cases import TORCH_BF16
-
-Result = dict[str, Any]
+from .harness import COPY, CUBLAS, DEEPGEMM, GFLOAT, NUMPY, OURS, TORCH, TORCH_BF16, Result
 
 
 class Target(NamedTuple):
@@ -64,6 +62,7 @@ TARGETS = {
         _product("fp8, one scale, promoted", "per tensor", 1.0),
         _product("fp8, one scale, unpromoted", "unpromoted", None),
         _product("fp8, 1x128 by 128x128", "block scales", 1.05),
+        Target("fp8 with block scales, either kind", "block scales|weight gradient", 1.0, (DEEPGEMM,), "speed", True),
         Target("fp8 blocks at 4096x7168x16384, on an H100", "headline", 1350, unit="TFLOP/s"),
         _product("1 to 128 rows", "few rows", 0.9),
         _product("ragged sizes", "ragged", 0.9),
@@ -85,7 +84,7 @@ TARGETS = {
         _time("casts to float32", "widen", COPY, 1.0),
         _time("casts to float32", "widen", TORCH, 1.1),
         _time("stochastic casts", "stochastic", COPY, 2.0),
-        _time("stochastic `round_to`", "round_to", "gfloat", 0.01),
+        _time("stochastic `round_to`", "round_to", GFLOAT, 0.01),
         _time("`quantize`, one scale", "tensor", COPY, 2.0),
         _time("`quantize`, blocks", "blocks", COPY, 1.25),
         _time("a delayed cast", "delayed", COPY, 1.25),
@@ -93,8 +92,8 @@ TARGETS = {
         _time("`quantize_with_transpose`, other scales", "both", COPY, None),
         _time("`analyze`", "analyze", COPY, 2.0),
         _time("`lost_updates`", "lost", COPY, None),
-        _time("block-scaled fp8 `matmul`, 2048^3", "matmul", "NumPy", 1.3),
-        _time('`matmul` with `emulate="h100"`, 2048^3', "emulate", "NumPy", 25),
+        _time("block-scaled fp8 `matmul`, 2048^3", "matmul", NUMPY, 1.3),
+        _time('`matmul` with `emulate="h100"`, 2048^3', "emulate", NUMPY, 25),
         _time("softmax and log-softmax on bf16, either way", "softmax", TORCH, 1.0),
         _time("layer and group norm, either way", "norms", TORCH, 1.0),
         _time("RMS norm, cross-entropy and MSE, either way", "losses", TORCH, 1.0),
@@ -115,9 +114,9 @@ TARGETS = {
 class Verdict(NamedTuple):
     target: Target
     values: dict[str, float]  # By case.
-    planned: int  # The cases of the whole suite that it covers, less those that no rival serves.
+    planned: int  # The cases of the whole suite that it covers.
     failures: int
-    broken: int  # Cases in which a rival that should have run did not.
+    missing: dict[str, int]  # For each rival, the cases in which it did not run, or was wrong.
 
     @property
     def mean(self) -> float:
@@ -135,16 +134,20 @@ class Verdict(NamedTuple):
 
     @property
     def word(self) -> str:
-        """Plain "met" is kept for a target all of whose cases were measured, against every rival that serves them."""
+        """Plain "met" is kept for a target all of whose cases were measured, against every rival with such a call."""
         if self.failures:
             return f"{self.failures} FAILED"
+        notes = [f"{rival} missing in {count}" for rival, count in self.missing.items()]
+        if self.misses:
+            short = "short" if self.target.by_mean or len(self.values) == 1 else f"short in {self.misses}"
+            return ", ".join([short, *notes])
+        if notes:
+            return ", ".join(notes)
         if not self.values:
             return "not measured"
-        if self.misses:
-            return "short" if self.target.by_mean or len(self.values) == 1 else f"short in {self.misses}"
         if self.target.goal is None:
             return ""
-        return "met" if len(self.values) == self.planned and not self.broken else "met so far"
+        return "met" if len(self.values) == self.planned else "met so far"
 
 
 def judge(report: dict[str, Any], instructions: str | None) -> list[Verdict]:
@@ -154,7 +157,7 @@ def judge(report: dict[str, Any], instructions: str | None) -> list[Verdict]:
         results = [r for r in report["results"] if r["case"] in planned and r["instructions"] == instructions]
         values = {r["case"]: value for r in results if (value := target.value(r)) is not None}
         failures = sum("failed" in r for r in results)
-        unserved = sum(bool(target.rivals) and set(target.rivals) <= set(r.get("unserved", ())) for r in results)
-        broken = sum(not set(target.rivals).isdisjoint(r.get("broken", ())) for r in results)
-        verdicts.append(Verdict(target, values, len(planned) - unserved, failures, broken))
+        absent = (name for r in results for name in (*r.get("unserved", ()), *r.get("broken", ())))
+        missing = collections.Counter(name for name in absent if name in target.rivals)
+        verdicts.append(Verdict(target, values, len(planned), failures, missing))
     return verdicts

@@ -60,7 +60,7 @@ class FakeLibrary:
             return 1
         i, depth, blocks = np.arange(outer)[:, None], np.arange(k) // 128, _up(k, 128)
         index = {0: 0 * i, 3: i, 4: depth * outer + i, 5: i // 128 * 4 * _up(blocks, 4) + depth}[mode]
-        assert mode < 4 or (pointer % 16 == 0 and outer % 4 == 0)
+        assert mode < 4 or (pointer % 16 == 0 and outer % 8 == 0)
         return _download(pointer, np.float32, index.max() + 1)[index]
 
     def cublasLtCreate(self, handle):

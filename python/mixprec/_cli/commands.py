@@ -8,6 +8,7 @@ import typer
 from .. import __version__
 from . import check as checking
 from . import dequantization, explanation, inspection, machine, plot, quantization
+from .bench import bench
 from .losses import Scheme
 from .output import report
 
@@ -75,6 +76,9 @@ def check(
     facts = checking.check(device, quick, _items("--only", only), timeout)
     report(facts, checking.describe, as_json)
     raise typer.Exit(0 if facts["passed"] else 1)
+
+
+app.command()(bench)
 
 
 # Unknown options pass as the value, so that -0.1 and -inf need no `--` before them.

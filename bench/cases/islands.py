@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 import mixprec as mxp
-from accuracy import bits, require_close, rows_of, sample
-from harness import COPY, TORCH, Case, Check, Contender, Place, Shape
+
+from ..accuracy import bits, require_close, rows_of, sample
+from ..harness import COPY, TORCH, Case, Check, Contender, Place, Shape
 
 GROUPS = 32
 SAMPLED_ELEMENTS = 1 << 18

@@ -1,15 +1,16 @@
 """Casts, quantisation and the counts of what they lose, on either kind of machine. None allocates its result."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 import mixprec as mxp
-from accuracy import bits, require_close, rows_of, sample
-from harness import COPY, TORCH, Case, Check, Contender, Place, Shape
+
+from ..accuracy import bits, require_close, rows_of, sample
+from ..harness import COPY, ML_DTYPES, TORCH, Case, Check, Contender, Entry, Place, Shape
 
 SAMPLED_ROWS = 16
 
@@ -75,7 +76,7 @@ def cast(place: Place, shape: Shape, source: str, target: str, rounding: str = "
     if rounding == "nearest":
         case.rivals[TORCH] = pytorchs
         if isinstance(x, np.ndarray):
-            case.rivals["ml_dtypes"] = lambda: Contender([numpys], case.ours.check)
+            case.rivals[ML_DTYPES] = lambda: Contender([numpys], case.ours.check)
     return case
 
 
@@ -101,6 +102,17 @@ def quantize(place: Place, shape: Shape, source: str, name: str, block: Any, rou
 def dequantize(place: Place, shape: Shape, target: str) -> Case:
     source = partial(mxp.quantize, place.normal(shape, 0), block=(128, 128))
     return _case(place, source, partial(mxp.Quantized.dequantize, dtype=target), target)[0]
+
+
+def at_shape(place: Place, shape: Shape) -> Iterator[Entry]:
+    """The main casts of a matrix whose shape the user gave."""
+    size = "{}x{}".format(*shape)
+    for source, target in (("fp32", "bf16"), ("bf16", "e4m3")):
+        yield Entry(f"cast {source} to {target}, {size}", partial(cast, place, shape, source, target), is_default=True)
+    for name in ("quantize", "quantize_with_transpose"):
+        for block in (None, (1, 128), (128, 128)):
+            make = partial(quantize, place, shape, "bf16", name, block)
+            yield Entry(f"{name} bf16, block={block}, {size}", make, is_default=name == "quantize")
 
 
 def analyze(place: Place, shape: Shape, source: str) -> Case:

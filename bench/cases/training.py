@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 import mixprec as mxp
-from accuracy import require_close
-from harness import COPY, TORCH, Case, Check, Contender, Place, Shape
+
+from ..accuracy import require_close
+from ..harness import COPY, TORCH, TORCH_BF16, Case, Check, Contender, Place, Shape
 
 LOSS_SCALE, LEARNING_RATE, TENSORS = 1024.0, 0.1, 16
-TORCH_BF16 = "PyTorch to bf16"
 
 
 def _close_to(place: Place, expected: Any, tolerance: float) -> Check:

@@ -1,34 +1,23 @@
 """One product's arrays on the GPU, the check of its result, and the ways to compute it."""
 
-from __future__ import annotations
-
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cupy
 import numpy as np
 
-import cublaslt
 import mixprec as mxp
-import torch_products
-from accuracy import bits, require_close, rows_of, sample
-from gemms import KINDS, Gemm
-from harness import CUBLAS, TORCH, Case, Contender, Unserved, Work
-from torch_products import Arrays
 
-if TYPE_CHECKING:
-    from gpu import Gpu
+from ..accuracy import bits, require_close, rows_of, sample
+from ..gemms import KINDS, Arrays, Gemm
+from ..gpu import Gpu
+from ..harness import CUBLAS, DEEPGEMM, TORCH, Case, Contender, Unserved, Work
+from ..rivals import cublaslt, deepgemm, pytorch
 
 SAMPLED_ROWS, SAMPLED_COLUMNS = 48, 128
-
-
-def _ends(gemm: Gemm) -> list[int]:
-    """Uneven groups, in the multiples of 4 rows that cuBLAS's block scales need."""
-    shares = np.cumsum(np.random.default_rng(3).uniform(0.5, 1.5, gemm.groups or 1))
-    return [4 * round(share * gemm.m / 4) for share in shares[:-1] / shares[-1]] + [gemm.m]
 
 
 class Product:
@@ -38,7 +27,7 @@ class Product:
         self._x = gpu.normal((*batch, gemm.m, gemm.k), 1)
         w = gpu.normal((*((gemm.groups,) if gemm.groups else batch), gemm.n, gemm.k), 2)
         bias = gpu.drawn((gemm.n,), 3, self.kind.out) if self.kind.bias else None
-        ends = _ends(gemm)
+        ends = gemm.ends
         self._spans = [(start, end) for start, end in itertools.pairwise([0, *ends])]
         self._addend = math.isqrt(gemm.k) if self.kind.accumulate else 0  # As large as the products.
         offsets = cupy.asarray(np.array(ends, np.int32)) if gemm.groups else None
@@ -113,12 +102,10 @@ class Product:
 
     def cublas(self) -> Contender:
         """The fastest algorithm that cuBLASLt proposes. Groups all take their first, or their second, and so on."""
-        if not self.gpu.cublas:
-            raise Unserved("--no-cublas")
         sets = list(map(self._for_cublas, self.sets))
         proposals = [product.algorithms() for product in sets[0]]
         if not all(proposals):
-            raise Unserved("cuBLASLt proposes no algorithm")
+            raise Unserved("it proposes no algorithm")
 
         def run(rank: int, products: list[cublaslt.Product], y: Any) -> Any:
             for product, algorithms in zip(products, proposals, strict=True):
@@ -133,11 +120,23 @@ class Product:
 
         return self.gpu.fastest([way(rank) for rank in range(max(map(len, proposals)))])
 
-    def pytorch(self) -> Contender:
-        sets = [Arrays(*(None if each is None else self.gpu.tensors(each) for each in arrays)) for arrays in self.sets]
-        ways = zip(*(torch_products.ways(self.kind, arrays) for arrays in sets), strict=True)
+    def _tensors(self) -> list[Arrays]:
+        return [Arrays(*(None if each is None else self.gpu.tensors(each) for each in arrays)) for arrays in self.sets]
+
+    def _pytorchs(self) -> Contender:
+        pytorch.require_served(self.gemm, self.gpu.capability)
+        ways = zip(*(pytorch.ways(self.kind, arrays) for arrays in self._tensors()), strict=True)
         return self.gpu.fastest([Contender(list(runs), self.check, "torch") for runs in ways])
 
+    def _deepgemms(self) -> Contender:
+        deepgemm.require_served(self.gemm, self.gpu.capability)
+        return Contender([deepgemm.call(self.kind, arrays) for arrays in self._tensors()], self.check, "torch")
+
     def case(self) -> Case:
+        rivals: dict[str, Callable[[], Contender]] = {CUBLAS: self.cublas}
+        if pytorch.offers(self.gemm):
+            rivals[TORCH] = self._pytorchs
+        if deepgemm.offers(self.gemm):
+            rivals[DEEPGEMM] = self._deepgemms
         flops = 2 * self.gemm.batch * self.gemm.m * self.gemm.n * self.gemm.k
-        return Case(self.ours(), {CUBLAS: self.cublas, TORCH: self.pytorch}, flops, self.nbytes, self.reset)
+        return Case(self.ours(), rivals, flops, self.nbytes, self.reset)

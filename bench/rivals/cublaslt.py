@@ -5,6 +5,8 @@ import functools
 from ctypes import POINTER, byref, c_float, c_int, c_int8, c_int64, c_size_t, c_uint64, c_void_p, sizeof
 from typing import Any
 
+from ..harness import Unserved, rival_module
+
 WORKSPACE_BYTES = 32 << 20
 
 # By the headers' names, without CUBLASLT_ or CUBLAS_.
@@ -67,9 +69,11 @@ SIGNATURES: dict[str, list[Any]] = {
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    loaded = ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
+    pathfinder = rival_module("cuda.pathfinder")
+    try:
+        loaded = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublasLt").abs_path)
+    except (RuntimeError, OSError) as error:
+        raise Unserved("it cannot be loaded; install a CUDA toolkit, or cuda-toolkit[cublas] with pip") from error
     for name, argtypes in SIGNATURES.items():
         getattr(loaded, f"cublasLt{name}").argtypes = argtypes
     loaded.cublasLtGetVersion.restype = c_size_t
@@ -78,7 +82,7 @@ def library() -> ctypes.CDLL:
 
 def _call(name: str, *arguments: object, tolerated: int = 0) -> None:
     if (status := getattr(library(), f"cublasLt{name}")(*arguments)) not in (0, tolerated):
-        raise RuntimeError(f"cublasLt{name} returned status {status}")
+        raise Unserved(f"cublasLt{name} returned status {status}")
 
 
 def _create(name: str, *arguments: object) -> c_void_p:
@@ -93,6 +97,8 @@ def _handle() -> c_void_p:
 
 
 def version() -> int:
+    """It raises Unserved unless the library can start."""
+    _handle()
     return int(library().cublasLtGetVersion())
 
 
@@ -122,7 +128,7 @@ class Product:
     """
 
     def __init__(self, x: Any, w: Any, y: Any, *, bias: Any, promote: bool, accumulate: bool) -> None:
-        self._keep = (x, w, y, bias)
+        self._handle, self._keep = _handle(), (x, w, y, bias)
         scaled = hasattr(x, "scale")
         arrays = (w.data, x.data, y, y) if scaled else (w, x, y, y)
         compute = "COMPUTE_32F_FAST_TF32" if arrays[0].dtype.name == "float32" else "COMPUTE_32F"
@@ -148,9 +154,9 @@ class Product:
         """Those that cuBLASLt proposes, if any. They serve every product of the same shapes and types."""
         preference, results, count = _create("MatmulPreferenceCreate"), (Heuristic * _CANDIDATES)(), c_int()
         _set("MatmulPreference", preference, "MAX_WORKSPACE_BYTES", c_uint64(WORKSPACE_BYTES))
-        arguments = (_handle(), self._description, *self._layouts, preference, _CANDIDATES, results, byref(count))
+        arguments = (self._handle, self._description, *self._layouts, preference, _CANDIDATES, results, byref(count))
         _call("MatmulAlgoGetHeuristic", *arguments, tolerated=CONSTANTS["STATUS_NOT_SUPPORTED"])
         return [result for result in results[: count.value] if not result.state]
 
     def launch(self, algorithm: Heuristic, workspace: int, stream: int) -> None:
-        _call("Matmul", _handle(), *self._arguments, algorithm.algo, workspace, WORKSPACE_BYTES, stream)
+        _call("Matmul", self._handle, *self._arguments, algorithm.algo, workspace, WORKSPACE_BYTES, stream)

@@ -1,39 +1,47 @@
 """PyTorch's calls for a product y = x @ w.T."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from gemms import Kind
-from harness import Unserved, Work
+from mixprec._cuda import ADA, HOPPER
+
+from ..gemms import KINDS, Arrays, Gemm, Kind
+from ..harness import Unserved, Work
 
 
-class Arrays(NamedTuple):
-    x: Any
-    w: Any
-    y: Any
-    bias: Any
-    offsets: Any
+def offers(gemm: Gemm) -> bool:
+    """Whether PyTorch has a call for such a product. Its block scales must be for whole blocks."""
+    kind = KINDS[gemm.kind]
+    ragged = kind.has_block_scales and (gemm.n % 128 or gemm.k % 128)
+    return not (kind.is_fp8 and (gemm.groups or gemm.batch > 1 or kind.accumulate or ragged))
+
+
+def require_served(gemm: Gemm, capability: int) -> None:
+    kind = KINDS[gemm.kind]
+    if kind.is_fp8 and capability < ADA:
+        raise Unserved("it has no fp8 products on this GPU")
+    if kind.has_block_scales and capability != HOPPER:
+        raise Unserved("it takes these block scales only on Hopper")
+    if kind.is_fp8 and (gemm.n % 16 or gemm.k % 16):
+        raise Unserved("its fp8 products need N and K in multiples of 16")
+    if kind.has_block_scales and gemm.m % 8:
+        raise Unserved("its block scales need M in multiples of 8")
 
 
 def _scaled(kind: Kind, arrays: Arrays) -> Work:
     import torch
 
-    x, w, y, bias, offsets = arrays
-    if offsets is not None or kind.accumulate or x.ndim > 2:
-        raise Unserved("PyTorch has no such product with these scales")
-    if x.block is None or x.block == (1, -1):
+    x, w, y, bias, _ = arrays
+    if not kind.has_block_scales:
         scales = (x.scale, w.scale) if x.block is None else (x.scale.flatten()[:, None], w.scale.flatten()[None])
         options = {"out_dtype": y.dtype, "use_fast_accum": not kind.promotes, "out": y}
         return partial(torch._scaled_mm, x.data, w.data.T, *scales, bias, **options)
-    if any(length % 128 for length in w.data.shape):
-        raise Unserved("PyTorch takes only whole blocks")
     functional = torch.nn.functional
     tiles, squares = functional.ScalingType.BlockWise1x128, functional.ScalingType.BlockWise128x128
-    w_scale, w_blocks = w.scale, tiles
-    if w.block == (128, 128):  # It wants to see the padding of each line.
-        w_scale, w_blocks = w.scale.as_strided((len(w.scale), w.scale.stride(0)), (w.scale.stride(0), 1)).T, squares
+    # It wants to see the padding of each line.
+    w_scale = w.scale.as_strided((len(w.scale), w.scale.stride(0)), (w.scale.stride(0), 1)).T
     return partial(
-        functional.scaled_mm, x.data, w.data.T, x.scale, tiles, w_scale, w_blocks, bias=bias, output_dtype=y.dtype
+        functional.scaled_mm, x.data, w.data.T, x.scale, tiles, w_scale, squares, bias=bias, output_dtype=y.dtype
     )
 
 

@@ -1,0 +1,1 @@
+"""Other libraries' calls for a product on a GPU."""
