@@ -13,8 +13,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import mixprec as mxp
-from backends import gpu_model
+from backends import CuPy, Device, TorchCuda, gpu_model
 from checks import normal
+from mixprec._matmul import models
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -43,14 +44,39 @@ def check_example(result, place, model="h100"):
 def test_the_example_on_the_cpu(weights, no_gpu_env):
     for arguments in (["--rows", "16"], [weights, "embed", "proj"]):
         check_example(run("examples/fp8_matmul.py", *arguments, env=no_gpu_env), "on the CPU, in arrays of numpy")
+    result = run("examples/fp8_matmul.py", "--rows", "16", "--emulate", "a100", env=no_gpu_env)
+    check_example(result, "on an emulated A100", "a100")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("arrays", ["mixprec", "cupy"])
+@pytest.mark.parametrize("arrays", ["mixprec", "numpy", "cupy", "torch"])
 def test_the_example_on_the_gpu(weights, arrays):
-    pytest.importorskip(arrays)
-    result = run("examples/fp8_matmul.py", weights, "embed", "proj", *["--cupy"] * (arrays == "cupy"))
+    {"cupy": CuPy, "torch": TorchCuda}.get(arrays, Device)()  # It skips if its library is missing.
+    result = run("examples/fp8_matmul.py", weights, "embed", "proj", *[f"--{arrays}"] * (arrays != "mixprec"))
     check_example(result, f"on the GPU, in arrays of {arrays}", gpu_model())
+    assert result.stdout.endswith("The GPU's results equal emulate='auto' bit for bit\n")
+
+
+@pytest.mark.gpu
+def test_the_example_fails_where_the_bits_differ(weights):
+    other = "h100" if gpu_model() == "ada" else "ada"
+    result = run("examples/fp8_matmul.py", weights, "embed", "proj", "--emulate", other)
+    assert (result.returncode, "bit for bit" in result.stdout) == (1, False)
+    assert f"differs from emulate='{other}' in " in result.stderr
+
+
+@pytest.mark.gpu
+def test_the_example_says_so_on_a_gpu_with_no_model(weights, monkeypatch, capsys):
+    monkeypatch.setattr(models, "_BY_CAPABILITY", {})
+    monkeypatch.setattr(sys, "argv", ["fp8_matmul.py", str(weights), "embed", "proj"])
+    runpy.run_path(ROOT / "examples/fp8_matmul.py", run_name="__main__")
+    assert capsys.readouterr().out.splitlines()[-1].startswith("The GPU's bits are not compared")
+
+
+@pytest.mark.parametrize("option", ["--numpy", "--cupy", "--torch"])
+def test_the_example_does_not_pass_the_cpu_off_as_a_gpu(option, no_gpu_env):
+    result = run("examples/fp8_matmul.py", option, env=no_gpu_env)
+    assert (result.returncode, f"{option} needs a GPU" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(
