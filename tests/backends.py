@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 
 import mixprec as mxp
-from mixprec import _native
+from mixprec._matmul.models import model_of
 
 
 def gpu_model():
-    """What `emulate` calls this GPU."""
-    model = {80: "a100", 86: "a100", 87: "a100", 89: "ada", 90: "h100", 100: "b200"}.get(_native.device_info(0)[1])
-    return model or pytest.skip("emulate has no model of this GPU")
+    """What `emulate` calls this GPU. A test that small integers can serve should use those, so that it never skips."""
+    return model_of(0) or pytest.skip("emulate has no model of this GPU")
 
 
 class NumPy:
