@@ -21,7 +21,7 @@ DTYPES = {
 
 
 def test_help_version_and_usage():
-    assert all(command in text_of() for command in ("info", "explain", "inspect", "quantize", "dequantize"))
+    assert all(command in text_of() for command in ("info", "check", "explain", "inspect", "quantize", "dequantize"))
     assert "--skip PATTERN" in text_of("quantize", "-h")
     assert text_of("--version") == f"mixprec {mxp.__version__}\n"
     assert "quantise" in error_of("quantise")
@@ -76,12 +76,26 @@ def test_info_names_the_gpu():
     ],
 )
 def test_info_says_which_kernels_would_run(monkeypatch, capability, expected):
+    pretend_gpu(monkeypatch, capability)
+    assert expected in text_of("info")
+
+
+@pytest.mark.parametrize(
+    ("capability", "model"),
+    [(70, "v100"), (80, "a100"), (86, "a100"), (89, "ada"), (90, "h100"), (100, "b200"), (120, None)],
+)
+def test_info_names_the_model_of_each_gpu(monkeypatch, capability, model):
+    pretend_gpu(monkeypatch, capability)
+    assert json_of("info")["gpus"][0]["model"] == model
+    assert (f"emulate='{model}'" if model else "emulate has no model") in text_of("info")
+
+
+def pretend_gpu(monkeypatch, capability):
     machine = pytest.importorskip("mixprec._cli.machine")
     monkeypatch.setattr(machine, "gpu_count", lambda: (int(bool(capability)), "the driver is too old"))
     monkeypatch.setattr(_native, "device_info", lambda device: ("A card", capability, 10), raising=False)
     monkeypatch.setattr(machine, "why_unusable", _cuda.why_unusable.__wrapped__)
     monkeypatch.setitem(_native.BUILD, "architectures", "sm_80, sm_89, sm_90a")
-    assert expected in text_of("info")
 
 
 @pytest.mark.parametrize(

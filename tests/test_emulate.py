@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import mixprec as mxp
+from backends import gpu_model
 from checks import BF16, E4M3, assert_same_bits, assert_values, normal
 from mixprec import _formats, _native
+from mixprec._matmul import models
 from mixprec._matmul.accumulation import Accumulation
-from mixprec._matmul.tensor_cores import GPUS
+from mixprec._matmul.models import GPUS
 from reference import scaling, tensor_core
 from reference.rounding import DTYPES, FORMATS, cast, every_code, values
 
@@ -137,6 +139,39 @@ def test_an_output_does_not_depend_on_its_tile(cpu_level, rng):
 
 def test_v100_takes_what_compute_rounds_to_fp16():
     assert_values(mxp.matmul(np.ones((1, 5), BF16), np.ones((5, 1), BF16), compute="fp16", emulate="v100"), 5)
+
+
+def pretend_gpus(monkeypatch, *capabilities):
+    """The last one is current."""
+    monkeypatch.setattr(models, "gpu_count", lambda: (len(capabilities), "there is no driver"))
+    monkeypatch.setattr(_native, "current_device", lambda: len(capabilities) - 1, raising=False)
+    monkeypatch.setattr(_native, "device_info", lambda device: ("A card", capabilities[device], 10), raising=False)
+
+
+@pytest.mark.parametrize(("capability", "gpu"), [(70, "v100"), (80, "a100"), (89, "ada"), (90, "h100"), (100, "b200")])
+def test_auto_is_the_model_of_the_current_gpu(monkeypatch, rng, capability, gpu):
+    pretend_gpus(monkeypatch, 120, capability)
+    a, b = normal(rng, (6, 300), "e5m2", spread=5), normal(rng, (300, 5), "e5m2", spread=5)
+    expected, options = tensor_core.matmul(a, b, gpu, ("e5m2", "e5m2")), {"out_dtype": "fp32", "promote_every": None}
+    assert_same_bits(mxp.matmul(a, b, emulate="auto", **options), expected)
+    assert_same_bits(mxp.grouped_matmul(a, b[None], [6], emulate="AUTO", **options), expected)
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "message"),
+    [((), "needs a GPU, but there is no driver"), ((90, 120), "no model of A card"), ((70,), "has no bf16")],
+)
+def test_auto_never_guesses(monkeypatch, capabilities, message):
+    pretend_gpus(monkeypatch, *capabilities)
+    with pytest.raises(ValueError, match=message):
+        mxp.matmul(np.ones(3, BF16), np.ones(3, BF16), emulate="auto")
+
+
+@pytest.mark.gpu
+def test_auto_gives_the_bits_of_this_gpu(rng):
+    gpu_model()
+    a, b = normal(rng, (20, 300), "e4m3", spread=3), normal(rng, (300, 30), "e5m2", spread=3)
+    assert_same_bits(*(mxp.matmul(a, b, out_dtype="fp32", **how) for how in ({"emulate": "auto"}, {"device": "cuda"})))
 
 
 # Frobenius and largest error without promotion, and promoting every 512, 128 and 32 products.

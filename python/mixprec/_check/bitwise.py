@@ -70,7 +70,8 @@ def _lost_updates(data: Data, shape: Shape, source: str, fmt: str) -> Setup:
 
 def _adamw(data: Data, shape: Shape, source: str, **options: Any) -> Setup:
     def steps(weights: Array, bias: Array, gradient: Array, bias_gradient: Array, overflow: Array) -> Any:
-        optimizer = mxp.AdamW([weights, bias], lr=0.01, max_grad_norm=1.0, **options)
+        optimizer = mxp.AdamW([weights, bias], max_grad_norm=1.0, **options)
+        optimizer.lr = 0.01  # Setting it takes a kernel of its own.
         scaler = mxp.LossScaler(4.0, growth_interval=1)
         results = [optimizer.step([gradient, each], scaler) for each in (bias_gradient, overflow, bias_gradient)]
         return {
