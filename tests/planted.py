@@ -21,6 +21,8 @@ TRAP = 'extern "C" __global__ void bad() { __trap(); }'
 
 defects = {name: defect for defect, name in (pair.split("=") for pair in sys.argv[1].split(","))}
 state = {"kernel": None, "spoiled": False}
+if {"spin", "trap"} & set(defects.values()):
+    import cupy  # Importing it is slow, and must not count as a hang.
 
 
 def overwrite(view, values):
@@ -73,8 +75,6 @@ def cuda_error(function, *arguments, **options):
 
 
 def launch(source, function, *arguments, **options):
-    import cupy
-
     cupy.RawKernel(source, "bad")((1,), (1,), ())
     return function(*arguments, **options)
 

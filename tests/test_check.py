@@ -69,6 +69,14 @@ def test_with_no_gpu_each_instruction_set_is_checked(no_gpu_env):
     assert all(f"] {level}-softmax\n" in result.stderr for level in _native.cpu_levels()[1:])
 
 
+def test_a_gpu_that_the_kernels_cannot_use_is_not_passed_over_in_silence(monkeypatch):
+    monkeypatch.setattr("mixprec._cli.check.cuda_available", lambda: False)
+    monkeypatch.setattr("mixprec._cli.machine.gpu_count", lambda: (1, ""))
+    monkeypatch.setattr("mixprec._cli.machine.why_unusable", lambda device: "it is too old")
+    monkeypatch.setattr(_native, "device_info", lambda device: ("A card", 75, 10), raising=False)
+    assert "No GPU is checked: it is too old." in run("check", "--quick", "--only", f"{BASELINE}-matmul")[1]
+
+
 @pytest.mark.full
 def test_the_whole_check_passes_on_the_cpu():
     assert report_of("--device", "cpu")["passed"]
@@ -177,7 +185,7 @@ def test_a_hang_and_a_fault_in_a_gemm_kernel_are_named_and_the_rest_still_run():
 def test_a_kernel_that_really_spins_or_traps_costs_only_its_own_check():
     CuPy()
     names, kernels = small_kernels(3)
-    checks = planted(dict(zip(kernels, ("spin", "trap"), strict=False)), names, "--timeout", "10")
+    checks = planted(dict(zip(kernels, ("spin", "trap"), strict=False)), names, "--timeout", "15")
     assert verdicts(checks) == ["hang", "fault", "passed"]
 
 

@@ -141,6 +141,46 @@ def test_v100_takes_what_compute_rounds_to_fp16():
     assert_values(mxp.matmul(np.ones((1, 5), BF16), np.ones((5, 1), BF16), compute="fp16", emulate="v100"), 5)
 
 
+# Float32 words, and what each becomes in tf32 on Hopper. Other GPUs round by a cast, which keeps every NaN.
+TF32_EDGES = {
+    0x7F80_0001: np.inf,
+    0xFF80_1FFF: -np.inf,
+    0x7F80_2000: np.nan,
+    0x7FC0_0000: np.nan,
+    0x7FFF_FFFF: np.nan,
+    0xFFFF_F000: np.nan,
+    0xFF80_0000: -np.inf,
+    0x7F7F_FFFF: np.inf,
+    0x3F80_1000: 1,
+    0x3F80_3000: 1 + 2**-9,
+}
+
+
+def tf32_edge_products(**options):
+    """Each word times 1: as either operand, contiguous or not, and broadcast."""
+    words = np.zeros((len(TF32_EDGES), 8), np.uint32)
+    words[:, 2] = list(TF32_EDGES)
+    x, ones = words.view(np.float32), np.ones(8, np.float32)
+    for view in (x, np.asfortranarray(x), x[:, ::2], np.broadcast_to(x, (2, *x.shape))):
+        yield mxp.matmul(view, ones[: view.shape[-1]], compute="tf32", **options)
+        yield mxp.matmul(ones[: view.shape[-1]], view.mT, compute="tf32", **options)
+
+
+@pytest.mark.parametrize("gpu", ["a100", "ada", "h100", "b200"])
+def test_a_nan_that_tf32_cuts_short(gpu):
+    expected = [np.nan if gpu != "h100" and w & 0x7FFF_FFFF > 0x7F80_0000 else x for w, x in TF32_EDGES.items()]
+    for product in tf32_edge_products(emulate=gpu):
+        assert_values(product, np.array(expected))
+
+
+@pytest.mark.gpu
+def test_the_gpu_rounds_the_edges_of_tf32_as_its_model_does():
+    products = list(tf32_edge_products(device="cuda"))
+    assert not any(np.isfinite(product[..., :8]).any() for product in products)
+    for product, expected in zip(products, tf32_edge_products(emulate=gpu_model()), strict=True):
+        assert_same_bits(product, expected)
+
+
 def pretend_gpus(monkeypatch, *capabilities):
     """The last one is current."""
     monkeypatch.setattr(models, "gpu_count", lambda: (len(capabilities), "there is no driver"))

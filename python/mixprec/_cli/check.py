@@ -59,7 +59,8 @@ def _subject(facts: Facts) -> tuple[str, str]:
     """What was checked, and what against."""
     if facts["device"] == "cpu":
         baseline, *others = facts["machine"]["cpu"]["levels"]
-        why = facts["machine"]["why_no_gpu"]
+        reasons = [facts["machine"]["why_no_gpu"], *(gpu["why_no_kernels"] for gpu in facts["machine"]["gpus"])]
+        why = next(filter(None, reasons), None)
         against = f"{', '.join(others)} against {baseline}" if others else f"{baseline}, its only instruction set"
         return "the CPU alone", f"The CPU: {against}. No GPU is checked{f': {why}' if why else ''}."
     name = facts["machine"]["gpus"][int(facts["device"].removeprefix("cuda:"))]["name"]

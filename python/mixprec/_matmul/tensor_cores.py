@@ -4,14 +4,17 @@ import functools
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from .. import _native
 from .._arrays import Shape, View, c_strides
 from .._blocks import ceil_div, round_up
 from .._call import Call
+from .._cast import converted
 from .._cuda import ADA, HOPPER
 from .._formats import FP16, FP32, HALVES, TF32
 from .accumulation import CHAINED, SCALE_DEPTH
-from .layout import BATCH_AXES, batch_strides, has_lines, merged_axes, with_lines
+from .layout import BATCH_AXES, batch_strides, has_lines, merged_axes, once_for_each_matrix, with_lines
 from .models import GPUS as GPUS
 from .operands import Operand
 from .task import Task
@@ -32,7 +35,7 @@ def check_size(function: str, stack: Shape, k: int) -> None:
 def multiply(call: Call, task: Task, model: str | None) -> None:
     """`model` is the GPU to emulate."""
     capability = None if model is not None else capability_of(call.device)
-    a, b = _laid_out(call, task.a, task, capability), _laid_out(call, task.b, task, capability)
+    a, b = (_laid_out(call, side, task, capability, model) for side in (task.a, task.b))
     target = task.out.data
     # Stores along columns would be scattered: multiply the transposes instead or, failing that, transpose afterwards.
     by_columns = min(target.shape[-2:]) > 1 and target.strides[-2] == target.dtype.itemsize
@@ -58,10 +61,13 @@ def multiply(call: Call, task: Task, model: str | None) -> None:
     call.deliver(out, target)
 
 
-def _laid_out(call: Call, side: Operand, task: Task, capability: int | None) -> Operand:
+def _laid_out(call: Call, side: Operand, task: Task, capability: int | None, model: str | None) -> Operand:
     """In the type and the layout that the kernels load."""
-    if task.common is TF32 and side.type is FP32 and capability == HOPPER:
+    rounds_float32 = task.common is TF32 and side.type is FP32
+    if rounds_float32 and capability == HOPPER:
         side = side._replace(type=TF32)  # TMA rounds it on the way in.
+    elif rounds_float32 and model == "h100":
+        side = side._replace(data=once_for_each_matrix(side.data, functools.partial(_rounded_by_tma, call)), type=TF32)
     elif task.common is not None:
         side = side.as_type(call, task.common)
     elif capability is not None and capability < ADA:
@@ -73,6 +79,18 @@ def _laid_out(call: Call, side: Operand, task: Task, capability: int | None) -> 
     if transposes and not has_lines(side.data) and side.data.strides[-2] == 2 and min(side.data.shape[-2:]) > 1:
         return side.on(with_lines(call, side.data.transposed()).transposed())
     return side.on(with_lines(call, side.data))
+
+
+def _rounded_by_tma(call: Call, source: View) -> View:
+    """Host float32 as Hopper's tensor cores get it in tf32.
+
+    TMA rounds numbers to nearest even and leaves a NaN as it is. The tensor core then ignores the low 13 bits, so a NaN
+    whose payload lies only in those counts as an infinity.
+    """
+    rounded = converted(call, source, FP32, TF32)
+    kept = source.as_numpy().view(np.uint32) & np.uint32(0xFFFF_E000)
+    np.copyto(rounded.as_numpy(), kept.view(np.float32), where=np.isinf(kept.view(np.float32)))
+    return rounded
 
 
 def _rows_merged(task: Task, addend: View | None) -> tuple[Task, View | None] | None:
