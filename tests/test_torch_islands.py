@@ -57,6 +57,16 @@ def test_bad_arguments():
         mxt.cross_entropy(torch.zeros(6, 5), torch.zeros(6, 5))
     with pytest.raises(TypeError, match="normalized_shape is 3; pass a tuple"):
         mxt.rms_norm(torch.zeros(2, 3), 3)
+    with pytest.raises(ValueError, match="log_softmax: dim is 2; pass an integer from -2 to 1"):
+        mxt.log_softmax(torch.zeros(2, 3), 2)
+    with pytest.raises(ValueError, match=r"softmax: input has shape \(\)"):
+        mxt.softmax(torch.zeros(()))
+    with pytest.raises(ValueError, match="cross_entropy: target holds 5 at index"):
+        mxt.cross_entropy(torch.zeros(1, 5), torch.tensor([5]))
+    with pytest.raises(ValueError, match=r"cross_entropy: input has shape \(1, 0\)"):
+        mxt.cross_entropy(torch.zeros(1, 0), torch.tensor([0]))
+    with pytest.raises(TypeError, match=r"cross_entropy: target has dtype torch\.int16"):
+        mxt.cross_entropy(torch.zeros(1, 5), torch.zeros(1, dtype=torch.int16))
     for name in ("weight", "bias"):
         with pytest.raises(ValueError, match=rf"{name} has shape \(3, 2\); pass one of shape \(2, 3\)"):
             mxt.layer_norm(torch.zeros(2, 3), (2, 3), **{name: torch.ones(3, 2)})

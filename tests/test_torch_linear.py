@@ -286,6 +286,8 @@ def test_bad_arguments_change_nothing():
     results(delayed, batch(0))
     before, replica = mxt.scaling_state_dict(delayed), delayed[0]._replicate_for_data_parallel()
     replica.weight, replica.bias = delayed[0].weight, delayed[0].bias
+    wide_bias = mxt.Linear(2, 2)
+    wide_bias.bias.data = wide_bias.bias.double()
     for call, error, message in [
         (lambda: mxt.convert(model, "fp8"), ValueError, "recipe is 'fp8'; pass 'bf16', 'current'"),
         (lambda: mxt.convert(model, skip=["0", "head"]), ValueError, "skip holds 'head', which matches no module"),
@@ -297,6 +299,9 @@ def test_bad_arguments_change_nothing():
         (lambda: delayed(torch.ones(4, 36)), ValueError, r"input has shape \(4, 36\); pass 37 features last"),
         (lambda: delayed(batch(0).double()), TypeError, "input has dtype torch.float64"),
         (lambda: delayed(torch.nested.as_nested_tensor([batch(0)], layout=torch.jagged)), TypeError, "nested tensor"),
+        (lambda: delayed(batch(0).to("meta")), ValueError, "Linear: input is on meta but weight is on cpu"),
+        (lambda: delayed(batch(0).to_sparse()), TypeError, "Linear: input is a sparse tensor"),
+        (lambda: wide_bias(torch.ones(2)), TypeError, "Linear: bias has dtype torch.float64"),
         (lambda: replica(batch(0)), RuntimeError, "DataParallel's threads would share one history"),
         (lambda: mxt.load_scaling_state_dict(model, state), ValueError, "only one of state and model has"),
         (lambda: mxt.load_scaling_state_dict(delayed, {**state, "2.gradient": {}}), ValueError, "has the keys"),

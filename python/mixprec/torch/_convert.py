@@ -10,7 +10,8 @@ import torch
 
 from .. import DelayedScaling, asarray
 from .._arguments import type_name
-from ._linear import DTYPES, Linear, checked_options
+from ._checks import DTYPES
+from ._linear import Linear, checked_options
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

@@ -7,12 +7,13 @@ import torch
 
 import mixprec as mxp
 
+from ._checks import check_dtypes, check_places
+
 _SOFTMAXES = {False: (mxp.softmax, mxp.softmax_backward), True: (mxp.log_softmax, mxp.log_softmax_backward)}
 
 
 def _output_dtype(function: str, x: torch.Tensor) -> torch.dtype:
-    if x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-        raise TypeError(f"{function}: input has dtype {x.dtype}; convert it to float32, bfloat16 or float16")
+    check_dtypes(function, input=x)
     return torch.float32 if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x.dtype
 
 
@@ -43,19 +44,31 @@ _softmax.register_autograd(
 )
 
 
+def _checked_softmax(function: str, input: torch.Tensor, dim: int) -> torch.Tensor:
+    check_places(function, input)
+    if not input.dim():
+        raise ValueError(f"{function}: input has shape (); pass a tensor with at least one axis")
+    if not -input.dim() <= dim < input.dim():
+        raise ValueError(f"{function}: dim is {dim}; pass an integer from {-input.dim()} to {input.dim() - 1}")
+    return _softmax(input, dim, function == "log_softmax", _output_dtype(function, input))
+
+
 def softmax(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
     """`mixprec.softmax`, with autograd."""
-    return _softmax(input, dim, False, _output_dtype("softmax", input))
+    return _checked_softmax("softmax", input, dim)
 
 
 def log_softmax(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
     """`mixprec.log_softmax`, with autograd."""
-    return _softmax(input, dim, True, _output_dtype("log_softmax", input))
+    return _checked_softmax("log_softmax", input, dim)
 
 
 @torch.library.custom_op("mixprec::cross_entropy", mutates_args=())
 def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor, ignore_index: int, reduction: str) -> torch.Tensor:
-    return mxp.cross_entropy(logits, targets, ignore_index=ignore_index, reduction=reduction)
+    try:
+        return mxp.cross_entropy(logits, targets, ignore_index=ignore_index, reduction=reduction)
+    except ValueError as error:  # Only the operator can look at the classes, and it knows them by another name.
+        raise ValueError(str(error).replace(": targets ", ": target ").replace(": logits ", ": input ")) from None
 
 
 @torch.library.custom_op("mixprec::cross_entropy_backward", mutates_args=())
@@ -89,9 +102,12 @@ def cross_entropy(
 
     The classes lie along axis 1, as in PyTorch, and the targets are their indices.
     """
-    _output_dtype("cross_entropy", input)
+    check_places("cross_entropy", input, target=target)
+    check_dtypes("cross_entropy", input=input)
     if target.is_floating_point():
         raise TypeError(f"cross_entropy: target has dtype {target.dtype}; pass class indices, not probabilities")
+    if target.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"cross_entropy: target has dtype {target.dtype}; pass int32 or int64 class indices")
     logits = input.movedim(1, -1) if input.dim() > 2 else input
     if logits.shape[:-1] != target.shape:
         raise ValueError(
@@ -153,6 +169,7 @@ def _normalize(
 ) -> torch.Tensor:
     if not isinstance(shape, Sequence):
         raise TypeError(f"{function}: normalized_shape is {shape!r}; pass a tuple, such as input.shape[-1:]")
+    check_places(function, x, weight=weight, bias=bias)
     dtype, axes = _output_dtype(function, x), len(shape)
     if not axes or x.shape[-axes:] != tuple(shape):
         raise ValueError(f"{function}: input has shape {tuple(x.shape)}; pass one that ends with {tuple(shape)}")

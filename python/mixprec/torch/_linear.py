@@ -6,19 +6,18 @@ from typing import Any
 import torch
 
 from .._arguments import choice
-from .._matmul.tensor_cores import GPUS
+from .._matmul.models import named_model
+from ._checks import DTYPES, check_dtypes, check_places
 from ._histories import Histories
 from ._linear_ops import column_sums, prepare, product
 from ._recipes import RECIPES
-
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 Operand = list[torch.Tensor]
 
 
 def checked_options(function: str, recipe: object, emulate: object) -> tuple[str, str | None]:
     recipe = choice(function, "recipe", recipe, {name: name for name in RECIPES})
-    emulate = None if emulate is None else choice(function, "emulate", emulate, {name: name for name in GPUS})
+    emulate = None if emulate is None else named_model(function, emulate)
     if (recipe, emulate) == ("bf16", "v100"):
         raise ValueError(f"{function}: emulate is 'v100', which has no bf16; pass a later GPU")
     return recipe, emulate
@@ -98,7 +97,7 @@ class Linear(torch.nn.Linear):
         recipe: ``"blockwise"``: e4m3, with 1x128 blocks for activations and gradients and 128x128 for weights.
             ``"current"`` and ``"delayed"``: one scale a tensor, with e4m3 forward and e5m2 for gradients.
             Or ``"bf16"``.
-        emulate: On the CPU, give the bits of a GPU such as ``"h100"``.
+        emulate: On the CPU, give the bits of a GPU such as ``"h100"``, or with ``"auto"`` of this machine's.
     """
 
     def __init__(
@@ -130,14 +129,16 @@ class Linear(torch.nn.Linear):
         self._recipe, self._emulate = recipe, emulate
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight, device = self.weight, input.device.type
-        if input.is_nested:
-            raise TypeError("Linear: input is a nested tensor; pass a dense one, such as input.values()")
+        weight, bias, device = self.weight, self.bias, input.device.type
+        check_places("Linear", input, weight=weight, bias=bias)
         if input.shape[-1:] != weight.shape[1:]:
             raise ValueError(f"Linear: input has shape {tuple(input.shape)}; pass {weight.shape[1]} features last")
-        for name, tensor in (("input", input), ("weight", weight)):
-            if tensor.dtype not in DTYPES:
-                raise TypeError(f"Linear: {name} has dtype {tensor.dtype}; convert it to float32, bfloat16 or float16")
+        check_dtypes("Linear", input=input, weight=weight, bias=bias)
+        if self._emulate is not None and input.is_cuda:
+            raise ValueError(
+                f"Linear: emulate={self._emulate!r} runs on the CPU, but the layer is on {input.device}; move it to "
+                f"the CPU, or take emulate off with convert(model, {self._recipe!r})"
+            )
         is_autocast = device != "meta" and torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if is_autocast else input.dtype
         # Other layers may never see a backward pass to close their step, so they measure each tensor. The grad mode
@@ -152,7 +153,7 @@ class Linear(torch.nn.Linear):
             records and weight.requires_grad,
             hasattr(self, "_is_fsdp_managed_module"),
         )
-        y = _LinearFunction.apply(rows, weight, self.bias, handle, self._recipe, self._emulate, dtype, *saving)
+        y = _LinearFunction.apply(rows, weight, bias, handle, self._recipe, self._emulate, dtype, *saving)
         # A view would lose its hooks, FSDP's among them, to an operation in place.
         return torch.ops.aten._unsafe_view(y, (*input.shape[:-1], weight.shape[0]))
 

@@ -1,0 +1,29 @@
+"""Checks that name the user's own arguments, made before an operator hands them on under other names."""
+
+import torch
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def check_dtypes(function: str, **tensors: torch.Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.dtype not in DTYPES:
+            raise TypeError(f"{function}: {name} has dtype {tensor.dtype}; convert it to float32, bfloat16 or float16")
+
+
+def check_places(function: str, input: torch.Tensor, **others: torch.Tensor | None) -> None:
+    """All must be dense, and on one device that has kernels."""
+    if not (input.is_cuda or input.is_cpu or input.is_meta):
+        raise TypeError(f"{function}: input is on the device {input.device}; move it to the CPU or a CUDA GPU")
+    for name, tensor in {"input": input, **others}.items():
+        if tensor is None:
+            continue
+        if tensor.is_nested:
+            raise TypeError(f"{function}: {name} is a nested tensor; pass a dense one, such as {name}.values()")
+        if tensor.layout != torch.strided:
+            raise TypeError(f"{function}: {name} is a sparse tensor; pass {name}.to_dense()")
+        if tensor.device != input.device:
+            raise ValueError(
+                f"{function}: input is on {input.device} but {name} is on {tensor.device}; "
+                f"move them to one device, such as with input.to('{tensor.device}')"
+            )
