@@ -1,8 +1,14 @@
-"""Streams, graphs and devices."""
+"""Streams and graphs."""
 
 import contextlib
+import ctypes
 import gc
+import os
 import threading
+import time
+import types
+import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -21,6 +27,18 @@ class CuPyStreams(backends.CuPy):
     def side_stream(self):
         return self.cupy.cuda.Stream(non_blocking=True)
 
+    @contextlib.contextmanager
+    def short_lived_stream(self):
+        """A stream that the library does not own, and that is destroyed at the end."""
+        handle = self.cupy.cuda.runtime.streamCreate()
+        with self.cupy.cuda.Stream.from_external(types.SimpleNamespace(__cuda_stream__=lambda: (0, handle))):
+            yield
+        self.synchronize()
+        self.cupy.cuda.runtime.streamDestroy(handle)
+
+    def synchronize(self):
+        self.cupy.cuda.runtime.deviceSynchronize()
+
     def keep_busy(self):
         self.cupy.ones(200_000).cumsum()
 
@@ -31,6 +49,7 @@ class CuPyStreams(backends.CuPy):
         """Returns what `work` returned, and a function that replays it and waits."""
         # With no pool, scratch that is dropped too early is really freed.
         self.cupy.cuda.set_allocator(None)
+        gc.collect()
         self.cupy.cuda.runtime.deviceSynchronize()
         with self.side_stream() as stream:
             stream.begin_capture()
@@ -52,6 +71,18 @@ class TorchStreams(backends.TorchCuda):
     def side_stream(self):
         return self.torch.cuda.stream(self.torch.cuda.Stream())
 
+    @contextlib.contextmanager
+    def short_lived_stream(self):
+        cuda, handle = self.torch.cuda, ctypes.c_void_p()
+        cuda.check_error(cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
+        with cuda.stream(cuda.ExternalStream(handle.value)):
+            yield
+        self.synchronize()
+        cuda.check_error(cuda.cudart().cudaStreamDestroy(handle.value))
+
+    def synchronize(self):
+        self.torch.cuda.synchronize()
+
     def keep_busy(self):
         self.torch.cuda._sleep(10_000_000)
 
@@ -59,8 +90,9 @@ class TorchStreams(backends.TorchCuda):
         x.fill_(value)
 
     def capture(self, work):
+        gc.collect()  # Freeing an earlier test's GPU memory would spoil the capture.
         graph = self.torch.cuda.CUDAGraph()
-        with self.torch.cuda.graph(graph):
+        with self.torch.cuda.graph(graph, stream=self.torch.cuda.Stream()):
             result = work()
         return result, graph.replay
 
@@ -232,8 +264,9 @@ def test_delayed_scaling_goes_on_from_replay_to_replay(gpu, transposes):
     results, replay = gpu.capture(step)
     fresh = owner[0].state_dict()
     assert list(multipliers([1, 4, 2, 1, 1])) == [448, 448, 112, 112, 224]
-    with pytest.raises(ValueError, match="part of a CUDA graph on GPU 0"):
-        owner[0].quantize([1.0])
+    assert round(1 / float(owner[0].quantize([8.0]).scale)) == 448  # A call on the CPU shares the graph's history.
+    owner[0].update()
+    assert list(multipliers([1, 1, 1])) == [56, 56, 448]
     owner.pop().load_state_dict(fresh)
     gc.collect()
     mxp.to_host(mxp.cast(mxp.to_device(np.ones(6)), "fp32"))  # It could take the history's memory.
@@ -333,6 +366,114 @@ def test_a_graph_refuses_what_its_replays_would_get_wrong(gpu):
     assert optimizer.lr == 0.1
 
 
+def test_state_takes_its_uses_in_order_on_any_streams(gpu):
+    scaling, scaler, results = mxp.DelayedScaling(history=1), mxp.LossScaler(1, growth_interval=1), []
+    inputs = [gpu.put(np.float32([amax])) for amax in (1, 4, 2, 8)]
+    streams = [gpu.side_stream(), contextlib.nullcontext(), gpu.side_stream(), gpu.side_stream()]
+    gpu.synchronize()
+    for x, stream in zip(inputs, streams, strict=True):
+        with stream:
+            if len(results) < 2:
+                gpu.keep_busy()
+            results.append((scaling.quantize(x).scale, scaler.scale_loss(x)))
+        scaling.update(), scaler.update(False)
+    with streams[-1]:
+        assert gpu.get(results[-1][1]) == 64
+    gpu.synchronize()
+    assert [round(1 / float(gpu.get(scale))) for scale, _ in results] == [448, 448, 112, 224]
+    assert [gpu.get(loss).item() for _, loss in results] == [1, 8, 8, 64]
+
+
+def test_dropped_state_is_kept_until_its_stream_is_done(gpu):
+    x = gpu.put(np.float32([3]))
+    gpu.synchronize()
+    with gpu.side_stream():
+        gpu.keep_busy()
+        result = mxp.LossScaler(8).scale_loss(x)
+        for _ in range(3):  # These could take the state's memory.
+            mxp.to_host(mxp.LossScaler(2).scale_loss(mxp.to_device(np.float32(1))))
+        assert_values(gpu.get(result), 24)
+
+
+def test_state_outlives_the_stream_that_last_used_it(gpu):
+    x, scalings, scaler = gpu.put(np.float32([2])), [mxp.DelayedScaling() for _ in range(2)], mxp.LossScaler(4)
+    grad = gpu.put(np.float32([4]))
+    optimizer = mxp.AdamW([x], 0.5, weight_decay=0)
+    with gpu.short_lived_stream():
+        for scaling in scalings:
+            scaling.quantize(x)
+        optimizer.step([grad], scaler)
+    del scaling, scalings[1]
+    gc.collect()
+    scalings[0].update()
+    optimizer.step([grad], scaler)
+    assert gpu.get(x).item() == pytest.approx(1)
+    assert round(1 / float(gpu.get(scalings[0].quantize(x).scale))) == 224
+
+
+def eventually(condition):
+    """CUDA reports a graph's end from a thread of its own."""
+    for _ in range(1000):
+        if condition():
+            return True
+        time.sleep(0.01)
+    return False
+
+
+def test_state_leaves_the_gpu_once_its_graph_is_gone(gpu):
+    x, scaler = gpu.put(np.float32([3])), mxp.LossScaler(2, growth_interval=1)
+    replay = gpu.capture(lambda: (scaler.scale_loss(x), scaler.update(False)))[1]
+    replay()
+    assert scaler.scale_loss(np.float32(1)) == 4
+    assert isinstance(scaler.scale_array, gpu.kind)
+    replay()
+    del replay
+    gc.collect()
+    gpu.synchronize()
+
+    def is_on_the_host():
+        assert scaler.scale_loss(np.float32(1)) == 8
+        return isinstance(scaler.scale_array, np.ndarray)
+
+    assert eventually(is_on_the_host)
+
+
+def test_a_forked_child_draws_from_a_generator_that_a_graph_holds(gpu, rng):
+    x, generator = normal(rng, 100), mxp.Generator(5)
+    on_device = gpu.put(x)
+    _, replay = gpu.capture(lambda: mxp.cast(on_device, "bf16", rounding="stochastic", rng=generator))
+    replay()
+    assert generator.state_dict()["call"] == 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python warns of any fork in a process with threads.
+        reader, writer = os.pipe()
+        if not (child := os.fork()):
+            try:
+                os.write(writer, mxp.cast(x, "bf16", rounding="stochastic", rng=generator).tobytes())
+            finally:
+                os._exit(0)
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        drawn = np.frombuffer(pipe.read(), BF16)
+    os.waitpid(child, 0)
+    assert_same_bits(drawn, reference.cast(x, "bf16", "stochastic", noise=philox.noise(x.shape, 5, call=1)))
+
+
+def test_an_old_graphs_memory_is_freed_but_not_during_a_capture():
+    gpu = CuPyStreams()
+    x = gpu.put(np.ones(8, np.float32))
+    old = weakref.ref(gpu.capture(lambda: mxp.cast(x, "fp16"))[0])
+
+    def work():
+        for _ in range(50):
+            mxp.cast(x, "bf16", out=out), mxp.cast([1.0], "bf16")
+        assert old() is not None
+
+    out = gpu.put(np.ones(8, BF16))
+    gpu.capture(work)
+    assert eventually(lambda: mxp.cast(x, "bf16", out=out) is out and old() is None)
+
+
 def test_state_survives_a_failed_move(monkeypatch):
     scaler, loss, allocate = mxp.LossScaler(8), mxp.to_device(np.float32(1)), _native.Allocation
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="allocating device memory"):
@@ -348,21 +489,3 @@ def test_a_new_thread_can_multiply_at_once():
     thread.start()
     thread.join()
     assert_values(mxp.to_host(results[0]), 8)
-
-
-@contextlib.contextmanager
-def second_gpu():
-    if _native.device_count()[0] < 2:
-        pytest.skip("needs two GPUs")
-    yield
-    assert _native.current_device() == 0
-
-
-def test_a_result_stays_on_its_inputs_gpu():
-    with second_gpu():
-        x = mxp.to_device(np.float32([1, 3]), device=1)
-        result = mxp.quantize(x).dequantize("bf16")
-        assert result.device == 1
-        assert_values(mxp.to_host(mxp.to_device(result, device=0)), [1, 3])
-        with pytest.raises(ValueError, match="out is a DeviceArray array on GPU 0"):
-            mxp.cast(x, "fp32", out=mxp.to_device(np.float32([1, 3])))

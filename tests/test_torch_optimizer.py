@@ -237,6 +237,8 @@ def test_the_scaler_takes_sparse_gradients(device):
     assert (table.weight.flatten().tolist(), scaler.get_scale()) == ([0, -2, -1], 2)
     with pytest.raises(TypeError, match="outputs has type float; pass a tensor"):
         scaler.scale(1.0)
+    with pytest.raises(TypeError, match=r"GradScaler\.scale: outputs has dtype torch\.int64"):
+        scaler.scale(torch.tensor(1, device=device))
 
 
 def test_a_disabled_scaler_passes_through():
@@ -276,6 +278,7 @@ def test_bad_settings_and_states_change_nothing():
         (lambda: optimizer.load_state_dict(other.state_dict()), r"of parameter 0 has shape \(37,\), not \(131, 37\)"),
         (lambda: mxt.AdamW(extra).load_state_dict(torch.optim.Adam(extra, weight_decay=1).state_dict()), "coupled"),
         (lambda: step_with(lr=float("nan")), "lr is nan"),
+        (lambda: step_with(lr=torch.ones(2)), r"lr has shape \(2,\); pass a tensor with one element"),
         (lambda: step_with(moments="bf16"), "the state of parameter 0 no longer fits"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -2,6 +2,7 @@
 #include "cuda/cuda.hpp"
 
 #include "bindings/recording.hpp"
+#include "cuda/ordering.hpp"
 
 namespace mixprec::bindings {
 namespace {
@@ -20,12 +21,19 @@ void def_on_device(py::module_& module, const char* name, Result (*function)(cud
 
 void upload(Where where, Address target, Address source, int64_t bytes) {
   const cuda::DeviceGuard guard(where.first);
+  const cuda::RelaxedCaptureMode relaxed;
   cuda::upload(pointer(target), pointer(source), bytes, unpack(where));
 }
 
 void download(Where where, Address target, Address source, int64_t bytes) {
   const cuda::DeviceGuard guard(where.first);
+  const cuda::RelaxedCaptureMode relaxed;
   cuda::download(pointer(target), pointer(source), bytes, unpack(where));
+}
+
+void copy_from_peer(Where where, Address target, Address source, int source_device, int64_t bytes) {
+  const cuda::DeviceGuard guard(where.first);
+  cuda::copy_from_peer(pointer(target), pointer(source), source_device, bytes, unpack(where));
 }
 
 void fill_zero(Where where, Address target, int64_t bytes) {
@@ -84,7 +92,19 @@ void bind_cuda(py::module_& module) {
     return watch.done->load();
   });
 
-  def_on_device(module, "synchronize_device", +[](Stream) { cuda::synchronize_device(); });
+  py::class_<cuda::Event>(module, "Event")
+      .def(py::init<int>())
+      .def(
+          "record", [](cuda::Event& event, Where where) { event.record(unpack(where)); }, WithoutGil())
+      .def(
+          "block", [](cuda::Event& event, Where where) { event.block(unpack(where)); }, WithoutGil())
+      .def_property_readonly("done", &cuda::Event::done);
+
+  def_on_device(
+      module, "synchronize_device", +[](Stream) {
+        const cuda::RelaxedCaptureMode relaxed;  // Another device may be in a capture.
+        cuda::synchronize_device();
+      });
   def_on_device(
       module, "order_streams",
       +[](Stream earlier, uintptr_t later) { cuda::order_streams(earlier, unpack(Where{earlier.device, later})); });
@@ -98,6 +118,7 @@ void bind_cuda(py::module_& module) {
       module, "allocate_mailbox", +[](Stream, int bytes) { return uintptr_t(cuda::allocate_mailbox(bytes)); });
   def_launch(module, "upload", upload);
   def_launch(module, "download", download);
+  def_launch(module, "copy_from_peer", copy_from_peer);
   def_launch(module, "fill_zero", fill_zero);
   def_launch(module, "take_ticket", take_ticket);
   def_launch(module, "matmul", matmul);

@@ -39,8 +39,8 @@ void scale_list(Where where, ListTuple list, Address verdict, double weight) {
   MIXPREC_RUN(scale_list, where, op);
 }
 
-void adamw(Where where, ListTuple list, Address verdict, Address lr, uint64_t seed, Address coefficients) {
-  const AdamOp op{unpack_list<Parameter>(list), pointer<Verdict>(verdict), pointer<double>(lr), seed,
+void adamw(Where where, ListTuple list, Address verdict, uint64_t seed, Address coefficients) {
+  const AdamOp op{unpack_list<Parameter>(list), pointer<Verdict>(verdict), seed,
                   pointer<AdamCoefficients>(coefficients)};
   MIXPREC_RUN(adamw, where, op);
 }

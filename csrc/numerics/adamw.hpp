@@ -23,6 +23,8 @@ struct Parameter : ListedTensor {
   char *first_moment, *second_moment;
   int64_t* steps;  // Taken so far.
   double lr, beta1, beta2, eps, weight_decay;
+  // Each that is not null replaces the number above, and is read when the step runs, so that a graph follows it.
+  const double *lr_address, *beta1_address, *beta2_address;
   Update update;
   Type moment_type;
   int64_t number;  // Its place among the optimiser's parameters.
@@ -40,20 +42,24 @@ MIXPREC_INLINE double integer_power(double base, int64_t exponent) {
 struct AdamOp {
   TensorList<Parameter> list;
   const Verdict* verdict;
-  const double* lr;  // Replaces the parameters' own, unless it is null.
   uint64_t seed;
   AdamCoefficients* coefficients;  // Workspace, one for each parameter.
 
   // Counts the step, which is not a skipped one.
   MIXPREC_INLINE AdamCoefficients begin_step(const Parameter& p) const {
     const int64_t step = ++*p.steps;
-    const double rate = lr ? *lr : p.lr;
+    const double lr = p.lr_address ? *p.lr_address : p.lr;
+    const double beta1 = p.beta1_address ? *p.beta1_address : p.beta1;
+    const double beta2 = p.beta2_address ? *p.beta2_address : p.beta2;
+    // The host cannot check a setting on a GPU without waiting, so one that is out of range makes the weights NaN.
+    const bool is_valid = lr >= 0 && beta1 >= 0 && beta1 < 1 && beta2 >= 0 && beta2 < 1;
+    const double rate = is_valid ? lr : bit_cast<double>(Ieee<double>::kMagnitudeMask);
     return {.decay = float(1 - rate * p.weight_decay),
-            .beta2 = float(p.beta2),
-            .one_minus_beta1 = float(1 - p.beta1),
-            .one_minus_beta2 = float(1 - p.beta2),
-            .step_size = float(rate / (1 - integer_power(p.beta1, step))),
-            .root_correction = float(1 / square_root(1 - integer_power(p.beta2, step))),
+            .beta2 = float(beta2),
+            .one_minus_beta1 = float(1 - beta1),
+            .one_minus_beta2 = float(1 - beta2),
+            .step_size = float(rate / (1 - integer_power(beta1, step))),
+            .root_correction = float(1 / square_root(1 - integer_power(beta2, step))),
             .eps = float(p.eps),
             .step = step - 1};
   }

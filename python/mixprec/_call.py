@@ -73,7 +73,9 @@ class Call:
                     f"leave device out, or move {first} with to_host or to_device"
                 )
         self.where = (self.device, self.library.stream(self.device))
-        _holds.release_finished()
+        # Freeing GPU memory can spoil a capture, and a forked child, which stays on the CPU, must not touch CUDA.
+        if _holds.held and self.device != CPU and not self.is_capturing:
+            _holds.release_finished()
 
     def _check_place(self, name: str, view: View) -> None:
         home = self.home

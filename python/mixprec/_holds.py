@@ -2,27 +2,51 @@
 
 import weakref
 from collections import deque
+from typing import Protocol
 
 from . import _native
 
-held: deque[tuple["_native.Watch | None", "_native.Where", object]] = deque()
+
+class Pending(Protocol):
+    @property
+    def done(self) -> bool: ...
 
 
-def hold(where: "_native.Where", memory: object) -> None:
+held: deque[tuple[Pending, object]] = deque()
+
+
+class _LateWatch:
+    """Of the legacy stream, which cannot be used while a blocking stream is being captured."""
+
+    def __init__(self, where: "_native.Where") -> None:
+        self._where = where
+        self._watch: _native.Watch | None = None
+
+    @property
+    def done(self) -> bool:
+        self._watch = self._watch or _native.watch(self._where)
+        return self._watch is not None and self._watch.done
+
+
+def hold(where: "_native.Where", memory: object) -> Pending:
     """Keep `memory` until the stream gets to this point or, during a capture, for as long as the graph lives."""
-    held.append((_native.watch(where), where, memory))
+    watch: Pending = _native.watch(where) or _LateWatch(where)
+    hold_until(watch, memory)
+    return watch
+
+
+def hold_until(pending: Pending, memory: object) -> None:
+    held.append((pending, memory))
 
 
 def release_finished() -> None:
     """Look at the oldest few holds. They go round, so the graphs that live on cost a call nothing more."""
     for _ in range(min(len(held), 4)):
         try:
-            watch, where, memory = entry = held.popleft()
+            entry = held.popleft()
         except IndexError:  # Another thread took it.
             return
-        if watch is None:  # The stream could not be used at the time.
-            hold(where, memory)
-        elif not watch.done:
+        if not entry[0].done:
             held.append(entry)
 
 

@@ -1,6 +1,9 @@
 """The noise of stochastic rounding."""
 
+import os
+import re
 import threading
+import weakref
 from collections.abc import Mapping
 
 import numpy as np
@@ -16,12 +19,63 @@ NO_NOISE = (0, 0, 0, 0)
 
 _ROUNDINGS = {"nearest": NEAREST, "stochastic": STOCHASTIC, "toward_zero": TOWARD_ZERO}
 _LIMITS = {"seed": 1 << 64, "subsequence": 1 << 24, "call": 1 << 40}
+_BRANCH = "call_on_gpu_"
+# A large odd number, so that the seed of a branch is none that a user would pick.
+_BRANCH_STEP = 0xD1342543DE82EF95
+
+
+class _Count:
+    """A call number. From a capture on it lives on that GPU, where replays can advance it."""
+
+    def __init__(self, call: int) -> None:
+        self.call = call  # As the host last saw it.
+        self.on_gpu: Resident | None = None
+
+    def read(self, function: str) -> int:
+        if self.on_gpu:
+            self.call = int(self.on_gpu.read(function)) % _LIMITS["call"]
+            if not self.on_gpu.is_in_a_graph:
+                self.on_gpu = None
+        return self.call
+
+    def write(self, function: str, call: int) -> None:
+        if self.on_gpu:
+            self.on_gpu.write(function, call)
+        self.call = call % _LIMITS["call"]
+
+    def take_on_host(self, function: str) -> int:
+        number = self.read(function)
+        self.write(function, number + 1)
+        return number
+
+    def take_on_gpu(self, call: Call) -> View:
+        """Memory that a kernel fills with the number."""
+        if self.on_gpu is None:
+            self.on_gpu = Resident(np.array(self.call, np.uint64))
+            _on_gpus.add(self)
+        ticket = call.scratch((8,))
+        with self.on_gpu:
+            _native.take_ticket(call.where, self.on_gpu.address(call), ticket.pointer)
+        return ticket
+
+
+_on_gpus: "weakref.WeakSet[_Count]" = weakref.WeakSet()
+
+
+def _leave_gpus() -> None:
+    """A forked child cannot read its parent's GPUs, so it counts on from what the host last saw."""
+    for count in _on_gpus:
+        count.on_gpu = None
+
+
+os.register_at_fork(after_in_child=_leave_gpus)
 
 
 class Generator:
     """A stream of noise for stochastic rounding, the same on every CPU and GPU.
 
-    Each use takes the next call number, and so does each replay of a captured graph.
+    Each use takes the next call number, and so does each replay of a captured graph. Replays on two GPUs cannot share a
+    count without waiting for each other, so each GPU after the first that captures it branches off a stream of its own.
 
     Args:
         seed: From 0 to 2^64 - 1.
@@ -31,22 +85,24 @@ class Generator:
 
     def __init__(self, seed: int, subsequence: int = 0) -> None:
         self._lock = threading.Lock()
-        # From its first capture on, the call number lives on that GPU, where replays can advance it.
-        self._counter: Resident | None = None
+        self._count = _Count(0)
+        self._first_gpu: int | None = None  # The first that captured it, whose replays advance that count.
+        self._branches: dict[int, _Count] = {}
         self._load("Generator", {"seed": seed, "subsequence": subsequence, "call": 0})
 
     def state_dict(self) -> dict[str, int]:
-        """The seed, the subsequence and the next call number. After a capture, this waits for the GPU."""
+        """The seed, the subsequence and the next call number, and one such as ``"call_on_gpu_1"`` for each branch.
+
+        After a capture, this waits for the GPU.
+        """
+        function = "Generator.state_dict"
         with self._lock:
-            return {
-                "seed": self._seed,
-                "subsequence": self._subsequence,
-                "call": self._next_call("Generator.state_dict"),
-            }
+            state = {"seed": self._seed, "subsequence": self._subsequence, "call": self._count.read(function)}
+            return state | {f"{_BRANCH}{gpu}": count.read(function) for gpu, count in self._branches.items()}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Continue from a saved state. A graph captured earlier follows the call number but keeps its seed."""
-        check_keys("Generator.load_state_dict", state, _LIMITS)
+        check_keys("Generator.load_state_dict", state, [*_LIMITS, *_branch_keys(state).values()])
         self._load("Generator.load_state_dict", state)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -59,34 +115,50 @@ class Generator:
 
     def _load(self, function: str, state: Mapping[str, int]) -> None:
         seed, subsequence, call = (integer(function, key, state[key], 0, limit - 1) for key, limit in _LIMITS.items())
+        most = _LIMITS["call"] - 1
+        branches = {gpu: integer(function, key, state[key], 0, most) for gpu, key in _branch_keys(state).items()}
         with self._lock:
-            self._set_next_call(function, call)
+            if self._first_gpu in branches:
+                raise ValueError(
+                    f"{function}: state has a branch for GPU {self._first_gpu}, which captured this generator first; "
+                    "load the state before the captures, or capture on the GPUs in the order of the saved run"
+                )
+            self._count.write(function, call)
+            for gpu in sorted(self._branches.keys() | branches.keys()):
+                self._branches.setdefault(gpu, _Count(0)).write(function, branches.get(gpu, 0))
             self._seed, self._subsequence = seed, subsequence
 
-    def _next_call(self, function: str) -> int:
-        return int(self._counter.read(function)) % _LIMITS["call"] if self._counter else self._call
-
-    def _set_next_call(self, function: str, call: int) -> None:
-        if self._counter:
-            self._counter.write(function, call)
-        self._call: int = call % _LIMITS["call"]
+    def _stream_on(self, device: int) -> tuple[int, _Count]:
+        """The seed and the count that a device uses."""
+        if device in self._branches:
+            return (self._seed + (device + 1) * _BRANCH_STEP) % _LIMITS["seed"], self._branches[device]
+        return self._seed, self._count
 
     def _draw(self, call: Call) -> tuple["_native.Noise", View | None]:
         with self._lock:
             capturing = call.is_capturing
-            if capturing and self._counter is None:
-                self._counter = Resident(np.array(self._call, np.uint64))
-            if self._counter and (capturing or self._counter.device == call.device):
-                counter, ticket = self._counter.address(call), call.scratch((8,))
-                _native.take_ticket(call.where, counter, ticket.pointer)
-                return (self._seed, self._subsequence, 0, ticket.pointer), ticket
-        return self._draw_on_host(call.function), None
+            if capturing and call.device not in (self._first_gpu, *self._branches):
+                if self._first_gpu is None:
+                    self._first_gpu = call.device
+                else:
+                    self._branches[call.device] = _Count(0)
+            seed, count = self._stream_on(call.device)
+            if capturing or (count.on_gpu and count.on_gpu.device == call.device):
+                ticket = count.take_on_gpu(call)
+                return (seed, self._subsequence, 0, ticket.pointer), ticket
+            return (seed, self._subsequence, count.take_on_host(call.function), 0), None
 
-    def _draw_on_host(self, function: str) -> "_native.Noise":
+    def _draw_for_repeat(self, function: str, device: int) -> "_native.Noise | None":
+        """None if the count is on a GPU, which takes a launch or a wait that the recording lacks."""
         with self._lock:
-            number = self._next_call(function)
-            self._set_next_call(function, number + 1)
-            return self._seed, self._subsequence, number, 0
+            seed, count = self._stream_on(device)
+            return None if count.on_gpu else (seed, self._subsequence, count.take_on_host(function), 0)
+
+
+def _branch_keys(state: object) -> dict[int, str]:
+    """A saved state's keys for its branches, by GPU."""
+    keys = state if isinstance(state, Mapping) else ()
+    return {int(found[1]): key for key in keys if (found := re.fullmatch(_BRANCH + "([0-9]+)", str(key)))}
 
 
 _default = Generator(0)

@@ -53,10 +53,9 @@ def repeatable(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return run
 
 
-def _draw(function: str, kwargs: dict[str, Any]) -> "_native.Noise | None":
-    """None if the generator counts on a device, which takes a launch that the recording lacks."""
+def _draw(function: str, device: int, kwargs: dict[str, Any]) -> "_native.Noise | None":
     generator: Generator = kwargs.get("rng") or default_generator()
-    return None if generator._counter else generator._draw_on_host(function)
+    return generator._draw_for_repeat(function, device)
 
 
 def _record(function: Callable[..., _R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _R:
@@ -81,7 +80,7 @@ def _record(function: Callable[..., _R], args: tuple[Any, ...], kwargs: dict[str
     allocators = [library.allocator(view, shown.get(index)) for index, view in enumerate(allocations)]
     _, outs = _repeater.key_of(None, None, (out,), {}) or ((), [])
     written = [(library.mark_written, index) for index, array in enumerate(arrays) if id(array) in map(id, outs)]
-    draw = functools.partial(_draw, function.__name__) if notes.has_drawn else None
+    draw = functools.partial(_draw, function.__name__, device) if notes.has_drawn else None
     if len(_known) >= _MOST_KNOWN:
         _known.popitem(last=False)
     _known[key] = _native.Known(

@@ -68,7 +68,8 @@ class DelayedScaling:
         device: str | None = None,
     ) -> Quantized:
         """Cast `x`, and fold its amax into the open step. The arguments are those of `mixprec.quantize`."""
-        return self._recipe("DelayedScaling.quantize", rounding, rng).quantize(x, None, out, device)
+        with self._state:
+            return self._recipe("DelayedScaling.quantize", rounding, rng).quantize(x, None, out, device)
 
     def quantize_with_transpose(
         self,
@@ -81,16 +82,18 @@ class DelayedScaling:
     ) -> tuple[Quantized, Quantized]:
         """As `quantize`, for `x` and ``x.mT`` at once."""
         recipe = self._recipe("DelayedScaling.quantize_with_transpose", rounding, rng)
-        return recipe.quantize_with_transpose(x, None, out, device)
+        with self._state:
+            return recipe.quantize_with_transpose(x, None, out, device)
 
     def update(self) -> None:
         """Close the step: its amax enters the history, and the oldest leaves.
 
-        A step that cast nothing, or whose amax is not finite, leaves the history as it was. On a GPU this is ordered
-        on the current stream of the library whose array was cast last.
+        A step that cast nothing, or whose amax is not finite, leaves the history as it was. On a GPU this runs on
+        the current stream of the library whose array was cast last, after the casts so far on any stream.
         """
         call = Call("DelayedScaling.update", {"state": self._state.view()})
-        _native.close_step(call.where, self._state.address(call))
+        with self._state:
+            _native.close_step(call.where, self._state.address(call))
         self._state.was_updated_on_host = call.device == CPU
 
     def state_dict(self) -> dict[str, Any]:

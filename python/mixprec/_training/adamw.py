@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -84,8 +85,9 @@ class AdamW:
         ]
         # The learning rate, so that a graph follows it, and then each parameter's step count.
         self._words = Resident(self._packed_words(0))
-        self._words.address(call)
-        self.sync_master()
+        with self._words:
+            self._words.address(call)
+            self.sync_master()
 
     @property
     def lr(self) -> float:
@@ -99,7 +101,8 @@ class AdamW:
         if call.is_capturing:
             raise ValueError("AdamW.lr: every replay of this CUDA graph would set it again; set it between replays")
         self._values = [values._replace(lr=lr) for values in self._values]
-        _native.store_word(call.where, self._words.address(call), int(np.float64(lr).view(np.uint64)))
+        with self._words:
+            _native.store_word(call.where, self._words.address(call), int(np.float64(lr).view(np.uint64)))
 
     def step(self, grads: Any, scaler: LossScaler | None = None) -> StepResult:
         """Update the weights, unless a gradient is not finite: such a step changes nothing but the scaler.
@@ -114,18 +117,17 @@ class AdamW:
         weights, gradients = self._weights(function), Tensors(function, "grads", grads).follow(self._params).views()
         check_shapes(function, gradients, weights)
         call = Call(function, weights | gradients)
-        words, table, keys = self._words.address(call), Table(call), list(self._params.arrays)
-        for place, (gradient, target) in enumerate(zip(gradients.values(), weights.values(), strict=True)):
-            arrays, steps = [view.pointer for view in self._arrays[place].values()], words + _WORD_BYTES * (1 + place)
-            table.add(
-                gradient, target, self._storage.record(self._types[place], arrays, steps, self._values[place], place)
-            )
-        if call.is_capturing:
-            _holds.hold(call.where, self._arrays)
+        table, keys = Table(call), list(self._params.arrays)
+        with self._words:
+            words = self._words.address(call)
+            for place, (gradient, target) in enumerate(zip(gradients.values(), weights.values(), strict=True)):
+                table.add(gradient, target, self._record(place, words))
+            if call.is_capturing:
+                _holds.hold(call.where, self._arrays)
 
-        scale = UNSCALED if scaler is None else scaler._for_survey(call, keys)
-        survey = Survey(table, table.gradients_only(), self._max_norm, scale)
-        update_parameters(table, survey, self._seed, words)
+            with nullcontext(UNSCALED) if scaler is None else scaler._for_survey(call, keys) as scale:
+                survey = Survey(table, table.gradients_only(), self._max_norm, scale)
+            update_parameters(table, survey, self._seed)
         if scaler is not None:
             scaler._update(call, survey.field("found").pointer, 1)
         return StepResult(survey, [(survey, keys)])
@@ -201,6 +203,11 @@ class AdamW:
             decays = list(Tensors(function, "weight_decay", decay).follow(self._params).arrays.values())
         values = [hyperparameters(function, lr, betas, eps, each) for each in decays]
         return values, checked_max_norm(function, max_norm), integer(function, "seed", seed, 0, 2**64 - 1)
+
+    def _record(self, place: int, words: int) -> bytes:
+        arrays, steps = [view.pointer for view in self._arrays[place].values()], words + _WORD_BYTES * (1 + place)
+        values = self._values[place]._replace(lr_address=words)
+        return self._storage.record(self._types[place], arrays, steps, values, place)
 
     def _packed_words(self, step: int, values: list[Hyperparameters] | None = None) -> Array:
         lr = np.float64((values or self._values)[0].lr)

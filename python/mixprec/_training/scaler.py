@@ -1,7 +1,8 @@
 """Dynamic loss scaling."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,6 +104,8 @@ class LossScaler:
         step: when the state moves to another device, the old array turns NaN.
         """
         state = self._state.view()
+        with self._state:  # The current stream now follows the last update, and a capture keeps the state in place.
+            self._state.address(Call("LossScaler.scale_array", {"state": state}))
         return View(state.library, state.owner, state.pointer, (), (), FP32.dtype, state.device).as_array()
 
     @property
@@ -122,9 +125,11 @@ class LossScaler:
         source = view_of(function, "loss", loss)
         source_type, call = stored_type(function, "loss", source), Call(function, {"loss": source})
         target = call.output(out, source.shape, FP32.dtype)
-        state, staged = self._state.address(call), call.stage(target)
+        staged = call.stage(target)
         source = call.read(source) if source_type is FP32 else converted(call, source, source_type, FP32)
-        _native.scale_loss(call.where, state, source.pointer, staged.pointer, source.layout.size)
+        with self._state:
+            state = self._state.address(call)
+            _native.scale_loss(call.where, state, source.pointer, staged.pointer, source.layout.size)
         return call.finish(staged, target, out)
 
     def unscale(self, grads: Any) -> tuple[Any, Array]:
@@ -148,7 +153,8 @@ class LossScaler:
         table, targets = Table(call), [call.output(None, view.shape, FP32.dtype) for view in views.values()]
         for view, target in zip(views.values(), targets, strict=True):
             table.add(view, target)
-        survey = Survey(table, table.native(), math.inf, self._for_survey(call, list(tensors.arrays)))
+        with self._for_survey(call, list(tensors.arrays)) as scale:
+            survey = Survey(table, table.native(), math.inf, scale)
         return tensors.holding(call.finish(target, target, None) for target in targets), survey.array("found")
 
     def update(self, found: Array) -> None:
@@ -198,10 +204,13 @@ class LossScaler:
         self._alarms.warn(self._names.key_of)
         return state
 
-    def _for_survey(self, call: Call, keys: Sequence[Hashable]) -> LossScale:
-        state = self._state.address(call)  # The scale comes first in it.
-        return LossScale(state, state, self._names.first_number(tuple(keys)))
+    @contextmanager
+    def _for_survey(self, call: Call, keys: Sequence[Hashable]) -> Iterator[LossScale]:
+        with self._state:
+            state = self._state.address(call)  # The scale comes first in it.
+            yield LossScale(state, state, self._names.first_number(tuple(keys)))
 
     def _update(self, call: Call, found: int, found_bytes: int) -> None:
-        _native.update_scale(call.where, self._state.address(call), found, found_bytes, self._alarms.address(call))
+        with self._state:
+            _native.update_scale(call.where, self._state.address(call), found, found_bytes, self._alarms.address(call))
         self._alarms.warn(self._names.key_of)

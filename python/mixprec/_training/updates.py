@@ -12,7 +12,7 @@ from .survey import Survey
 from .table import Table
 
 # The rest of Parameter in csrc/numerics/adamw.hpp, and its Update enum.
-PARAMETER = struct.Struct("QQQQdddddiiq")
+PARAMETER = struct.Struct("QQQQdddddQQQiiq")
 UPDATES = {"nearest": 0, "master": 1, "stochastic": 2, "kahan": 3}
 # Each has four subsequences of noise.
 MOST_PARAMETERS = 1 << 22
@@ -26,6 +26,10 @@ class Hyperparameters(NamedTuple):
     beta2: float
     eps: float
     weight_decay: float
+    # Each that is not 0 is the address of a float64 on the parameter's device, which replaces the number above.
+    lr_address: int = 0
+    beta1_address: int = 0
+    beta2_address: int = 0
 
 
 def checked_lr(function: str, lr: object) -> float:
@@ -72,9 +76,8 @@ class Storage(NamedTuple):
         return PARAMETER.pack(sum(extra), first, second, steps, *values, update, self.moments.code, place)
 
 
-def update_parameters(table: Table, survey: Survey, seed: int, lr: int = 0) -> None:
-    """`lr` is the address of a learning rate that replaces the records' own."""
+def update_parameters(table: Table, survey: Survey, seed: int) -> None:
     call = table.call
     coefficients: View = call.scratch((len(table), _native.RECORD_BYTES["AdamCoefficients"]))
-    _native.adamw(call.where, table.native(), survey.memory.pointer, lr, seed, coefficients.pointer)
+    _native.adamw(call.where, table.native(), survey.memory.pointer, seed, coefficients.pointer)
     table.deliver()

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -52,6 +53,10 @@ class Bucket:
         return [entry.key for entry in self.entries]
 
 
+# Gives the loss scale on a bucket's device, for as long as its survey is being queued.
+ScaleOf: TypeAlias = Callable[[Bucket], AbstractContextManager[LossScale]]
+
+
 def sort_into_buckets(function: str, optimizer: torch.optim.Optimizer) -> list[Bucket]:
     """The parameters that have gradients, each once. The tables are left for the caller to fill."""
     buckets: dict[Hashable, Bucket] = {}
@@ -76,7 +81,7 @@ def sort_into_buckets(function: str, optimizer: torch.optim.Optimizer) -> list[B
 
 def judge(
     buckets: list[Bucket],
-    scale_of: Callable[[Bucket], LossScale],
+    scale_of: ScaleOf,
     max_norm: float = math.inf,
     found: torch.Tensor | None = None,
 ) -> StepResult:
@@ -87,10 +92,10 @@ def judge(
     squares = None if found is None else torch.where(found.bool().any(), math.nan, 0.0).double()
     if len(buckets) == 1 and not buckets[0].shard_groups:
         (bucket,) = buckets
-        bucket.survey = _survey(bucket, bucket.table.gradients_only(), max_norm, scale_of(bucket), squares)
+        bucket.survey = _survey(bucket, bucket.table.gradients_only(), max_norm, scale_of, squares)
         return StepResult(bucket.survey, [(bucket.survey, bucket.keys)])
 
-    parts = [_survey(bucket, bucket.table.gradients_only(), max_norm, scale_of(bucket), None) for bucket in buckets]
+    parts = [_survey(bucket, bucket.table.gradients_only(), max_norm, scale_of, None) for bucket in buckets]
     for bucket, part in zip(buckets, parts, strict=True):
         own = part.array("squares")
         if bucket.shard_groups and not own.is_cuda:  # FSDP may offload shards to the CPU, where NCCL cannot reduce.
@@ -98,11 +103,12 @@ def judge(
         for group in bucket.shard_groups:
             dist.all_reduce(own, group=group)
         squares = own if squares is None else squares + own.to(squares.device)
-    for bucket in buckets:
-        bucket.survey = _survey(bucket, (0, 0), max_norm, scale_of(bucket), squares)
+    for bucket in reversed(buckets):  # A scaler's state is on the last one's device by now.
+        bucket.survey = _survey(bucket, (0, 0), max_norm, scale_of, squares)
     return StepResult(buckets[0].survey, [(part, bucket.keys) for part, bucket in zip(parts, buckets, strict=True)])
 
 
-def _survey(bucket: Bucket, records: Any, max_norm: float, scale: LossScale, others: torch.Tensor | None) -> Survey:
+def _survey(bucket: Bucket, records: Any, max_norm: float, scale_of: ScaleOf, others: torch.Tensor | None) -> Survey:
     others = None if others is None else others.to(bucket.device)
-    return Survey(bucket.table, records, max_norm, scale, 0 if others is None else others.data_ptr())
+    with scale_of(bucket) as scale:
+        return Survey(bucket.table, records, max_norm, scale, 0 if others is None else others.data_ptr())

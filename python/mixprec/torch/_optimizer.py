@@ -1,7 +1,9 @@
 """AdamW as a PyTorch optimiser."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -19,21 +21,40 @@ from ._buckets import Bucket, Entry, entries_of, judge, local, sort_into_buckets
 _DTYPES = {FP32.dtype: torch.float32, BF16.dtype: torch.bfloat16}
 _GLOBAL = ("max_grad_norm", "seed")
 _EXTRAS = {"master", "remainder"}
+_ADDRESSES = ("lr_address", "beta1_address", "beta2_address")
 
 
-def _number(value: Any) -> Any:
-    return value.item() if isinstance(value, torch.Tensor) else value
+def _settings(function: str, group: dict[str, Any], waits: bool = True) -> tuple[Hyperparameters, Storage]:
+    """Unless it `waits`, a setting on a GPU counts as 0, and is left for the kernel to read and check."""
 
+    def number(name: str, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if value.numel() != 1:
+            raise ValueError(f"{function}: {name} has shape {tuple(value.shape)}; pass a tensor with one element")
+        return value.item() if waits or not value.is_cuda else 0.0
 
-def _settings(function: str, group: dict[str, Any]) -> tuple[Hyperparameters, Storage]:
     for option in ("amsgrad", "maximize"):
         if group.get(option):
             raise ValueError(f"{function}: a group has {option}=True, which is not supported; use torch.optim.AdamW")
     if not group.get("decoupled_weight_decay", True) and group["weight_decay"]:
         raise ValueError(f"{function}: a group has Adam's coupled weight decay; use torch.optim.Adam")
-    betas = [*map(_number, group["betas"])] if isinstance(group["betas"], tuple | list) else group["betas"]
-    values = hyperparameters(function, _number(group["lr"]), betas, group["eps"], group["weight_decay"])
+    betas = group["betas"]
+    if isinstance(betas, tuple | list):
+        betas = [number(f"betas[{index}]", beta) for index, beta in enumerate(betas)]
+    values = hyperparameters(function, number("lr", group["lr"]), betas, group["eps"], group["weight_decay"])
     return values, Storage.checked(function, group["update"], group["moments"])
+
+
+def _with_addresses(
+    values: Hyperparameters, group: dict[str, Any], device: torch.device, kept: list[torch.Tensor]
+) -> Hyperparameters:
+    """Adds the settings that are CUDA tensors, as float64 tensors on `device`, which go into `kept`."""
+    for name, value in zip(_ADDRESSES, (group["lr"], *group["betas"]), strict=True):
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            kept.append(value.to(device, torch.float64))
+            values = values._replace(**{name: kept[-1].data_ptr()})
+    return values
 
 
 def _global_settings(function: str, groups: list[dict[str, Any]]) -> tuple[float, int]:
@@ -50,6 +71,8 @@ class AdamW(torch.optim.Optimizer):
     The arguments are those of `mixprec.AdamW`. Each but `max_grad_norm` and `seed` may differ by group. It takes the
     loss scale from `GradScaler` or `torch.amp.GradScaler` in the same pass. A step with a gradient that is not finite,
     on any rank, changes nothing. Weights that are changed in place from outside are taken up by the next step.
+
+    `lr` and `betas` may be CUDA tensors, which a step reads on the GPU, so the replays of a graph follow them.
 
     Attributes:
         last_step: The `StepResult` of the last step that had gradients, or None.
@@ -95,22 +118,27 @@ class AdamW(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         max_norm, seed = _global_settings(function, self.param_groups)
-        settings = {id(group): _settings(function, group) for group in self.param_groups}
+        groups = {id(group): group for group in self.param_groups}
+        settings = {key: _settings(function, group, waits=False) for key, group in groups.items()}
         buckets = sort_into_buckets(function, self)
         if not buckets:
             return loss
+        tensors: list[torch.Tensor] = []  # The kernels get their addresses, so they are kept until those are queued.
         for bucket in buckets:
-            for entry in bucket.entries:
-                self._add(function, bucket, entry, *settings[id(entry.group)])
+            for key, entries in itertools.groupby(bucket.entries, lambda entry: id(entry.group)):
+                values, storage = settings[key]
+                values = _with_addresses(values, groups[key], bucket.device, tensors)
+                for entry in entries:
+                    self._add(function, bucket, entry, values, storage)
 
         # torch.amp.GradScaler sets these two for one step.
         scale, found = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         scales = {bucket.device: scale.to(bucket.device, torch.float32) for bucket in buckets if scale is not None}
 
-        def scale_of(bucket: Bucket) -> LossScale:
+        def scale_of(bucket: Bucket) -> AbstractContextManager[LossScale]:
             if self._scaler is not None:
                 return self._scaler._for_survey(bucket.table.call, bucket.keys)
-            return LossScale(scales[bucket.device].data_ptr() if scales else 0)
+            return nullcontext(LossScale(scales[bucket.device].data_ptr() if scales else 0))
 
         self.last_step = judge(buckets, scale_of, max_norm, found)
         for bucket in buckets:

@@ -1,5 +1,6 @@
 """A loss scaler that stands in for torch.amp.GradScaler."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,12 +17,40 @@ def _values(gradient: torch.Tensor) -> torch.Tensor:
     return gradient.values() if gradient.is_sparse else local(gradient)
 
 
+def _can_skip_on_gpu(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it takes a `found_inf` attribute, as PyTorch's fused optimisers do, and is unharmed by a skipped step."""
+    if not getattr(optimizer, "_step_supports_amp_scaling", False):
+        return False
+    if "grad_scaler" in inspect.signature(optimizer.step).parameters:  # It expects PyTorch's scaler itself.
+        return False
+    for group in optimizer.param_groups:
+        # Fused SGD makes its momentum buffers at its first step, and leaves them uninitialised if that is skipped.
+        needs_state = isinstance(optimizer, torch.optim.SGD) and group["momentum"]
+        for parameter in group["params"]:
+            if parameter.grad is not None and (
+                not parameter.is_cuda or (needs_state and not optimizer.state.get(parameter))
+            ):
+                return False
+    return True
+
+
+def _step_unless(found: torch.Tensor | None, optimizer: torch.optim.Optimizer) -> Any:
+    """For gradients that have been unscaled."""
+    if found is None or not _can_skip_on_gpu(optimizer):
+        return None if found else optimizer.step()
+    optimizer.grad_scale, optimizer.found_inf = getattr(optimizer, "grad_scale", None), found.float()
+    try:
+        return optimizer.step()
+    finally:
+        del optimizer.grad_scale, optimizer.found_inf
+
+
 class GradScaler:
     """`mixprec.LossScaler`, with its floor, history and warnings, for any PyTorch optimiser.
 
     With mixprec's `AdamW`, `step` unscales in the optimiser's own pass, takes 16-bit gradients, and does not wait for
-    the GPU. Under DDP and FSDP2 every rank takes the same decision. Gradients are named if the optimiser was given
-    ``model.named_parameters()``.
+    the GPU. Nor does it wait before PyTorch's fused optimisers. Under DDP and FSDP2 every rank takes the same decision.
+    Gradients are named if the optimiser was given ``model.named_parameters()``.
     """
 
     def __init__(
@@ -60,8 +89,11 @@ class GradScaler:
             return type(outputs)(map(self.scale, outputs))
         if not isinstance(outputs, torch.Tensor):
             raise TypeError(f"GradScaler.scale: outputs has type {type_name(outputs)}; pass a tensor or a list of them")
+        if not outputs.is_floating_point():
+            raise TypeError(f"GradScaler.scale: outputs has dtype {outputs.dtype}; pass a floating-point loss")
         self._scaler.scale_loss(local(outputs))
-        return outputs.float() * self._scaler.scale_array.clone()
+        # A graph on another device may be keeping the scale there.
+        return outputs.float() * self._scaler.scale_array.clone().to(outputs.device)
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -97,14 +129,12 @@ class GradScaler:
             return optimizer.step()
         if id(optimizer) in self._stepped:
             raise RuntimeError("GradScaler.step: this optimiser has stepped already; call update() first")
-        result = None
         if isinstance(optimizer, AdamW):
             result = self._fused_step(optimizer)
         else:
             if id(optimizer) not in self._found:
                 self.unscale_(optimizer)
-            if not self._found[id(optimizer)]:
-                result = optimizer.step()
+            result = _step_unless(self._found[id(optimizer)], optimizer)
         self._stepped.add(id(optimizer))
         return result
 
