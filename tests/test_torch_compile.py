@@ -2,7 +2,7 @@ import copy
 
 import pytest
 
-from torch_tools import DEVICES, RECIPES, assert_same, batch, distance, mxt, network, results, torch
+from torch_tools import DEVICES, NEEDS_CUDA, RECIPES, assert_same, batch, distance, mxt, network, results, torch
 
 # PyTorch's compiler warns about its own use of what it has deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning:torch")
@@ -31,7 +31,7 @@ def test_aot_eager_gives_the_same_bits(recipe, dtype, device):
     assert_same(mxt.scaling_state_dict(compiled), mxt.scaling_state_dict(eager))
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[*NEEDS_CUDA, pytest.mark.hardware])])
 @pytest.mark.parametrize("recipe", [*(pytest.param(each, marks=pytest.mark.full) for each in RECIPES[:3]), "blockwise"])
 def test_inductor_stays_within_fp8_noise(recipe, device):
     eager = with_islands(recipe).to(device)

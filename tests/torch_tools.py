@@ -1,8 +1,12 @@
 """What the tests of mixprec.torch share. Importing it skips them where PyTorch is missing."""
 
+import contextlib
 import importlib
+import warnings
 
 import pytest
+
+from mixprec import _native
 
 torch = pytest.importorskip("torch")
 mxt = importlib.import_module("mixprec.torch")
@@ -10,7 +14,8 @@ linear = importlib.import_module("reference.linear")
 
 RECIPES = ["bf16", "current", "delayed", "blockwise"]
 _NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="this PyTorch finds no GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, _NO_CUDA])]
+NEEDS_CUDA = [pytest.mark.gpu, _NO_CUDA]
+DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)]
 
 
 def network(recipe=None, dtype=torch.float32, seed=0, **options):
@@ -39,6 +44,24 @@ def assert_same(actual, expected):
 
 def distance(actual, expected):
     return ((actual.double().cpu() - expected.double().cpu()).norm() / expected.double().norm()).item()
+
+
+@contextlib.contextmanager
+def no_waiting():
+    """Fails if PyTorch or mixprec makes the host wait for a GPU."""
+
+    def refuse(*_):
+        raise AssertionError("mixprec waited for the GPU")
+
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        for name in ("synchronize_device", "download", "upload"):
+            patch.setattr(_native, name, refuse)
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
 
 def results(model, x, run=None):
