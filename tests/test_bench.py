@@ -377,6 +377,23 @@ def test_contenders_take_turns_and_each_starts_a_round():
     assert samples == {"a": [0, 5, 7], "b": [1, 3, 8], "c": [2, 4, 6]}
 
 
+def choose_among_ways(gpu):
+    def sampler(way, brief):
+        if way.runs == "refused":
+            raise Unserved("no")
+        return iter(way.runs).__next__
+
+    # One way is lucky in its first sample. Those that are slowest in it have no second one to give.
+    times = [[7], "refused", [1, 9, 9, 9], [6], [3, 2, 2, 2], [4, 4, 4, 4], [5, 1, 5, 5]]
+    gpu.tiny, gpu.sampler = False, sampler
+    return {"chosen": gpu.fastest([Contender(each, None) for each in times]).runs}
+
+
+@pytest.mark.gpu
+def test_a_rival_runs_in_its_fastest_way():
+    assert on_gpu(choose_among_ways) == {"chosen": [3, 2, 2, 2]}
+
+
 def test_the_median_and_its_spread_ignore_an_outlier():
     summary = harness.summarise([4, 100, 5, 3, 2])
     assert (summary["seconds"], summary["spread"]) == (4, 0.5)
