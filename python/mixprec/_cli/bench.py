@@ -65,7 +65,7 @@ def bench(
     context: typer.Context,
     shapes: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[SHAPE]...", help="Your own sizes: MxNxK for products, or ROWSxCOLUMNS for casts."),
+        typer.Argument(metavar="SHAPE", help="Your own sizes: MxNxK for products, or ROWSxCOLUMNS for casts."),
     ] = None,
     everything: Annotated[
         bool, typer.Option("--all", help="Run the whole suite, and judge it by its targets.")
