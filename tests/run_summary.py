@@ -9,7 +9,7 @@ def pytest_addoption(parser):
 
 
 def missing_libraries(skipped):
-    """A line for each library. A file that imports one at its top counts as a single skip, however many tests it has."""
+    """A line for each library. A file that imports one at its top counts as one skip, whatever it holds."""
     tests, files = Counter(), defaultdict(set)
     for report in skipped:
         if found := re.search(r"could not import '(\w+)", str(report.longrepr)):
