@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 Release = tuple[int, int]  # Of CUDA, as (major, minor).
 
-OLDEST_NVCC = (12, 4)  # It brought __maxnreg__, and fp8 mma.sync for Ada.
+OLDEST_NVCC = (12, 6)  # 12.4's ptxas does not finish Hopper's GEMM kernels.
 OLDEST_DRIVER = (12, 1)  # It brought kernel arguments of more than 4 KB.
 ARCHITECTURES = {
     80: OLDEST_NVCC,

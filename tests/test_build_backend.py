@@ -52,17 +52,17 @@ class Machine:
         ("0.0", [], ["13.0"], "", "native", "", ""),
         ("0.0", [], ["13.0"], "on", "native", "13.0", "80;89;90a"),
         ("0.0", [], ["13.0"], "", "sm_90a, 10.0;120 90", "13.0", "90a;100;120"),
-        ("0.0", [], ["12.4", "12.8"], "", "100", "12.8", "100"),
+        ("0.0", [], ["12.6", "12.8"], "", "100", "12.8", "100"),
         ("13.0", [90], ["13.0"], "", "", "13.0", "80;89;90a"),
         ("13.0", [90], ["13.0"], "off", "native", "", ""),
         ("13.0", [90, 90], ["13.1"], "", "NATIVE", "13.1", "90a"),
         ("13.0", [89, 75, 86], ["13.0"], "", "native", "13.0", "80;89"),
         ("13.0", [103, 121], ["13.1"], "", "native", "13.1", "100;120"),
         ("13.0", [110], ["13.0"], "", "native", "13.0", "89"),
-        ("12.8", [120], ["12.4", "12.9"], "", "native", "12.9", "120"),
-        ("12.8", [120], ["12.4"], "", "native", "12.4", "89"),
-        ("12.8", [90], ["12.3", "13.0", "12.10"], "", "native", "12.10", "90a"),
-        ("12.8", [90], ["13.0", "12.4"], "", "", "12.4", "80;89;90a"),
+        ("12.8", [120], ["12.6", "12.9"], "", "native", "12.9", "120"),
+        ("12.8", [120], ["12.6"], "", "native", "12.6", "89"),
+        ("12.8", [90], ["12.4", "13.0", "12.10"], "", "native", "12.10", "90a"),
+        ("12.8", [90], ["13.0", "12.6"], "", "", "12.6", "80;89;90a"),
     ],
 )
 def test_the_choice_of_nvcc_and_architectures(tmp_path, driver, gpus, compilers, cuda, arch, release, architectures):
@@ -76,10 +76,10 @@ def test_the_choice_of_nvcc_and_architectures(tmp_path, driver, gpus, compilers,
     [
         ("12.8", [90], ["13.0"], "native", "", ["CPU only", "is for CUDA 13.0", "driver for 12.8", "CUDA 12 toolkit"]),
         ("12.8", [90], ["13.0"], "", "13.0", ["will not run", "is for CUDA 13.0", "driver for 12.8"]),
-        ("12.0", [90], ["12.4"], "native", "", ["CPU only", "driver for 12.0. Install a newer NVIDIA driver."]),
-        ("12.8", [90], [], "", "", ["CPU only", "no nvcc of 12.4 or later", "driver's CUDA 12.8"]),
-        ("0.0", [], ["12.3"], "", "", ["CPU only", "no nvcc of 12.4 or later", "nvcc is 12.3"]),
-        ("0.0", [], ["12.6"], "120", "", ["CPU only", "no nvcc of 12.8 or later"]),
+        ("12.0", [90], ["12.6"], "native", "", ["CPU only", "driver for 12.0. Install a newer NVIDIA driver."]),
+        ("12.8", [90], [], "", "", ["CPU only", "no nvcc of 12.6 or later", "driver's CUDA 12.8"]),
+        ("0.0", [], ["12.4"], "", "", ["CPU only", "no nvcc of 12.6 or later", "nvcc is 12.4"]),
+        ("0.0", [], ["12.7"], "120", "", ["CPU only", "no nvcc of 12.8 or later"]),
         ("12.8", [120], ["12.9"], "", "12.9", ["only PTX", "CUDA 12.9", "driver for 12.8", "MIXPREC_CUDA_ARCH=native"]),
         ("12.8", [120], ["12.9"], "100", "12.9", ["only PTX"]),
         ("13.0", [75], ["13.0"], "native", "", ["CPU only", "no GPU of Ampere or later"]),
@@ -95,7 +95,7 @@ def test_a_build_that_leaves_the_gpu_unused_says_why(tmp_path, driver, gpus, com
 @pytest.mark.parametrize(
     ("compilers", "cuda", "arch", "message"),
     [
-        (["12.3"], "ON", "", "MIXPREC_CUDA is ON, but no nvcc of 12.4 or later was found"),
+        (["12.4"], "ON", "", "MIXPREC_CUDA is ON, but no nvcc of 12.6 or later was found"),
         (["13.0"], "ON", "native", "is for CUDA 13.0, and this machine's driver for 12.8"),
         (["12.8"], "maybe", "", "MIXPREC_CUDA is 'maybe'"),
         (["12.8"], "", "75", "MIXPREC_CUDA_ARCH is '75'; set it to native"),
@@ -108,12 +108,12 @@ def test_settings_that_cannot_be_met_stop_the_build(tmp_path, compilers, cuda, a
 
 
 def test_a_compiler_that_is_named_is_used_or_refused(tmp_path):
-    machine = Machine(tmp_path, "12.8", [90], ["12.8", "12.6", "12.1"])
-    assert machine.choice("", "", f"{machine.nvcc['12.6']} -allow-unsupported-compiler")["release"] == "12.6"
+    machine = Machine(tmp_path, "12.8", [90], ["12.8", "12.7", "12.1"])
+    assert machine.choice("", "", f"{machine.nvcc['12.7']} -allow-unsupported-compiler")["release"] == "12.7"
     result = machine.choose("", "", str(machine.nvcc["12.1"]))
-    assert result.returncode == 1 and "CUDACXX names the compiler, but no nvcc of 12.4" in result.stderr
-    machine.env["CUDA_HOME"] = str(tmp_path / "12.6")
-    assert machine.choice()["release"] == "12.6"
+    assert result.returncode == 1 and "CUDACXX names the compiler, but no nvcc of 12.6" in result.stderr
+    machine.env["CUDA_HOME"] = str(tmp_path / "12.7")
+    assert machine.choice()["release"] == "12.7"
 
 
 def test_a_warning_reaches_the_terminal_past_an_installer_that_hides_output(tmp_path):
@@ -129,9 +129,9 @@ def test_a_warning_reaches_the_terminal_past_an_installer_that_hides_output(tmp_
     ("driver", "gpus", "compilers", "cuda", "arch", "fetches"),
     [
         ("13.1", [90], [], "auto", "90", True),
-        ("13.1", [90], ["12.3"], "auto", "native", True),
-        ("13.1", [90], ["12.4"], "auto", "native", False),
-        ("13.1", [120], ["12.4"], "auto", "native", True),
+        ("13.1", [90], ["12.4"], "auto", "native", True),
+        ("13.1", [90], ["12.6"], "auto", "native", False),
+        ("13.1", [120], ["12.6"], "auto", "native", True),
         ("13.1", [75], [], "auto", "native", False),
         ("13.1", [90], [], "off", "90", False),
         ("12.8", [90], [], "auto", "90", False),
@@ -158,7 +158,7 @@ def test_cmake_follows_the_choice(tmp_path):
     cmake = shutil.which("cmake", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     if not cmake:
         pytest.skip("needs CMake")
-    machine = Machine(tmp_path, "12.8", [120], ["12.8", "12.3"])
+    machine = Machine(tmp_path, "12.8", [120], ["12.8", "12.4"])
     machine.env["MIXPREC_CUDA_ARCH"] = "native"
 
     def configure(*options):
@@ -169,4 +169,4 @@ def test_cmake_follows_the_choice(tmp_path):
     assert f"for the CPU and for sm_120, with nvcc 12.8 ({machine.nvcc['12.8']})" in configure()
     assert "for sm_90a, sm_100, with" in configure("-DMIXPREC_CUDA_ARCH=90;100")
     assert configure("-DMIXPREC_CUDA=off") == "-- Building mixprec for the CPU only"
-    assert "no nvcc of 12.4 or later" in configure(f"-DCMAKE_CUDA_COMPILER={machine.nvcc['12.3']}")
+    assert "no nvcc of 12.6 or later" in configure(f"-DCMAKE_CUDA_COMPILER={machine.nvcc['12.4']}")

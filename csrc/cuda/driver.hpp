@@ -10,11 +10,7 @@ namespace mixprec::cuda {
 template <class Function>
 Function driver_function(const char* name) {
   void* function = nullptr;
-#if CUDART_VERSION >= 12050
   check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), "looking into the driver");
-#else
-  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "looking into the driver");
-#endif
   if (!function)
     throw std::runtime_error(std::string("the NVIDIA driver lacks ") + name + "; install one for CUDA 12 or later");
   return reinterpret_cast<Function>(function);
