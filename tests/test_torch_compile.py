@@ -95,6 +95,7 @@ def test_opcheck_of_a_layers_steps(recipe):
     torch.library.opcheck(OPS.product.default, arguments)
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # opcheck looks at it on its own clones of the inputs.
 def test_opcheck_of_the_islands():
     x, weight, targets = batch(0).requires_grad_(), torch.randn(37, requires_grad=True), torch.arange(19)
     plain = x.detach()

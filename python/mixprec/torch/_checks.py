@@ -2,6 +2,8 @@
 
 import torch
 
+from .._cuda import require_gpu
+
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -15,6 +17,9 @@ def check_places(function: str, input: torch.Tensor, **others: torch.Tensor | No
     """All must be dense, and on one device that has kernels."""
     if not (input.is_cuda or input.is_cpu or input.is_meta):
         raise TypeError(f"{function}: input is on the device {input.device}; move it to the CPU or a CUDA GPU")
+    # A tensor that is being traced, or a fake one, needs no GPU yet.
+    if not torch.compiler.is_compiling() and input.is_cuda and type(input) is torch.Tensor:
+        require_gpu(function, "input", input.get_device())
     for name, tensor in {"input": input, **others}.items():
         if tensor is None:
             continue
