@@ -64,7 +64,8 @@ if(with_cuda)
     csrc/cuda/gradients.cu csrc/cuda/quantize_blocks.cu csrc/cuda/quantize_tensor.cu csrc/cuda/quantize_tiles.cu
     csrc/cuda/quantize_with_transpose.cu csrc/cuda/round_to.cu csrc/cuda/runtime.cu csrc/cuda/sum.cu
     csrc/cuda/sum_columns.cu csrc/cuda/sum_rows.cu csrc/cuda/ulp.cu
-    csrc/cuda/absolute.cu csrc/cuda/census.cu csrc/cuda/lost_updates.cu csrc/cuda/ordering.cu
+    csrc/cuda/absolute.cu csrc/cuda/census.cu csrc/cuda/lost_updates.cu
+    csrc/cuda/allocator.cu csrc/cuda/context.cu csrc/cuda/ordering.cu
     csrc/cuda/gemm/add_parts.cu csrc/cuda/gemm/matmul.cpp csrc/cuda/gemm/plan.cpp csrc/cuda/gemm/tensor_map.cu
     csrc/cuda/islands/gradient_sums.cu csrc/cuda/islands/map.cu csrc/cuda/islands/norm.cu csrc/cuda/islands/plan.cu
     csrc/cuda/islands/rows.cu csrc/cuda/islands/softmax.cu csrc/cuda/islands/total.cu)

@@ -2,6 +2,7 @@
 #include "cuda/islands/islands.hpp"
 
 #include "bindings/run.hpp"
+#include "cuda/context.hpp"
 
 namespace mixprec::bindings {
 namespace {
@@ -38,7 +39,13 @@ int64_t rows_workspace_bytes([[maybe_unused]] Where where, [[maybe_unused]] cons
 #ifdef MIXPREC_WITH_CUDA
   if (where.first >= 0) {
     const cuda::DeviceGuard guard(where.first);
-    return cuda::rows_workspace_bytes(rows_op(fields, {}), where.first);
+    // A context with other SMs has another plan, which may need more.
+    if (Recording::active)
+      Recording::active->require([context = cuda::context_of(unpack(where))](Where later) {
+        const cuda::DeviceGuard later_guard(later.first);
+        return cuda::context_of(unpack(later)) == context;
+      });
+    return cuda::rows_workspace_bytes(rows_op(fields, {}), unpack(where));
   }
 #endif
   return 0;

@@ -1,6 +1,7 @@
 // The launches of one call, kept so that they can run again on other arrays. See python/mixprec/_repeats.py.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 
@@ -43,6 +44,12 @@ class Recording {
     });
   }
 
+  // Limits the streams on which the launches may run again.
+  void require(std::function<bool(Where)> condition) { conditions_.push_back(std::move(condition)); }
+  bool suits(Where where) const {
+    return std::ranges::all_of(conditions_, [&](const auto& holds) { return holds(where); });
+  }
+
   // Ties each address to one of the memories. False if the call cannot be repeated.
   bool close(Where where, std::vector<Memory> arguments, const std::vector<Memory>& allocations);
 
@@ -81,6 +88,7 @@ class Recording {
   bool is_whole_ = true;
   std::vector<Memory> arguments_;
   std::vector<Place> places_;
+  std::vector<std::function<bool(Where)>> conditions_;
   std::vector<std::function<void(Replacer&)>> launches_;
 };
 

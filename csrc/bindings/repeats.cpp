@@ -37,6 +37,7 @@ struct Repeater {
 
     const Where where{known->device, called(known->stream, py::int_(known->device)).cast<uintptr_t>()};
     if (where.second && called(known->is_capturing, py::cast(where)).cast<bool>()) return py::none();
+    if (!known->recording.suits(where)) return py::reinterpret_borrow<py::object>(Py_NotImplemented);
     if (py::len(holds)) called(release_holds);
     const py::tuple made(known->allocators.size());
     for (size_t i = 0; i < made.size(); ++i) {

@@ -7,8 +7,6 @@ namespace {
 
 constexpr const char* kOrdering = "ordering two streams";
 
-bool is_legacy(Stream stream) { return !stream.handle || stream.handle == cudaStreamLegacy; }
-
 // Zero if the stream is not being captured.
 uint64_t capture_of(Stream stream) {
   if (is_legacy(stream)) return 0;
@@ -18,13 +16,16 @@ uint64_t capture_of(Stream stream) {
   return status == cudaStreamCaptureStatusActive ? id + 1 : 0;
 }
 
-// Makes the event at its first use. The stream's device is current.
-void record_on(cudaStream_t stream, cudaEvent_t& event) {
-  if (!event) check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), kOrdering);
-  check(cudaEventRecord(event, stream), kOrdering);
-}
-
 }  // namespace
+
+bool is_legacy(Stream stream) { return !stream.handle || stream.handle == cudaStreamLegacy; }
+
+bool legacy_stream_is_barred() {
+  cudaStreamCaptureStatus status;
+  if (cudaStreamIsCapturing(cudaStreamLegacy, &status) == cudaSuccess) return false;
+  cudaGetLastError();
+  return true;
+}
 
 RelaxedCaptureMode::RelaxedCaptureMode() {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
@@ -37,14 +38,32 @@ RelaxedCaptureMode::~RelaxedCaptureMode() {
   cudaThreadExchangeStreamCaptureMode(&mode);
 }
 
+// A green context shares the events of the primary one, which is never destroyed.
+Context context_for_events(Stream stream) {
+  const Context context = context_of(stream);
+  return is_partition(context) ? primary_context(stream.device) : context;
+}
+
+// The stream's device is current.
+void Event::Slot::record(Stream stream) {
+  if (const Context wanted = context_for_events(stream); wanted != context) {
+    const ContextGuard guard(wanted);
+    cudaEvent_t made;
+    check(cudaEventCreateWithFlags(&made, cudaEventDisableTiming), kOrdering);
+    context = wanted;
+    if (const cudaEvent_t old = std::exchange(handle, made)) check(cudaEventDestroy(old), kOrdering);
+  }
+  check(cudaEventRecord(handle, stream.handle), kOrdering);
+}
+
 Event::Event(int device) : device_(device) {}
 
 // Failures are dropped, because this may run after CUDA has shut down.
 Event::~Event() {
-  if (!event_ && !captured_event_) return;
+  if (!event_.handle && !captured_event_.handle) return;
   try {
     const DeviceGuard guard(device_);
-    for (const cudaEvent_t event : {event_, captured_event_})
+    for (const cudaEvent_t event : {event_.handle, captured_event_.handle})
       if (event) check(cudaEventDestroy(event), kOrdering);
   } catch (const std::runtime_error&) {
   }
@@ -57,10 +76,10 @@ void Event::record(Stream stream) {
   }
   const DeviceGuard guard(device_);
   if (const uint64_t capture = capture_of(stream)) {
-    record_on(stream.handle, captured_event_);
+    captured_event_.record(stream);
     capture_ = capture;
   } else {
-    record_on(stream.handle, event_);
+    event_.record(stream);
     is_on_legacy_stream_ = false;
   }
 }
@@ -69,22 +88,22 @@ void Event::block(Stream stream) {
   if (is_on_legacy_stream_ && is_legacy(stream) && stream.device == device_) return;
   const DeviceGuard guard(stream.device);
   if (const uint64_t capture = capture_of(stream)) {
-    if (capture == capture_) check(cudaStreamWaitEvent(stream.handle, captured_event_), kOrdering);
+    if (capture == capture_) check(cudaStreamWaitEvent(stream.handle, captured_event_.handle), kOrdering);
     return;
   }
   if (is_on_legacy_stream_) {
     const DeviceGuard own(device_);
-    record_on(cudaStreamLegacy, event_);
+    event_.record({device_, cudaStreamLegacy});
     is_on_legacy_stream_ = false;
   }
-  if (event_) check(cudaStreamWaitEvent(stream.handle, event_), kOrdering);
+  if (event_.handle) check(cudaStreamWaitEvent(stream.handle, event_.handle), kOrdering);
 }
 
 bool Event::done() const {
-  if (is_on_legacy_stream_ || !event_) return true;
+  if (is_on_legacy_stream_ || !event_.handle) return true;
   const DeviceGuard guard(device_);
   const RelaxedCaptureMode relaxed;
-  const cudaError_t status = cudaEventQuery(event_);
+  const cudaError_t status = cudaEventQuery(event_.handle);
   if (status == cudaErrorNotReady) {
     cudaGetLastError();
     return false;

@@ -1,11 +1,16 @@
 // Ordering between the streams and devices that take turns with one piece of state. This header needs no CUDA toolkit.
 #pragma once
 
-#include "cuda/runtime.hpp"
+#include "cuda/context.hpp"
 
 struct CUevent_st;
 
 namespace mixprec::cuda {
+
+bool is_legacy(Stream stream);
+
+// While a blocking stream is being captured, any use of the legacy stream would spoil the capture.
+bool legacy_stream_is_barred();
 
 // While it lives, this thread may wait and poll without spoiling the capture of some other stream.
 class RelaxedCaptureMode {
@@ -17,6 +22,9 @@ class RelaxedCaptureMode {
  private:
   int previous_;
 };
+
+// The context in which to make an event that will be recorded on this stream.
+Context context_for_events(Stream stream);
 
 // A point in one device's streams. It keeps no stream's handle, since the owner may destroy a stream at any time.
 //
@@ -37,8 +45,16 @@ class Event {
   bool done() const;
 
  private:
+  // A CUDA event can be recorded only in the context that made it, though a stream of any other may wait for it.
+  struct Slot {
+    CUevent_st* handle = nullptr;
+    Context context{};
+
+    void record(Stream stream);
+  };
+
   const int device_;
-  CUevent_st *event_ = nullptr, *captured_event_ = nullptr;
+  Slot event_, captured_event_;
   uint64_t capture_ = 0;  // The capture in which `captured_event_` was last recorded.
   // The legacy stream is never destroyed, so its event is recorded only when another stream needs it.
   bool is_on_legacy_stream_ = false;

@@ -5,6 +5,7 @@
 // A history that holds an amax skips the first pass and the barrier.
 #include <cooperative_groups.h>
 
+#include "cuda/context.hpp"
 #include "cuda/quantize.cuh"
 
 namespace mixprec::cuda {
@@ -95,12 +96,13 @@ void launch_tensor(const QuantizeOp& op, Stream stream) {
   const int64_t tiles = ceil_div(op.grid.count() * size_of(op.source.type), kTileBytes);
 
   const auto kernel = quantize_tensor_kernel<kSource, kNearest>;
-  static PerDevice resident_blocks;
-  int resident = resident_blocks.get(stream.device, [&] {
+  const Context context = context_of(stream);
+  thread_local PerContext resident_blocks;
+  int resident = resident_blocks.get(context, [&] {  // nvcc 13.0 crashes if this is const.
     allow_shared_bytes(kernel, room * kTileBytes);
     int per_sm;
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, kernel, kThreads, room * kTileBytes), "sizing a grid");
-    return lesser(per_sm * device.sms, kMostBlocks);
+    return lesser(per_sm * context.sms, kMostBlocks);
   });
   const int64_t blocks = lesser<int64_t>(tiles, resident);
   const int kept_tiles = lesser<int64_t>(room, ceil_div(tiles, blocks) - 1);  // The last stays in registers.

@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include "cuda/context.hpp"
 #include "cuda/islands/plan.cuh"
 #include "cuda/memo.hpp"
 
@@ -13,23 +14,56 @@ constexpr int kThreadBytes = 256, kShortestStaged = 384;
 constexpr int kSmallestSlice = 16 << 10;
 constexpr int kMostLaneChunks = 49;  // Eight warps of such rows fit an H100's SM.
 constexpr int kMostHeldBlocks = 8;
+constexpr int kCooperativeBlocksPerSm = 2;
 
-struct Residents {
-  void (*entry)(RowsOp, RowPlan);
-  int device, threads, shared_bytes, cluster_blocks;
+// What each of so many blocks on an SM may have.
+int shared_bytes_among(const DeviceInfo& info, int blocks) {
+  return info.shared_bytes_per_sm / blocks - kReservedBytes;
+}
+
+struct KernelInContext {
+  RowKernel kernel;
+  Context context;
 };
 
-// The clusters that fit the GPU or, without clusters, the blocks that fit an SM.
+// Sets the kernel's attributes, and returns the most blocks that a cluster can have.
+int prepare_kernel(const KernelInContext& of) {
+  const ContextGuard guard(of.context);
+  const DeviceInfo& info = device_info(of.context.device);
+  allow_shared_bytes(of.kernel, shared_bytes_among(info, 1));
+  if (info.capability != 90) return 1;  // Later GPUs run sm_89's code, which has no clusters.
+  check(cudaFuncSetAttribute(of.kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "sizing a cluster");
+  const cudaLaunchConfig_t config =
+      LaunchShape{kMostClusterBlocks, 32 * kMostRowWarps, shared_bytes_among(info, 1)}.on({of.context.device});
+  int blocks;
+  check(cudaOccupancyMaxPotentialClusterSize(&blocks, of.kernel, &config), "sizing a cluster");
+  return std::bit_floor(unsigned(greater(1, lesser(blocks, kMostClusterBlocks))));
+}
+
+int largest_cluster(RowKernel kernel, const Context& context) {
+  thread_local Memo<KernelInContext, int, 1024> known;
+  return known.get({kernel, context}, prepare_kernel);
+}
+
+struct Residents {
+  RowKernel kernel;
+  Context context;
+  int64_t threads;
+  int shared_bytes, cluster_blocks;
+};
+
+// The clusters that fit the context's SMs or, without clusters, the blocks that fit one SM.
 int count_residents(const Residents& of) {
+  const ContextGuard guard(of.context);
   int count;
   if (of.cluster_blocks) {
     cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};
     attribute.val.clusterDim = {unsigned(of.cluster_blocks), 1, 1};
     const cudaLaunchConfig_t config =
-        LaunchShape{of.cluster_blocks, of.threads, of.shared_bytes, &attribute, 1}.on({of.device});
-    check(cudaOccupancyMaxActiveClusters(&count, of.entry, &config), "sizing a grid");
+        LaunchShape{of.cluster_blocks, int(of.threads), of.shared_bytes, &attribute, 1}.on({of.context.device});
+    check(cudaOccupancyMaxActiveClusters(&count, of.kernel, &config), "sizing a grid");
   } else {
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, of.entry, of.threads, of.shared_bytes),
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, of.kernel, of.threads, of.shared_bytes),
           "sizing a grid");
   }
   return count;
@@ -37,10 +71,10 @@ int count_residents(const Residents& of) {
 
 class Planner {
  public:
-  Planner(const RowsOp& op, int device)
+  Planner(const RowsOp& op, const Context& context)
       : op_(op),
-        device_(device),
-        info_(device_info(device)),
+        context_(context),
+        info_(device_info(context.device)),
         storage_(storage_of({op.x, op.dy, op.out})),
         length_(chunk_length(storage_)),
         reads_dy_(op.function == RowFunction::kSoftmaxBackward || op.function == RowFunction::kLogSoftmaxBackward ||
@@ -96,8 +130,7 @@ class Planner {
     return ceil_div(op_.columns + alignment - std::gcd<int64_t>(op_.columns, alignment), length_);
   }
 
-  // What each of so many blocks on an SM may have.
-  int shared_bytes_among(int blocks) const { return info_.shared_bytes_per_sm / blocks - kReservedBytes; }
+  int shared_bytes_among(int blocks) const { return cuda::shared_bytes_among(info_, blocks); }
 
   void choose_kernel() {
     if (!is_norm()) {
@@ -119,16 +152,7 @@ class Planner {
 
   void take(RowKernel kernel) {
     launch_.kernel = kernel;
-    largest_cluster_ = kernel.largest_cluster->get(device_, [&] {
-      allow_shared_bytes(kernel.entry, shared_bytes_among(1));
-      if (info_.capability != 90) return 1;  // Later GPUs run sm_89's code, which has no clusters.
-      check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "sizing a cluster");
-      const cudaLaunchConfig_t config =
-          LaunchShape{kMostClusterBlocks, 32 * kMostRowWarps, shared_bytes_among(1)}.on({device_});
-      int blocks;
-      check(cudaOccupancyMaxPotentialClusterSize(&blocks, kernel.entry, &config), "sizing a cluster");
-      return int(std::bit_floor(unsigned(greater(1, lesser(blocks, kMostClusterBlocks)))));
-    });
+    largest_cluster_ = largest_cluster(kernel, context_);
   }
 
   // Small teams go several to a block.
@@ -163,7 +187,7 @@ class Planner {
     RowPlan& plan = launch_.plan;
     const int64_t row_chunks = chunks(plan.shift_mask + 1), row_bytes = row_chunks * chunk_bytes_;
     const auto leaves_sms_idle = [&] {
-      return op_.rows * plan.blocks < info_.sms && row_bytes > 2 * kSmallestSlice * int64_t(plan.blocks);
+      return op_.rows * plan.blocks < context_.sms && row_bytes > 2 * kSmallestSlice * int64_t(plan.blocks);
     };
     // With three blocks on an SM, the loads of some hide the arithmetic of others.
     const int comfortable = shared_bytes_among(3);
@@ -174,9 +198,9 @@ class Planner {
     int room = shared_bytes_among(1), most_warps = kMostRowWarps / 2;
     if (leaves_sms_idle()) {
       // Blocks that meet in global memory must all be resident: two to an SM, of at most half the largest size.
-      plan.blocks = lesser(2 * info_.sms / op_.rows, row_bytes / kSmallestSlice);
+      plan.blocks = lesser(kCooperativeBlocksPerSm * context_.sms / op_.rows, row_bytes / kSmallestSlice);
       plan.clustered = false;
-      room = shared_bytes_among(2);
+      room = shared_bytes_among(kCooperativeBlocksPerSm);
     } else if (row_bytes > 2 * int64_t(room) * plan.blocks) {
       room = comfortable;  // Little of such a row stays on chip in any case.
     } else if (row_bytes > int64_t(comfortable) * plan.blocks) {
@@ -184,7 +208,7 @@ class Planner {
     }
 
     // A small array is done sooner by more threads.
-    const int64_t plenty = op_.rows * row_chunks / (info_.sms * 32 * kMostRowWarps);
+    const int64_t plenty = op_.rows * row_chunks / (context_.sms * 32 * kMostRowWarps);
     const int wanted_steps = lesser<int64_t>(greater<int64_t>(plenty, 2), kThreadBytes / chunk_bytes_);
     const int64_t threads = ceil_div(row_chunks, plan.blocks * wanted_steps);
     plan.lane_bits = lesser(5, covering_shift(greater(threads, lesser<int64_t>(row_chunks, 4))));
@@ -199,14 +223,14 @@ class Planner {
   int64_t resident_teams() const {
     const RowPlan& plan = launch_.plan;
     thread_local Memo<Residents, int, 1024> known;
-    const int count = known.get(
-        {launch_.kernel.entry, device_, plan.threads(), launch_.shared_bytes, plan.clustered ? plan.blocks : 0},
-        count_residents);
-    return plan.clustered ? count : int64_t(count) * info_.sms * plan.block_teams;
+    const int count =
+        known.get({launch_.kernel, context_, plan.threads(), launch_.shared_bytes, plan.clustered ? plan.blocks : 0},
+                  count_residents);
+    return plan.clustered ? count : int64_t(count) * context_.sms * plan.block_teams;
   }
 
   const RowsOp& op_;
-  const int device_;
+  const Context context_;
   const DeviceInfo& info_;
   const Type storage_;
   const int length_;
@@ -215,6 +239,14 @@ class Planner {
   int largest_cluster_ = 1;
   RowLaunch launch_{};
 };
+
+// Whether all the blocks that wait for each other can be resident together.
+bool fits(const RowLaunch& launch, const Context& context) {
+  const RowPlan& plan = launch.plan;
+  const int most_blocks = largest_cluster(launch.kernel, context);
+  if (plan.blocks == 1) return true;
+  return plan.clustered ? plan.blocks <= most_blocks : plan.grid() <= kCooperativeBlocksPerSm * context.sms;
+}
 
 }  // namespace
 
@@ -229,6 +261,14 @@ LaunchShape RowLaunch::shape(cudaLaunchAttribute& attribute) const {
   return {plan.grid(), plan.threads(), shared_bytes, &attribute, plan.blocks > 1};
 }
 
-RowLaunch plan_rows(const RowsOp& op, int device) { return Planner(op, device).plan(); }
+// A plan fixes the order of the sums, so a part of the GPU follows the plan of the whole wherever it can.
+RowLaunch plan_rows(const RowsOp& op, Stream stream) {
+  const Context context = context_of(stream);
+  if (is_partition(context)) {
+    const RowLaunch whole = Planner(op, primary_context(stream.device)).plan();
+    if (fits(whole, context)) return whole;
+  }
+  return Planner(op, context).plan();
+}
 
 }  // namespace mixprec::cuda

@@ -65,10 +65,7 @@ MIXPREC_INLINE constexpr int held_stages(Type storage, int inputs, bool gathers)
   return kHeldAheadBytes / (kHeldColumns * size_of(storage) * inputs) + gathers;
 }
 
-struct RowKernel {
-  void (*entry)(RowsOp, RowPlan);
-  PerDevice* largest_cluster;
-};
+using RowKernel = void (*)(RowsOp, RowPlan);
 
 RowKernel softmax_kernel(RowFunction function, RowKind kind, Type storage);  // Cross-entropy's too.
 RowKernel norm_kernel(RowKind kind, Type storage);
@@ -84,6 +81,6 @@ struct RowLaunch {
   LaunchShape shape(cudaLaunchAttribute& attribute) const;
 };
 
-RowLaunch plan_rows(const RowsOp& op, int device);
+RowLaunch plan_rows(const RowsOp& op, Stream stream);
 
 }  // namespace mixprec::cuda

@@ -31,15 +31,10 @@ __global__ void __maxnreg__(row_registers<Program>(kKind))
   Row(op, plan, team, reinterpret_cast<char*>(slots)).run();
 }
 
-template <class Program, RowKind kKind, Type kStorage>
-PerDevice largest_cluster;
-
 template <class Program, RowKind kKind>
 RowKernel kernel_for(Type storage) {
   RowKernel found;
-  WideTypes::visit(storage, [&]<Type kStorage>() {
-    found = {row_kernel<Program, kKind, kStorage>, &largest_cluster<Program, kKind, kStorage>};
-  });
+  WideTypes::visit(storage, [&]<Type kStorage>() { found = row_kernel<Program, kKind, kStorage>; });
   return found;
 }
 

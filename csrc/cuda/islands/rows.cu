@@ -8,7 +8,7 @@ namespace {
 
 class RowsJob {
  public:
-  RowsJob(const RowsOp& op, int device) : op_(op), launch_(plan_rows(op, device)) {
+  RowsJob(const RowsOp& op, Stream stream) : op_(op), launch_(plan_rows(op, stream)) {
     RowPlan& plan = launch_.plan;
     if (plan.blocks > 1 && !plan.clustered) {
       plan.arrivals = take<unsigned>(plan.teams);
@@ -41,7 +41,7 @@ class RowsJob {
     if (zeroed_bytes_) fill_zero(op_.workspace, zeroed_bytes_, stream);
     if (counts_rows()) total_rows(op_.cross_entropy, op_.rows, total_, stream);
     cudaLaunchAttribute attribute;
-    launch(launch_.kernel.entry, launch_.shape(attribute), stream, op_, launch_.plan);
+    launch(launch_.kernel, launch_.shape(attribute), stream, op_, launch_.plan);
     if (totals_losses()) total_rows(op_.cross_entropy, op_.rows, total_, stream);
     if (sums_.count()) sums_.add_up(launch_.plan.sums, spare_, op_.norm.dweight, op_.norm.dbias, stream);
   }
@@ -72,8 +72,8 @@ class RowsJob {
 
 }  // namespace
 
-int64_t rows_workspace_bytes(const RowsOp& op, int device) { return RowsJob(op, device).workspace_bytes(); }
+int64_t rows_workspace_bytes(const RowsOp& op, Stream stream) { return RowsJob(op, stream).workspace_bytes(); }
 
-void rows(const RowsOp& op, Stream stream) { RowsJob(op, stream.device).run(stream); }
+void rows(const RowsOp& op, Stream stream) { RowsJob(op, stream).run(stream); }
 
 }  // namespace mixprec::cuda
