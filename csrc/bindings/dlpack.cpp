@@ -1,8 +1,9 @@
-// DLPack capsules, in and out. The structures follow the DLPack 1.x ABI.
+// DLPack capsules, in and out, and what the CUDA Array Interface needs. The structures follow the DLPack 1.x ABI.
 #include <memory>
 #include <optional>
 
 #include "bindings/bindings.hpp"
+#include "cuda/context.hpp"
 
 namespace mixprec::bindings {
 namespace {
@@ -32,7 +33,7 @@ struct Versioned {
   Tensor tensor;
 };
 
-constexpr uint64_t kReadOnly = 1;
+constexpr uint64_t kReadOnly = 1, kCopied = 2;
 
 using Pair = std::pair<int, int>;
 
@@ -42,11 +43,11 @@ struct Exported {
 };
 
 template <class Managed>
-py::capsule wrap(Tensor tensor, std::unique_ptr<Exported> exported, bool writable) {
+py::capsule wrap(Tensor tensor, std::unique_ptr<Exported> exported, [[maybe_unused]] uint64_t flags) {
   auto* managed = new Managed{};
   managed->tensor = tensor;
   managed->context = exported.release();
-  if constexpr (std::is_same_v<Managed, Versioned>) managed->flags = writable ? 0 : kReadOnly;
+  if constexpr (std::is_same_v<Managed, Versioned>) managed->flags = flags;
   // Consumers may let go on any thread, and as late as after the interpreter has gone.
   managed->deleter = [](Managed* self) {
     if (!Py_IsInitialized()) return;
@@ -63,7 +64,7 @@ py::capsule wrap(Tensor tensor, std::unique_ptr<Exported> exported, bool writabl
 }
 
 py::capsule export_dlpack(py::object owner, Address data, Pair device, Pair type, std::vector<int64_t> shape,
-                          std::vector<int64_t> strides, bool writable, bool versioned) {
+                          std::vector<int64_t> strides, bool writable, bool copied, bool versioned) {
   auto exported = std::make_unique<Exported>(Exported{std::move(shape), std::move(strides), std::move(owner)});
   const Tensor tensor{pointer(data),
                       device.first,
@@ -75,7 +76,8 @@ py::capsule export_dlpack(py::object owner, Address data, Pair device, Pair type
                       exported->shape.data(),
                       exported->strides.data(),
                       0};
-  return (versioned ? wrap<Versioned> : wrap<Unversioned>)(tensor, std::move(exported), writable);
+  const uint64_t flags = (writable ? 0 : kReadOnly) | (copied ? kCopied : 0);
+  return (versioned ? wrap<Versioned> : wrap<Unversioned>)(tensor, std::move(exported), flags);
 }
 
 template <class Managed>
@@ -85,7 +87,8 @@ py::tuple unwrap(py::capsule capsule) {
   if constexpr (std::is_same_v<Managed, Versioned>) {
     if (managed->major != 1)
       throw py::buffer_error("DLPack " + std::to_string(managed->major) + " is newer than mixprec reads");
-    writable = !(managed->flags & kReadOnly);
+    // What is written to the producer's copy never reaches its array.
+    writable = !(managed->flags & (kReadOnly | kCopied));
   }
   capsule.set_name(Managed::kUsedName);
   const py::capsule owner(
@@ -111,6 +114,9 @@ py::tuple import_dlpack(py::capsule capsule) {
 void bind_dlpack(py::module_& module) {
   module.def("export_dlpack", export_dlpack);
   module.def("import_dlpack", import_dlpack);
+#ifdef MIXPREC_WITH_CUDA
+  module.def("device_of", [](Address address) { return cuda::device_of(pointer(address)); }, WithoutGil());
+#endif
 }
 
 }  // namespace mixprec::bindings

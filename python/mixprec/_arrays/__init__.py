@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .. import _cuda, _holds
-from . import dlpack
+from . import cuda_interface, dlpack
 from .device_array import DEVICE, DeviceArray
 from .numpy_arrays import NUMPY, view_of_numbers, view_of_scalar
 from .view import (
@@ -49,8 +49,8 @@ def _is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _view_of_producer(array: Array) -> View:
-    view = dlpack.borrow(array, NUMPY, DEVICE)
+def _on_loan(view: View) -> View:
+    """Keeps a producer's memory until the GPU is done with it."""
     if view.device != _cuda.CPU and _cuda.cuda_available():
         view.owner = _holds.Loan(view.where, view.owner)
     return view
@@ -76,7 +76,9 @@ def _adapter_for(array: Array) -> Callable[[Array], View]:
 
         return TORCH.view
     if hasattr(type(array), "__dlpack__"):
-        return _view_of_producer
+        return lambda producer: _on_loan(dlpack.borrow(producer, NUMPY, DEVICE))
+    if hasattr(array, "__cuda_array_interface__"):
+        return lambda producer: _on_loan(cuda_interface.borrow(producer, DEVICE))
     if hasattr(array, "dequantize"):
         raise UnusableArray("is a Quantized; pass its dequantize() for the values, or its data for the codes")
     raise UnusableArray(f"has type {type(array).__name__}; pass a NumPy, CuPy, PyTorch or other DLPack array")

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .. import _native
-from . import dlpack
-from .memory import packed
+from .._arguments import is_integer
+from .._cuda import CPU
+from . import cuda_interface, dlpack
+from .memory import packed, transfer
+from .numpy_arrays import NUMPY
 from .view import GLANCES, Array, DType, Library, Shape, View, c_strides
 
 
@@ -16,7 +19,7 @@ class DeviceArray:
     """An array in GPU memory. `to_device` makes one, and `to_host` brings it back.
 
     It has no arithmetic of its own. Work on it is ordered on the legacy default stream; other
-    libraries take it without a copy through `asarray` or DLPack.
+    libraries take it without a copy through `asarray`, DLPack or the CUDA Array Interface.
     """
 
     __slots__ = ("__weakref__", "_view")
@@ -89,6 +92,11 @@ class DeviceArray:
 
     __bool__ = __float__ = __array__
 
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Absent for bf16 and fp8, which it cannot name."""
+        return cuda_interface.export(self._view)
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.device_of(self._view)
 
@@ -105,15 +113,40 @@ class DeviceArray:
         As everywhere in DLPack, a consumer on a non-blocking stream must keep the array until its own
         work is done. `asarray` sees to that by itself.
         """
-        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
-            raise BufferError(f"DeviceArray: dl_device is {dl_device}; move the array with to_host or to_device")
-        view = packed(self._view, self.shape, always_copy=True) if copy else self._view
+        view, waiting = self._view, _waiting_stream(stream)
+        to_host = dl_device is not None and tuple(dl_device) == (dlpack.HOST, 0)
+        if not (dl_device is None or to_host or tuple(dl_device) == self.__dlpack_device__()):
+            raise BufferError(f"DeviceArray: dl_device is {dl_device}; pass its own GPU or the CPU, or use to_device")
+        copied = bool(copy) or to_host or not view.is_aligned  # DLPack's strides count whole elements.
+        if copied and copy is not None and not copy:
+            reason = "to reach the CPU" if to_host else "since its elements are not aligned"
+            raise BufferError(f"DeviceArray: copy is False, but this array must be copied {reason}; pass copy=None")
+        if copied:
+            if waiting:  # The copy takes its place in the consumer's stream.
+                _native.order_streams((view.device, waiting), view.where[1])
+            view = transfer(view, NUMPY, CPU) if to_host else packed(view, view.shape, always_copy=True)
         versioned = max_version is not None and max_version[0] >= 1
         if not (view.writable or versioned):
             raise BufferError("DeviceArray: this array is read-only; pass max_version=(1, 0) or copy=True")
-        if stream is not None and stream > dlpack.LEGACY_STREAM_CODE:
-            _native.order_streams(view.where, stream)
-        return dlpack.export(view, view.dtype, versioned)
+        if waiting and not to_host:
+            _native.order_streams(view.where, waiting)
+        return dlpack.export(view, view.dtype, versioned, copied)
+
+
+def _waiting_stream(stream: int | None) -> int | None:
+    """The consumer's stream, or None if it needs no ordering with the legacy stream."""
+    if stream is None:
+        return None
+    if not is_integer(stream):
+        raise TypeError(f"DeviceArray: stream is a {type(stream).__name__}; pass the stream's handle as an integer")
+    if stream in (dlpack.NO_STREAM_CODE, dlpack.LEGACY_STREAM_CODE):
+        return None
+    if stream <= 0:
+        raise ValueError(
+            f"DeviceArray: stream is {stream}, which DLPack forbids; pass a stream's handle, 1 for the legacy "
+            "default stream, 2 for the per-thread one, or -1 for no ordering"
+        )
+    return stream
 
 
 class Device(Library):

@@ -8,7 +8,7 @@ from .._cuda import CPU
 from .view import Array, DType, Library, UnusableArray, View, c_strides
 
 HOST, CUDA, PINNED, MANAGED = 1, 2, 3, 13
-LEGACY_STREAM_CODE = 1
+NO_STREAM_CODE, LEGACY_STREAM_CODE = -1, 1
 
 # The dtypes that can move between libraries and devices, with DLPack's code for each.
 CODES: dict[DType, int] = {
@@ -32,11 +32,12 @@ def device_of(view: View) -> tuple[int, int]:
     return (HOST, 0) if view.device == CPU else (CUDA, view.device)
 
 
-def export(view: View, dtype: DType, versioned: bool) -> object:
+def export(view: View, dtype: DType, versioned: bool, copied: bool = False) -> object:
     """A capsule that shows the view's items as `dtype`."""
     kind = (CODES[dtype], 8 * dtype.itemsize)
+    layout = (view.shape, view.element_strides)
     return _native.export_dlpack(
-        view.owner, view.pointer, device_of(view), kind, view.shape, view.element_strides, view.writable, versioned
+        view.owner, view.pointer, device_of(view), kind, *layout, view.writable, copied, versioned
     )
 
 
