@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -31,9 +33,37 @@ def boundaries(info, dtype, rng):
     return np.concatenate([points, -points])
 
 
+@np.errstate(all="ignore")
+@pytest.mark.parametrize("exponent_bits", range(2, 9))
+def test_the_reference_agrees_with_gfloat(rng, exponent_bits):
+    gfloat = pytest.importorskip("gfloat")
+    modes = {"nearest": "TiesToEven", "stochastic": "StochasticFastest", "toward_zero": "TowardZero"}
+    for mantissa_bits, has_infinity in itertools.product(range(1, 24), (True, False)):
+        ours = any_format.describe(exponent_bits, mantissa_bits, has_infinity)
+        theirs = gfloat.FormatInfo(
+            "any",
+            k=1 + exponent_bits + mantissa_bits,
+            precision=mantissa_bits + 1,
+            bias=2 ** (exponent_bits - 1) - 1,
+            is_signed=True,
+            domain=gfloat.Domain.Extended if has_infinity else gfloat.Domain.Finite,
+            has_nz=True,
+            num_high_nans=2**mantissa_bits - 1 if has_infinity else 1,
+            has_subnormals=True,
+            is_twos_complement=False,
+        )
+        for name in ("max", "smallest_normal", "smallest_subnormal"):
+            assert getattr(ours, name) == getattr(theirs, name)
+        x = np.concatenate([boundaries(ours, dtype, rng) for dtype in (np.float32, np.float64)])
+        noise = philox.noise(x.shape, SEED).astype(np.int64)
+        for (rounding, mode), saturate in itertools.product(modes.items(), (False, True)):
+            expected = gfloat.round_ndarray(theirs, x, gfloat.RoundMode[mode], saturate, noise, 16)
+            assert_values(any_format.round_to(x, ours, rounding, saturate, noise), expected)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("exponent_bits", range(2, 9))
-def test_every_format_agrees_with_gfloat(kernels, rng, exponent_bits, dtype):
+def test_every_format_agrees_with_the_reference(kernels, rng, exponent_bits, dtype):
     for mantissa_bits in range(1, 24):
         for has_infinity in [True, False] if exponent_bits < 8 and mantissa_bits in (1, 3, 23) else [True]:
             info = any_format.describe(exponent_bits, mantissa_bits, has_infinity)

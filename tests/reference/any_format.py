@@ -1,35 +1,22 @@
-"""Rounding to any format, by gfloat."""
+"""Rounding to any format. It needs no gfloat, which a machine may lack, but test_round_to.py holds it to gfloat's."""
 
-import numpy as np
-import pytest
+from types import SimpleNamespace
 
-gfloat = pytest.importorskip("gfloat")
+from .rounding import round_to
 
-MODES = {
-    "nearest": gfloat.RoundMode.TiesToEven,
-    "stochastic": gfloat.RoundMode.StochasticFastest,
-    "toward_zero": gfloat.RoundMode.TowardZero,
-}
+__all__ = ["describe", "round_to"]
 
 
 def describe(exponent_bits, mantissa_bits, has_infinity=True):
-    return gfloat.FormatInfo(
-        "any",
-        k=1 + exponent_bits + mantissa_bits,
+    """Without an infinity, the top exponent holds numbers too, but for one NaN."""
+    bias, step = 2 ** (exponent_bits - 1) - 1, 2.0**-mantissa_bits
+    return SimpleNamespace(
+        mantissa_bits=mantissa_bits,
         precision=mantissa_bits + 1,
-        bias=2 ** (exponent_bits - 1) - 1,
-        is_signed=True,
-        domain=gfloat.Domain.Extended if has_infinity else gfloat.Domain.Finite,
-        has_nz=True,
-        num_high_nans=2**mantissa_bits - 1 if has_infinity else 1,
-        has_subnormals=True,
-        is_twos_complement=False,
+        bias=bias,
+        min_exponent=1 - bias,
+        max=(2 - step) * 2.0**bias if has_infinity else (2 - 2 * step) * 2.0 ** (bias + 1),
+        smallest_normal=2.0 ** (1 - bias),
+        smallest_subnormal=step * 2.0 ** (1 - bias),
+        has_infinity=has_infinity,
     )
-
-
-@np.errstate(all="ignore")
-def round_to(x, info, rounding="nearest", saturate=False, noise=None):
-    """In float64."""
-    x = np.asarray(x).astype(np.float64)
-    bits = np.asarray(noise).astype(np.int64) if rounding == "stochastic" else None
-    return gfloat.round_ndarray(info, x, MODES[rounding], saturate, bits, 16)

@@ -37,8 +37,9 @@ def gap(x, spec):
 
 
 @np.errstate(all="ignore")
-def cast(x, fmt, rounding="nearest", saturate=False, noise=None):
-    spec, x = FORMATS[fmt], values(x)
+def round_to(x, spec, rounding="nearest", saturate=False, noise=None):
+    """In float64."""
+    x = values(x)
     magnitude = np.where(np.isfinite(x), np.abs(x), 0)
     unit = gap(magnitude, spec)
     steps = magnitude / unit
@@ -55,7 +56,11 @@ def cast(x, fmt, rounding="nearest", saturate=False, noise=None):
     beyond = spec.max if saturate else np.inf if spec.has_infinity else np.nan
     rounded = np.where(rounded > spec.max, spec.max if rounding == "toward_zero" else beyond, rounded)
     rounded = np.where(np.isinf(x), beyond, rounded)
-    return store(np.where(np.isnan(x), np.nan, np.copysign(rounded, x)), fmt)
+    return np.where(np.isnan(x), np.nan, np.copysign(rounded, x))
+
+
+def cast(x, fmt, rounding="nearest", saturate=False, noise=None):
+    return store(round_to(x, FORMATS[fmt], rounding, saturate, noise), fmt)
 
 
 @np.errstate(all="ignore")
