@@ -30,7 +30,6 @@ from mixprec._bench.rivals import cublaslt, deepgemm, pytorch
 from mixprec._bench.targets import judge
 
 ROOT = Path(__file__).resolve().parents[1]
-SAVED = [ROOT / f"bench/results/{device}.json" for device in ("cpu", "cuda")]
 COMMAND = [sys.executable, "-m", "mixprec", "bench"]
 ON_CPU = ["--device", "cpu", "--tiny", "--without", TORCH]
 ON_GPU = ["--device", "cuda", "--tiny", "--timeout", "600"]
@@ -496,10 +495,13 @@ def test_the_chart_is_drawn_from_a_saved_run(tmp_path, brief):
 # The docs.
 
 
-@pytest.mark.parametrize("path", [path for path in SAVED if path.exists()], ids=lambda path: path.name)
-def test_the_tables_in_the_docs_are_those_of_the_saved_runs(path):
-    text = (ROOT / "docs/performance.md").read_text("utf-8")
-    assert publish.updated(text, records.load(path)) == text, f"run: mixprec bench --load {path} --publish PAGE"
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_tables_in_the_docs_are_those_of_the_saved_runs(device):
+    text, path = (ROOT / "docs/performance.md").read_text("utf-8"), ROOT / f"bench/results/{device}.json"
+    if path.exists():
+        assert publish.updated(text, records.load(path)) == text, f"run: mixprec bench --load {path} --publish PAGE"
+    else:
+        assert tables.target_table({"device": device, "instructions": [None], "suite": {}, "results": []}) in text
 
 
 def test_only_a_real_run_reaches_the_docs(tmp_path):
@@ -570,14 +572,6 @@ def test_the_plans_of_a_product_have_different_names(capability):
     for kind in gemms.KINDS:
         names = list(map(gemms.plan_name, gemms.plans(gemms.Gemm(kind, 4096, 4096, 4096), capability, 132)))
         assert len(set(names)) == len(names)
-
-
-@pytest.mark.skipif(not _native.HAS_CUDA, reason="needs the cost model")
-def test_the_chosen_plans_are_printed_with_no_gpu():
-    lines = text_of("bench", "--plans", "sm_90x132", "--all").splitlines()
-    plan = gemms.plans(gemms.Gemm("bf16", 4096, 4096, 4096), 90, 132)[0]
-    assert len(lines) == 1 + len(gemms.GEMMS)
-    assert lines[1].split()[:4] == ["bf16", "4096x4096x4096", gemms.plan_name(plan), str(plan["stages"])]
 
 
 # The rivals' calls.

@@ -327,11 +327,3 @@ def test_a_terminal_gets_a_progress_bar(model, out):
         assert json.load(process.stdout)["converted"] == [Q, UP]
     assert b"Quantising" in os.read(screen, 4096)
     os.close(screen)
-
-
-def test_the_benchmark_measures_each_command(model):
-    pytest.importorskip("typer")
-    script = Path(__file__).parents[1] / "bench" / "command.py"
-    result = subprocess.run([sys.executable, script, model], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert [line.split()[0] for line in result.stdout.splitlines()[1:]] == ["quantize", "dequantize", "inspect"]

@@ -1,15 +1,14 @@
 """The cost model, the order of the tiles and their addresses: host code, which needs no GPU."""
 
 import itertools
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import gemms
-from gemms import Gemm
+from cli_tools import text_of
 from mixprec import _formats, _native
+from mixprec._bench import gemms
+from mixprec._bench.gemms import Gemm
 from mixprec._matmul.accumulation import BLOCK_SCALED, Accumulation
 
 pytestmark = pytest.mark.skipif(not _native.HAS_CUDA, reason="this build has no CUDA")
@@ -91,7 +90,7 @@ def test_split_k_makes_more_and_shorter_tiles():
 
 
 def test_the_table_can_be_printed():
-    lines = subprocess.check_output([sys.executable, gemms.__file__], text=True).splitlines()
+    lines = text_of("bench", "--plans", "sm_90x132", "--all").splitlines()
     assert len(lines) == 1 + len(gemms.GEMMS)
     assert lines[1].split() == ["bf16", "4096x4096x4096", "128x256/2x1", "3", "0.97"]
 
