@@ -411,6 +411,20 @@ def test_state_outlives_the_stream_that_last_used_it(gpu):
     assert round(1 / float(gpu.get(scalings[0].quantize(x).scale))) == 224
 
 
+def test_lent_memory_outlives_the_stream_that_borrowed_it(gpu):
+    other = TorchStreams() if isinstance(gpu, CuPyStreams) else CuPyStreams()
+    like, sources = gpu.put(np.zeros(1)), []
+    for value in range(40):
+        source = other.put(np.float32([value]))
+        sources.append(weakref.ref(source))
+        with gpu.short_lived_stream():
+            lent = mxp.asarray(source, like=like)
+            assert_values(gpu.get(lent), value)
+        del source, lent
+    assert sources[-1]() is not None
+    assert eventually(lambda: mxp.amax(like) is not None and sources[0]() is None)
+
+
 def eventually(condition):
     """CUDA reports a graph's end from a thread of its own."""
     for _ in range(1000):

@@ -74,7 +74,8 @@ class Call:
                 )
         self.where = (self.device, self.library.stream(self.device))
         # Freeing GPU memory can spoil a capture, and a forked child, which stays on the CPU, must not touch CUDA.
-        if _holds.held and self.device != CPU and not self.is_capturing:
+        if (_holds.held or _holds.parked) and self.device != CPU and not self.is_capturing:
+            _holds.unpark(self.where)
             _holds.release_finished()
 
     def _check_place(self, name: str, view: View) -> None:

@@ -5,6 +5,7 @@ from collections import deque
 from typing import Protocol
 
 from . import _native
+from ._cuda import LEGACY_STREAM
 
 
 class Pending(Protocol):
@@ -13,6 +14,9 @@ class Pending(Protocol):
 
 
 held: deque[tuple[Pending, object]] = deque()
+# Memory that was last used on a foreign stream, which cannot be watched until a caller shows that it is still alive.
+parked: "dict[_native.Where, list[object]]" = {}
+_MOST_PARKED_STREAMS = 16
 
 
 class _LateWatch:
@@ -48,6 +52,34 @@ def release_finished() -> None:
             return
         if not entry[0].done:
             held.append(entry)
+
+
+def unpark(where: "_native.Where") -> None:
+    """For a stream that the caller is using, and that is not being captured."""
+    if memory := parked.pop(where, None):
+        hold(where, memory)
+
+
+def wait_for_gpu(device: int) -> None:
+    """Wait for all of its streams."""
+    finished = [parked.pop(where, None) for where in list(parked) if where[0] == device]
+    _native.synchronize_device((device, LEGACY_STREAM))
+    finished.clear()
+
+
+def _park(where: "_native.Where", memory: object) -> None:
+    parked.setdefault(where, []).append(memory)
+
+
+class ForeignLoan:
+    """A `Loan` to a stream that nothing here can keep alive, so that it may be gone when the loan ends."""
+
+    def __init__(self, where: "_native.Where", memory: object) -> None:
+        if not _native.is_capturing(where):
+            unpark(where)
+            if sum(device == where[0] for device, _ in list(parked)) >= _MOST_PARKED_STREAMS:
+                wait_for_gpu(where[0])  # These streams may never come back, and nothing else shows that they are done.
+        weakref.finalize(self, _park, where, memory).atexit = False
 
 
 class Loan:

@@ -16,7 +16,7 @@ def _idle_gpu(function: str, view: View) -> "_native.Where":
     """Waits for every stream, since a graph may have been replayed on any."""
     if _native.is_capturing(view.where):
         raise ValueError(f"{function}: this waits for the GPU, which a CUDA graph cannot; call it after the capture")
-    _native.synchronize_device((view.device, LEGACY_STREAM))
+    _holds.wait_for_gpu(view.device)
     return view.device, LEGACY_STREAM
 
 

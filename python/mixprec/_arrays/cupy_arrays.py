@@ -59,7 +59,9 @@ class CuPy(Library):
         return stream
 
     def stream_owner(self, device: int) -> object:
-        return cupy.cuda.get_current_stream(device)
+        stream = cupy.cuda.get_current_stream(device)
+        is_wrapper = isinstance(stream, cupy.cuda.ExternalStream) or vars(stream).get("_foreign_stream_ref") is not None
+        return None if is_wrapper and stream.ptr else stream
 
 
 CUPY = CuPy()

@@ -2,7 +2,7 @@
 
 from .. import _native
 from .._cuda import CPU
-from .._holds import Loan
+from .._holds import ForeignLoan, Loan
 from .numpy_arrays import NUMPY
 from .view import Library, Shape, View, c_strides
 
@@ -60,5 +60,6 @@ def moved(view: View, library: Library, device: int, keep_gaps: bool = False) ->
     owner, stream = view.owner, library.stream(device)
     if stream != view.where[1]:
         _native.order_streams(view.where, stream)
-        owner = Loan((device, stream), owner, library.stream_owner(device))
+        keeper = library.stream_owner(device)
+        owner = ForeignLoan((device, stream), owner) if keeper is None else Loan((device, stream), owner, keeper)
     return View(library, owner, view.pointer, view.shape, view.strides, view.dtype, device, view.writable)

@@ -72,6 +72,11 @@ class Torch(Library):
         # torch.cuda.current_stream builds an object, which takes longer than a small kernel.
         return 0 if device == CPU else int(torch._C._cuda_getCurrentRawStream(device))
 
+    def stream_owner(self, device: int) -> object:
+        # PyTorch never destroys its own streams, and numbers a foreign one by its handle.
+        stream = torch.cuda.current_stream(device)
+        return None if stream.stream_id == stream.cuda_stream != 0 else stream
+
     def mark_written(self, array: Array) -> None:
         torch.autograd.graph.increment_version(array)
 

@@ -76,8 +76,8 @@ class Library(ABC):
         return 0
 
     def stream_owner(self, device: int) -> object:
-        """What keeps the current stream alive, in a library that destroys its streams."""
-        return None
+        """What keeps the current stream alive. None if it is foreign: its owner may destroy it at any time."""
+        return self
 
     def mark_written(self, array: Array) -> None:
         """Called after writing into an array that the caller passed."""
