@@ -28,21 +28,6 @@ void launch(void (*kernel)(Parameters...), const LaunchShape& shape, Stream stre
         "launching a kernel");
 }
 
-// A positive number that is worked out once for each device, such as a kernel's occupancy.
-class PerDevice {
- public:
-  template <class Compute>
-  int get(int device, Compute compute) {
-    if (device >= kDevices) return compute();
-    if (!values_[device]) values_[device] = compute();
-    return values_[device];
-  }
-
- private:
-  static constexpr int kDevices = 64;
-  std::atomic<int> values_[kDevices] = {};
-};
-
 template <class Kernel>
 void allow_shared_bytes(Kernel kernel, int bytes) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "reserving shared memory");

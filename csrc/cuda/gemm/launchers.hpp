@@ -1,12 +1,13 @@
 // Starting the kernels of a product. `op` is its main pass, except for add_parts.
 #pragma once
 
+#include "cuda/context.hpp"
 #include "cuda/gemm/plan.hpp"
-#include "cuda/runtime.hpp"
 
 namespace mixprec::cuda::gemm {
 
-using Launcher = void (*)(const MatmulOp& op, const Plan& plan, Stream stream);
+// `context` is the stream's.
+using Launcher = void (*)(const MatmulOp& op, const Plan& plan, const Context& context, Stream stream);
 
 // A family's source is compiled MIXPREC_SHARDS times, so that a build can use many cores. Shard s holds the
 // kernels whose index leaves the remainder s, and returns null for the rest.

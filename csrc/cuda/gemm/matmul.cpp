@@ -26,8 +26,9 @@ gemm::Launcher launcher_of(int kernel, std::integer_sequence<int, kShard...>) {
 
 void matmul(const MatmulOp& op, int capability, Stream stream) {
   const MatmulOp pass = gemm::main_pass(op);
-  const gemm::Plan plan = gemm::choose_plan(pass, {capability, device_info(stream.device).sms});
-  launcher_of(plan.kernel, std::make_integer_sequence<int, MIXPREC_SHARDS>())(pass, plan, stream);
+  const Context context = context_of(stream);
+  const gemm::Plan plan = gemm::choose_plan(pass, {capability, context.sms});
+  launcher_of(plan.kernel, std::make_integer_sequence<int, MIXPREC_SHARDS>())(pass, plan, context, stream);
   if (op.part_depth) gemm::add_parts(op, stream);
 }
 

@@ -78,10 +78,10 @@ __global__ void __launch_bounds__(kKernels[kIndex].threads())
 
 template <int kIndex>
 struct Entry {
-  static void launch(const MatmulOp& op, const Plan& plan, Stream stream) {
+  static void launch(const MatmulOp& op, const Plan& plan, const Context& context, Stream stream) {
     constexpr Kernel kKernel = kKernels[kIndex];
-    static PerDevice shared_bytes;
-    const int bytes = shared_bytes.get(stream.device, [&] {
+    thread_local PerContext shared_bytes;
+    const int bytes = shared_bytes.get(context, [&] {
       allow_shared_bytes(sm80_gemm_kernel<kIndex>, kKernel.shared_bytes());
       return kKernel.shared_bytes();
     });

@@ -150,7 +150,7 @@ Arguments make_arguments(const MatmulOp& op, const Plan& plan, int device) {
   return arguments;
 }
 
-void launch_kernel(void (*entry)(Arguments), const MatmulOp& op, Plan plan, Stream stream) {
+void launch_kernel(void (*entry)(Arguments), const MatmulOp& op, Plan plan, const Context& context, Stream stream) {
   const Kernel& kernel = kKernels[plan.kernel];
   const int cluster_size = plan.order.cluster.size();
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeClusterDimension},
@@ -160,20 +160,19 @@ void launch_kernel(void (*entry)(Arguments), const MatmulOp& op, Plan plan, Stre
 
   // A cluster lives in one group of SMs, and a group may have an odd number: ask how many fit. In a small
   // partition of a GPU none may, and the blocks then work alone.
-  constexpr int kNone = INT32_MAX;
-  static PerDevice resident_clusters[kKernelCount][2];
-  const int resident = resident_clusters[plan.kernel][cluster_size - 1].get(stream.device, [&] {
+  thread_local PerContext resident_clusters[kKernelCount][2];
+  const int resident = resident_clusters[plan.kernel][cluster_size - 1].get(context, [&] {
     allow_shared_bytes(entry, kernel.shared_bytes());
-    int clusters = device_info(stream.device).sms / cluster_size;
+    int clusters = context.sms / cluster_size;
     if (cluster_size == 1) return clusters;
     const LaunchShape shape{clusters * cluster_size, kernel.threads(), kernel.shared_bytes(), attributes, 1};
     const cudaLaunchConfig_t config = shape.on(stream);
     check(cudaOccupancyMaxActiveClusters(&clusters, entry, &config), "sizing a grid");
-    return clusters ? clusters : kNone;
+    return clusters;
   });
-  if (resident == kNone) {
-    plan.order = make_order(op, kernel.tile_m, kernel.tile_n, {}, device_info(stream.device).sms);
-    return launch_kernel(entry, op, plan, stream);
+  if (resident == 0) {
+    plan.order = make_order(op, kernel.tile_m, kernel.tile_n, {}, context.sms);
+    return launch_kernel(entry, op, plan, context, stream);
   }
   const int blocks = lesser(resident, plan.order.patches) * cluster_size;
   const Arguments arguments = make_arguments(op, plan, stream.device);
@@ -186,8 +185,8 @@ void launch_kernel(void (*entry)(Arguments), const MatmulOp& op, Plan plan, Stre
 
 template <int kIndex>
 struct Entry {
-  static void launch(const MatmulOp& op, const Plan& plan, Stream stream) {
-    launch_kernel(sm90_gemm_kernel<kIndex>, op, plan, stream);
+  static void launch(const MatmulOp& op, const Plan& plan, const Context& context, Stream stream) {
+    launch_kernel(sm90_gemm_kernel<kIndex>, op, plan, context, stream);
   }
 };
 
