@@ -226,7 +226,7 @@ class View:
         if gap + other.layout.low >= self.layout.high or gap + other.layout.high <= self.layout.low:
             return False
         try:
-            return bool(np.shares_memory(self._items(), other._items(), max_work=100_000))  # type: ignore[arg-type]
+            return bool(np.shares_memory(self._items(), other._items(), max_work=100_000))  # type: ignore[arg-type, unused-ignore]
         except np.exceptions.TooHardError:
             return True
 
