@@ -150,6 +150,11 @@ class Multiplier {
   __device__ __forceinline__ void chain_and_promote(Totals<kKernel>& totals, StageReader& stages, int k_stages) const {
     constexpr bool kLongChains = kKernel.sums == Sums::kPromoted && kSlabs == 1;
     float partial[kCount];
+    if constexpr (kLongChains) {  // Or ptxas 12.8 gives them a value inside the loop, and serialises the wgmmas.
+#pragma unroll
+      for (float& sum : partial) sum = 0;
+      ptx::pin(partial);
+    }
     int chained = 0;
 #pragma unroll 1
     do {
