@@ -47,26 +47,17 @@ const Context* find_primary(int device, bool start) {
   return &(known[device] = primary);
 }
 
-// CUdevResource, holding SMs. A toolkit before 12.4 does not declare it, yet may meet a driver with green contexts.
-struct alignas(8) SmResource {
-  static constexpr int kType = 1;
-  char header[96];
-  unsigned count;
-  char rest[44];
-};
-
 int count_sms(CUcontext handle, int device) {
-  using GetResource = CUresult (*)(CUcontext, SmResource*, int);
   static const auto get_resource = [] {
     void* function = nullptr;
     driver_function<PFN_cuGetProcAddress_v12000>("cuGetProcAddress")("cuCtxGetDevResource", &function, 12040, 0,
                                                                      nullptr);
-    return reinterpret_cast<GetResource>(function);
+    return reinterpret_cast<PFN_cuCtxGetDevResource_v12040>(function);
   }();
   if (!get_resource) return device_info(device).sms;  // This driver has no green contexts.
-  SmResource resource{};
-  check_driver(get_resource(handle, &resource, SmResource::kType), "counting a context's SMs");
-  return resource.count;
+  CUdevResource resource{};
+  check_driver(get_resource(handle, &resource, CU_DEV_RESOURCE_TYPE_SM), "counting a context's SMs");
+  return resource.sm.smCount;
 }
 
 }  // namespace
