@@ -15,7 +15,7 @@ from .._cuda import ADA, HOPPER
 from .._formats import FP16, FP32, HALVES, TF32
 from .accumulation import CHAINED, SCALE_DEPTH
 from .layout import BATCH_AXES, batch_strides, has_lines, merged_axes, once_for_each_matrix, with_lines
-from .models import GPUS as GPUS
+from .models import GPUS
 from .operands import Operand
 from .task import Task
 
