@@ -52,7 +52,8 @@ struct AdamOp {
     const double beta1 = p.beta1_address ? *p.beta1_address : p.beta1;
     const double beta2 = p.beta2_address ? *p.beta2_address : p.beta2;
     // The host cannot check a setting on a GPU without waiting, so one that is out of range makes the weights NaN.
-    const bool is_valid = lr >= 0 && beta1 >= 0 && beta1 < 1 && beta2 >= 0 && beta2 < 1;
+    // A schedule that decays to zero can end a rounding error below it.
+    const bool is_valid = lr > -1e-12 && beta1 >= 0 && beta1 < 1 && beta2 >= 0 && beta2 < 1;
     const double rate = is_valid ? lr : bit_cast<double>(Ieee<double>::kMagnitudeMask);
     return {.decay = float(1 - rate * p.weight_decay),
             .beta2 = float(beta2),
