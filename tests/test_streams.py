@@ -488,6 +488,22 @@ def test_an_old_graphs_memory_is_freed_but_not_during_a_capture():
     assert eventually(lambda: mxp.cast(x, "bf16", out=out) is out and old() is None)
 
 
+def test_state_leaves_the_legacy_stream_while_a_blocking_stream_is_captured():
+    gpu, scaler = CuPyStreams(), mxp.LossScaler(2)
+    x, out = gpu.put(np.float32([3])), gpu.put(np.float32([0]))
+    scaler.scale_loss(x)
+    gpu.synchronize()
+    captured, other = gpu.cupy.cuda.Stream(), gpu.cupy.cuda.Stream(non_blocking=True)
+    captured.begin_capture()
+    try:
+        with other:
+            scaler.scale_loss(x, out=out)
+    finally:
+        captured.end_capture()
+    other.synchronize()
+    assert_values(gpu.get(out), 6)
+
+
 def test_state_survives_a_failed_move(monkeypatch):
     scaler, loss, allocate = mxp.LossScaler(8), mxp.to_device(np.float32(1)), _native.Allocation
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="allocating device memory"):

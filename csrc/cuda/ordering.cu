@@ -70,17 +70,14 @@ Event::~Event() {
 }
 
 void Event::record(Stream stream) {
-  if (is_legacy(stream)) {
-    is_on_legacy_stream_ = true;
-    return;
-  }
   const DeviceGuard guard(device_);
+  if (is_legacy(stream) && legacy_stream_is_barred()) return;  // No work can have been queued there either.
   if (const uint64_t capture = capture_of(stream)) {
     captured_event_.record(stream);
     capture_ = capture;
   } else {
     event_.record(stream);
-    is_on_legacy_stream_ = false;
+    is_on_legacy_stream_ = is_legacy(stream);
   }
 }
 
@@ -90,11 +87,6 @@ void Event::block(Stream stream) {
   if (const uint64_t capture = capture_of(stream)) {
     if (capture == capture_) check(cudaStreamWaitEvent(stream.handle, captured_event_.handle), kOrdering);
     return;
-  }
-  if (is_on_legacy_stream_) {
-    const DeviceGuard own(device_);
-    event_.record({device_, cudaStreamLegacy});
-    is_on_legacy_stream_ = false;
   }
   if (event_.handle) check(cudaStreamWaitEvent(stream.handle, event_.handle), kOrdering);
 }

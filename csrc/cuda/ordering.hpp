@@ -55,9 +55,8 @@ class Event {
 
   const int device_;
   Slot event_, captured_event_;
-  uint64_t capture_ = 0;  // The capture in which `captured_event_` was last recorded.
-  // The legacy stream is never destroyed, so its event is recorded only when another stream needs it.
-  bool is_on_legacy_stream_ = false;
+  uint64_t capture_ = 0;              // The capture in which `captured_event_` was last recorded.
+  bool is_on_legacy_stream_ = false;  // Later work on that stream then needs no wait.
 };
 
 // Copies to the stream's device from another one, with or without peer access.
