@@ -63,6 +63,18 @@ def test_a_scheduler_drives_a_captured_step():
     torch.testing.assert_close(weight.detach(), start - (0.5 + 0.25 + 0.125))
 
 
+def test_a_schedule_may_end_a_rounding_error_below_zero():
+    weight = parameter()
+    optimizer = mxt.AdamW([weight], torch.tensor(1e-3, device="cuda"))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, 0.0, 7)
+    for _ in range(7):
+        optimizer.step(), schedule.step()
+    assert optimizer.param_groups[0]["lr"] < 0
+    before = weight.detach().clone()
+    optimizer.step()
+    assert_same(weight.detach(), before)
+
+
 def test_a_rate_on_the_gpu_serves_parameters_on_the_cpu():
     ours, theirs = parameter("cpu"), parameter("cpu")
     mxt.AdamW([ours], torch.tensor(0.25, device="cuda")).step()
@@ -112,6 +124,30 @@ def test_a_scaled_step_waits_for_nothing_and_skips_an_overflow(name, unscales):
     torch.testing.assert_close(ours, theirs, check_device=False)
     assert scaler.get_scale() == 2**14
     assert not {"found_inf", "grad_scale"} & vars(optimizer).keys()
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def step(self):
+        return self.inner.step()
+
+
+@pytest.mark.parametrize("kind", ["wrapped", "unfused group"])
+def test_an_optimizer_that_only_looks_fused_skips_an_overflow(kind):
+    weight, scaler = parameter(), mxt.GradScaler()
+    optimizer = torch.optim.SGD([{"params": [weight], "fused": kind == "wrapped"}], 0.5, fused=True)
+    optimizer, expected = Wrapper(optimizer) if kind == "wrapped" else optimizer, weight.detach() - 0.5
+    for factor in (1e36, 1):
+        weight.grad = None
+        scaler.scale((weight * factor).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert_same(weight.detach(), expected)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -169,6 +169,20 @@ def test_state_follows_side_streams_from_gpu_to_gpu(gpu):
     assert [gpu.get(loss).item() for _, loss in results] == [3, 6, 12, 24]
 
 
+def test_a_loss_reads_the_scale_before_it_moves_on(tools):
+    torch, scaler, scaled = tools.torch, tools.mxt.GradScaler(), []
+    losses = [torch.ones((), device=f"cuda:{device}") for device in (0, 1)]
+    for loss in reversed(losses):
+        scaler.scale(loss).item()
+    for loss in losses:
+        with torch.cuda.stream(torch.cuda.Stream(loss.device)):
+            scaled.append(scaler.scale(loss))
+    losses[0].item()  # This waits for the default stream alone, where the scale's old place is overwritten.
+    for device in (0, 1):
+        torch.cuda.synchronize(device)
+    assert [loss.item() for loss in scaled] == [2**16] * 2
+
+
 def test_state_joins_one_gpus_graph_and_serves_calls_on_the_other(gpu):
     scaler, x = mxp.LossScaler(2, growth_interval=1), [gpu.put_on(device, np.float32([3])) for device in (0, 1)]
     scaler.scale_loss(x[0])

@@ -103,10 +103,16 @@ class LossScaler:
         It has the library and device of the last loss or gradients, and is NumPy's before any. Take it afresh at each
         step: when the state moves to another device, the old array turns NaN.
         """
+        with self._reading_scale() as scale:
+            return scale
+
+    @contextmanager
+    def _reading_scale(self) -> Iterator[Array]:
+        """Work that is queued inside reads the scale before any later call changes or moves it."""
         state = self._state.view()
         with self._state:  # The current stream now follows the last update, and a capture keeps the state in place.
             self._state.address(Call("LossScaler.scale_array", {"state": state}))
-        return View(state.library, state.owner, state.pointer, (), (), FP32.dtype, state.device).as_array()
+            yield View(state.library, state.owner, state.pointer, (), (), FP32.dtype, state.device).as_array()
 
     @property
     def history(self) -> list[ScaleChange]:

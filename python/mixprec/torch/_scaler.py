@@ -1,6 +1,5 @@
 """A loss scaler that stands in for torch.amp.GradScaler."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,11 +18,12 @@ def _values(gradient: torch.Tensor) -> torch.Tensor:
 
 def _can_skip_on_gpu(optimizer: torch.optim.Optimizer) -> bool:
     """Whether it takes a `found_inf` attribute, as PyTorch's fused optimisers do, and is unharmed by a skipped step."""
-    if not getattr(optimizer, "_step_supports_amp_scaling", False):
-        return False
-    if "grad_scaler" in inspect.signature(optimizer.step).parameters:  # It expects PyTorch's scaler itself.
+    # A wrapper or a subclass may forward the attributes that it is asked for, but not those that are set on it.
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad):
         return False
     for group in optimizer.param_groups:
+        if not group.get("fused"):
+            return False
         # Fused SGD makes its momentum buffers at its first step, and leaves them uninitialised if that is skipped.
         needs_state = isinstance(optimizer, torch.optim.SGD) and group["momentum"]
         for parameter in group["params"]:
@@ -92,8 +92,9 @@ class GradScaler:
         if not outputs.is_floating_point():
             raise TypeError(f"GradScaler.scale: outputs has dtype {outputs.dtype}; pass a floating-point loss")
         self._scaler.scale_loss(local(outputs))
-        # A graph on another device may be keeping the scale there.
-        return outputs.float() * self._scaler.scale_array.clone().to(outputs.device)
+        with self._scaler._reading_scale() as scale:
+            copy = scale.clone()
+        return outputs.float() * copy.to(outputs.device)  # A graph on another device may be keeping the scale there.
 
     @torch.compiler.disable
     @torch.no_grad()
