@@ -1,7 +1,7 @@
 """Compare two runs: our speed in the new one over that in the old, and the same for the rivals."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from .harness import OURS
 from .records import Report
@@ -10,9 +10,12 @@ from .tables import label
 LEAST_NOISE = 0.01
 
 
-def require_comparable(old: Report, device: str, tiny: bool) -> None:
-    if (old["device"], old["tiny"]) != (device, tiny):
+def require_comparable(old: Report, new: Report, cases: Iterable[str]) -> None:
+    """`cases` are those that the new run has, or will have."""
+    if (old["device"], old["tiny"]) != (new["device"], new["tiny"]):
         raise ValueError("the runs differ in --device or --tiny, and so have no case in common")
+    if {result["case"] for result in old["results"]}.isdisjoint(cases):
+        raise ValueError("the runs have no case in common; pass the shapes and filters of the run that --against names")
 
 
 def comparison(old: Report, new: Report) -> Iterator[str]:

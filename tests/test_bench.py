@@ -222,7 +222,8 @@ def test_a_run_out_of_time_keeps_its_most_telling_case(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_run_that_is_stopped_in_a_hang_prints_and_saves_what_it_has(tmp_path, number):
     env = environment_with(tmp_path, "import time, mixprec; mixprec.quantize = lambda *a, **k: time.sleep(600)")
-    command = [*COMMAND, *ON_CPU, "--json", "--save", tmp_path / "run"]
+    # A shell's background job ignores SIGINT, and so would its children.
+    command = ["env", "--default-signal=INT", *COMMAND, *ON_CPU, "--json", "--save", tmp_path / "run"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env) as process:
         assert any(line.startswith("[2/") for line in process.stderr)
         process.send_signal(number)
@@ -252,6 +253,7 @@ def test_a_run_that_is_stopped_in_a_hang_prints_and_saves_what_it_has(tmp_path, 
         ("--publish old", "takes its run from --load"),
         ("--plans sm_70x80", "sm_80 or later"),
         ("--load old", "cannot be read as JSON"),
+        ("--device cuda:0", "CUDA_VISIBLE_DEVICES"),
         ("--load missing", "No such file"),
         ("--save old --against list", "not a saved run"),
     ],
@@ -480,6 +482,15 @@ def test_a_new_run_is_compared_with_a_saved_one(tmp_path):
     records.save(tmp_path / "old", {**report_of("narrow", [slow]), "device": "cpu", "tiny": True})
     assert "  faster\n" in run("8x8", *ON_CPU, "--against", tmp_path / "old").stdout
     assert "no case in common" in error_of("bench", "8x8", "--device", "cpu", "--against", tmp_path / "old")
+    assert "no case in common" in error_of("bench", "9x8", *ON_CPU, "--against", tmp_path / "old")
+
+
+@pytest.mark.parametrize(
+    "damage", [{"sides": {}}, {"flops": None}, {"case": 3}, {"sides": {"mixprec": {"seconds": "1"}}}]
+)
+def test_a_damaged_run_is_named(tmp_path, damage):
+    records.save(tmp_path / "run", report_of("bf16", [result_of("a", 1), {**result_of("b", 1), **damage}]))
+    assert "is damaged: result 2" in error_of("bench", "--load", tmp_path / "run")
 
 
 @pytest.mark.parametrize("brief", [False, True])

@@ -125,6 +125,8 @@ def bench(
         bench_reports.show_saved(saved, old, picture, publish, as_json)
         return
 
+    if device and device.lower().startswith("cuda:"):
+        raise typer.BadParameter(f"--device is {device!r}; pass cuda, and choose the GPU with CUDA_VISIBLE_DEVICES")
     (device,) = _among(
         "--device", [device or ("cuda" if sweep or profile or cuda_available() else "cpu")], ("cpu", "cuda")
     )

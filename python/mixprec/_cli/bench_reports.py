@@ -62,7 +62,7 @@ def _draw(facts: Report, picture: Path | None) -> None:
 def show_run(run: suite.Run, old: Report | None, save: Path | None, picture: Path | None, as_json: bool) -> None:
     """A run that a signal stops still prints what it has measured."""
     if old:
-        compare.require_comparable(old, run.report["device"], run.report["tiny"])
+        compare.require_comparable(old, run.report, run.names)
     try:
         with steps(len(run.names)) as start:
             for name in run.cases(save):
@@ -77,7 +77,7 @@ def show_run(run: suite.Run, old: Report | None, save: Path | None, picture: Pat
 
 def show_saved(saved: Report, old: Report | None, picture: Path | None, page: Path | None, as_json: bool) -> None:
     if old:
-        compare.require_comparable(old, saved["device"], saved["tiny"])
+        compare.require_comparable(old, saved, (result["case"] for result in saved["results"]))
     if page is not None:
         page.write_text(publish.updated(page.read_text("utf-8"), saved), "utf-8")
     _draw(saved, picture)
