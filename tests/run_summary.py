@@ -21,7 +21,7 @@ def missing_libraries(skipped):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if config.option.collectonly:
+    if config.option.collectonly or hasattr(config, "workerinput"):  # pytest-xdist's controller reports for them all.
         return
     stats = terminalreporter.stats
     for line in missing_libraries(stats.get("skipped", [])):

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ON_A_GPU = """
 import pytest
 
@@ -36,3 +38,8 @@ def test_a_run_counts_its_gpu_tests_and_names_a_missing_library(tmp_path):
 def test_a_gpu_test_that_skips_has_not_run(tmp_path):
     lines, log = summary(tmp_path, "-k", "skips or cpu")
     assert (lines[-1], log) == ("No GPU test ran", "")
+
+
+def test_parallel_workers_log_each_test_once(tmp_path):
+    pytest.importorskip("xdist")
+    assert summary(tmp_path, "-n", "2")[1] == "test_some.py::test_that_runs\n"
