@@ -6,11 +6,11 @@ of all but linear layers and experts, so a matrix that may be neither must be ke
 
 import re
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from .._arrays import Shape
 from .._checkpoint.tensor_file import Entry
+from .._patterns import matching
 
 BLOCKS = (128, 64, 32)
 SKIPPED = "matched by --skip"
@@ -45,7 +45,7 @@ def select(entries: Mapping[str, Entry], is_model: bool, block: int | None, skip
     """`is_model` says that there is a config.json, so that the result is for transformers."""
     kept = _kept_by_kind(entries, is_model)
     for pattern in skip:
-        matched = [name for name in entries if fnmatchcase(f"..{name}..", f"*.{pattern.strip('.')}.*")]
+        matched = matching(entries, pattern)
         if not matched:
             raise ValueError(f"--skip {pattern!r} matches no tensor; pass whole parts of a name, or use * for the rest")
         kept.update(dict.fromkeys(matched, SKIPPED))
