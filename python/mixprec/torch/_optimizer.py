@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -78,7 +79,6 @@ class AdamW(torch.optim.Optimizer):
         last_step: The `StepResult` of the last step that had gradients, or None.
     """
 
-    _step_supports_amp_scaling = True
     last_step: StepResult | None = None
     _scaler: LossScaler | None = None  # GradScaler sets it for one step.
 
@@ -103,6 +103,17 @@ class AdamW(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._versions = {}
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Tells `torch.amp.GradScaler` to hand over its scale and overflow flag, and not to wait for the GPU.
+
+        Lightning reads the same attribute as "cannot be unscaled beforehand", and then refuses to clip, even with no
+        scaler. That is true only of fp16 gradients, so Lightning gets an answer of its own.
+        """
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith("lightning"):
+            return True
+        return any(entry.parameter.dtype is torch.float16 for entry in entries_of(self))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         group = self.defaults | param_group
@@ -175,7 +186,7 @@ class AdamW(torch.optim.Optimizer):
                 f"{function}: the state's groups have other sizes than this optimiser's; make it as before"
             )
         groups = [
-            {key: ours[key] for key in self.defaults} | saved
+            {key: ours[key] for key in self.defaults if key in ours} | saved
             for ours, saved in zip(self.param_groups, saved_groups, strict=True)
         ]
         _global_settings(function, groups)
