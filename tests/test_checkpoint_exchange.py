@@ -114,15 +114,20 @@ def test_pytorch_training_resumes_bit_for_bit(tmp_path):
     assert resumed_optimiser.state_dict()["param_groups"] == optimiser.state_dict()["param_groups"]
 
 
-def test_the_block_comes_from_the_argument_then_the_metadata_then_the_config(file):
+def test_the_block_comes_from_the_metadata_then_the_config_and_no_argument_contradicts_them(file):
     # All three blocks give these 2x3 scales.
     config = {"quantization_config": {"weight_block_size": [100, 100]}}
     for content in (config, {"text_config": config}):
         (file.parent / "config.json").write_text(json.dumps(content))
         assert [mxp.load(path)["proj.weight"].block for path in (file, file.parent)] == [(100, 100)] * 2
-    mxp.save(file, mxp.load(file, block=(128, 128)))
-    assert mxp.load(file)["proj.weight"].block == (128, 128)
-    assert mxp.load(file, block=[110, 120])["proj.weight"].block == (110, 120)
+    with refused(ValueError, file, r"block is \(128, 128\), but .*config.json gives \(100, 100\)"):
+        mxp.load(file, block=(128, 128))
+    (file.parent / "config.json").write_text(json.dumps({"quantization_config": {"weight_block_size": [32, 32]}}))
+    mxp.save(file, mxp.load(file, block=(128, 128)))  # Blocks of 32 cannot have given these scales.
+    (file.parent / "config.json").write_text(json.dumps(config))
+    assert [mxp.load(file, block=block)["proj.weight"].block for block in (None, [128, 128])] == [(128, 128)] * 2
+    with refused(ValueError, file, r"block is \(110, 120\), but the file's metadata gives \(128, 128\)"):
+        mxp.load(file, block=[110, 120])
 
 
 @pytest.mark.parametrize("config", [None, {}, {"quantization_config": {"weight_block_size": None}}])

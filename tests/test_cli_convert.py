@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import resource
 import shutil
 import signal
@@ -192,6 +193,19 @@ def test_dequantizing_a_model_from_elsewhere(tmp_path, out, rng):
     assert error_of("dequantize", tmp_path / "file", tmp_path / "back").endswith("pass --block, such as 128\n")
     text_of("dequantize", tmp_path / "file", tmp_path / "back", "--block", "32")
     assert_same(read_tensors(tmp_path / "back")[Q], values.astype(BF16))
+
+
+def test_a_block_that_contradicts_the_recorded_one(tmp_path, out, fails):
+    x = np.ones((192, 192), np.float32)
+    x[:96] = 128
+    mxp.save(tmp_path / "file", {"w": mxp.quantize(x, block=(96, 96))})
+    scheme = {"quant_method": "fp8", "weight_block_size": [96, 96]}
+    model = write_model(tmp_path / "model", [read_tensors(tmp_path / "file")], quantization_config=scheme)
+    for source in (tmp_path / "file", model):
+        message = fails("dequantize", source, out, "--block", "128")
+        assert re.search(r"--block is 128, but .* gives \(96, 96\) for 'w'; leave it out$", message)
+    text_of("dequantize", model, out, "--block", "96")
+    assert_same(read_tensors(out)["w"], x.astype(BF16))
 
 
 def test_memory_follows_one_shard(tmp_path, out):

@@ -47,14 +47,14 @@ def load(
         path: A file, or a folder with one such file or with shards and their index.
         names: Read only these, which become the keys of the result: top-level keys, or dotted paths
             such as ``"model.embed.weight"``.
-        block: The block of every Quantized. By default it is the one that `save` recorded, or else
-            ``quantization_config.weight_block_size`` in the folder's config.json. It is never guessed.
+        block: The block of every Quantized, if neither `save` recorded it nor the folder's config.json
+            gives it as ``quantization_config.weight_block_size``. It is never guessed.
         like: An array or a Quantized, whose library and device the arrays get. By default, NumPy.
 
     Raises:
         FileNotFoundError: If the file, or a shard that is needed, is missing.
         ValueError: If a file is damaged, foreign or too new, a name is not in it, or a block is
-            unknown or does not fit its scales.
+            unknown, does not fit its scales or contradicts the recorded one.
     """
     from .reading import read_checkpoint
 

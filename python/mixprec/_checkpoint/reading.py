@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -109,8 +109,24 @@ class Reader:
                 f"{scale_name!r} has shape {scales.shape}, but {name!r} of shape {codes.shape} with block={block} "
                 f"(from {source}) needs {shape}; pass the block that the scales were made for"
             )
+        if self._block:
+            self._check_against_record(pair, codes.shape, scales.shape)
         scale = scale_file.read(scale_name).astype(np.float32, copy=False).reshape(shape)
         return assemble(self._placed(name, file.read(name)), self._placed(scale_name, scale), block)
+
+    def _check_against_record(self, pair: StoredPair, shape: Shape, scale_shape: Shape) -> None:
+        """Several blocks give scales of one shape, so a wrong argument would give wrong values."""
+        recorded, source = None, str(self._config)
+        if isinstance(pair, StoredQuantized):
+            recorded, source = pair.block, "the file's metadata"
+        else:
+            with suppress(ValueError):  # The argument is the way round a malformed config.json.
+                recorded = self._configured_block
+        given, made = (tiling(shape, block, merge_rows=False) for block in (self._block, recorded))
+        if made.scale_shape == scale_shape and given.matrices != made.matrices:
+            raise self._homes[pair.name].error(
+                f"block is {self._block}, but {source} gives {recorded} for {pair.name!r}; leave block= out"
+            )
 
     def _block_of(self, pair: StoredPair, shape: Shape, scale_shape: Shape) -> tuple[Block, str]:
         """The block, and where it comes from."""

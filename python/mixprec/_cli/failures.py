@@ -16,6 +16,7 @@ _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # The checkpoint reader's advice is for callers of `load`.
 _ADVICE = {
     r"pass block=, such as .*": "pass --block, such as 128",
+    r"block is \((\d+), \d+\)(, but .*; leave )block= out$": r"--block is \1\2it out",
     r", or pass block=$|; leave it out with names=$": "",
     r"^(load|save|quantize|dequantize|inspect|check): ": "",
 }
