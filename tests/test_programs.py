@@ -186,7 +186,7 @@ def finetune(model, folder, *arguments, ranks=0):
 def test_finetuning_learns(tiny_llama, tmp_path, ranks, options):
     result = finetune(tiny_llama, tmp_path, "--recipes", "delayed", "blockwise", *options, ranks=ranks)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("converted 14 of 15 linear layers") == 3
+    assert result.stdout.count("converted 14 of 15 weight matrices") == 3
     last = {name: curve[-1][1] for name, curve in json.loads((tmp_path / "finetune.json").read_text()).items()}
     assert last["bf16"] < 0.7 * np.log(256)
     assert [last["delayed"], last["blockwise"]] == pytest.approx([last["bf16"]] * 2, rel=0.02)

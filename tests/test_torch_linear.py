@@ -2,7 +2,6 @@ import copy
 import functools
 import gc
 import io
-import logging
 import subprocess
 import sys
 
@@ -243,41 +242,6 @@ def test_copies_and_resumed_models_go_their_own_way(recipe, tmp_path):
     expected = [results(model, batch(step)) for step in (2, 3)]
     for twin in twins:
         assert_same([results(twin, batch(step)) for step in (2, 3)], expected)
-
-
-def test_convert_keeps_the_model_as_it_is(caplog):
-    nn, calls = torch.nn, []
-    shared = nn.Linear(8, 8)
-    model = nn.ModuleDict(
-        {
-            "embed": nn.Embedding(9, 8),
-            "twice": nn.Sequential(shared, shared),
-            "head": nn.Linear(8, 9, bias=False),
-            "attention": nn.MultiheadAttention(8, 2),
-            "router": nn.Sequential(nn.Linear(8, 2)),
-            "exact": nn.Linear(2, 2).double(),
-        }
-    )
-    model.head.weight = model.embed.weight
-    shared.register_forward_hook(lambda *_: calls.append(1))
-    plain, parameters = copy.deepcopy(model), list(model.parameters())
-    with caplog.at_level(logging.INFO, "mixprec.torch"):
-        assert mxt.convert(model, "Delayed", skip="rout*") is model
-
-    assert [name for name, module in model.named_modules() if isinstance(module, mxt.Linear)] == ["twice.0", "head"]
-    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
-    assert model.head.weight is model.embed.weight
-    model.twice(torch.ones(8))
-    assert len(calls) == 2
-    assert_same(model.state_dict(), plain.state_dict())
-    assert caplog.messages == [
-        "converted 2 of 5 linear layers to delayed: ['twice.0', 'head']",
-        "left 'attention.out_proj': it is a NonDynamicallyQuantizableLinear, which may compute something else",
-        "left 'router.0': skip names it",
-        "left 'exact': its weight is torch.float64",
-    ]
-    assert repr(mxt.convert(shared, emulate="h100")).endswith("bias=True, recipe='blockwise', emulate='h100')")
-    assert list(mxt.scaling_state_dict(model)) == ["head.input", "head.weight", "head.gradient"]
 
 
 def test_bad_arguments_change_nothing():

@@ -2,16 +2,20 @@
 
 import copy
 import logging
+import warnings
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 
 from .. import DelayedScaling, asarray
 from .._arguments import type_name
-from ._checks import DTYPES
+from .._patterns import matching
 from ._linear import Linear, checked_options
+from ._matrices import Matrix, forward_attribute, matrices_of
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -24,50 +28,100 @@ def convert(model: Model, recipe: str = "blockwise", *, skip: Iterable[str] = ()
     """Turn the model's `torch.nn.Linear` layers into `Linear`, in place. Do it before FSDP shards the model.
 
     Each stays the same object, so parameters, tied weights, hooks and ``state_dict`` keys are kept. A subclass may
-    compute something else, and is left. The logger ``mixprec.torch`` says, at the level INFO, what was done.
+    compute something else, and is left, as is a layer that the kernels cannot run. The logger ``mixprec.torch`` lists
+    every weight matrix at the level INFO, with the reason for each that was left. A warning is given if those hold over
+    a tenth of the weights; embeddings, routers and what `skip` names do not count.
 
     Args:
         recipe: As for `Linear`. A layer that was converted before takes the new one.
-        skip: Names of modules to leave, with all that they hold. They may have wildcards, as in ``"*.gate"``.
+        skip: Patterns, which may have wildcards. One that matches the whole name of some modules leaves those, with all
+            that they hold. Any other may match a run of whole parts anywhere in the name of a module or a weight, as
+            ``"down_proj"`` and ``"layers.0"`` do.
 
     Returns:
         `model`.
     """
     _check_model("convert", model)
     options = checked_options("convert", recipe, emulate)
-    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    skipped: set[torch.nn.Module] = set()
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"convert: skip holds a {type_name(pattern)}; pass names, such as skip=['lm_head']")
-        matches = [module for name, module in model.named_modules(remove_duplicate=False) if fnmatchcase(name, pattern)]
-        if not matches:
-            raise ValueError(f"convert: skip holds {pattern!r}, which matches no module; see model.named_modules()")
-        skipped.update(inner for module in matches for inner in module.modules())
+    matrices = list(matrices_of(model))
+    skipped = _skipped(model, matrices, skip)
+    wanted = [matrix for matrix in matrices if matrix.name not in skipped]
+    converted = [matrix for matrix in wanted if not matrix.obstacle]
+    _warn_of_share_left(wanted)  # It comes first, so that a warning which is made an error changes nothing.
+    for matrix in converted:
+        _take_over(matrix.module, *options)
+    _close_fast_paths(model)
 
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
-    left = {name: reason for name, layer in layers.items() if (reason := _reason_to_leave(layer, skipped))}
-    converted = [name for name in layers if name not in left]
-    for name in converted:
-        layers[name].__class__ = Linear
-        layers[name]._configure(*options)
-    level = logging.INFO if converted else logging.WARNING
-    _log.log(level, "converted %d of %d linear layers to %s: %s", len(converted), len(layers), options[0], converted)
-    for name, reason in left.items():
-        _log.log(level, "left %r: %s", name, reason)
+    level, names = logging.INFO if converted else logging.WARNING, [matrix.name for matrix in converted]
+    _log.log(level, "converted %d of %d weight matrices to %s: %s", len(names), len(matrices), options[0], names)
+    for matrix in matrices:
+        if reason := "skip names it" if matrix.name in skipped else matrix.obstacle:
+            earlier = f", so it keeps the recipe {matrix.module.recipe!r}" if isinstance(matrix.module, Linear) else ""
+            _log.log(level, "left %r: %s%s", matrix.name, reason, earlier)
     return model
 
 
-def _reason_to_leave(layer: torch.nn.Linear, skipped: set[torch.nn.Module]) -> str | None:
-    if layer in skipped:
-        return "skip names it"
-    if type(layer) not in (torch.nn.Linear, Linear):
-        return f"it is a {type_name(layer)}, which may compute something else"
-    if "forward" in vars(layer):
-        return "its forward has been replaced"
-    if layer.weight.dtype not in DTYPES:
-        return f"its weight is {layer.weight.dtype}"
-    return None
+def _skipped(model: torch.nn.Module, matrices: list[Matrix], skip: Iterable[str]) -> set[str]:
+    """The names of the matrices that the patterns cover, under any name that their module has."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    aliases = {".".join(_plain_name(model, name)): module for name, module in modules.items()} | modules
+    held: dict[torch.nn.Module, list[Matrix]] = {module: [] for module in modules.values()}
+    for matrix in matrices:
+        held[matrix.module].append(matrix)
+    weights = {f"{name}.{matrix.attribute}": matrix for name, module in aliases.items() for matrix in held[module]}
+
+    skipped: list[Matrix] = []
+    for pattern in list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]:
+        if not isinstance(pattern, str):
+            raise TypeError(f"convert: skip holds a {type_name(pattern)}; pass names, such as skip=['lm_head']")
+        names = [name for name in modules if fnmatchcase(name, pattern)]
+        if not names:
+            names, weight_names = matching(aliases, pattern), matching(weights, pattern)
+            if not (names or weight_names):
+                raise ValueError(
+                    f"convert: skip holds {pattern!r}, which matches no module or weight; pass whole parts of a name "
+                    "from model.named_modules(), or use * for the rest"
+                )
+            skipped += [weights[name] for name in weight_names]
+        skipped += [matrix for name in names for inner in aliases[name].modules() for matrix in held[inner]]
+    return {matrix.name for matrix in skipped}
+
+
+def _warn_of_share_left(matrices: list[Matrix]) -> None:
+    # A router's choice of experts is sensitive to rounding, so nobody misses it.
+    counted = [matrix for matrix in matrices if not type_name(matrix.module).endswith("Router")]
+    left = [matrix for matrix in counted if matrix.obstacle]
+    total, by_class = sum(matrix.size for matrix in counted), Counter[str]()
+    for matrix in left:
+        by_class[type_name(matrix.module)] += matrix.size
+    if 10 * by_class.total() > total:
+        classes = ", ".join(f"{name} ({size / total:.0%})" for name, size in by_class.most_common())
+        largest = max(left, key=lambda matrix: matrix.size)
+        warnings.warn(
+            f"convert: {by_class.total() / total:.0%} of the weights in the model's matrices were left as they are, in "
+            f"{classes}. The largest is {largest.name!r}: {largest.obstacle}. The logger 'mixprec.torch' lists them "
+            "all at the level INFO; name them in skip to leave them without this warning",
+            stacklevel=3,
+        )
+
+
+def _take_over(layer: Any, recipe: str, emulate: str | None) -> None:
+    layer.__class__ = Linear
+    layer._configure(recipe, emulate)
+    # A method that is kept on the instance is still that of the old class.
+    if (attribute := forward_attribute(layer)) in vars(layer):
+        setattr(layer, attribute, MethodType(Linear.forward, layer))
+
+
+def _close_fast_paths(model: torch.nn.Module) -> None:
+    """In inference, PyTorch's encoder would hand its layers' weights to a fused kernel of its own."""
+    for module in model.modules():
+        is_encoder = isinstance(module, torch.nn.TransformerEncoder | torch.nn.TransformerEncoderLayer)
+        if is_encoder and any(isinstance(inner, Linear) for inner in module.modules()):
+            if isinstance(module, torch.nn.TransformerEncoder):
+                module.use_nested_tensor = False
+            else:
+                module.activation_relu_or_gelu = 0  # Only the fast path reads it.
 
 
 def _check_model(function: str, model: object) -> None:

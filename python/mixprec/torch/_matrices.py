@@ -1,0 +1,102 @@
+"""A model's weight matrices, and which of them `Linear` can take over."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch._subclasses import FakeTensor
+
+from .._arguments import type_name
+from .._cuda import require_gpu
+from ._checks import DTYPES
+from ._linear import Linear
+
+_HOLD_NO_MATRIX = (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.LayerNorm, torch.nn.RMSNorm)
+
+
+class Matrix(NamedTuple):
+    """A linear layer's weight, or any other parameter that looks made for a product."""
+
+    name: str
+    module: torch.nn.Module
+    attribute: str
+    size: int
+    obstacle: str | None  # Why it cannot be converted.
+
+
+def matrices_of(model: torch.nn.Module) -> Iterator[Matrix]:
+    """Embeddings are not among them, but a head that is tied to one is."""
+    uncalled = {each.out_proj for each in model.modules() if isinstance(each, torch.nn.MultiheadAttention)}
+    covered: set[torch.nn.Module] = set()
+    for name, module in model.named_modules():
+        if module in covered:
+            continue
+        if isinstance(module, (torch.nn.Linear, *_HOLD_NO_MATRIX)) and hasattr(module, "parametrizations"):
+            covered.update(module.get_submodule("parametrizations").modules())
+        if isinstance(module, torch.nn.Linear):
+            obstacle = "MultiheadAttention reads its weight without calling it" if module in uncalled else None
+            size = module.in_features * module.out_features
+            yield Matrix(name, module, "weight", size, obstacle or _obstacle(module))
+        elif not isinstance(module, _HOLD_NO_MATRIX):
+            obstacle = f"it belongs to a {type_name(module)}, which is not a torch.nn.Linear"
+            for attribute, parameter in module.named_parameters(recurse=False):
+                if _is_matrix(parameter) and "emb" not in attribute.lower():
+                    full_name = f"{name}.{attribute}".lstrip(".")
+                    yield Matrix(full_name, module, attribute, math.prod(parameter.shape), obstacle)
+
+
+def _is_matrix(parameter: torch.Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(parameter) and sum(length > 1 for length in parameter.shape) > 1
+
+
+def forward_attribute(layer: torch.nn.Module) -> str:
+    """Where a layer keeps the method that computes. accelerate's device hooks wrap it, and call it by another name."""
+    is_hooked = isinstance(vars(layer).get("forward"), functools.partial) and "_old_forward" in vars(layer)
+    return "_old_forward" if is_hooked else "forward"
+
+
+def _obstacle(layer: torch.nn.Linear) -> str | None:
+    if type(layer) not in (torch.nn.Linear, Linear):
+        return f"it is a {type_name(layer)}, which may compute something else"
+    if getattr(layer, forward_attribute(layer)) != type(layer).forward.__get__(layer):
+        return "its forward has been replaced"
+    weight, bias = getattr(layer, "weight", None), getattr(layer, "bias", None)
+    if weight is None:
+        return "it has no weight"
+    for name, tensor, axes in (("weight", weight, 2), ("bias", bias, 1)):
+        if tensor is not None and (flaw := _flaw(layer, tensor)):
+            return f"its {name} is {flaw}"
+        if tensor is not None and (tensor.dim() != axes or tensor.shape[0] != weight.shape[0]):
+            return f"its {name} has shape {tuple(tensor.shape)}"
+    return None
+
+
+def _flaw(layer: torch.nn.Linear, tensor: torch.Tensor) -> str | None:
+    if _has_own_operators(type(tensor)) and not _is_gathered_by_fsdp(layer, tensor):
+        return f"a {type_name(tensor)}, which has operators of its own"
+    if tensor.dtype not in DTYPES:
+        return str(tensor.dtype)
+    if tensor.layout != torch.strided:
+        return "sparse"
+    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
+        return f"on {tensor.device}, where there are no kernels"
+    if tensor.is_cuda and not isinstance(tensor, FakeTensor):
+        try:
+            require_gpu("convert", "it", tensor.get_device())
+        except ValueError as refusal:
+            return f"on {tensor.device}, where there are no kernels ({refusal})"
+    return None
+
+
+def _has_own_operators(kind: type) -> bool:
+    added = [base for base in kind.__mro__ if base not in (*torch.nn.Parameter.__mro__, FakeTensor)]
+    return any(vars(base).keys() & {"__torch_function__", "__torch_dispatch__"} for base in added)
+
+
+def _is_gathered_by_fsdp(layer: torch.nn.Linear, tensor: torch.Tensor) -> bool:
+    """Whether a DTensor is a plain tensor by the time that the layer runs. Under tensor parallelism it is not."""
+    placements = getattr(tensor, "placements", ())
+    is_managed = hasattr(layer, "_is_fsdp_managed_module") and len(placements) > 0
+    return is_managed and all(placement.is_replicate() for placement in placements[:-1])
