@@ -32,7 +32,9 @@ STATE = np.dtype(
         ("history", _CHANGE, 256),
     ]
 )
+_FIELDS: Any = STATE.fields
 _SAVED = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")
+OPEN_STEP = {"culprit": -1, "loss_not_finite": 0}  # What a step gathers, as it begins.
 _REASONS = ("growth", "a gradient was not finite", "the loss was not finite before scaling")
 
 
@@ -103,16 +105,16 @@ class LossScaler:
         It has the library and device of the last loss or gradients, and is NumPy's before any. Take it afresh at each
         step: when the state moves to another device, the old array turns NaN.
         """
-        with self._reading_scale() as scale:
+        with self._field("scale") as scale:
             return scale
 
     @contextmanager
-    def _reading_scale(self) -> Iterator[Array]:
-        """Work that is queued inside reads the scale before any later call changes or moves it."""
-        state = self._state.view()
+    def _field(self, name: str) -> Iterator[Array]:
+        """Work that is queued inside uses this part of the state before any later call changes or moves it."""
+        state, (dtype, offset) = self._state.view(), _FIELDS[name]
         with self._state:  # The current stream now follows the last update, and a capture keeps the state in place.
             self._state.address(Call("LossScaler.scale_array", {"state": state}))
-            yield View(state.library, state.owner, state.pointer, (), (), FP32.dtype, state.device).as_array()
+            yield View(state.library, state.owner, state.pointer + offset, (), (), dtype, state.device).as_array()
 
     @property
     def history(self) -> list[ScaleChange]:
@@ -193,17 +195,24 @@ class LossScaler:
 
     def _packed(self, function: str, saved: Mapping[str, Any], scale_name: str) -> Array:
         state = np.zeros((), STATE)
-        state["scale"] = number(function, scale_name, saved["scale"], 0, ends="(]")
-        state["min_scale"], state["culprit"] = self._min_scale, -1
-        if state["scale"] < state["min_scale"]:
-            raise ValueError(
-                f"{function}: {scale_name} is {saved['scale']}, below min_scale={self._min_scale}; lower min_scale too"
-            )
-        state["growth_factor"] = number(function, "growth_factor", saved["growth_factor"], 1, math.inf, "[)")
-        state["backoff_factor"] = number(function, "backoff_factor", saved["backoff_factor"], 0, 1, "(]")
-        for key, least in (("growth_interval", 1), ("_growth_tracker", 0)):
-            state[key] = integer(function, key, saved[key], least, 2**31 - 2)
+        for key, value in (OPEN_STEP | {"min_scale": self._min_scale}).items():
+            state[key] = value
+        for key in _SAVED:
+            state[key] = self._checked(function, key, scale_name if key == "scale" else key, saved[key])
         return state
+
+    def _checked(self, function: str, key: str, name: str, value: object) -> float:
+        """The value for a saved field of the state, which the caller passed as `name`."""
+        if key == "growth_factor":
+            return number(function, name, value, 1, math.inf, "[)")
+        if key == "backoff_factor":
+            return number(function, name, value, 0, 1, "(]")
+        if key != "scale":
+            return integer(function, name, value, int(key == "growth_interval"), 2**31 - 2)
+        scale = number(function, name, value, 0, ends="(]")
+        if np.float32(scale) < np.float32(self._min_scale):
+            raise ValueError(f"{function}: {name} is {value}, below min_scale={self._min_scale}; lower min_scale too")
+        return scale
 
     def _read(self, function: str) -> Array:
         state = self._state.read(function)
