@@ -62,7 +62,7 @@ def test_convert_keeps_the_model_as_it_is(caplog):
         "left 'exact': its weight is torch.float64",
     ]
     assert repr(mxt.convert(shared, emulate="h100")).endswith("bias=True, recipe='blockwise', emulate='h100')")
-    assert list(mxt.scaling_state_dict(model)) == ["head.input", "head.weight", "head.gradient"]
+    assert list(mxt.scaling_state_dict(model)) == ["head.input", "head.gradient"]
 
 
 def test_gpt2_is_reported_as_mostly_left(log):

@@ -253,8 +253,7 @@ def test_cached_weights_see_a_replay(writer):
 @pytest.mark.parametrize("keeps_graph", [False, True])
 def test_a_layer_that_was_captured_moves_to_the_cpu(keeps_graph):
     layer, x = mxt.Linear(37, 8, device="cuda", recipe="delayed"), batch(0).cuda()
-    with torch.no_grad():
-        graphs = [captured(lambda: layer(x))]
+    graphs = [captured(lambda: layer(x))]
     graphs[0].replay()
     torch.cuda.synchronize()
     if not keeps_graph:

@@ -86,6 +86,21 @@ def one_rank(tmp_path, monkeypatch):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.parametrize("reshards", [False, True])
+def test_cached_weights_see_a_change_of_the_shards(one_rank, reshards):
+    from torch.distributed.fsdp import fully_shard
+
+    layer, x = mxt.Linear(8, 8, bias=False), torch.ones(2, 8)
+    torch.nn.init.ones_(layer.weight)
+    fully_shard(layer, mesh=torch.distributed.init_device_mesh("cpu", (1,)), reshard_after_forward=reshards)
+    with mxt.cached_weights():
+        for expected in (8, 24):
+            y = layer(x)
+            y.sum().backward()
+            torch.testing.assert_close(y, torch.full((2, 8), float(expected)))
+            layer.weight.detach().to_local().mul_(3)
+
+
 def test_the_hook_keeps_float64(one_rank):
     ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, dtype=torch.float64))
     ddp.register_comm_hook(None, mxt.allreduce_fp32_hook)

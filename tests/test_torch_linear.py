@@ -32,7 +32,7 @@ def test_three_products_equal_the_reference(recipe, dtype, device):
             assert actual.dtype == dtype
             assert distance(actual.view(wanted.shape), wanted) < (1e-3 if dtype == torch.float32 else 5e-3)
         if recipe == "delayed":
-            amaxes = [tensors[i].detach().abs().max() for i in (0, 1, 3)]
+            amaxes = tensors[0].detach().abs().max(), None, tensors[3].abs().max()
 
 
 @pytest.mark.gpu
@@ -43,7 +43,9 @@ def test_the_recipe_on_a_gpu_equals_the_emulated_layer(recipe, shape, monkeypatc
     torch.manual_seed(0)
     layer = mxt.Linear(inputs, outputs, dtype=torch.bfloat16, recipe=recipe, emulate=model)
     storages = _recipes.RECIPES[recipe]
-    scalings = {role: mxp.DelayedScaling(each.fmt) for role, each in storages.items()} if recipe == "delayed" else {}
+    scalings = (
+        {role: mxp.DelayedScaling(storages[role].fmt) for role in ("input", "gradient")} if recipe == "delayed" else {}
+    )
     for size in (1, 2):
         x, dy = (size * torch.randn(rows, n, dtype=torch.bfloat16) for n in (inputs, outputs))
         layer.zero_grad()
@@ -55,7 +57,9 @@ def test_the_recipe_on_a_gpu_equals_the_emulated_layer(recipe, shape, monkeypatc
             if rows == 256:
                 patch.delattr(_native, "copy")  # Any repacking would need it.
             (a, a_t), (w, w_t), (g, g_t) = (
-                _recipes.operands(array, storages[role], scalings.get(role), True)
+                scalings[role].quantize_with_transpose(array)
+                if role in scalings
+                else _recipes.operands(array, storages[role], True)
                 for role, array in zip(_recipes.ROLES, arrays, strict=True)
             )
             products = [
@@ -223,6 +227,65 @@ def test_a_cached_cast_lasts_as_long_as_its_weight(recipe, monkeypatch):
         assert layer(x).item() == pytest.approx(2, rel=0.05)
     layer(x), layer(x)
     assert weight_casts() == 6
+
+
+def twice_to_parameters(layer):
+    vector = torch.ones_like(layer.weight).flatten()
+    torch.nn.utils.vector_to_parameters(vector, [layer.weight])
+    return lambda: torch.nn.utils.vector_to_parameters(vector.mul_(3), [layer.weight])
+
+
+# Each is called before the first cast, and gives what changes the weight after it.
+WRITES = {
+    "vector_to_parameters": lambda m: lambda: torch.nn.utils.vector_to_parameters(3 * m.weight.flatten(), [m.weight]),
+    "the same vector again": twice_to_parameters,
+    "data": lambda m: lambda: m.weight.data.mul_(3),
+    "an earlier data": lambda m: functools.partial(m.weight.data.mul_, 3),
+    "its own transpose": lambda m: lambda: setattr(m.weight, "data", m.weight.data.T),
+    "a core function": lambda m: lambda: mxp.cast(3 * m.weight.data, "fp32", out=m.weight.data),
+    "numpy": lambda m: functools.partial(m.weight.detach().numpy().fill, 3),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("write", WRITES)
+def test_a_cached_cast_sees_every_write(write, device):
+    if (write, device) == ("numpy", "cuda"):
+        pytest.skip("NumPy cannot share a GPU's memory")
+    layer, x = mxt.Linear(37, 37, bias=False, device=device), batch(0).to(device)
+    change = WRITES[write](layer)
+    with torch.no_grad(), mxt.cached_weights():
+        before, _, after = layer(x), change(), layer(x)
+    assert not torch._C._is_cow_tensor(layer.weight)
+    assert distance(after, x.cpu() @ layer.weight.detach().cpu().T) < 0.05 < distance(after, before)
+
+
+def test_a_weight_may_be_freed_after_a_region():
+    layer = mxt.Linear(37, 5)
+    values, storage = layer.weight.detach().clone(), layer.weight.untyped_storage()
+    with torch.no_grad():
+        with mxt.cached_weights():
+            expected = layer(batch(0))
+        storage.resize_(0).resize_(values.nbytes)
+        layer.weight.copy_(values)
+        assert_same(layer(batch(0)), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_weights_in_one_storage_are_cached_together(device, monkeypatch):
+    model, x, roles = network("current").to(device), batch(0).to(device), []
+    vector = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    torch.nn.utils.vector_to_parameters(vector, model.parameters())
+    model[0].bias = model[2].bias = None
+    address = vector.data_ptr()
+    monkeypatch.setattr(_linear_ops, "operands", lambda x, *rest: roles.append(type(x)) or _recipes.operands(x, *rest))
+    with mxt.cached_weights():
+        results(model, x), results(model, x)
+        assert roles.count(torch.nn.Parameter) == 2
+        vector.mul_(2)
+        actual = results(model, x)
+    assert_same(actual, results(model, x))
+    assert vector.data_ptr() == address
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

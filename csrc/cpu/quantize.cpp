@@ -1,6 +1,7 @@
 // A strip is measured and then cast while it is still in cache, so memory is read once.
 #include "cpu/kernels.hpp"
 #include "cpu/quantizer.hpp"
+#include "numerics/close_step.hpp"
 
 namespace mixprec::cpu::MIXPREC_LEVEL {
 namespace {
@@ -40,6 +41,15 @@ void quantize_tensor(const QuantizeOp& op) {
 
 void quantize(const QuantizeOp& op) { op.grid.is_one_block() ? quantize_tensor(op) : parallel_strips<StripWorker>(op); }
 
-void close_step(const CloseStepOp& op) { op.history->close_step(op.history->largest_staying(0, 1)); }
+void close_step(const CloseStepOp& op) {
+  AmaxHistory* history = op.history;
+  HistoryTail* tail = HistoryTail::of(history);
+  for (int i = tail->depth - 1; i >= 0; --i) tail->earlier()[i].largest = tail->shifted(*history, i);
+  if (tail->is_stale(*history)) {
+    empty_history(history, 0, 1);
+  } else {
+    history->close_step(history->largest_staying(0, 1));
+  }
+}
 
 }  // namespace mixprec::cpu::MIXPREC_LEVEL

@@ -7,6 +7,7 @@
 
 #include "cuda/context.hpp"
 #include "cuda/quantize.cuh"
+#include "numerics/close_step.hpp"
 
 namespace mixprec::cuda {
 namespace {
@@ -84,8 +85,18 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
 __global__ void __launch_bounds__(kThreads) close_step_kernel(AmaxHistory* history) {
   __shared__ int32_t scratch[32];
+  static_assert(HistoryTail::kMaxDepth <= kThreads);
+  HistoryTail* tail = HistoryTail::of(history);
+  const bool shifts = threadIdx.x < tail->depth, is_stale = tail->is_stale(*history);
+  const int32_t shifted = shifts ? tail->shifted(*history, threadIdx.x) : 0;
+  // Its barrier parts the reads above from the writes below.
   const int32_t staying = group_max(history->largest_staying(threadIdx.x, kThreads), kThreads, scratch);
-  if (threadIdx.x == 0) history->close_step(staying);
+  if (shifts) tail->earlier()[threadIdx.x].largest = shifted;
+  if (is_stale) {
+    empty_history(history, threadIdx.x, kThreads);
+  } else if (threadIdx.x == 0) {
+    history->close_step(staying);
+  }
 }
 
 template <Type kSource, bool kNearest>

@@ -21,6 +21,8 @@ from .recipe import Recipe, scale_rule
 # The words of AmaxHistory in csrc/numerics/scaling.hpp.
 _LENGTH, _OLDEST, _LARGEST, _CURRENT, _RING = range(5)
 _NOTHING = -1
+# HistoryTail in csrc/numerics/close_step.hpp.
+_TAIL_WORDS, MAX_DEPTH = 2, 128
 
 
 class DelayedScaling:
@@ -52,7 +54,7 @@ class DelayedScaling:
         self._length = integer(function, "history", history, 1, 1 << 20)
         self._margin = integer(function, "margin", margin, 0, 64)
         self._rule = scale_rule(function, math.ldexp(self._type.format.max, -self._margin), amax_floor, power_of_two)
-        self._state = Resident(_packed(np.zeros(self._length, np.float32), None))
+        self._state = Resident(self._packed(np.zeros(self._length, np.float32), None))
 
     @property
     def format(self) -> Format:
@@ -104,7 +106,7 @@ class DelayedScaling:
         words = self._state.read("DelayedScaling.state_dict")
         return {
             **self._settings(),
-            "amax_history": np.roll(words[_RING:], -words[_OLDEST]).view(np.float32),
+            "amax_history": np.roll(words[_RING : _RING + self._length], -words[_OLDEST]).view(np.float32),
             "amax": None if words[_CURRENT] == _NOTHING else _as_float(words[_CURRENT]),
         }
 
@@ -124,7 +126,7 @@ class DelayedScaling:
         current = state["amax"]
         if not (current is None or (isinstance(current, float) and (math.isnan(current) or current == math.inf))):
             current = number(function, "state['amax']", current, 0)
-        self._state.write(function, _packed(ring, current))
+        self._state.write(function, self._packed(ring, current))
 
     def __getstate__(self) -> dict[str, Any]:
         return self.state_dict()
@@ -150,12 +152,51 @@ class DelayedScaling:
     def _recipe(self, function: str, rounding: object, rng: object) -> Recipe:
         return Recipe(function, self._type, self._rule, Rounding(function, rounding, rng), self._state)
 
+    def _tail(self) -> tuple[float, int]:
+        """The ratio beyond which the history is stale, and how many earlier steps can be cast again."""
+        return math.inf, 0
+
+    def _packed(self, ring: Array, current: float | None) -> Array:
+        bits, (stale_ratio, depth) = np.abs(ring).view(np.int32), self._tail()
+        head = [len(bits), 0, bits.max(), _NOTHING if current is None else _as_bits(abs(current))]
+        return np.concatenate(
+            [head, bits, [_as_bits(stale_ratio), depth], np.zeros(depth * _RING, int)], dtype=np.int32
+        )
+
+
+class LayerScaling(DelayedScaling):
+    """As a linear layer needs it: a history far above its step's amax is emptied, and earlier scales are kept."""
+
+    is_open = False  # Whether the host knows of a cast since the last update.
+
+    def cast(self, x: Array, transposed: bool, steps_ago: int = 0) -> tuple[Quantized, ...]:
+        """`x` and, if asked for, its transpose. With the scale of a closed step, the amax is not recorded."""
+        recipe = self._recipe("Linear", "nearest", None)
+        if steps_ago:
+            recipe.history_offset_bytes = 4 * (self._length + _TAIL_WORDS + steps_ago * _RING)
+        else:
+            self.is_open = True
+        with self._state:
+            if transposed:
+                return recipe.quantize_with_transpose(x, None, None, None)
+            return (recipe.quantize(x, None, None, None),)
+
+    def update(self) -> None:
+        super().update()
+        self.is_open = False
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.is_open = state["amax"] is not None
+
+    def _tail(self) -> tuple[float, int]:
+        # A stale scale wastes over half of the format's normal range.
+        return {"e4m3": 2.0**8, "e5m2": 2.0**16}[self._type.name], MAX_DEPTH
+
 
 def _as_float(bits: Array) -> float:
     return math.nan if bits > 0x7F80_0000 else float(bits.view(np.float32))
 
 
-def _packed(ring: Array, current: float | None) -> Array:
-    bits = np.abs(ring).view(np.int32)
-    current_bits = _NOTHING if current is None else np.float32(abs(current)).view(np.int32)
-    return np.concatenate([np.array([len(bits), 0, bits.max(), current_bits], np.int32), bits])
+def _as_bits(value: float) -> int:
+    return int(np.float32(value).view(np.int32))

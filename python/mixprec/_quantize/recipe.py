@@ -73,6 +73,7 @@ class Recipe:
     rule: ScaleRule
     rounding: Rounding
     history: Resident | None = None
+    history_offset_bytes: int = 0
 
     def quantize(self, x: Array, block: Block, out: object, device: object) -> Quantized:
         call, source, block = self._begin(x, block, device)
@@ -119,7 +120,7 @@ class Recipe:
         return Call(self.function, {"x": source}, device), source, block
 
     def _prepared(self, call: Call, source: View, needs_wide: bool) -> Prepared:
-        history = self.history.address(call) if self.history else 0
+        history = self.history.address(call) + self.history_offset_bytes if self.history else 0
         source, source_type = call.read(source), stored_type(self.function, "x", source)
         if needs_wide and source_type not in WIDE:
             source, source_type = converted(call, source, source_type, FP32), FP32

@@ -13,6 +13,7 @@ from ._islands import LayerNorm, RMSNorm, cross_entropy, layer_norm, log_softmax
 from ._linear import Linear
 from ._optimizer import AdamW
 from ._scaler import GradScaler
+from ._scaling_state import ScalingCallback, ScalingState
 from ._weight_cache import cached_weights
 
 __all__ = [
@@ -21,6 +22,8 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "RMSNorm",
+    "ScalingCallback",
+    "ScalingState",
     "allreduce_fp32_hook",
     "cached_weights",
     "convert",
@@ -33,5 +36,13 @@ __all__ = [
     "softmax",
 ]
 
-for _class in (AdamW, GradScaler, LayerNorm, Linear, RMSNorm):  # As in mixprec, for pickles.
+for _class in (
+    AdamW,
+    GradScaler,
+    LayerNorm,
+    Linear,
+    RMSNorm,
+    ScalingCallback,
+    ScalingState,
+):  # As in mixprec, for pickles.
     _class.__module__ = __name__

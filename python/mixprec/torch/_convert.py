@@ -165,7 +165,9 @@ def load_scaling_state_dict(model: torch.nn.Module, state: Mapping[str, Any]) ->
     scalings = _scalings(function, model)
     if not isinstance(state, Mapping):
         raise TypeError(f"{function}: state has type {type_name(state)}; pass what scaling_state_dict returned")
-    if different := sorted(state.keys() ^ scalings.keys()):
+    # States were once saved with a history for each weight too.
+    weights = {name.removesuffix("input") + "weight" for name in scalings if name.endswith("input")}
+    if different := sorted((state.keys() - weights) ^ scalings.keys()):
         raise ValueError(
             f"{function}: only one of state and model has {different[:3]}; convert the model as it was when saved"
         )

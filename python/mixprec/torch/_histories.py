@@ -1,27 +1,54 @@
-"""A delayed layer's three histories, and when its step closes."""
+"""A delayed layer's histories, when its step closes, and which step's scale a recomputed pass gets."""
 
+import collections
+import inspect
 import itertools
 import weakref
 from typing import Any
 
 import torch
 
-from .. import DelayedScaling
-from ._recipes import RECIPES, ROLES
+from .._quantize.delayed import MAX_DEPTH, LayerScaling
+from .._quantized import Quantized
+from ._recipes import RECIPES, operands
 
 _by_number: "weakref.WeakValueDictionary[int, Histories]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+_RECOMPUTES = "mixprec.recomputes"
+
+
+def _recording_node(records_gradients: bool) -> Any:
+    """The node of the autograd Function whose forward is running and will have a backward, or None.
+
+    It is the layer's own, a compiled graph's, or that of reentrant checkpointing. The last turns gradients off as
+    no_grad does, so only the stack tells it from inference.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            ctx = frame.f_locals.get(code.co_varnames[0])
+            is_node = isinstance(ctx, torch.autograd.function.BackwardCFunction) and ctx.next_functions
+            # A compiled graph never recomputes a call that it makes under no_grad.
+            if is_node and (records_gradients or type(ctx).__name__ != "CompiledFunctionBackward"):
+                return ctx
+    return None
 
 
 class Histories:
-    """Operators find it by `handle`, a tensor, so that one compiled graph serves every layer.
+    """Those of the input and the gradient. A weight is always measured.
 
-    Buffers would not do: DDP overwrites them with rank 0's, and `to_empty` leaves them unset.
+    Operators find this object by `handle`, a tensor, so that one compiled graph serves every layer. Buffers would not
+    do: DDP overwrites them with rank 0's, and `to_empty` leaves them unset.
     """
 
     def __init__(self) -> None:
-        self.scalings = {role: DelayedScaling(RECIPES["delayed"][role].fmt) for role in ROLES}
-        self._closing = False
+        self.scalings = {role: LayerScaling(RECIPES["delayed"][role].fmt) for role in ("input", "gradient")}
+        # Autograd numbers its nodes in order. These are the numbers at which the input's steps began, newest first.
+        self._step_starts: collections.deque[int] = collections.deque(maxlen=MAX_DEPTH)
+        self._opened_by: weakref.ref[Any] | None = None  # The first node of the input's last step.
+        self._closing_task: int | None = None
+        self._recomputed_steps_ago: int | None = None
         number = next(_numbers)
         _by_number[number] = self
         with torch.inference_mode(False):
@@ -32,20 +59,73 @@ class Histories:
     def of(handle: torch.Tensor) -> "Histories":
         return _by_number[int(handle)]
 
-    def note_cast(self, role: str) -> None:
-        """The step closes when the outermost backward pass ends, so what that recomputes gets the same scales."""
-        if torch._C._current_graph_task_id() < 0:
-            self._closing = False  # An exception may have cut the last pass short.
-            if role == "gradient":
-                self._close()
-        elif not self._closing:
-            self._closing = True
+    def cast_input(self, x: torch.Tensor, records_gradients: bool) -> tuple[Quantized, ...]:
+        """The transpose comes too if gradients are recorded. An input that no backward pass follows is measured."""
+        task = torch._C._current_graph_task_id()
+        steps_ago = self._begin_pass(records_gradients) if task < 0 else self._begin_again(records_gradients, task)
+        if steps_ago is None:
+            return operands(x, RECIPES["delayed"]["input"], records_gradients)
+        return self.scalings["input"].cast(x, records_gradients, steps_ago)
+
+    def cast_gradient(self, dy: torch.Tensor, transposed: bool) -> tuple[Quantized, ...]:
+        results = self.scalings["gradient"].cast(dy, transposed)
+        if (task := torch._C._current_graph_task_id()) < 0:
+            self._close()
+        else:
+            self._close_after(task)
+        return results
+
+    def _begin_pass(self, records_gradients: bool) -> int | None:
+        if (node := _recording_node(records_gradients)) is None:
+            return None
+        if not records_gradients:
+            node.metadata[_RECOMPUTES] = True
+        scaling = self.scalings["input"]
+        if self._closing_task is not None:  # An exception cut the last backward pass short, and its step goes on.
+            self._closing_task, self._opened_by = None, weakref.ref(node)
+        elif scaling.is_open and not (self._opened_by and self._opened_by()):
+            scaling.update()  # The step's graph is gone, so no backward pass will close it.
+        if not scaling.is_open:
+            self._opened_by = weakref.ref(node)
+            self._step_starts.appendleft(node._sequence_nr())
+        return 0
+
+    def _begin_again(self, records_gradients: bool, task: int) -> int | None:
+        """A forward pass inside a backward one is recomputed for the running node, whose number tells its step."""
+        node = torch._C._current_autograd_node()
+        if node is None or not (records_gradients or _RECOMPUTES in node.metadata or _recording_node(False)):
+            return None
+        if self._closing_task in (None, task):  # A nested task's nodes are new, and belong to the outer one's step.
+            self._recomputed_steps_ago = self._steps_since(node._sequence_nr()) if self._step_starts else None
+        self._close_after(task)
+        return self._recomputed_steps_ago
+
+    def _steps_since(self, number: int) -> int:
+        starts = self._step_starts
+        later = next((i for i, start in enumerate(starts) if start <= number), len(starts))
+        if later == MAX_DEPTH:
+            raise RuntimeError(
+                f"Linear: a checkpointed pass is recomputed after {MAX_DEPTH} later steps, and its delayed scale is "
+                "gone; run its backward pass sooner, or use another recipe"
+            )
+        # A node that is older than every step came before this layer in its region, and does not need it.
+        return min(later, len(starts) - 1) + (not self.scalings["input"].is_open)
+
+    def _close_after(self, task: int) -> None:
+        """The step closes when the outermost backward pass ends."""
+        if self._closing_task is None:
+            self._closing_task = task
             torch.autograd.Variable._execution_engine.queue_callback(self._close)
 
     def _close(self) -> None:
-        self._closing = False
+        self._closing_task = None
         for scaling in self.scalings.values():
-            scaling.update()
+            if scaling.is_open:
+                scaling.update()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Histories, (), {"scalings": self.scalings}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for role, scaling in self.scalings.items():
+            scaling.load_state_dict(state["scalings"][role].state_dict())

@@ -1,13 +1,19 @@
-"""Norms, softmax and cross-entropy with autograd. Under torch.autocast they return float32."""
+"""Norms, softmax and cross-entropy with autograd. Under torch.autocast they return float32.
 
+Under torch.func's transforms and forward-mode differentiation, PyTorch's own operators compute them in float32.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 import mixprec as mxp
 
 from ._checks import check_dtypes, check_places
+from ._transforms import is_forward_mode, is_func_transform, refuse_tangents
 
 _SOFTMAXES = {False: (mxp.softmax, mxp.softmax_backward), True: (mxp.log_softmax, mxp.log_softmax_backward)}
 
@@ -17,17 +23,23 @@ def _output_dtype(function: str, x: torch.Tensor) -> torch.dtype:
     return torch.float32 if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x.dtype
 
 
+def _is_transformed() -> bool:
+    return is_forward_mode() or is_func_transform()
+
+
 def _like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return x.new_empty(x.shape, dtype=dtype)
 
 
 @torch.library.custom_op("mixprec::softmax", mutates_args=())
 def _softmax(x: torch.Tensor, dim: int, log: bool, dtype: torch.dtype) -> torch.Tensor:
+    refuse_tangents("log_softmax" if log else "softmax")
     return _SOFTMAXES[log][0](x, dim, out_dtype=dtype)
 
 
 @torch.library.custom_op("mixprec::softmax_backward", mutates_args=())
 def _softmax_backward(dy: torch.Tensor, y: torch.Tensor, dim: int, log: bool, dtype: torch.dtype) -> torch.Tensor:
+    refuse_tangents("log_softmax" if log else "softmax")
     return _SOFTMAXES[log][1](dy, y, dim, out_dtype=dtype)
 
 
@@ -50,7 +62,10 @@ def _checked_softmax(function: str, input: torch.Tensor, dim: int) -> torch.Tens
         raise ValueError(f"{function}: input has shape (); pass a tensor with at least one axis")
     if not -input.dim() <= dim < input.dim():
         raise ValueError(f"{function}: dim is {dim}; pass an integer from {-input.dim()} to {input.dim() - 1}")
-    return _softmax(input, dim, function == "log_softmax", _output_dtype(function, input))
+    log, dtype = function == "log_softmax", _output_dtype(function, input)
+    if _is_transformed():
+        return (F.log_softmax if log else F.softmax)(input.float(), dim).to(dtype)
+    return _softmax(input, dim, log, dtype)
 
 
 def softmax(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
@@ -65,6 +80,7 @@ def log_softmax(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
 
 @torch.library.custom_op("mixprec::cross_entropy", mutates_args=())
 def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor, ignore_index: int, reduction: str) -> torch.Tensor:
+    refuse_tangents("cross_entropy")
     try:
         return mxp.cross_entropy(logits, targets, ignore_index=ignore_index, reduction=reduction)
     except ValueError as error:  # Only the operator can look at the classes, and it knows them by another name.
@@ -75,6 +91,7 @@ def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor, ignore_index: in
 def _cross_entropy_backward(
     dloss: torch.Tensor, logits: torch.Tensor, targets: torch.Tensor, ignore_index: int, reduction: str
 ) -> torch.Tensor:
+    refuse_tangents("cross_entropy")
     return mxp.cross_entropy_backward(dloss, logits, targets, ignore_index=ignore_index, reduction=reduction)
 
 
@@ -114,6 +131,8 @@ def cross_entropy(
             f"cross_entropy: input has shape {tuple(input.shape)} and target has {tuple(target.shape)}; pass the "
             "classes along axis 1, such as input.flatten(0, -2) with target.flatten()"
         )
+    if _is_transformed():
+        return F.cross_entropy(input.float(), target.long(), ignore_index=ignore_index, reduction=reduction)
     return _cross_entropy(logits, target, ignore_index, reduction)
 
 
@@ -125,31 +144,40 @@ def _norm(
     eps: float,
     centered: bool,
     dtype: torch.dtype,
+    axes: int = 1,
 ) -> torch.Tensor:
+    """Over the last `axes` of `x`. A view made outside would lose its hooks to an operation in place."""
+    refuse_tangents("layer_norm" if centered else "rms_norm")
     if centered:
-        return mxp.layer_norm(x, weight, bias, eps, out_dtype=dtype)
-    return mxp.rms_norm(x, weight, eps, out_dtype=dtype)
+        y = mxp.layer_norm(x.flatten(-axes), weight, bias, eps, out_dtype=dtype)
+    else:
+        y = mxp.rms_norm(x.flatten(-axes), weight, eps, out_dtype=dtype)
+    return y if axes == 1 else torch.ops.aten._unsafe_view(y, x.shape)
 
 
 @torch.library.custom_op("mixprec::norm_backward", mutates_args=())
 def _norm_backward(
     dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor | None, eps: float, centered: bool
 ) -> list[torch.Tensor]:
+    refuse_tangents("layer_norm" if centered else "rms_norm")
     return list(mxp.layer_norm_backward(dy, x, weight, eps) if centered else mxp.rms_norm_backward(dy, x, weight, eps))
 
 
 def _save_norm(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.options = inputs[3:5]
+    ctx.options, ctx.axes = inputs[3:5], inputs[6]
 
 
 def _norm_gradients(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     """Autograd rounds the float32 sums to their parameters' dtypes."""
-    gradients = [*_norm_backward(dy, *ctx.saved_tensors, *ctx.options), None]
-    return *(gradients[i] if ctx.needs_input_grad[i] else None for i in range(3)), None, None, None
+    x, weight = ctx.saved_tensors
+    shape = *x.shape[: -ctx.axes], math.prod(x.shape[-ctx.axes :])
+    dx, *sums = _norm_backward(dy.reshape(shape), x.reshape(shape), weight, *ctx.options)
+    gradients = [dx.view(x.shape), *sums]
+    return tuple(gradients[i] if is_needed else None for i, is_needed in enumerate(ctx.needs_input_grad))
 
 
-_norm.register_fake(lambda x, weight, bias, eps, centered, dtype: _like(x, dtype))
+_norm.register_fake(lambda x, weight, bias, eps, centered, dtype, axes=1: _like(x, dtype))
 _norm_backward.register_fake(
     lambda dy, x, weight, eps, centered: [
         _like(x, x.dtype),
@@ -177,9 +205,11 @@ def _normalize(
         if tensor is not None and tensor.shape != tuple(shape):
             raise ValueError(f"{function}: {name} has shape {tuple(tensor.shape)}; pass one of shape {tuple(shape)}")
     weight, bias = (None if tensor is None else tensor.flatten() for tensor in (weight, bias))
-    return torch.ops.aten._unsafe_view(
-        _norm(x.flatten(-axes), weight, bias, eps, function == "layer_norm", dtype), x.shape
-    )
+    if _is_transformed():
+        rows, factors = x.flatten(-axes).float(), None if weight is None else weight.float()
+        y = getattr(F, function)(rows, rows.shape[-1:], factors, eps=eps)
+        return (y if bias is None else y + bias).to(dtype).view(x.shape)
+    return _norm(x, weight, bias, eps, function == "layer_norm", dtype, axes)
 
 
 def layer_norm(

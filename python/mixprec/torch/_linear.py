@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 from .._arguments import choice
 from .._matmul.models import named_model
@@ -11,6 +12,7 @@ from ._checks import DTYPES, check_dtypes, check_places
 from ._histories import Histories
 from ._linear_ops import column_sums, prepare, product
 from ._recipes import RECIPES
+from ._transforms import is_exporting, is_forward_mode, is_func_transform
 
 Operand = list[torch.Tensor]
 
@@ -42,6 +44,32 @@ def _gradient_dtype(tensor: torch.Tensor) -> torch.dtype:
     return asked if asked in DTYPES else tensor.dtype
 
 
+def _rows(x: torch.Tensor) -> torch.Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _is_wanted(ctx: Any, index: int) -> bool:
+    """Whether this backward pass uses an argument's gradient, which ``autograd.grad`` and ``inputs=`` may not."""
+    if not ctx.needs_input_grad[index] or torch.compiler.is_compiling():
+        return bool(ctx.needs_input_grad[index])
+    try:
+        return bool(torch._C._will_engine_execute_node(ctx.next_functions[index][0]))
+    except RuntimeError:  # It raises for a leaf whose gradient autograd.grad returns.
+        return True
+
+
+def _check_transforms(*tensors: torch.Tensor | None) -> None:
+    if is_func_transform():
+        transform = "torch.func's transforms are"
+    elif is_forward_mode() and any(t is not None and unpack_dual(t).tangent is not None for t in tensors):
+        transform = "forward-mode derivatives are"
+    elif torch.jit.is_tracing():
+        transform = "torch.jit.trace is"
+    else:
+        return
+    raise NotImplementedError(f"Linear: {transform} not supported; leave such layers unconverted")
+
+
 class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -57,15 +85,19 @@ class _LinearFunction(torch.autograd.Function):
         needs_dw: bool,
         is_sharded: bool,
     ) -> torch.Tensor:
-        inputs, inputs_t = _both_ways(x, recipe, "input", needs_dw, handle)
-        weights, weights_t = _both_ways(weight, recipe, "weight", needs_dx and not is_sharded, handle)
-        # FSDP frees a gathered weight until backward, which a saved cast of it would undo.
+        inputs, inputs_t = _both_ways(_rows(x), recipe, "input", needs_dw, handle)
+        # FSDP frees a gathered weight until backward, which a saved cast of it would undo. So would a cached one, and
+        # only a Parameter is cached.
+        source = weight.detach() if is_sharded else weight
+        weights, weights_t = _both_ways(source, recipe, "weight", needs_dx and not is_sharded, None)
         ctx.casts_again = needs_dx and is_sharded
         weights_t = [weight] if ctx.casts_again else weights_t
         ctx.save_for_backward(*inputs_t, *weights_t)
         ctx.handle, ctx.recipe, ctx.emulate, ctx.input_tensors = handle, recipe, emulate, len(inputs_t)
         ctx.dtypes = x.dtype, _gradient_dtype(weight), None if bias is None else _gradient_dtype(bias)
-        return product(inputs, weights, recipe, "input", "weight", bias, dtype, emulate)
+        return product(
+            inputs, weights, recipe, "input", "weight", bias, dtype, emulate, (*x.shape[:-1], weight.shape[0])
+        )
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -74,16 +106,19 @@ class _LinearFunction(torch.autograd.Function):
         saved, recipe, emulate = list(ctx.saved_tensors), ctx.recipe, ctx.emulate
         inputs_t, weights_t = saved[: ctx.input_tensors], saved[ctx.input_tensors :]
         dx = dw = dbias = None
-        if saved:
-            gradients, gradients_t = _both_ways(dy, recipe, "gradient", len(inputs_t) > 0, ctx.handle)
-        if ctx.casts_again:
-            weights_t = _both_ways(weights_t[0], recipe, "weight", True, ctx.handle)[1]
-        if weights_t:
-            dx = product(gradients, weights_t, recipe, "gradient", "weight", None, ctx.dtypes[0], emulate)
-        if inputs_t:
+        wants_dx, wants_dw = _is_wanted(ctx, 0), _is_wanted(ctx, 1)
+        rows = _rows(dy)
+        if wants_dx or wants_dw:
+            gradients, gradients_t = _both_ways(rows, recipe, "gradient", wants_dw, ctx.handle)
+        if wants_dx:
+            if ctx.casts_again:
+                weights_t = _both_ways(weights_t[0].detach(), recipe, "weight", True, None)[1]
+            shape = *dy.shape[:-1], weights_t[0].shape[0]
+            dx = product(gradients, weights_t, recipe, "gradient", "weight", None, ctx.dtypes[0], emulate, shape)
+        if wants_dw:
             dw = product(gradients_t, inputs_t, recipe, "gradient", "input", None, ctx.dtypes[1], emulate)
-        if ctx.needs_input_grad[2]:
-            dbias = column_sums(dy).to(ctx.dtypes[2])
+        if _is_wanted(ctx, 2):
+            dbias = column_sums(rows).to(ctx.dtypes[2])
         return dx, dw, dbias, None, None, None, None, None, None, None
 
 
@@ -96,7 +131,7 @@ class Linear(torch.nn.Linear):
     Args:
         recipe: ``"blockwise"``: e4m3, with 1x128 blocks for activations and gradients and 128x128 for weights.
             ``"current"`` and ``"delayed"``: one scale a tensor, with e4m3 forward and e5m2 for gradients.
-            Or ``"bf16"``.
+            ``"delayed"`` takes the input's and the gradient's from earlier steps. Or ``"bf16"``.
         emulate: On the CPU, give the bits of a GPU such as ``"h100"``, or with ``"auto"`` of this machine's.
     """
 
@@ -130,6 +165,7 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, bias, device = self.weight, self.bias, input.device.type
+        _check_transforms(input, weight, bias)
         check_places("Linear", input, weight=weight, bias=bias)
         if input.shape[-1:] != weight.shape[1:]:
             raise ValueError(f"Linear: input has shape {tuple(input.shape)}; pass {weight.shape[1]} features last")
@@ -141,21 +177,23 @@ class Linear(torch.nn.Linear):
             )
         is_autocast = device != "meta" and torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if is_autocast else input.dtype
-        # Other layers may never see a backward pass to close their step, so they measure each tensor. The grad mode
-        # must not decide this: it differs between the two passes of reentrant checkpointing.
+        if is_exporting():
+            # The program depends on no history of this process, and its operators raise in a backward pass.
+            inputs, _ = _both_ways(_rows(input), self._recipe, "input", False, None)
+            weights, _ = _both_ways(weight, self._recipe, "weight", False, None)
+            shape = *input.shape[:-1], weight.shape[0]
+            return product(inputs, weights, self._recipe, "input", "weight", bias, dtype, self._emulate, shape)
         is_learning = self.training and weight.requires_grad
         handle = self._histories.handle if self._histories is not None and is_learning else None
         if handle is not None and getattr(self, "_is_replica", False):
             raise RuntimeError("Linear: DataParallel's threads would share one history; use DDP, or another recipe")
-        rows, records = input.reshape(math.prod(input.shape[:-1]), input.shape[-1]), torch.is_grad_enabled()
+        records = torch.is_grad_enabled()
         saving = (
             records and input.requires_grad,
             records and weight.requires_grad,
             hasattr(self, "_is_fsdp_managed_module"),
         )
-        y = _LinearFunction.apply(rows, weight, bias, handle, self._recipe, self._emulate, dtype, *saving)
-        # A view would lose its hooks, FSDP's among them, to an operation in place.
-        return torch.ops.aten._unsafe_view(y, (*input.shape[:-1], weight.shape[0]))
+        return _LinearFunction.apply(input, weight, bias, handle, self._recipe, self._emulate, dtype, *saving)
 
     def extra_repr(self) -> str:
         emulate = "" if self._emulate is None else f", emulate={self._emulate!r}"

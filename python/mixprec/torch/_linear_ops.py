@@ -3,13 +3,19 @@
 An operand travels as a list of tensors: fp8 codes as bytes and their scales, or one bf16 matrix.
 """
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import torch
+from torch.utils.flop_counter import register_flop_formula
 
 from .. import Quantized, matmul, sum
 from .._blocks import PITCH_MULTIPLE, Block, ceil_div, round_up
 from .._quantized import assemble
 from ._histories import Histories
 from ._recipes import RECIPES, operands
+from ._transforms import refuse_tangents
 from ._weight_cache import cached, is_caching
 
 _CODES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
@@ -20,23 +26,24 @@ def prepare(
     x: torch.Tensor, recipe: str, role: str, transposed: bool, handle: torch.Tensor | None, compiled: bool
 ) -> list[torch.Tensor]:
     """The matrix `x` as an operand, followed by its transpose as one if the recipe is fp8 and `transposed` asks."""
-    histories = None if handle is None else Histories.of(handle)
+    refuse_tangents("Linear")
 
     def make(transposed: bool) -> list[torch.Tensor]:
         if recipe == "bf16":
-            return list(operands(x, RECIPES[recipe][role], None, False))
-        results = operands(x, RECIPES[recipe][role], histories.scalings[role] if histories else None, transposed)
+            return list(operands(x, RECIPES[recipe][role], False))
+        if handle is None or role == "weight":
+            results = operands(x, RECIPES[recipe][role], transposed)
+        elif role == "input":
+            results = Histories.of(handle).cast_input(x, transposed)
+        else:
+            results = Histories.of(handle).cast_gradient(x, transposed)
         return [tensor for q in results for tensor in (q.data.view(torch.uint8), q.scale)]
 
-    if role == "weight" and is_caching(x):
-        tensors = cached(x, (recipe, histories), lambda: make(True))[: 4 if transposed else 2]
-        # A compiled graph reuses the memory of an operator's results.
-        tensors = [_empty_strided_like(tensor).copy_(tensor) for tensor in tensors] if compiled else tensors
-    else:
-        tensors = make(transposed)
-    if histories:
-        histories.note_cast(role)
-    return tensors
+    if role != "weight" or not is_caching(x):
+        return make(transposed)
+    tensors = cached(x, RECIPES[recipe][role], lambda: make(True))[: 4 if transposed else 2]
+    # A compiled graph reuses the memory of an operator's results.
+    return [_empty_strided_like(tensor).copy_(tensor) for tensor in tensors] if compiled else tensors
 
 
 def _empty_strided_like(x: torch.Tensor) -> torch.Tensor:
@@ -78,13 +85,19 @@ def product(
     bias: torch.Tensor | None,
     dtype: torch.dtype,
     emulate: str | None,
+    shape: Sequence[int] | None = None,
 ) -> torch.Tensor:
-    """``a @ b.T + bias``."""
+    """``a @ b.T + bias``, as a matrix or in `shape`.
+
+    A view made outside would lose its hooks, FSDP's among them, to an operation in place.
+    """
+    refuse_tangents("Linear")
     left, right = _operand(a, recipe, a_role), _operand(b, recipe, b_role).T
     # Naming the type keeps an enclosing mixprec.autocast from choosing another.
-    return matmul(
+    result = matmul(
         left, right, bias=bias, out_dtype=dtype, compute="bf16" if recipe == "bf16" else None, emulate=emulate
     )
+    return result if shape is None or len(shape) == 2 else torch.ops.aten._unsafe_view(result, shape)
 
 
 @product.register_fake
@@ -97,12 +110,19 @@ def _(
     bias: torch.Tensor | None,
     dtype: torch.dtype,
     emulate: str | None,
+    shape: Sequence[int] | None = None,
 ) -> torch.Tensor:
-    return a[0].new_empty((a[0].shape[0], b[0].shape[0]), dtype=dtype)
+    return a[0].new_empty((a[0].shape[0], b[0].shape[0]) if shape is None else shape, dtype=dtype)
+
+
+@register_flop_formula(torch.ops.mixprec.product)
+def _(a: list[torch.Size], b: list[torch.Size], *args: Any, **kwargs: Any) -> Any:
+    return 2 * math.prod(a[0]) * b[0][0]
 
 
 @torch.library.custom_op("mixprec::column_sums", mutates_args=())
 def column_sums(x: torch.Tensor) -> torch.Tensor:
+    refuse_tangents("Linear")
     return sum(x, 0)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from .. import DelayedScaling, Quantized, cast, quantize, quantize_with_transpose
+from .. import Quantized, cast, quantize, quantize_with_transpose
 from .._arrays import Array
 from .._blocks import Block
 
@@ -27,13 +27,11 @@ RECIPES = {
 }
 
 
-def operands(x: Array, storage: Storage, scaling: DelayedScaling | None, transposed: bool) -> tuple[Any, ...]:
-    """`x` as a product takes it and, if asked for, its transpose likewise."""
+def operands(x: Array, storage: Storage, transposed: bool) -> tuple[Any, ...]:
+    """`x` as a product takes it and, if asked for, its transpose likewise. Scales are measured."""
     if storage.fmt == "bf16":
         low = cast(x, "bf16")
         return (low, low.T) if transposed else (low,)
-    if scaling is not None:
-        return scaling.quantize_with_transpose(x) if transposed else (scaling.quantize(x),)
     if transposed:
         return quantize_with_transpose(x, storage.fmt, block=storage.block)
     direct: Quantized = quantize(x, storage.fmt, block=storage.block)

@@ -13,31 +13,30 @@ from .._arrays.torch_arrays import TORCH
 
 # Not thread-local: checkpointing runs forward passes on autograd's threads.
 _regions = 0
-_regions_lock = threading.Lock()
+_lock = threading.RLock()
 _hooks = ExitStack()
-_casts = WeakIdKeyDictionary()
+_casts = WeakIdKeyDictionary()  # By storage, which several weights may share.
 
 
 @contextmanager
 def cached_weights() -> Iterator[None]:
     """Inside, each `Linear` quantises its weight once, which saves time over micro-batches and takes 2 bytes a weight.
 
-    A cast is dropped when its weight is changed in place, at any optimiser's step, at any replay of a CUDA graph, and
-    when the region ends. Each stream makes its own. A change made through ``weight.data``, or to FSDP's shards, is not
-    seen.
+    A cast is dropped when PyTorch or mixprec writes to its weight's memory, at any optimiser's step, at any replay of a
+    CUDA graph, and when the region ends. Each stream makes its own. Weights under FSDP are not cached.
     """
     global _regions
-    with _regions_lock:
+    with _lock:
         if not _regions:
-            _hooks.enter_context(register_optimizer_step_post_hook(lambda *_: _casts.clear()))
+            _hooks.enter_context(register_optimizer_step_post_hook(lambda *_: _clear()))
             if torch.backends.cuda.is_built():
                 _hooks.enter_context(_clearing_at_replays())
-            _hooks.callback(_casts.clear)
+            _hooks.callback(_clear)
         _regions += 1
     try:
         yield
     finally:
-        with _regions_lock:
+        with _lock:
             _regions -= 1
             if not _regions:
                 _hooks.close()
@@ -54,7 +53,7 @@ def _clearing_at_replays() -> Iterator[None]:
 
     def replay_and_clear(graph: Any) -> None:
         replay(graph)
-        _casts.clear()
+        _clear()
 
     graphs.replay = replay_and_clear
     try:
@@ -63,21 +62,48 @@ def _clearing_at_replays() -> Iterator[None]:
         graphs.replay = original
 
 
+def _clear() -> None:
+    with _lock:
+        storages = list(_casts)
+        _casts.clear()
+        try:
+            for storage in storages:
+                storage.data_ptr()  # This takes off the mark that `cached` left.
+        except RuntimeError as error:
+            raise RuntimeError(
+                "cached_weights: a weight's storage was resized inside the region, which leaves it unusable; "
+                "free or offload weights after the region"
+            ) from error
+
+
 def is_caching(weight: torch.Tensor) -> bool:
     """A computed weight or an inference tensor has no version to tell of a change, and a graph would keep the cast."""
     if not _regions or not isinstance(weight, torch.nn.Parameter) or weight.is_inference():
         return False
-    return not (weight.is_cuda and torch.cuda.is_current_stream_capturing())
+    # NumPy, a mapped file or another process may write memory that is not PyTorch's alone.
+    storage = weight.untyped_storage()
+    if weight.is_cuda:
+        return storage.resizable() and not torch.cuda.is_current_stream_capturing()
+    return storage.resizable() and not storage.is_shared()
 
 
 def cached(weight: torch.Tensor, key: Hashable, make: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
-    stamp = weight._version, weight.dtype, weight.device
-    if weight not in _casts or _casts[weight][0] != stamp:
-        _casts[weight] = stamp, {}
-    casts: dict[Hashable, list[torch.Tensor]] = _casts[weight][1]
+    """A write through ``.data`` or by a collective leaves the version as it was, so the storage is watched too.
+
+    It is marked as copy-on-write, with no other owner. Whatever asks for a pointer to write through takes the mark off,
+    and copies nothing.
+    """
+    storage = weight.untyped_storage()
     # Another stream's cast may not have run yet, and its memory is reused in that stream's order.
-    key = key, TORCH.stream(weight.get_device())
-    if key not in casts:
-        with torch.inference_mode(False):  # So that a later training pass can save them.
-            casts[key] = make()
-    return casts[key]
+    key = key, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, TORCH.stream(weight.get_device())
+    with _lock:
+        if not torch._C._is_cow_tensor(weight):
+            _casts.pop(storage, None)
+        casts: dict[Hashable, tuple[int, list[torch.Tensor]]] = _casts.setdefault(storage, {})
+        version, tensors = casts.get(key, (None, []))
+        if version != weight._version:
+            with torch.inference_mode(False):  # So that a later training pass can save them.
+                tensors = make()
+            casts[key] = weight._version, tensors
+            torch._lazy_clone(weight.detach())
+    return tensors
