@@ -452,6 +452,28 @@ def test_state_leaves_the_gpu_once_its_graph_is_gone(gpu):
     assert eventually(is_on_the_host)
 
 
+def test_a_seed_that_a_graph_would_not_follow_is_refused(gpu, rng):
+    x, generator, state = normal(rng, 100), mxp.Generator(5), {"seed": 6, "subsequence": 0, "call": 3}
+    on_device = gpu.put(x)
+
+    def draw():
+        return mxp.cast(on_device, "bf16", rounding="stochastic", rng=generator)
+
+    def loads():
+        with contextlib.suppress(ValueError):
+            generator.load_state_dict(state)
+        return generator.state_dict() == state
+
+    replay = gpu.capture(draw)[1]
+    with pytest.raises(ValueError, match="load the state before the capture"):
+        generator.load_state_dict(state)
+    assert generator.state_dict() == {"seed": 5, "subsequence": 0, "call": 0}
+    del replay
+    gc.collect()
+    assert eventually(loads)
+    assert_same_bits(gpu.get(draw()), reference.cast(x, "bf16", "stochastic", noise=philox.noise(x.shape, 6, call=3)))
+
+
 def test_a_forked_child_draws_from_a_generator_that_a_graph_holds(gpu, rng):
     x, generator = normal(rng, 100), mxp.Generator(5)
     on_device = gpu.put(x)

@@ -2,9 +2,9 @@
 
 import os
 import re
-import threading
 import weakref
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from . import _native
 from ._arguments import check_keys, choice, integer, type_name
 from ._arrays import View
 from ._call import Call, noting
+from ._children import Inheritance, mixed
+from ._locks import Locked
 from ._resident import Resident
 
 NEAREST, STOCHASTIC, TOWARD_ZERO = range(3)
@@ -20,6 +22,7 @@ NO_NOISE = (0, 0, 0, 0)
 _ROUNDINGS = {"nearest": NEAREST, "stochastic": STOCHASTIC, "toward_zero": TOWARD_ZERO}
 _LIMITS = {"seed": 1 << 64, "subsequence": 1 << 24, "call": 1 << 40}
 _BRANCH = "call_on_gpu_"
+_CHILDREN = "children"
 # A large odd number, so that the seed of a branch is none that a user would pick.
 _BRANCH_STEP = 0xD1342543DE82EF95
 
@@ -71,7 +74,7 @@ def _leave_gpus() -> None:
 os.register_at_fork(after_in_child=_leave_gpus)
 
 
-class Generator:
+class Generator(Locked):
     """A stream of noise for stochastic rounding, the same on every CPU and GPU.
 
     Each use takes the next call number, and so does each replay of a captured graph. Replays on two GPUs cannot share a
@@ -84,25 +87,34 @@ class Generator:
     """
 
     def __init__(self, seed: int, subsequence: int = 0) -> None:
-        self._lock = threading.Lock()
+        super().__init__()
         self._count = _Count(0)
         self._first_gpu: int | None = None  # The first that captured it, whose replays advance that count.
         self._branches: dict[int, _Count] = {}
+        self._children = 0  # The processes that it has seeded.
+        self._inheritance: Inheritance | None = None
         self._load("Generator", {"seed": seed, "subsequence": subsequence, "call": 0})
 
     def state_dict(self) -> dict[str, int]:
         """The seed, the subsequence and the next call number, and one such as ``"call_on_gpu_1"`` for each branch.
 
-        After a capture, this waits for the GPU.
+        The default generator adds the number of ``"children"`` that it has seeded, if any. After a capture, this waits
+        for the GPU.
         """
         function = "Generator.state_dict"
-        with self._lock:
+        with self._current():
             state = {"seed": self._seed, "subsequence": self._subsequence, "call": self._count.read(function)}
+            state |= {_CHILDREN: self._children} if self._children else {}
             return state | {f"{_BRANCH}{gpu}": count.read(function) for gpu, count in self._branches.items()}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Continue from a saved state. A graph captured earlier follows the call number but keeps its seed."""
-        check_keys("Generator.load_state_dict", state, [*_LIMITS, *_branch_keys(state).values()])
+        """Continue from a saved state. A graph captured earlier follows its call number.
+
+        Raises:
+            ValueError: If the seed or the subsequence differs from the one that a living graph has captured.
+        """
+        children = [_CHILDREN] if isinstance(state, Mapping) and _CHILDREN in state else []
+        check_keys("Generator.load_state_dict", state, [*_LIMITS, *children, *_branch_keys(state).values()])
         self._load("Generator.load_state_dict", state)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -111,13 +123,40 @@ class Generator:
     __setstate__ = load_state_dict
 
     def __repr__(self) -> str:
-        return f"Generator(seed={self._seed}, subsequence={self._subsequence})"
+        with self._current():
+            return f"Generator(seed={self._seed}, subsequence={self._subsequence})"
+
+    def _current(self, is_seeding: bool = False) -> AbstractContextManager[object]:
+        """The lock, once the state is that of this process."""
+        if self._inheritance:
+            with self._lock:
+                self._inheritance.claim(is_seeding)
+        return self._lock
+
+    def _seed_for_child(self) -> int:
+        with self._current():
+            self._children += 1
+            return mixed(self._seed, self._subsequence, self._count.call, self._children)
+
+    def _start_in_child(self, seed: int) -> None:
+        self._seed, self._subsequence, self._children = seed, 0, 0
+        self._count, self._first_gpu, self._branches = _Count(0), None, {}
 
     def _load(self, function: str, state: Mapping[str, int]) -> None:
         seed, subsequence, call = (integer(function, key, state[key], 0, limit - 1) for key, limit in _LIMITS.items())
         most = _LIMITS["call"] - 1
         branches = {gpu: integer(function, key, state[key], 0, most) for gpu, key in _branch_keys(state).items()}
-        with self._lock:
+        children = integer(function, _CHILDREN, state.get(_CHILDREN, 0), 0, most)
+        with self._current(is_seeding=True):
+            counts = self._count, *self._branches.values()
+            if self._first_gpu is not None and (seed, subsequence) != (self._seed, self._subsequence):
+                for count in counts:
+                    count.read(function)  # It lets go of the GPU if its graphs have gone.
+                if any(count.on_gpu for count in counts):
+                    raise ValueError(
+                        f"{function}: state has seed={seed} and subsequence={subsequence}, but a CUDA graph has "
+                        f"captured {self!r}, and its replays would keep those; load the state before the capture"
+                    )
             if self._first_gpu in branches:
                 raise ValueError(
                     f"{function}: state has a branch for GPU {self._first_gpu}, which captured this generator first; "
@@ -126,7 +165,7 @@ class Generator:
             self._count.write(function, call)
             for gpu in sorted(self._branches.keys() | branches.keys()):
                 self._branches.setdefault(gpu, _Count(0)).write(function, branches.get(gpu, 0))
-            self._seed, self._subsequence = seed, subsequence
+            self._seed, self._subsequence, self._children = seed, subsequence, children
 
     def _stream_on(self, device: int) -> tuple[int, _Count]:
         """The seed and the count that a device uses."""
@@ -135,7 +174,7 @@ class Generator:
         return self._seed, self._count
 
     def _draw(self, call: Call) -> tuple["_native.Noise", View | None]:
-        with self._lock:
+        with self._current():
             capturing = call.is_capturing
             if capturing and call.device not in (self._first_gpu, *self._branches):
                 if self._first_gpu is None:
@@ -150,7 +189,7 @@ class Generator:
 
     def _draw_for_repeat(self, function: str, device: int) -> "_native.Noise | None":
         """None if the count is on a GPU, which takes a launch or a wait that the recording lacks."""
-        with self._lock:
+        with self._current():
             seed, count = self._stream_on(device)
             return None if count.on_gpu else (seed, self._subsequence, count.take_on_host(function), 0)
 
@@ -162,10 +201,15 @@ def _branch_keys(state: object) -> dict[int, str]:
 
 
 _default = Generator(0)
+_default._inheritance = Inheritance(_default._seed_for_child, _default._start_in_child)
+_default._inheritance.claim()
 
 
 def default_generator() -> Generator:
-    """What ``rng=None`` uses. It starts as ``Generator(0)`` in every process; `load_state_dict` reseeds it."""
+    """What ``rng=None`` uses. It starts as ``Generator(0)``, and `load_state_dict` reseeds it.
+
+    It gives each forked child and each worker, such as a DataLoader's, a stream of its own, the same from run to run.
+    """
     return _default
 
 

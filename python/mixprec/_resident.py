@@ -8,6 +8,7 @@ from . import _holds, _native
 from ._arrays import NUMPY, Array, Library, View
 from ._call import Call
 from ._cuda import CPU, LEGACY_STREAM
+from ._locks import Locked
 
 _NAN_WORD = 2**64 - 1
 
@@ -39,16 +40,18 @@ class _Place:
         weakref.finalize(self, _holds.hold_until, self.last_use, self.memory).atexit = False
 
 
-class Resident:
+class Resident(Locked):
     """A small array that lives on the device which last used it. Uses run in the order of their calls, on any stream.
 
     A call takes `address` and queues its kernels inside ``with resident:``, whose end marks them as the last use.
+    Other threads wait for that end.
 
     It is put on a GPU outside any capture under way, so replays carry it forward instead of resetting it. While such a
     graph lives the state stays there, and a call on another device works on a copy that is written back.
     """
 
     def __init__(self, values: Array) -> None:
+        super().__init__()
         self.library: Library = NUMPY  # That of the last call, whose current stream takes the next.
         self.device = CPU
         self.was_updated_on_host = False  # By a last call that had no array to take a device from.
@@ -60,9 +63,15 @@ class Resident:
         self._copy: tuple[str, Resident] | None = None  # With the name of the function that uses it.
 
     def __enter__(self) -> None:
-        pass
+        self._lock.acquire()
 
     def __exit__(self, *_: object) -> None:
+        try:
+            self._end_use()
+        finally:
+            self._lock.release()
+
+    def _end_use(self) -> None:
         where, copy, self._in_use_on, self._copy = self._in_use_on, self._copy, None, None
         if where:
             self._places[where[0]].last_use.record(where)
@@ -92,19 +101,22 @@ class Resident:
         return self._pointer
 
     def view(self) -> View:
-        values, owner = self._values, self._values if self.device == CPU else self._places[self.device]
-        return View(self.library, owner, self._pointer, values.shape, values.strides, values.dtype, self.device)
+        with self._lock:
+            values, owner = self._values, self._values if self.device == CPU else self._places[self.device]
+            return View(self.library, owner, self._pointer, values.shape, values.strides, values.dtype, self.device)
 
     def read(self, function: str) -> Array:
-        return read_when_idle(function, self.view())
+        with self._lock:
+            return read_when_idle(function, self.view())
 
     def write(self, function: str, values: Array) -> None:
         """In place, so that graphs which were captured earlier follow."""
-        where = None if self.device == CPU else _idle_gpu(function, self.view())
-        self._values[...] = values
-        if where:
-            _native.upload(where, self._pointer, _native.address(self._values), self._values.nbytes)
-            _native.synchronize_device(where)
+        with self._lock:
+            where = None if self.device == CPU else _idle_gpu(function, self.view())
+            self._values[...] = values
+            if where:
+                _native.upload(where, self._pointer, _native.address(self._values), self._values.nbytes)
+                _native.synchronize_device(where)
 
     def _address_of_copy(self, call: Call) -> int:
         if call.is_capturing:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .. import _cuda, _holds
+from .._locks import importing
 from . import cuda_interface, dlpack
 from .device_array import DEVICE, DeviceArray
 from .numpy_arrays import NUMPY, view_of_numbers, view_of_scalar
@@ -88,7 +89,8 @@ def view_of(function: str, name: str, array: Array) -> View:
     try:
         adapter = _adapters.get(type(array))
         if adapter is None:
-            adapter = _adapters[type(array)] = _adapter_for(array)
+            with importing:
+                adapter = _adapters[type(array)] = _adapter_for(array)
         view = adapter(array)
     except UnusableArray as refusal:
         raise TypeError(f"{function}: {name} {refusal}") from None
@@ -100,7 +102,8 @@ def view_of(function: str, name: str, array: Array) -> View:
 def numpy_dtype(dtype: object) -> DType | None:
     """A dtype or scalar type of any library as NumPy's, or None if it is neither."""
     if _is_instance(dtype, "torch", "dtype"):
-        from .torch_arrays import NUMPY_DTYPES
+        with importing:
+            from .torch_arrays import NUMPY_DTYPES
 
         return NUMPY_DTYPES.get(dtype)
     try:

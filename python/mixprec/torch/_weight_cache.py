@@ -1,6 +1,5 @@
 """Weights that are quantised once for several micro-batches."""
 
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,10 +9,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._arrays.torch_arrays import TORCH
+from .._locks import global_lock
 
 # Not thread-local: checkpointing runs forward passes on autograd's threads.
 _regions = 0
-_lock = threading.RLock()
+_lock = global_lock()
 _hooks = ExitStack()
 _casts = WeakIdKeyDictionary()  # By storage, which several weights may share.
 
