@@ -1,5 +1,6 @@
 """Checkpoints as files: damage, interrupted saves, permissions and memory."""
 
+import ctypes
 import errno
 import json
 import os
@@ -10,14 +11,17 @@ import stat
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from safetensors import SafetensorError, deserialize
 from safetensors.numpy import save_file
 
 import mixprec as mxp
 from checks import E4M3
-from mixprec._checkpoint.tensor_file import open_tensor_file
+from cli_tools import error_of, snapshot, write_model
+from mixprec._checkpoint.tensor_file import open_tensor_files
 
 MIB = 2**20
 
@@ -72,6 +76,86 @@ def test_a_pipe_is_neither_read_nor_replaced(tmp_path):
     assert pipe.is_fifo()
 
 
+def tensor(begin, end, shape=(1,), dtype="F32"):
+    return {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
+
+
+@pytest.mark.parametrize(
+    ("header", "size", "is_sound"),
+    [
+        ({"b": tensor(4, 8), "none": tensor(4, 4, [0, 3]), "a": tensor(0, 4, [])}, 8, True),
+        ({"__metadata__": None, "a": {**tensor(0, 4), "note": 1}}, 4, True),
+        ({"a": tensor(0, 4)}, 5, False),
+        ({"a": tensor(4, 8)}, 8, False),
+        ({"a": tensor(0, 4), "b": tensor(0, 4)}, 4, False),
+        ({"a": tensor(0, 8, [2]), "b": tensor(4, 8)}, 8, False),
+        ({"a": tensor(0, 8)}, 8, False),
+        ({"a": tensor(0, 4, [-1, -1])}, 4, False),
+        ({"a": tensor(0, 4, [True])}, 4, False),
+        ({"a": tensor(0, 4.0)}, 4, False),
+        ({"a": tensor(0, 4, [2**40, 2**40])}, 4, False),
+        ({"a": tensor(0, 4, dtype=["F32"])}, 4, False),
+        ({"a": {"dtype": "F32", "shape": [1]}}, 4, False),
+        ({"a": 1}, 0, False),
+        ({"\ud800": tensor(0, 4)}, 4, False),
+        ({"__metadata__": {"step": 1}}, 0, False),
+        ({"__metadata__": ["step"]}, 0, False),
+        ([], 0, False),
+    ],
+)
+def test_a_header_is_judged_as_safetensors_judges_it(path, header, size, is_sound):
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + bytes(range(size)))
+    if is_sound:
+        theirs = {name: bytes(each["data"]) for name, each in deserialize(path.read_bytes())}
+        assert {name: array.tobytes() for name, array in mxp.load(path).items()} == theirs
+        return
+    with pytest.raises(SafetensorError):
+        deserialize(path.read_bytes())
+    with refused(path, "(damaged|not a safetensors file)"):
+        mxp.load(path)
+
+
+@pytest.mark.counts_memory
+def test_a_few_bytes_of_a_file_larger_than_the_address_space(path):
+    text = json.dumps({"large": tensor(0, 2**34, [2**32]), "small": tensor(2**34, 2**34 + 16, [4])}).encode()
+    with path.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        stream.seek(2**34, os.SEEK_CUR)
+        stream.write(np.float32([1, 2, 3, 4]).tobytes())
+    program = """
+import resource
+resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
+print(mxp.load(sys.argv[1], names=["small"])["small"])
+"""
+    assert subprocess.check_output(python(program, path), text=True) == "[1. 2. 3. 4.]\n"
+    path.unlink()
+
+
+def test_more_shards_than_may_be_open(tmp_path):
+    pytest.importorskip("typer")
+    model = write_model(tmp_path / "model", [{f"w{i}": np.float32([i])} for i in range(1100)])
+    program = """
+import resource
+from mixprec._cli import main
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+assert mxp.load(sys.argv[1]) == {f"w{i}": i for i in range(1100)}
+sys.exit(main(["inspect", sys.argv[1], "--json"]))
+"""
+    facts = json.loads(subprocess.check_output(python(program, model)))
+    assert {each["name"]: each["amax"] for each in facts["tensors"]} == {f"w{i}": i for i in range(1100)}
+
+
+def test_a_shard_that_changes_while_it_is_closed_is_refused(tmp_path):
+    paths = sorted(write_model(tmp_path / "model", [{f"w{i}": np.ones(1)} for i in range(40)]).glob("*.safetensors"))
+    os.utime(paths[-1], (0, 0))
+    with open_tensor_files(paths) as files:
+        assert files[-1].read("w39") == 1
+        save_file({"w39": np.zeros(1)}, paths[-1], {"format": "pt"})
+        with refused(paths[-1], "changed while"):
+            files[-1].read("w39")
+
+
 def test_a_type_that_numpy_lacks(path):
     entries = {"w": {"dtype": "F4", "shape": [2], "data_offsets": [0, 1]}}
     header = json.dumps({**entries, "x": {"dtype": "U8", "shape": [], "data_offsets": [1, 2]}}).encode()
@@ -120,10 +204,10 @@ def test_a_tensor_that_another_tool_added_is_loaded(path):
 
 def test_a_reader_keeps_its_file_while_a_save_replaces_it(path):
     mxp.save(path, {"x": np.ones(MIB)})
-    with open_tensor_file(path) as file:
+    with open_tensor_files([path]) as (file,):
         mxp.save(path, {"x": np.zeros(MIB)})
         assert file.read("x").all()
-    with open_tensor_file(path) as file:
+    with open_tensor_files([path]) as (file,):
         os.truncate(path, MIB)
         with refused(path, "truncated while 'x' was being read"):
             file.read("x")
@@ -175,6 +259,53 @@ def test_new_files_follow_the_umask_and_old_ones_keep_their_permissions(path):
     finally:
         os.umask(before)
     assert {file: stat.S_IMODE(file.stat().st_mode) for file in path.parent.iterdir()} == {path: 0o604, new: 0o640}
+
+
+@contextmanager
+def heeding_permissions():
+    """Root may write anything, so this thread sets its capabilities aside for a while."""
+    libc, header = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(0x20080522, 0)
+    sets = (ctypes.c_uint32 * 6)()  # Effective, permitted and inheritable, in two halves.
+    assert libc.capget(header, sets) == 0
+    assert libc.capset(header, (ctypes.c_uint32 * 6)(0, *sets[1:3], 0, *sets[4:])) == 0
+    try:
+        yield
+    finally:
+        assert libc.capset(header, sets) == 0
+
+
+@pytest.mark.parametrize("protected", ["the file", "what a link leads to", "the folder"])
+def test_write_protection_is_heeded(path, protected):
+    (link := path.with_name("latest")).symlink_to(path.name)
+    target, before = link if "link" in protected else path, snapshot(path.parent)
+    (path.parent if protected == "the folder" else path).chmod(0o555)
+    with heeding_permissions(), pytest.raises(PermissionError) as refusal:
+        mxp.save(target, {"step": 2})
+    assert (refusal.value.filename, snapshot(path.parent)) == (str(target), before)
+    path.parent.chmod(0o700)
+
+
+def test_the_commands_heed_write_protection(path):
+    pytest.importorskip("matplotlib")
+    picture, run = path.with_name("picture.png"), path.with_name("run.json")
+    for file in (picture, run):
+        file.write_text("precious")
+        file.chmod(0o444)
+    before = snapshot(path.parent)
+    with heeding_permissions():
+        assert f"{picture}: Permission denied" in error_of("inspect", path, "--plot", picture)
+        assert f"{picture}: Permission denied" in error_of("bench", "--tiny", "--plot", picture)
+        assert f"{run}: Permission denied" in error_of("bench", "--tiny", "--save", run)
+    assert snapshot(path.parent) == before
+
+
+def test_the_hugging_face_cache_is_not_written_through_its_links(path):
+    blob, link = path.parent / "blobs" / ("5e" * 32), path.parent / "snapshots" / "main" / "model.safetensors"
+    blob.parent.mkdir(), link.parent.mkdir(parents=True)
+    link.symlink_to(path.rename(blob))
+    with pytest.raises(ValueError, match="Hugging Face cache"):
+        mxp.save(link, {"step": 2})
+    assert mxp.load(link)["step"] == 1
 
 
 def test_a_link_is_followed(path):

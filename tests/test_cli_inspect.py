@@ -42,6 +42,35 @@ def test_the_losses_are_those_of_really_converting(tmp_path, rng, shape, matrice
         assert facts["losses"][scheme] == {"error": pytest.approx(error, 1e-3), "flushed": flushed, "overflowed": 0}
 
 
+@pytest.mark.parametrize("shape", [(), (300,), (40, 50), (3, 20, 40), (6, 5, 3, 3)])
+@pytest.mark.parametrize("dtype", [np.float64, BF16])
+def test_a_tensor_has_the_same_facts_among_others_as_alone(tmp_path, rng, shape, dtype):
+    tensors = {str(e): np.array(rng.standard_normal(shape) * 2.0**e, dtype) for e in (-130, -20, 0, 15, 100)}
+    tensors |= {"zeros": np.zeros(shape, dtype), "nan": np.full(shape, np.nan, dtype), "inf": tensors["0"].copy()}
+    tensors["inf"].flat[0] = -np.inf
+    save_file(tensors, tmp_path / "all")
+    together = by_name(json_of("inspect", tmp_path / "all", "--block", "16"))
+    for name, x in tensors.items():
+        save_file({name: x}, tmp_path / "one")
+        assert json_of("inspect", tmp_path / "one", "--block", "16")["tensors"] == [together[name]]
+
+
+def test_many_small_tensors_take_few_calls(tmp_path, monkeypatch):
+    pytest.importorskip("rich")
+    from mixprec._cli import inspection
+
+    save_file({str(i): np.full((2, 2), i, np.float32) for i in range(50_000)}, tmp_path / "file")
+    calls, quantize = [], mxp._native.quantize
+    monkeypatch.setattr(mxp._native, "quantize", lambda *arguments: calls.append(quantize(*arguments)))
+    facts, _ = inspection.inspect(tmp_path / "file", 128, None, with_report=False)
+    assert 0 < len(calls) <= 4
+    x = np.arange(1, 50_000, dtype=np.float32)
+    found = by_name(facts)
+    assert [found[str(i)]["amax"] for i in range(1, 50_000)] == x.tolist()
+    errors = [found[str(i)]["losses"]["bf16"]["error"] for i in range(1, 50_000)]
+    np.testing.assert_allclose(errors, abs(x.astype(BF16).astype(np.float32) - x) / x, rtol=1e-5)
+
+
 @pytest.fixture
 def mixed(tmp_path, rng):
     plain = rng.standard_normal((64, 64)).astype(np.float32)

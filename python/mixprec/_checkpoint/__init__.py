@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._blocks import Block
+from .._locks import importing
 
 
 def save(path: str | os.PathLike[str], mapping: Mapping[Any, Any]) -> None:
@@ -23,10 +24,12 @@ def save(path: str | os.PathLike[str], mapping: Mapping[Any, Any]) -> None:
 
     Raises:
         TypeError: If a key or a value cannot be stored.
-        ValueError: If two tensors would get one name, or `path` is a folder.
-        OSError: If the file cannot be written.
+        ValueError: If two tensors would get one name, or `path` is a folder or in the Hugging Face cache.
+        PermissionError: If the file or its folder is write-protected.
+        OSError: If the file cannot be written for another reason.
     """
-    from .writing import write_checkpoint
+    with importing:
+        from .writing import write_checkpoint
 
     write_checkpoint(_checked_path("save", path), mapping)
 
@@ -56,7 +59,8 @@ def load(
         ValueError: If a file is damaged, foreign or too new, a name is not in it, or a block is
             unknown, does not fit its scales or contradicts the recorded one.
     """
-    from .reading import read_checkpoint
+    with importing:
+        from .reading import read_checkpoint
 
     return read_checkpoint(_checked_path("load", path), names, block, like)
 

@@ -4,8 +4,14 @@ import errno
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+
+def check_writable(path: Path) -> None:
+    """Raises what writing into an existing file would. A rename heeds only the permissions of the folder."""
+    with suppress(FileNotFoundError):
+        os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
 
 
 @contextmanager
@@ -14,6 +20,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
     It lies in a hidden folder beside the target, so a writer's own temporary files are removed with it.
     """
+    check_writable(path)
     target = Path(os.path.realpath(path))
     with _folder_beside(target) as folder:
         draft = folder / "draft"

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from .._cuda import CPU
 from .._quantized import Quantized, assemble
 from .contents import FP8_CODES, Contents
 from .folder import Shards, config_of, configured_block, find_shards
-from .tensor_file import TensorFile, open_tensor_file
+from .tensor_file import TensorFile, open_tensor_files
 from .tree import SCALE_SUFFIX, Stored, StoredPair, StoredQuantized, StoredScalar
 
 _SCALE_CODES = ("F32", "BF16", "F16", "F64", "F8_E8M0")
@@ -32,8 +32,7 @@ def read_checkpoint(location: str, names: Iterable[str | int] | None, block: Blo
     shards = find_shards(path)
     needed = _needed_files(shards, wanted)
     shards.require(needed)
-    with ExitStack() as stack:
-        files = [stack.enter_context(open_tensor_file(file)) for file in needed]
+    with open_tensor_files(needed) as files:
         contents = Contents(shards, files, pair_all=block is not None)
         if block and not any(name.endswith(SCALE_SUFFIX) for name in (*shards.homes, *contents.homes)):
             raise ValueError(f"load: block is {block}, but {path} holds no scales named *{SCALE_SUFFIX}; leave it out")
@@ -68,6 +67,7 @@ class Reader:
 
     def __init__(self, homes: dict[str, TensorFile], block: Block, config: Path, model: View | None) -> None:
         self._homes, self._block, self._config = homes, block, config
+        self._read_block = functools.cache(configured_block)  # Before 3.12, cached_property has a lock that forks keep.
         self._library, self._device = (NUMPY, CPU) if model is None else (model.library, model.device)
 
     def read(self, node: Any) -> Any:
@@ -145,6 +145,6 @@ class Reader:
             f"{lack}; pass block=, such as (128, 128), (1, -1) for a scale a row, or (-1, -1) for one a matrix"
         )
 
-    @functools.cached_property
+    @property
     def _configured_block(self) -> Block:
-        return configured_block(self._config)
+        return self._read_block(self._config)

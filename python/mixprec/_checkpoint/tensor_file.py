@@ -1,60 +1,29 @@
-"""One safetensors file: its header, and its tensors one at a time."""
+"""Safetensors files that are being read, one tensor at a time."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from io import BufferedIOBase
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-from .._arrays import Array, DType, Shape
+from .._arrays import Array
+from .header import DTYPES, read_header
 
-DTYPES: dict[str, DType] = {
-    "BOOL": np.dtype(np.bool_),
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    "C64": np.dtype(np.complex64),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
-    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
-}
-METADATA_KEY = "__metadata__"
-
-_LENGTH_BYTES = 8
-_LOOKALIKES = {
-    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
-    b"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write; read it with that library and save it again",
-    b"GGUF": "a GGUF file; pass the model's safetensors files",
-}
-
-
-class Entry(NamedTuple):
-    dtype_code: str
-    shape: Shape
-    offset: int  # In bytes, from the start of the file.
+# A folder may have more shards than a process may open.
+_MOST_OPEN_FILES = 16
+# Ctrl-C does not end a read from a disk.
+_MOST_READ_BYTES = 2**26
 
 
 class TensorFile:
-    """What `open_tensor_file` gives. It keeps reading the same file even if a save replaces `path` meanwhile."""
+    """It reads from `stream` even if a save replaces `path`. Once `stream` is closed, each read opens `path` anew."""
 
     def __init__(self, path: Path, stream: BufferedIOBase) -> None:
         self.path = path
-        self._stream = stream
-        header = _read_header(stream)
-        start = stream.tell()
-        self.metadata: dict[str, str] = header.pop(METADATA_KEY, None) or {}
-        self.entries = {
-            name: Entry(entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0])
-            for name, entry in header.items()
-        }
+        self._stream, self._stamp = stream, _stamp(stream)
+        self.metadata, self.entries = read_header(path, stream, size=self._stamp[0])
 
     def read(self, name: str) -> Array:
         """A new NumPy array. The library's own NumPy reader cannot return fp8."""
@@ -62,9 +31,15 @@ class TensorFile:
         if code not in DTYPES:
             raise self.error(f"{name!r} has the type {code}, which NumPy cannot hold; leave it out with names=")
         array = np.empty(shape, DTYPES[code])
-        self._stream.seek(offset)
-        if self._stream.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
-            raise self.error(f"the file was truncated while {name!r} was being read")
+        left = array.reshape(-1).view(np.uint8).data
+        with self.path.open("rb") if self._stream.closed else nullcontext(self._stream) as stream:
+            if stream is not self._stream and _stamp(stream) != self._stamp:
+                raise self.error("the file changed while the checkpoint was being read; load it again")
+            stream.seek(offset)
+            while left:
+                if not (count := stream.readinto(left[:_MOST_READ_BYTES])):
+                    raise self.error(f"the file was truncated while {name!r} was being read")
+                left = left[count:]
         return array
 
     def error(self, cause: str) -> ValueError:
@@ -72,41 +47,21 @@ class TensorFile:
 
 
 @contextmanager
-def open_tensor_file(path: Path) -> Iterator[TensorFile]:
-    """Validate a file with the safetensors library, and read its header."""
-    if path.exists() and not path.is_file():
-        raise ValueError(f"load: {path} is not a regular file; pass a safetensors file on a disk")
-    with path.open("rb") as stream:
-        try:
-            with safe_open(path, framework="numpy"):
-                pass
-        except SafetensorError as error:
-            raise ValueError(f"load: {path} {_diagnosis(stream.read(64), path.stat().st_size, error)}") from None
-        yield TensorFile(path, stream)
+def open_tensor_files(paths: Sequence[Path]) -> Iterator[list[TensorFile]]:
+    """Read and check the header of each. Only the first few stay open."""
+    with ExitStack() as stack:
+        files: list[TensorFile] = []
+        for path in paths:
+            if path.exists() and not path.is_file():
+                raise ValueError(f"load: {path} is not a regular file; pass a safetensors file on a disk")
+            stream = stack.enter_context(path.open("rb"))
+            files.append(TensorFile(path, stream))
+            if len(files) > _MOST_OPEN_FILES:
+                stream.close()
+        yield files
 
 
-def sort_metadata(path: Path) -> None:
-    """The library writes its keys in a random order, so equal states would give files with different checksums."""
-    with path.open("r+b") as stream:
-        header = _read_header(stream)
-        room = stream.tell() - _LENGTH_BYTES
-        header[METADATA_KEY] = dict(sorted(header[METADATA_KEY].items()))
-        stream.seek(_LENGTH_BYTES)
-        # No JSON for this header is shorter, so it fits.
-        stream.write(json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode().ljust(room))
-
-
-def _read_header(stream: BufferedIOBase) -> Any:
-    return json.loads(stream.read(int.from_bytes(stream.read(_LENGTH_BYTES), "little")))
-
-
-def _diagnosis(start: bytes, size: int, error: Exception) -> str:
-    for signature, kind in _LOOKALIKES.items():
-        if start.startswith(signature):
-            return f"is not a safetensors file but {kind}"
-    if size <= _LENGTH_BYTES:
-        return f"is truncated, or not a safetensors file: it has only {size} bytes; fetch or save it again"
-    # The header is a JSON object, and its length never needs more than four of the eight bytes.
-    if start[4 : _LENGTH_BYTES + 1] != b"\0\0\0\0{":
-        return f"is not a safetensors file: it starts with {start[:16]!r}"
-    return f"is truncated or damaged, at {size} bytes ({error}); fetch or save it again"
+def _stamp(stream: BufferedIOBase) -> tuple[int, int]:
+    """The size and the time of the last write. Inode numbers are not stable on every network file system."""
+    status = os.fstat(stream.fileno())
+    return status.st_size, status.st_mtime_ns

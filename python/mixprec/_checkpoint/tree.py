@@ -17,7 +17,8 @@ from .._arguments import is_integer, type_name
 from .._arrays import View, view_of
 from .._blocks import Block
 from .._quantized import Quantized, parts_of
-from .tensor_file import DTYPES, METADATA_KEY, TensorFile
+from .header import DTYPES, METADATA_KEY
+from .tensor_file import TensorFile
 
 VERSION = 1
 SCALE_SUFFIX = "_scale_inv"

@@ -14,8 +14,11 @@ from .._arrays import NUMPY, Array, View
 from .._arrays.memory import moved, packed
 from .._cuda import CPU
 from .atomic import replacing
-from .tensor_file import sort_metadata
+from .header import sort_metadata
 from .tree import flatten
+
+# The cache names each file by its checksum, and a model's folder there holds only links to those.
+_CACHED_FILE = re.compile(r"/blobs/([0-9a-f]{40}|[0-9a-f]{64})$")
 
 
 def write_checkpoint(path: str, mapping: Mapping[Any, Any], other_metadata: Mapping[str, str] | None = None) -> None:
@@ -24,6 +27,11 @@ def write_checkpoint(path: str, mapping: Mapping[Any, Any], other_metadata: Mapp
         raise TypeError(f"save: mapping has type {type_name(mapping)}; pass {cure}")
     if os.path.basename(path) in ("", ".", "..") or (os.path.exists(path) and not os.path.isfile(path)):
         raise ValueError(f"save: {path} is a folder or a special file; pass a file name, such as model.safetensors")
+    if _CACHED_FILE.search(os.path.realpath(path)):
+        raise ValueError(
+            f"save: {path} is a file of the Hugging Face cache, and would be taken for the published one; "
+            "pass a path outside the cache"
+        )
     views, metadata = flatten(mapping)
     metadata.update(other_metadata or {})
     try:

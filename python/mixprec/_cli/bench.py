@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import _native
+from .._checkpoint.atomic import check_writable
 from .._cuda import AMPERE, cuda_available
 from . import plot
 
@@ -117,6 +118,8 @@ def bench(
         plot.check(picture)
     if save is not None and not (save.parent.is_dir() and os.access(save.parent, os.W_OK)):
         raise typer.BadParameter(f"--save is {save}, but {save.parent} is not a folder that can be written")
+    if save is not None:
+        check_writable(save)
     if against is not None and as_json:
         raise typer.BadParameter("--against does nothing beside --json")
     old = records.load(against) if against else None

@@ -119,7 +119,7 @@ def inspect(
     """
     if picture is not None:
         plot.check(picture)
-    facts, worst = inspection.inspect(checkpoint, block, by)
+    facts, worst = inspection.inspect(checkpoint, block, by, with_report=picture is not None)
     if picture is not None:
         plot.draw(facts, worst, picture)
     report({**facts, "tensors": facts["tensors"][:top]}, inspection.describe, as_json)

@@ -1,5 +1,6 @@
 """`mixprec inspect`."""
 
+import functools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from .. import Report, analyze
-from .._checkpoint.tensor_file import DTYPES
+from .._arrays import Array
+from .._checkpoint.header import DTYPES
 from .._quantized import Quantized
-from .losses import Scheme, losses
+from .losses import PIECE_ELEMENTS, Scheme, losses
 from .output import Facts, byte_count, counted, progress, table
 from .source import FLOAT_TYPES, Source, open_source, stored_bytes
 
@@ -17,17 +19,19 @@ from .source import FLOAT_TYPES, Source, open_source, stored_bytes
 _NOTABLE_FLUSH = 0.001
 
 
-def inspect(path: Path, block: int, by: Scheme | None) -> tuple[Facts, Report | None]:
-    """The facts, and how the worst tensor's values lie in fp16."""
-    tensors, reports = [], {}
+def inspect(path: Path, block: int, by: Scheme | None, with_report: bool) -> tuple[Facts, Report | None]:
+    """The facts and, if it is wanted, how the worst tensor's values lie in fp16."""
     with open_source(path) as source:
         total_bytes = sum(map(stored_bytes, source.entries.values()))
+        tensors = [_unmeasured(source, name) for name in source.entries]
         with progress("Inspecting", total_bytes) as advance:
-            for name, entry in source.entries.items():
-                tensor, reports[name] = _inspected(source, name, block)
-                tensors.append(tensor)
-                advance(stored_bytes(entry))
-    tensors.sort(key=lambda tensor: _badness(tensor, by), reverse=True)
+            for batch in _batches(tensors):
+                if not batch[0]["not_measured"]:
+                    _measure(source, batch, block)
+                advance(len(batch) * stored_bytes(source.entries[batch[0]["name"]]))
+        tensors.sort(key=lambda tensor: _badness(tensor, by), reverse=True)
+        has_picture = with_report and tensors and tensors[0]["losses"]
+        worst = analyze(_values(source, tensors[0]["name"]), "fp16") if has_picture else None
     facts = {
         "checkpoint": str(path),
         "block": [block, block],
@@ -38,29 +42,68 @@ def inspect(path: Path, block: int, by: Scheme | None) -> tuple[Facts, Report | 
         "schemes": {scheme.value: _summary(tensors, scheme.value) for scheme in Scheme},
         "tensors": tensors,
     }
-    return facts, reports[tensors[0]["name"]] if tensors else None
+    return facts, worst
 
 
-def _inspected(source: Source, name: str, block: int) -> tuple[Facts, Report | None]:
+def _unmeasured(source: Source, name: str) -> Facts:
     code, shape, _ = source.entries[name]
-    dtype = FLOAT_TYPES[code].name if code in FLOAT_TYPES else DTYPES[code].name if code in DTYPES else code
-    facts: Facts = {"name": name, "dtype": dtype, "shape": shape, "quantized": name in source.pairs}
-    facts |= dict.fromkeys(("amin", "amax", "nonfinite", "losses", "not_measured"))
-    if code not in FLOAT_TYPES or 0 in shape:
-        return {**facts, "not_measured": "empty" if 0 in shape else "not a type that mixprec computes with"}, None
-    try:
-        x = source.read(name)
-    except ValueError:
-        if name not in source.pairs:
-            raise
-        return {**facts, "not_measured": "its block is unknown, or does not fit its scales"}, None
-    if isinstance(x, Quantized):
-        x = x.dequantize()
-    report = analyze(x, "fp16")
-    if report.nonfinite:
-        x[~np.isfinite(x)] = 0
-    facts |= {"amin": report.amin if report.amax else None, "amax": report.amax, "nonfinite": report.nonfinite}
-    return {**facts, "losses": losses(x, report.amax, block)}, report
+    facts: Facts = {"name": name, "dtype": _type_name(code), "shape": shape, "quantized": name in source.pairs}
+    reason = "empty" if 0 in shape else None if code in FLOAT_TYPES else "not a type that mixprec computes with"
+    return facts | dict.fromkeys(("amin", "amax", "nonfinite", "losses")) | {"not_measured": reason}
+
+
+@functools.cache
+def _type_name(code: str) -> str:
+    return FLOAT_TYPES[code].name if code in FLOAT_TYPES else DTYPES[code].name if code in DTYPES else code
+
+
+def _batches(tensors: list[Facts]) -> Iterator[list[Facts]]:
+    """Small tensors of one kind are measured together, since each call would cost more than its work."""
+    kinds: dict[object, list[Facts]] = {}
+    for tensor in tensors:
+        kinds.setdefault((tensor["dtype"], tensor["shape"], tensor["quantized"]), []).append(tensor)
+    for alike in kinds.values():
+        count = max(1, PIECE_ELEMENTS // max(1, math.prod(alike[0]["shape"])))
+        yield from (alike[start : start + count] for start in range(0, len(alike), count))
+
+
+def _values(source: Source, name: str) -> Array:
+    x = source.read(name)
+    return x.dequantize() if isinstance(x, Quantized) else x
+
+
+def _measure(source: Source, batch: list[Facts], block: int) -> None:
+    """Fills in the facts of those that can be read."""
+    readable, arrays = [], []
+    for tensor in batch:
+        try:
+            arrays.append(_values(source, tensor["name"]))
+            readable.append(tensor)
+        except ValueError:
+            if not tensor["quantized"]:
+                raise
+            tensor["not_measured"] = "its block is unknown, or does not fit its scales"
+    if not readable:
+        return
+    stack = np.stack(arrays) if arrays[1:] else arrays[0][None]
+    ranges = _ranges(stack)
+    if ranges[:, 2].any():
+        stack[~np.isfinite(stack)] = 0
+    each_loss = losses(stack, ranges[:, 1], block)
+    for tensor, (amin, amax, nonfinite), loss in zip(readable, ranges.tolist(), each_loss, strict=True):
+        tensor.update(amin=amin if amax else None, amax=amax, nonfinite=nonfinite, losses=loss)
+
+
+def _ranges(stack: Array) -> Array:
+    """For each tensor, its least and largest finite magnitudes other than zero, and the share that is not finite."""
+    if len(stack) == 1:  # It may be too large to copy.
+        report = analyze(stack, "fp16")
+        return np.array([[report.amin, report.amax, report.nonfinite]])
+    with np.errstate(invalid="ignore"):  # A signalling NaN.
+        magnitudes = np.abs(stack.reshape(len(stack), -1).astype(np.float64))
+    finite = np.isfinite(magnitudes)
+    amins = magnitudes.min(axis=1, where=magnitudes > 0, initial=math.inf)
+    return np.stack([amins, magnitudes.max(axis=1, where=finite, initial=0), (~finite).mean(axis=1)], axis=1)
 
 
 def _badness(tensor: Facts, by: Scheme | None) -> tuple[float, float, float]:

@@ -1,7 +1,6 @@
-"""What a tensor loses in each scheme, found by converting it and converting it back."""
+"""What tensors lose in each scheme, found by converting them and converting them back."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from enum import Enum
 
@@ -14,7 +13,7 @@ from .._quantize import quantize
 from .output import Facts
 
 # Small enough that a piece and its copies stay in the cache.
-_PIECE_ELEMENTS = 2**17
+PIECE_ELEMENTS = 2**17
 # A tensor of three axes whose last is shorter than this is a convolution's, and not a stack of matrices.
 _SHORTEST_ROW = 32
 
@@ -26,54 +25,73 @@ class Scheme(str, Enum):
     BLOCK_FP8 = "block-fp8"
 
 
-def losses(x: Array, amax: float, block: int) -> dict[str, Facts]:
-    """`x` is finite and not empty, and `amax` is its largest magnitude. Where anything overflows, the error is None."""
-    unit = amax or 1.0  # Keeps the squares in range.
-    total = 0.0
-    squares, flushed, overflowed = (dict.fromkeys(Scheme, 0.0) for _ in range(3))
-    for piece in _pieces(x, block):
-        values = piece if piece.dtype == np.float64 else cast(piece, "fp32")
-        total += _sum_of_squares(values, unit)
-        nonzero = np.count_nonzero(values != 0)
+def losses(stack: Array, amaxes: Array, block: int) -> list[dict[str, Facts]]:
+    """For each tensor of a stack, which is one tensor or fits in a piece. Where anything overflows, the error is None.
+
+    The tensors are finite and not empty, and `amaxes` has the largest magnitude of each.
+    """
+    count, size = len(stack), stack[0].size
+    units = np.where(amaxes, amaxes, 1)[:, None]  # They keep the squares in range.
+    totals = np.zeros(count)
+    squares, flushed, overflowed = ({scheme: np.zeros(count) for scheme in Scheme} for _ in range(3))
+    for piece in _pieces(stack, block):
+        matrices = piece if piece.dtype == np.float64 else cast(piece, "fp32")
+        values = matrices.reshape(count, -1)
+        totals += _sums_of_squares(values, units)
+        nonzero = _counts(values != 0)
         for scheme in Scheme:
-            back = _round_trip(values, scheme, amax, block)
-            flushed[scheme] += nonzero - np.count_nonzero(back != 0)
-            square = _sum_of_squares(back - values, unit)
-            if not math.isfinite(square):
-                overflowed[scheme] += np.count_nonzero(~np.isfinite(back))
+            back = _round_trip(matrices, scheme, amaxes, block).reshape(count, -1)
+            flushed[scheme] += nonzero - _counts(back != 0)
+            square = _sums_of_squares(back - values, units)
+            if not np.isfinite(square).all():
+                overflowed[scheme] += _counts(~np.isfinite(back))
             squares[scheme] += square
-    return {
-        scheme.value: {
-            "error": None if overflowed[scheme] else math.sqrt(squares[scheme] / (total or 1)),
-            "flushed": flushed[scheme] / x.size,
-            "overflowed": overflowed[scheme] / x.size,
-        }
-        for scheme in Scheme
-    }
+
+    def in_scheme(scheme: Scheme) -> Iterator[Facts]:
+        errors = np.sqrt(squares[scheme] / np.where(totals, totals, 1))
+        for error, lost, infinite in np.stack([errors, flushed[scheme] / size, overflowed[scheme] / size], 1).tolist():
+            yield {"error": None if infinite else error, "flushed": lost, "overflowed": infinite}
+
+    names = [scheme.value for scheme in Scheme]
+    return [dict(zip(names, each, strict=True)) for each in zip(*map(in_scheme, Scheme), strict=True)]
 
 
-def _sum_of_squares(values: Array, unit: float) -> float:
-    scaled = values / unit
-    return float(np.vdot(scaled, scaled))
+def _counts(rows: Array) -> Array:
+    """With an axis, count_nonzero is many times slower on long rows."""
+    return np.array([np.count_nonzero(row) for row in rows])
 
 
-def _round_trip(values: Array, scheme: Scheme, amax: float, block: int) -> Array:
+def _sums_of_squares(rows: Array, units: Array) -> Array:
+    scaled = rows / units.astype(rows.dtype)
+    return np.vecdot(scaled, scaled)
+
+
+def _round_trip(matrices: Array, scheme: Scheme, amaxes: Array, block: int) -> Array:
     if scheme is Scheme.BLOCK_FP8:
-        return quantize(values, block=(block, block)).dequantize()
-    if scheme is Scheme.FP8:  # The floor gives every piece the scale of the whole.
-        return quantize(values, amax_floor=min(amax, FP32.format.max)).dequantize()
-    return cast(cast(values, scheme.value), "fp32")
+        return quantize(matrices, block=(block, block)).dequantize()
+    if scheme is not Scheme.FP8:
+        return cast(cast(matrices, scheme.value), "fp32")
+    if len(amaxes) > 1:
+        return quantize(matrices.reshape(len(amaxes), -1), block=(1, -1)).dequantize()
+    # The floor gives every piece the scale of the whole.
+    return quantize(matrices, amax_floor=min(float(amaxes[0]), FP32.format.max)).dequantize()
 
 
-def _pieces(x: Array, block: int) -> Iterator[Array]:
+def _pieces(stack: Array, block: int) -> Iterator[Array]:
     """Stacks of matrices that hold whole blocks."""
-    if x.ndim < 2:
-        x = x.reshape(1, 1, -1)
-    elif x.ndim != 3 or x.shape[-1] < _SHORTEST_ROW:
-        x = x.reshape(1, len(x), -1)
+    shape = stack.shape[1:]
+    if len(shape) < 2:
+        x = stack.reshape(len(stack), 1, -1)
+    elif len(shape) != 3 or shape[-1] < _SHORTEST_ROW:
+        x = stack.reshape(len(stack), shape[0], -1)
+    else:
+        x = stack.reshape(-1, *shape[1:])
+    if x.size <= PIECE_ELEMENTS:
+        yield x
+        return
     batches, rows, columns = x.shape
-    width = min(columns, block * max(1, _PIECE_ELEMENTS // (min(rows, block) * block)))
-    height = min(rows, block * max(1, _PIECE_ELEMENTS // (width * block)))
-    depth = max(1, _PIECE_ELEMENTS // (height * width))
+    width = min(columns, block * max(1, PIECE_ELEMENTS // (min(rows, block) * block)))
+    height = min(rows, block * max(1, PIECE_ELEMENTS // (width * block)))
+    depth = max(1, PIECE_ELEMENTS // (height * width))
     for i, j, k in itertools.product(range(0, batches, depth), range(0, rows, height), range(0, columns, width)):
         yield x[i : i + depth, j : j + height, k : k + width]

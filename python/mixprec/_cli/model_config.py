@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .._checkpoint.tensor_file import Entry
+from .._checkpoint.header import Entry
 from .selection import IN_LAYER, Selection, experts_of, is_in_layer
 
 # A tied head is not in the file under any name, but no head is in a numbered layer.

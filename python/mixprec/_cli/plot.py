@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import Report
 from .._arguments import printable
-from .._checkpoint.atomic import replacing
+from .._checkpoint.atomic import check_writable, replacing
 from .._extras import require
 from .._formats import FP16
 from .output import Facts, counted
@@ -25,6 +25,7 @@ def check(path: Path) -> None:
         raise ValueError(f"--plot is {path}; name a file that ends in one of {', '.join(_SUFFIXES)}")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"the folder {path.parent} does not exist; make it first")
+    check_writable(path)
 
 
 def draw(facts: Facts, worst: Report | None, path: Path) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .._arrays import Shape
-from .._checkpoint.tensor_file import Entry
+from .._checkpoint.header import Entry
 from .._patterns import matching
 
 BLOCKS = (128, 64, 32)

@@ -3,14 +3,15 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from .._arrays import Array
 from .._checkpoint.contents import Contents
 from .._checkpoint.folder import Shards, config_of, config_parts, find_shards, read_json
+from .._checkpoint.header import DTYPES, Entry
 from .._checkpoint.reading import Reader
-from .._checkpoint.tensor_file import DTYPES, Entry, TensorFile, open_tensor_file
+from .._checkpoint.tensor_file import TensorFile, open_tensor_files
 from .._checkpoint.tree import SCALE_SUFFIX, Stored, StoredPair, walk
 from .._formats import FP8, FP64, WIDE
 from .._quantized import Quantized
@@ -57,5 +58,5 @@ def open_source(path: Path, block: int | None = None) -> Iterator[Source]:
         raise FileNotFoundError(f"{path} does not exist; pass a safetensors file or a model folder on this machine")
     shards = find_shards(path)
     shards.require(shards.files)
-    with ExitStack() as stack:
-        yield Source(path, shards, [stack.enter_context(open_tensor_file(file)) for file in shards.files], block)
+    with open_tensor_files(shards.files) as files:
+        yield Source(path, shards, files, block)
