@@ -10,6 +10,9 @@ include_directories(csrc)
 # No contraction: a fused multiply-add would change bits from one CPU to the next.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wno-ignored-attributes>")
 
+# A call must fit a thread's stack of 128 KB. Unoptimised and instrumented builds have larger frames.
+set(small_frames $<$<CONFIG:Release>:-Werror=frame-larger-than=32768>)
+
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/cuda.cmake)
 
@@ -19,9 +22,10 @@ find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_native NO_EXTRAS
   csrc/bindings/diagnosis.cpp csrc/bindings/dlpack.cpp csrc/bindings/islands.cpp csrc/bindings/module.cpp
   csrc/bindings/operations.cpp csrc/bindings/recording.cpp csrc/bindings/repeats.cpp csrc/bindings/training.cpp
-  csrc/cpu/copy.cpp csrc/cpu/dispatch.cpp csrc/cpu/thread_pool.cpp)
+  csrc/cpu/copy.cpp csrc/cpu/dispatch.cpp csrc/cpu/scratch.cpp csrc/cpu/thread_pool.cpp)
 # Compiled as one file, because pybind11's templates take most of each file's time.
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(_native PRIVATE ${small_frames})
 target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native DESTINATION mixprec)
 # scikit-build-core's wheel.packages cannot give a folder another name.
@@ -40,7 +44,7 @@ function(add_cpu_level name)
     csrc/cpu/ulp.cpp csrc/cpu/absolute.cpp csrc/cpu/census.cpp csrc/cpu/lost_updates.cpp
     csrc/cpu/islands/floats.cpp csrc/cpu/islands/map.cpp csrc/cpu/islands/output.cpp csrc/cpu/islands/rows.cpp)
   target_compile_definitions(cpu_${name} PRIVATE MIXPREC_LEVEL=${name})
-  target_compile_options(cpu_${name} PRIVATE ${ARGN})
+  target_compile_options(cpu_${name} PRIVATE ${ARGN} ${small_frames})
   target_precompile_headers(cpu_${name} PRIVATE csrc/cpu/simd.hpp)
   target_link_libraries(_native PRIVATE cpu_${name})
 endfunction()

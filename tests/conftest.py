@@ -17,6 +17,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    mxp.set_num_threads(
+        max(2, mxp.get_num_threads())
+    )  # CI sets OMP_NUM_THREADS=1, which would leave the pool untested.
     if config.getoption("--require-gpu") and not mxp.cuda_available():
         count, reason = _cuda.gpu_count()
         raise pytest.UsageError(f"--require-gpu: {_cuda.why_unusable(0) if count else reason}")

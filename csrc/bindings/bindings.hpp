@@ -6,12 +6,14 @@
 
 #include <cstdint>
 
+#include "bindings/gil.hpp"
+
 namespace mixprec::bindings {
 
 namespace py = pybind11;
 
 // Arguments are converted first, so the function itself must not touch Python objects.
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
+using WithoutGil = py::call_guard<ReleasedGil>;
 
 // An integer in Python. It has a type of its own so that a Recording can find it among a launch's arguments.
 enum class Address : uintptr_t {};

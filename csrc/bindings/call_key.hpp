@@ -7,20 +7,6 @@
 
 namespace mixprec::bindings {
 
-// Takes over the result of a Python API function, which is null if that raised.
-inline py::object owned(PyObject* result) {
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
-// Unlike pybind11's calls, it builds no tuple.
-template <class... Arguments>
-py::object called(py::handle function, const Arguments&... arguments) {
-  PyObject* const pointers[] = {nullptr, arguments.ptr()...};
-  return owned(PyObject_Vectorcall(function.ptr(), pointers + 1, sizeof...(arguments) | PY_VECTORCALL_ARGUMENTS_OFFSET,
-                                   nullptr));
-}
-
 struct KeyedCall {
   py::object key;
   std::vector<py::object> arrays;

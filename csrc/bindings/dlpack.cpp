@@ -51,8 +51,12 @@ py::capsule wrap(Tensor tensor, std::unique_ptr<Exported> exported, [[maybe_unus
   // Consumers may let go on any thread, and as late as after the interpreter has gone.
   managed->deleter = [](Managed* self) {
     if (!Py_IsInitialized()) return;
-    const py::gil_scoped_acquire gil;
-    delete static_cast<Exported*>(self->context);
+    const std::unique_ptr<Exported> exported(static_cast<Exported*>(self->context));
+    sleeping_at_shutdown([owner = exported->owner.release().ptr()] {
+      const PyGILState_STATE gil = PyGILState_Ensure();
+      Py_DECREF(owner);
+      PyGILState_Release(gil);
+    });
     delete self;
   };
   return py::capsule(

@@ -13,8 +13,10 @@ PYBIND11_MODULE(_native, module) {
   module.def(
       "address", [](const py::array& array) { return reinterpret_cast<uintptr_t>(array.data()); },
       py::arg().noconvert());
+  module.attr("MOST_THREADS") = cpu::kMostThreads;
   module.def("get_num_threads", cpu::get_num_threads);
   module.def("set_num_threads", cpu::set_num_threads);
+  module.def("exchange_interrupt_interval", cpu::exchange_interrupt_interval);
   module.def("cpu_levels", cpu::levels);
   module.def("get_cpu_level", cpu::get_level);
   module.def("set_cpu_level", cpu::set_level);

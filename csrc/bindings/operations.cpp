@@ -11,6 +11,13 @@ void copy(Where where, Address source, const std::vector<int64_t>& source_stride
   MIXPREC_RUN(copy, where, plan_copy(pointer(source), pointer(target), item_bytes, axes));
 }
 
+// A copy into the caller's memory, which an interrupt must not leave half written.
+void deliver(Where where, Address source, const std::vector<int64_t>& source_strides, Address target,
+             const std::vector<int64_t>& target_strides, const std::vector<int64_t>& shape, int64_t item_bytes) {
+  const cpu::InterruptScope uninterrupted(nullptr);
+  copy(where, source, source_strides, target, target_strides, shape, item_bytes);
+}
+
 void cast(Where where, ElementsTuple source, ElementsTuple target, int64_t count, int rounding, bool saturate,
           NoiseTuple noise) {
   const CastOp op{unpack(source), unpack(target), count, {Rounding(rounding), saturate}, unpack(noise)};
@@ -59,6 +66,7 @@ void emulate_matmul(const ProductTuple& product, int gpu, Address start) {
 void bind_operations(py::module_& module) {
   module.attr("QUANTIZE_WORKSPACE_BYTES") = kQuantizeWorkspaceBytes;
   def_launch(module, "copy", copy);
+  def_launch(module, "deliver", deliver);
   def_launch(module, "cast", cast);
   def_launch(module, "round_to", round_to);
   def_launch(module, "ulp", ulp);

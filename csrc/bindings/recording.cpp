@@ -21,7 +21,7 @@ py::object Recording::run(const py::function& call) {
     ~Restorer() { active = outer; }
   } const restorer{std::exchange(active, this)};
   if (restorer.outer) restorer.outer->is_whole_ = false;
-  return call();
+  return called(call);
 }
 
 bool Recording::close(Where where, std::vector<Memory> arguments, const std::vector<Memory>& allocations) {

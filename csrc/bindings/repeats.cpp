@@ -52,7 +52,7 @@ struct Repeater {
       noise = drawn.cast<NoiseTuple>();
     }
     {
-      const py::gil_scoped_release released;
+      const ReleasedGil released;
       known->recording.repeat(where, call->pointers, noise);
     }
     for (const auto& [mark, index] : known->written) called(mark, call->arrays[index]);

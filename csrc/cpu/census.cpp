@@ -1,6 +1,7 @@
 #include "cpu/atomics.hpp"
 #include "cpu/groups.hpp"
 #include "cpu/kernels.hpp"
+#include "cpu/scratch.hpp"
 #include "cpu/thread_pool.hpp"
 #include "numerics/diagnosis.hpp"
 
@@ -29,7 +30,9 @@ void count_values(const CensusOp& op, const char* from, int64_t count) {
   using Real = std::conditional_t<kSource == Type::kFp64, F64, F32>;
   using Word = typename Ieee<Real>::Word;
   constexpr int kWidth = sizeof(Real) / sizeof(Word), kBytes = kWidth * size_of(kSource), kTables = 4;
-  uint32_t tables[kCensusBins<Real> * kTables] = {};
+  const Scratch<uint32_t[kCensusBins<Real> * kTables]> room;
+  auto& tables = *room;
+  memset(tables, 0, sizeof tables);
   Tally<Real> tally{};
   const CensusLimits limits = op.limits;
   const auto count_vectors = [&](const char* vectors, int64_t length) MIXPREC_INLINE_LAMBDA {
@@ -70,7 +73,9 @@ void count_values(const CensusOp& op, const char* from, int64_t count) {
 template <Type kSource>
 void count_codes(const CensusOp& op, const char* from, int64_t count) {
   constexpr int kWords = 1 << 15, kCodeBits = 8 * size_of(kSource), kCodes = 1 << (kCodeBits - 1);
-  uint32_t seen[kWords] = {};
+  const Scratch<uint32_t[kWords]> room;
+  auto& seen = *room;
+  memset(seen, 0, sizeof seen);
 #pragma GCC unroll 4
   for (const char* end = from + count * size_of(kSource); from < end; from += 8) {
     const uint64_t words = load<uint64_t>(from) & magnitude_mask(kSource) * 0x1'0000'0001ull;

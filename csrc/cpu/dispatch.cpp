@@ -1,9 +1,12 @@
 // Chooses an instruction set at run time.
 #include <atomic>
 #include <stdexcept>
+#include <type_traits>
 
 #include "cpu/cpu.hpp"
 #include "cpu/kernels.hpp"
+#include "cpu/thread_pool.hpp"
+#include "numerics/operations.hpp"
 
 namespace mixprec::cpu {
 
@@ -23,8 +26,9 @@ struct Level {
   const Kernels* kernels;
 };
 
-// The features tested here are the ones that CMakeLists.txt turns on for each level.
-const std::vector<Level> usable = [] {
+// The features tested here are the ones that CMakeLists.txt turns on for each level. The list is never destroyed, since
+// a daemon thread may start a kernel while the process exits.
+const std::vector<Level>& usable = *new auto([] {
 #ifdef __x86_64__
   __builtin_cpu_init();
   std::vector<Level> found{{"sse2", &sse2::kKernels}};
@@ -37,11 +41,27 @@ const std::vector<Level> usable = [] {
 #else
   return std::vector<Level>{{"neon", &neon::kKernels}};
 #endif
-}();
+}());
 
 std::atomic<const Level*> current = &usable.back();
 
 const Kernels& kernels() { return *current.load()->kernels; }
+
+// These change the caller's state as they go, so an interrupt waits for their end.
+template <class Op>
+bool updates_in_place(const Op&) {
+  return std::is_same_v<Op, AdamOp> || std::is_same_v<Op, SurveyOp> || std::is_same_v<Op, ScaleListOp> ||
+         std::is_same_v<Op, ScaleLossOp> || std::is_same_v<Op, UpdateScaleOp>;
+}
+bool updates_in_place(const QuantizeOp& op) { return op.history; }
+bool updates_in_place(const TransposingOp& op) { return updates_in_place(op.direct); }
+
+template <class Op>
+void run_kernel(void (*kernel)(const Op&), const Op& op) {
+  if (!updates_in_place(op)) return kernel(op);
+  const InterruptScope uninterrupted(nullptr);
+  kernel(op);
+}
 
 }  // namespace
 
@@ -60,7 +80,7 @@ void set_level(const std::string& name) {
 }
 
 #define MIXPREC_DISPATCH(name, Op) \
-  void name(const Op& op) { kernels().name(op); }
+  void name(const Op& op) { run_kernel(kernels().name, op); }
 MIXPREC_FOR_EACH_OPERATION(MIXPREC_DISPATCH)
 
 void matmul(const MatmulOp& op, const TensorCore& core, const float* start) { kernels().matmul(op, core, start); }

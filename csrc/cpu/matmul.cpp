@@ -1,7 +1,10 @@
 // D = A * B^T with a GPU's bits. Each task owns a tile of D and walks K in steps of 32, decoding
-// both operands as it goes, so nothing is allocated and no result depends on the tiling.
+// both operands as it goes, so its buffers have a fixed size and no result depends on the tiling.
+#include <new>
+
 #include "cpu/block_sum.hpp"
 #include "cpu/kernels.hpp"
+#include "cpu/scratch.hpp"
 #include "cpu/thread_pool.hpp"
 
 namespace mixprec::cpu::MIXPREC_LEVEL {
@@ -9,6 +12,7 @@ namespace {
 
 constexpr int kStep = 32;  // Every block length and promotion interval divides it or is a multiple.
 constexpr int kTileRows = 96, kTileColumns = 64, kTileVectors = kTileColumns / kLanes;
+constexpr int kStepsPerPoll = 32;
 static_assert(kTileColumns % kGroup == 0);
 
 struct SplitRow {
@@ -54,11 +58,10 @@ class Tile {
     const int64_t depth = op_.part_depth ? op_.part_depth : op_.k;
     sum_part(0, depth, start);
     for (int64_t k = depth; k < op_.k; k += depth) {
-      F32 earlier[kTileRows][kTileVectors];
-      memcpy(earlier, totals_, rows_ * sizeof totals_[0]);
+      memcpy(earlier_, totals_, rows_ * sizeof totals_[0]);
       sum_part(k, lesser(depth, op_.k - k), nullptr);
       for (int i = 0; i < rows_; ++i)
-        for (int v = 0; v < kTileVectors; ++v) totals_[i][v] = add_term(earlier[i][v], totals_[i][v]);
+        for (int v = 0; v < kTileVectors; ++v) totals_[i][v] = add_term(earlier_[i][v], totals_[i][v]);
     }
     if (op_.scales_at_end()) with_scales(0, [](F32& total, F32&, F32 scale) { total = apply_scale(total, scale); });
     if (op_.bias.data) add_terms(op_.bias);
@@ -78,6 +81,7 @@ class Tile {
 
     const bool chained = op_.accumulation == Accumulation::kChained;
     for (int64_t k = 0; k < depth; k += kStep) {
+      if (++steps_ % kStepsPerPoll == 0) poll_interrupt();
       multiply_step(first + k, lesser<int64_t>(kStep, depth - k));
       if (!chained && ((k + kStep) % op_.promote_every == 0 || k + kStep >= depth)) promote_chains(first + k);
     }
@@ -171,8 +175,10 @@ class Tile {
   const Place place_;
   const int64_t row_, column_;
   const int rows_, columns_;
+  int64_t steps_ = 0;
   SplitRow a_[kTileRows];
   F32 chains_[kTileRows][kTileVectors], totals_[kTileRows][kTileVectors];
+  F32 earlier_[kTileRows][kTileVectors];  // The sum of the parts of K before this one.
 };
 
 }  // namespace
@@ -187,7 +193,9 @@ void matmul(const MatmulOp& op, const TensorCore& core, const float* start) {
     parallel_for(tiles * op.matrices(), 1, [&](int64_t index, int64_t) {
       Place place = op.place(index / tiles);
       if (in_group) place.index[kGroupAxis] = group;
-      Tile tile(op, core, place, row + index % tiles / across * kTileRows, row_end, index % across * kTileColumns);
+      const Scratch<Tile> room;
+      Tile& tile = *new (&*room) Tile(op, core, place, row + index % tiles / across * kTileRows, row_end,
+                                      index % across * kTileColumns);
       if (in_group || !op.groups.ends) tile.multiply(start);
       tile.store();
     });

@@ -1,9 +1,12 @@
 // Both orientations of a tile are made while it is in cache. The transposed result's codes are cast in the source's
 // layout, and then turned.
+#include <new>
+
 #include "cpu/atomics.hpp"
 #include "cpu/groups.hpp"
 #include "cpu/kernels.hpp"
 #include "cpu/quantizer.hpp"
+#include "cpu/scratch.hpp"
 #include "cpu/transpose.hpp"
 
 namespace mixprec::cpu::MIXPREC_LEVEL {
@@ -22,7 +25,9 @@ void parallel_tiles(const TransposingOp& op, Body body) {
   const int64_t down = ceil_div(grid.rows, kTileRows), across = ceil_div(grid.columns, kTileColumns);
   const int64_t tile_elements = lesser(grid.rows, kTileRows) * lesser(grid.columns, kTileColumns);
   parallel_for(grid.batches * down * across, ceil_div(kTaskElements, tile_elements), [&](int64_t begin, int64_t end) {
-    Quantizer direct(op.direct, grid), transposed(op.direct, op.transposed_grid);
+    const Scratch<Quantizer> rooms[2];
+    Quantizer& direct = *new (&*rooms[0]) Quantizer(op.direct, grid);
+    Quantizer& transposed = *new (&*rooms[1]) Quantizer(op.direct, op.transposed_grid);
     for (int64_t index = begin; index < end; ++index) {
       const int64_t row = index / across % down * kTileRows, column = index % across * kTileColumns;
       body(direct, transposed,
@@ -118,7 +123,8 @@ void quantize_with_transpose(const TransposingOp& op) {
       transpose_bytes(codes, grid.columns, turned, grid.rows, tile.rows, tile.columns);
     } else {
       constexpr int64_t kPitch = kTileColumns + 64;  // Spreads a column over the cache's sets.
-      alignas(64) char staged[kTileRows * kPitch];
+      const Scratch<char[kTileRows * kPitch]> room;
+      char* const staged = *room;
       direct.quantize(first, tile, codes, grid.columns, 4 * grid.columns);
       transposed.quantize(second, tile, staged, kPitch, 0);
       transpose_bytes(staged, kPitch, turned, grid.rows, tile.rows, tile.columns);

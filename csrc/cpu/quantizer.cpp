@@ -24,12 +24,19 @@ void Quantizer::measure_as(Quantizer& self, const Strip& strip) {
   int32_t* const amaxes = self.amaxes_;
   memset(amaxes, 0, round_up(strip.blocks, kLanes) * sizeof(int32_t));
   for (int64_t row = 0; row < strip.rows; ++row) {
+    poll_interrupt_in_round(row);
     const char* from = self.op_.source.data + (strip.position + row * self.grid_.columns) * kBytes;
     if (width == 1) {
       for (int64_t i = 0, left = strip.columns; left > 0; i += kLanes, left -= kLanes) {
         const F32 values = left >= kLanes ? load_values<kSource>(from + i * kBytes)
                                           : load_some_values<kSource>(from + i * kBytes, left);
         store(amaxes + i, greater(load<I32>(amaxes + i), magnitude_bits(values)));
+      }
+    } else if (width > kTaskElements) {  // The strip is one block, which can be as large as the array.
+      for (int64_t i = 0; i < strip.columns; i += kTaskElements) {
+        poll_interrupt();
+        const int64_t count = lesser(kTaskElements, strip.columns - i);
+        amaxes[0] = greater(amaxes[0], largest_magnitude<kSource>(from + i * kBytes, count));
       }
     } else {
       for (int64_t block = 0, i = 0; block < strip.blocks; ++block, i += width)

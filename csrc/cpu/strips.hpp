@@ -77,9 +77,11 @@ class RunFactors {
 // Calls body(position, count) for each run of a strip.
 template <class Body>
 MIXPREC_INLINE void for_each_run(const BlockGrid& grid, const Strip& strip, Body body) {
-  for (int64_t row = 0; row < strip.rows; ++row)
-    for (int64_t column = 0; column < strip.columns; column += kRun)
+  for (int64_t row = 0, runs = 0; row < strip.rows; ++row)
+    for (int64_t column = 0; column < strip.columns; column += kRun) {
+      poll_interrupt_in_round(runs++);  // One block can be as large as the array.
       body(strip.position + row * grid.columns + column, lesser<int64_t>(kRun, strip.columns - column));
+    }
 }
 
 }  // namespace mixprec::cpu::MIXPREC_LEVEL

@@ -34,7 +34,14 @@ struct Backend {
 
 void sum(const SumOp& op) {
   if (op.method == SumOp::kPairwise && op.length > 0) return pairwise_sum(op, Backend{});
-  parallel_lines(op, 1, op.length + 1, [&](int64_t slab, int64_t column, int64_t) { serial_sum(op, slab, column); });
+  parallel_lines(op, 1, op.length + 1, [&](int64_t slab, int64_t column, int64_t) {
+    SerialCarry carry;
+    for (int64_t begin = 0;; begin += kTaskElements) {
+      carry = serial_sum(op, slab, column, begin, lesser(begin + kTaskElements, op.length), carry);
+      if (begin + kTaskElements >= op.length) return;
+      poll_interrupt();
+    }
+  });
 }
 
 }  // namespace mixprec::cpu::MIXPREC_LEVEL

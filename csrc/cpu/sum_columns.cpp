@@ -1,6 +1,7 @@
 // Pairwise sums across rows. A band of columns is read row by row, and a stack holds the subtrees that still wait for
 // a right sibling: one for each bit set in the row's number.
 #include "cpu/adding.hpp"
+#include "cpu/scratch.hpp"
 #include "cpu/thread_pool.hpp"
 
 namespace mixprec::cpu::MIXPREC_LEVEL {
@@ -22,7 +23,9 @@ bool sum_patch(const Adding<Adder> adding, const Patch patch) {
   const bool squares = pass.op.result == SumOp::kNorm && pass.shift == 0;
   const int64_t inner = pass.op.inner, start = patch.segment << pass.segment_shift;
   const int rows = lesser<int64_t>(pass.length - start, 1 << pass.segment_shift);
-  alignas(64) Scalar stack[kColumnShift + 1][kBand], running[kBand];
+  const Scratch<Scalar[kColumnShift + 2][kBand]> room;
+  auto& stack = *room;
+  Scalar* const running = stack[kColumnShift + 1];
 
   const auto counters = [&](int64_t row, int i) {
     return [&, row, i](int lane) { return pass.counter_of(patch.slab, row, patch.column + i + lane); };

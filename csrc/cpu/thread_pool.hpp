@@ -5,8 +5,41 @@
 
 namespace mixprec::cpu {
 
+constexpr int kMostThreads = 1024;
+
+// At first it is OMP_NUM_THREADS, or else the number of cores that this process may run on.
 int get_num_threads();
 void set_num_threads(int count);
+
+// In its scope, a thread that runs tasks calls check(context) a few times a second, in its own floating-point
+// environment. If that throws, the tasks are abandoned and run_tasks throws the same. Without a check they run to their
+// end.
+class InterruptScope {
+ public:
+  explicit InterruptScope(void (*check)(void*), void* context = nullptr);
+  InterruptScope(const InterruptScope&) = delete;
+  ~InterruptScope();
+
+ private:
+  friend void poll_interrupt();
+
+  InterruptScope* const outer_;
+  void (*const check_)(void*);
+  void* const context_;
+  int64_t due_ns_ = 0;  // It is set at the first poll, so that a GPU launch does not read the clock.
+};
+
+// Sets the time between checks, and returns the old one. Tests shorten it, so that small arrays will do.
+int64_t exchange_interrupt_interval(int64_t ns);
+
+// Called in a task, it throws if the job has been interrupted, or has failed on another thread. The pool polls between
+// tasks, so only a task that can take more than some milliseconds needs to.
+void poll_interrupt();
+
+// For a loop whose rounds each take from some nanoseconds to some microseconds.
+[[gnu::always_inline]] inline void poll_interrupt_in_round(int64_t round) {
+  if (__builtin_expect((round & 1023) == 1023, false)) poll_interrupt();
+}
 
 // Runs task(context, i) for every i in [0, count), in any order, and returns when all are done.
 // Tasks run in the default floating-point environment, whatever the caller has set. If one throws, so does this.

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "cuda/check.hpp"
+#include "cuda/fork_safe_mutex.hpp"
 #include "cuda/ordering.hpp"
 
 namespace mixprec::cuda {
@@ -117,7 +118,7 @@ std::unique_ptr<Allocator> make_allocator(int device) {
 }
 
 // These are never destroyed, since arrays can outlive static objects.
-auto& mutex = *new std::mutex;
+auto& mutex = *new ForkSafeMutex;
 auto& allocators = *new std::map<int, std::unique_ptr<Allocator>>;
 
 template <class Body>

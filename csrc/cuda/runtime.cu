@@ -5,12 +5,17 @@
 #include <utility>
 
 #include "cuda/check.hpp"
+#include "cuda/fork_safe_mutex.hpp"
 #include "cuda/ordering.hpp"
 
 namespace mixprec::cuda {
 namespace {
 
 using Flag = std::shared_ptr<std::atomic<bool>>;
+
+ForkSafeMutex devices_mutex, mailbox_mutex;
+// It is never destroyed, since a daemon thread may read it while the process exits.
+auto& devices = *new std::map<int, DeviceInfo>;
 
 // Runs on a driver thread, where neither CUDA nor Python may be called.
 void raise_flag(void* flag) { **std::unique_ptr<Flag>(static_cast<Flag*>(flag)) = true; }
@@ -35,14 +40,12 @@ int current_device() {
 }
 
 const DeviceInfo& device_info(int device) {
-  static std::mutex mutex;
-  static std::map<int, DeviceInfo> known;
-  const std::lock_guard lock(mutex);
-  if (const auto found = known.find(device); found != known.end()) return found->second;
+  const std::lock_guard lock(devices_mutex);
+  if (const auto found = devices.find(device); found != devices.end()) return found->second;
   cudaDeviceProp p;
   check(cudaGetDeviceProperties(&p, device), "reading the device's properties");
-  return known[device] = {p.name, 10 * p.major + p.minor, p.multiProcessorCount, int(p.sharedMemPerMultiprocessor),
-                          int64_t(p.totalGlobalMem)};
+  return devices[device] = {p.name, 10 * p.major + p.minor, p.multiProcessorCount, int(p.sharedMemPerMultiprocessor),
+                            int64_t(p.totalGlobalMem)};
 }
 
 void upload(void* target, const void* source, int64_t bytes, Stream stream) {
@@ -109,10 +112,9 @@ Flag watch(Stream stream) {
 
 void* allocate_mailbox(int bytes) {
   constexpr int kSlabBytes = 1 << 16;
-  static std::mutex mutex;
   static char* slab = nullptr;
   static int used = kSlabBytes;
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(mailbox_mutex);
   if (used + bytes > kSlabBytes) {
     const RelaxedCaptureMode relaxed;
     const ContextGuard guard(primary_context(current_device()));  // Any other may be destroyed, with its memory.

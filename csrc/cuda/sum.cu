@@ -25,7 +25,7 @@ struct LineItems {
 };
 
 __global__ void __launch_bounds__(kThreads) serial_sum_kernel(const __grid_constant__ SumOp op, const LineItems lines) {
-  lines.run([&](int64_t slab, int64_t column, int64_t) { serial_sum(op, slab, column); });
+  lines.run([&](int64_t slab, int64_t column, int64_t) { serial_sum(op, slab, column, 0, op.length); });
 }
 
 __global__ void __launch_bounds__(kThreads)

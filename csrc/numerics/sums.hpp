@@ -140,12 +140,18 @@ MIXPREC_INLINE Scalar result_of(const SumOp& op, Scalar total) {
   return op.length <= 1 << 24 ? total / Scalar(op.length) : Scalar(double(total) / double(op.length));
 }
 
-// One whole line, naive or Kahan.
+// What a serial sum carries from one stretch of a line to the next. float64 holds either adder's values.
+struct SerialCarry {
+  double total = 0, error = 0;
+};
+
+// Terms [begin, end) of one line, naive or Kahan. The last stretch stores the result.
 template <class Source, class Adder>
-MIXPREC_INLINE void serial_sum(const SumOp& op, const Adder adder, int64_t slab, int64_t column) {
+MIXPREC_INLINE SerialCarry serial_sum(const SumOp& op, const Adder adder, int64_t slab, int64_t column, int64_t begin,
+                                      int64_t end, SerialCarry carry) {
   using Scalar = typename Adder::Scalar;
-  Scalar total = 0, error = 0;
-  for (int64_t i = 0, at = slab * op.length * op.inner + column; i < op.length; ++i, at += op.inner) {
+  Scalar total = carry.total, error = carry.error;
+  for (int64_t i = begin, at = (slab * op.length + begin) * op.inner + column; i < end; ++i, at += op.inner) {
     const ScalarDraw draw{op.noise, op.counter_of(slab, i, column)};
     const Scalar x = reinterpret_cast<const Source*>(op.source.data)[at];
     const Scalar term = adder.term(op.result == SumOp::kNorm ? x * x : x, draw);
@@ -158,13 +164,18 @@ MIXPREC_INLINE void serial_sum(const SumOp& op, const Adder adder, int64_t slab,
     }
     if (op.result == SumOp::kRunning) store_number(op.target, at, total);
   }
-  if (op.result != SumOp::kRunning) store_number(op.target, slab * op.inner + column, result_of(op, total));
+  if (op.result != SumOp::kRunning && end == op.length)
+    store_number(op.target, slab * op.inner + column, result_of(op, total));
+  return {total, error};
 }
 
-MIXPREC_INLINE void serial_sum(const SumOp& op, int64_t slab, int64_t column) {
-  if (op.source.type == Type::kFp64) return serial_sum<double>(op, FormatAdder{op.accumulator}, slab, column);
-  if (op.in_float32 && op.result != SumOp::kNorm) return serial_sum<float>(op, FloatAdder{}, slab, column);
-  serial_sum<float>(op, FormatAdder{op.accumulator}, slab, column);
+MIXPREC_INLINE SerialCarry serial_sum(const SumOp& op, int64_t slab, int64_t column, int64_t begin, int64_t end,
+                                      SerialCarry carry = {}) {
+  const FormatAdder in_format{op.accumulator};
+  if (op.source.type == Type::kFp64) return serial_sum<double>(op, in_format, slab, column, begin, end, carry);
+  if (op.in_float32 && op.result != SumOp::kNorm)
+    return serial_sum<float>(op, FloatAdder{}, slab, column, begin, end, carry);
+  return serial_sum<float>(op, in_format, slab, column, begin, end, carry);
 }
 
 // One pass of a pairwise sum, over [outer, length, inner] in segments of 2^segment_shift.

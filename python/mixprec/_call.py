@@ -151,11 +151,11 @@ class Call:
         if staged is target or not target.layout.size:
             return
         if target.device == self.device:
-            copy(self.where, staged, target)
+            copy(self.where, staged, target, whole=True)
         elif staged.layout.contiguous and target.layout.contiguous:
             _native.download(self.where, target.pointer, staged.pointer, target.layout.high)
         else:
-            copy(target.where, transfer(staged, NUMPY, CPU), target)
+            copy(target.where, transfer(staged, NUMPY, CPU), target, whole=True)
 
     def finish(self, staged: View, target: View, out: Array | None) -> Array:
         """Deliver the result, and return it as the caller's kind of array."""

@@ -9,10 +9,9 @@
 // is also rounded straight into a bf16 output.
 #pragma once
 
-#include <cstdlib>
-
 #include "cpu/islands/output.hpp"
 #include "cpu/islands/weights.hpp"
+#include "cpu/scratch.hpp"
 
 namespace mixprec::cpu::MIXPREC_LEVEL {
 
@@ -139,7 +138,10 @@ struct LongPieces {
       });
     }
     PieceTotals<Fold, kSize> totals;
-    for (int64_t i = 0; i < weights.pieces(); ++i) totals.add(results ? results + i * kSize : visit(i).values);
+    for (int64_t i = 0; i < weights.pieces(); ++i) {
+      poll_interrupt_in_round(i);
+      totals.add(results ? results + i * kSize : visit(i).values);
+    }
     return totals.result();
   }
 };
@@ -248,24 +250,17 @@ class Row {
   int64_t task_, index_, marked_ = -1;
 };
 
-// Room for kMostKept values, for as long as this thread lives. Null if there is no memory.
-inline float* thread_room() {
-  thread_local const struct Room {
-    void* memory = std::aligned_alloc(64, sizeof(FloatBuffer<kMostKept>));
-    ~Room() { std::free(memory); }
-  } room;
-  return static_cast<float*>(room.memory);
-}
-
 // bf16 is read in place, and must come in whole vectors.
 template <class Program, Type kType, class Weights>
 [[gnu::noinline, gnu::flatten]] void run_short_rows(const RowsOp& op, const Weights& weights, const Output& output,
                                                     int64_t begin, int64_t end) {
   const int64_t tile_rows = greater<int64_t>(1, kRun / op.columns), task = begin / weights.task_rows();
-  FloatBuffer<kTile> x, dy, spare;
+  const Scratch<FloatBuffer<kTile>[3]> room;
+  auto &x = (*room)[0], &dy = (*room)[1], &spare = (*room)[2];
   // Results replace x, which spares L1, unless a piece's last vector would run into the next piece.
   float* out = weights.has_whole_vectors() || (tile_rows == 1 && op.norm.spatial <= 1) ? x.values : spare.values;
-  for (int64_t row = begin; row < end;) {
+  for (int64_t row = begin, tiles = 0; row < end;) {
+    poll_interrupt_in_round(tiles++);
     const int64_t first = row * op.columns, count = lesser(tile_rows, end - row) * op.columns;
     Values<kType> xs(x.values, 0), dys(dy.values, 0);
     if constexpr (kType == Type::kBf16) {
@@ -286,8 +281,10 @@ template <class Program, Type kType, class Weights>
 template <class Program, class Weights>
 [[gnu::noinline]] void run_long_rows(const RowsOp& op, const Weights& weights, const Output& output, int64_t begin,
                                      int64_t end, float* results) {
-  float* kept = Program::kKeeps && op.columns <= kMostKept ? thread_room() : nullptr;
+  const Scratch<FloatBuffer<Program::kKeeps ? kMostKept : 0>> room;
+  float* kept = Program::kKeeps && op.columns <= kMostKept ? (*room).values : nullptr;
   for (int64_t row = begin; row < end; ++row) {
+    if ((row - begin) % 16 == 15) poll_interrupt();
     Row<Program, LongPieces<Weights>> view({weights, row * op.columns, kept, results, op, output},
                                            row / weights.task_rows(), row);
     Program::run(op, view);

@@ -7,11 +7,11 @@ from .numpy_arrays import NUMPY
 from .view import Library, Shape, View, c_strides
 
 
-def copy(where: "_native.Where", source: View, target: View) -> None:
-    """Between views of one shape and dtype, on the device of `where`."""
+def copy(where: "_native.Where", source: View, target: View, whole: bool = False) -> None:
+    """Between views of one shape and dtype, on the device of `where`. With `whole`, Ctrl-C waits for its end."""
     if source.layout.size:
-        item_bytes = source.dtype.itemsize
-        _native.copy(where, source.pointer, source.strides, target.pointer, target.strides, source.shape, item_bytes)
+        launch, item_bytes = _native.deliver if whole else _native.copy, source.dtype.itemsize
+        launch(where, source.pointer, source.strides, target.pointer, target.strides, source.shape, item_bytes)
 
 
 def packed(view: View, shape: Shape, always_copy: bool = False) -> View:

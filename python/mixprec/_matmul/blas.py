@@ -8,8 +8,12 @@ from .._arrays import Array
 from .._call import Call
 from .._cast import converted
 from .._formats import FP32, FP64, TF32, Type
+from .._threads import get_num_threads
 from .operands import Operand
 from .task import Task
+
+# For each thread, in multiply-adds times their bytes: 34 GFLOP of float32.
+_MOST_WORK = 2**36
 
 
 def multiply(call: Call, task: Task) -> None:
@@ -40,7 +44,8 @@ def multiply(call: Call, task: Task) -> None:
         if task.accumulate:
             result += decoded(task.out)
     if task.out.type is not sum_type:
-        sums = converted(call, sums, sum_type, task.out.type, call.stage(target))
+        # Ctrl-C must not leave the sum added to a part of `out`.
+        sums = converted(call, sums, sum_type, task.out.type, call.stage(target, False if task.accumulate else None))
     call.deliver(sums, target)
 
 
@@ -48,6 +53,23 @@ def _sum_parts(left: Array, right: Array, result: Array, part_depth: int) -> Non
     if right.ndim == 2 and left.ndim > 2:  # One large product is faster than a loop over small ones.
         left, result = left.reshape(-1, left.shape[-1]), result.reshape(-1, result.shape[-1])
     depth = part_depth or left.shape[-1]
-    np.matmul(left[..., :depth], right[..., :depth, :], out=result)
+    _in_pieces(left[..., :depth], right[..., :depth, :], result)
     for k in range(depth, left.shape[-1], depth):
-        result += left[..., k : k + depth] @ right[..., k : k + depth, :]
+        result += _in_pieces(left[..., k : k + depth], right[..., k : k + depth, :], np.empty_like(result))
+
+
+def _in_pieces(left: Array, right: Array, result: Array) -> Array:
+    """Halves the result until BLAS, which Ctrl-C cannot stop, needs under a second for a piece."""
+    if result.size * left.shape[-1] * result.itemsize <= _MOST_WORK * get_num_threads():
+        return np.matmul(left, right, out=result)
+    left, right = (np.broadcast_to(side, (*result.shape[:-2], *side.shape[-2:])) for side in (left, right))
+    axis = next((axis for axis, length in enumerate(result.shape[:-2]) if length > 1), None)
+    if axis is None:
+        axis = result.ndim - (2 if result.shape[-2] >= result.shape[-1] else 1)
+    if result.shape[axis] == 1:
+        return np.matmul(left, right, out=result)
+    lefts = [left] * 2 if axis == result.ndim - 1 else np.array_split(left, 2, axis)
+    rights = [right] * 2 if axis == result.ndim - 2 else np.array_split(right, 2, axis)
+    for halves in zip(lefts, rights, np.array_split(result, 2, axis), strict=True):
+        _in_pieces(*halves)
+    return result

@@ -41,7 +41,8 @@ def multiply(call: Call, task: Task, model: str | None) -> None:
     by_columns = min(target.shape[-2:]) > 1 and target.strides[-2] == target.dtype.itemsize
     if by_columns and task.bias is None and task.ends is None:
         a, b, target, by_columns = b, a, target.transposed(), False
-    out = call.stage(target, usable=target.is_aligned and not by_columns)
+    could_be_cut = task.accumulate and model is not None  # Ctrl-C must not leave the sum added to a part of `out`.
+    out = call.stage(target, usable=target.is_aligned and not (by_columns or could_be_cut))
     addend = with_lines(call, call.fetch(target)) if task.accumulate else None
     bias = task.bias if task.bias is None or task.bias.data.is_aligned else task.bias.on(call.pack(task.bias.data))
     task = task._replace(a=a, b=b, bias=bias, out=task.out.on(out))
