@@ -9,6 +9,7 @@ from ._arguments import type_name
 from ._arrays import View, view_of
 from ._call import check_writable
 from ._formats import WIDE, Type, stored_type
+from ._overlap import find_overlap
 
 
 class Tensors:
@@ -85,14 +86,5 @@ def written_type(function: str, label: str, view: View, allowed: tuple[Type, ...
 
 def check_apart(function: str, written: dict[str, View], read: dict[str, View] | None = None) -> None:
     """No array that is written may share memory with another."""
-    views = written | (read or {})
-    spans = sorted(
-        (view.pointer + view.layout.low, view.pointer + view.layout.high, label) for label, view in views.items()
-    )
-    reaching: list[tuple[int, str]] = []
-    for low, high, label in spans:
-        reaching = [span for span in reaching if span[0] > low]
-        for _, other in reaching:
-            if (label in written or other in written) and views[label].overlaps(views[other]):
-                raise ValueError(f"{function}: {label} overlaps {other}; pass each array once, tied weights too")
-        reaching.append((high, label))
+    if pair := find_overlap(written | (read or {}), written):
+        raise ValueError(f"{function}: {pair[0]} overlaps {pair[1]}; pass each array once, tied weights too")
