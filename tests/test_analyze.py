@@ -4,6 +4,7 @@ import math
 import sys
 from collections import Counter
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -78,15 +79,36 @@ def test_long_arrays(kernels, rng, source):
 
 @pytest.mark.parametrize("source", ["fp64", "fp32", "bf16"])
 @pytest.mark.parametrize("fmt", ["fp32", "bf16", "fp16", "e4m3", "e5m2"])
-def test_the_safe_scales_are_those_that_lose_least(processor, rng, source, fmt):
+def test_the_safe_scales_never_overflow_and_flush_least(processor, rng, source, fmt):
     powers = 2.0 ** np.arange(-126, 128)
     edges = around_the_limits(rng, source, fmt)
     with np.errstate(all="ignore"):
-        pairs = [edges[np.isfinite(edges)][i : i + 2] for i in range(0, 12, 2)]
-    for x in (edges, *pairs, normal(rng, 50, source, spread=2)):
+        finite = edges[np.isfinite(edges)]
+    pairs = [finite[i : i + 2] for i in range(0, 12, 2)]
+    for x in (edges, finite, *pairs, normal(rng, 50, source, spread=2)):
         counts = [counted(x, fmt, scale) for scale in powers.tolist()]
-        lost = np.array([each["flushed"] + each["overflowed"] for each in counts])
-        assert mxp.analyze(processor.put(x), fmt, scale=3.0).safe_scales == tuple(powers[lost == lost.min()])
+        safe = {
+            p: each["flushed"]
+            for p, each in zip(powers, counts, strict=True)
+            if not each["overflowed"] + each["nonfinite"]
+        }
+        expected = tuple(power for power, flushed in safe.items() if flushed == min(safe.values()))
+        assert mxp.analyze(processor.put(x), fmt, scale=3.0).safe_scales == expected
+
+
+def test_many_small_values_do_not_outvote_a_large_one(processor):
+    x = np.float32([1e-13] * 10_000 + [3])
+    for given in (processor.put(x), {"small": processor.put(x[:-1]), "large": processor.put(x[-1:])}):
+        report = mxp.analyze(given, "fp16")
+        assert report.safe_scales[-1] == 2.0**14
+        assert "none; 2^14 loses 100%" in str(report)
+
+
+@pytest.mark.parametrize("x", [[1, math.nan], [1, -math.inf], [math.nan], [1e300]])
+def test_no_scale_is_offered_where_none_gives_finite_values(processor, x):
+    report = mxp.analyze({"fine": processor.put(np.ones(2)), "bad": processor.put(np.float64(x))}, "fp16")
+    assert report.safe_scales == report.tensors["bad"].safe_scales == ()
+    assert [line.split()[-1] for line in str(report).splitlines()[2:]] == ["none", "none", "2^15"]
 
 
 def test_known_answers():
@@ -128,8 +150,43 @@ def test_a_dict_is_reported_whole_and_in_parts(library, rng):
 def test_nothing_to_lose(processor, x):
     report = mxp.analyze(processor.put(x), "e4m3")
     assert (report.flushed, report.overflowed, report.amin, report.amax, report.histogram) == (0, 0, 0, 0, {})
-    assert len(report.safe_scales) == 254
-    assert str(report).endswith("any")
+    assert (len(report.safe_scales), str(report).split()[-1]) == ((0, "none") if report.nonfinite else (254, "any"))
+
+
+def test_a_model_its_named_parameters_and_its_state_dict(library):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+    model[0].weight.data[0, 0] = 1e5
+    named = {name: parameter.detach().numpy() for name, parameter in model.named_parameters()}
+    whole = np.concatenate([x.ravel() for x in named.values()])
+    spread = {**model.state_dict(), "0.weight": library.put(named["0.weight"]), "step": 3, "mask": np.ones(2, bool)}
+    for given in (model, model.named_parameters(), list(model.named_parameters()), named.items()):
+        report = mxp.analyze(given, "fp16")
+        assert list(report.tensors) == list(named)
+        check(report, whole, "fp16")
+    for given in (model.state_dict(), spread):
+        report = mxp.analyze(given, "fp16")
+        assert list(report.tensors) == [*named, "1.running_mean", "1.running_var"]
+        check(report, np.concatenate([whole, np.float32([0] * 4 + [1] * 4)]), "fp16")
+    # In bf16, 1e-4 is lost on a magnitude of 2^-5 or more.
+    lost = (np.abs(whole.astype(ml_dtypes.bfloat16).astype(np.float32)) >= 2.0**-5).sum()
+    assert mxp.lost_updates(model, 1e-4, "bf16") == lost / 28
+    assert mxp.lost_updates(spread, 1e-4, "bf16") == (lost + 4) / 36
+
+
+def test_an_array_near_overflow_ranks_above_harmless_losses():
+    tensors = {
+        "healthy": [1.0],
+        "subnormal": [2.0**-15],
+        "rarely flushed": [1e-9] + [1.0] * 999,
+        "near": [1.0, 60_000.0],
+        "flushed": [1e-9],
+        "overflowed": [1e5] + [1.0] * 999,
+    }
+    for scale in (1, 2.0**10):
+        report = mxp.analyze({name: np.array(x) / scale for name, x in tensors.items()}, "fp16", scale=scale)
+        assert [line.split("  ")[0] for line in str(report).splitlines()[3:]] == list(tensors)[::-1]
 
 
 def test_the_table():
@@ -175,7 +232,9 @@ def test_the_plot_names_its_extra(monkeypatch):
         ({}, {}, ValueError, "holds no arrays"),
         ([None], {}, ValueError, "holds no arrays"),
         (None, {}, TypeError, "x has type NoneType"),
-        ({"steps": np.arange(3)}, {}, TypeError, r"x\['steps'\] has dtype int64"),
+        ({"steps": np.arange(3)}, {}, ValueError, "holds no arrays of floats"),
+        (np.arange(3), {}, TypeError, "x has dtype int64"),
+        ([("w", np.ones(1)), ("w", np.ones(1))], {}, ValueError, "has the name 'w' twice"),
         ("text", {}, TypeError, "x has type str"),
         (1.0, {"scale": 0}, ValueError, "scale is 0"),
         (1.0, {"scale": -1}, ValueError, "scale is -1"),

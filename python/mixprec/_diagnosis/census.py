@@ -7,10 +7,10 @@ import numpy as np
 
 from .. import _native
 from .._arguments import number
-from .._arrays import Array
+from .._arrays import Array, View
 from .._call import Call
 from .._formats import FP32, FP64, Format, FormatLike, format_of, stored_type
-from .counting import drop_missing, on_host, tensors_of, zeroed_counts
+from .counting import by_place, keep_floats, on_host, tensors_of, zeroed_counts
 from .limits import FLOAT32, FLOAT64, Encoding, limits_of
 from .report import SCALE_EXPONENTS, Counts, Report
 
@@ -21,14 +21,24 @@ def analyze(x: Any, fmt: FormatLike, *, scale: float = 1.0) -> Report:
     The product is rounded to float32, or to float64 for float64 input. The call waits for the GPU.
 
     Args:
-        x: An array, or a dict or list of arrays, such as a model's gradients. Nones in it are passed over.
+        x: An array; a dict or list of arrays, such as gradients or a state dict; or a model, or its
+            ``named_parameters()``. Nones and integers in it are passed over, and it may lie on several devices.
         fmt: Any `Format`, or a name or a dtype.
         scale: A positive number, such as the loss scale.
     """
     tensors, format_ = tensors_of("analyze", "x", x), format_of("analyze", fmt)
     scale = number("analyze", "scale", scale, FP32.format.smallest_subnormal)
-    drop_missing(tensors)
+    keep_floats(tensors)
     views = tensors.views()
+    by_label = {label: part for place in by_place(views) for label, part in _take_census(place, format_, scale).items()}
+    counts = [by_label[label] for label in views]
+    if tensors.kind is None:
+        return Report(format_, scale, counts[0], {})
+    each = {key: Report(format_, scale, part, {}) for key, part in zip(tensors.arrays, counts, strict=True)}
+    return Report(format_, scale, Counts.total(counts), each)
+
+
+def _take_census(views: dict[str, View], format_: Format, scale: float) -> dict[str, Counts]:
     types = [stored_type("analyze", label, view) for label, view in views.items()]
     encodings = [FLOAT64 if type_ is FP64 else FLOAT32 for type_ in types]
     call = Call("analyze", views)
@@ -40,14 +50,10 @@ def analyze(x: Any, fmt: FormatLike, *, scale: float = 1.0) -> Report:
             result = results.pointer + row * results.strides[0]
             _native.census(call.where, (source.pointer, type_.code), size, limits, result)
 
-    counts = [
-        _counts(words[: _native.CENSUS_WORDS[encoding.name]], view.layout.size, format_, encoding)
-        for words, view, encoding in zip(on_host(results), views.values(), encodings, strict=True)
-    ]
-    if tensors.kind is None:
-        return Report(format_, scale, counts[0], {})
-    each = {key: Report(format_, scale, part, {}) for key, part in zip(tensors.arrays, counts, strict=True)}
-    return Report(format_, scale, Counts.total(counts), each)
+    return {
+        label: _counts(words[: _native.CENSUS_WORDS[encoding.name]], view.layout.size, format_, encoding)
+        for words, (label, view), encoding in zip(on_host(results), views.items(), encodings, strict=True)
+    }
 
 
 def _cuts(format_: Format, encoding: Encoding) -> list[int]:
@@ -86,5 +92,6 @@ def _counts(words: Array, size: int, format_: Format, encoding: Encoding) -> Cou
         histogram=Counter(
             dict(zip((occupied + encoding.least_exponent).tolist(), by_binade[occupied].tolist(), strict=True))
         ),
-        lost_by_scale=nonzero - reaching(limits.kept) + reaching(limits.overflowing),
+        flushed_by_scale=nonzero - reaching(limits.kept),
+        overflowed_by_scale=reaching(limits.overflowing),
     )

@@ -1,11 +1,12 @@
 """What the counting kernels share: their arguments, and their results on the host."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, MappingView
 from typing import Any
 
 import numpy as np
 
-from .._arrays import NUMPY, Array, View
+from .._arrays import NUMPY, Array, Library, View, numpy_dtype
 from .._arrays.memory import moved
 from .._call import Call
 from .._cuda import CPU
@@ -13,22 +14,52 @@ from .._tensors import Tensors
 
 
 def tensors_of(function: str, name: str, x: Any) -> Tensors:
-    """A dict, a list or a generator of arrays; or one array, as a number or a list of numbers is."""
+    """A model, a dict, or a list or a generator of arrays or of named ones; or one array, as a list of numbers is."""
+    if hasattr(x, "named_parameters"):
+        x = x.named_parameters()
+    is_many = isinstance(x, Mapping | Iterator | MappingView)
+    if isinstance(x, Iterator | MappingView):
+        x = list(x)
     if isinstance(x, list | tuple):
-        is_many = any(item is None or (hasattr(item, "shape") and not np.isscalar(item)) for item in x)
-    else:
-        is_many = isinstance(x, Mapping | Iterator | type({}.values()))
+        is_many |= any(item is None or _is_named(item) or _is_array(item) for item in x)
+        if x and all(map(_is_named, x)):
+            if repeated := [key for key, count in Counter(key for key, _ in x).items() if count > 1]:
+                raise ValueError(f"{function}: {name} has the name {repeated[0]!r} twice; pass each name once")
+            x = dict(x)
     tensors = Tensors(function, name, x if is_many else [x])
     tensors.kind = tensors.kind if is_many else None
     return tensors
 
 
-def drop_missing(tensors: Tensors) -> None:
-    """A frozen parameter's gradient is None."""
+def _is_array(item: object) -> bool:
+    return hasattr(item, "shape") and not np.isscalar(item)
+
+
+def _is_named(item: object) -> bool:
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
+
+
+def _holds_no_floats(item: object) -> bool:
+    """A frozen parameter's gradient is None, and a state dict has counters and masks."""
+    if item is None or isinstance(item, int | str | bytes):
+        return True
+    dtype = numpy_dtype(getattr(item, "dtype", None))
+    return dtype is not None and dtype.kind in "iub"
+
+
+def keep_floats(tensors: Tensors) -> None:
     if tensors.kind is not None:
-        tensors.arrays = {key: array for key, array in tensors.arrays.items() if array is not None}
+        tensors.arrays = {key: array for key, array in tensors.arrays.items() if not _holds_no_floats(array)}
     if not tensors.arrays:
-        raise ValueError(f"{tensors.function}: {tensors.name} holds no arrays; pass at least one that is not None")
+        raise ValueError(f"{tensors.function}: {tensors.name} holds no arrays of floats; pass at least one")
+
+
+def by_place(views: dict[str, View]) -> list[dict[str, View]]:
+    """A model may be spread over devices, and one call serves one library on one device."""
+    places: dict[tuple[Library, int], dict[str, View]] = {}
+    for label, view in views.items():
+        places.setdefault((view.library, view.device), {})[label] = view
+    return list(places.values())
 
 
 def zeroed_counts(call: Call, rows: int, words: int) -> View:

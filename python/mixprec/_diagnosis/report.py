@@ -21,6 +21,8 @@ SCALE_EXPONENTS = np.arange(-126, 128)
 
 _COLUMNS = ("", "values", "least", "largest", "flushed", "subnormal", "overflowed", "non-finite", "safe scales")
 _MOST_ROWS = 10
+# An array whose amax takes up this much of the range, or more, ranks with one that loses that fraction of its values.
+_NEAR_OVERFLOW = 1 / 16
 
 
 class Counts(NamedTuple):
@@ -33,17 +35,19 @@ class Counts(NamedTuple):
     amin: float
     amax: float
     histogram: Counter[int]
-    lost_by_scale: Array  # Flushed or overflowed, for each of SCALE_EXPONENTS.
+    flushed_by_scale: Array  # For each of SCALE_EXPONENTS.
+    overflowed_by_scale: Array
 
     @staticmethod
     def total(parts: Sequence[Counts]) -> Counts:
-        *tallies, amins, amaxes, histograms, losses = zip(*parts, strict=True)
+        *tallies, amins, amaxes, histograms, flushes, overflows = zip(*parts, strict=True)
         size, zeros, flushed, subnormal, overflowed, nonfinite = map(sum, tallies)
         histogram: Counter[int] = Counter()
         for each in histograms:
             histogram.update(each)
         amin, amax = min(filter(None, amins), default=0.0), max(amaxes)
-        return Counts(size, zeros, flushed, subnormal, overflowed, nonfinite, amin, amax, histogram, sum(losses))
+        by_scale = sum(flushes), sum(overflows)
+        return Counts(size, zeros, flushed, subnormal, overflowed, nonfinite, amin, amax, histogram, *by_scale)
 
 
 class Report:
@@ -64,8 +68,9 @@ class Report:
         amax: The largest finite magnitude, before scaling.
         histogram: For each exponent e that occurs, in rising order, how many magnitudes lie in [2^e, 2^(e+1)) before
             scaling.
-        safe_scales: In rising order, the powers of two under which the fewest values flush or overflow: none at all,
-            if the format is wide enough. They stand in place of `scale`, and do not depend on it.
+        safe_scales: In rising order, the powers of two under which nothing overflows and the fewest values flush: none
+            at all, if the format is wide enough. It is empty if a value is not finite, or overflows at every scale.
+            They stand in place of `scale`, and do not depend on it.
         tensors: For a dict or a list, each array's own Report, by key or position.
     """
 
@@ -77,8 +82,9 @@ class Report:
         self.flushed, self.subnormal = counts.flushed / size, counts.subnormal / size
         self.overflowed = counts.overflowed / size
         self.histogram = dict(sorted(counts.histogram.items()))
-        fewest = int(counts.lost_by_scale.min())
-        self.safe_scales = tuple((2.0 ** SCALE_EXPONENTS[counts.lost_by_scale == fewest]).tolist())
+        stays_finite = counts.overflowed_by_scale + counts.nonfinite == 0
+        fewest = int(counts.flushed_by_scale[stays_finite].min(initial=size))
+        self.safe_scales = tuple((2.0 ** SCALE_EXPONENTS[stays_finite & (counts.flushed_by_scale == fewest)]).tolist())
         self._least_loss = fewest / size
 
     def plot(self, ax: Any = None) -> Any:
@@ -123,7 +129,9 @@ class Report:
 
         def harm(key: Hashable) -> tuple[float, ...]:
             each = self.tensors[key]
-            return each.nonfinite + each.overflowed, each.flushed, each.subnormal
+            used = each.amax * self.scale / self.format.max
+            risk = used if used >= _NEAR_OVERFLOW else 0
+            return each.nonfinite + each.overflowed, max(each.flushed, risk), each.subnormal
 
         worst = sorted(self.tensors, key=harm, reverse=True)[:_MOST_ROWS]
         rows = [_COLUMNS, self._row("all"), *(self.tensors[key]._row(printable(str(key))) for key in worst)]
@@ -132,13 +140,18 @@ class Report:
 
     def _row(self, name: str) -> list[str]:
         fractions = self.flushed, self.subnormal, self.overflowed, self.nonfinite
-        low, high = self.safe_scales[0], self.safe_scales[-1]
-        if not self._least_loss:
-            scales = f"{_scale(low)} to {_scale(high)}" if low < high else _scale(low)
-        else:
-            scales = f"none; {_scale(low)} loses {_percent(self._least_loss)}"
         ends = f"{self.amin:.3g}", f"{self.amax:.3g}"
-        return [name, f"{self.size:,}", *ends, *map(_percent, fractions), scales if self.histogram else "any"]
+        return [name, f"{self.size:,}", *ends, *map(_percent, fractions), self._safe_range()]
+
+    def _safe_range(self) -> str:
+        if not self.safe_scales:
+            return "none"
+        if not self.histogram:
+            return "any"
+        low, high = self.safe_scales[0], self.safe_scales[-1]
+        if self._least_loss:
+            return f"none; {_scale(high)} loses {_percent(self._least_loss)}"
+        return f"{_scale(low)} to {_scale(high)}" if low < high else _scale(low)
 
 
 def _percent(fraction: float) -> str:

@@ -6,14 +6,14 @@ import numpy as np
 
 from .. import _native
 from .._arguments import is_number, number
-from .._arrays import View, view_of
+from .._arrays import Array, View, view_of
 from .._arrays.memory import moved
 from .._call import Call
 from .._cast import converted, round_to, value_rule
 from .._formats import FP32, FP64, WIDE, Format, FormatLike, format_of, stored_type
 from .._random import NEAREST
 from .._tensors import check_shapes
-from .counting import drop_missing, on_host, tensors_of, zeroed_counts
+from .counting import by_place, keep_floats, on_host, tensors_of, zeroed_counts
 
 
 def lost_updates(weights: Any, updates: Any, fmt: FormatLike) -> float:
@@ -24,28 +24,39 @@ def lost_updates(weights: Any, updates: Any, fmt: FormatLike) -> float:
     GPU.
 
     Args:
-        weights: An array, or a dict or list of arrays.
+        weights: An array, a dict or list of arrays, or a model, as for `analyze`.
         updates: What is added to them, such as ``-lr * gradient``, in the same form, where None is passed over; or one
             number for all. float64 updates are narrowed to float32.
         fmt: Any `Format`, or a name or a dtype.
     """
     function = "lost_updates"
     stored, format_ = tensors_of(function, "weights", weights), format_of(function, fmt)
-    if is_number(updates):
-        drop_missing(stored)
-        weight_views = stored.views()
+    added = stored if is_number(updates) else tensors_of(function, "updates", updates).follow(stored)
+    keep_floats(added)
+    stored.arrays = {key: stored.arrays[key] for key in added.arrays}
+    weight_views = stored.views()
+    check_shapes(function, weight_views, weight_views)
+    given: float | dict[str, tuple[str, View]]
+    if added is stored:
+        given = number(function, "updates", updates)
+    else:
+        check_shapes(function, update_views := added.views(), weight_views)
+        given = dict(zip(weight_views, update_views.items(), strict=True))
+    nonzero, lost = np.sum([_count(place, given, format_) for place in by_place(weight_views)], axis=0)
+    return float(lost / max(nonzero, 1))
+
+
+def _count(weight_views: dict[str, View], given: float | dict[str, tuple[str, View]], format_: Format) -> Array:
+    """The updates that are not zero, and those that are lost. `given` has each weight's update with its own label."""
+    function = "lost_updates"
+    if isinstance(given, dict):
+        update_views = dict(given[label] for label in weight_views)
+        call = Call(function, weight_views | update_views)
+    else:
         call = Call(function, weight_views)
-        one = view_of(function, "updates", np.array(number(function, "updates", updates)))
+        one = view_of(function, "updates", np.array(given))
         one = converted(call, moved(one, call.library, call.device), FP64, FP32)
         update_views = {label: one.restrided(w.shape, (0,) * len(w.shape)) for label, w in weight_views.items()}
-    else:
-        added = tensors_of(function, "updates", updates).follow(stored)
-        drop_missing(added)
-        stored.arrays = {key: stored.arrays[key] for key in added.arrays}
-        weight_views, update_views = stored.views(), added.views()
-        call = Call(function, weight_views | update_views)
-    check_shapes(function, update_views, weight_views)
-    check_shapes(function, weight_views, weight_views)
 
     counts, rule = zeroed_counts(call, 1, 2), value_rule(format_, format_, NEAREST, False)
     for weight, update in zip(weight_views.values(), update_views.values(), strict=True):
@@ -53,8 +64,7 @@ def lost_updates(weights: Any, updates: Any, fmt: FormatLike) -> float:
             wide = _wide(call, _rounded_once(weight, format_)), _wide(call, update)
             first, second = ((view.pointer, stored_type(function, "x", view).code) for view in wide)
             _native.lost_updates(call.where, first, second, size, rule, counts.pointer)
-    nonzero, lost = on_host(counts)[0].tolist()
-    return float(lost / max(nonzero, 1))
+    return on_host(counts)[0]
 
 
 def _rounded_once(weight: View, format_: Format) -> View:
