@@ -268,3 +268,18 @@ def test_a_build_for_other_gpus_names_the_cure(monkeypatch, capability, built, w
     monkeypatch.setitem(_native.BUILD, "architectures", built)
     with pytest.raises(ValueError, match=f"is for {built}; install it again .* MIXPREC_CUDA_ARCH={wanted}$"):
         mxp.cast(X, "bf16", device="cuda:0")
+
+
+def test_masked_arrays_are_refused_inside_lists_too():
+    masked, labels = np.ma.array([1.0, 2.0, 1e9], mask=[0, 0, 1]), np.ma.array([0, 1], mask=[0, 1])
+    for call in (
+        lambda: mxp.mean([masked, masked]),
+        lambda: mxp.cast(([[1, 2, 3], masked],), "bf16"),
+        lambda: mxp.sum(list(masked)),
+        lambda: mxp.analyze([[masked]], "fp16"),
+        lambda: mxp.cross_entropy(np.ones((1, 2, 3)), [labels]),
+        lambda: mxp.mse_loss_backward(np.ma.array(1.0, mask=True), np.ones(2), np.ones(2)),
+    ):
+        with pytest.raises(TypeError, match="masked array, whose mask would be lost"):
+            call()
+    assert mxp.mean([masked.data[:2], masked.data[:2]]) == 1.5

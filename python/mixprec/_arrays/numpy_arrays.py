@@ -1,6 +1,8 @@
 """NumPy arrays, and Python's numbers and lists."""
 
+import itertools
 import math
+import sys
 
 import numpy as np
 
@@ -10,6 +12,9 @@ from .dlpack import CODES
 from .view import Array, DType, Library, Shape, UnusableArray, View, c_strides
 
 _HUGE_PAGE = 2 << 20
+_MOST_AXES = 64
+
+HOLDS_MASKED = "holds a masked array, whose mask would be lost; pass its filled(value)"
 
 
 class NumPy(Library):
@@ -47,8 +52,25 @@ def view_of_scalar(scalar: np.generic) -> View:
     return view
 
 
+def holds_masked_array(numbers: object) -> bool:
+    """Whether nested lists do. NumPy would read its data and drop its mask."""
+    masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", None)
+    items = [numbers] if masked else []
+    for _ in range(_MOST_AXES):  # A list may hold itself.
+        kinds = set(map(type, items))
+        if any(issubclass(kind, masked or ()) for kind in kinds):
+            return True
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            break
+        rows = {id(item): item for item in items if isinstance(item, list | tuple)}
+        items = list(itertools.chain.from_iterable(rows.values()))
+    return False
+
+
 def view_of_numbers(numbers: Array) -> View:
     """A Python number, or nested lists of them, as float64."""
+    if holds_masked_array(numbers):
+        raise UnusableArray(HOLDS_MASKED)
     try:
         array = np.asarray(numbers)
         is_real = array.dtype in CODES and array.dtype.kind != "c"

@@ -7,6 +7,7 @@ import numpy as np
 from .. import _native
 from .._arguments import choice, integer, is_number, number
 from .._arrays import NUMPY, Array, Shape, View, view_of
+from .._arrays.numpy_arrays import HOLDS_MASKED, holds_masked_array
 from .._cuda import CPU
 from .._formats import FP32, FormatLike
 from .._repeats import repeatable
@@ -36,6 +37,8 @@ class _Targets:
             self._check(self._view.as_numpy())
 
     def _view_of_numbers(self, numbers: Array) -> View:
+        if holds_masked_array(numbers):
+            raise TypeError(f"{self._call.function}: targets {HOLDS_MASKED}")
         try:
             array = np.asarray(numbers)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -61,7 +64,7 @@ class _Targets:
 def _with_dloss(function: str, arrays: dict[str, Array], dloss: Array) -> Island:
     call = Island(function, arrays)
     # A scaler's scale is a NumPy array until it has met the caller's arrays.
-    is_host_scalar = isinstance(dloss, np.ndarray) and dloss.ndim == 0 and dloss.dtype.kind == "f"
+    is_host_scalar = type(dloss) is np.ndarray and dloss.ndim == 0 and dloss.dtype.kind == "f"
     if is_host_scalar and call.is_capturing:
         raise ValueError(
             f"{function}: dloss is on the host, and a CUDA graph would freeze it; for a loss scale, call "
