@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import weakref
 
@@ -91,8 +92,33 @@ def test_other_producers_get_numpy_or_device_arrays(library, rng, wrapper):
     assert_same_bits(home.get(mxp.cast(wrapper(library.put(x).T), "bf16")), x.T.astype(BF16))
     assert_same_bits(mxp.to_host(wrapper(library.put(x))), x)
     out = wrapper(library.put(np.zeros((4, 6), np.float16)))
-    assert mxp.cast(home.put(x), "fp16", out=out) is out
-    assert_same_bits(library.get(out.array), x.astype(np.float16))
+    if wrapper is Producer:
+        assert mxp.cast(home.put(x), "fp16", out=out) is out
+        assert_same_bits(library.get(out.array), x.astype(np.float16))
+
+
+def test_a_producer_that_cannot_say_it_is_read_only_is_never_written(library):
+    class Immutable(Producer):
+        """As JAX does, it takes `max_version` and gives an unversioned capsule."""
+
+        shape = (3,)
+
+        def __dlpack__(self, stream=None, max_version=None):
+            return self.array.__dlpack__(stream=stream)
+
+    frozen, x = Immutable(library.put(np.ones(3, np.float32))), Producer(library.put(np.zeros(3, np.float32)))
+    for call in (
+        lambda: mxp.cast(x, "fp32", out=frozen),
+        lambda: mxp.AdamW([frozen]),
+        lambda: mxp.clip_grad_norm([frozen], 0.1),
+        lambda: mxp.accumulate([frozen], [x]),
+    ):
+        with pytest.raises(ValueError, match="is read-only"):
+            call()
+    shared = mxp.asarray(frozen, like=frozen.array)
+    with contextlib.suppress(ValueError):  # A library that cannot show it as read-only gets a copy.
+        mxp.cast(x.array, "fp32", out=shared)
+    assert_same_bits(library.get(frozen.array), np.ones(3, np.float32))
 
 
 def test_a_producer_gets_its_memory_back():

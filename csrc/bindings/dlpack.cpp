@@ -87,7 +87,7 @@ py::capsule export_dlpack(py::object owner, Address data, Pair device, Pair type
 template <class Managed>
 py::tuple unwrap(py::capsule capsule) {
   auto* managed = capsule.get_pointer<Managed>();
-  bool writable = true;
+  bool writable = false;  // An unversioned capsule cannot say that it is read-only, and JAX's are.
   if constexpr (std::is_same_v<Managed, Versioned>) {
     if (managed->major != 1)
       throw py::buffer_error("DLPack " + std::to_string(managed->major) + " is newer than mixprec reads");
