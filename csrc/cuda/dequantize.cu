@@ -2,6 +2,7 @@
 #include "cuda/divisor.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/narrow.cuh"
+#include "numerics/dequantize.hpp"
 #include "numerics/operations.hpp"
 
 namespace mixprec::cuda {
@@ -29,8 +30,8 @@ struct ScaleFinder {
 };
 
 template <Type kCodes, Type kTarget, Lookups kLookups>
-__global__ void __launch_bounds__(kThreads)
-    dequantize_kernel(const DequantizeOp op, const ScaleFinder finder, bool source_aligned, bool target_aligned) {
+__global__ void __launch_bounds__(kThreads) dequantize_kernel(const DequantizeOp op, const ScaleFinder finder,
+                                                              float largest, bool source_aligned, bool target_aligned) {
   constexpr int kCount = chunk_elements(kCodes, kTarget), kScales = kLookups == Lookups::kOnce ? 1 : kCount;
   const FlatTile<kThreads, kChunks, kCount> tile(blockIdx.x, op.grid.count());
   Chunk<kCodes, kCount> chunks[kChunks];
@@ -59,19 +60,18 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 
-  const float largest = format_of(kTarget).max();
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {
-    bool in_range = true;  // Then no finite code can overflow, and there is nothing to clamp.
+    bool in_range = true;
 #pragma unroll
-    for (const float scale : scales[c]) in_range &= fabsf(scale) * format_of(kCodes).max() <= largest;
+    for (const float scale : scales[c]) in_range &= stays_in_range(kCodes, scale, largest);
     float values[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = chunks[c][i] * scales[c][i % kScales];
     if (__builtin_expect(!in_range, false)) {
       mark_unusual();
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = rescale(chunks[c][i], scales[c][i % kScales], largest);
+      for (int i = 0; i < kCount; ++i) values[i] = dequantized(chunks[c][i], scales[c][i % kScales], largest);
     }
     store_chunk(narrow<kTarget, true>(values, {}), op.target.data, target_aligned && tile.whole_chunks, tile(c));
   }
@@ -86,12 +86,12 @@ void dequantize(const DequantizeOp& op, Stream stream) {
   const bool once = grid.is_one_block() || (whole_rows && grid.block_columns % count == 0);
   const ScaleFinder finder{grid.columns, grid.rows, grid.block_rows, grid.block_columns, grid.count() <= INT32_MAX};
   Fp8Types::visit(op.codes.type, [&]<Type kCodes>() {
-    WideTypes::visit(op.target.type, [&]<Type kTarget>() {
+    WideTypes::visit(dequantized_storage(op.target.type), [&]<Type kTarget>() {
       auto kernel = dequantize_kernel<kCodes, kTarget, Lookups::kPerElement>;
       if (whole_rows && grid.block_columns == 1) kernel = dequantize_kernel<kCodes, kTarget, Lookups::kPerColumn>;
       if (once) kernel = dequantize_kernel<kCodes, kTarget, Lookups::kOnce>;
       launch(kernel, {ceil_div(grid.count(), kThreads * kChunks * count), kThreads}, stream, op, finder,
-             is_aligned(op.codes.data, count), is_aligned(op.target.data, 16));
+             format_of(op.target.type).max(), is_aligned(op.codes.data, count), is_aligned(op.target.data, 16));
     });
   });
 }

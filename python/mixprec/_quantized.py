@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import operator
+from collections.abc import Iterator
+from typing import TypeAlias
 
 import numpy as np
 
 from . import _native
 from ._arrays import Array, Shape, View, view_of
 from ._arrays.memory import moved, packed
+from ._autograd import derived
 from ._blocks import Block, checked_block, tiling
 from ._call import Call
 from ._cast import converted
 from ._formats import FP8, FP32, WIDE, Format, FormatLike, Type, named_type, stored_type
 from ._repeats import CONTAINERS, repeatable
+
+Parts: TypeAlias = tuple[View, View]  # Codes and scales.
 
 
 class Quantized:
@@ -26,7 +30,8 @@ class Quantized:
         block: Rows and columns over the last two axes, with -1 for a whole axis; None for one scale.
     """
 
-    __slots__ = ("_block", "_data", "_scale")
+    # Whether writing into it would change scales that other codes depend on, or the other way round.
+    _is_partial_view = False
 
     def __init__(self, data: Array, scale: Array, block: Block = None) -> None:
         codes, scales = view_of("Quantized", "data", data), view_of("Quantized", "scale", scale)
@@ -51,7 +56,7 @@ class Quantized:
         Call("Quantized", {"data": codes, "scale": scales})
         self._data = codes.as_array(data)
         scales = packed(scales, shape)
-        self._scale = scales.as_array(scale if scales is given else None)
+        self._scale = derived("Quantized", scales.as_array(scale if scales is given else None), scale)
         self._block = block
 
     @property
@@ -93,18 +98,24 @@ class Quantized:
         if self.ndim < 2:
             raise ValueError(f"Quantized.mT: the shape is {self.shape}; reshape it to two axes or more")
         if self._block is None:
-            return assemble(self._data.mT, self._scale, None)
-        return assemble(self._data.mT, self._scale.mT, (self._block[1], self._block[0]))
+            return assemble(self._data.mT, self._scale, None, self._is_partial_view)
+        return assemble(self._data.mT, self._scale.mT, (self._block[1], self._block[0]), self._is_partial_view)
 
     def __len__(self) -> int:
         return len(self._data)
 
+    def __iter__(self) -> Iterator[Quantized]:
+        return map(self.__getitem__, self._first_axis())
+
+    def __reversed__(self) -> Iterator[Quantized]:
+        return map(self.__getitem__, reversed(self._first_axis()))
+
     def __getitem__(self, key: object) -> Quantized:
         """Index the leading axes: those that no block spans, so with blocks of one row all but the last."""
-        codes, scales = parts_of("Quantized", "self", self)
+        codes, scales = old = parts_of("Quantized", "self", self)
         chosen, first = codes.indexed(key), -self._spanned_axes()
         if self._block is None:
-            return assemble(_array(chosen), self._scale, None)
+            return self._on("Quantized.__getitem__", old, chosen, scales)
         if chosen.shape[first:] != codes.shape[first:] or (
             chosen.layout.size and chosen.strides[first:] != codes.strides[first:]
         ):
@@ -112,11 +123,11 @@ class Quantized:
                 f"Quantized: the index {key!r} reaches into blocks of {self._block}; index only the first "
                 f"{self.ndim + first} axes of shape {self.shape}, or dequantize first"
             )
-        return assemble(_array(chosen), _array(scales.indexed(key)), self._block)
+        return self._on("Quantized.__getitem__", old, chosen, scales.indexed(key))
 
     def reshape(self, *shape: int | Shape) -> Quantized:
         """Regroup the leading axes: a view where the strides allow, else a copy. One length may be -1."""
-        codes, scales = parts_of("Quantized.reshape", "self", self)
+        codes, scales = old = parts_of("Quantized.reshape", "self", self)
         new_shape = codes.resolve_shape("Quantized.reshape", shape)
         spanned = self._spanned_axes()
         if spanned and new_shape[-spanned:] != self.shape[-spanned:]:
@@ -124,14 +135,16 @@ class Quantized:
                 f"Quantized.reshape: shape is {new_shape}, which would cut blocks of {self._block}; "
                 f"end it with {self.shape[-spanned:]}, or dequantize first"
             )
-        scales = packed(scales, tiling(new_shape, self._block).scale_shape)
-        return assemble(packed(codes, new_shape).as_array(), scales.as_array(), self._block)
+        scale_shape = tiling(new_shape, self._block).scale_shape
+        copies = codes.reshaped(new_shape) is None or scales.reshaped(scale_shape) is None
+        return self._on("Quantized.reshape", old, packed(codes, new_shape, copies), packed(scales, scale_shape, copies))
 
     @repeatable
     def dequantize(self, dtype: FormatLike = "fp32", *, out: Array | None = None) -> Array:
         """``data * scale`` in float32, rounded to ``"fp32"``, ``"bf16"`` or ``"fp16"``.
 
-        Finite values saturate; a code or a scale that is not finite gives a result that is not.
+        A magnitude past the type's largest value becomes that value if it is at most the next power of two, which the
+        rounding of a code can reach. Anything larger becomes infinite.
         """
         codes, scales = parts_of("dequantize", "self", self)
         target_type = named_type("dequantize", "dtype", dtype, WIDE)
@@ -147,29 +160,57 @@ class Quantized:
     def __array__(self, *args: object, **kwargs: object) -> Array:
         raise TypeError("a Quantized is not an array; take its dequantize() for the values, or its data for the codes")
 
+    @property
+    def _parts(self) -> tuple[Array, Array]:
+        return self._data, self._scale
+
+    def _on(self, function: str, old: Parts, codes: View, scales: View) -> Quantized:
+        new = moved(codes, codes.library, codes.device), moved(scales, scales.library, scales.device)
+        data, scale = new[0].as_array(), new[1].as_array(self._scale if new[1] is old[1] else None)
+        data, scale = derived(function, data, self._data), derived(function, scale, self._scale)
+        return assemble(data, scale, self._block, is_partial_view(self, old, new))
+
+    def _first_axis(self) -> range:
+        """Python would otherwise iterate by indexing, and take a refusal for the end."""
+        if self.ndim <= self._spanned_axes():
+            raise TypeError(
+                f"Quantized: shape {self.shape} with block={self._block} has no axis that is free of blocks, and so "
+                "cannot be iterated over; iterate over its dequantize()"
+            )
+        return range(len(self))
+
     def _spanned_axes(self) -> int:
         return 0 if self._block is None else 1 if self._block[0] == 1 else 2
 
 
-def _array(view: View) -> Array:
-    return moved(view, view.library, view.device).as_array()
-
-
-def assemble(data: Array, scale: Array, block: Block) -> Quantized:
+def assemble(data: Array, scale: Array, block: Block, is_partial: bool = False) -> Quantized:
     """A Quantized from parts that are known to fit."""
     quantized = Quantized.__new__(Quantized)
     quantized._data, quantized._scale, quantized._block = data, scale, block
+    if is_partial:
+        quantized._is_partial_view = True
     return quantized
 
 
+def is_partial_view(original: Quantized, old: Parts, new: Parts) -> bool:
+    """Of a Quantized on `new`, which are views or copies of `original`'s parts, or of some of them."""
+    shares_codes, shares_scales = map(_starts_within, new, old)
+    is_part = original._is_partial_view or (original.block is None and new[0].layout.size < old[0].layout.size)
+    return (shares_scales and is_part) or (shares_codes != shares_scales and old[0].layout.size > 0)
+
+
+def _starts_within(view: View, whole: View) -> bool:
+    return view.device == whole.device and whole.layout.low <= view.pointer - whole.pointer < whole.layout.high
+
+
 CONTAINERS[Quantized] = (
-    operator.attrgetter("_block", "_data", "_scale"),
-    lambda block, *parts: assemble(parts[0], parts[1], block),
+    lambda q: ((q._block, q._is_partial_view), q._data, q._scale),
+    lambda tag, data, scale: assemble(data, scale, *tag),
 )
 
 
-def parts_of(function: str, name: str, quantized: Quantized) -> tuple[View, View]:
-    """Codes and scales. Arrays can be resized in place, so their shapes are checked at each use."""
+def parts_of(function: str, name: str, quantized: Quantized) -> Parts:
+    """Arrays can be resized in place, so their shapes are checked at each use."""
     codes, scales = view_of(function, name, quantized._data), view_of(function, name, quantized._scale)
     if scales.shape != tiling(codes.shape, quantized._block).scale_shape or scales.dtype != FP32.dtype:
         raise ValueError(f"{function}: {name}'s data or scale was changed in shape or dtype; make a new Quantized")

@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 from . import _holds, _native
 from ._arrays import ALIGNMENT, GLANCES, PLAIN_KINDS, Array, View, view_of
 from ._autocast import regions
+from ._autograd import call_without_gradient
 from ._call import Notes, noting
 from ._formats import FP64, NAMED, Format
 from ._random import Generator, default_generator
@@ -47,7 +48,9 @@ def repeatable(function: Callable[_P, _R]) -> Callable[_P, _R]:
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         result: _R = _repeat(_known, function, regions.types[-1], args, kwargs)
         if result is None:
-            return function(*args, **kwargs)
+            # A call that autograd records has no key. It comes back here with the recording switched off.
+            guarded = call_without_gradient(run, args, kwargs)
+            return function(*args, **kwargs) if guarded is None else guarded
         return _record(function, args, kwargs) if result is NotImplemented else result
 
     return run

@@ -8,7 +8,8 @@ from ._arguments import integer
 from ._arrays import DEVICE, NUMPY, Array, Library, view_of
 from ._arrays.dlpack import CODES
 from ._arrays.memory import moved
-from ._quantized import Quantized, assemble
+from ._autograd import derived
+from ._quantized import Quantized, assemble, is_partial_view
 
 
 def to_device(x: Any, device: int = 0) -> Any:
@@ -27,7 +28,8 @@ def asarray(x: Any, *, like: Any) -> Any:
     """`x` in the library and on the device of `like`, with its dtype, bf16 and fp8 included.
 
     On one device the result shares `x`'s memory, unless that library cannot show it: PyTorch has no
-    negative strides, and only NumPy and DeviceArray can be read-only. Gradients do not follow.
+    negative strides, and only NumPy and DeviceArray can be read-only. Gradients do not follow: a
+    tensor on another device raises in backward.
 
     Args:
         x: An array, a Quantized, or a dict. Dicts are walked through, with the dicts and lists inside
@@ -45,11 +47,15 @@ def _move(function: str, name: str, x: Any, library: Library, device: int) -> An
             raise TypeError(f"{function}: {name} has dtype {view.dtype}; convert it to a plain number type")
         if view.library is library and view.device == device:
             return view.as_array(array)
-        return moved(view, library, device, keep_gaps).as_array()
+        return derived(function, moved(view, library, device, keep_gaps).as_array(), array)
 
     def move(name: str, item: Any, nested: bool) -> Any:
         if isinstance(item, Quantized):
-            return assemble(move_array(name, item.data), move_array(name, item.scale, keep_gaps=True), item.block)
+            data, scale = move_array(name, item.data), move_array(name, item.scale, keep_gaps=True)
+            old, new = (
+                (view_of(function, name, a), view_of(function, name, b)) for a, b in (item._parts, (data, scale))
+            )
+            return assemble(data, scale, item.block, is_partial_view(item, old, new))
         if isinstance(item, Mapping):
             return {key: move(f"{name}[{key!r}]", value, True) for key, value in item.items()}
         if nested and type(item) in (list, tuple):

@@ -51,5 +51,6 @@ def quantize(x, fmt="e4m3", block=None, rounding="nearest", noise=None, power_of
 @np.errstate(all="ignore")
 def dequantize(codes, scale, block, fmt="fp32"):
     factors, codes = spread(scale, codes.shape, block), codes.astype(np.float32)
-    product, largest = codes * factors, FORMATS[fmt].max
-    return cast(np.where(np.isfinite(codes) & np.isfinite(factors), np.clip(product, -largest, largest), product), fmt)
+    product, exact, largest = codes * factors, codes.astype(np.float64) * factors, FORMATS[fmt].max
+    is_held = np.abs(exact) <= 2.0 ** math.frexp(largest)[1]
+    return cast(np.where(is_held, np.clip(product, -largest, largest), product), fmt)

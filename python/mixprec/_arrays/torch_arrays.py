@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from .._cuda import CPU
 from . import dlpack
@@ -15,10 +16,37 @@ def _device(device: int) -> str | int:
     return "cpu" if device == CPU else device
 
 
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("PROXY", "FAKE", "FUNCTIONAL")]
+_is_jit_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+_is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
+
+
+def _may_be_watched() -> bool:
+    """A quick test, which is false if no tracer is at work and no tensor has a tangent."""
+    return (
+        _dispatch_modes() > 0 or _is_jit_tracing() or _is_key_included(_PRE_DISPATCH) or forward_ad._current_level >= 0
+    )
+
+
+def _refuse_watched(array: Array) -> None:
+    """PyTorch cannot see a kernel that is given an address. Inside a custom operator, no tracer is at work."""
+    has_tracing_mode = any(torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+    if has_tracing_mode or _is_jit_tracing() or _is_key_included(_PRE_DISPATCH):
+        raise UnusableArray(
+            "is being traced, and the trace would lack this function's kernels; use mixprec.torch, or call the "
+            "function inside a torch.library.custom_op"
+        )
+    if forward_ad.unpack_dual(array).tangent is not None:
+        raise UnusableArray("has a forward-mode tangent, which this function would drop; pass its detach()")
+
+
 class Torch(Library):
     name = "PyTorch"
 
     def view(self, array: Array) -> View:
+        if _may_be_watched():
+            _refuse_watched(array)
         dtype = NUMPY_DTYPES.get(array.dtype)
         if dtype is None:
             raise UnusableArray(f"has dtype {array.dtype}; convert it to torch.float32")
@@ -32,7 +60,13 @@ class Torch(Library):
             array = array.resolve_neg().resolve_conj()
         size = dtype.itemsize
         strides = tuple([stride * size for stride in array.stride()])
-        view = View(self, array, array.data_ptr(), tuple(array.shape), strides, dtype, array.get_device(), not lazy)
+        try:
+            pointer = array.data_ptr()
+        except RuntimeError:
+            raise UnusableArray(
+                "has no memory of its own, as under torch.func's transforms; call this function outside them"
+            ) from None
+        view = View(self, array, pointer, tuple(array.shape), strides, dtype, array.get_device(), not lazy)
         if view.layout.size and not view.pointer:
             raise UnusableArray(
                 f"is a {type(array).__name__} with no memory of its own; pass a plain tensor, such as x.to_local()"
@@ -60,7 +94,9 @@ class Torch(Library):
         owner = view.owner
         if isinstance(owner, torch.Tensor):
             offset = owner.storage_offset() + (view.pointer - owner.data_ptr()) // view.dtype.itemsize
-            return owner.detach().as_strided(view.shape, view.element_strides, offset)
+            shown = owner.as_strided(view.shape, view.element_strides, offset)
+            # As a view, it passes the history of a later write on to its owner. One made under no_grad refuses to.
+            return shown if torch.is_grad_enabled() and not owner.requires_grad else shown.detach()
         # Not every supported PyTorch knows DLPack's fp8 codes.
         sent = np.dtype(np.uint8) if view.dtype.itemsize == 1 else view.dtype
         return torch.from_dlpack(dlpack.export(view, sent, False)).view(_TORCH_DTYPES[view.dtype])
@@ -84,7 +120,12 @@ class Torch(Library):
 def _glance(array: Array) -> tuple[object, ...] | None:
     if not array.is_cuda or array.layout is not torch.strided or array.is_nested or array.is_neg():
         return None
-    return array.data_ptr(), array.get_device(), array.shape, array.stride(), array.dtype
+    if (array.requires_grad and torch.is_grad_enabled()) or _may_be_watched():
+        return None
+    try:
+        return array.data_ptr(), array.get_device(), array.shape, array.stride(), array.dtype
+    except RuntimeError:  # The View says why.
+        return None
 
 
 TORCH = Torch()

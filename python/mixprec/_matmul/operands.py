@@ -8,7 +8,7 @@ from .._arrays import Array, Shape, View, view_of
 from .._blocks import Block
 from .._call import Call
 from .._cast import converted
-from .._formats import BF16, FP8, FP16, FP32, FP64, HALVES, Type, stored_type
+from .._formats import BF16, FP8, FP16, FP32, FP64, HALVES, TF32, Type, stored_type
 from .._quantized import Quantized, dequantize_into, parts_of
 from .layout import once_for_each_matrix
 
@@ -57,7 +57,7 @@ class Operand(NamedTuple):
             return self.recoded(call, target)
         decoded_type = target if target in HALVES else FP32
         decoded = call.scratch(self.data.shape, decoded_type.dtype)
-        dequantize_into(call, self.data, self.scale, self.block, decoded, decoded_type)
+        dequantize_into(call, self.data, self.scale, self.block, decoded, TF32 if target is TF32 else decoded_type)
         return Operand(self.name, decoded, decoded_type).as_type(call, target)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from .. import _native
 from .._arguments import check_keys, integer, number
 from .._arrays import Array
+from .._autograd import without_gradient
 from .._call import Call
 from .._cuda import CPU
 from .._formats import FP8, FP32, Format, FormatLike, named_type
@@ -60,6 +61,7 @@ class DelayedScaling:
     def format(self) -> Format:
         return self._type.format
 
+    @without_gradient
     def quantize(
         self,
         x: Array,
@@ -73,6 +75,7 @@ class DelayedScaling:
         with self._state:
             return self._recipe("DelayedScaling.quantize", rounding, rng).quantize(x, None, out, device)
 
+    @without_gradient
     def quantize_with_transpose(
         self,
         x: Array,

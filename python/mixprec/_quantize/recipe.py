@@ -51,6 +51,11 @@ class _Result:
             )
         elif out.block != block:
             raise ValueError(f"{call.function}: {name} has block {out.block} but block is {block}; pass the same block")
+        elif out._is_partial_view:
+            raise ValueError(
+                f"{call.function}: {name} is a view that shares a scale with values outside it, which would change "
+                "too; write into the whole Quantized, or make it with a scale for each row, as block=(1, -1) does"
+            )
         else:
             self.codes = call.output(out.data, shape, code_type.dtype, f"{name}.data")
             self.scales = call.output(out.scale, tiles.scale_shape, FP32.dtype, f"{name}.scale")

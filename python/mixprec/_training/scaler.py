@@ -10,6 +10,7 @@ import numpy as np
 from .. import _native
 from .._arguments import check_keys, integer, number
 from .._arrays import Array, View, view_of
+from .._autograd import without_gradient
 from .._call import Call
 from .._cast import converted
 from .._cuda import CPU
@@ -127,6 +128,7 @@ class LossScaler:
             for step, before, after, culprit, cause in [ring[index % len(ring)].item()]
         ]
 
+    @without_gradient
     def scale_loss(self, loss: Array, *, out: Array | None = None) -> Array:
         """``loss * scale`` in float32. A loss that is not finite already is noted for `history` and the warnings."""
         function = "LossScaler.scale_loss"
