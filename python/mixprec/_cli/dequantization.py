@@ -9,10 +9,11 @@ import numpy as np
 
 from .._arguments import listing
 from .._arrays import Array
+from .._cast import cast
 from .._checkpoint.folder import config_parts
 from .._checkpoint.tensor_file import TensorFile
 from .._checkpoint.tree import SCALE_SUFFIX
-from .._formats import BF16, FP32, FP64, WIDE, Type, named_type
+from .._formats import BF16, FP16, FP32, FP64, WIDE, Type, named_type
 from .._quantize import amax
 from .._quantized import Quantized
 from .output import Facts, counted
@@ -41,10 +42,14 @@ def dequantize(path: Path, destination: Path, dtype: str | None, block: int | No
             if not isinstance(tensor, Quantized):
                 return tensor
             values = tensor.dequantize(FP32.name if types[name] is FP64 else types[name].name)
-            if not np.isfinite(amax(values)):
-                if np.isfinite(amax(tensor.dequantize())):
-                    raise source.homes[name].error(f"{name!r} holds values too large for fp16; pass --dtype bf16")
-                raise source.homes[name].error(f"{name!r} or its scales hold NaN or an infinity; fetch it again")
+            largest, file = amax(values), source.homes[name]
+            # Dequantising clamps a little past the limit, so a value at the limit can hide an overflow too.
+            if types[name] is FP16 and largest >= FP16.format.max:
+                largest = amax(tensor.dequantize())
+                if np.isfinite(largest) and np.isinf(cast(largest, FP16.name)):
+                    raise file.error(f"{name!r} holds values too large for fp16; pass --dtype bf16")
+            if not np.isfinite(largest):
+                raise file.error(f"{name!r} or its scales hold NaN or an infinity; fetch it again")
             return values.astype(types[name].dtype, copy=False)
 
         for part in config_parts(source.config):
