@@ -30,18 +30,23 @@ struct Backend {
   }
 };
 
+void long_serial_sum(const SumOp& op, int64_t slab, int64_t column) {
+  SerialCarry carry;
+  for (int64_t begin = 0; begin < op.length; begin += kTaskElements) {
+    poll_interrupt();
+    carry = serial_sum(op, slab, column, begin, lesser(begin + kTaskElements, op.length), carry);
+  }
+}
+
 }  // namespace
 
 void sum(const SumOp& op) {
   if (op.method == SumOp::kPairwise && op.length > 0) return pairwise_sum(op, Backend{});
-  parallel_lines(op, 1, op.length + 1, [&](int64_t slab, int64_t column, int64_t) {
-    SerialCarry carry;
-    for (int64_t begin = 0;; begin += kTaskElements) {
-      carry = serial_sum(op, slab, column, begin, lesser(begin + kTaskElements, op.length), carry);
-      if (begin + kTaskElements >= op.length) return;
-      poll_interrupt();
-    }
-  });
+  if (op.length > kTaskElements)
+    return parallel_lines(op, 1, op.length,
+                          [&](int64_t slab, int64_t column, int64_t) { long_serial_sum(op, slab, column); });
+  parallel_lines(op, 1, op.length + 1,
+                 [&](int64_t slab, int64_t column, int64_t) { serial_sum(op, slab, column, 0, op.length); });
 }
 
 }  // namespace mixprec::cpu::MIXPREC_LEVEL
