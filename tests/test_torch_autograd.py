@@ -200,3 +200,12 @@ def test_fake_mode_and_function_transforms_are_refused(device):
     for transform in (torch.vmap, torch.func.grad, torch.func.functionalize):
         with pytest.raises(TypeError, match=r"sum: x .* no memory of its own"):
             transform(lambda x: mxp.sum(x))(x)
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore")  # Dynamo warns of each function that it cannot trace.
+def test_torch_compile_breaks_its_graph_at_the_call():
+    compiled = torch.compile(lambda x: mxp.softmax(x * 2) + 1, backend="aot_eager")
+    for x in (matrix("cpu"), matrix("cpu", 1)):
+        torch.testing.assert_close(compiled(x), (x * 2).softmax(-1) + 1)
+    assert_backward_raises("softmax", compiled(x.requires_grad_()), x)

@@ -201,3 +201,21 @@ def test_pytorchs_encoder_calls_its_converted_layers_in_inference(padded, device
         hidden = layer.norm1(x + layer.self_attn(x, x, x, key_padding_mask=padding, need_weights=False)[0])
         expected = layer.norm2(hidden + layer.linear2(layer.linear1(hidden).relu()))
         torch.testing.assert_close(model(x, src_key_padding_mask=padding), expected, rtol=0, atol=1e-4)
+
+
+def test_sharded_weights_are_converted_only_if_they_will_be_gathered(log, tmp_path):
+    from torch.distributed import fsdp
+    from torch.distributed.tensor import parallel
+
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        sharded = mxt.convert(fsdp.fully_shard(network(), mesh=mesh))
+        assert_same(sharded(batch(0)), network("blockwise")(batch(0)))
+        split = parallel.parallelize_module(network(), mesh, {"0": parallel.ColwiseParallel()})
+        with pytest.warns(UserWarning, match="'0': its weight is a DTensor"):
+            assert converted(mxt.convert(split)) == ["2"]
+        assert split(batch(0)).shape == (19, 37)
+    finally:
+        torch.distributed.destroy_process_group()

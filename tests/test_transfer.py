@@ -99,7 +99,7 @@ def test_other_producers_get_numpy_or_device_arrays(library, rng, wrapper):
 
 def test_a_producer_that_cannot_say_it_is_read_only_is_never_written(library):
     class Immutable(Producer):
-        """As JAX does, it takes `max_version` and gives an unversioned capsule."""
+        """As JAX 0.7 does, it takes `max_version` and gives an unversioned capsule."""
 
         shape = (3,)
 
@@ -119,6 +119,14 @@ def test_a_producer_that_cannot_say_it_is_read_only_is_never_written(library):
     with contextlib.suppress(ValueError):  # A library that cannot show it as read-only gets a copy.
         mxp.cast(x.array, "fp32", out=shared)
     assert_same_bits(library.get(frozen.array), np.ones(3, np.float32))
+
+
+def test_a_traced_value_of_another_library_is_refused():
+    class Tracer:
+        __dlpack__ = None
+
+    with pytest.raises(TypeError, match="sum: x is a Tracer, which has no memory yet"):
+        mxp.sum(Tracer())
 
 
 def test_a_producer_gets_its_memory_back():
@@ -167,6 +175,9 @@ class TestDeviceArray:
             x[[0]]
         with pytest.raises(IndexError):
             x[2]
+        assert [mxp.to_host(item) for item in x] == [1, 2]
+        with pytest.raises(TypeError, match="no axes"):
+            list(x[0])
         with pytest.raises(ValueError, match="multiply to 2"):
             x.reshape(3)
 

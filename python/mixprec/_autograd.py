@@ -9,7 +9,8 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-from ._arrays import Array
+from ._arrays import Array, is_instance
+from ._locks import importing
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -20,13 +21,19 @@ def _arrays_in(values: Iterable[Any]) -> list[Array]:
     return [array for value in values for array in getattr(value, "_parts", (value,))]
 
 
-def _any_requires_grad(values: Iterable[Any]) -> bool:
-    """Every call that is not a repeat pays for this, so it builds nothing."""
+def _requires_grad(array: Any) -> bool:
+    return getattr(array, "requires_grad", False) is True and is_instance(array, "torch", "Tensor")
+
+
+def _recorder(values: Iterable[Any]) -> Any:
+    """The module `torch_autograd` if autograd records what is done with one of the values, or else None."""
     for value in values:
         for array in getattr(value, "_parts", (value,)):
-            if getattr(array, "requires_grad", False) is True:
-                return True
-    return False
+            if _requires_grad(array) and sys.modules["torch"].is_grad_enabled():
+                with importing:
+                    from ._arrays import torch_autograd
+                return torch_autograd
+    return None
 
 
 def _items(value: Any) -> Iterable[Any]:
@@ -38,17 +45,14 @@ def call_without_gradient(function: Callable[..., _R], args: tuple[Any, ...], kw
     if "torch" not in sys.modules:
         return None
     out = kwargs.get("out")
-    if not _any_requires_grad((*args, *kwargs.values(), *(() if out is None else _items(out)))):
-        return None
-    from ._arrays import torch_autograd
-
-    if not torch_autograd.is_recording():
+    torch_autograd = _recorder((*args, *kwargs.values(), *(() if out is None else _items(out))))
+    if torch_autograd is None:
         return None
     name, inputs = function.__qualname__, [*args, *(value for key, value in kwargs.items() if key != "out")]
-    sources = [array for array in _arrays_in(inputs) if _any_requires_grad((array,))]
+    sources = [array for array in _arrays_in(inputs) if _requires_grad(array)]
     if sources:
         torch_autograd.check_targets(name, _arrays_in(_items(out)))
-    with torch_autograd.not_recording():
+    with torch_autograd.no_grad():
         result = function(*args, **kwargs)
     for array in _arrays_in(_items(result)):
         torch_autograd.refuse_backward(name, array, sources)
@@ -68,9 +72,5 @@ def without_gradient(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 def derived(function: str, array: Array, source: Array) -> Array:
     """`array`, which was made as a view or a copy of `source` out of autograd's sight."""
-    if array is not source and _any_requires_grad((source,)):
-        from ._arrays import torch_autograd
-
-        if torch_autograd.is_recording():
-            return torch_autograd.tied_alias(function, array, source)
-    return array
+    torch_autograd = None if array is source else _recorder((source,))
+    return array if torch_autograd is None else torch_autograd.tied_alias(function, array, source)

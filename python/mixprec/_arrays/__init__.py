@@ -38,6 +38,7 @@ __all__ = [
     "Shape",
     "View",
     "c_strides",
+    "is_instance",
     "numpy_dtype",
     "view_of",
 ]
@@ -45,7 +46,7 @@ __all__ = [
 _adapters: dict[type, Callable[[Array], View]] = {}
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
+def is_instance(value: object, module: str, name: str) -> bool:
     """Without importing the module: if it is not loaded, nothing is an instance of its classes."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
@@ -58,7 +59,7 @@ def _on_loan(view: View) -> View:
 
 
 def _adapter_for(array: Array) -> Callable[[Array], View]:
-    if _is_instance(array, "numpy.ma", "MaskedArray"):
+    if is_instance(array, "numpy.ma", "MaskedArray"):
         raise UnusableArray("is a masked array, whose mask would be lost; pass its filled(value)")
     if isinstance(array, np.ndarray):
         return NUMPY.view
@@ -68,11 +69,11 @@ def _adapter_for(array: Array) -> Callable[[Array], View]:
         return view_of_numbers
     if isinstance(array, DeviceArray):
         return DEVICE.view
-    if _is_instance(array, "cupy", "ndarray"):
+    if is_instance(array, "cupy", "ndarray"):
         from .cupy_arrays import CUPY
 
         return CUPY.view
-    if _is_instance(array, "torch", "Tensor"):
+    if is_instance(array, "torch", "Tensor"):
         from .torch_arrays import TORCH
 
         return TORCH.view
@@ -101,7 +102,7 @@ def view_of(function: str, name: str, array: Array) -> View:
 
 def numpy_dtype(dtype: object) -> DType | None:
     """A dtype or scalar type of any library as NumPy's, or None if it is neither."""
-    if _is_instance(dtype, "torch", "dtype"):
+    if is_instance(dtype, "torch", "dtype"):
         with importing:
             from .torch_arrays import NUMPY_DTYPES
 

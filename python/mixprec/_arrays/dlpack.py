@@ -43,6 +43,8 @@ def export(view: View, dtype: DType, versioned: bool, copied: bool = False) -> o
 
 def borrow(array: Array, on_host: Library, on_gpu: Library) -> View:
     """A view of any producer's array. On a GPU it is ready for the legacy stream."""
+    if not hasattr(array, "__dlpack_device__"):
+        raise UnusableArray(f"is a {type(array).__name__}, which has no memory yet; pass an array, outside any tracing")
     kind, number = array.__dlpack_device__()
     if kind not in (HOST, CUDA, PINNED, MANAGED):
         raise UnusableArray(f"is on DLPack device type {int(kind)}; move it to the CPU or a CUDA GPU")

@@ -24,8 +24,8 @@ _is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
 
 def _may_be_watched() -> bool:
     """A quick test, which is false if no tracer is at work and no tensor has a tangent."""
-    return (
-        _dispatch_modes() > 0 or _is_jit_tracing() or _is_key_included(_PRE_DISPATCH) or forward_ad._current_level >= 0
+    return bool(
+        _dispatch_modes() or _is_jit_tracing() or _is_key_included(_PRE_DISPATCH) or forward_ad._current_level >= 0
     )
 
 

@@ -6,7 +6,7 @@ import torch
 
 from .view import Array
 
-is_recording, not_recording = torch.is_grad_enabled, torch.no_grad
+no_grad = torch.no_grad
 
 _WITH_AUTOGRAD = {
     "matmul": "Linear",
@@ -36,7 +36,7 @@ class NoGradient(torch.autograd.Function):
 def _is_parameter(tensor: torch.Tensor) -> bool:
     """Whether it is a leaf that requires grad, or a view of one."""
     base = tensor if tensor._base is None else tensor._base
-    return tensor.requires_grad and (tensor.is_leaf or base.is_leaf)
+    return bool(tensor.requires_grad and (tensor.is_leaf or base.is_leaf))
 
 
 def _can_record_write(tensor: torch.Tensor) -> bool:

@@ -1,7 +1,7 @@
 """What the counting kernels share: their arguments, and their results on the host."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, MappingView
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,9 @@ def tensors_of(function: str, name: str, x: Any) -> Tensors:
     """A model, a dict, or a list or a generator of arrays or of named ones; or one array, as a list of numbers is."""
     if hasattr(x, "named_parameters"):
         x = x.named_parameters()
-    is_many = isinstance(x, Mapping | Iterator | MappingView)
-    if isinstance(x, Iterator | MappingView):
-        x = list(x)
+    is_many = isinstance(x, Mapping)
+    if isinstance(x, Iterator | ValuesView | ItemsView):
+        is_many, x = True, list(x)
     if isinstance(x, list | tuple):
         is_many |= any(item is None or _is_named(item) or _is_array(item) for item in x)
         if x and all(map(_is_named, x)):

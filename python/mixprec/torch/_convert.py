@@ -25,7 +25,7 @@ _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def convert(model: Model, recipe: str = "blockwise", *, skip: Iterable[str] = (), emulate: str | None = None) -> Model:
-    """Turn the model's `torch.nn.Linear` layers into `Linear`, in place. Do it before FSDP shards the model.
+    """Turn the model's `torch.nn.Linear` layers into `Linear`, in place.
 
     Each stays the same object, so parameters, tied weights, hooks and ``state_dict`` keys are kept. A subclass may
     compute something else, and is left, as is a layer that the kernels cannot run. The logger ``mixprec.torch`` lists
