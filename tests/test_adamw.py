@@ -1,6 +1,10 @@
+import contextlib
 import copy
 import math
 import pickle
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -316,3 +320,80 @@ def test_bad_gradients_and_states_change_nothing():
     weights["a"].shape = (3, 1)
     with pytest.raises(ValueError, match=r"params\['a'\] has changed its shape"):
         optimizer.step({"a": G[:, None], "b": G})
+
+
+def spoilt(backend, *names):
+    return {name: backend.put(np.float32([1, np.nan if name in names else 1])) for name in "abc"}
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        ("b", "the gradient of parameter 'b' was not finite"),
+        ("ab", "2 gradients were not finite, the last of them that of parameter 'b'"),
+        ("abc", "no gradient was finite. Look for bad input or an overflow in the forward pass$"),
+    ],
+)
+def test_each_long_run_of_skipped_steps_gives_one_warning(processor, names, cause):
+    optimizer, good, bad = mxp.AdamW(spoilt(processor)), spoilt(processor), spoilt(processor, *names)
+    for grads in [*23 * [bad], good, bad, good]:
+        optimizer.step(grads)
+    optimizer.state_dict()
+    for count in (24, 30):
+        with pytest.warns(RuntimeWarning, match=f"24 steps in a row were skipped.* because {cause}") as seen:
+            for grads in [*count * [bad], good]:
+                optimizer.step(grads)
+            optimizer.state_dict()
+        assert [each.filename for each in seen] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("names", "loss", "blamed"), [("b", 1, "b"), ("bc", 1, None), ("abc", 1, None), ("b", np.inf, None)]
+)
+def test_a_gradient_is_blamed_only_if_nothing_else_overflowed(processor, names, loss, blamed):
+    loss_scale = mxp.LossScaler(1)
+    loss_scale.scale_loss(processor.put(np.float32(loss)))
+    with pytest.warns(RuntimeWarning, match="step 0 was skipped") as seen:
+        result = mxp.AdamW(spoilt(processor)).step(spoilt(processor, *names), loss_scale)
+        assert (loss_scale.history[0].tensor, result.nonfinite) == (blamed, list(names))
+    assert re.findall("gradient '(.)'", str(seen[0].message)) == [blamed] * bool(blamed)
+
+
+def test_overflows_in_two_lists_blame_neither(processor):
+    loss_scale = mxp.LossScaler()
+    for name in "ab":
+        loss_scale.unscale({name: processor.put(np.float32([np.inf]))})
+    loss_scale.update(True)
+    assert loss_scale.history[0].tensor is None
+
+
+@pytest.mark.parametrize("function", ["step", "clip_grad_norm", "accumulate"])
+def test_ctrl_c_waits_for_transposed_arrays_to_be_written_back(library, rng, monkeypatch, function):
+    def run(interrupts):
+        arrays, grads = ([library.put(each).T for each in part] for part in data)
+        optimizer, loss_scale = mxp.AdamW(arrays), mxp.LossScaler()
+        call, kernel = {
+            "step": (lambda: optimizer.step(grads, loss_scale), "adamw"),
+            "clip_grad_norm": (lambda: mxp.clip_grad_norm(arrays, 1), "scale_list"),
+            "accumulate": (lambda: mxp.accumulate(arrays, grads), "scale_list"),
+        }[function]
+        if interrupts:
+            launch = getattr(_native, kernel)
+            monkeypatch.setattr(_native, kernel, lambda *args: (launch(*args), signal.raise_signal(signal.SIGINT)))
+        with pytest.raises(KeyboardInterrupt) if interrupts else contextlib.nullcontext():
+            call()
+        return [library.get(each.T) for each in arrays], optimizer.state_dict(), loss_scale.state_dict()
+
+    data, previous = normal(rng, (2, 2, 5, 7)), signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        np.testing.assert_equal(run(False), run(True))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_a_step_runs_on_any_thread():
+    weight, optimizer = one_weight(backends.NumPy(), 1, lr=0.25, weight_decay=0)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(optimizer.step, [np.float32([1])]).result()
+    assert weight == 0.75

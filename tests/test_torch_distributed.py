@@ -8,7 +8,12 @@ import pytest
 
 from torch_tools import RECIPES, assert_same, distance, mxt, torch
 
-import torch_ranks as ranks  # isort: skip
+# isort: split
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+import torch_ranks as ranks
 
 each_kind = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 
@@ -115,3 +120,87 @@ def test_wrappers_in_any_order_keep_the_names_of_the_histories(one_rank):
     for wrapped in (torch.compile(ddp(model), backend="eager"), ddp(torch.compile(model, backend="eager"))):
         assert list(mxt.scaling_state_dict(wrapped)) == names
     assert list(mxt.scaling_state_dict(torch.nn.ModuleDict({"module": ddp(model)}))) == [f"module.{n}" for n in names]
+
+
+def sharded(kind, dtype, seed=0, **options):
+    model = ranks.network(dtype=dtype, seed=seed)
+    fully_shard(model, mesh=torch.distributed.device_mesh.init_device_mesh("cpu", (1,)))
+    return model, kind(model.parameters(), **options)
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        ranks.loss_of(model, step, 0).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def through_a_checkpoint(source, target, path, flatten=False):
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    saved, loaded = (dict(zip("mo", get_state_dict(*each, options=options), strict=True)) for each in (source, target))
+    dcp.save(saved, checkpoint_id=path)
+    dcp.load(loaded, checkpoint_id=path)
+    set_state_dict(*target, model_state_dict=loaded["m"], optim_state_dict=loaded["o"], options=options)
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_sharded_checkpoint_of_pytorchs_adamw_loads(one_rank, tmp_path, dtype, flatten):
+    theirs, ours = (
+        sharded(torch.optim.AdamW, dtype, lr=0.01, fused=True),
+        sharded(mxt.AdamW, dtype, 1, max_grad_norm=99),
+    )
+    train(*theirs, range(2))
+    through_a_checkpoint(theirs, ours, tmp_path / "saved", flatten)
+    assert [ours[1].param_groups[0][key] for key in ("lr", "max_grad_norm")] == [0.01, 99]
+    for run in (theirs, ours):
+        train(*run, [2])
+    for a, b in zip(ours[0].parameters(), theirs[0].parameters(), strict=True):
+        assert ours[1].state[a]["step"] == 3
+        for pair in ((a, b), (ours[1].state[a]["exp_avg"], theirs[1].state[b]["exp_avg"])):
+            assert distance(*ranks.whole(pair)) < 2 * torch.finfo(dtype).eps
+
+
+def test_a_sharded_checkpoint_of_our_own_is_loaded_whole(one_rank, tmp_path):
+    first, second = sharded(mxt.AdamW, torch.bfloat16, max_grad_norm=0.01), sharded(mxt.AdamW, torch.bfloat16, 1)
+    train(*first, range(2))
+    through_a_checkpoint(first, second, tmp_path / "saved")
+    for run in (first, second):
+        train(*run, [2])
+    assert_same(*([ranks.whole(state.values()) for state in run[1].state.values()] for run in (first, second)))
+
+
+def test_sharded_checkpoints_that_do_not_fit_are_refused(one_rank, tmp_path):
+    with pytest.raises(ValueError, match="maximize=True, which is not supported"):
+        theirs = sharded(torch.optim.AdamW, torch.float32, maximize=True)
+        through_a_checkpoint(theirs, sharded(mxt.AdamW, torch.float32), tmp_path / "theirs")
+    with pytest.raises(dcp.CheckpointException, match=r"Missing key .*master"):
+        ours = sharded(mxt.AdamW, torch.bfloat16, update="kahan")
+        through_a_checkpoint(ours, sharded(mxt.AdamW, torch.bfloat16), tmp_path / "ours")
+
+
+def test_the_state_dict_follows_a_shard_that_was_written(one_rank):
+    model, optimizer = sharded(mxt.AdamW, torch.bfloat16)
+    train(model, optimizer, [0])
+    before = ranks.whole([optimizer.state[model[0].bias]["master"]])
+    model[0].bias.data.to_local().fill_(3)
+    assert (optimizer.state_dict()["state"][1]["master"].full_tensor() == 3).all()
+    assert_same(ranks.whole([optimizer.state[model[0].bias]["master"]]), before)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_wrappers_under_which_ranks_would_disagree_are_refused(one_rank, use_orig_params):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    with pytest.raises(ValueError, match="under ZeroRedundancyOptimizer each rank"):
+        ZeroRedundancyOptimizer(ranks.network().parameters(), lambda groups: mxt.AdamW(groups))
+    model = FullyShardedDataParallel(ranks.network(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    scaler = mxt.GradScaler()
+    scaler.scale(torch.ones(()))
+    for call in (
+        lambda: mxt.AdamW(model.parameters()).step(),
+        lambda: scaler.step(torch.optim.SGD(model.parameters())),
+    ):
+        with pytest.raises(ValueError, match="parameter 0 belongs to FullyShardedDataParallel"):
+            call()

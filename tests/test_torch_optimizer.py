@@ -88,6 +88,7 @@ def test_weights_changed_from_outside_are_taken_up(update):
     assert weight == 3
     weight.data.fill_(5)
     optimizer.sync_master()
+    assert (optimizer.state[weight].get("master", 5), optimizer.state[weight].get("remainder", 0)) == (5, 0)
     optimizer.step()
     assert weight == 5
 

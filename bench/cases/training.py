@@ -83,7 +83,7 @@ def _pytorch_step(weights: Any, grads: Any) -> Callable[[], Any]:
 
 def adamw(place: Place, size: int, update: str, moments: str) -> Case:
     # For each parameter: the gradient twice, the moments both ways, and the weights with what goes with them.
-    nbytes = size * (4 + (16 if moments == "fp32" else 8) + {"master": 10, "kahan": 8}.get(update, 4))
+    nbytes = size * (4 + (16 if moments == "fp32" else 8) + {"master": 12, "kahan": 8}.get(update, 4))
     weights, grads = _stacked(place, size, 1), _stacked(place, size, 2)
     # The first step is the decay, and the learning rate against the gradient's sign.
     expected = weights.astype(np.float64) * (1 - 0.01 * LEARNING_RATE) - LEARNING_RATE * np.sign(

@@ -21,12 +21,14 @@ void sum(Where where, ElementsTuple source, ElementsTuple target, std::array<int
   MIXPREC_RUN(sum, where, op);
 }
 
-void survey(Where where, ListTuple list, Address scale, std::pair<Address, int> scaler, Address others, double max_norm,
-            Address tile_squares, Address verdict) {
+void survey(Where where, ListTuple list, Address scale, std::tuple<Address, int, Address> listeners, Address others,
+            double max_norm, Address tile_squares, Address verdict) {
+  const auto [scaler, first_number, alarm] = listeners;
   const SurveyOp op{unpack_list<ListedTensor>(list),
                     pointer<float>(scale),
-                    pointer<ScalerState>(scaler.first),
-                    scaler.second,
+                    pointer<ScalerState>(scaler),
+                    first_number,
+                    pointer<SkipAlarm>(alarm),
                     pointer<double>(others),
                     max_norm,
                     pointer<double>(tile_squares),
@@ -39,8 +41,8 @@ void scale_list(Where where, ListTuple list, Address verdict, double weight) {
   MIXPREC_RUN(scale_list, where, op);
 }
 
-void adamw(Where where, ListTuple list, Address verdict, uint64_t seed, Address coefficients) {
-  const AdamOp op{unpack_list<Parameter>(list), pointer<Verdict>(verdict), seed,
+void adamw(Where where, ListTuple list, Address verdict, uint64_t seed, bool stores_gradients, Address coefficients) {
+  const AdamOp op{unpack_list<Parameter>(list), pointer<Verdict>(verdict), seed, stores_gradients,
                   pointer<AdamCoefficients>(coefficients)};
   MIXPREC_RUN(adamw, where, op);
 }

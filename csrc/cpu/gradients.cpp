@@ -48,11 +48,10 @@ void survey(const SurveyOp& op) {
 
   parallel_for(1, 1, [&](int64_t, int64_t) {  // A task, for the default floating-point environment.
     alignas(64) double lanes[kSurveyLanes] = {};
-    int first_bad = op.list.count;
     memset(op.verdict->flags(), 0, op.list.count * sizeof(int32_t));
     for (int64_t tile = 0, tiles = op.list.tiles(); tile < tiles; ++tile)
-      op.take_tile(op.tile_squares[tile], lanes[tile % kSurveyLanes], first_bad);
-    op.conclude(pairwise_total(lanes, kSurveyLanes), first_bad);
+      op.take_tile(op.tile_squares[tile], lanes[tile % kSurveyLanes]);
+    op.conclude(pairwise_total(lanes, kSurveyLanes));
   });
 }
 

@@ -17,15 +17,27 @@ __global__ void __launch_bounds__(Parameters::kCapacity)
 // A chunk of each of a parameter's arrays.
 template <int kCount>
 struct ParameterChunk {
-  AnyChunk<kCount> gradients, weights, first, second, remainder;
+  AnyChunk<kCount> gradients, weights, first, second, extra;
 
   __device__ __forceinline__ void load(const Parameter& p, bool vectorised, ChunkPlace place) {
-    const bool has_master = p.update == Parameter::kMaster;
     gradients.load(p.gradient, p.gradient_type, vectorised, place);
-    weights.load(has_master ? p.extra : p.target, has_master ? Type::kFp32 : p.target_type, vectorised, place);
+    weights.load(p.target, p.target_type, vectorised, place);
     first.load(p.first_moment, p.moment_type, vectorised, place);
     second.load(p.second_moment, p.moment_type, vectorised, place);
-    if (p.update == Parameter::kKahan) remainder.load(p.extra, Type::kBf16, vectorised, place);
+    if (p.extra) extra.load(p.extra, p.extra_type(), vectorised, place);
+  }
+
+  template <bool kMaster>
+  __device__ __forceinline__ void widen_weights(Type type, float (&w)[kCount]) const {
+    float extras[kCount], rounded[kCount];
+    extra.decode(kMaster ? Type::kFp32 : Type::kBf16, extras);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) rounded[i] = implied_weight(kMaster, w[i], extras[i]);
+    AnyChunk<kCount> codes;
+    codes.encode(type, rounded);
+    codes.decode(type, rounded);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) w[i] = full_weight(kMaster, w[i], extras[i], rounded[i]);
   }
 
   __device__ __forceinline__ void update(const AdamOp& op, const Parameter& p, const AdamCoefficients& coefficients,
@@ -45,15 +57,19 @@ struct ParameterChunk {
     const Type moment_type = narrow_moments ? Type::kBf16 : Type::kFp32;
     float g[kCount], w[kCount], m[kCount], v[kCount], rest[kCount];
     gradients.decode(p.gradient_type, g);
-    weights.decode(has_master ? Type::kFp32 : p.target_type, w);
+#pragma unroll
+    for (float& gradient : g) gradient *= unscale;
+    if (op.stores_gradients) put(p.gradient, p.gradient_type, g, false, Parameter::kWeights);
+    weights.decode(p.target_type, w);
+    const Type half_type = p.target_type == Type::kBf16 ? Type::kBf16 : Type::kFp16;
+    if (kCount == 4 && has_master)
+      widen_weights<true>(half_type, w);
+    else if (p.update == Parameter::kKahan)
+      widen_weights<false>(half_type, w);
     first.decode(moment_type, m);
     second.decode(moment_type, v);
-    remainder.decode(Type::kBf16, rest);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (p.update == Parameter::kKahan) w[i] += rest[i];
-      adamw_update(coefficients, g[i] * unscale * clip, w[i], m[i], v[i]);
-    }
+    for (int i = 0; i < kCount; ++i) adamw_update(coefficients, g[i] * clip, w[i], m[i], v[i]);
 
     put(p.first_moment, moment_type, m, narrow_moments, Parameter::kFirstMoment);
     put(p.second_moment, moment_type, v, narrow_moments, Parameter::kSecondMoment);

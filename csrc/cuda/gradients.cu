@@ -76,22 +76,19 @@ __global__ void __launch_bounds__(kListThreads, 4)
 
 __global__ void __launch_bounds__(kSurveyLanes) conclude_kernel(const __grid_constant__ SurveyOp op, int64_t tiles) {
   constexpr int kInFlight = 8;
-  __shared__ int32_t scratch[32];
   for (int i = threadIdx.x; i < op.list.count; i += kSurveyLanes) op.verdict->flags()[i] = 0;
   __syncthreads();
   double lane = 0;
-  int first_bad = op.list.count;
   for (int64_t first = threadIdx.x; first < tiles; first += kInFlight * kSurveyLanes) {
     double entries[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i)
       entries[i] = first + i * kSurveyLanes < tiles ? op.tile_squares[first + i * kSurveyLanes] : 0;
 #pragma unroll
-    for (const double entry : entries) op.take_tile(entry, lane, first_bad);
+    for (const double entry : entries) op.take_tile(entry, lane);
   }
-  first_bad = -group_max(-first_bad, kSurveyLanes, scratch);
-  lane = pairwise_total<kSurveyLanes>(lane);
-  if (threadIdx.x == 0) op.conclude(lane, first_bad);
+  lane = pairwise_total<kSurveyLanes>(lane);  // Its barrier also shows thread 0 the flags.
+  if (threadIdx.x == 0) op.conclude(lane);
 }
 
 template <int kCount>

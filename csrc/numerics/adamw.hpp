@@ -43,6 +43,7 @@ struct AdamOp {
   TensorList<Parameter> list;
   const Verdict* verdict;
   uint64_t seed;
+  bool stores_gradients;           // Unscaled but not clipped, as PyTorch's fused AdamW leaves them.
   AdamCoefficients* coefficients;  // Workspace, one for each parameter.
 
   // Counts the step, which is not a skipped one.
@@ -69,6 +70,21 @@ struct AdamOp {
     return {seed, uint64_t(p.number * Parameter::kSlots + slot), uint64_t(step)};
   }
 };
+
+// Anyone may write the weights between two steps, so a step trusts a master or a remainder (`extra`) only while this
+// value rounds to the bits of its weight. A remainder counts a little short, because its own rounding to bf16 may have
+// made it exactly half an ulp. python/mixprec/_training/masters.py has the same rule, for use outside a step.
+template <class Real>
+MIXPREC_INLINE Real implied_weight(bool is_master, Real weight, Real extra) {
+  return is_master ? extra : weight + extra * (1 - 0x1p-9f);
+}
+
+// The float32 weight that a step starts from. `rounded` is implied_weight, rounded to nearest in the weight's type.
+template <class Real>
+MIXPREC_INLINE Real full_weight(bool is_master, Real weight, Real extra, Real rounded) {
+  const auto belongs = bit_cast<BitsOf<Real>>(rounded) == bit_cast<BitsOf<Real>>(weight);
+  return is_master ? (belongs ? extra : weight) : weight + (belongs ? extra : Real{});
+}
 
 // `gradient` has been unscaled and clipped.
 template <class Real>

@@ -9,7 +9,7 @@ namespace mixprec {
 // The tensors of a list are cut into tiles, which are numbered through the whole list.
 constexpr int kTileElements = 8192;
 
-// One tensor of a list. Its arrays are contiguous, and fp32, bf16 or fp16. python/mixprec/_training/lists.py has the
+// One tensor of a list. Its arrays are contiguous, and fp32, bf16 or fp16. python/mixprec/_training/table.py has the
 // same layout.
 struct ListedTensor {
   int64_t count, first_tile;
@@ -58,8 +58,9 @@ constexpr int kSurveyBytes = 4096, kSurveyLanes = 1024;
 struct SurveyOp {
   TensorList<ListedTensor> list;
   const float* scale;    // The loss scale, or null.
-  ScalerState* scaler;   // Is told the first tensor that is not finite; or null.
-  int first_number;      // The scaler's for the first tensor.
+  ScalerState* scaler;   // Is told which tensor is not finite; or null.
+  int first_number;      // The scaler's or the alarm's for the first tensor.
+  SkipAlarm* alarm;      // Or null.
   const double* others;  // Squares to add, such as other ranks'; or null.
   double max_norm;
   double* tile_squares;
@@ -73,13 +74,13 @@ struct SurveyOp {
     tile_squares[tile] = magnitude_bits(squares) < Ieee<double>::kInfinity ? squares : -1.0 - tensor;
   }
 
-  // Adds a tile to its lane, or flags its tensor.
-  MIXPREC_INLINE void take_tile(double entry, double& lane, int& first_bad) const {
+  // Adds a tile to its lane, or flags its tensor and makes the lane NaN.
+  MIXPREC_INLINE void take_tile(double entry, double& lane) const {
     if (entry >= 0) {
       lane += entry;
     } else {
       const int tensor = int(-1.0 - entry);
-      first_bad = lesser(first_bad, tensor);
+      lane = bit_cast<double>(Ieee<double>::kMagnitudeMask);
 #ifdef __CUDA_ARCH__
       atomicOr(verdict->flags() + tensor, 1);
 #else
@@ -88,14 +89,19 @@ struct SurveyOp {
     }
   }
 
-  // `first_bad` is list.count if all are finite.
-  MIXPREC_INLINE void conclude(double squares, int first_bad) const {
+  // After every tile has been taken.
+  MIXPREC_INLINE void conclude(double squares) const {
+    int bad_count = 0, last_bad = 0;
+    for (int i = 0; squares != squares && i < list.count; ++i)
+      if (verdict->flags()[i]) ++bad_count, last_bad = first_number + i;
+    if (scaler && bad_count) scaler->suspect(bad_count == 1 ? last_bad : ScalerState::kSeveral);
+    if (alarm && list.count) alarm->note(bad_count, list.count, last_bad);
+
     if (others) squares += *others;
-    const bool found = first_bad < list.count || magnitude_bits(squares) >= Ieee<double>::kInfinity;
+    const bool found = magnitude_bits(squares) >= Ieee<double>::kInfinity;
     const double norm = square_root(squares), nan = bit_cast<double>(Ieee<double>::kMagnitudeMask);
     const double clip = found ? 1.0 : lesser(max_norm / (norm + 1e-6), 1.0);
     *verdict = {found ? nan : squares, settle_nan(float(found ? nan : norm)), unscale(), float(clip), found};
-    if (scaler && first_bad < list.count && scaler->culprit < 0) scaler->culprit = first_number + first_bad;
   }
 };
 

@@ -8,7 +8,7 @@ namespace mixprec {
 struct ScaleChange {
   int64_t step;
   float before, after;
-  int32_t culprit;  // The first tensor that was not finite, or -1.
+  int32_t culprit;  // The tensor to blame, or -1.
   enum Cause : int32_t { kGrowth, kGradient, kLoss } cause;
 };
 
@@ -17,17 +17,23 @@ struct ScalerState {
   static constexpr int kHistory = 256;
   // From the default start the scale reaches the default floor before this.
   static constexpr int kLongFall = 24;
+  static constexpr int kNobody = -1, kSeveral = -2;
   enum Alarm : uint32_t { kQuiet, kLossNotFinite, kAtFloor, kFalling };
 
   float scale, min_scale;
   double growth_factor, backoff_factor;
   int32_t growth_interval, growth_tracker;
   int64_t steps, changes;
-  int32_t culprit;          // Of the open step, or -1.
+  int32_t culprit;          // The open step's only tensor that is not finite, or kNobody or kSeveral.
   int32_t loss_not_finite;  // In the open step.
   int32_t skipped_in_a_row;
   uint32_t alarms_in_a_row;  // A bit for each that this run of skipped steps has raised.
   ScaleChange history[kHistory];
+
+  MIXPREC_INLINE void suspect(int tensor) { culprit = culprit == kNobody || culprit == tensor ? tensor : kSeveral; }
+
+  // An overflow spreads to every gradient that is computed from it, so a tensor is blamed only if it stands alone.
+  MIXPREC_INLINE int blamed() const { return loss_not_finite || culprit == kSeveral ? kNobody : culprit; }
 
   // Returns the alarm that this step raises.
   MIXPREC_INLINE Alarm update(bool found) {
@@ -53,9 +59,9 @@ struct ScalerState {
     }
     if (found || scale != before) {
       const auto cause = !found ? ScaleChange::kGrowth : loss_not_finite ? ScaleChange::kLoss : ScaleChange::kGradient;
-      history[changes++ % kHistory] = {steps, before, scale, found ? culprit : -1, cause};
+      history[changes++ % kHistory] = {steps, before, scale, found ? blamed() : kNobody, cause};
     }
-    ++steps, culprit = -1, loss_not_finite = 0;
+    ++steps, culprit = kNobody, loss_not_finite = 0;
     return alarm;
   }
 };
@@ -73,8 +79,27 @@ struct UpdateScaleOp {
   MIXPREC_INLINE void run() const {
     bool is_found = !found && found_bytes;
     for (int i = 0; found && i < found_bytes; ++i) is_found |= found[i] != 0;
-    const uint64_t message = uint64_t(state->steps + 1) << kCulpritBits | (state->culprit + 1);
+    const uint64_t message = uint64_t(state->steps + 1) << kCulpritBits | (state->blamed() + 1);
     if (const ScalerState::Alarm alarm = state->update(is_found)) mailbox[alarm - 1] = message;
+  }
+};
+
+// Tells the host of a long run of skipped steps where there is no scaler to do so. It lies in host memory, like the
+// scaler's mailbox. python/mixprec/_training/alarms.py has the same layout.
+struct SkipAlarm {
+  // From the top: how many alarms there have been; how many tensors were not finite, or 0 for all of several; and the
+  // number of the last of them. The lower two have kCulpritBits each.
+  uint64_t message;
+  uint64_t skipped_in_a_row;
+
+  MIXPREC_INLINE void note(int bad_count, int count, int last_bad) {
+    constexpr int kBits = UpdateScaleOp::kCulpritBits;
+    if (!bad_count) {
+      skipped_in_a_row = 0;
+    } else if (++skipped_in_a_row == ScalerState::kLongFall) {
+      const int shown = bad_count == count && count > 1 ? 0 : bad_count;
+      message = (((message >> 2 * kBits) + 1) << kBits | shown) << kBits | last_bad;
+    }
   }
 };
 

@@ -21,7 +21,19 @@ class AdamW:
         noise = philox.noise(x.shape, self.seed, 4 * self.place + slot, self.steps - 1)
         return cast(x, fmt, "stochastic" if stochastic else "nearest", noise=noise)
 
+    def taken_up(self):
+        """The master and the remainder, without what does not belong to the weights, which anyone may replace."""
+        weights, fmt = self.weights.astype(F), NAMES[self.weights.dtype.name]
+        rounded = cast(self.master, fmt).astype(F)
+        master = np.where((rounded == weights) & (np.signbit(rounded) == np.signbit(weights)), self.master, weights)
+        with np.errstate(all="ignore"):
+            toward = np.copysign(F(np.inf), self.remainder).astype(self.weights.dtype)
+            gap = abs(np.nextafter(self.weights, toward).astype(np.float64) - weights)
+        crosses_zero = (weights == 0) & (np.signbit(weights) != np.signbit(self.remainder))
+        return master, np.where((abs(self.remainder) <= gap / 2) & ~crosses_zero, self.remainder, F(0))
+
     def step(self, gradient):
+        self.master, self.remainder = self.taken_up()
         self.steps += 1
         beta1, beta2 = self.betas
         first = self.first + (gradient - self.first) * F(1 - beta1)

@@ -9,17 +9,21 @@ import numpy as np
 
 from .. import _holds, _native
 from .._arguments import check_keys, integer, type_name
-from .._arrays import Array, View, view_of
+from .._arrays import NUMPY, Array, View, view_of
 from .._arrays.memory import copy, moved
 from .._call import Call
 from .._cast import converted
+from .._cuda import CPU
 from .._formats import FP32, FormatLike
 from .._resident import Resident, read_when_idle
 from .._saved import check_saved
 from .._tensors import Tensors, check_apart, check_shapes, written_type
+from .alarms import SkipAlarm
+from .gradients import Gradients
+from .masters import EXTRAS, taken_up
 from .scaler import LossScaler
-from .survey import UNSCALED, StepResult, Survey
-from .table import Table
+from .survey import StepResult, Survey
+from .table import Table, uninterrupted
 from .updates import (
     MOST_PARAMETERS,
     Hyperparameters,
@@ -38,7 +42,8 @@ class AdamW:
     """AdamW by PyTorch's formula, in float32, for weights of any precision. It changes them in place.
 
     A step unscales the gradients, checks that all are finite, takes their norm, clips, updates, and writes the
-    low-precision weights: two passes in all, with no wait for the GPU, and the same bits on every device.
+    low-precision weights: two passes in all, with no wait for the GPU, and the same bits on every device. Weights
+    may be written from outside at any time: a step drops a master or a remainder that no longer rounds to its weight.
 
     Args:
         params: A list or a dict of float32, bf16 or fp16 arrays. They may be mixed.
@@ -75,7 +80,10 @@ class AdamW:
             function, lr, betas, eps, weight_decay, max_grad_norm, seed
         )
         call = Call(function, dict(views))
-        check_apart(function, views)
+        self._places: list[object] = []  # Where the weights lay when they were last found apart.
+        self._alarm = SkipAlarm()
+        self._has_just_loaded = False
+        self._check_apart(function, views)
         if call.is_capturing:
             raise ValueError(f"{function}: every replay of this CUDA graph would reset it; make it before the capture")
 
@@ -103,9 +111,12 @@ class AdamW:
         self._values = [values._replace(lr=lr) for values in self._values]
         with self._words:
             _native.store_word(call.where, self._words.address(call), int(np.float64(lr).view(np.uint64)))
+        self._alarm.warn()
 
     def step(self, grads: Any, scaler: LossScaler | None = None) -> StepResult:
         """Update the weights, unless a gradient is not finite: such a step changes nothing but the scaler.
+
+        With no scaler, 24 skipped steps in a row give a warning, which from a GPU comes with a later call.
 
         Args:
             grads: One for each parameter, in the form of `params`, and of any float type.
@@ -114,7 +125,7 @@ class AdamW:
         function = "AdamW.step"
         if not (scaler is None or isinstance(scaler, LossScaler)):
             raise TypeError(f"{function}: scaler has type {type_name(scaler)}; pass a mixprec.LossScaler or None")
-        weights, gradients = self._weights(function), Tensors(function, "grads", grads).follow(self._params).views()
+        weights, gradients = self._weights(function), Gradients(function, "grads", grads).follow(self._params).views()
         check_shapes(function, gradients, weights)
         call = Call(function, weights | gradients)
         table, keys = Table(call), list(self._params.arrays)
@@ -125,15 +136,19 @@ class AdamW:
             if call.is_capturing:
                 _holds.hold(call.where, self._arrays)
 
-            with nullcontext(UNSCALED) if scaler is None else scaler._for_survey(call, keys) as scale:
-                survey = Survey(table, table.gradients_only(), self._max_norm, scale)
-            update_parameters(table, survey, self._seed)
-        if scaler is not None:
-            scaler._update(call, survey.field("found").pointer, 1)
+            scaling = scaler._for_survey(call, keys) if scaler else nullcontext(self._alarm.for_survey(call, keys))
+            with uninterrupted(table):
+                with scaling as scale:
+                    survey = Survey(table, table.gradients_only(), self._max_norm, scale)
+                update_parameters(table, survey, self._seed)
+                self._has_just_loaded = False
+                if scaler is not None:
+                    scaler._update(call, survey.field("found").pointer, 1)
+        self._alarm.warn()
         return StepResult(survey, [(survey, keys)])
 
     def sync_master(self) -> None:
-        """Take up weights that were changed from outside, such as loaded ones, which a step would overwrite."""
+        """Set the masters to the weights at once, and clear the remainders. A step does not need this."""
         weights = self._weights("AdamW.sync_master")
         call = Call("AdamW.sync_master", dict(weights))
         for view, type_, arrays in zip(weights.values(), self._types, self._arrays, strict=True):
@@ -145,10 +160,16 @@ class AdamW:
     def state_dict(self) -> dict[str, Any]:
         """The settings, the ``"step"`` count, and each parameter's ``"state"`` as NumPy copies. It waits for the GPU.
 
-        The weights themselves are not in it.
+        The weights themselves are not in it. Masters and remainders are those that the next step would start from,
+        but between `load_state_dict` and a step they are as loaded, since their weights may be still to come.
         """
         function, first = "AdamW.state_dict", self._values[0]
         state = [{name: read_when_idle(function, view) for name, view in each.items()} for each in self._arrays]
+        for view, type_, arrays in zip(self._params.views(function).values(), self._types, state, strict=True):
+            if not self._has_just_loaded and (view.shape, view.dtype) == (arrays["exp_avg"].shape, type_.dtype):
+                for name in arrays.keys() & EXTRAS:
+                    arrays[name] = taken_up(np, moved(view, NUMPY, CPU).as_numpy(), name, arrays[name])
+        self._alarm.warn()
         return {
             "lr": first.lr,
             "betas": (first.beta1, first.beta2),
@@ -184,6 +205,7 @@ class AdamW:
 
         self._words.write(function, self._packed_words(step, settings[0]))
         self._values, self._max_norm, self._seed = settings
+        self._has_just_loaded = True
         for source, target in pairs:
             copy(target.where, moved(source, target.library, target.device), target)
 
@@ -225,7 +247,14 @@ class AdamW:
                 function, label, view
             ) is not type_:
                 raise ValueError(f"{function}: {label} has changed its shape, dtype or device; make a new AdamW")
+        self._check_apart(function, views)
         return views
+
+    def _check_apart(self, function: str, views: dict[str, View]) -> None:
+        places: list[object] = [(view.pointer, view.strides) for view in views.values()]
+        if places != self._places:
+            check_apart(function, views)
+            self._places = places
 
 
 def _zeros(call: Call, like: View, dtype: Any) -> View:

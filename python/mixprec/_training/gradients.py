@@ -1,6 +1,7 @@
 """Clipping and accumulating gradients, each in one pass over all of them."""
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,24 @@ from .._call import Call
 from .._formats import FP32
 from .._tensors import Tensors, check_apart, check_shapes, written_type
 from .survey import Survey
-from .table import Table
+from .table import Table, uninterrupted
+
+
+class Gradients(Tensors):
+    """Refuses PyTorch's weights, since its own functions take those and look up their gradients."""
+
+    def __init__(self, function: str, name: str, arrays: Any) -> None:
+        super().__init__(function, name, arrays)
+        if torch := sys.modules.get("torch"):
+            for key, item in self.arrays.items():
+                array = item[-1] if isinstance(item, tuple) and item else item  # As named_parameters() gives it.
+                if isinstance(array, torch.Tensor) and (
+                    isinstance(array, torch.nn.Parameter) or (array.requires_grad and array.is_leaf)
+                ):
+                    raise TypeError(
+                        f"{function}: {self.label(key)} is a parameter, not a gradient; "
+                        "pass [p.grad for p in model.parameters() if p.grad is not None]"
+                    )
 
 
 def clip_grad_norm(grads: Any, max_norm: float) -> Array:
@@ -22,14 +40,15 @@ def clip_grad_norm(grads: Any, max_norm: float) -> Array:
     none is changed.
 
     Args:
-        grads: A list or a dict of float32, bf16 or fp16 arrays, or one. Unscale them first.
+        grads: A list or a dict of float32, bf16 or fp16 arrays, or one. Unscale them first. PyTorch's parameters
+            are refused: pass their ``.grad``.
         max_norm: Above 0. With infinity they are only measured.
 
     Returns:
         The norm before clipping, as a float32 array with no axes on the gradients' device.
     """
     function = "clip_grad_norm"
-    views = Tensors(function, "grads", grads).views()
+    views = Gradients(function, "grads", grads).views()
     max_norm = number(function, "max_norm", max_norm, 0, math.inf, "(]")
     if not views:
         return np.zeros((), np.float32)
@@ -40,8 +59,9 @@ def clip_grad_norm(grads: Any, max_norm: float) -> Array:
     for view in views.values():
         table.add(view, view)
     survey = Survey(table, table.gradients_only(), max_norm)
-    _native.scale_list(table.call.where, table.native(), survey.memory.pointer, 1.0)
-    table.deliver()
+    with uninterrupted(table):
+        _native.scale_list(table.call.where, table.native(), survey.memory.pointer, 1.0)
+        table.deliver()
     return survey.array("norm")
 
 
@@ -57,7 +77,7 @@ def accumulate(total: Any, grad: Any, weight: float = 1.0) -> Any:
         `total`.
     """
     function = "accumulate"
-    totals = Tensors(function, "total", total)
+    totals = Gradients(function, "total", total)
     targets, gradients = totals.views(), Tensors(function, "grad", grad).follow(totals).views()
     weight = number(function, "weight", weight)
     if not targets:
@@ -69,6 +89,7 @@ def accumulate(total: Any, grad: Any, weight: float = 1.0) -> Any:
     check_apart(function, targets, gradients)
     for gradient, target in zip(gradients.values(), targets.values(), strict=True):
         table.add(gradient, target)
-    _native.scale_list(table.call.where, table.native(), 0, weight)
-    table.deliver()
+    with uninterrupted(table):
+        _native.scale_list(table.call.where, table.native(), 0, weight)
+        table.deliver()
     return total

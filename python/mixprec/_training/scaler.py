@@ -16,8 +16,8 @@ from .._cast import converted
 from .._cuda import CPU
 from .._formats import FP32, stored_type
 from .._resident import Resident
-from .._tensors import Tensors
-from .alarms import CULPRIT_BITS, Alarms
+from .alarms import Alarms, Names
+from .gradients import Gradients
 from .survey import LossScale, Survey
 from .table import Table
 
@@ -44,31 +44,7 @@ class ScaleChange(NamedTuple):
     before: float
     scale: float
     reason: str
-    tensor: Hashable | None  # The key or place of the first gradient that was not finite.
-
-
-class _Names:
-    """Numbers for the keys of the latest lists of gradients, by which the device names a tensor."""
-
-    _MOST_LISTS = 512
-
-    def __init__(self) -> None:
-        self._first_numbers: dict[tuple[Hashable, ...], int] = {}
-        self._next = 0
-
-    def first_number(self, keys: tuple[Hashable, ...]) -> int:
-        first = self._first_numbers.pop(keys, None)
-        if first is None:
-            first = self._next if self._next + len(keys) < 1 << CULPRIT_BITS else 0
-            self._next = first + len(keys)
-        if len(self._first_numbers) == self._MOST_LISTS:
-            del self._first_numbers[next(iter(self._first_numbers))]
-        self._first_numbers[keys] = first
-        return first
-
-    def key_of(self, culprit: int) -> Hashable | None:
-        lists = reversed(self._first_numbers.items())
-        return next((keys[culprit - first] for keys, first in lists if 0 <= culprit - first < len(keys)), None)
+    tensor: Hashable | None  # The key or place of the gradient that was not finite, if it alone was not.
 
 
 class LossScaler:
@@ -93,7 +69,7 @@ class LossScaler:
         saved = dict(zip(_SAVED, (init_scale, growth_factor, backoff_factor, growth_interval, 0), strict=True))
         self._state = Resident(self._packed("LossScaler", saved, "init_scale"))
         self._alarms = Alarms()
-        self._names = _Names()
+        self._names = Names()
 
     def get_scale(self) -> float:
         """The scale, after waiting for the GPU."""
@@ -153,7 +129,7 @@ class LossScaler:
             true if one of them is not finite. Skip the step if so, and pass it to `update` either way.
         """
         function = "LossScaler.unscale"
-        tensors = Tensors(function, "grads", grads)
+        tensors = Gradients(function, "grads", grads)
         views = tensors.views()
         if not views:
             return tensors.holding([]), np.zeros((), np.bool_)

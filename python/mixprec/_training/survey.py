@@ -22,11 +22,12 @@ class LossScale(NamedTuple):
     """Addresses on the device, each 0 if there is none."""
 
     scale: int = 0
-    scaler: int = 0  # The state that is told the first tensor that is not finite.
-    first_number: int = 0  # That state's number for the first tensor.
+    scaler: int = 0  # The state that is told which tensor is not finite.
+    first_number: int = 0  # That state's number for the first tensor, or the alarm's.
+    alarm: int = 0
 
 
-UNSCALED = LossScale()
+_UNSCALED = LossScale()
 
 
 class Survey:
@@ -42,7 +43,7 @@ class Survey:
         table: Table,
         native: "_native.List",
         max_norm: float = math.inf,
-        scale: LossScale = UNSCALED,
+        scale: LossScale = _UNSCALED,
         others: int = 0,
     ) -> None:
         call, self._library = table.call, table.call.library

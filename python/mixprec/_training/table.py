@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import signal
 import struct
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 
@@ -11,6 +15,7 @@ from .._arrays import View
 from .._blocks import ceil_div
 from .._call import Call
 from .._cast import converted
+from .._cuda import CPU
 from .._formats import FP32, WIDE, stored_type
 
 # ListedTensor in csrc/numerics/gradients.hpp.
@@ -24,7 +29,7 @@ class Table:
         self.call = call
         self.tiles = 0
         self._records: list[bytes] = []
-        self._gradients: list[View] = []
+        self._gradients: list[tuple[View, View]] = []
         self._targets: list[tuple[View, View]] = []
 
     def __len__(self) -> int:
@@ -36,7 +41,7 @@ class Table:
         plain = call.read(gradient)
         if gradient_type not in WIDE:
             plain, gradient_type = converted(call, plain, gradient_type, FP32), FP32
-        self._gradients.append(plain)
+        self._gradients.append((plain, gradient))
         address, target_type = 0, FP32
         if target is not None:
             staged = plain if target is gradient else call.read(target)
@@ -56,11 +61,40 @@ class Table:
         fields = (LISTED_TENSOR.unpack_from(record) for record in self._records)
         return self._pinned(b"".join(LISTED_TENSOR.pack(*each[:3], 0, *each[4:]) for each in fields))
 
-    def deliver(self) -> None:
-        for staged, target in self._targets:
+    @property
+    def is_staged(self) -> bool:
+        return any(staged is not target for staged, target in self._targets)
+
+    def deliver(self, gradients_too: bool = False) -> None:
+        for staged, target in self._targets + (self._gradients if gradients_too else []):
             self.call.deliver(staged, target)
             target.library.mark_written(target.owner)
 
     def _pinned(self, records: bytes) -> _native.List:
         self._memory = np.frombuffer(records, np.int64)  # It must outlive the native call.
         return _native.address(self._memory), len(self._records)
+
+
+def uninterrupted(*tables: Table) -> AbstractContextManager[None]:
+    """Ctrl-C waits for the end of the region, so that a pass over these tables is never left half done.
+
+    One GPU with nothing to copy back needs no help: a single call queues all that it writes.
+    """
+    if len(tables) == 1 and tables[0].call.device != CPU and not tables[0].is_staged:
+        return nullcontext()
+    return _deferring_sigint()
+
+
+@contextmanager
+def _deferring_sigint() -> Iterator[None]:
+    handler, frames = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if frames:
+            handler(signal.SIGINT, frames[0])

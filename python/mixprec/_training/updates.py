@@ -33,7 +33,8 @@ class Hyperparameters(NamedTuple):
 
 
 def checked_lr(function: str, lr: object) -> float:
-    return number(function, "lr", lr, 0)
+    """A schedule that decays to zero can end a rounding error below it. The kernels allow the same."""
+    return 0.0 if isinstance(lr, float) and -1e-12 < lr < 0 else number(function, "lr", lr, 0)
 
 
 def hyperparameters(function: str, lr: object, betas: Any, eps: object, weight_decay: object) -> Hyperparameters:
@@ -76,8 +77,9 @@ class Storage(NamedTuple):
         return PARAMETER.pack(sum(extra), first, second, steps, *values, update, self.moments.code, place)
 
 
-def update_parameters(table: Table, survey: Survey, seed: int) -> None:
+def update_parameters(table: Table, survey: Survey, seed: int, stores_gradients: bool = False) -> None:
+    """With `stores_gradients`, a step that is not skipped leaves them unscaled."""
     call = table.call
     coefficients: View = call.scratch((len(table), _native.RECORD_BYTES["AdamCoefficients"]))
-    _native.adamw(call.where, table.native(), survey.memory.pointer, seed, coefficients.pointer)
-    table.deliver()
+    _native.adamw(call.where, table.native(), survey.memory.pointer, seed, stores_gradients, coefficients.pointer)
+    table.deliver(stores_gradients)

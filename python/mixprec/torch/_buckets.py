@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from .._arrays import View, view_of
 from .._call import Call
+from .._tensors import check_apart, written_type
 from .._training.survey import LossScale, StepResult, Survey
 from .._training.table import Table
 
@@ -36,6 +37,36 @@ def entries_of(optimizer: torch.optim.Optimizer) -> Iterator[Entry]:
     groups = ((group, index, p) for group in optimizer.param_groups for index, p in enumerate(group["params"]))
     for place, (group, index, parameter) in enumerate(groups):
         yield Entry(place, group["param_names"][index] if "param_names" in group else place, parameter, group)
+
+
+def _labelled(entries: list[Entry], views: list[View]) -> dict[str, View]:
+    """Names need not be unique, so each label has the place too."""
+    labels = (f"parameter {each.place}" + (f" ({each.key!r})" if each.key != each.place else "") for each in entries)
+    return dict(zip(labels, views, strict=True))
+
+
+def weight_views(function: str, entries: list[Entry]) -> list[View]:
+    views = [entry.view(function, "the weights", entry.parameter) for entry in entries]
+    try:
+        check_apart(function, _labelled(entries, views))
+    except ValueError as overlap:
+        raise ValueError(f"{overlap}. Tie weights by assigning the Parameter itself, again after assign=True") from None
+    return views
+
+
+def gradient_views(function: str, entries: list[Entry], to_write: bool) -> list[View]:
+    """Autograd may give two parameters views of one gradient. To be written, those are replaced by copies."""
+    views = [entry.view(function, "the gradient", entry.parameter.grad) for entry in entries]
+    if not to_write:
+        return views
+    with suppress(ValueError):
+        for entry, view in zip(entries, views, strict=True):
+            written_type(function, f"the gradient of parameter {entry.key!r}", view)
+        check_apart(function, _labelled(entries, views))
+        return views
+    for entry in entries:
+        entry.parameter.grad = entry.parameter.grad.clone()
+    return gradient_views(function, entries, to_write=True)
 
 
 @dataclass
@@ -63,6 +94,11 @@ def sort_into_buckets(function: str, optimizer: torch.optim.Optimizer) -> list[B
     seen: set[int] = set()  # A group may list a tied weight twice, and a kernel would race with itself on it.
     for entry in entries_of(optimizer):
         parameter, groups = entry.parameter, ()
+        if getattr(parameter, "_fsdp_flattened", False):
+            raise ValueError(
+                f"{function}: parameter {entry.key!r} belongs to FullyShardedDataParallel, under which each rank would "
+                "clip and skip steps by itself; shard the model with torch.distributed.fsdp.fully_shard"
+            )
         if parameter.grad is None or id(parameter) in seen:
             continue
         seen.add(id(parameter))
