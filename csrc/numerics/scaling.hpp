@@ -70,15 +70,4 @@ struct AmaxHistory {
 // The amax that a history stands in for, or 0 if the tensor must be measured.
 MIXPREC_INLINE int32_t remembered_amax(const AmaxHistory* history) { return history ? history->largest : 0; }
 
-// value * scale, held within +-largest unless one of the two was not finite to begin with.
-template <class Real>
-MIXPREC_INLINE Real rescale(Real value, Real scale, float largest) {
-  using Bits = BitsOf<Real>;
-  const Real product = value * scale;
-  const Bits magnitude = magnitude_bits(product), sign = bit_cast<Bits>(product) ^ magnitude;
-  const Bits clamped = sign | lesser(magnitude, splat<Bits>(bit_cast<int32_t>(largest)));
-  const Bits worst = greater(magnitude_bits(value), magnitude_bits(scale));
-  return worst < Ieee<float>::kInfinity ? bit_cast<Real>(clamped) : product;
-}
-
 }  // namespace mixprec
