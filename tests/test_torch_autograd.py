@@ -21,6 +21,8 @@ CALLS = {
     "DelayedScaling.quantize": lambda x, c: mxp.DelayedScaling().quantize(x).data,
     "DelayedScaling.quantize_with_transpose": lambda x, c: mxp.DelayedScaling().quantize_with_transpose(x)[0].scale,
     "LossScaler.scale_loss": lambda x, c: mxp.LossScaler().scale_loss(x.sum()),
+    "LossScaler.unscale": lambda x, c: mxp.LossScaler().unscale([c, x * 1])[0][1],
+    "accumulate": lambda x, c: mxp.accumulate({"w": c.clone()}, {"w": x})["w"],
     "Quantized.dequantize": lambda x, c: mxp.quantize(x, block=ROWS)[1:].reshape(1, 3, 16).mT.dequantize(),
     "Quantized": lambda x, c: mxp.Quantized(mxp.cast(c, "e4m3"), x[0, 0].bfloat16()).scale,
     "Quantized.__getitem__": lambda x, c: mxp.Quantized(mxp.cast(c, "e4m3"), x[:, :1], ROWS)[1].scale,

@@ -74,3 +74,9 @@ def derived(function: str, array: Array, source: Array) -> Array:
     """`array`, which was made as a view or a copy of `source` out of autograd's sight."""
     torch_autograd = None if array is source else _recorder((source,))
     return array if torch_autograd is None else torch_autograd.tied_alias(function, array, source)
+
+
+def note_update(function: str, target: Array, source: Array) -> None:
+    """For a `target` that has been changed in place by the values of `source`."""
+    if torch_autograd := _recorder((source,)):
+        torch_autograd.refuse_backward(function, target, [source])

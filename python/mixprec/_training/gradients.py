@@ -9,6 +9,7 @@ import numpy as np
 from .. import _native
 from .._arguments import number
 from .._arrays import Array
+from .._autograd import note_update
 from .._call import Call
 from .._formats import FP32
 from .._tensors import Tensors, check_apart, check_shapes, written_type
@@ -92,4 +93,6 @@ def accumulate(total: Any, grad: Any, weight: float = 1.0) -> Any:
     with uninterrupted(table):
         _native.scale_list(table.call.where, table.native(), 0, weight)
         table.deliver()
+    for gradient, target in zip(gradients.values(), targets.values(), strict=True):
+        note_update(function, target.owner, gradient.owner)
     return total

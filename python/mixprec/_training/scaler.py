@@ -10,7 +10,7 @@ import numpy as np
 from .. import _native
 from .._arguments import check_keys, integer, number
 from .._arrays import Array, View, view_of
-from .._autograd import without_gradient
+from .._autograd import derived, without_gradient
 from .._call import Call
 from .._cast import converted
 from .._cuda import CPU
@@ -141,7 +141,9 @@ class LossScaler:
             table.add(view, target)
         with self._for_survey(call, list(tensors.arrays)) as scale:
             survey = Survey(table, table.native(), math.inf, scale)
-        return tensors.holding(call.finish(target, target, None) for target in targets), survey.array("found")
+        pairs = zip(targets, tensors.arrays.values(), strict=True)
+        unscaled = [derived(function, call.finish(target, target, None), grad) for target, grad in pairs]
+        return tensors.holding(unscaled), survey.array("found")
 
     def update(self, found: Array) -> None:
         """Close a step. `found` is a bool, or one element on any device that is not zero if the step was skipped."""
