@@ -11,7 +11,11 @@ include_directories(csrc)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wno-ignored-attributes>")
 
 # A call must fit a thread's stack of 128 KB. Unoptimised and instrumented builds have larger frames.
-set(small_frames $<$<CONFIG:Release>:-Werror=frame-larger-than=32768>)
+set(small_frames -Werror=frame-larger-than=32768)
+if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+  set(small_frames -Wframe-larger-than=32768 -Werror=frame-larger-than)
+endif()
+set(small_frames "$<$<CONFIG:Release>:${small_frames}>")
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/cuda.cmake)

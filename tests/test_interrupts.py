@@ -194,5 +194,5 @@ def test_blas_gets_a_long_product_in_pieces(monkeypatch, rng, a_shape, b_shape, 
     monkeypatch.setattr(blas, "_MOST_WORK", 20_000)
     monkeypatch.setattr(np, "matmul", counted)
     np.testing.assert_array_equal(mxp.matmul(np.float32(a), np.float32(b), split_k=split_k), expected)
-    assert max(work) <= 20_000 * mxp.get_num_threads()
+    assert max(work) <= 20_000
     assert sum(work) == expected.size * 300 * 4

@@ -27,7 +27,7 @@ def output_of(program, *arguments, **environment):
         "mxp.cast(x, 'fp16')",
         "mxp.matmul(a := np.broadcast_to(half, (960, half.size)), a.T, emulate='h100')",
         # The extension calls Python code for each array of a call that it may repeat.
-        "mxp._repeats._repeater.key_of(None, None, (Slow(),), {})",
+        "mxp._repeats._repeater.key_of(None, None, (slow,) * 1000, {})",
         pytest.param("mxp.cast(on_gpu, 'fp16')", marks=pytest.mark.gpu),
     ],
     ids=["short kernels", "one long kernel", "a callback", "on a GPU"],
@@ -38,9 +38,13 @@ import time
 class Slow:
     def __del__(self, sleep=time.sleep):
         sleep(0.3)  # The daemon thread comes back for the GIL while the interpreter is shutting down.
-mxp._arrays.GLANCES[Slow] = lambda _: time.sleep(0.01)
+class Fragile:
+    def __del__(self):  # Without the GIL, this would crash.
+        pass
+mxp._arrays.GLANCES[Slow] = lambda _: time.sleep(0.01) or (0, Fragile())
 x, half, started = np.ones(2**20, np.float32), np.ones(2**20, np.float16), threading.Event()
 on_gpu = {"on_gpu" in call} and mxp.to_device(x[:64])
+slow = Slow()
 def work():
     while True:
         started.set()

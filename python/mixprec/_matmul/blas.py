@@ -12,8 +12,8 @@ from .._threads import get_num_threads
 from .operands import Operand
 from .task import Task
 
-# For each thread, in multiply-adds times their bytes: 34 GFLOP of float32.
-_MOST_WORK = 2**36
+# In multiply-adds times their bytes: 34 GFLOP of float32 for each thread. BLAS starts with as many as the pool does.
+_MOST_WORK = 2**36 * get_num_threads()
 
 
 def multiply(call: Call, task: Task) -> None:
@@ -60,7 +60,7 @@ def _sum_parts(left: Array, right: Array, result: Array, part_depth: int) -> Non
 
 def _in_pieces(left: Array, right: Array, result: Array) -> Array:
     """Halves the result until BLAS, which Ctrl-C cannot stop, needs under a second for a piece."""
-    if result.size * left.shape[-1] * result.itemsize <= _MOST_WORK * get_num_threads():
+    if result.size * left.shape[-1] * result.itemsize <= _MOST_WORK:
         return np.matmul(left, right, out=result)
     left, right = (np.broadcast_to(side, (*result.shape[:-2], *side.shape[-2:])) for side in (left, right))
     axis = next((axis for axis, length in enumerate(result.shape[:-2]) if length > 1), None)
