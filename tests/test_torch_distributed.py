@@ -179,6 +179,15 @@ def test_sharded_checkpoints_that_do_not_fit_are_refused(one_rank, tmp_path):
         through_a_checkpoint(ours, sharded(mxt.AdamW, torch.bfloat16), tmp_path / "ours")
 
 
+def test_skipped_steps_of_a_sharded_model_give_a_warning(one_rank):
+    model, optimizer = sharded(mxt.AdamW, torch.float32)
+    ranks.loss_of(model, 0, 0).backward()
+    model[2].weight.grad.to_local()[0] = torch.nan
+    with pytest.warns(RuntimeWarning, match="the gradient of parameter 2 was not finite"):
+        for _ in range(24):
+            optimizer.step()
+
+
 def test_the_state_dict_follows_a_shard_that_was_written(one_rank):
     model, optimizer = sharded(mxt.AdamW, torch.bfloat16)
     train(model, optimizer, [0])
