@@ -110,6 +110,15 @@ def test_threads_take_turns_with_an_optimiser():
     assert steps(4) == steps(1)
 
 
+def test_an_optimisers_state_is_not_read_amid_another_threads_step(monkeypatch):
+    optimizer, seen, adamw = mxp.AdamW([np.ones(1, np.float32)], betas=(0.5, 0.5)), [], mxp._native.adamw
+    reader = threading.Thread(target=lambda: seen.append(optimizer.state_dict()))
+    monkeypatch.setattr(mxp._native, "adamw", lambda *op: (reader.start(), reader.join(0.1), adamw(*op)))
+    optimizer.step([np.float32([4])])
+    reader.join()
+    assert (seen[0]["step"], seen[0]["state"][0]["exp_avg"]) == (1, 2)
+
+
 def test_a_history_is_not_read_while_another_thread_casts(monkeypatch):
     scaling, seen, quantize = mxp.DelayedScaling(), [], mxp._native.quantize
     reader = threading.Thread(target=lambda: seen.append(scaling.state_dict()["amax"]))

@@ -151,11 +151,12 @@ class AdamW:
         """Set the masters to the weights at once, and clear the remainders. A step does not need this."""
         weights = self._weights("AdamW.sync_master")
         call = Call("AdamW.sync_master", dict(weights))
-        for view, type_, arrays in zip(weights.values(), self._types, self._arrays, strict=True):
-            if "master" in arrays:
-                converted(call, view, type_, FP32, arrays["master"])
-            elif "remainder" in arrays:
-                call.clear(arrays["remainder"])
+        with self._words:
+            for view, type_, arrays in zip(weights.values(), self._types, self._arrays, strict=True):
+                if "master" in arrays:
+                    converted(call, view, type_, FP32, arrays["master"])
+                elif "remainder" in arrays:
+                    call.clear(arrays["remainder"])
 
     def state_dict(self) -> dict[str, Any]:
         """The settings, the ``"step"`` count, and each parameter's ``"state"`` as NumPy copies. It waits for the GPU.
@@ -164,11 +165,13 @@ class AdamW:
         but between `load_state_dict` and a step they are as loaded, since their weights may be still to come.
         """
         function, first = "AdamW.state_dict", self._values[0]
-        state = [{name: read_when_idle(function, view) for name, view in each.items()} for each in self._arrays]
-        for view, type_, arrays in zip(self._params.views(function).values(), self._types, state, strict=True):
-            if not self._has_just_loaded and (view.shape, view.dtype) == (arrays["exp_avg"].shape, type_.dtype):
-                for name in arrays.keys() & EXTRAS:
-                    arrays[name] = taken_up(np, moved(view, NUMPY, CPU).as_numpy(), name, arrays[name])
+        with self._words:
+            state = [{name: read_when_idle(function, view) for name, view in each.items()} for each in self._arrays]
+            for view, type_, arrays in zip(self._params.views(function).values(), self._types, state, strict=True):
+                if not self._has_just_loaded and (view.shape, view.dtype) == (arrays["exp_avg"].shape, type_.dtype):
+                    for name in arrays.keys() & EXTRAS:
+                        arrays[name] = taken_up(np, moved(view, NUMPY, CPU).as_numpy(), name, arrays[name])
+            step = int(self._words.read(function)[1])
         self._alarm.warn()
         return {
             "lr": first.lr,
@@ -179,7 +182,7 @@ class AdamW:
             "seed": self._seed,
             "update": self._storage.update,
             "moments": self._storage.moments.name,
-            "step": int(self._words.read(function)[1]),
+            "step": step,
             "state": self._each(state),
         }
 
@@ -203,11 +206,12 @@ class AdamW:
                 pairs.append((view_of(function, label, theirs[name]), target))
                 check_saved(function, label, pairs[-1][0], target.shape, target.dtype)
 
-        self._words.write(function, self._packed_words(step, settings[0]))
-        self._values, self._max_norm, self._seed = settings
-        self._has_just_loaded = True
-        for source, target in pairs:
-            copy(target.where, moved(source, target.library, target.device), target)
+        with self._words:
+            self._words.write(function, self._packed_words(step, settings[0]))
+            self._values, self._max_norm, self._seed = settings
+            self._has_just_loaded = True
+            for source, target in pairs:
+                copy(target.where, moved(source, target.library, target.device), target)
 
     def __getstate__(self) -> tuple[Any, dict[str, Any]]:
         return self._params.holding(self._params.arrays.values()), self.state_dict()
