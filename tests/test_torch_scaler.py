@@ -122,6 +122,17 @@ def test_gradients_of_the_wrong_scale_never_reach_the_weights(make):
     assert (weight.item(), weight.grad.item()) == (1, 1)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("device", DEVICES)
+def test_gradients_on_one_memory_are_unscaled_once(device, dtype):
+    first, second = weights = [torch.nn.Parameter(torch.zeros(2, device=device, dtype=dtype)) for _ in range(2)]
+    scaler, optimizer = mxt.GradScaler(4), torch.optim.SGD(weights, 1)
+    first.grad, second.grad = torch.autograd.grad(scaler.scale((first + second).mul(3).sum()), weights)
+    assert first.grad.data_ptr() == second.grad.data_ptr()
+    scaler.step(optimizer)
+    assert first.tolist() == second.tolist() == [-3, -3]
+
+
 def test_bad_settings_change_nothing():
     scaler = mxt.GradScaler()
     for call, value, message in [

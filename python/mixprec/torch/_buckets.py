@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from .._arrays import View, view_of
 from .._call import Call
+from .._formats import WIDE, Type
 from .._tensors import check_apart, written_type
 from .._training.survey import LossScale, StepResult, Survey
 from .._training.table import Table
@@ -54,19 +55,19 @@ def weight_views(function: str, entries: list[Entry]) -> list[View]:
     return views
 
 
-def gradient_views(function: str, entries: list[Entry], to_write: bool) -> list[View]:
+def gradient_views(function: str, entries: list[Entry], to_write: bool, allowed: tuple[Type, ...] = WIDE) -> list[View]:
     """Autograd may give two parameters views of one gradient. To be written, those are replaced by copies."""
     views = [entry.view(function, "the gradient", entry.parameter.grad) for entry in entries]
     if not to_write:
         return views
     with suppress(ValueError):
         for entry, view in zip(entries, views, strict=True):
-            written_type(function, f"the gradient of parameter {entry.key!r}", view)
+            written_type(function, f"the gradient of parameter {entry.key!r}", view, allowed)
         check_apart(function, _labelled(entries, views))
         return views
     for entry in entries:
         entry.parameter.grad = entry.parameter.grad.clone()
-    return gradient_views(function, entries, to_write=True)
+    return gradient_views(function, entries, to_write, allowed)
 
 
 @dataclass

@@ -10,8 +10,9 @@ import torch
 
 from .. import LossScaler, StepResult
 from .._arguments import flag, type_name
+from .._formats import FP64, WIDE
 from .._training.scaler import OPEN_STEP, ScaleChange
-from ._buckets import judge, local, sort_into_buckets
+from ._buckets import gradient_views, judge, local, sort_into_buckets
 from ._optimizer import AdamW
 
 
@@ -166,16 +167,22 @@ class GradScaler:
         if id(optimizer) in self._found:
             raise RuntimeError(f"{function}: these gradients have been unscaled already; call update() first")
         buckets = sort_into_buckets(function, optimizer)
+        entries = [entry for bucket in buckets for entry in bucket.entries]
+        for entry in entries:
+            if entry.parameter.grad.dtype == torch.float16:
+                raise ValueError(
+                    f"{function}: the gradient of parameter {entry.key!r} is fp16, and would flush to zero; keep "
+                    "float32 parameters, or call only step() with mixprec's AdamW and its max_grad_norm"
+                )
+        dense = [entry for entry in entries if not entry.parameter.grad.is_sparse]
+        views = iter(gradient_views(function, dense, to_write=True, allowed=(FP64, *WIDE)))
         for bucket in buckets:
             for entry in bucket.entries:
-                if entry.parameter.grad.dtype == torch.float16:
-                    raise ValueError(
-                        f"{function}: the gradient of parameter {entry.key!r} is fp16, and would flush to zero; keep "
-                        "float32 parameters, or call only step() with mixprec's AdamW and its max_grad_norm"
-                    )
                 if entry.parameter.grad.is_sparse:  # Its terms for one element may overflow only when they are added.
                     entry.parameter.grad = entry.parameter.grad.coalesce()
-                bucket.table.add(entry.view(function, "the gradient", _values(entry.parameter.grad)))
+                    bucket.table.add(entry.view(function, "the gradient", entry.parameter.grad.values()))
+                else:
+                    bucket.table.add(next(views))
         self._note(
             optimizer, buckets and judge(buckets, lambda each: self._scaler._for_survey(each.table.call, each.keys))
         )
