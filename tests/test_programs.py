@@ -18,6 +18,7 @@ from checks import normal
 from mixprec._matmul import models
 
 ROOT = Path(__file__).resolve().parents[1]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
 
 def run(program, *arguments, env=None):
@@ -175,9 +176,8 @@ def tiny_llama(tmp_path_factory):
 
 def finetune(model, folder, *arguments, ranks=0):
     pytest.importorskip("matplotlib")
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     options = ["--model", model, "--out", folder, "--steps", "20", "--length", "32", "--lr", "0.005", *arguments]
-    command = [sys.executable, *launcher * (ranks > 0), ROOT / "examples/finetune.py", *options]
+    command = [sys.executable, *TORCHRUN * (ranks > 0), ROOT / "examples/finetune.py", *options]
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
 
@@ -216,11 +216,34 @@ def test_the_guides_pictures_are_drawn(tmp_path):
     )
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def code_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+TASKS = ROOT / "docs/pytorch.md"  # Each of its programs stands alone.
+PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {TASKS})]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs(page):
-    program = "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+    program = "\n".join(code_of(page))
     if not program:
         pytest.skip("this page has no Python")
     if "import torch" in program:
         pytest.importorskip("torch")
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=[pytest.mark.gpu, pytest.mark.full])])
+@pytest.mark.parametrize("program", code_of(TASKS), ids=["trainer", "lora", "loop", "many-gpus"])
+def test_each_pytorch_task_runs(program, on_gpu, tmp_path, no_gpu_env):
+    for module in re.findall(r"^import (\w+)", program, re.MULTILINE):
+        pytest.importorskip(module)
+    launcher = TORCHRUN if "LOCAL_RANK" in program else []
+    if on_gpu:
+        TorchCuda()  # It skips if PyTorch has no GPU.
+        if launcher:
+            pytest.skip("this would need NCCL and two GPUs")
+    (tmp_path / "train.py").write_text(program)
+    env = {**(os.environ if on_gpu else no_gpu_env), "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+    assert subprocess.run([sys.executable, *launcher, "train.py"], cwd=tmp_path, env=env, timeout=900).returncode == 0
