@@ -170,6 +170,23 @@ def test_a_pass_without_gradients_inside_a_checkpoint_is_recomputed_alike(reentr
     assert_same(factor.grad, y.detach())
 
 
+def test_a_computed_weight_is_recomputed_alike():
+    plain, again = (torch.nn.utils.parametrizations.weight_norm(warm_layer()) for _ in range(2))
+    assert_same(results(again, 10 * batch(1), RECOMPUTED["reentrant"](again)), results(plain, 10 * batch(1)))
+
+
+def test_compiled_autograd_closes_the_step_and_refuses_to_recompute():
+    torch.compiler.reset()
+    layer, eager, x = warm_layer(), warm_layer(), 10 * batch(1)
+    first, second = layer(x).sum(), checkpoint(layer, x, use_reentrant=False).sum()
+    eager(x).sum().backward()
+    with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
+        first.backward()
+        assert_same(mxt.scaling_state_dict(layer), mxt.scaling_state_dict(eager))
+        with pytest.raises(RuntimeError, match="compiled autograd hides"):
+            second.backward()
+
+
 def test_a_recomputation_too_many_steps_later_raises():
     layer, factor = warm_layer(), torch.ones(19, 8, requires_grad=True)
     y = checkpoint(lambda factor: layer(10 * batch(1)) * factor, factor, use_reentrant=False)

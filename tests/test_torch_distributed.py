@@ -72,6 +72,12 @@ def test_replicas_stay_equal_and_resume_bit_for_bit(seen, kind):
         assert_same(resumed, unbroken)
 
 
+def test_one_saved_state_gives_each_rank_its_own_histories(seen):
+    (first, first_loaded), (second, second_loaded) = (rank["histories"] for rank in seen)
+    assert_same([first_loaded, second_loaded], [first, second])
+    assert not torch.equal(first["0.input"]["amax_history"], second["0.input"]["amax_history"])
+
+
 def test_the_hook_averages_in_float32(seen):
     assert seen[0]["hook"].tolist() == [[2.0**127, 2.0**-126 + 2.0**-133]]
 

@@ -65,6 +65,18 @@ def train(kind, recipe, update, rank, path=None):
     return seen
 
 
+def histories_from_one_file(rank, path):
+    """Each rank's own histories, before rank 0 saves those of both and after they are loaded."""
+    model, resumed = model_of("delayed"), model_of("delayed")
+    loss_of(model, 0, rank).backward()
+    state = mxt.ScalingState(model).state_dict()
+    if rank == 0:
+        torch.save(state, path)
+    dist.barrier()
+    mxt.ScalingState(resumed).load_state_dict(torch.load(path))
+    return mxt.scaling_state_dict(model), mxt.scaling_state_dict(resumed)
+
+
 def averaged_in_bf16():
     """Halving first would flush the smallest bf16, and adding first would overflow the largest."""
     model = torch.nn.Linear(2, 1, bias=False, dtype=torch.bfloat16)
@@ -99,6 +111,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=(folder / "rendezvous").as_uri(), rank=rank, world_size=2)
     runs = {"hook": averaged_in_bf16(), "mixed": sharded_in_bf16(rank)}
+    runs["histories"] = histories_from_one_file(rank, folder / "histories")
     for kind in ("ddp", "fsdp"):
         for recipe, update in [
             *((recipe, None) for recipe in RECIPES),

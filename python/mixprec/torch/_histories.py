@@ -69,10 +69,10 @@ class Histories:
 
     def cast_gradient(self, dy: torch.Tensor, transposed: bool) -> tuple[Quantized, ...]:
         results = self.scalings["gradient"].cast(dy, transposed)
-        if (task := torch._C._current_graph_task_id()) < 0:
+        if torch._C._current_autograd_node() is None:  # A traced backward pass runs no callback at its end.
             self._close()
         else:
-            self._close_after(task)
+            self._close_after(torch._C._current_graph_task_id())
         return results
 
     def _begin_pass(self, records_gradients: bool) -> int | None:
@@ -93,6 +93,10 @@ class Histories:
     def _begin_again(self, records_gradients: bool, task: int) -> int | None:
         """A forward pass inside a backward one is recomputed for the running node, whose number tells its step."""
         node = torch._C._current_autograd_node()
+        if node is None and records_gradients:
+            raise RuntimeError(
+                "Linear: compiled autograd hides which delayed scale a checkpointed pass had; use another recipe"
+            )
         if node is None or not (records_gradients or _RECOMPUTES in node.metadata or _recording_node(False)):
             return None
         if self._closing_task in (None, task):  # A nested task's nodes are new, and belong to the outer one's step.

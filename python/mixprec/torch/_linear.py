@@ -163,6 +163,12 @@ class Linear(torch.nn.Linear):
             self._histories = Histories() if recipe == "delayed" else None
         self._recipe, self._emulate = recipe, emulate
 
+    def _is_learning(self, weight: torch.Tensor) -> bool:
+        """A computed weight does not require grad in the first pass of reentrant checkpointing, but its sources do."""
+        if weight.requires_grad or isinstance(weight, torch.nn.Parameter):
+            return self.training and weight.requires_grad
+        return self.training and any(p.requires_grad for name, p in self.named_parameters() if name != "bias")
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, bias, device = self.weight, self.bias, input.device.type
         _check_transforms(input, weight, bias)
@@ -183,8 +189,7 @@ class Linear(torch.nn.Linear):
             weights, _ = _both_ways(weight, self._recipe, "weight", False, None)
             shape = *input.shape[:-1], weight.shape[0]
             return product(inputs, weights, self._recipe, "input", "weight", bias, dtype, self._emulate, shape)
-        is_learning = self.training and weight.requires_grad
-        handle = self._histories.handle if self._histories is not None and is_learning else None
+        handle = self._histories.handle if self._histories is not None and self._is_learning(weight) else None
         if handle is not None and getattr(self, "_is_replica", False):
             raise RuntimeError("Linear: DataParallel's threads would share one history; use DDP, or another recipe")
         records = torch.is_grad_enabled()
