@@ -166,7 +166,7 @@ class Linear(torch.nn.Linear):
     def _is_learning(self, weight: torch.Tensor) -> bool:
         """A computed weight does not require grad in the first pass of reentrant checkpointing, but its sources do."""
         if weight.requires_grad or isinstance(weight, torch.nn.Parameter):
-            return self.training and weight.requires_grad
+            return bool(self.training and weight.requires_grad)
         return self.training and any(p.requires_grad for name, p in self.named_parameters() if name != "bias")
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:

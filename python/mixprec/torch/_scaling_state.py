@@ -47,7 +47,7 @@ class ScalingState(torch.nn.Module):
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"ScalingState: model has type {type_name(model)}; pass a torch.nn.Module")
         super().__init__()
-        vars(self)["_model"] = model  # It is not a submodule, whose weights would be saved again.
+        object.__setattr__(self, "_model", model)  # A submodule would have its weights saved again.
 
     def get_extra_state(self) -> list[str]:
         return _gathered(self._model)
