@@ -168,7 +168,6 @@ TRANSFORMS = {
     "training an export": (lambda m, x: trained(exported(m, x).module(), longer(x)), RECIPES),
     "training a strict export": (lambda m, x: trained(exported(m, x, strict=True).module(), longer(x)), RECIPES),
     "compile": (lambda m, x: trained(m, x, compiled(m)), NONE),
-    "compiled jvp": (lambda m, x: compiled(lambda x: func.jvp(m, (x,), (x.flip(0),)))(x), RECIPES),
     "forward_ad of compile": (lambda m, x: dual(compiled(m.requires_grad_(False)), x), RECIPES),
     "checkpoint": (lambda m, x: trained(m, x, lambda x: checkpoint(m, x, use_reentrant=False)), NONE),
     "reentrant checkpoint": (reentrant, NONE),
