@@ -245,7 +245,7 @@ def test_bad_destinations_and_options(model, out, tmp_path, fails):
     assert "'up_prj' matches no tensor" in fails("quantize", model, out, "--skip", "up_prj")
     assert "--skip is empty" in fails("quantize", model, out, "--skip", "")
     assert "no weight to convert" in fails("quantize", model, out, "--skip", "*")
-    assert "pass --block 64" in fails("quantize", model, out, "--block", "128")
+    assert "would misread blocks of 100" in fails("quantize", model, out, "--block", "100")
     assert "--dtype is 'e4m3'" in fails("dequantize", model, out, "--dtype", "e4m3")
     (model / "vocab.json").symlink_to("gone")
     assert "vocab.json is a broken link" in fails("quantize", model, out)

@@ -1,8 +1,9 @@
 """transformers loads what `mixprec quantize` writes, for models of several kinds."""
 
 import pytest
+from safetensors.numpy import save_file
 
-from cli_tools import json_of, text_of, through_fp8
+from cli_tools import json_of, read_tensors, text_of, through_fp8
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
@@ -33,6 +34,11 @@ def load(kind, folder):
     return model
 
 
+def keep_fp8_layers(monkeypatch):
+    quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
+    monkeypatch.setattr(quantizer, "validate_environment", lambda *args, **kwargs: None)
+
+
 @pytest.mark.parametrize("case", MODELS)
 def test_transformers_loads_the_result(tmp_path, monkeypatch, case):
     name, settings, options, count = MODELS[case]
@@ -55,9 +61,57 @@ def test_transformers_loads_the_result(tmp_path, monkeypatch, case):
     assert changed
 
     # As on a GPU, where the layers stay in fp8: exactly those that were converted must be replaced and filled.
-    quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
-    monkeypatch.setattr(quantizer, "validate_environment", lambda *args, **kwargs: None)
+    keep_fp8_layers(monkeypatch)
     state = load(kind, fp8).state_dict()
     in_fp8 = {key for key, tensor in state.items() if tensor.dtype == torch.float8_e4m3fn}
     assert in_fp8 == (set() if case == "conv1d" else changed)
     assert case != "conv1d" or all(torch.equal(state[key], loaded[key]) for key in changed)
+
+
+def test_kept_weights_stay_wide_in_a_model_loaded_without_its_head(tmp_path, monkeypatch):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT, tie_word_embeddings=True))
+    model.save_pretrained(tmp_path / "model")
+    text_of("quantize", tmp_path / "model", tmp_path / "fp8", "--skip", "down_proj")
+    keep_fp8_layers(monkeypatch)
+    mlp = load(transformers.AutoModel, tmp_path / "fp8").layers[0].mlp
+    assert mlp.up_proj.weight.dtype == torch.float8_e4m3fn
+    assert torch.equal(mlp.down_proj.weight, model.model.layers[0].mlp.down_proj.weight)
+
+
+def test_short_blocks_load_where_the_report_says(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "q_lora_rank": 128, "kv_lora_rank": 512}
+    heads = {"qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 64}
+    kind = transformers.DeepseekV3ForCausalLM
+    model = kind(kind.config_class(**TEXT | sizes | heads))
+    model.save_pretrained(tmp_path / "model")
+    loaders = json_of("quantize", tmp_path / "model", tmp_path / "fp8", "--block", "128")["loaders"]
+    assert [verdict.split(",")[0] for verdict in loaders.values()] == ["no", "yes", "yes"]
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(RuntimeError, match="conversion of the weights"):
+        load(kind, tmp_path / "fp8")
+    keep_fp8_layers(monkeypatch)
+    before, after = model.model.layers[0].self_attn, load(kind, tmp_path / "fp8").model.layers[0].self_attn
+    short = after.kv_a_proj_with_mqa
+    values = short.weight.float() * short.weight_scale_inv.repeat_interleave(128, 0)[:576]
+    assert torch.equal(values, torch.from_numpy(through_fp8(before.kv_a_proj_with_mqa.weight.detach().numpy(), 128)))
+    assert after.q_b_proj.weight.shape == (192, 128)
+    assert torch.equal(after.q_b_proj.weight, before.q_b_proj.weight)
+
+
+@pytest.mark.full
+def test_the_script_behind_the_list_sees_what_is_misread(tmp_path):
+    import model_types as script
+
+    for model_type, verdict in [("llama", script.IN_FP8), ("gpt2", script.ONLY_DEQUANTIZED), ("gte", script.WRONG)]:
+        (tmp_path / model_type).mkdir()
+        assert script.judge(model_type, tmp_path / model_type)[0] == verdict
+
+    source, result = tmp_path / "llama/LlamaForCausalLM-published", tmp_path / "fp8"
+    text_of("quantize", source, result, "--block", "32")
+    tensors, name = read_tensors(result), "model.layers.1.self_attn.o_proj.weight"
+    tensors[f"{name}_scale_inv"] = tensors[f"{name}_scale_inv"][::-1].copy()
+    save_file(tensors, result / "model.safetensors", {"format": "pt"})
+    reference = script.load("LlamaForCausalLM", source)
+    for in_fp8 in (False, True):
+        assert script.fault("LlamaForCausalLM", reference, result, in_fp8) == f"{name} has wrong values"

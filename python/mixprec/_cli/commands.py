@@ -135,21 +135,25 @@ def quantize(
             metavar="N",
             min=1,
             max=_LARGEST_BLOCK,
-            help="The side of a block. By default, the largest of 128, 64 and 32 that divides every converted weight.",
+            help="The side of a block. By default 128, or 64 or 32 if many weights need that.",
         ),
     ] = None,
     skip: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Keep these too, such as down_proj or 'layers.0.*'. Repeatable."),
     ] = None,
+    allow_unverified: Annotated[
+        bool, typer.Option("--allow-unverified", help="Convert a folder whose model type may not load rightly.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Convert a checkpoint's weights to block fp8.
 
-    Embeddings, norms, routers, vision towers and the output head stay as they are. A folder's other files are copied,
-    and its config.json gets the quantization_config that transformers reads.
+    Embeddings, norms, routers, vision towers and the output head stay as they are. A folder must hold a model type that
+    is known to load rightly. Its other files are copied, and its config.json gets a quantization_config.
     """
-    report(quantization.quantize(source, destination, block, _items("--skip", skip)), quantization.describe, as_json)
+    facts = quantization.quantize(source, destination, block, _items("--skip", skip), allow_unverified)
+    report(facts, quantization.describe, as_json)
 
 
 @app.command()

@@ -8,19 +8,21 @@ import numpy as np
 
 from .. import _quantize
 from .._arrays import Array
-from .._checkpoint.folder import config_parts
 from .._quantized import Quantized
+from .loaders import verdicts
 from .model_config import quantization_config
+from .model_types import check_not_adapter, doubt_about, has_fp8_layers
 from .output import Facts, counted, table
 from .rewriting import Conversion, check_destination, describe_files, rewrite
 from .selection import BLOCKS, SKIPPED, select, undivided
 from .source import FLOAT_TYPES, Source, open_source
 
 
-def quantize(path: Path, destination: Path, block: int | None, skip: list[str]) -> Facts:
+def quantize(path: Path, destination: Path, block: int | None, skip: list[str], allow_unverified: bool) -> Facts:
     with open_source(path) as source:
         check_destination(path, destination)
         _check_not_quantized(source)
+        is_verified = source.is_folder and _check_model_type(source, allow_unverified)
         try:
             selection = select(source.entries, source.config is not None, block, skip)
         except ValueError as error:
@@ -40,10 +42,11 @@ def quantize(path: Path, destination: Path, block: int | None, skip: list[str]) 
                 raise file.error(f"{name!r} holds NaN; {cure}")
             return tensor
 
-        config = scheme = None
+        config = scheme = loaders = None
         if source.config is not None:
-            model_types = [part.get("model_type") for part in config_parts(source.config)]
-            scheme = quantization_config(selection, source.entries, model_types)
+            in_fp8 = has_fp8_layers(source.config)
+            scheme = quantization_config(selection, source.entries, in_fp8)
+            loaders = verdicts(selection.converted, selection.block, is_verified, in_fp8)
             config = {**source.config, "quantization_config": scheme}
         dtypes = {name: source.entries[name].dtype_code for name in selection.converted}
         files = rewrite(source, destination, Conversion("Quantising", convert, (), dtypes, config))
@@ -55,7 +58,20 @@ def quantize(path: Path, destination: Path, block: int | None, skip: list[str]) 
         "converted": list(selection.converted),
         "kept": selection.kept,
         "quantization_config": scheme,
+        "loaders": loaders,
     }
+
+
+def _check_model_type(folder: Source, allow_unverified: bool) -> bool:
+    """Whether it is verified."""
+    check_not_adapter(folder)
+    doubt = doubt_about(folder)
+    if doubt and not allow_unverified:
+        raise ValueError(
+            f"{folder.path} {doubt}, so the result might load with wrong weights; "
+            "pass --allow-unverified to convert it anyway, and compare the two models' outputs"
+        )
+    return doubt is None
 
 
 def _check_not_quantized(source: Source) -> None:
@@ -78,6 +94,11 @@ def describe(facts: Facts) -> Iterator[str]:
         counts = Counter(facts["kept"].values()).most_common()
         rows = [("", f"{count:,}", f"{why}: {examples[why]}{', ...' * (count > 1)}") for why, count in counts]
         yield from table(rows, "<><")
-    if (facts["quantization_config"] or {}).get("dequantize"):
-        yield "transformers has no fp8 layers for this architecture, so config.json has it dequantise while loading."
+    if facts["loaders"]:
+        yield "Loads in:"
+        yield from table([("", f"{loader}:", verdict) for loader, verdict in facts["loaders"].items()], "<<<")
+        if all(verdict.startswith("no,") for verdict in facts["loaders"].values()):
+            yield "Only mixprec reads this model. For the others, leave --block out."
+    else:
+        yield "With no config.json, this is for mixprec.load and `mixprec dequantize`. For a model, pass its folder."
     yield from describe_files(facts)

@@ -4,6 +4,7 @@ A checkpoint does not say what kind of layer a tensor belongs to, so its name de
 of all but linear layers and experts, so a matrix that may be neither must be kept.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from .._arrays import Shape
 from .._checkpoint.header import Entry
 from .._patterns import matching
+from .loaders import dequantiser_misreads, ends_inside_a_join, experts_of, joined_with
 
 BLOCKS = (128, 64, 32)
 SKIPPED = "matched by --skip"
@@ -18,7 +20,9 @@ SKIPPED = "matched by --skip"
 _NOT_MATRIX = "norms, biases and others that are not float matrices"
 _FUSED = "experts stored as one tensor"
 _TOWER = "vision and audio towers"
-_RAGGED = f"not divisible by {BLOCKS[-1]}"
+_RAGGED = "not divisible by {}"
+# The share of the convertible values that may stay wide, so that the others get a larger block.
+_FEW = 0.1
 # Each is searched in a name that has a dot at both ends.
 _BY_NAME = {
     "embeddings": r"emb|\.(wte|wpe|shared|codebooks?|\w*_tokens?|\w*_bias|\w*position\w*)\.(\d+\.)?(weight\.)?$",
@@ -26,12 +30,12 @@ _BY_NAME = {
     "norms": r"(norm\w*|\.ln(_\w+|\d*))\.(weight\.)?$",
     "routers": r"router|\.(gate|gating|wg|shared_expert_gate)\.(wg\.)?(weight\.)?$",
     "optimiser state": r"\.(optim\w*|exp_avg\w*)\.|\.(master|remainder)\.$",
-    "layers that transformers keeps wide": (
-        r"\.((densereludense|mlp|expert_\d+)\.wo|qformer|compressor|\w+_message_gate|weights_proj|dt_proj|x_proj)\."
+    "layers that loaders keep wide": (
+        r"\.((densereludense|mlp|expert_\d+)\.wo|qformer|compressor|\w+_message_gate|(weights|dt|x|eh)_proj)\."
+        r"|weight(_proj)?\.weight\.$"  # transformers cannot find the scales of these.
     ),
 }
 _TOWER_ROOT = re.compile(r"(.*?\.)??(\w+_)?(vision|visual|image|audio|speech)(_\w+)?(?=\.)")
-_EXPERTS_ROOT = re.compile(r"(.*\.)?experts(?=\.)")
 IN_LAYER = r"(.*\.)?\d+\."
 
 
@@ -49,26 +53,65 @@ def select(entries: Mapping[str, Entry], is_model: bool, block: int | None, skip
         if not matched:
             raise ValueError(f"--skip {pattern!r} matches no tensor; pass whole parts of a name, or use * for the rest")
         kept.update(dict.fromkeys(matched, SKIPPED))
-    if block is None:
-        kept |= {name: _RAGGED for name in entries if name not in kept and not divides(BLOCKS[-1], entries[name].shape)}
-    # transformers joins a layer's experts into one tensor, which has one type.
-    mixed = {experts_of(name) for name in kept if is_model and len(entries[name].shape) > 1} - {None}
-    for name in entries:
-        if name not in kept and experts_of(name) in mixed:
-            kept[name] = "experts beside one that is kept"
-    converted = {name: entry.shape for name, entry in entries.items() if name not in kept}
-    if not converted:
-        reasons = "; ".join(sorted(set(kept.values()))) or "none"
-        cure = ", so pass a --block that suits their shapes" if _RAGGED in kept.values() else ""
+    if block:
+        selection = _with_block(entries, is_model, kept, block, _unreadable(entries, block) if is_model else {})
+    else:
+        selection = _with_best_block(entries, is_model, kept)
+    if not selection.converted:
+        reasons = "; ".join(sorted(set(selection.kept.values()))) or "none"
+        is_for_shapes = _with_block(entries, is_model, kept, 1, {}).converted
+        cure = ", so pass a --block that suits their shapes" if is_for_shapes else ""
         raise ValueError(f"there is no weight to convert. Its tensors are: {reasons}{cure}")
-    fitting = next((side for side in BLOCKS if not undivided(side, converted)), None)
-    if block and is_model and (ragged := undivided(block, converted)):
-        cure = f"pass --block {fitting}" if fitting else "leave --block out"
-        raise ValueError(
-            f"--block {block} does not divide {ragged!r} of shape {converted[ragged]}, and transformers misreads "
-            f"short blocks; {cure}, or --skip such weights"
-        )
-    return Selection(converted, {name: kept[name] for name in entries if name in kept}, block or fitting or BLOCKS[-1])
+    return selection
+
+
+def _with_best_block(entries: Mapping[str, Entry], is_model: bool, kept: dict[str, str]) -> Selection:
+    """No block is short, since no loader takes every short block."""
+
+    def with_whole_blocks(block: int) -> Selection:
+        ragged = [name for name, entry in entries.items() if not divides(block, entry.shape)]
+        return _with_block(entries, is_model, kept, block, dict.fromkeys(ragged, _RAGGED.format(block)))
+
+    finest = with_whole_blocks(BLOCKS[-1])
+    total = sum(map(math.prod, finest.converted.values()))
+    for selection in map(with_whole_blocks, BLOCKS[:-1]):
+        left = [shape for name, shape in finest.converted.items() if name not in selection.converted]
+        # A gate, with a row for each head, is no reason for smaller blocks.
+        lost = sum(rows * columns for rows, columns in left if rows >= selection.block or 4 * rows > columns)
+        if not left or (is_model and selection.converted and lost <= _FEW * total):
+            return selection if selection.converted else finest
+    return finest
+
+
+def _unreadable(entries: Mapping[str, Entry], block: int) -> dict[str, str]:
+    """The weights of a model that get no short blocks, though the user chose the block."""
+    shapes = {name: entry.shape for name, entry in entries.items() if len(entry.shape) == 2 and 0 not in entry.shape}
+    reasons = {}
+    for name, shape in shapes.items():
+        if dequantiser_misreads(block, shape):
+            reasons[name] = f"shapes in which transformers would misread blocks of {block}"
+        elif experts_of(name) and not divides(block, shape):
+            reasons[name] = "experts " + _RAGGED.format(block)
+        elif shape[0] < block and ends_inside_a_join(block, name, shapes):
+            reasons[name] = "narrower than a block, and joined by servers"
+    return reasons
+
+
+def _with_block(
+    entries: Mapping[str, Entry], is_model: bool, kept: dict[str, str], block: int, unfit: dict[str, str]
+) -> Selection:
+    kept = unfit | kept
+    if is_model:  # What a loader joins into one tensor has one type.
+        matrices = [name for name in kept if len(entries[name].shape) > 1]
+        experts = set(map(experts_of, matrices)) - {None}
+        partners = {partner for name in matrices for partner in joined_with(name)}
+        for name in entries:
+            if experts_of(name) in experts:
+                kept.setdefault(name, "experts beside one that is kept")
+            elif name in partners:
+                kept.setdefault(name, "joined by servers with one that is kept")
+    converted = {name: entry.shape for name, entry in entries.items() if name not in kept}
+    return Selection(converted, {name: kept[name] for name in entries if name in kept}, block)
 
 
 def divides(block: int, shape: Shape) -> bool:
@@ -80,10 +123,10 @@ def undivided(block: int, weights: Mapping[str, Shape]) -> str | None:
     return next((name for name, shape in weights.items() if not divides(block, shape)), None)
 
 
-def experts_of(name: str) -> str | None:
-    """The module called `experts` that a tensor lies in."""
-    match = _EXPERTS_ROOT.match(name)
-    return match[0] if match else None
+def tower_of(name: str) -> str | None:
+    """The part of a name, such as `vision_tower`, that puts it in a vision or audio tower."""
+    match = _TOWER_ROOT.match(name)
+    return match[0].rpartition(".")[2] if match else None
 
 
 def is_in_layer(name: str) -> bool:
@@ -112,7 +155,7 @@ def _kept_by_kind(entries: Mapping[str, Entry], is_model: bool) -> dict[str, str
     if is_model:
         outside = [name for name in entries if name not in kept and not is_in_layer(name)]
         keep_unless_all("heads and projections outside the numbered layers", outside)
-    keep_unless_all(_TOWER, [name for name in entries if name not in kept and _TOWER_ROOT.match(name)])
+    keep_unless_all(_TOWER, [name for name in entries if name not in kept and tower_of(name)])
     return kept
 
 
