@@ -23,10 +23,16 @@ include(cmake/cuda.cmake)
 find_package(Threads REQUIRED)
 find_package(pybind11 CONFIG REQUIRED)
 
-pybind11_add_module(_native NO_EXTRAS
-  csrc/bindings/diagnosis.cpp csrc/bindings/dlpack.cpp csrc/bindings/islands.cpp csrc/bindings/module.cpp
-  csrc/bindings/operations.cpp csrc/bindings/recording.cpp csrc/bindings/repeats.cpp csrc/bindings/training.cpp
-  csrc/cpu/copy.cpp csrc/cpu/dispatch.cpp csrc/cpu/scratch.cpp csrc/cpu/thread_pool.cpp)
+# A new file in one of these folders joins the build by itself.
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+file(GLOB cpu_runtime_sources CONFIGURE_DEPENDS csrc/cpu/runtime/*.cpp)
+file(GLOB_RECURSE cpu_kernel_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+list(REMOVE_ITEM cpu_kernel_sources ${cpu_runtime_sources})
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu csrc/cuda/*.cpp)
+list(FILTER cuda_sources EXCLUDE REGEX "/gemm/sm[0-9]+/kernel.cu$")
+list(FILTER binding_sources EXCLUDE REGEX "/(cuda|plans).cpp$")
+
+pybind11_add_module(_native NO_EXTRAS ${binding_sources} ${cpu_runtime_sources})
 # Compiled as one file, because pybind11's templates take most of each file's time.
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(_native PRIVATE ${small_frames})
@@ -39,17 +45,12 @@ target_compile_definitions(_native PRIVATE
   "MIXPREC_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\""
   "MIXPREC_NVCC=\"${CMAKE_CUDA_COMPILER_VERSION}\"" "MIXPREC_ARCHITECTURES=\"sm_${architectures}\"")
 
-# The CPU kernels for one instruction set. csrc/cpu/dispatch.cpp tests for the same features.
+# The CPU kernels for one instruction set. csrc/cpu/runtime/isa_dispatch.cpp tests for the same features.
 function(add_cpu_level name)
-  add_library(cpu_${name} OBJECT
-    csrc/cpu/adamw.cpp csrc/cpu/amax.cpp csrc/cpu/cast.cpp csrc/cpu/dequantize.cpp csrc/cpu/gradients.cpp
-    csrc/cpu/kernels.cpp csrc/cpu/matmul.cpp csrc/cpu/quantize.cpp csrc/cpu/quantize_with_transpose.cpp
-    csrc/cpu/quantizer.cpp csrc/cpu/round_to.cpp csrc/cpu/sum.cpp csrc/cpu/sum_columns.cpp csrc/cpu/sum_rows.cpp
-    csrc/cpu/ulp.cpp csrc/cpu/absolute.cpp csrc/cpu/census.cpp csrc/cpu/lost_updates.cpp
-    csrc/cpu/islands/floats.cpp csrc/cpu/islands/map.cpp csrc/cpu/islands/output.cpp csrc/cpu/islands/rows.cpp)
+  add_library(cpu_${name} OBJECT ${cpu_kernel_sources})
   target_compile_definitions(cpu_${name} PRIVATE MIXPREC_LEVEL=${name})
   target_compile_options(cpu_${name} PRIVATE ${ARGN} ${small_frames})
-  target_precompile_headers(cpu_${name} PRIVATE csrc/cpu/simd.hpp)
+  target_precompile_headers(cpu_${name} PRIVATE csrc/cpu/simd/simd.hpp)
   target_link_libraries(_native PRIVATE cpu_${name})
 endfunction()
 
@@ -66,17 +67,7 @@ else()
 endif()
 
 if(with_cuda)
-  add_library(cuda_common OBJECT
-    csrc/cuda/adamw.cu csrc/cuda/amax.cu csrc/cuda/cast.cu csrc/cuda/copy.cu csrc/cuda/dequantize.cu
-    csrc/cuda/driver_version.cu
-    csrc/cuda/gradients.cu csrc/cuda/quantize_blocks.cu csrc/cuda/quantize_tensor.cu csrc/cuda/quantize_tiles.cu
-    csrc/cuda/quantize_with_transpose.cu csrc/cuda/round_to.cu csrc/cuda/runtime.cu csrc/cuda/sum.cu
-    csrc/cuda/sum_columns.cu csrc/cuda/sum_rows.cu csrc/cuda/ulp.cu
-    csrc/cuda/absolute.cu csrc/cuda/census.cu csrc/cuda/lost_updates.cu
-    csrc/cuda/allocator.cu csrc/cuda/context.cu csrc/cuda/ordering.cu
-    csrc/cuda/gemm/add_parts.cu csrc/cuda/gemm/matmul.cpp csrc/cuda/gemm/plan.cpp csrc/cuda/gemm/tensor_map.cu
-    csrc/cuda/islands/gradient_sums.cu csrc/cuda/islands/map.cu csrc/cuda/islands/norm.cu csrc/cuda/islands/plan.cu
-    csrc/cuda/islands/rows.cu csrc/cuda/islands/softmax.cu csrc/cuda/islands/total.cu)
+  add_library(cuda_common OBJECT ${cuda_sources})
   target_sources(_native PRIVATE csrc/bindings/cuda.cpp csrc/bindings/plans.cpp)
   target_compile_definitions(_native PRIVATE MIXPREC_WITH_CUDA)
   target_link_libraries(_native PRIVATE cuda_common)

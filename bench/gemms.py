@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import mixprec as mxp
-from mixprec import _formats, _native
-from mixprec._matmul.accumulation import BLOCK_SCALED, CHAINED, PROMOTED, SCALE_DEPTH, Accumulation, part_depth
+from mixprec import _native
+from mixprec._core import formats
+from mixprec._ops.matmul.accumulation import BLOCK_SCALED, CHAINED, PROMOTED, SCALE_DEPTH, Accumulation, part_depth
 
 Block = tuple[int, int] | None
 
@@ -216,7 +217,7 @@ def plans(gemm: Gemm, capability: int, sms: int) -> list[dict[str, Any]]:
         accumulation = BLOCK_SCALED if kind.has_block_scales else PROMOTED
 
     def matrices(fmt: str, transposed: bool = False) -> tuple[int, ...]:
-        type_ = _formats.named_type("bench", "fmt", fmt)
+        type_ = formats.named_type("bench", "fmt", fmt)
         return (
             256,
             type_.code,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from mixprec._cuda import require_gpu
+from mixprec._core.device import require_gpu
 
 from . import jobs, records
 from .harness import Result

@@ -5,7 +5,8 @@ import pytest
 
 import backends
 import mixprec as mxp
-from mixprec import _cuda, _native
+from mixprec import _native
+from mixprec._core import device as _device
 
 pytest_plugins = ["run_summary"]
 
@@ -21,8 +22,8 @@ def pytest_configure(config):
         max(2, mxp.get_num_threads())
     )  # CI sets OMP_NUM_THREADS=1, which would leave the pool untested.
     if config.getoption("--require-gpu") and not mxp.cuda_available():
-        count, reason = _cuda.gpu_count()
-        raise pytest.UsageError(f"--require-gpu: {_cuda.why_unusable(0) if count else reason}")
+        count, reason = _device.gpu_count()
+        raise pytest.UsageError(f"--require-gpu: {_device.why_unusable(0) if count else reason}")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -13,7 +13,7 @@ import backends
 import mixprec as mxp
 from checks import BF16, assert_same_bits, assert_values, normal, views_for
 from mixprec import _native
-from mixprec._training import scaler, survey, table, updates
+from mixprec._training import grad_stats, multi_tensor, scaler, updates
 from reference import adamw
 from reference.rounding import values
 
@@ -42,8 +42,8 @@ def one_weight(backend, value, dtype=BF16, size=1, **options):
 
 def test_python_and_the_kernels_agree_on_the_records():
     sizes = _native.RECORD_BYTES
-    assert (sizes["ListedTensor"], sizes["Verdict"]) == (table.LISTED_TENSOR.size, survey.VERDICT.itemsize)
-    assert sizes["Parameter"] == table.LISTED_TENSOR.size + updates.PARAMETER.size
+    assert (sizes["ListedTensor"], sizes["Verdict"]) == (multi_tensor.LISTED_TENSOR.size, grad_stats.VERDICT.itemsize)
+    assert sizes["Parameter"] == multi_tensor.LISTED_TENSOR.size + updates.PARAMETER.size
     assert sizes["ScalerState"] == scaler.STATE.itemsize
 
 

@@ -17,8 +17,8 @@ from cli_tools import error_of, run
 from mixprec import _native
 from mixprec._check import checks_for
 from mixprec._check.gemms import kernels_of, named_kernels
-from mixprec._cuda import CPU
-from mixprec._matmul import models
+from mixprec._core.device import CPU
+from mixprec._ops.matmul import models
 
 pytest.importorskip("typer")
 

@@ -9,7 +9,8 @@ import pytest
 
 import mixprec as mxp
 from cli_tools import error_of, json_of, text_of
-from mixprec import _cuda, _native
+from mixprec import _native
+from mixprec._core import device as _device
 
 DTYPES = {
     "fp32": np.float32,
@@ -94,7 +95,7 @@ def pretend_gpu(monkeypatch, capability):
     machine = pytest.importorskip("mixprec._cli.machine")
     monkeypatch.setattr(machine, "gpu_count", lambda: (int(bool(capability)), "the driver is too old"))
     monkeypatch.setattr(_native, "device_info", lambda device: ("A card", capability, 10), raising=False)
-    monkeypatch.setattr(machine, "why_unusable", _cuda.why_unusable.__wrapped__)
+    monkeypatch.setattr(machine, "why_unusable", _device.why_unusable.__wrapped__)
     monkeypatch.setitem(_native.BUILD, "architectures", "sm_80, sm_89, sm_90a")
 
 

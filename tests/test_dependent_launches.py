@@ -11,7 +11,7 @@ import backends
 import mixprec as mxp
 from checks import assert_same_bits, integers, normal
 from mixprec import _native
-from mixprec._arrays import view_of
+from mixprec._core.arrays import view_of
 from test_streams import CuPyStreams, TorchStreams
 
 pytestmark = pytest.mark.gpu

@@ -8,10 +8,11 @@ import pytest
 import mixprec as mxp
 from backends import gpu_model
 from checks import BF16, E4M3, assert_same_bits, assert_values, normal
-from mixprec import _formats, _native
-from mixprec._matmul import models
-from mixprec._matmul.accumulation import Accumulation
-from mixprec._matmul.models import GPUS
+from mixprec import _native
+from mixprec._core import formats
+from mixprec._ops.matmul import models
+from mixprec._ops.matmul.accumulation import Accumulation
+from mixprec._ops.matmul.models import GPUS
 from reference import scaling, tensor_core
 from reference.rounding import DTYPES, FORMATS, cast, every_code, values
 
@@ -32,10 +33,10 @@ def diagonal_with_addend(a, b, c, gpu, fmt):
     """c[i] + a[i] . b[i]. matmul always starts from zero, so this goes to the extension."""
     count, k = a.shape
     addend, out = np.diag(c), np.empty((count, count), np.float32)
-    code = _formats.named_type("", "", fmt).code
+    code = formats.named_type("", "", fmt).code
     left, right, output = (
         (_native.address(x), type_, 0, 0, 0, *x.strides)
-        for x, type_ in ((a, code), (b, code), (out, _formats.FP32.code))
+        for x, type_ in ((a, code), (b, code), (out, formats.FP32.code))
     )
     arrays = (left, None, right, None, output, None, None, None)
     product = (arrays, (1, 1), (1, 1, 1, count, count, k), Accumulation(), (0, 0, 0))

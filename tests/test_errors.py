@@ -9,7 +9,8 @@ import pytest
 import backends
 import mixprec as mxp
 from checks import BF16, E4M3, assert_values
-from mixprec import _cuda, _native
+from mixprec import _native
+from mixprec._core import device as _device
 
 X = np.ones((4, 256), np.float32)
 H, F = X.astype(BF16), X.astype(E4M3)
@@ -262,8 +263,8 @@ def test_gpu_data_is_never_computed_on_the_cpu():
     [(89, "sm_80", 89), (90, "sm_80, sm_89", 90), (120, "sm_90a", 89), (86, "sm_89", 80)],
 )
 def test_a_build_for_other_gpus_names_the_cure(monkeypatch, capability, built, wanted):
-    monkeypatch.setattr(_cuda, "gpu_count", lambda: (1, ""))
-    monkeypatch.setattr(_cuda, "why_unusable", _cuda.why_unusable.__wrapped__)
+    monkeypatch.setattr(_device, "gpu_count", lambda: (1, ""))
+    monkeypatch.setattr(_device, "why_unusable", _device.why_unusable.__wrapped__)
     monkeypatch.setattr(_native, "device_info", lambda device: ("A card", capability, 10), raising=False)
     monkeypatch.setitem(_native.BUILD, "architectures", built)
     with pytest.raises(ValueError, match=f"is for {built}; install it again .* MIXPREC_CUDA_ARCH={wanted}$"):

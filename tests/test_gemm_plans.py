@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cli_tools import text_of
-from mixprec import _formats, _native
+from mixprec import _native
 from mixprec._bench import gemms
 from mixprec._bench.gemms import Gemm
-from mixprec._matmul.accumulation import BLOCK_SCALED, Accumulation
+from mixprec._core import formats
+from mixprec._ops.matmul.accumulation import BLOCK_SCALED, Accumulation
 
 pytestmark = pytest.mark.skipif(not _native.HAS_CUDA, reason="this build has no CUDA")
 
@@ -110,9 +111,9 @@ def dense_product(batch, m, n, k, part_depth=0):
             size,
         )
 
-    a, b = dense(_formats.E4M3, m, k, batch), dense(_formats.E4M3, n, k, (*batch[:2], 1))
-    scales, out = dense(_formats.FP32, m, k // 128, batch), dense(_formats.FP32, m, n, batch)
-    parts = dense(_formats.FP32, m, n, (2, *batch[1:]))
+    a, b = dense(formats.E4M3, m, k, batch), dense(formats.E4M3, n, k, (*batch[:2], 1))
+    scales, out = dense(formats.FP32, m, k // 128, batch), dense(formats.FP32, m, n, batch)
+    parts = dense(formats.FP32, m, n, (2, *batch[1:]))
     return (
         (a, scales, b, None, out, None, None, parts),
         (1, n),

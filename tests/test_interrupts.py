@@ -11,7 +11,7 @@ import pytest
 import mixprec as mxp
 from checks import BF16, E4M3, assert_same_bits, normal
 from mixprec import _native
-from mixprec._matmul import blas
+from mixprec._ops.matmul import blas
 
 COUNT = 2**24
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mixprec as mxp
-from mixprec import _arrays, _overlap
+from mixprec._core import arrays, overlap
 
 ARRANGEMENTS = {
     "columns": lambda n: list(np.ones((8, n), np.float32).T),
@@ -26,9 +26,9 @@ ARRANGEMENTS = {
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
 def test_interleaved_views_are_not_compared_in_pairs(monkeypatch, arrangement):
     views, work = ARRANGEMENTS[arrangement](1000), []
-    overlaps, clusters = _arrays.View.overlaps, _overlap._clusters
-    monkeypatch.setattr(_arrays.View, "overlaps", lambda *pair: work.append(1) or overlaps(*pair))
-    monkeypatch.setattr(_overlap, "_clusters", lambda spans: work.append(len(spans)) or clusters(spans))
+    overlaps, clusters = arrays.View.overlaps, overlap._clusters
+    monkeypatch.setattr(arrays.View, "overlaps", lambda *pair: work.append(1) or overlaps(*pair))
+    monkeypatch.setattr(overlap, "_clusters", lambda spans: work.append(len(spans)) or clusters(spans))
     assert mxp.clip_grad_norm(views, np.inf) == pytest.approx(sum(view.size for view in views) ** 0.5)
     assert sum(work) < 15 * len(views)
     with pytest.raises(ValueError, match=rf"grads\[(500|{len(views)})\] overlaps grads\[(500|{len(views)})\]"):
@@ -46,7 +46,7 @@ def test_it_agrees_with_comparing_every_byte(rng):
             touched[label] = {start + np.dot(index, strides) for index in np.ndindex(shape)}
         written = {label for label in arrays if rng.random() < 0.7}
         pairs = {(a, b) for a, b in itertools.permutations(arrays, 2) if touched[a] & touched[b] and written & {a, b}}
-        found = _overlap.find_overlap({key: _arrays.view_of("", "", x) for key, x in arrays.items()}, written)
+        found = overlap.find_overlap({key: arrays.view_of("", "", x) for key, x in arrays.items()}, written)
         assert found in (pairs or {None})
         outcomes.add(found is None)
     assert outcomes == {False, True}

@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 import mixprec as mxp
 from backends import CuPy, Device, TorchCuda, gpu_model
 from checks import normal
-from mixprec._matmul import models
+from mixprec._ops.matmul import models
 
 ROOT = Path(__file__).resolve().parents[1]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]

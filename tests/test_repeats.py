@@ -10,7 +10,8 @@ import pytest
 
 import backends
 import mixprec as mxp
-from mixprec import _arrays, _call, _cuda, _repeats
+from mixprec._core import arrays, call, repeats
+from mixprec._core import device as _device
 
 BF16 = ml_dtypes.bfloat16
 ROWS = (1, 128)
@@ -20,20 +21,20 @@ ROWS = (1, 128)
 def gpu(request):
     library = request.param()
     mxp.amax(library.put(np.ones(1, np.float32)))  # The first call of all loads the library's adapter.
-    _repeats._known.clear()
+    repeats._known.clear()
     return library
 
 
 @pytest.fixture
 def checked_calls(monkeypatch):
     """The functions that went the long way."""
-    names, begin = [], _call.Call.__init__
+    names, begin = [], call.Call.__init__
 
     def noted(self, function, *arguments):
         names.append(function)
         begin(self, function, *arguments)
 
-    monkeypatch.setattr(_call.Call, "__init__", noted)
+    monkeypatch.setattr(call.Call, "__init__", noted)
     return names
 
 
@@ -94,7 +95,7 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_a_repeat_gives_what_a_first_call_gives(gpu, checked_calls, name):
     first, second, again = (arrays(gpu, np.random.default_rng(seed)) for seed in (1, 2, 1))
-    _repeats._known.clear()
+    repeats._known.clear()
     expected = CALLS[name](**first)
     checked_calls.clear()
     results = CALLS[name](**second), CALLS[name](**again)
@@ -187,18 +188,18 @@ def test_an_interrupted_recording_leaves_nothing_behind(gpu, monkeypatch):
 
     x = gpu.put(np.ones(16, np.float32))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_call.Call, "finish", interrupt)
+        patch.setattr(call.Call, "finish", interrupt)
         mxp.sum(x)
-    assert (_call.noting.notes, len(_repeats._known)) == (None, 0)
+    assert (call.noting.notes, len(repeats._known)) == (None, 0)
     assert [gpu.get(mxp.sum(x)) for _ in range(2)] == [16, 16]
 
 
 def test_the_store_is_bounded(gpu, monkeypatch):
-    monkeypatch.setattr(_repeats, "_MOST_KNOWN", 4)
+    monkeypatch.setattr(repeats, "_MOST_KNOWN", 4)
     x = gpu.put(np.ones(16, np.float32))
     for size in range(1, 12):
         mxp.amax(x[:size])
-        assert len(_repeats._known) == min(size, 4)
+        assert len(repeats._known) == min(size, 4)
 
 
 @pytest.mark.gpu
@@ -223,8 +224,8 @@ def test_a_repeat_follows_the_current_stream_and_can_be_captured():
 @pytest.mark.parametrize(("shape", "strides"), [((3, 8), (16, 2)), ((5, 3), (2, 16))])
 def test_pytorchs_allocator_gives_new_tensors_laid_out_like_the_first(shape, strides):
     torch = pytest.importorskip("torch")
-    library = _arrays.view_of("", "", torch.empty(0)).library
-    like = library.empty((3, 8), np.dtype(BF16), _cuda.CPU)
+    library = arrays.view_of("", "", torch.empty(0)).library
+    like = library.empty((3, 8), np.dtype(BF16), _device.CPU)
     allocate = library.allocator(like, like.restrided(shape, strides))
     (first, pointer), (second, _) = allocate(), allocate()
     assert (first.shape, first.stride(), first.dtype) == (shape, tuple(s // 2 for s in strides), torch.bfloat16)

@@ -217,6 +217,6 @@ def test_the_import_touches_no_gpu_and_no_optional_library():
     program = """
 import sys, mixprec
 print({"torch", "cupy", "matplotlib", "typer", "rich", "safetensors"} & set(sys.modules))
-print(mixprec._cuda.gpu_count.cache_info().misses, "libcuda.so" in open("/proc/self/maps").read())
+print(mixprec._core.device.gpu_count.cache_info().misses, "libcuda.so" in open("/proc/self/maps").read())
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["set()", "0", "False"]

@@ -3,7 +3,7 @@
 import pytest
 
 import mixprec as mxp
-from mixprec import _call
+from mixprec._core import call
 from torch_tools import DEVICES, NEEDS_CUDA, assert_same, mxt, torch
 
 from torch._subclasses import FakeTensorMode  # isort: skip
@@ -96,7 +96,7 @@ def test_a_function_of_the_users_own_gives_the_gradient(device):
 def test_a_recorded_call_is_still_repeated_under_autograd(monkeypatch, device):
     x = matrix(device).requires_grad_()
     mxp.softmax(x)
-    monkeypatch.setattr(_call.Call, "__init__", None)
+    monkeypatch.setattr(call.Call, "__init__", None)
     assert_backward_raises("softmax", mxp.softmax(x), x)
 
 

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 
-from mixprec import _cuda
+from mixprec._core import device as _device
 from torch_tools import DEVICES, NEEDS_CUDA, assert_same, batch, mxt, network, torch
 
 nn = torch.nn
@@ -137,7 +137,7 @@ def test_subclasses_and_replaced_forwards_are_left_and_counted_once(log):
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_CUDA)])
 def test_a_layer_on_a_gpu_with_no_kernels_is_left(monkeypatch, device):
     model = network().to(device)
-    monkeypatch.setattr(_cuda, "why_unusable", lambda _: "it is too old")
+    monkeypatch.setattr(_device, "why_unusable", lambda _: "it is too old")
     with pytest.warns(UserWarning, match="100% of the weights .* it is too old"):
         assert converted(mxt.convert(model)) == []
 

@@ -7,7 +7,7 @@ import pytest
 
 import backends
 import mixprec as mxp
-from mixprec import _cuda
+from mixprec._core import device as _device
 from torch_tools import NEEDS_CUDA, RECIPES, assert_same, batch, mxt, network, no_waiting, results, torch
 
 pytestmark = NEEDS_CUDA
@@ -298,7 +298,7 @@ def test_refusals_name_the_users_own_arguments():
 
 def test_a_build_without_cuda_is_named_by_the_layer(monkeypatch):
     layer, x = mxt.Linear(8, 8, device="cuda"), torch.ones(4, 8, device="cuda")
-    monkeypatch.setattr(_cuda, "gpu_count", lambda: (0, "this build of mixprec has no CUDA"))
+    monkeypatch.setattr(_device, "gpu_count", lambda: (0, "this build of mixprec has no CUDA"))
     for call, function in [(layer, "Linear"), (mxt.softmax, "softmax")]:
         with pytest.raises(ValueError, match=f"^{function}: input needs a GPU, but this build"):
             call(x)

@@ -4,7 +4,7 @@ import io
 import pytest
 
 import mixprec as mxp
-from mixprec._call import Call
+from mixprec._core.call import Call
 from torch_tools import DEVICES, assert_same, batch, distance, mxt, network, torch
 
 

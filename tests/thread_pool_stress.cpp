@@ -10,9 +10,9 @@
 #include <thread>
 #include <vector>
 
-#include "cpu/scratch.hpp"
-#include "cpu/thread_pool.hpp"
-#include "cuda/fork_safe_mutex.hpp"
+#include "cpu/runtime/scratch.hpp"
+#include "cpu/runtime/thread_pool.hpp"
+#include "cuda/runtime/fork_safe_mutex.hpp"
 
 using namespace mixprec::cpu;
 

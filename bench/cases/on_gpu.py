@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import mixprec as mxp
-from mixprec import _repeats
+from mixprec._core import repeats
 
 from .. import gemms
 from ..gpu import Gpu
@@ -125,7 +125,7 @@ def _on_host(make: Callable[[], Case], forgets: bool) -> Case:
     case = make()
 
     def run() -> Any:
-        _repeats._known.clear()
+        repeats._known.clear()
         return case.ours.runs[0]()
 
     return Case(Contender([run] if forgets else case.ours.runs[:1], case.ours.check, "host"), reset=case.reset)

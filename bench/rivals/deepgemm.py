@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mixprec._cuda import HOPPER
+from mixprec._core.device import HOPPER
 
 from ..gemms import KINDS, Arrays, Gemm, Kind
 from ..harness import Unserved, Work, rival_module

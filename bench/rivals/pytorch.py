@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from mixprec._cuda import ADA, HOPPER
+from mixprec._core.device import ADA, HOPPER
 
 from ..gemms import KINDS, Arrays, Gemm, Kind
 from ..harness import Unserved, Work

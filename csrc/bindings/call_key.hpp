@@ -1,4 +1,4 @@
-// A call's arguments as a key, in a fraction of the time that Python would take. See python/mixprec/_repeats.py.
+// A call's arguments as a key, in a fraction of the time that Python would take. See python/mixprec/_core/repeats.py.
 #pragma once
 
 #include <bit>

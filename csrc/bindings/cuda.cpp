@@ -2,7 +2,7 @@
 #include "cuda/cuda.hpp"
 
 #include "bindings/recording.hpp"
-#include "cuda/ordering.hpp"
+#include "cuda/runtime/ordering.hpp"
 
 namespace mixprec::bindings {
 namespace {

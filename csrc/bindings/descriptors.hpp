@@ -1,11 +1,11 @@
-// The tuples that Python passes, and the structures of numerics/operations.hpp that they become.
+// The tuples that Python passes, and the structures of ops/params/cast_quantize.hpp that they become.
 #pragma once
 
 #include <tuple>
 
 #include "bindings/bindings.hpp"
-#include "cuda/runtime.hpp"
-#include "numerics/operations.hpp"
+#include "cuda/runtime/runtime.hpp"
+#include "ops/params/cast_quantize.hpp"
 
 namespace mixprec::bindings {
 

@@ -1,5 +1,5 @@
 // The counting kernels behind analyze, lost_updates and sum_error_bound.
-#include "numerics/diagnosis.hpp"
+#include "numerics/stats.hpp"
 
 #include <bit>
 

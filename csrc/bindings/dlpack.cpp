@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "bindings/bindings.hpp"
-#include "cuda/context.hpp"
+#include "cuda/runtime/context.hpp"
 
 namespace mixprec::bindings {
 namespace {

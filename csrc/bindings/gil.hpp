@@ -4,7 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <unistd.h>
 
-#include "cpu/thread_pool.hpp"
+#include "cpu/runtime/thread_pool.hpp"
 
 namespace mixprec::bindings {
 

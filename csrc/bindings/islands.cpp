@@ -1,8 +1,8 @@
 // The operations that work in float32 whatever is stored.
-#include "cuda/islands/islands.hpp"
+#include "cuda/rowwise/workspace.hpp"
 
 #include "bindings/run.hpp"
-#include "cuda/context.hpp"
+#include "cuda/runtime/context.hpp"
 
 namespace mixprec::bindings {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "bindings/bindings.hpp"
 #include "cpu/cpu.hpp"
-#include "cpu/thread_pool.hpp"
-#include "cuda/driver_version.hpp"
+#include "cpu/runtime/thread_pool.hpp"
+#include "cuda/runtime/driver_version.hpp"
 
 using namespace mixprec;
 using namespace pybind11::literals;

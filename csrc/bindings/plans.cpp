@@ -1,6 +1,6 @@
 // The list of GEMM kernels, the cost model and the index arithmetic, for tests and benchmarks. None needs a GPU.
 #include "bindings/descriptors.hpp"
-#include "cuda/gemm/plan.hpp"
+#include "cuda/gemm/heuristics.hpp"
 
 namespace mixprec::bindings {
 namespace {

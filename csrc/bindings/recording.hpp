@@ -1,4 +1,4 @@
-// The launches of one call, kept so that they can run again on other arrays. See python/mixprec/_repeats.py.
+// The launches of one call, kept so that they can run again on other arrays. See python/mixprec/_core/repeats.py.
 #pragma once
 
 #include <algorithm>

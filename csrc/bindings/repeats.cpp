@@ -1,4 +1,4 @@
-// Finds a call among the recorded ones, and runs it again. See python/mixprec/_repeats.py.
+// Finds a call among the recorded ones, and runs it again. See python/mixprec/_core/repeats.py.
 #include "bindings/call_key.hpp"
 #include "bindings/recording.hpp"
 

@@ -1,7 +1,7 @@
 // Sums, passes over lists of tensors, and the loss scaler. A list is a NumPy array of records with the C++ layout.
 #include "bindings/run.hpp"
 #include "numerics/adamw.hpp"
-#include "numerics/sums.hpp"
+#include "numerics/summation.hpp"
 
 namespace mixprec::bindings {
 namespace {

@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "cpu/tensor_core.hpp"
-#include "numerics/entry_points.hpp"
-#include "numerics/product.hpp"
-#include "numerics/strided.hpp"
+#include "cpu/gemm/emulate/tensor_core.hpp"
+#include "ops/params/copy.hpp"
+#include "ops/params/entry_points.hpp"
+#include "ops/params/matmul.hpp"
 
 namespace mixprec::cpu {
 

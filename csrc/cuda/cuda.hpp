@@ -1,10 +1,10 @@
 // The CUDA back end. Each call queues work on the stream, whose device must be current, and returns.
 #pragma once
 
-#include "cuda/runtime.hpp"
-#include "numerics/entry_points.hpp"
-#include "numerics/product.hpp"
-#include "numerics/strided.hpp"
+#include "cuda/runtime/runtime.hpp"
+#include "ops/params/copy.hpp"
+#include "ops/params/entry_points.hpp"
+#include "ops/params/matmul.hpp"
 
 namespace mixprec::cuda {
 

@@ -2,7 +2,7 @@
 // of two, becomes the largest value, since only the rounding of its code took it there. Anything larger overflows.
 #pragma once
 
-#include "numerics/formats.hpp"
+#include "numerics/dtype.hpp"
 
 namespace mixprec {
 

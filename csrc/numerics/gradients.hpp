@@ -2,15 +2,15 @@
 #pragma once
 
 #include "numerics/loss_scale.hpp"
-#include "numerics/operations.hpp"
+#include "ops/params/cast_quantize.hpp"
 
 namespace mixprec {
 
 // The tensors of a list are cut into tiles, which are numbered through the whole list.
 constexpr int kTileElements = 8192;
 
-// One tensor of a list. Its arrays are contiguous, and fp32, bf16 or fp16. python/mixprec/_training/table.py has the
-// same layout.
+// One tensor of a list. Its arrays are contiguous, and fp32, bf16 or fp16. python/mixprec/_training/multi_tensor.py has
+// the same layout.
 struct ListedTensor {
   int64_t count, first_tile;
   char* gradient;

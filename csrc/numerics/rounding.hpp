@@ -2,7 +2,7 @@
 // instruction instead, it must give these bits.
 #pragma once
 
-#include "numerics/formats.hpp"
+#include "numerics/dtype.hpp"
 
 namespace mixprec {
 

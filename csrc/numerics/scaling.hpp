@@ -1,7 +1,7 @@
 // The scale rule: code = saturating cast(x * multiplier), scale = 1 / multiplier, x ~ code * scale.
 #pragma once
 
-#include "numerics/formats.hpp"
+#include "numerics/dtype.hpp"
 
 namespace mixprec {
 

@@ -1,39 +1,25 @@
 """Mixed-precision kernels for NumPy, CuPy and PyTorch arrays, with the same bits on CPU and GPU."""
 
-from ._arrays import DeviceArray
-from ._autocast import AUTOCAST_POLICY, autocast
-from ._cast import cast, round_to, ulp
 from ._checkpoint import load, save
-from ._cuda import cuda_available
+from ._core.arrays import DeviceArray
+from ._core.autocast import AUTOCAST_POLICY, autocast
+from ._core.device import cuda_available
+from ._core.formats import Format, finfo
+from ._core.random import Generator, default_generator
+from ._core.threads import get_num_threads, set_num_threads
 from ._diagnosis import Report, analyze, lost_updates, stagnation_point, sum_error_bound, training_memory
-from ._formats import Format, finfo
-from ._islands import (
-    cross_entropy,
-    cross_entropy_backward,
-    exp,
-    group_norm,
-    group_norm_backward,
-    layer_norm,
-    layer_norm_backward,
-    log,
-    log_softmax,
-    log_softmax_backward,
-    mse_loss,
-    mse_loss_backward,
-    pow,
-    rms_norm,
-    rms_norm_backward,
-    softmax,
-    softmax_backward,
-)
-from ._matmul import grouped_matmul, matmul
-from ._quantize import DelayedScaling, amax, quantize, quantize_with_transpose
-from ._quantized import Quantized
-from ._random import Generator, default_generator
-from ._sums import cumsum, mean, norm, sum
-from ._threads import get_num_threads, set_num_threads
+from ._ops.cast import cast, round_to, ulp
+from ._ops.elementwise import exp, log, pow
+from ._ops.loss import cross_entropy, cross_entropy_backward, mse_loss, mse_loss_backward
+from ._ops.matmul import grouped_matmul, matmul
+from ._ops.norm import group_norm, group_norm_backward, layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
+from ._ops.quantize import amax, quantize, quantize_with_transpose
+from ._ops.quantized import Quantized
+from ._ops.reduce import cumsum, mean, norm, sum
+from ._ops.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
+from ._ops.transfer import asarray, to_device, to_host
 from ._training import AdamW, LossScaler, StepResult, accumulate, clip_grad_norm
-from ._transfer import asarray, to_device, to_host
+from ._training.delayed_scaling import DelayedScaling
 
 __version__ = "0.1.0"
 

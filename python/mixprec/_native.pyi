@@ -3,7 +3,7 @@ from typing import Any, TypeAlias, TypeVar
 
 _R = TypeVar("_R")
 
-# Pointers and streams are integers. Nothing is checked: see csrc/numerics/operations.hpp.
+# Pointers and streams are integers. Nothing is checked: see csrc/ops/params/cast_quantize.hpp.
 Where: TypeAlias = tuple[int, int]  # Device, -1 for the CPU, and stream.
 Elements: TypeAlias = tuple[int, int]  # Pointer and type code.
 Noise: TypeAlias = tuple[int, int, int, int]  # Seed, subsequence, call, and a device pointer that replaces call.

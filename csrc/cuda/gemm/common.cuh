@@ -1,10 +1,10 @@
 // What the kernels of both families use.
 #pragma once
 
-#include "cuda/chunk.cuh"
-#include "cuda/gemm/kernels.hpp"
+#include "cuda/common/convert.cuh"
+#include "cuda/common/vec.cuh"
+#include "cuda/gemm/configs.hpp"
 #include "cuda/gemm/scheduler.hpp"
-#include "cuda/narrow.cuh"
 #include "cuda/ptx/shared.cuh"
 
 namespace mixprec::cuda::gemm {

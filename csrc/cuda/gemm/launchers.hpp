@@ -1,8 +1,8 @@
 // Starting the kernels of a product. `op` is its main pass, except for add_parts.
 #pragma once
 
-#include "cuda/context.hpp"
-#include "cuda/gemm/plan.hpp"
+#include "cuda/gemm/heuristics.hpp"
+#include "cuda/runtime/context.hpp"
 
 namespace mixprec::cuda::gemm {
 

@@ -1,7 +1,7 @@
 // The order in which a grid visits the output's tiles.
 #pragma once
 
-#include "numerics/product.hpp"
+#include "ops/params/matmul.hpp"
 
 namespace mixprec::cuda::gemm {
 

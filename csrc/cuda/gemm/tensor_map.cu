@@ -1,7 +1,7 @@
 #include "cuda/gemm/tensor_map.hpp"
 
-#include "cuda/driver.hpp"
-#include "cuda/memo.hpp"
+#include "cuda/runtime/driver.hpp"
+#include "cuda/runtime/memo.hpp"
 
 namespace mixprec::cuda::gemm {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "numerics/product.hpp"
+#include "ops/params/matmul.hpp"
 
 namespace mixprec::cuda::gemm {
 

@@ -1,7 +1,7 @@
 // Conversions and packed arithmetic. In each pair, `low` is the element at the lower address.
 #pragma once
 
-#include "numerics/formats.hpp"
+#include "numerics/dtype.hpp"
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 890
 #define MIXPREC_HAS_FP8_CONVERSIONS

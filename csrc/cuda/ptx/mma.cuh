@@ -1,7 +1,7 @@
 // A warp's matrix multiply: D[16, 8] += A[16, 32 bytes] * B[8, 32 bytes]^T.
 #pragma once
 
-#include "numerics/formats.hpp"
+#include "numerics/dtype.hpp"
 
 namespace mixprec::ptx {
 

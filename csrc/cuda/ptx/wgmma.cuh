@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/ptx/shared.cuh"
-#include "numerics/formats.hpp"
+#include "numerics/dtype.hpp"
 
 namespace mixprec::ptx {
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import mixprec as mxp
 
-from .._arrays import Array, Shape
+from .._core.arrays import Array, Shape
 from .data import Data
 from .operation import Operation, Options, Setup
 

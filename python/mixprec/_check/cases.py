@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._arrays import Array
-from .._cuda import CPU
-from .._quantized import Quantized
-from .._transfer import to_device, to_host
+from .._core.arrays import Array
+from .._core.device import CPU
+from .._ops.quantized import Quantized
+from .._ops.transfer import to_device, to_host
 
 Arrays: TypeAlias = dict[str, Array]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array
+from .._core.arrays import Array
 from .cases import Arrays, Trial, fetched
 
 _MOST_INPUTS_SHOWN = 1024

@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-from .._arrays import Array, Shape
-from .._formats import FP64, NAMED
+from .._core.arrays import Array, Shape
+from .._core.formats import FP64, NAMED
 
 DTYPES = {type_.name: type_.dtype for type_ in (FP64, *NAMED)}
 

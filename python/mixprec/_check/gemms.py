@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from .. import _native
-from .._blocks import Block
-from .._cuda import HOPPER
-from .._matmul.models import GPUS
+from .._core.blocks import Block
+from .._core.device import HOPPER
+from .._ops.matmul.models import GPUS
 from .product import Product
 
 Kernel: TypeAlias = dict[str, Any]

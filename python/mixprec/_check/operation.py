@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
-from .._arrays import Array, Shape
-from .._cuda import CPU
-from .._quantized import Quantized
+from .._core.arrays import Array, Shape
+from .._core.device import CPU
+from .._ops.quantized import Quantized
 from .cases import Arrays, Case, Processor, Trial, fetched
 from .data import Data
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from .._arrays import Array, Shape
-from .._blocks import Block, round_up
-from .._cuda import CPU
-from .._formats import FP8
-from .._matmul import grouped_matmul, matmul
-from .._quantize import quantize
-from .._quantized import Quantized
+from .._core.arrays import Array, Shape
+from .._core.blocks import Block, round_up
+from .._core.device import CPU
+from .._core.formats import FP8
+from .._ops.matmul import grouped_matmul, matmul
+from .._ops.quantize import quantize
+from .._ops.quantized import Quantized
 from .cases import Arrays, Case, Processor, Trial, fetched
 from .data import DTYPES, Data
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 from .. import _native
-from .._cuda import CPU
-from .._matmul.models import model_of
+from .._core.device import CPU
+from .._ops.matmul.models import model_of
 from . import bitwise, gemms
 from .cases import Case, Check, Processor
-from .islands import ISLANDS
 from .operation import OperationCase
 from .product import Product
+from .rowwise import ISLANDS
 
 _GROUPS = {
     "casts": bitwise.CASTS,

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .._blocks import Block
-from .._locks import importing
+from .._core.blocks import Block
+from .._core.locks import importing
 
 
 def save(path: str | os.PathLike[str], mapping: Mapping[Any, Any]) -> None:

@@ -5,7 +5,7 @@ import heapq
 from pathlib import Path
 from typing import Any
 
-from .._arguments import listing
+from .._core.arguments import listing
 from .folder import Shards
 from .tensor_file import TensorFile
 from .tree import SCALE_SUFFIX, Stored, StoredPair, recorded_state, tensor_names, walk

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._blocks import Block
+from .._core.blocks import Block
 from .tree import is_block
 
 SINGLE_FILE = "model.safetensors"

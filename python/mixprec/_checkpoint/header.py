@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from .._arrays import DType, Shape
+from .._core.arrays import DType, Shape
 
 DTYPES: dict[str, DType] = {
     "BOOL": np.dtype(np.bool_),

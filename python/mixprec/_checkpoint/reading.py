@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from .._arguments import is_integer
-from .._arrays import NUMPY, Array, Shape, View, view_of
-from .._arrays.dlpack import CODES
-from .._arrays.memory import moved
-from .._blocks import Block, checked_block, tiling
-from .._cuda import CPU
-from .._quantized import Quantized, assemble
+from .._core.arguments import is_integer
+from .._core.arrays import NUMPY, Array, Shape, View, view_of
+from .._core.arrays.dlpack import CODES
+from .._core.arrays.memory import moved
+from .._core.blocks import Block, checked_block, tiling
+from .._core.device import CPU
+from .._ops.quantized import Quantized, assemble
 from .contents import FP8_CODES, Contents
 from .folder import Shards, config_of, configured_block, find_shards
 from .tensor_file import TensorFile, open_tensor_files

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .._arrays import Array
+from .._core.arrays import Array
 from .header import DTYPES, read_header
 
 # A folder may have more shards than a process may open.

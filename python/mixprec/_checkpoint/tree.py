@@ -13,10 +13,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._arguments import is_integer, type_name
-from .._arrays import View, view_of
-from .._blocks import Block
-from .._quantized import Quantized, parts_of
+from .._core.arguments import is_integer, type_name
+from .._core.arrays import View, view_of
+from .._core.blocks import Block
+from .._ops.quantized import Quantized, parts_of
 from .header import DTYPES, METADATA_KEY
 from .tensor_file import TensorFile
 

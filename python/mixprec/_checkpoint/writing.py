@@ -9,10 +9,10 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from .._arguments import type_name
-from .._arrays import NUMPY, Array, View
-from .._arrays.memory import moved, packed
-from .._cuda import CPU
+from .._core.arguments import type_name
+from .._core.arrays import NUMPY, Array, View
+from .._core.arrays.memory import moved, packed
+from .._core.device import CPU
 from .atomic import replacing
 from .header import sort_metadata
 from .tree import flatten

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from .._extras import require
+from .._core.extras import require
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -9,7 +9,7 @@ import typer
 
 from .. import _native
 from .._checkpoint.atomic import check_writable
-from .._cuda import AMPERE, cuda_available
+from .._core.device import AMPERE, cuda_available
 from . import plot
 
 _CHOOSING = {"shapes", "everything", "only", "skip"}

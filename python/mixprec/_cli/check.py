@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from .. import _native
 from .._check import Verdict, Worker, checks_for, judge
-from .._cuda import CPU, HOPPER, cuda_available, named_device
-from .._matmul.models import model_of
+from .._core.device import CPU, HOPPER, cuda_available, named_device
+from .._ops.matmul.models import model_of
 from . import machine
 from .output import Facts, counted, steps, table
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from .._arguments import listing
-from .._arrays import Array
-from .._cast import cast
 from .._checkpoint.folder import config_parts
 from .._checkpoint.tensor_file import TensorFile
 from .._checkpoint.tree import SCALE_SUFFIX
-from .._formats import BF16, FP16, FP32, FP64, WIDE, Type, named_type
-from .._quantize import amax
-from .._quantized import Quantized
+from .._core.arguments import listing
+from .._core.arrays import Array
+from .._core.formats import BF16, FP16, FP32, FP64, WIDE, Type, named_type
+from .._ops.cast import cast
+from .._ops.quantize import amax
+from .._ops.quantized import Quantized
 from .output import Facts, counted
 from .rewriting import DTYPES_KEY, Conversion, check_destination, describe_files, rewrite
 from .source import FLOAT_TYPES, Source, open_source

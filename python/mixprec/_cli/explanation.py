@@ -6,9 +6,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from .._arguments import listing
-from .._cast import cast, ulp
-from .._formats import FP8, NAMED, Type, named_type
+from .._core.arguments import listing
+from .._core.formats import FP8, NAMED, Type, named_type
+from .._ops.cast import cast, ulp
 from .numbers import parse
 from .output import Facts, table
 

@@ -9,7 +9,7 @@ from types import FrameType
 
 import typer
 
-from .._arguments import printable
+from .._core.arguments import printable
 from .commands import app
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from .. import Report, analyze
-from .._arrays import Array
 from .._checkpoint.header import DTYPES
-from .._quantized import Quantized
+from .._core.arrays import Array
+from .._ops.quantized import Quantized
 from .losses import PIECE_ELEMENTS, Scheme, losses
 from .output import Facts, byte_count, counted, progress, table
 from .source import FLOAT_TYPES, Source, open_source, stored_bytes

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from .._arrays import Shape
-from .._blocks import ceil_div
+from .._core.arrays import Shape
+from .._core.blocks import ceil_div
 
 USUAL_BLOCK = 128
 

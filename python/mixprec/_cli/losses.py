@@ -6,10 +6,10 @@ from enum import Enum
 
 import numpy as np
 
-from .._arrays import Array
-from .._cast import cast
-from .._formats import FP32
-from .._quantize import quantize
+from .._core.arrays import Array
+from .._core.formats import FP32
+from .._ops.cast import cast
+from .._ops.quantize import quantize
 from .output import Facts
 
 # Small enough that a piece and its copies stay in the cache.

@@ -8,9 +8,9 @@ import numpy as np
 import safetensors
 
 from .. import __version__, _native
-from .._cuda import ADA, HOPPER, gpu_count, why_unusable
-from .._matmul.models import model_of
-from .._threads import get_num_threads
+from .._core.device import ADA, HOPPER, gpu_count, why_unusable
+from .._core.threads import get_num_threads
+from .._ops.matmul.models import model_of
 from .output import Facts, counted, table
 
 

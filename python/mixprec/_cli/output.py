@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from .._arguments import printable
+from .._core.arguments import printable
 
 Facts: TypeAlias = dict[str, Any]
 Advance: TypeAlias = Callable[[int], None]

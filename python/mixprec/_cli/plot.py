@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import Report
-from .._arguments import printable
 from .._checkpoint.atomic import check_writable, replacing
-from .._extras import require
-from .._formats import FP16
+from .._core.arguments import printable
+from .._core.extras import require
+from .._core.formats import FP16
 from .output import Facts, counted
 
 _SUFFIXES = (".png", ".svg", ".pdf")

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from .. import _quantize
-from .._arrays import Array
-from .._quantized import Quantized
+from .._core.arrays import Array
+from .._ops.quantized import Quantized
 from .loaders import verdicts
 from .model_config import quantization_config
 from .model_types import check_not_adapter, doubt_about, has_fp8_layers

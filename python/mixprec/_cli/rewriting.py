@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._arrays import Array
 from .._checkpoint.atomic import creating
 from .._checkpoint.folder import CONFIG, read_json
 from .._checkpoint.tensor_file import TensorFile
 from .._checkpoint.tree import Stored, StoredScalar, flatten, recorded_state, tensor_names
 from .._checkpoint.writing import write_checkpoint
-from .._quantized import Quantized
+from .._core.arrays import Array
+from .._ops.quantized import Quantized
 from .output import Advance, Facts, byte_count, progress
 from .source import Source, stored_bytes
 

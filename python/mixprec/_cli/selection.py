@@ -9,9 +9,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .._arrays import Shape
 from .._checkpoint.header import Entry
-from .._patterns import matching
+from .._core.arrays import Shape
+from .._core.patterns import matching
 from .loaders import dequantiser_misreads, ends_inside_a_join, experts_of, joined_with
 
 BLOCKS = (128, 64, 32)

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .._arrays import Array
 from .._checkpoint.contents import Contents
 from .._checkpoint.folder import Shards, config_of, config_parts, find_shards, read_json
 from .._checkpoint.header import DTYPES, Entry
 from .._checkpoint.reading import Reader
 from .._checkpoint.tensor_file import TensorFile, open_tensor_files
 from .._checkpoint.tree import SCALE_SUFFIX, Stored, StoredPair, walk
-from .._formats import FP8, FP64, WIDE
-from .._quantized import Quantized
+from .._core.arrays import Array
+from .._core.formats import FP8, FP64, WIDE
+from .._ops.quantized import Quantized
 
 _TYPES = {type_.dtype: type_ for type_ in (FP64, *WIDE, *FP8)}
 # The safetensors types that the kernels read.

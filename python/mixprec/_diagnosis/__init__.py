@@ -1,6 +1,6 @@
 """What a format loses, measured or foretold."""
 
-from .census import analyze
+from .histogram import analyze
 from .memory import training_memory
 from .report import Report
 from .summation import stagnation_point, sum_error_bound

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import NUMPY, Array, Library, View, numpy_dtype
-from .._arrays.memory import moved
-from .._call import Call
-from .._cuda import CPU
-from .._tensors import Tensors
+from .._core.arrays import NUMPY, Array, Library, View, numpy_dtype
+from .._core.arrays.memory import moved
+from .._core.call import Call
+from .._core.device import CPU
+from .._core.tensors import Tensors
 
 
 def tensors_of(function: str, name: str, x: Any) -> Tensors:

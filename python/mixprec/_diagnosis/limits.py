@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import Array
-from .._cast import round_to
-from .._formats import Format
+from .._core.arrays import Array
+from .._core.formats import Format
+from .._ops.cast import round_to
 
 
 class Limits(NamedTuple):

@@ -1,7 +1,7 @@
 """The memory that training takes."""
 
-from .._arguments import integer
-from .._formats import WIDE, FormatLike, named_type
+from .._core.arguments import integer
+from .._core.formats import WIDE, FormatLike, named_type
 from .._training.updates import Storage
 
 

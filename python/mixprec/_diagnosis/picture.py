@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._formats import Format
+from .._core.formats import Format
 from .limits import FLOAT64, limits_of
 
 _ZONE_COLOURS = ("tab:red", "tab:orange", "tab:purple")

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arguments import printable
-from .._arrays import Array
-from .._extras import require
-from .._formats import Format
+from .._core.arguments import printable
+from .._core.arrays import Array
+from .._core.extras import require
+from .._core.formats import Format
 from .picture import draw_histogram
 
 # The powers of two that are normal in float32.

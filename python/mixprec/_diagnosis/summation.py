@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import _native
-from .._arguments import choice, number
-from .._arrays import Array, view_of
-from .._call import Call
-from .._cast import round_to
-from .._formats import FP32, FP64, NAMED, Format, FormatLike, format_of, stored_type
-from .._quantize import amax
-from .._sums import accumulator_format
-from .._sums import sum as pairwise_sum
-from .._transfer import to_host
+from .._core.arguments import choice, number
+from .._core.arrays import Array, view_of
+from .._core.call import Call
+from .._core.formats import FP32, FP64, NAMED, Format, FormatLike, format_of, stored_type
+from .._ops.cast import round_to
+from .._ops.quantize import amax
+from .._ops.reduce import accumulator_format
+from .._ops.reduce import sum as pairwise_sum
+from .._ops.transfer import to_host
 
 
 def stagnation_point(term: float, fmt: FormatLike) -> float:

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from .._arguments import is_number, number
-from .._arrays import Array, View, view_of
-from .._arrays.memory import moved
-from .._call import Call
-from .._cast import converted, round_to, value_rule
-from .._formats import FP32, FP64, WIDE, Format, FormatLike, format_of, stored_type
-from .._random import NEAREST
-from .._tensors import check_shapes
+from .._core.arguments import is_number, number
+from .._core.arrays import Array, View, view_of
+from .._core.arrays.memory import moved
+from .._core.call import Call
+from .._core.formats import FP32, FP64, WIDE, Format, FormatLike, format_of, stored_type
+from .._core.random import NEAREST
+from .._core.tensors import check_shapes
+from .._ops.cast import converted, round_to, value_rule
 from .counting import by_place, keep_floats, on_host, tensors_of, zeroed_counts
 
 

@@ -7,23 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from .. import _holds, _native
-from .._arguments import check_keys, integer, type_name
-from .._arrays import NUMPY, Array, View, view_of
-from .._arrays.memory import copy, moved
-from .._call import Call
-from .._cast import converted
-from .._cuda import CPU
-from .._formats import FP32, FormatLike
-from .._resident import Resident, read_when_idle
-from .._saved import check_saved
-from .._tensors import Tensors, check_apart, check_shapes, written_type
+from .. import _native
+from .._core import keepalive
+from .._core.arguments import check_keys, integer, type_name
+from .._core.arrays import NUMPY, Array, View, view_of
+from .._core.arrays.memory import copy, moved
+from .._core.call import Call
+from .._core.device import CPU
+from .._core.formats import FP32, FormatLike
+from .._core.saved import check_saved
+from .._core.state import Resident, read_when_idle
+from .._core.tensors import Tensors, check_apart, check_shapes, written_type
+from .._ops.cast import converted
 from .alarms import SkipAlarm
+from .grad_stats import StepResult, Survey
 from .gradients import Gradients
 from .masters import EXTRAS, taken_up
+from .multi_tensor import Table, uninterrupted
 from .scaler import LossScaler
-from .survey import StepResult, Survey
-from .table import Table, uninterrupted
 from .updates import (
     MOST_PARAMETERS,
     Hyperparameters,
@@ -134,7 +135,7 @@ class AdamW:
             for place, (gradient, target) in enumerate(zip(gradients.values(), weights.values(), strict=True)):
                 table.add(gradient, target, self._record(place, words))
             if call.is_capturing:
-                _holds.hold(call.where, self._arrays)
+                keepalive.hold(call.where, self._arrays)
 
             scaling = scaler._for_survey(call, keys) if scaler else nullcontext(self._alarm.for_survey(call, keys))
             with uninterrupted(table):

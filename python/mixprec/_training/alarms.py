@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 
 from .. import _native
-from .._call import Call
-from .._cuda import CPU
-from .survey import LossScale
+from .._core.call import Call
+from .._core.device import CPU
+from .grad_stats import LossScale
 
 # In the order of ScalerState::Alarm in csrc/numerics/loss_scale.hpp.
 _CAUSES = (

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from .._arguments import number
-from .._arrays import Array
-from .._autograd import note_update
-from .._call import Call
-from .._formats import FP32
-from .._tensors import Tensors, check_apart, check_shapes, written_type
-from .survey import Survey
-from .table import Table, uninterrupted
+from .._core.arguments import number
+from .._core.arrays import Array
+from .._core.autograd import note_update
+from .._core.call import Call
+from .._core.formats import FP32
+from .._core.tensors import Tensors, check_apart, check_shapes, written_type
+from .grad_stats import Survey
+from .multi_tensor import Table, uninterrupted
 
 
 class Gradients(Tensors):

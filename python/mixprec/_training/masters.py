@@ -4,8 +4,8 @@ from types import ModuleType
 
 import numpy as np
 
-from .._arrays import Array
-from .._cast import cast
+from .._core.arrays import Array
+from .._ops.cast import cast
 
 EXTRAS = ("master", "remainder")
 

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _native
-from .._arguments import check_keys, integer, number
-from .._arrays import Array, View, view_of
-from .._autograd import derived, without_gradient
-from .._call import Call
-from .._cast import converted
-from .._cuda import CPU
-from .._formats import FP32, stored_type
-from .._resident import Resident
+from .._core.arguments import check_keys, integer, number
+from .._core.arrays import Array, View, view_of
+from .._core.autograd import derived, without_gradient
+from .._core.call import Call
+from .._core.device import CPU
+from .._core.formats import FP32, stored_type
+from .._core.state import Resident
+from .._ops.cast import converted
 from .alarms import Alarms, Names
+from .grad_stats import LossScale, Survey
 from .gradients import Gradients
-from .survey import LossScale, Survey
-from .table import Table
+from .multi_tensor import Table
 
 # ScaleChange and ScalerState in csrc/numerics/loss_scale.hpp.
 _CHANGE = np.dtype([("step", "i8"), ("before", "f4"), ("after", "f4"), ("culprit", "i4"), ("cause", "i4")])

@@ -5,11 +5,11 @@ import struct
 from typing import Any, NamedTuple
 
 from .. import _native
-from .._arguments import choice, number
-from .._arrays import DType, View
-from .._formats import BF16, FP32, Type, named_type
-from .survey import Survey
-from .table import Table
+from .._core.arguments import choice, number
+from .._core.arrays import DType, View
+from .._core.formats import BF16, FP32, Type, named_type
+from .grad_stats import Survey
+from .multi_tensor import Table
 
 # The rest of Parameter in csrc/numerics/adamw.hpp, and its Update enum.
 PARAMETER = struct.Struct("QQQQdddddQQQiiq")

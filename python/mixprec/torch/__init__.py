@@ -9,9 +9,9 @@ except ModuleNotFoundError as error:
 
 from ._convert import convert, load_scaling_state_dict, scaling_state_dict
 from ._distributed import allreduce_fp32_hook
-from ._islands import LayerNorm, RMSNorm, cross_entropy, layer_norm, log_softmax, rms_norm, softmax
 from ._linear import Linear
 from ._optimizer import AdamW
+from ._rowwise import LayerNorm, RMSNorm, cross_entropy, layer_norm, log_softmax, rms_norm, softmax
 from ._scaler import GradScaler
 from ._scaling_state import ScalingCallback, ScalingState
 from ._weight_cache import cached_weights

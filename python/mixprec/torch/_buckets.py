@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from .._arrays import View, view_of
-from .._call import Call
-from .._formats import WIDE, Type
-from .._tensors import check_apart, written_type
-from .._training.survey import LossScale, StepResult, Survey
-from .._training.table import Table
+from .._core.arrays import View, view_of
+from .._core.call import Call
+from .._core.formats import WIDE, Type
+from .._core.tensors import check_apart, written_type
+from .._training.grad_stats import LossScale, StepResult, Survey
+from .._training.multi_tensor import Table
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import torch
 
-from .._cuda import require_gpu
+from .._core.device import require_gpu
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import torch
 
 from .. import DelayedScaling, asarray
-from .._arguments import type_name
-from .._patterns import matching
+from .._core.arguments import type_name
+from .._core.patterns import matching
 from ._linear import Linear, checked_options
 from ._matrices import Matrix, forward_attribute, matrices_of
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .._quantize.delayed import MAX_DEPTH, LayerScaling
-from .._quantized import Quantized
+from .._ops.quantized import Quantized
+from .._training.delayed_scaling import MAX_DEPTH, LayerScaling
 from ._recipes import RECIPES, operands
 
 _by_number: "weakref.WeakValueDictionary[int, Histories]" = weakref.WeakValueDictionary()

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
-from .._arguments import choice
-from .._matmul.models import named_model
+from .._core.arguments import choice
+from .._ops.matmul.models import named_model
 from ._checks import DTYPES, check_dtypes, check_places
 from ._histories import Histories
 from ._linear_ops import column_sums, prepare, product

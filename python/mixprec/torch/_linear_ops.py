@@ -11,8 +11,8 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from .. import Quantized, matmul, sum
-from .._blocks import PITCH_MULTIPLE, Block, ceil_div, round_up
-from .._quantized import assemble
+from .._core.blocks import PITCH_MULTIPLE, Block, ceil_div, round_up
+from .._ops.quantized import assemble
 from ._histories import Histories
 from ._recipes import RECIPES, operands
 from ._transforms import refuse_tangents

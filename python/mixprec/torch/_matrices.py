@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch._subclasses import FakeTensor
 
-from .._arguments import type_name
-from .._cuda import require_gpu
+from .._core.arguments import type_name
+from .._core.device import require_gpu
 from ._checks import DTYPES
 from ._linear import Linear
 

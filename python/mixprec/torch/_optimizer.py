@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from .. import LossScaler, StepResult
-from .._arguments import integer, type_name
-from .._arrays import View
-from .._tensors import check_shapes, written_type
+from .._core.arguments import integer, type_name
+from .._core.arrays import View
+from .._core.tensors import check_shapes, written_type
 from .._training.alarms import SkipAlarm
+from .._training.grad_stats import LossScale
 from .._training.masters import EXTRAS
-from .._training.survey import LossScale
-from .._training.table import uninterrupted
+from .._training.multi_tensor import uninterrupted
 from .._training.updates import Hyperparameters, Storage, checked_max_norm, hyperparameters, update_parameters
 from ._buckets import Bucket, Entry, entries_of, gradient_views, judge, local, sort_into_buckets, weight_views
 from ._optimizer_state import (

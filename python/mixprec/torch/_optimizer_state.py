@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from .._arguments import integer
-from .._arrays import Shape
-from .._formats import BF16, FP32, Type, named_type
+from .._core.arguments import integer
+from .._core.arrays import Shape
+from .._core.formats import BF16, FP32, Type, named_type
 from .._training.masters import EXTRAS, taken_up
 from .._training.updates import Storage
 from ._buckets import Entry, local

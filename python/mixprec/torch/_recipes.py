@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from .. import Quantized, cast, quantize, quantize_with_transpose
-from .._arrays import Array
-from .._blocks import Block
+from .._core.arrays import Array
+from .._core.blocks import Block
 
 ROLES = ("input", "weight", "gradient")
 

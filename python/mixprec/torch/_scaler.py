@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from .. import LossScaler, StepResult
-from .._arguments import flag, type_name
-from .._formats import FP64, WIDE
+from .._core.arguments import flag, type_name
+from .._core.formats import FP64, WIDE
 from .._training.scaler import OPEN_STEP, ScaleChange
 from ._buckets import gradient_views, judge, local, sort_into_buckets
 from ._optimizer import AdamW

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from .._arguments import type_name
+from .._core.arguments import type_name
 from ._convert import load_scaling_state_dict, scaling_state_dict
 
 

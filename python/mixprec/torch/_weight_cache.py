@@ -8,8 +8,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._arrays.torch_arrays import TORCH
-from .._locks import global_lock
+from .._core.arrays.torch_arrays import TORCH
+from .._core.locks import global_lock
 
 # Not thread-local: checkpointing runs forward passes on autograd's threads.
 _regions = 0

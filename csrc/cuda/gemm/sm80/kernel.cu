@@ -1,9 +1,9 @@
 // D = A * B^T with mma.sync, for every GPU but Hopper. A block takes one tile, in the order that Hopper's do.
-#include "cuda/gemm/finisher.cuh"
+#include "cuda/gemm/direct_epilogue.cuh"
 #include "cuda/gemm/launchers.hpp"
 #include "cuda/gemm/sm80/mainloop.cuh"
 #include "cuda/gemm/tile_finder.cuh"
-#include "cuda/launch.cuh"
+#include "cuda/runtime/launch.cuh"
 
 namespace mixprec::cuda::gemm {
 namespace sm80 {

@@ -11,8 +11,8 @@
 #include "cuda/gemm/sm90/epilogue.cuh"
 #include "cuda/gemm/sm90/producers.cuh"
 #include "cuda/gemm/tensor_map.hpp"
-#include "cuda/launch.cuh"
 #include "cuda/ptx/cluster.cuh"
+#include "cuda/runtime/launch.cuh"
 
 namespace mixprec::cuda::gemm {
 namespace sm90 {

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "cuda/gemm/sm90/block.cuh"
+#include "cuda/gemm/sm90/cta.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace mixprec::cuda::gemm::sm90 {

@@ -1,7 +1,7 @@
 // The four warps of the producer warpgroup. Each runs as far ahead of the consumers as its ring allows.
 #pragma once
 
-#include "cuda/gemm/sm90/block.cuh"
+#include "cuda/gemm/sm90/cta.cuh"
 #include "cuda/gemm/tile_finder.cuh"
 #include "cuda/ptx/async_copy.cuh"
 

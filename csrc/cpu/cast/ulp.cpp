@@ -1,0 +1,25 @@
+#include "cpu/kernel_table.hpp"
+#include "cpu/runtime/thread_pool.hpp"
+#include "cpu/simd/vec_io.hpp"
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+
+void ulp(const UlpOp& op) {
+  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
+    constexpr int kSourceBytes = size_of(kSource), kTargetBytes = greater(kSourceBytes, 4);
+    const auto measure_group = [format = op.format](const char* from, GroupWriter writer, int64_t) {
+      for (int v = 0; v < kGroup * kTargetBytes / kVectorBytes; ++v) {
+        if constexpr (kSource == Type::kFp64)
+          writer.put(v, I32(unit_in_last_place(load<F64>(from + v * kVectorBytes), format)));
+        else
+          writer.put(v, I32(unit_in_last_place(load_values<kSource>(from + v * kLanes * kSourceBytes), format)));
+      }
+    };
+    parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) {
+      map_groups<kSourceBytes, kTargetBytes>(op.source.data + begin * kSourceBytes, op.target + begin * kTargetBytes,
+                                             end - begin, false, measure_group);
+    });
+  });
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

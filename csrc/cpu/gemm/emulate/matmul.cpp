@@ -1,0 +1,206 @@
+// D = A * B^T with a GPU's bits. Each task owns a tile of D and walks K in steps of 32, decoding
+// both operands as it goes, so its buffers have a fixed size and no result depends on the tiling.
+#include <new>
+
+#include "cpu/gemm/emulate/mma_model.hpp"
+#include "cpu/kernel_table.hpp"
+#include "cpu/runtime/scratch.hpp"
+#include "cpu/runtime/thread_pool.hpp"
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace {
+
+constexpr int kStep = 32;  // Every block length and promotion interval divides it or is a multiple.
+constexpr int kTileRows = 96, kTileColumns = 64, kTileVectors = kTileColumns / kLanes;
+constexpr int kStepsPerPoll = 32;
+static_assert(kTileColumns % kGroup == 0);
+
+struct SplitRow {
+  alignas(64) float significands[kStep];
+  alignas(64) int32_t exponents[kStep];
+};
+
+// Up to kStep elements of one row, padded with zeros, in the order that the core takes them.
+void split_row(const char* from, Type type, int64_t count, const TensorCore& core, SplitRow& to) {
+  char staged[kStep * 4];
+  if (count < kStep || core.adds_sum_last) {
+    memset(staged, 0, sizeof staged);
+    if (core.adds_sum_last)
+      for (int i = 0; i < count; ++i) staged[i / 4 * 2 + i % 2 + (i & 2) * 8] = from[i];
+    else
+      memcpy(staged, from, count * size_of(type));
+    from = staged;
+  }
+  const int min_exponent = format_of(core.widens_fp8 ? Type::kFp16 : type).min_exponent();
+  CastTargets::visit(type, [&]<Type kType>() {
+    for (int i = 0; i < kStep; i += kLanes) {
+      const Split parts = split(load_values<kType>(from + i * size_of(kType)), min_exponent);
+      store(to.significands + i, parts.significand);
+      store(to.exponents + i, parts.exponent);
+    }
+  });
+}
+
+class Tile {
+ public:
+  Tile(const MatmulOp& op, const TensorCore& core, Place place, int64_t row, int64_t row_end, int64_t column)
+      : op_(op),
+        core_(core),
+        place_(place),
+        row_(row),
+        column_(column),
+        rows_(lesser<int64_t>(kTileRows, row_end - row)),
+        columns_(lesser<int64_t>(kTileColumns, op.n - column)) {
+    memset(totals_, 0, rows_ * sizeof totals_[0]);
+  }
+
+  void multiply(const float* start) {
+    const int64_t depth = op_.part_depth ? op_.part_depth : op_.k;
+    sum_part(0, depth, start);
+    for (int64_t k = depth; k < op_.k; k += depth) {
+      memcpy(earlier_, totals_, rows_ * sizeof totals_[0]);
+      sum_part(k, lesser(depth, op_.k - k), nullptr);
+      for (int i = 0; i < rows_; ++i)
+        for (int v = 0; v < kTileVectors; ++v) totals_[i][v] = add_term(earlier_[i][v], totals_[i][v]);
+    }
+    if (op_.scales_at_end()) with_scales(0, [](F32& total, F32&, F32 scale) { total = apply_scale(total, scale); });
+    if (op_.bias.data) add_terms(op_.bias);
+  }
+
+  void store() {
+    if (op_.addend.data) add_terms(op_.addend);
+    WideTypes::visit(op_.out.type, [&]<Type kOut>() { write<kOut>(); });
+  }
+
+ private:
+  void sum_part(int64_t first, int64_t depth, const float* start) {
+    memset(chains_, 0, rows_ * sizeof chains_[0]);
+    memset(totals_, 0, rows_ * sizeof totals_[0]);
+    for (int i = 0; start && i < rows_; ++i)
+      memcpy(chains_[i], start + (row_ + i) * op_.n + column_, columns_ * sizeof(float));
+
+    const bool chained = op_.accumulation == Accumulation::kChained;
+    for (int64_t k = 0; k < depth; k += kStep) {
+      if (++steps_ % kStepsPerPoll == 0) poll_interrupt();
+      multiply_step(first + k, lesser<int64_t>(kStep, depth - k));
+      if (!chained && ((k + kStep) % op_.promote_every == 0 || k + kStep >= depth)) promote_chains(first + k);
+    }
+    if (chained) memcpy(totals_, chains_, rows_ * sizeof totals_[0]);
+  }
+
+  void multiply_step(int64_t k, int64_t count) {
+    const Matrices &a = op_.a.values, &b = op_.b.values;
+    for (int i = 0; i < rows_; ++i) split_row(a.address(place_, row_ + i, k), a.type, count, core_, a_[i]);
+    for (int v = 0; v * kLanes < columns_; ++v) {
+      SplitRow rows[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane)  // Lanes past the edge repeat its last column, and are not written.
+        split_row(b.address(place_, column_ + lesser(v * kLanes + lane, columns_ - 1), k), b.type, count, core_,
+                  rows[lane]);
+      Split panel[kStep];
+      for (int i = 0; i < kStep; ++i)
+        for (int lane = 0; lane < kLanes; ++lane)
+          panel[i].significand[lane] = rows[lane].significands[i], panel[i].exponent[lane] = rows[lane].exponents[i];
+      switch (core_.block_products) {
+        case 4: multiply_panel<4>(v, panel); break;
+        case 8: multiply_panel<8>(v, panel); break;
+        case 16: multiply_panel<16>(v, panel); break;
+        default: multiply_panel<32>(v, panel);
+      }
+    }
+  }
+
+  // Rows are the inner loop: their chains are independent, so they hide each other's latency.
+  template <int kProducts>
+  [[gnu::noinline]] void multiply_panel(int v, const Split* b) {
+    const TensorCore core = core_;
+    F32 sums[kTileRows];
+    for (int i = 0; i < rows_; ++i) sums[i] = core.adds_sum_last ? F32{} : chains_[i][v];
+    for (int k = 0; k < kStep; k += kProducts)
+      for (int i = 0; i < rows_; ++i)
+        sums[i] = add_block<kProducts>(sums[i], a_[i].significands + k, a_[i].exponents + k, b + k, core);
+    for (int i = 0; i < rows_; ++i) chains_[i][v] = core.adds_sum_last ? chains_[i][v] + sums[i] : sums[i];
+  }
+
+  void promote_chains(int64_t k) {
+    if (op_.accumulation == Accumulation::kBlockScaled)
+      with_scales(k, [](F32& total, F32& chain, F32 scale) { total = promote_scaled(total, chain, scale); });
+    else
+      for (int i = 0; i < rows_; ++i)
+        for (int v = 0; v < kTileVectors; ++v) totals_[i][v] = promote(totals_[i][v], chains_[i][v]);
+    memset(chains_, 0, rows_ * sizeof chains_[0]);
+  }
+
+  // Calls body(total, chain, sa * sb) for each vector of the tile.
+  template <class Body>
+  void with_scales(int64_t k, Body body) {
+    F32 b_scales[kTileVectors] = {};
+    for (int j = 0; j < columns_; ++j) b_scales[j / kLanes][j % kLanes] = op_.b.scale(place_, column_ + j, k);
+    for (int i = 0; i < rows_; ++i) {
+      const F32 a_scale = splat<F32>(op_.a.scale(place_, row_ + i, k));
+      for (int v = 0; v < kTileVectors; ++v) body(totals_[i][v], chains_[i][v], combine_scales(a_scale, b_scales[v]));
+    }
+  }
+
+  // The bias, whose one row serves all, or the addend.
+  void add_terms(const Matrices& terms) {
+    WideTypes::visit(terms.type, [&]<Type kType>() {
+      constexpr int kBytes = size_of(kType);
+      char row[kTileColumns * kBytes] = {};
+      for (int i = 0; i < rows_; ++i) {
+        for (int j = 0; j < columns_; ++j)
+          memcpy(row + j * kBytes, terms.address(place_, row_ + i, column_ + j), kBytes);
+        for (int v = 0; v < kTileVectors; ++v)
+          totals_[i][v] = add_term(totals_[i][v], load_values<kType>(row + v * kLanes * kBytes));
+      }
+    });
+  }
+
+  template <Type kOut>
+  void write() {
+    constexpr int kBytes = size_of(kOut);
+    for (int i = 0; i < rows_; ++i) {
+      char rounded[kTileColumns * kBytes];
+      for (int j = 0; j < kTileColumns; j += kGroup) {
+        F32 values[kGroupVectors];
+        memcpy(values, &totals_[i][j / kLanes], sizeof values);
+        GroupWriter{rounded + j * kBytes, false}.put_values<kOut, true>(values, {}, nullptr);
+      }
+      char* to = op_.out.address(place_, row_ + i, column_);
+      for (int j = 0; j < columns_; ++j) memcpy(to + j * op_.out.column_stride, rounded + j * kBytes, kBytes);
+    }
+  }
+
+  const MatmulOp& op_;
+  const TensorCore& core_;
+  const Place place_;
+  const int64_t row_, column_;
+  const int rows_, columns_;
+  int64_t steps_ = 0;
+  SplitRow a_[kTileRows];
+  F32 chains_[kTileRows][kTileVectors], totals_[kTileRows][kTileVectors];
+  F32 earlier_[kTileRows][kTileVectors];  // The sum of the parts of K before this one.
+};
+
+}  // namespace
+
+// An ordinary product has no groups, so its rows are all "after the last", where a grouped one has only zeros.
+void matmul(const MatmulOp& op, const TensorCore& core, const float* start) {
+  const int64_t across = ceil_div(op.n, kTileColumns);
+  for (int64_t group = 0, row = 0; row < op.m; ++group) {
+    const int64_t row_end = greater(row, op.groups.end(group, op.m));
+    const int64_t tiles = ceil_div(row_end - row, kTileRows) * across;
+    const bool in_group = group < op.groups.count;
+    parallel_for(tiles * op.matrices(), 1, [&](int64_t index, int64_t) {
+      Place place = op.place(index / tiles);
+      if (in_group) place.index[kGroupAxis] = group;
+      const Scratch<Tile> room;
+      Tile& tile = *new (&*room) Tile(op, core, place, row + index % tiles / across * kTileRows, row_end,
+                                      index % across * kTileColumns);
+      if (in_group || !op.groups.ends) tile.multiply(start);
+      tile.store();
+    });
+    row = row_end;
+  }
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

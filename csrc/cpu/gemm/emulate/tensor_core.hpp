@@ -1,0 +1,33 @@
+// How each GPU's tensor cores add, as parameters. docs/tensor-cores.md states the rule and its sources.
+#pragma once
+
+#include "numerics/dtype.hpp"
+
+namespace mixprec::cpu {
+
+enum class Gpu : int { kV100, kA100, kAda, kH100, kB200 };
+
+struct TensorCore {
+  int block_products;       // Added in one step, with the running sum.
+  int kept_bits;            // Fraction bits that each term keeps, counted from the largest exponent.
+  int result_bits;          // Fraction bits that the sum keeps.
+  int min_exponent;         // Floor of that largest exponent.
+  bool widens_fp8 = false;  // fp8 operands run on the fp16 unit, where e4m3's subnormals are normal.
+  // mma.sync's fp8: each 32 products are two blocks from zero, k % 4 < 2 first, and the running sum
+  // is added afterwards by an ordinary addition.
+  bool adds_sum_last = false;
+};
+
+// V100 has no bf16 or tf32; the caller refuses those.
+constexpr TensorCore tensor_core_of(Gpu gpu, Type operands) {
+  constexpr int kNoFloor = -200;
+  const bool fp8 = size_of(operands) == 1;
+  const int narrowing = operands == Type::kTf32 ? 2 : 1;
+  if (fp8 && gpu == Gpu::kAda) return {16, 13, 13, kNoFloor};
+  if (fp8 && gpu == Gpu::kH100) return {32, 13, 13, kNoFloor};
+  if (gpu == Gpu::kV100) return {4, 23, 23, kNoFloor, fp8};
+  if (gpu == Gpu::kA100 || gpu == Gpu::kAda) return {8 / narrowing, 24, 23, -132, fp8};
+  return {16 / narrowing, 25, 23, -133, fp8, fp8};
+}
+
+}  // namespace mixprec::cpu

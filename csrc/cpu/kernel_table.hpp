@@ -1,0 +1,28 @@
+// The operations that are compiled once per instruction set, each time in the namespace that
+// MIXPREC_LEVEL names.
+//
+// Those files must not instantiate anything that another level could instantiate too, such as a
+// standard container or algorithm: the linker keeps one copy, and it may be the AVX-512 one.
+#pragma once
+
+#include "cpu/gemm/emulate/tensor_core.hpp"
+#include "ops/params/entry_points.hpp"
+#include "ops/params/matmul.hpp"
+
+namespace mixprec::cpu {
+
+struct Kernels {
+#define MIXPREC_KERNEL_POINTER(name, Op) void (*name)(const Op&);
+  MIXPREC_FOR_EACH_OPERATION(MIXPREC_KERNEL_POINTER)
+  void (*matmul)(const MatmulOp&, const TensorCore&, const float*);
+};
+
+#ifdef MIXPREC_LEVEL
+namespace MIXPREC_LEVEL {
+#define MIXPREC_DECLARE_KERNEL(name, Op) void name(const Op& op);
+MIXPREC_FOR_EACH_OPERATION(MIXPREC_DECLARE_KERNEL)
+void matmul(const MatmulOp& op, const TensorCore& core, const float* start);
+}  // namespace MIXPREC_LEVEL
+#endif
+
+}  // namespace mixprec::cpu

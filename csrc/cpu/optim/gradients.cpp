@@ -1,0 +1,87 @@
+#include "cpu/kernel_table.hpp"
+#include "cpu/optim/multi_tensor_apply.hpp"
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace {
+
+constexpr int kWidth = kLanes / 2;
+
+// Of a power of two of lanes, which it overwrites.
+double pairwise_total(double* lanes, int count) {
+  for (; count > kWidth; count /= 2)
+    for (int i = 0; i < count; i += 2 * kWidth) {
+      const F64 a = load<F64>(lanes + i), b = load<F64>(lanes + i + kWidth);
+      store(lanes + i / 2, shuffle<even_lane>(a, b) + shuffle<odd_lane>(a, b));
+    }
+  for (; count > 1; count /= 2)
+    for (int i = 0; i < count; i += 2) lanes[i / 2] = lanes[i] + lanes[i + 1];
+  return lanes[0];
+}
+
+}  // namespace
+
+void survey(const SurveyOp& op) {
+  parallel_tiles(op.list, [&](const ListTile& tile) {
+    const ListedTensor tensor = op.list.tensors[tile.tensor];
+    const float unscale = op.unscale();
+    const int lane_count = kSurveyBytes / size_of(tensor.gradient_type);
+    alignas(64) double lanes[kSurveyBytes / 2];
+    // A short tile leaves lanes of zeros, which add nothing.
+    const int used = lesser(lane_count, greater(1 << covering_shift(tile.count), kGroup));
+    memset(lanes, 0, used * sizeof(double));
+    for_each_group(tile.first, tile.count, [&](auto place, int i) {
+      Group values;
+      place.load(tensor.gradient, tensor.gradient_type, values);
+      double* to = lanes + (i & (lane_count - 1));
+      MIXPREC_UNROLL
+      for (F32& value : values) {
+        value *= unscale;
+        const F64 low = widen<0>(value), high = widen<1>(value);
+        store(to, load<F64>(to) + low * low);
+        store(to + kWidth, load<F64>(to + kWidth) + high * high);
+        to += kLanes;
+      }
+      if (tensor.target) place.store(tensor.target, Type::kFp32, values);
+    });
+    op.put_tile(tile.number, tile.tensor, pairwise_total(lanes, used));
+  });
+
+  parallel_for(1, 1, [&](int64_t, int64_t) {  // A task, for the default floating-point environment.
+    alignas(64) double lanes[kSurveyLanes] = {};
+    memset(op.verdict->flags(), 0, op.list.count * sizeof(int32_t));
+    for (int64_t tile = 0, tiles = op.list.tiles(); tile < tiles; ++tile)
+      op.take_tile(op.tile_squares[tile], lanes[tile % kSurveyLanes]);
+    op.conclude(pairwise_total(lanes, kSurveyLanes));
+  });
+}
+
+void scale_list(const ScaleListOp& op) {
+  if (op.verdict && bit_cast<int32_t>(op.verdict->clip) == bit_cast<int32_t>(1.0f)) return;
+  const float factor = op.verdict ? op.verdict->clip : op.weight;
+  parallel_tiles(op.list, [&](const ListTile& tile) {
+    for_each_group(tile.first, tile.count,
+                   [factor, adds = !op.verdict, tensor = op.list.tensors[tile.tensor]](auto place, int) {
+                     Group values, totals = {};
+                     place.load(tensor.gradient, tensor.gradient_type, values);
+                     if (adds) place.load(tensor.target, Type::kFp32, totals);
+                     MIXPREC_UNROLL
+                     for (int v = 0; v < kGroupVectors; ++v)
+                       values[v] = adds ? totals[v] + values[v] * factor : values[v] * factor;
+                     place.store(tensor.target, tensor.target_type, values);
+                   });
+  });
+}
+
+void update_scale(const UpdateScaleOp& op) {
+  parallel_for(1, 1, [&](int64_t, int64_t) { op.run(); });
+}
+
+void scale_loss(const ScaleLossOp& op) {
+  parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) {
+    bool finite = true;
+    for (int64_t i = begin; i < end; ++i) finite &= op.run(i);
+    if (!finite) __atomic_store_n(&op.state->loss_not_finite, 1, __ATOMIC_RELAXED);
+  });
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

@@ -1,0 +1,81 @@
+// Walking a list of tensors in tiles, and groups of elements whose type is known only at run time.
+#pragma once
+
+#include "cpu/runtime/thread_pool.hpp"
+#include "cpu/simd/vec_io.hpp"
+#include "numerics/gradients.hpp"
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+
+struct ListTile {
+  int64_t number;
+  int tensor;
+  int64_t first;  // Its first element.
+  int count;
+};
+
+template <class Tensor, class Body>
+void parallel_tiles(const TensorList<Tensor>& list, Body body) {
+  parallel_for(list.tiles(), kTaskElements / kTileElements, [&](int64_t begin, int64_t end) {
+    for (int64_t tile = begin; tile < end; ++tile) {
+      const int index = find_tensor(list.tensors, list.count, tile);
+      const int64_t first = (tile - list.tensors[index].first_tile) * kTileElements;
+      body(ListTile{tile, index, first, int(lesser<int64_t>(list.tensors[index].count - first, kTileElements))});
+    }
+  });
+}
+
+using Group = F32[kGroupVectors];
+
+// The group at one place in each of a tensor's arrays. A short one goes through a buffer, and reads as if padded with
+// zeros. The branches on the type go the same way for a whole tensor.
+template <bool kWhole>
+struct GroupPlace {
+  int64_t first;
+  int count;
+
+  MIXPREC_INLINE void load(const char* data, Type type, Group& values) const {
+    const char* from = data + first * size_of(type);
+    char padded[kWhole ? 1 : sizeof values] = {};
+    if constexpr (!kWhole) from = static_cast<char*>(memcpy(padded, from, count * size_of(type)));
+    MIXPREC_UNROLL
+    for (int v = 0; v < kGroupVectors; ++v)
+      values[v] = type == Type::kFp32   ? load_values<Type::kFp32>(from + v * kLanes * 4)
+                  : type == Type::kBf16 ? load_values<Type::kBf16>(from + v * kLanes * 2)
+                                        : load_values<Type::kFp16>(from + v * kLanes * 2);
+    if constexpr (kWhole) {
+      for (int line = 0; line < kGroup * size_of(type); line += 64)
+        __builtin_prefetch(from + kPrefetchBytes + line, 0, 2);
+    }
+  }
+
+  // To nearest, unless there is noise.
+  MIXPREC_INLINE void store(char* data, Type type, const Group& values, const uint16_t* noise = nullptr) const {
+    constexpr RoundingRule kStochastic{Rounding::kStochastic};
+    char padded[kWhole ? 1 : sizeof values];
+    char* const to = data + first * size_of(type);
+    const GroupWriter writer{kWhole ? to : padded, false};
+    if (type == Type::kFp32)
+      writer.put_values<Type::kFp32, true>(values, {}, nullptr);
+    else if (noise)
+      type == Type::kBf16 ? writer.put_values<Type::kBf16, false>(values, kStochastic, noise)
+                          : writer.put_values<Type::kFp16, false>(values, kStochastic, noise);
+    else
+      type == Type::kBf16 ? writer.put_values<Type::kBf16, true>(values, {}, nullptr)
+                          : writer.put_values<Type::kFp16, true>(values, {}, nullptr);
+    if constexpr (!kWhole) memcpy(to, padded, count * size_of(type));
+  }
+
+ private:
+  static constexpr int kPrefetchBytes = 2048;
+};
+
+// Calls body(place, i) for the group at each element i of `count` from `first`.
+template <class Body>
+MIXPREC_INLINE void for_each_group(int64_t first, int count, Body body) {
+  int i = 0;
+  for (; i + kGroup <= count; i += kGroup) body(GroupPlace<true>{first + i}, i);
+  if (i < count) body(GroupPlace<false>{first + i, count - i}, i);
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

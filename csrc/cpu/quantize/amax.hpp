@@ -1,0 +1,24 @@
+// Largest magnitudes, as float32 bits: an integer maximum keeps a NaN, and is free of order.
+#pragma once
+
+#include "cpu/simd/vec_io.hpp"
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+
+template <Type kType>
+MIXPREC_INLINE int32_t largest_magnitude(const char* from, int64_t count) {
+  constexpr int kBytes = size_of(kType);
+  I32 largest[kGroupVectors] = {};
+  int64_t i = 0;
+  for (; i + kGroup <= count; i += kGroup) {
+    MIXPREC_UNROLL
+    for (int v = 0; v < kGroupVectors; ++v)
+      largest[v] = greater(largest[v], magnitude_bits(load_values<kType>(from + (i + v * kLanes) * kBytes)));
+  }
+  I32 all = greater(greater(largest[0], largest[1]), greater(largest[2], largest[3]));
+  for (; i + kLanes <= count; i += kLanes) all = greater(all, magnitude_bits(load_values<kType>(from + i * kBytes)));
+  if (i < count) all = greater(all, magnitude_bits(load_some_values<kType>(from + i * kBytes, count - i)));
+  return greatest_lane(all);
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

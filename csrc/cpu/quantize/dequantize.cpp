@@ -1,0 +1,73 @@
+#include "numerics/dequantize.hpp"
+#include "cpu/kernel_table.hpp"
+#include "cpu/quantize/panels.hpp"
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace {
+
+template <Type kCodes, Type kTarget>
+class Dequantizer {
+ public:
+  explicit Dequantizer(const DequantizeOp& op) : op_(op), largest_(format_of(op.target.type).max()) {}
+
+  void operator()(const Strip& strip) {
+    for (int64_t block = 0; block < strip.blocks; ++block)
+      scales_[block] = op_.grid.scale(strip.batch, strip.down, strip.across + block);
+    take_scales(scales_, strip.blocks, op_.grid.block_columns);
+    for_each_run(op_.grid, strip, [&](int64_t position, int64_t count) { rescale_run(position, count); });
+  }
+
+  static void dequantize_tensor(const DequantizeOp& op) {
+    parallel_for(op.grid.count(), kTaskElements, [&](int64_t begin, int64_t end) {
+      Dequantizer worker(op);
+      worker.take_scales(op.grid.scales, 1, kRun);
+      for_each_run(op.target, begin, end,
+                   [&](int64_t position, int64_t count) { worker.rescale_run(position, count); });
+    });
+  }
+
+ private:
+  void take_scales(const float* scales, int64_t blocks, int64_t block_columns) {
+    factors_.spread(scales, blocks, block_columns);
+    int outside = 0;
+    for (int64_t block = 0; block < blocks; ++block) outside |= !stays_in_range(kCodes, scales[block], largest_);
+    in_range_ = !outside;
+  }
+
+  void rescale_run(int64_t position, int64_t count) {
+    if (in_range_)
+      map_run(position, count, [](F32 code, F32 scale) { return code * scale; });
+    else
+      map_run(position, count, [largest = largest_](F32 code, F32 scale) { return dequantized(code, scale, largest); });
+  }
+
+  template <class Rescale>
+  void map_run(int64_t position, int64_t count, Rescale rescale) {
+    const auto rescale_group = [factors = &factors_, rescale](const char* from, GroupWriter writer, int64_t i) {
+      F32 values[kGroupVectors];
+      factors->template load_group<kCodes>(from, i, values, rescale);
+      writer.put_values<kTarget, true>(values, {}, nullptr);
+    };
+    map_groups<1, size_of(kTarget)>(op_.codes.data + position, op_.target.data + position * size_of(kTarget), count,
+                                    is_worth_streaming(op_.grid.count(), kTarget), rescale_group);
+  }
+
+  const DequantizeOp& op_;
+  const float largest_;
+  bool in_range_;
+  RunFactors factors_;
+  float scales_[kRun];
+};
+
+}  // namespace
+
+void dequantize(const DequantizeOp& op) {
+  Fp8Types::visit(op.codes.type, [&]<Type kCodes>() {
+    WideTypes::visit(dequantized_storage(op.target.type), [&]<Type kTarget>() {
+      using Worker = Dequantizer<kCodes, kTarget>;
+      op.grid.is_one_block() ? Worker::dequantize_tensor(op) : parallel_strips<Worker>(op);
+    });
+  });
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

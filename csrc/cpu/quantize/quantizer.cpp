@@ -1,0 +1,91 @@
+#include "cpu/quantize/quantizer.hpp"
+#include "cpu/runtime/atomics.hpp"
+
+#include "cpu/kernel_table.hpp"
+#include "cpu/quantize/amax.hpp"
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+
+Quantizer::Quantizer(const QuantizeOp& op, const BlockGrid& grid)
+    : op_(op), grid_(grid), noise_(op.rounding, op.noise) {
+  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
+    measure_ = measure_as<kSource>;
+    Fp8Types::visit(op.codes.type, [&]<Type kCodes>() {
+      cast_run_ =
+          op.rounding == Rounding::kNearest ? cast_run_as<kSource, kCodes, true> : cast_run_as<kSource, kCodes, false>;
+    });
+  });
+}
+
+template <Type kSource>
+void Quantizer::measure_as(Quantizer& self, const Strip& strip) {
+  constexpr int kBytes = size_of(kSource);
+  const int64_t width = self.grid_.block_columns;
+  int32_t* const amaxes = self.amaxes_;
+  memset(amaxes, 0, round_up(strip.blocks, kLanes) * sizeof(int32_t));
+  for (int64_t row = 0; row < strip.rows; ++row) {
+    poll_interrupt_in_round(row);
+    const char* from = self.op_.source.data + (strip.position + row * self.grid_.columns) * kBytes;
+    if (width == 1) {
+      for (int64_t i = 0, left = strip.columns; left > 0; i += kLanes, left -= kLanes) {
+        const F32 values = left >= kLanes ? load_values<kSource>(from + i * kBytes)
+                                          : load_some_values<kSource>(from + i * kBytes, left);
+        store(amaxes + i, greater(load<I32>(amaxes + i), magnitude_bits(values)));
+      }
+    } else if (width > kTaskElements) {  // The strip is one block, which can be as large as the array.
+      for (int64_t i = 0; i < strip.columns; i += kTaskElements) {
+        poll_interrupt();
+        const int64_t count = lesser(kTaskElements, strip.columns - i);
+        amaxes[0] = greater(amaxes[0], largest_magnitude<kSource>(from + i * kBytes, count));
+      }
+    } else {
+      for (int64_t block = 0, i = 0; block < strip.blocks; ++block, i += width)
+        amaxes[block] =
+            greater(amaxes[block], largest_magnitude<kSource>(from + i * kBytes, lesser(width, strip.columns - i)));
+    }
+  }
+}
+
+void Quantizer::choose_scales(const Strip& strip, bool store_scales) {
+  alignas(64) float all[kRun];
+  for (int64_t block = 0; block < strip.blocks; block += kLanes) {
+    const F32 multipliers = multiplier_for<F32>(load<I32>(amaxes_ + block), op_.scale_rule);
+    store(all + block, multipliers);
+    if (!store_scales) continue;
+    const F32 scales = scale_for(multipliers);
+    for (int i = 0; i < lesser<int64_t>(kLanes, strip.blocks - block); ++i)
+      grid_.scale(strip.batch, strip.down, strip.across + block + i) = scales[i];
+  }
+  factors_.spread(all, strip.blocks, grid_.block_columns);
+}
+
+template <Type kSource, Type kCodes, bool kNearest>
+void Quantizer::cast_run_as(Quantizer& self, int64_t position, int64_t count, char* codes, int64_t ahead) {
+  constexpr int kBytes = size_of(kSource);
+  // Every overflow saturates, so toward-zero differs from stochastic only in its noise.
+  constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic, true};
+  const auto cast_group = [=, factors = &self.factors_, noise = self.noise_.fill(position, count)](
+                              const char* from, GroupWriter writer, int64_t i) {
+    for (int line = 0; line < kGroup * kBytes; line += 64) __builtin_prefetch(from + ahead * kBytes + line, 0, 2);
+    F32 values[kGroupVectors];
+    factors->template load_group<kSource>(from, i, values,
+                                          [](F32 x, F32 multiplier) { return unless_non_finite(x * multiplier, x); });
+    writer.put_values<kCodes, kNearest>(values, kRule, noise + i);
+  };
+  map_groups<kBytes, 1>(self.op_.source.data + position * kBytes, codes, count, false, cast_group);
+}
+
+void Quantizer::record(const Strip& strip) {
+  if (!op_.history) return;
+  measure(strip);
+  atomic_max(op_.history->current, amaxes_[0]);
+}
+
+int32_t tensor_amax(const QuantizeOp& op) {
+  if (const int32_t remembered = remembered_amax(op.history)) return remembered;
+  float largest;
+  amax({op.source, op.grid.count(), &largest});
+  return magnitude_bits(largest);
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

@@ -1,0 +1,45 @@
+// The steps of quantising a strip: find its blocks' amaxes, turn them into scales, and cast.
+#pragma once
+
+#include "cpu/quantize/panels.hpp"
+#include "cpu/simd/random_bits.hpp"
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+
+// One thread's buffers for one grid.
+class Quantizer {
+ public:
+  Quantizer(const QuantizeOp& op, const BlockGrid& grid);
+
+  // One for each block of a strip. `measure` fills them, or the caller does; `choose_scales` reads them.
+  int32_t* amaxes() { return amaxes_; }
+  void measure(const Strip& strip) { measure_(*this, strip); }
+  void choose_scales(const Strip& strip, bool store_scales = true);
+
+  // The elements `ahead` of these are fetched meanwhile; memory would otherwise idle until they are measured.
+  void cast_run(int64_t position, int64_t count, char* codes, int64_t ahead) {
+    cast_run_(*this, position, count, codes, ahead);
+  }
+
+  // Folds a strip's amax into the history's open step.
+  void record(const Strip& strip);
+
+ private:
+  template <Type kSource>
+  static void measure_as(Quantizer& self, const Strip& strip);
+  template <Type kSource, Type kCodes, bool kNearest>
+  static void cast_run_as(Quantizer& self, int64_t position, int64_t count, char* codes, int64_t ahead);
+
+  const QuantizeOp& op_;
+  const BlockGrid& grid_;
+  void (*measure_)(Quantizer&, const Strip&);
+  void (*cast_run_)(Quantizer&, int64_t, int64_t, char*, int64_t);
+  NoiseBuffer noise_;
+  RunFactors factors_;
+  alignas(64) int32_t amaxes_[kRun] = {};
+};
+
+// The amax that one scale for the whole array is made from: its history's, or else its own.
+int32_t tensor_amax(const QuantizeOp& op);
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

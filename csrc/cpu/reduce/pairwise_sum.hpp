@@ -1,0 +1,111 @@
+// What the passes of a pairwise sum share: vectors of an adder's type, their noise, and how they come and go.
+#pragma once
+
+#include "cpu/simd/vec_io.hpp"
+#include "numerics/summation.hpp"
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+
+void sum_rows(const SumPass& pass);
+void sum_columns(const SumPass& pass);
+
+constexpr int kRowShift = kLeastRowShift, kColumnShift = 8;
+
+template <class Adder>
+struct Adding {
+  using Scalar = typename Adder::Scalar;
+  using Vector = std::conditional_t<sizeof(Scalar) == 4, F32, F64>;
+  static constexpr int kWidth = kVectorBytes / sizeof(Scalar);
+
+  const SumPass& pass;
+  const Adder adder;
+
+  // `counter(lane)` is called only for stochastic rounding.
+  template <class Counter>
+  MIXPREC_INLINE auto draw(Counter counter) const {
+    return [this, counter](NoiseSlot slot) {
+      U64 counters;
+      for (int lane = 0; lane < kLanes / 2; ++lane) counters[lane] = counter(lane);
+      const auto multiply = [](U64 a, uint32_t b) { return multiply_low_words(a, b); };
+      return I64(noise_in_slot(pass.op.noise, counters, counters >> 32, slot, multiply));
+    };
+  }
+
+  template <class Counter>
+  MIXPREC_INLINE Vector add(Vector left, Vector right, Counter counter) const {
+    return adder.add(left, right, draw(counter));
+  }
+
+  // The first `count` elements at `from`, then zeros.
+  template <Type kSource>
+  MIXPREC_INLINE static Vector load_some(const char* from, int64_t count) {
+    // A vector of float64 has half the lanes that load_values fills.
+    constexpr bool kWidens = sizeof(Scalar) == 8 && kSource != Type::kFp64;
+    char padded[kLanes * size_of(kSource)];
+    if (__builtin_expect(count < (kWidens ? kLanes : kWidth), false)) {
+      memset(padded, 0, sizeof padded);
+      if (count > 0) memcpy(padded, from, count * size_of(kSource));
+      from = padded;
+    }
+    if constexpr (kWidens)
+      return widen<0>(load_values<kSource>(from));
+    else if constexpr (kSource == Type::kFp64)
+      return load<F64>(from);
+    else
+      return load_values<kSource>(from);
+  }
+
+  // Elements of the source, as what is added.
+  template <class Counter>
+  MIXPREC_INLINE Vector term(Vector x, bool squares, Counter counter) const {
+    return adder.term(squares ? x * x : x, draw(counter));
+  }
+
+  MIXPREC_INLINE void put_running(int64_t position, Vector sums, int64_t count) const {
+    if (count >= kWidth && size_of(pass.target.type) == sizeof(Scalar))
+      return store(pass.target.data + position * sizeof(Scalar), settled_sum(sums));
+    for (int lane = 0; lane < lesser<int64_t>(count, kWidth); ++lane)
+      store_number(pass.target, position + lane, sums[lane]);
+  }
+
+  MIXPREC_INLINE void put_totals(int64_t position, const Scalar* totals, int64_t count) const {
+    const SumPass local = pass;  // The stores could otherwise alias it.
+    for (int64_t i = 0; i < count; ++i) local.put_total(position + i, totals[i]);
+  }
+};
+
+// Watches a segment's elements for WideAdder::is_needless.
+class RangeWatch {
+ public:
+  MIXPREC_INLINE void see(F32 x) {
+    const I32 bits = magnitude_bits(x);
+    most_ = greater(most_, bits);
+    least_ = lesser(least_, (bits - 1) & Ieee<float>::kMagnitudeMask);
+  }
+  MIXPREC_INLINE void see(F64) {}
+
+  MIXPREC_INLINE bool is_ordinary() const {
+    return WideAdder::is_needless(-greatest_lane(-least_), greatest_lane(most_));
+  }
+
+ private:
+  I32 least_ = splat<I32>(Ieee<float>::kMagnitudeMask), most_{};
+};
+
+// Calls body.template operator()<kSource, kWatched>(adder) for a piece of work. It returns false if it watched the
+// range of its elements and gave up.
+template <class Body>
+MIXPREC_INLINE void visit_adder(const SumPass& pass, Body body) {
+  if (pass.adder == SumPass::kFormat)
+    return TypeList<Type::kFp64, Type::kFp32>::visit(pass.source.type, [&]<Type kSource>() {
+      body.template operator()<kSource, false>(FormatAdder{pass.op.accumulator});
+    });
+  WideTypes::visit(pass.source.type, [&]<Type kSource>() {
+    if (pass.adder == SumPass::kFloat)
+      body.template operator()<kSource, false>(FloatAdder{});
+    else if (!body.template operator()<kSource, true>(FloatAdder{}))
+      body.template operator()<kSource, false>(WideAdder{});
+  });
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

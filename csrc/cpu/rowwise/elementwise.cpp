@@ -1,0 +1,127 @@
+// exp, log, pow and the squared error.
+#include "cpu/kernel_table.hpp"
+#include "cpu/rowwise/floats.hpp"
+#include "cpu/rowwise/output.hpp"
+#include "cpu/runtime/thread_pool.hpp"
+#include "numerics/rowwise/squared_error.hpp"
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace {
+
+// Short enough that loads, arithmetic and stores overlap.
+constexpr int kStretch = 512;
+
+// The inputs of a stretch of elements, as float32.
+template <int kInputs>
+class Inputs {
+ public:
+  MIXPREC_INLINE Inputs(const MapOp& op, int64_t first, int count)
+      : ahead_{{op.x, first + kRun}, {op.target, first + kRun}} {
+    widen(op.x, first, count, buffers_[0].values);
+    if constexpr (kInputs > 1) widen(op.target, first, count, buffers_[1].values);
+    if constexpr (kInputs > 2) widen(op.dloss.as_elements(), first, count, buffers_[2].values);
+  }
+
+  MIXPREC_INLINE float* first() { return buffers_[0].values; }
+
+  MIXPREC_INLINE void fetch(int i) const {
+    ahead_[0].fetch(i);
+    if (kInputs > 1) ahead_[1].fetch(i);
+  }
+
+  template <class F>
+  MIXPREC_INLINE F32 apply(const F& f, int i) const {
+    return [&]<int... kIndex>(LaneIndices<kIndex...>) {
+      return f(load<F32>(buffers_[kIndex].values + i)...);
+    }(MakeLaneIndices<kInputs>{});
+  }
+
+ private:
+  Lookahead ahead_[2];
+  FloatBuffer<kStretch> buffers_[kInputs];
+};
+
+template <int kInputs = 1, class F>
+void map_each(const MapOp& op, F function) {
+  const Output output(op.out, op.count);
+  parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) __attribute__((flatten)) {
+    const F f = function;  // Stores of floats could otherwise alias what it captured.
+    for_each_run(op.out, begin, end, [&](int64_t run, int64_t run_count) {
+      for (int64_t first = run; first < run + run_count; first += kStretch) {
+        const int count = lesser<int64_t>(kStretch, run + run_count - first);
+        Inputs<kInputs> inputs(op, first, count);
+        float* out = inputs.first();
+        for (int i = 0; i < count; i += kLanes) {
+          inputs.fetch(i);
+          store(out + i, inputs.apply(f, i));
+        }
+        output.write(out, first, count);
+      }
+    });
+  });
+}
+
+void power(const MapOp& op) {
+  const Power p(op.exponent);
+  switch (p.form()) {
+    case Power::Form::kWhole: return map_each(op, [p](F32 x) { return p.whole(x); });
+    case Power::Form::kRoot: return map_each(op, [p](F32 x) { return p.root(x); });
+    case Power::Form::kGeneral: return map_each(op, [p](F32 x) { return p.general(x); });
+  }
+}
+
+void total_squared_error(const MapOp& op) {
+  const int64_t tasks = ceil_div(op.count, kTaskElements);
+  const HeapArray<double> sums(tasks);
+  parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) __attribute__((flatten)) {
+    double sum = 0;
+    for (int64_t first = begin; first < end; first += kStretch) {
+      const int count = lesser<int64_t>(kStretch, end - first);
+      const Inputs<2> inputs(op, first, count);
+      const auto error = [](F32 x, F32 target) { return squared_error(x, target); };
+      sum += fold<Sum>(count, [&](int i) { return terms(inputs.apply(error, i)); }, inputs)[0];
+    }
+    sums[begin / kTaskElements] = sum;
+  });
+  parallel_for(1, 1, [&](int64_t, int64_t) {  // For a task's floating-point environment.
+    double total = 0;
+    for (int64_t task = 0; task < tasks; ++task) total += sums[task];
+    store(op.out.data, settle_nan(float(op.reduction == Reduction::kMean ? total / op.count : total)));
+  });
+}
+
+void squared_error_backward(const MapOp& op) {
+  const float slope = squared_error_slope(op);
+  if (op.dloss.each)
+    return map_each<3>(op,
+                       [=](F32 x, F32 target, F32 dloss) { return squared_error_gradient(x, target, dloss, slope); });
+  map_each<2>(
+      op, [=, dloss = op.dloss.at(0)](F32 x, F32 target) { return squared_error_gradient(x, target, dloss, slope); });
+}
+
+void to_float64(const MapOp& op) {
+  const float* from = reinterpret_cast<const float*>(op.x.data);
+  double* to = reinterpret_cast<double*>(op.out.data);
+  parallel_for(op.count, kTaskElements, [=](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) to[i] = settle_nan<double>(from[i]);
+  });
+}
+
+}  // namespace
+
+void map(const MapOp& op) {
+  switch (op.function) {
+    case MapFunction::kExp:
+      if (size_of(op.out.type) == 2) return map_each(op, [](F32 x) { return coarse_exponential(x); });
+      return map_each(op, [](F32 x) { return exponential(x); });
+    case MapFunction::kLog: return map_each(op, [](F32 x) { return logarithm(x); });
+    case MapFunction::kPow: return power(op);
+    case MapFunction::kSquaredError:
+      if (op.reduction != Reduction::kNone) return total_squared_error(op);
+      return map_each<2>(op, [](F32 x, F32 target) { return squared_error(x, target); });
+    case MapFunction::kSquaredErrorBackward: return squared_error_backward(op);
+    case MapFunction::kToFloat64: return to_float64(op);
+  }
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

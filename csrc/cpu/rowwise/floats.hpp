@@ -1,0 +1,114 @@
+// Runs of float32 values in L1, where the islands do their arithmetic: getting them there, and folding them.
+#pragma once
+
+#include <new>
+
+#include "cpu/simd/vec_io.hpp"
+#include "numerics/rowwise/row.hpp"
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+
+// Loops read and write whole vectors, so every buffer has room for one past its values.
+template <int kCount>
+struct alignas(64) FloatBuffer {
+  float values[kCount + kLanes];
+};
+
+// Zeroed memory, with the same room.
+template <class T>
+class HeapArray {
+ public:
+  explicit HeapArray(int64_t count) : data_(count ? new (kAlignment) T[count + kLanes]() : nullptr) {}
+  HeapArray(const HeapArray&) = delete;
+  ~HeapArray() { operator delete[](data_, kAlignment); }
+
+  T* data() const { return data_; }
+  T& operator[](int64_t i) const { return data_[i]; }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  T* data_;
+};
+
+// `count` elements from `first` on, as float32 followed by a vector of zeros.
+void widen(Elements source, int64_t first, int64_t count, float* to);
+
+// Asks for the elements that will be wanted next while the arithmetic on these goes on. An address past the end is
+// harmless.
+class Lookahead {
+ public:
+  MIXPREC_INLINE Lookahead(Elements source, int64_t first)
+      : size_(size_of(source.type)), address_(reinterpret_cast<uintptr_t>(source.data) + first * size_) {}
+
+  // To be called for at least every sixteenth element. GCC drops a call to a lambda that does only this.
+  MIXPREC_INLINE void fetch(int64_t i) const {
+    __builtin_prefetch(reinterpret_cast<const void*>(address_ + i * size_), 0, 2);
+  }
+
+ private:
+  int64_t size_;
+  uintptr_t address_;
+};
+
+MIXPREC_INLINE I32 lane_indices() {
+  I32 indices;
+  for (int i = 0; i < kLanes; ++i) indices[i] = i;
+  return indices;
+}
+
+template <class Fold, int kDistance = kLanes / 2>
+MIXPREC_INLINE float fold_lanes(F32 vector) {
+  if constexpr (kDistance == 0)
+    return vector[0];
+  else
+    return fold_lanes<Fold, kDistance / 2>(Fold::of(vector, shuffle<opposite_lane<kDistance>>(vector, vector)));
+}
+
+// Folds each of the Terms that terms_at(i) gives for the vectors of [0, count), and looks ahead on the way.
+//
+// Element i goes to strand i % kStrands, and the strands are then folded in halves. That order does not depend on the
+// width of a vector.
+template <class Fold, class TermsAt, class... Lookaheads>
+MIXPREC_INLINE auto fold(int count, TermsAt terms_at, const Lookaheads&... ahead) {
+  constexpr int kStrands = 32, kVectors = kStrands / kLanes, kSize = decltype(terms_at(0))::kSize;
+  const F32 identity = splat<F32>(Fold::kIdentity);
+  F32 strands[kSize][kVectors];
+  MIXPREC_UNROLL
+  for (auto& vectors : strands) {
+    MIXPREC_UNROLL
+    for (F32& vector : vectors) vector = identity;
+  }
+
+  int i = 0;
+  for (; i + kStrands <= count; i += kStrands) {
+    ((ahead.fetch(i), ahead.fetch(i + kStrands / 2)), ...);
+    MIXPREC_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const auto next = terms_at(i + v * kLanes);
+      MIXPREC_UNROLL
+      for (int t = 0; t < kSize; ++t) strands[t][v] = Fold::of(strands[t][v], next[t]);
+    }
+  }
+  MIXPREC_UNROLL
+  for (int v = 0; v < kVectors; ++v, i += kLanes) {
+    if (i >= count) break;
+    const auto next = terms_at(i);
+    const I32 exists = lane_indices() < count - i;
+    MIXPREC_UNROLL
+    for (int t = 0; t < kSize; ++t) strands[t][v] = exists ? Fold::of(strands[t][v], next[t]) : strands[t][v];
+  }
+
+  Terms<float, kSize> result;
+  MIXPREC_UNROLL
+  for (int t = 0; t < kSize; ++t) {
+    MIXPREC_UNROLL
+    for (int half = kVectors / 2; half > 0; half /= 2) {
+      MIXPREC_UNROLL
+      for (int v = 0; v < half; ++v) strands[t][v] = Fold::of(strands[t][v], strands[t][v + half]);
+    }
+    result[t] = fold_lanes<Fold>(strands[t][0]);
+  }
+  return result;
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

@@ -1,0 +1,69 @@
+#include "cpu/rowwise/output.hpp"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace {
+
+constexpr int64_t kBatchBytes = 128 << 10;  // Whole pages of any size, and well within L2.
+
+#ifdef MADV_POPULATE_WRITE
+bool is_untouched(const char* address) {
+  const uintptr_t page = reinterpret_cast<uintptr_t>(address) & -uintptr_t(sysconf(_SC_PAGESIZE));
+  unsigned char resident;
+  return mincore(reinterpret_cast<void*>(page), 1, &resident) == 0 && !(resident & 1);
+}
+
+// It changes no byte. If the kernel is too old for it, the pages fault in as usual.
+void populate(char* start, int64_t bytes) { madvise(start, bytes, MADV_POPULATE_WRITE); }
+#else
+bool is_untouched(const char*) { return false; }
+void populate(char*, int64_t) {}
+#endif
+
+template <Type kType>
+void narrow_to(const float* from, char* to, int count, bool streaming) {
+  constexpr int kSize = size_of(kType);
+  const auto narrow_group = [](const char* group, GroupWriter writer, int64_t) {
+    F32 values[kGroupVectors];
+    MIXPREC_UNROLL
+    for (int v = 0; v < kGroupVectors; ++v) values[v] = load<F32>(group + v * kVectorBytes);
+    writer.put_values<kType, true>(values, {}, nullptr);
+  };
+  // Streaming starts with a cache line.
+  const int head = streaming ? lesser<int>(count, -reinterpret_cast<uintptr_t>(to) % 64 / kSize) : 0;
+  const char* source = reinterpret_cast<const char*>(from);
+  if (head) map_groups<4, kSize>(source, to, head, false, narrow_group);
+  map_groups<4, kSize>(source + 4 * head, to + kSize * head, count - head, streaming, narrow_group);
+}
+
+}  // namespace
+
+Output::Output(Elements array, int64_t count)
+    : array_(array),
+      bytes_(array.data ? count * size_of(array.type) : 0),
+      untouched_(bytes_ >= 8 * kBatchBytes && is_untouched(array.data + bytes_ / 2)),
+      streaming_(!untouched_ && is_worth_streaming(count, array.type)) {}
+
+char* Output::prepare(int64_t first, int count) const {
+  const int size = size_of(array_.type);
+  char* to = array_.data + first * size;
+  const int64_t to_batch = -reinterpret_cast<uintptr_t>(to) % kBatchBytes;
+  if (untouched_ && to_batch < count * size)
+    populate(to + to_batch, lesser(kBatchBytes, bytes_ - first * size - to_batch));
+  return to;
+}
+
+GroupWriter Output::direct(int64_t first, int count) const {
+  const bool starts_line = reinterpret_cast<uintptr_t>(array_.data + 2 * first) % 64 == 0;
+  if (array_.type != Type::kBf16 || count % kGroup || (streaming_ && !starts_line)) return {};
+  return {prepare(first, count), streaming_};
+}
+
+void Output::write(const float* values, int64_t first, int count) const {
+  char* to = prepare(first, count);
+  WideTypes::visit(array_.type, [&]<Type kType>() { narrow_to<kType>(values, to, count, streaming_); });
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

@@ -1,0 +1,315 @@
+// Runs a program of numerics/rowwise/row.hpp on every row.
+//
+// Short rows are widened to float32 a tile of them at a time, and stay in L1 through all their passes. A long row is
+// widened a piece at a time in each pass, from L2 after the first. If long rows are few, threads share each pass.
+// Either way a piece is folded in float32 and the pieces are then folded in order, in float64.
+//
+// Memory is idle while a buffer is filled. bf16 takes only a shift, so it is read in place where that pays for a second
+// copy of the code: in long rows, and in the programs that do little else. For the same reason a long row read that way
+// is also rounded straight into a bf16 output.
+#pragma once
+
+#include "cpu/rowwise/output.hpp"
+#include "cpu/rowwise/weights.hpp"
+#include "cpu/runtime/scratch.hpp"
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+
+constexpr int kTile = 4096;         // The longest short row.
+constexpr int kMostKept = 1 << 18;  // The longest row whose kept values are not worked out again.
+constexpr int kMostTerms = 4;
+
+template <Type kType>
+struct Values {
+  const char* data;
+
+  MIXPREC_INLINE Values(const void* array, int64_t first)
+      : data(static_cast<const char*>(array) + first * size_of(kType)) {}
+  MIXPREC_INLINE F32 operator[](int64_t i) const { return load_values<kType>(data + i * size_of(kType)); }
+};
+
+MIXPREC_INLINE bool reads_bf16(const RowsOp& op) { return op.x.type == Type::kBf16 && op.dy.type == Type::kBf16; }
+
+// Where the values of a piece are.
+template <Type kType>
+struct PieceData {
+  Values<kType> x, dy;        // A program that has no dy gets anything here.
+  float *kept, *out;          // `kept` may be null. Any two of x, kept and out may be the same.
+  Lookahead next_x, next_dy;  // The one is fetched while summing and the other while writing, to spread the load.
+  GroupWriter direct = {};    // Unless its address is null, it takes the place of `out`.
+
+  static constexpr bool kIsInPlace = kType == Type::kBf16;
+};
+
+template <class Fold, int kSize>
+class PieceTotals {
+ public:
+  MIXPREC_INLINE PieceTotals() {
+    for (double& total : totals_) total = Fold::kIdentity;
+  }
+
+  MIXPREC_INLINE void add(const float* piece) {
+    for (int t = 0; t < kSize; ++t) totals_[t] = Fold::of(totals_[t], double(piece[t]));
+  }
+
+  MIXPREC_INLINE Terms<float, kSize> result() const {
+    Terms<float, kSize> rounded;
+    for (int t = 0; t < kSize; ++t) rounded[t] = totals_[t];
+    return rounded;
+  }
+
+ private:
+  double totals_[kSize];
+};
+
+// What a pass needs of a long row, which it must fetch or deliver.
+struct Needs {
+  bool x, dy, out, takes_direct = false;
+};
+
+// A row in a tile.
+template <class Weights, Type kType>
+struct ShortPieces {
+  static constexpr bool kAlwaysKeeps = true;
+
+  const Weights& weights;
+  int64_t first;  // Of the row, in the arrays.
+  Values<kType> x, dy;
+  float* out;
+  const RowsOp& op;
+
+  template <class Fold, class Body>
+  MIXPREC_INLINE auto pass(Needs, Body body) const {
+    const auto visit = [&](int64_t i) {
+      const Piece piece = weights.piece(i);
+      const int64_t at = piece.first, next = first + at + kTile;
+      return body(i, piece,
+                  PieceData<kType>{{x.data, at}, {dy.data, at}, out + at, out + at, {op.x, next}, {op.dy, next}});
+    };
+    PieceTotals<Fold, decltype(visit(0))::kSize> totals;
+    for (int64_t i = 0;; ++i) {
+      const auto result = visit(i);
+      if (weights.pieces() == 1) return result;
+      totals.add(result.values);
+      if (i + 1 == weights.pieces()) return totals.result();
+    }
+  }
+};
+
+template <class Weights>
+struct LongPieces {
+  static constexpr bool kAlwaysKeeps = false;
+
+  const Weights& weights;
+  int64_t first;
+  float* kept;     // Room for the row, or null.
+  float* results;  // Room for kMostTerms a piece, if threads share the row; else null.
+  const RowsOp& op;
+  const Output& output;
+
+  template <class Fold, class Body>
+  MIXPREC_INLINE auto pass(Needs needs, Body body) const {
+    const auto visit = [&](int64_t i) __attribute__((noinline, flatten)) {
+      const Body local = body;  // Stores of floats could otherwise alias what the body captured.
+      const Piece piece = weights.piece(i);
+      const int64_t at = first + piece.first, next = at + (results || op.columns > kMostKept ? kTile : op.columns);
+      FloatBuffer<kRun> x, dy;
+      const bool in_place = needs.x && reads_bf16(op) && piece.count % kLanes == 0;
+      const GroupWriter direct = in_place && needs.takes_direct ? output.direct(at, piece.count) : GroupWriter{};
+      const auto run = [&]<Type kType>(Values<kType> xs, Values<kType> dys) {
+        float* room = kept ? kept + piece.first : nullptr;
+        return local(i, piece, PieceData<kType>{xs, dys, room, x.values, {op.x, next}, {op.dy, next}, direct});
+      };
+      const auto result = [&] {
+        if (in_place) return run(Values<Type::kBf16>(op.x.data, at), {needs.dy ? op.dy.data : op.x.data, at});
+        if (needs.x) widen(op.x, at, piece.count, x.values);
+        if (needs.dy) widen(op.dy, at, piece.count, dy.values);
+        return run(Values<Type::kFp32>(x.values, 0), {dy.values, 0});
+      }();
+      if (needs.out && !direct.to) output.write(x.values, at, piece.count);
+      return result;
+    };
+    constexpr int kSize = decltype(visit(0))::kSize;
+    static_assert(kSize <= kMostTerms);
+    if (results) {
+      parallel_for(weights.pieces(), kTaskElements / kRun, [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) memcpy(results + i * kSize, visit(i).values, kSize * sizeof(float));
+        finish_streaming();
+      });
+    }
+    PieceTotals<Fold, kSize> totals;
+    for (int64_t i = 0; i < weights.pieces(); ++i) {
+      poll_interrupt_in_round(i);
+      totals.add(results ? results + i * kSize : visit(i).values);
+    }
+    return totals.result();
+  }
+};
+
+template <class Program, class Pieces>
+class Row {
+ public:
+  MIXPREC_INLINE Row(const Pieces& pieces, int64_t task, int64_t index) : pieces_(pieces), task_(task), index_(index) {}
+
+  MIXPREC_INLINE int64_t index() const { return index_; }
+  MIXPREC_INLINE bool leads() const { return true; }
+  MIXPREC_INLINE bool any(bool wish) const { return wish; }
+  MIXPREC_INLINE void mark(int64_t column) { marked_ = column; }
+
+  MIXPREC_INLINE float max() const {
+    return pass<Max>({true, false, false}, [](int count, const auto&, auto, auto cell_at) {
+      return fold<Max>(count, [&](int i) { return terms(cell_at(i).x); });
+    })[0];
+  }
+
+  template <class F>
+  MIXPREC_INLINE auto sum(F f) const {
+    return pass<Sum>({true, Program::kReadsDy, false}, [f](int count, const auto& data, auto, auto cell_at) {
+      return fold<Sum>(count, [&](int i) { return f(cell_at(i)); }, data.next_x);
+    });
+  }
+
+  template <class F>
+  MIXPREC_INLINE float sum_and_keep(F f) const {
+    return pass<Sum>({true, Program::kReadsDy, false}, [f](int count, const auto& data, auto, auto cell_at) {
+      const auto keep = [&, to = data.kept ? data.kept : data.out](int i) {
+        const F32 value = f(cell_at(i));
+        store(to + i, value);
+        return terms(value);
+      };
+      return fold<Sum>(count, keep, data.next_x);
+    })[0];
+  }
+
+  template <class F>
+  MIXPREC_INLINE void write(F f) const {
+    pass<Sum>({true, Program::kReadsDy, true, true}, [f](int count, const auto& data, auto, auto cell_at) {
+      int i = 0;
+      for (; data.kIsInPlace && i + kGroup <= count; i += kGroup) {
+        F32 values[kGroupVectors];
+        MIXPREC_UNROLL
+        for (int v = 0; v < kGroupVectors; ++v) {
+          if (Program::kReadsDy && v * kLanes % 32 == 0) data.next_dy.fetch(i + v * kLanes);
+          values[v] = f(cell_at(i + v * kLanes));
+        }
+        if (const GroupWriter writer = data.direct; writer.to) {
+          GroupWriter{writer.to + 2 * i, writer.streaming}.put_values<Type::kBf16, true>(values, {}, nullptr);
+        } else {
+          MIXPREC_UNROLL
+          for (int v = 0; v < kGroupVectors; ++v) store(data.out + i + v * kLanes, values[v]);
+        }
+      }
+      for (; i < count; i += kLanes) {
+        if (Program::kReadsDy) data.next_dy.fetch(i);
+        store(data.out + i, f(cell_at(i)));
+      }
+      return terms(0.0f);
+    });
+  }
+
+  template <class F, class G>
+  MIXPREC_INLINE void write_kept(F f, G g) const {
+    if constexpr (!Pieces::kAlwaysKeeps)
+      if (!pieces_.kept) return write([f, g](Cell<F32> cell) { return g(cell, f(cell)); });
+    pass<Sum>({false, false, true}, [g](int count, const auto& data, auto, auto cell_at) {
+      for (int i = 0; i < count; i += kLanes) store(data.out + i, g(cell_at(i), load<F32>(data.kept + i)));
+      return terms(0.0f);
+    });
+  }
+
+  template <class F>
+  MIXPREC_INLINE void write_and_gather(F f) const {
+    pass<Sum>({true, true, true}, [f](int count, const auto& data, auto part, auto cell_at) {
+      part.gather(count, [&](int i) {
+        data.next_dy.fetch(i);
+        const Cell<F32> cell = cell_at(i);
+        const auto results = f(cell);
+        store(data.out + i, results[0]);
+        return terms(cell.dy * results[1], cell.dy);
+      });
+      return terms(0.0f);
+    });
+  }
+
+ private:
+  // Folds what body(count, data, its part of the weights, cell_at) gives for each piece.
+  template <class Fold, class Body>
+  MIXPREC_INLINE auto pass(Needs needs, Body body) const {
+    return pieces_.template pass<Fold>(needs, [this, body](int64_t number, Piece piece, auto data) {
+      const auto part = pieces_.weights.part(task_, index_, number);
+      const I32 to_mark = int32_t(greater<int64_t>(-1, lesser<int64_t>(marked_ - piece.first, kRun))) - lane_indices();
+      return body(piece.count, data, part, [&](int i) {
+        Cell<F32> cell{data.x[i], Program::kReadsDy ? data.dy[i] : F32{}, {}, {}, to_mark == i};
+        part.fill(cell, i);
+        return cell;
+      });
+    });
+  }
+
+  Pieces pieces_;
+  int64_t task_, index_, marked_ = -1;
+};
+
+// bf16 is read in place, and must come in whole vectors.
+template <class Program, Type kType, class Weights>
+[[gnu::noinline, gnu::flatten]] void run_short_rows(const RowsOp& op, const Weights& weights, const Output& output,
+                                                    int64_t begin, int64_t end) {
+  const int64_t tile_rows = greater<int64_t>(1, kRun / op.columns), task = begin / weights.task_rows();
+  const Scratch<FloatBuffer<kTile>[3]> room;
+  auto &x = (*room)[0], &dy = (*room)[1], &spare = (*room)[2];
+  // Results replace x, which spares L1, unless a piece's last vector would run into the next piece.
+  float* out = weights.has_whole_vectors() || (tile_rows == 1 && op.norm.spatial <= 1) ? x.values : spare.values;
+  for (int64_t row = begin, tiles = 0; row < end;) {
+    poll_interrupt_in_round(tiles++);
+    const int64_t first = row * op.columns, count = lesser(tile_rows, end - row) * op.columns;
+    Values<kType> xs(x.values, 0), dys(dy.values, 0);
+    if constexpr (kType == Type::kBf16) {
+      xs = {op.x.data, first}, dys = {op.dy.data, first};
+    } else {
+      widen(op.x, first, count, x.values);
+      if (Program::kReadsDy) widen(op.dy, first, count, dy.values);
+    }
+    for (int64_t at = 0; at < count; at += op.columns, ++row) {
+      Row<Program, ShortPieces<Weights, kType>> view({weights, first + at, {xs.data, at}, {dys.data, at}, out + at, op},
+                                                     task, row);
+      Program::run(op, view);
+    }
+    if (Program::kWrites) output.write(out, first, count);
+  }
+}
+
+template <class Program, class Weights>
+[[gnu::noinline]] void run_long_rows(const RowsOp& op, const Weights& weights, const Output& output, int64_t begin,
+                                     int64_t end, float* results) {
+  const Scratch<FloatBuffer<Program::kKeeps ? kMostKept : 0>> room;
+  float* kept = Program::kKeeps && op.columns <= kMostKept ? (*room).values : nullptr;
+  for (int64_t row = begin; row < end; ++row) {
+    if ((row - begin) % 16 == 15) poll_interrupt();
+    Row<Program, LongPieces<Weights>> view({weights, row * op.columns, kept, results, op, output},
+                                           row / weights.task_rows(), row);
+    Program::run(op, view);
+  }
+}
+
+template <class Program, class Weights = NoWeights>
+void run_rows(const RowsOp& op) {
+  const Weights weights(op, Program::kGathers);
+  const Output output(op.out, op.rows * op.columns);
+  // Waking threads for every pass pays where it keeps more of them at work.
+  const int64_t tasks = ceil_div(op.rows, weights.task_rows());
+  const bool shares_rows = tasks < 2 * get_num_threads() && op.columns > 2 * kTaskElements * tasks;
+  const HeapArray<float> results(shares_rows ? kMostTerms * weights.pieces() : 0);
+  parallel_for(op.rows, shares_rows ? op.rows : weights.task_rows(), [&](int64_t begin, int64_t end) {
+    constexpr bool kDoesLittle = Program::kReadsDy && !Program::kHasWeights;
+    if (op.columns > kTile)
+      run_long_rows<Program>(op, weights, output, begin, end, results.data());
+    else if (reads_bf16(op) && weights.has_whole_vectors())
+      run_short_rows<Program, kDoesLittle ? Type::kBf16 : Type::kFp32>(op, weights, output, begin, end);
+    else
+      run_short_rows<Program, Type::kFp32>(op, weights, output, begin, end);
+    finish_streaming();
+  });
+  if constexpr (Program::kGathers) weights.write_gradients();
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

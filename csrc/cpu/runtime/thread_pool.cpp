@@ -1,0 +1,209 @@
+// Plain threads, started on first use. OpenMP would share its pool and its thread count with
+// PyTorch, and hangs in a forked child.
+#include "cpu/runtime/thread_pool.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <chrono>
+#include <condition_variable>
+#include <cstdlib>
+#include <exception>
+#include <mutex>
+#include <stdexcept>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+namespace mixprec::cpu {
+namespace {
+
+// Not shorter, because a check may have to wait some milliseconds for the GIL.
+std::atomic<int64_t> interval_ns = 100'000'000;
+
+class FloatEnvironment {
+ public:
+  explicit FloatEnvironment(const std::fenv_t* wanted) {
+    std::fegetenv(&saved_);
+    std::fesetenv(wanted);
+  }
+  ~FloatEnvironment() { std::fesetenv(&saved_); }
+
+  const std::fenv_t* saved() const { return &saved_; }
+
+ private:
+  std::fenv_t saved_;
+};
+
+struct Job {
+  int64_t count;
+  void (*task)(const void*, int64_t);
+  const void* context;
+  int64_t threads;
+  std::atomic<int64_t> next = 0;
+  std::atomic<bool> has_failed = false;
+  std::exception_ptr failure = nullptr;
+
+  // Takes long stretches first and short ones last: hardware prefetchers want the one, and an even
+  // finish the other.
+  void work() {
+    keeping_failure([this] {
+      for (int64_t begin = next; begin < count; begin = next) {
+        const int64_t end = begin + std::max<int64_t>((count - begin) / (4 * threads), 1);
+        if (!next.compare_exchange_weak(begin, end)) continue;
+        for (int64_t i = begin; i < end; ++i) {
+          poll_interrupt();
+          task(context, i);
+        }
+      }
+    });
+  }
+
+  template <class Body>
+  void keeping_failure(Body body) try {
+    body();
+  } catch (...) {
+    next = count;
+    if (!has_failed.exchange(true)) failure = std::current_exception();
+  }
+};
+
+// A thread's part in a job. A task may run a job of its own, so these nest.
+struct Participation {
+  static inline thread_local const Participation* innermost = nullptr;
+
+  explicit Participation(const Job& job) : job(job) {}
+  ~Participation() { innermost = outer; }
+
+  const Job& job;
+  const Participation* const outer = std::exchange(innermost, this);
+  // Another library may have turned on flush-to-zero or changed the rounding mode.
+  const FloatEnvironment environment{FE_DFL_ENV};
+};
+
+// Leaves a task of a job that already has a failure to report.
+struct Abandoned {};
+
+thread_local InterruptScope* interrupt_scope = nullptr;
+
+class Pool {
+ public:
+  // Never destroyed: its threads outlive main(). A forked child has none of them, and starts afresh.
+  static Pool* current;
+
+  // The caller always works on its own job, so a job never waits for a thread to come free.
+  void run(Job& job) {
+    if (is_taken_.exchange(true)) return job.work();
+    post(job);
+    job.work();
+    while (current == this && !has_finished()) job.keeping_failure(poll_interrupt);
+    if (current != this)
+      throw std::runtime_error("a signal handler forked during this call, and the child lacks its threads; call again");
+    is_taken_ = false;
+  }
+
+ private:
+  void post(Job& job) {
+    {
+      const std::lock_guard lock(mutex_);
+      try {
+        for (; workers_ < job.threads - 1; ++workers_) std::thread(&Pool::serve, this).detach();
+      } catch (const std::exception&) {  // At a limit on threads or memory, fewer do the work.
+      }
+      job_ = &job;
+      vacancies_ = job.threads - 1;
+    }
+    posted_.notify_all();
+  }
+
+  bool has_finished() {
+    std::unique_lock lock(mutex_);
+    vacancies_ = 0;
+    return finished_.wait_for(lock, std::chrono::nanoseconds(interval_ns.load()), [&] { return working_ == 0; });
+  }
+
+  void serve() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      posted_.wait(lock, [&] { return vacancies_ > 0; });
+      --vacancies_;
+      ++working_;
+      Job& job = *job_;
+      lock.unlock();
+      {
+        const Participation participation(job);
+        job.work();
+      }
+      lock.lock();
+      if (--working_ == 0) finished_.notify_one();
+    }
+  }
+
+  std::atomic<bool> is_taken_ = false;
+  std::mutex mutex_;
+  std::condition_variable posted_, finished_;
+  Job* job_ = nullptr;
+  int64_t workers_ = 0, vacancies_ = 0, working_ = 0;
+};
+
+Pool* Pool::current = [] {
+  pthread_atfork(nullptr, nullptr, [] { current = new Pool; });
+  return new Pool;
+}();
+
+int usable_cores() {
+#ifdef __linux__
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+#endif
+  return std::max(1u, std::thread::hardware_concurrency());
+}
+
+// OMP_NUM_THREADS may list a number for each level of nesting, of which the first counts.
+int default_num_threads() {
+  const char* const setting = std::getenv("OMP_NUM_THREADS");
+  const long wanted = setting ? std::strtol(setting, nullptr, 10) : 0;
+  return wanted > 0 ? std::min<long>(wanted, kMostThreads) : usable_cores();
+}
+
+std::atomic<int> num_threads = default_num_threads();
+
+}  // namespace
+
+int get_num_threads() { return num_threads; }
+void set_num_threads(int count) { num_threads = count; }
+
+InterruptScope::InterruptScope(void (*check)(void*), void* context)
+    : outer_(std::exchange(interrupt_scope, this)), check_(check), context_(context) {}
+
+InterruptScope::~InterruptScope() { interrupt_scope = outer_; }
+
+int64_t exchange_interrupt_interval(int64_t ns) { return interval_ns.exchange(ns); }
+
+void poll_interrupt() {
+  const Participation* participation = Participation::innermost;
+  if (participation->job.has_failed) throw Abandoned{};
+  InterruptScope* const scope = interrupt_scope;
+  if (!scope || !scope->check_) return;
+  const int64_t now_ns = std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+  if (now_ns < scope->due_ns_) return;
+  const bool is_first = std::exchange(scope->due_ns_, now_ns + interval_ns) == 0;
+  if (is_first) return;
+  while (participation->outer) participation = participation->outer;
+  const FloatEnvironment callers(participation->environment.saved());
+  scope->check_(scope->context_);
+}
+
+void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
+  Job job{count, task, context, std::min<int64_t>(count, num_threads)};
+  const Participation participation(job);
+  if (job.threads > 1)
+    Pool::current->run(job);
+  else
+    job.work();
+  if (job.failure) std::rethrow_exception(job.failure);
+}
+
+}  // namespace mixprec::cpu

@@ -1,0 +1,19 @@
+#include "cpu/kernel_table.hpp"
+#include "cpu/runtime/thread_pool.hpp"
+#include "cpu/simd/vec_io.hpp"
+#include "numerics/stats.hpp"
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+
+void absolute(const AbsoluteOp& op) {
+  const uint64_t upper = magnitude_mask(op.source.type), lower = op.source.type == Type::kFp64 ? ~0u : upper;
+  const auto clear_signs = [mask = I32(splat<U64>(upper << 32 | lower))](const char* from, GroupWriter writer,
+                                                                         int64_t) {
+    writer.put(0, load<I32>(from) & mask);
+  };
+  parallel_for(op.count * size_of(op.source.type), 4 * kTaskElements, [&](int64_t begin, int64_t end) {
+    map_groups<1, 1>(op.source.data + begin, op.target + begin, end - begin, false, clear_signs);
+  });
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

@@ -1,0 +1,117 @@
+#include "cpu/kernel_table.hpp"
+#include "cpu/runtime/atomics.hpp"
+#include "cpu/runtime/scratch.hpp"
+#include "cpu/runtime/thread_pool.hpp"
+#include "cpu/simd/vec_io.hpp"
+#include "numerics/stats.hpp"
+
+namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace {
+
+// Enough to pay for clearing and adding up a task's tables, and few enough for 32-bit counts.
+constexpr int64_t kLeastTask = 1 << 18, kLargestTask = 1 << 24;
+
+template <class Real>
+void publish(const Tally<Real>& tally, Census& census) {
+  for (unsigned lane = 0; lane < sizeof(Real) / sizeof(typename Ieee<Real>::Word); ++lane) {
+    const auto of = [lane](const BitsOf<Real>& bits) {
+      return int64_t(
+          load<typename Ieee<Real>::Word>(reinterpret_cast<const char*>(&bits) + lane * Ieee<Real>::kWidth / 8));
+    };
+    for (int i = 0; i < CensusLimits::kThresholds; ++i) atomic_add(census.reaching[i], of(tally.reaching[i]));
+    atomic_max(census.largest, of(tally.largest));
+    atomic_max(census.least_negated, of(tally.least_negated));
+  }
+}
+
+// Vectors find the bins. Neighbours count in different tables, since they mostly share a bin and would wait in turn.
+template <Type kSource>
+void count_values(const CensusOp& op, const char* from, int64_t count) {
+  using Real = std::conditional_t<kSource == Type::kFp64, F64, F32>;
+  using Word = typename Ieee<Real>::Word;
+  constexpr int kWidth = sizeof(Real) / sizeof(Word), kBytes = kWidth * size_of(kSource), kTables = 4;
+  const Scratch<uint32_t[kCensusBins<Real> * kTables]> room;
+  auto& tables = *room;
+  memset(tables, 0, sizeof tables);
+  Tally<Real> tally{};
+  const CensusLimits limits = op.limits;
+  const auto count_vectors = [&](const char* vectors, int64_t length) MIXPREC_INLINE_LAMBDA {
+    constexpr int kBatch = 256;
+    Word bins[kBatch];
+    for (int64_t done = 0; done < length; done += kBatch) {
+      const int size = lesser<int64_t>(kBatch, length - done);
+      for (int i = 0; i < size; i += kWidth, vectors += kBytes) {
+        __builtin_prefetch(vectors + kBatch * size_of(kSource));
+        if constexpr (kSource == Type::kFp64)
+          store(bins + i, kTables * tally.add(load<F64>(vectors), limits));
+        else
+          store(bins + i, kTables * tally.add(load_values<kSource>(vectors), limits));
+      }
+      for (int i = 0; i < size; i += kGroup) {
+
+#pragma GCC unroll 64
+        for (int j = 0; j < kGroup; ++j) ++tables[size_t(bins[i + j]) + j % kTables];
+      }
+    }
+  };
+  const int64_t whole = count / kGroup * kGroup;
+  char last[kGroup * size_of(kSource)] = {};
+  memcpy(last, from + whole * size_of(kSource), (count - whole) * size_of(kSource));
+  count_vectors(from, whole);
+  count_vectors(last, kGroup);
+
+  publish(tally, *op.census);
+  for (int bin = 0; bin < kCensusBins<Real>; ++bin) {
+    int64_t total = 0;
+    for (int table = 0; table < kTables; ++table) total += tables[bin * kTables + table];
+    if (total) atomic_add(op.census->bins()[bin], total);
+  }
+}
+
+// A long array of narrow values has few different ones. This counts its 16-bit words as they are, and looks at each
+// value once. `count` fills whole 64-bit words.
+template <Type kSource>
+void count_codes(const CensusOp& op, const char* from, int64_t count) {
+  constexpr int kWords = 1 << 15, kCodeBits = 8 * size_of(kSource), kCodes = 1 << (kCodeBits - 1);
+  const Scratch<uint32_t[kWords]> room;
+  auto& seen = *room;
+  memset(seen, 0, sizeof seen);
+#pragma GCC unroll 4
+  for (const char* end = from + count * size_of(kSource); from < end; from += 8) {
+    const uint64_t words = load<uint64_t>(from) & magnitude_mask(kSource) * 0x1'0000'0001ull;
+    for (int i = 0; i < 4; ++i) ++seen[uint16_t(words >> 16 * i)];
+  }
+  if constexpr (kCodeBits == 8) {
+    uint32_t single[kCodes] = {};
+    for (int high = 0; high < kCodes; ++high)
+      for (int low = 0; low < kCodes; ++low)
+        single[high] += seen[high << 8 | low], single[low] += seen[high << 8 | low];
+    memcpy(seen, single, sizeof single);
+  }
+
+  Tally<float> tally{};
+  uint32_t bins[kCensusBins<float>] = {};
+  for (int code = 0; code < kCodes; ++code)
+    if (seen[code]) bins[tally.add(decode<float>(code, format_of(kSource)), op.limits, seen[code])] += seen[code];
+  publish(tally, *op.census);
+  for (int bin = 0; bin < kCensusBins<float>; ++bin)
+    if (bins[bin]) atomic_add(op.census->bins()[bin], bins[bin]);
+}
+
+}  // namespace
+
+void census(const CensusOp& op) {
+  const int64_t share = round_up(ceil_div(op.count, 4 * get_num_threads()), kLeastTask);
+  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
+    parallel_for(op.count, greater(kLeastTask, lesser(share, kLargestTask)), [&](int64_t begin, int64_t end) {
+      if constexpr (size_of(kSource) <= 2) {
+        const int64_t coded = (end - begin) / kLeastTask * kLeastTask;
+        if (coded) count_codes<kSource>(op, op.source.data + begin * size_of(kSource), coded);
+        begin += coded;
+      }
+      if (begin < end) count_values<kSource>(op, op.source.data + begin * size_of(kSource), end - begin);
+    });
+  });
+}
+
+}  // namespace mixprec::cpu::MIXPREC_LEVEL

@@ -1,0 +1,69 @@
+#include "cuda/common/convert.cuh"
+#include "cuda/cuda.hpp"
+#include "cuda/runtime/launch.cuh"
+#include "ops/params/cast_quantize.hpp"
+
+namespace mixprec::cuda {
+namespace {
+
+constexpr int kThreads = 256, kChunks = 4;
+
+template <Type kSource, Type kTarget>
+using CastTile = FlatTile<kThreads, kChunks, chunk_elements(kSource, kTarget)>;
+
+// The target starts on a chunk, or is shorter than one.
+template <Type kSource, Type kTarget, bool kNearest>
+__global__ void __launch_bounds__(kThreads) cast_kernel(const CastOp op, bool source_aligned, int skipped) {
+  constexpr int kCount = chunk_elements(kSource, kTarget);
+  using Source = Chunk<kSource, kCount>;
+  const CastTile<kSource, kTarget> tile(blockIdx.x, op.count);
+  Source chunks[kChunks];
+  load_chunks(chunks, op.source.data, source_aligned && tile.whole_chunks, tile);
+
+  ChunkNoise<kCount> noise[kChunks] = {};
+  if (!kNearest) NoiseSource(op.rule.rounding, op.noise).fill(noise, tile, skipped);
+#pragma unroll
+  for (int c = 0; c < kChunks; ++c) {
+    typename Source::Real values[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = chunks[c][i];
+    store_chunk(narrow<kTarget, kNearest>(values, op.rule, noise[c]), op.target.data, tile.whole_chunks, tile(c));
+  }
+}
+
+template <Type kSource, Type kTarget>
+void launch_cast(CastOp op, Stream stream) {
+  constexpr int kCount = chunk_elements(kSource, kTarget);
+  if (is_exact(kSource, kTarget)) op.rule.rounding = Rounding::kNearest;
+  const auto kernel = op.rule.rounding == Rounding::kNearest
+                          ? cast_kernel<kSource, kTarget, true>
+                          : cast_kernel<kSource, kTarget, is_exact(kSource, kTarget)>;
+  const auto cast_range = [&](int first, int64_t end) {
+    CastOp part = op;
+    part.source.data += first * size_of(kSource), part.target.data += first * size_of(kTarget),
+        part.count = end - first;
+    if (part.count > 0)
+      launch(kernel, {ceil_div(part.count, CastTile<kSource, kTarget>::kElements), kThreads}, stream, part,
+             is_aligned(part.source.data, kCount * size_of(kSource)), first);
+  };
+  // L1 gathers narrow loads, but every narrow store goes to L2 by itself. So the target is the side to align.
+  const int head = -reinterpret_cast<uintptr_t>(op.target.data) / size_of(kTarget) % kCount;
+  cast_range(0, lesser<int64_t>(head, op.count));
+  cast_range(head, op.count);
+}
+
+__global__ void ticket_kernel(unsigned long long* counter, uint64_t* ticket) { *ticket = atomicAdd(counter, 1); }
+
+}  // namespace
+
+void cast(const CastOp& op, Stream stream) {
+  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
+    CastTargets::visit(op.target.type, [&]<Type kTarget>() { launch_cast<kSource, kTarget>(op, stream); });
+  });
+}
+
+void take_ticket(uint64_t* counter, uint64_t* ticket, Stream stream) {
+  launch(ticket_kernel, {1, 1}, stream, reinterpret_cast<unsigned long long*>(counter), ticket);
+}
+
+}  // namespace mixprec::cuda

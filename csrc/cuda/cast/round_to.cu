@@ -1,0 +1,73 @@
+#include "cuda/common/convert.cuh"
+#include "cuda/common/warp_reduce.cuh"
+#include "cuda/cuda.hpp"
+#include "cuda/ptx/arithmetic.cuh"
+#include "cuda/runtime/launch.cuh"
+#include "ops/params/cast_quantize.hpp"
+
+namespace mixprec::cuda {
+namespace {
+
+constexpr int kThreads = 256, kChunks = 4;
+
+template <Type kType>
+using RoundTile = FlatTile<kThreads, kChunks, chunk_elements(kType, kType)>;
+
+template <Type kType, bool kNearest>
+__global__ void __launch_bounds__(kThreads)
+    round_to_kernel(const RoundOp op, bool source_aligned, bool target_aligned) {
+  constexpr int kCount = chunk_elements(kType, kType);
+  using Values = Chunk<kType, kCount>;
+  const RoundTile<kType> tile(blockIdx.x, op.count);
+  const bool vectorised = target_aligned && tile.whole_chunks;
+  Values chunks[kChunks];
+  load_chunks(chunks, op.source.data, source_aligned && tile.whole_chunks, tile);
+
+  ChunkNoise<kCount> noise[kChunks] = {};
+  if (!kNearest) NoiseSource(op.to.rule.rounding, op.noise).fill(noise, tile);
+  const auto round_all = [&]<bool kInRange>(bool vectorised) {
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      struct {
+        typename Values::Real values[kCount];
+      } rounded;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        rounded.values[i] = round_value<kNearest, kInRange>(chunks[c][i], op.to, noise[c][i]);
+      if constexpr (size_of(kType) >= 4)
+        store_chunk(bit_cast<Values>(rounded), op.target, vectorised, tile(c));
+      else
+        store_chunk(narrow<kType, true>(rounded.values, {}), op.target, vectorised, tile(c));
+    }
+  };
+
+  // Overflow and NaN take as many instructions as the rounding does, which 16-bit elements have no time for.
+  if constexpr (size_of(kType) == 2) {
+    if (op.to.rule.saturate) {
+#pragma unroll
+      for (Values& chunk : chunks)
+#pragma unroll
+        for (uint32_t& word : chunk.words) word = ptx::clamp_x2<kType>(word, op.to.largest);
+    }
+    RunningAmax<kType> largest;
+#pragma unroll
+    for (const Values& chunk : chunks) largest.add(chunk);
+    if (vectorised && __all_sync(kAllLanes, largest.bits() <= __float_as_int(float(op.to.largest))))
+      return round_all.template operator()<true>(true);
+    mark_unusual();
+  }
+  round_all.template operator()<false>(vectorised);
+}
+
+}  // namespace
+
+void round_to(const RoundOp& op, Stream stream) {
+  StoredTypes::visit(op.source.type, [&]<Type kType>() {
+    constexpr int kBytes = chunk_elements(kType, kType) * size_of(kType);
+    launch(op.to.rule.rounding == Rounding::kNearest ? round_to_kernel<kType, true> : round_to_kernel<kType, false>,
+           {ceil_div(op.count, RoundTile<kType>::kElements), kThreads}, stream, op, is_aligned(op.source.data, kBytes),
+           is_aligned(op.target, kBytes));
+  });
+}
+
+}  // namespace mixprec::cuda

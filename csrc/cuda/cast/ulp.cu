@@ -1,0 +1,38 @@
+#include "cuda/common/vec.cuh"
+#include "cuda/cuda.hpp"
+#include "cuda/runtime/launch.cuh"
+#include "ops/params/cast_quantize.hpp"
+
+namespace mixprec::cuda {
+namespace {
+
+constexpr int kThreads = 256, kChunks = 4;
+
+template <Type kSource, Type kTarget, int kCount>
+__global__ void __launch_bounds__(kThreads) ulp_kernel(const UlpOp op, bool aligned) {
+  const FlatTile<kThreads, kChunks, kCount> tile(blockIdx.x, op.count);
+  Chunk<kSource, kCount> chunks[kChunks];
+  load_chunks(chunks, op.source.data, aligned && tile.whole_chunks, tile);
+#pragma unroll
+  for (int c = 0; c < kChunks; ++c) {
+    struct {
+      typename Chunk<kTarget, kCount>::Real values[kCount];
+    } gaps;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) gaps.values[i] = unit_in_last_place(chunks[c][i], op.format);
+    store_chunk(bit_cast<Chunk<kTarget, kCount>>(gaps), op.target, aligned && tile.whole_chunks, tile(c));
+  }
+}
+
+}  // namespace
+
+void ulp(const UlpOp& op, Stream stream) {
+  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
+    constexpr Type kTarget = kSource == Type::kFp64 ? Type::kFp64 : Type::kFp32;
+    constexpr int kCount = chunk_elements(kSource, kTarget);
+    launch(ulp_kernel<kSource, kTarget, kCount>, {ceil_div(op.count, kThreads * kChunks * kCount), kThreads}, stream,
+           op, is_aligned(op.source.data, kCount * size_of(kSource)) && is_aligned(op.target, 16));
+  });
+}
+
+}  // namespace mixprec::cuda

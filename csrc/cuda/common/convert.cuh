@@ -1,0 +1,212 @@
+// Rounding a thread's values into a chunk, by conversion instructions where they give the bits of
+// numerics/rounding.hpp.
+#pragma once
+
+#include "cuda/common/vec.cuh"
+#include "cuda/ptx/arithmetic.cuh"
+#include "numerics/philox.hpp"
+
+namespace mixprec::cuda {
+
+// The noise of a chunk, two elements to a word.
+template <int kCount>
+struct ChunkNoise {
+  uint32_t words[kCount / 2];
+  __device__ __forceinline__ int32_t operator[](int i) const {
+    return i % 2 ? words[i / 2] >> 16 : words[i / 2] & 0xFFFF;
+  }
+
+  // bits + (element i << shift), for a shift below 8. A dot product picks the half, shifts and adds at once.
+  __device__ __forceinline__ uint32_t added_to(uint32_t bits, int i, int shift) const {
+    return __dp2a_lo(words[i / 2], 1u << (shift + i % 2 * 8), bits);
+  }
+};
+
+class NoiseSource {
+ public:
+  __device__ __forceinline__ NoiseSource(Rounding rounding, const Noise& noise)
+      : random_(rounding == Rounding::kStochastic), seed_(noise.seed), draw_(random_ ? noise.draw() : 0) {}
+
+  __device__ __forceinline__ bool is_random() const { return random_; }
+  // Tells the compiler, which then works out the round keys once and not behind a branch for each chunk.
+  __device__ __forceinline__ void assume_random() { random_ = true; }
+
+  // Of all of a thread's chunks. It needs no data, so it can run while they load. `skipped` elements come before
+  // the array.
+  template <int kCount, int kChunks, class Place>
+  __device__ __forceinline__ void fill(ChunkNoise<kCount> (&noise)[kChunks], Place place, int skipped = 0) const {
+    if (!random_) return;
+    if (skipped) {
+      mark_unusual();
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) noise[c] = at<kCount>(place(c).first + skipped, false);
+    } else {
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) noise[c] = at<kCount>(place(c).first, true);
+    }
+  }
+
+  // `aligned` says that `position` is a multiple of kCount, so that one counter covers the chunk.
+  template <int kCount>
+  __device__ __forceinline__ ChunkNoise<kCount> at(int64_t position, bool aligned) const {
+    ChunkNoise<kCount> noise{};
+    if (!random_) return noise;
+    const uint64_t counter = uint64_t(position) / kElementsPerCounter;
+    uint32_t words[8] = {};
+    generate(counter, words);
+    if (aligned) {
+#pragma unroll
+      for (int step = 2; step >= kCount / 2; step /= 2) drop_words(words, position & 2 * step, step);
+    } else {
+      generate(counter + 1, words + 4);
+      drop_words(words, position & 4, 2);
+      drop_words(words, position & 2, 1);
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i) words[i] = __funnelshift_r(words[i], words[i + 1], (position & 1) * 16);
+    }
+    memcpy(noise.words, words, sizeof noise.words);
+    return noise;
+  }
+
+ private:
+  __device__ __forceinline__ void generate(uint64_t counter, uint32_t* to) const {
+    uint32_t words[4] = {uint32_t(counter), uint32_t(counter >> 32), uint32_t(draw_), uint32_t(draw_ >> 32)};
+    philox(words, seed_, [](uint32_t a, uint32_t b) { return ptx::mul_wide(a, b); });
+    memcpy(to, words, sizeof words);
+  }
+
+  // Selects, because an index known only at run time would put the array in local memory.
+  __device__ __forceinline__ static void drop_words(uint32_t (&words)[8], bool wanted, int count) {
+#pragma unroll
+    for (int i = 0; i + count < 8; ++i) words[i] = wanted ? words[i + count] : words[i];
+  }
+
+  bool random_;
+  uint64_t seed_, draw_;
+};
+
+namespace detail {
+
+// Rounds element i of a chunk to an fp8 or bf16 value that is still a float32, which `cvt` then converts exactly.
+// Scaling down toward zero lines the format's subnormals up with float32's, so one mask serves every binade.
+// The noise can carry out of a NaN. Adding a speck of x brings that back, and is lost on any number.
+template <Type kType, int kCount>
+__device__ __forceinline__ float round_directed(float x, ChunkNoise<kCount> noise, int i) {
+  constexpr Format kFormat = format_of(kType);
+  constexpr int kDropped = 23 - kFormat.mantissa_bits;
+  const auto rounded = [&](float value) {
+    return __uint_as_float(noise.added_to(__float_as_uint(value), i, kDropped - kNoiseBits) & -(1u << kDropped));
+  };
+  if constexpr (kType == Type::kBf16) return __fmaf_rn(x, 0x1p-100f, rounded(x));
+  const float scaled = __fmul_rz(x, __int_as_float(kFormat.bias() << 23));
+  return __fmaf_rn(rounded(scaled), __int_as_float((254 - kFormat.bias()) << 23), scaled);
+}
+
+// x plus the noise's share of an fp16 step, which is then cut toward zero. float32 has too few bits below fp16's
+// subnormals for round_directed.
+__device__ __forceinline__ float add_fp16_noise(float x, int32_t noise, RoundingRule rule) {
+  const int32_t binade = __float_as_int(fminf(fmaxf(fabsf(x), 0x1p-14f), 0x1p15f)) & Ieee<float>::kInfinity;
+  const float share = __int_as_float(__float_as_int(0x1p-3f) + noise) - 0x1p-3f;  // noise * 2^-26
+  const float sum = __fmaf_rz(copysignf(__int_as_float(binade), x), share, x);
+  // Cutting never overflows, so what should is sent to infinity by way of float32's own limit.
+  const bool overflows = rule.rounding == Rounding::kStochastic;
+  return sum * (overflows ? 0x1p112f : 1.0f) * (overflows ? 0x1p-112f : 1.0f);
+}
+
+// `cvt` to fp8 always saturates. This undoes it for what overflows.
+template <Type kType, int kCount>
+__device__ __forceinline__ void mark_overflows(Chunk<kType, kCount>& chunk, const float (&values)[kCount],
+                                               Rounding rounding) {
+  constexpr Format kFormat = format_of(kType);
+  uint32_t carries = 0;  // Into a byte's top bit, from the largest code or above.
+#pragma unroll
+  for (uint32_t word : chunk.words) carries |= (word & 0x7F7F'7F7F) + (0x80 - kFormat.max_code()) * 0x0101'0101;
+  if (__builtin_expect(!(carries & 0x8080'8080), true)) return;
+  mark_unusual();
+
+  // Half a step above the largest value is a tie, which overflows if the largest code is odd.
+  const int32_t tie = __float_as_int(kFormat.max()) + (1 << (22 - kFormat.mantissa_bits));
+  const float threshold =
+      __int_as_float(rounding == Rounding::kTowardZero ? Ieee<float>::kInfinity : tie + 1 - kFormat.max_code() % 2);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    // From the largest code to infinity with its sign, or to NaN without.
+    const uint32_t byte = 1u << i % 4 * 8;
+    uint32_t& word = chunk.words[i / 4];
+    if (fabsf(values[i]) >= threshold) word = kFormat.has_infinity ? word + byte : (word + byte) & ~(byte << 7);
+  }
+}
+
+}  // namespace detail
+
+template <Type kType, bool kNearest, class Real, int kCount>
+__device__ __forceinline__ Chunk<kType, kCount> narrow(const Real (&values)[kCount], RoundingRule rule,
+                                                       ChunkNoise<kCount> noise = {}) {
+  constexpr bool kFromFloat = std::is_same_v<Real, float>;
+#ifdef MIXPREC_HAS_FP8_CONVERSIONS
+  constexpr bool kConvertsFp8 = kFromFloat && size_of(kType) == 1;
+#else
+  constexpr bool kConvertsFp8 = false;
+#endif
+  Chunk<kType, kCount> chunk{};
+  if constexpr (kConvertsFp8) {
+    float rounded[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      rounded[i] = kNearest ? values[i] : detail::round_directed<kType>(values[i], noise, i);
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) chunk.words[i / 4] = ptx::cvt_rn_satfinite_x4<kType>(rounded + i);
+    if (!rule.saturate) detail::mark_overflows(chunk, rounded, rule.rounding);
+  } else if constexpr (kFromFloat && (size_of(kType) == 2 || (kNearest && kType == Type::kFp32))) {
+    const float limit = rule.saturate ? format_of(kType).max() : __int_as_float(Ieee<float>::kInfinity);
+    float clamped[kCount];
+    memcpy(clamped, values, sizeof clamped);
+    if (rule.saturate || kType == Type::kFp32) {  // This settles NaN too, as `cvt` does for the other types.
+#pragma unroll
+      for (float& value : clamped) value = ptx::max_nan(ptx::min_nan(value, limit), -limit);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4 / size_of(kType)) {
+      if constexpr (kType == Type::kFp32)
+        chunk.words[i] = __float_as_uint(clamped[i]);
+      else if constexpr (kNearest)
+        chunk.words[i / 2] = ptx::cvt_rn_x2<kType>(clamped[i], clamped[i + 1]);
+      else if constexpr (kType == Type::kBf16)
+        chunk.words[i / 2] = ptx::cvt_rn_x2<kType>(detail::round_directed<kType>(clamped[i], noise, i),
+                                                   detail::round_directed<kType>(clamped[i + 1], noise, i + 1));
+      else
+        chunk.words[i / 2] = ptx::cvt_rz_f16x2(detail::add_fp16_noise(clamped[i], noise[i], rule),
+                                               detail::add_fp16_noise(clamped[i + 1], noise[i + 1], rule));
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      chunk.insert(i, uint32_t(encode<kNearest>(values[i], format_of(kType), rule, noise[i])) << padding_bits(kType));
+  }
+  return chunk;
+}
+
+// To nearest even. A float32 NaN keeps its bits.
+template <Type kType, int kCount>
+__device__ __forceinline__ Chunk<kType, kCount> rounded(const float (&values)[kCount]) {
+  if constexpr (kType != Type::kFp32) {
+    return narrow<kType, true>(values, {});
+  } else {
+    Chunk<kType, kCount> chunk;
+    memcpy(chunk.words, values, sizeof values);
+    return chunk;
+  }
+}
+
+// Calls body.template operator()<type>() for fp32, bf16 or fp16.
+template <class Body>
+__device__ __forceinline__ void visit_wide(Type type, Body body) {
+  if (type == Type::kBf16)
+    body.template operator()<Type::kBf16>();
+  else if (type == Type::kFp16)
+    body.template operator()<Type::kFp16>();
+  else
+    body.template operator()<Type::kFp32>();
+}
+
+}  // namespace mixprec::cuda

@@ -1,0 +1,68 @@
+// Largest magnitudes. Between threads they travel as float32 bits, whose integer maximum keeps a
+// NaN and is free of order.
+#pragma once
+
+#include "cuda/common/vec.cuh"
+#include "cuda/ptx/arithmetic.cuh"
+#include "cuda/ptx/control.cuh"
+#include "cuda/runtime/runtime.hpp"
+#include "ops/params/cast_quantize.hpp"
+
+namespace mixprec::cuda {
+
+using ptx::kAllLanes;
+
+// The largest magnitude in the chunks that a thread has seen.
+template <Type kType>
+class RunningAmax {
+ public:
+  template <int kCount>
+  __device__ __forceinline__ void add(const Chunk<kType, kCount>& chunk) {
+    if constexpr (kPacked) {
+#pragma unroll
+      for (uint32_t word : chunk.words) word_ = ptx::max_nan_abs<kType>(word_, word);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) word_ = ptx::max_nan_abs<Type::kFp32>(word_, __float_as_uint(float(chunk[i])));
+    }
+  }
+
+  __device__ __forceinline__ int32_t bits() const {
+    if constexpr (!kPacked) return word_;
+    const Chunk<kPacked ? kType : Type::kBf16, 2> pair{word_};
+    return greater(magnitude_bits(pair[0]), magnitude_bits(pair[1]));
+  }
+
+ private:
+  static constexpr bool kPacked = size_of(kType) == 2;
+  uint32_t word_ = 0;
+};
+
+// The maximum over each aligned group of `threads`, a power of two, given to all of its members.
+// The whole block calls it, and not twice with the same `scratch` unless a barrier lies between.
+__device__ __forceinline__ int32_t group_max(int32_t bits, int threads, int32_t (&scratch)[32]) {
+  if (threads < 32) {
+    for (int distance = threads / 2; distance > 0; distance /= 2)
+      bits = greater(bits, __shfl_xor_sync(kAllLanes, bits, distance));
+    return bits;
+  }
+  bits = __reduce_max_sync(kAllLanes, bits);
+  if (threads == 32) return bits;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, others = threads / 32 - 1;
+  if (lane == 0) scratch[warp] = bits;
+  __syncthreads();
+  return __reduce_max_sync(kAllLanes, scratch[(warp & ~others) | (lane & others)]);
+}
+
+// Folds the block's amax into the open step, if there is a history. The whole block calls it, once.
+__device__ __forceinline__ void record_amax(AmaxHistory* history, int32_t bits, int threads) {
+  __shared__ int32_t scratch[32];
+  if (!history) return;
+  bits = group_max(bits, threads, scratch);
+  if (threadIdx.x == 0) atomicMax(&history->current, bits);
+}
+
+// Only the GPU knows whether the history holds an amax, so the kernel starts either way.
+void amax_unless_remembered(const AmaxOp& op, const AmaxHistory* history, Stream stream);
+
+}  // namespace mixprec::cuda

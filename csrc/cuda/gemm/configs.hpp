@@ -1,0 +1,165 @@
+// The one list of GEMM kernels that are instantiated, and what follows from an entry.
+//
+// A kernel is a tile and a way of summing. Types and layouts change only its main loop, which is
+// short, so a kernel holds one loop for each instruction that it can run, around one epilogue.
+#pragma once
+
+#include <iterator>
+#include <numeric>
+
+#include "ops/params/matmul.hpp"
+
+namespace mixprec::cuda::gemm {
+
+// What the tensor core is given. A transposed operand is contiguous along M or N instead of K.
+struct Instruction {
+  Type a, b;
+  bool a_transposed = false, b_transposed = false;
+
+  constexpr bool operator==(const Instruction&) const = default;
+};
+
+// clang-format off
+constexpr Instruction kInstructions[] = {
+    {Type::kBf16, Type::kBf16},              {Type::kBf16, Type::kBf16, false, true},
+    {Type::kBf16, Type::kBf16, true, false}, {Type::kBf16, Type::kBf16, true, true},
+    {Type::kFp16, Type::kFp16},              {Type::kFp16, Type::kFp16, false, true},
+    {Type::kFp16, Type::kFp16, true, false}, {Type::kFp16, Type::kFp16, true, true},
+    {Type::kTf32, Type::kTf32},
+    {Type::kE4m3, Type::kE4m3},              {Type::kE4m3, Type::kE5m2},
+    {Type::kE5m2, Type::kE4m3},              {Type::kE5m2, Type::kE5m2},
+};
+// clang-format on
+constexpr int kInstructionCount = std::size(kInstructions);
+
+// Its index in kInstructions, or kInstructionCount.
+inline int instruction_of(const MatmulOp& op) {
+  const Matrices &a = op.a.values, &b = op.b.values;
+  const Instruction wanted{a.type, b.type, !a.has_contiguous_rows(), !b.has_contiguous_rows()};
+  int index = 0;
+  while (index < kInstructionCount && kInstructions[index] != wanted) ++index;
+  return index;
+}
+
+enum class Family : int { kSm90, kSm80 };  // wgmma on Hopper, and mma.sync on every other GPU.
+
+// In each stage, kRowScaled has one scale of B for 64 or 128 columns; kFullyScaled has one for each column.
+enum class Sums : int { kChained, kPromoted, kRowScaled, kFullyScaled };
+
+constexpr int kSlabRows = 64;               // One wgmma's.
+constexpr int kBoxBytes = kSlabRows * 128;  // One buffer of Hopper's epilogue.
+constexpr int kMailboxSlots = 4, kTileBytes = 32, kRingSlotBytes = 16;
+constexpr int kScaleSlots = 8;  // Of an sm80 kernel: more than its stages.
+
+struct Kernel {
+  Family family;
+  Sums sums;
+  int tile_m, tile_n;
+  int row_bytes;  // Of K in a stage.
+  int stages;
+  int split_m, split_n;   // The warpgroups (sm90) or warps (sm80) that share a tile.
+  int teams = 1;          // sm90: with two, each takes every other tile, and stores while the other multiplies.
+  int store_buffers = 0;  // sm90: boxes for each consumer.
+
+  constexpr bool scales_along_k() const { return sums >= Sums::kRowScaled; }
+  constexpr int a_bytes() const { return tile_m * row_bytes; }
+  constexpr int operand_bytes() const { return (tile_m + tile_n) * row_bytes; }
+  constexpr int columns_per_scale() const { return sums == Sums::kFullyScaled ? 1 : std::gcd(tile_n, 128); }
+  constexpr int column_scales() const { return tile_n / columns_per_scale(); }
+  constexpr int scale_bytes() const { return scales_along_k() ? round_up(4 * (tile_m + column_scales()), 16) : 0; }
+
+  constexpr int consumers() const { return split_m * teams; }
+  constexpr int slabs() const { return tile_m / split_m / kSlabRows; }
+  // The stages that a lone consumer multiplies before it waits to promote any.
+  constexpr int batch() const { return sums != Sums::kChained && consumers() == 1 ? lesser(4, 128 / tile_n) : 1; }
+  constexpr int store_bytes() const { return consumers() * store_buffers * kBoxBytes; }
+  constexpr int vector_bytes() const { return 4 * (tile_m + 2 * tile_n); }  // Both sides' scales, and the bias.
+  constexpr int unswizzled_bytes() const {
+    const int rings = (stages + kMailboxSlots + teams + 1) * kRingSlotBytes;
+    return round_up(stages * scale_bytes() + teams * vector_bytes() + kMailboxSlots * kTileBytes + rings, 1024);
+  }
+
+  constexpr int threads() const { return family == Family::kSm90 ? 128 * (1 + consumers()) : 32 * split_m * split_n; }
+  constexpr int shared_bytes() const {
+    if (family == Family::kSm80) return stages * operand_bytes() + kScaleSlots * scale_bytes();
+    return unswizzled_bytes() + stages * operand_bytes() + store_bytes();
+  }
+
+  // A GPU with no fp8 tensor cores gets fp8 widened to fp16, and promotes that instead.
+  constexpr bool runs(Instruction instruction, bool has_fp8) const {
+    if (size_of(instruction.a) == 1) return has_fp8;
+    return sums == Sums::kChained || (!has_fp8 && instruction == Instruction{Type::kFp16, Type::kFp16});
+  }
+};
+
+// The width of a box of Hopper's output or addend.
+constexpr int output_box_bytes(const Kernel& kernel, Type type) { return lesser(128, kernel.tile_n * size_of(type)); }
+
+// How many of those boxes lie across a tile.
+constexpr int boxes_across(const Kernel& kernel, Type type) {
+  return kernel.tile_n * size_of(type) / output_box_bytes(kernel, type);
+}
+
+// A consumer's boxes that must wait for an earlier one's buffer. None do if unused stages make room for them all.
+constexpr int waiting_boxes(const Kernel& kernel, Type type, int stages) {
+  const int extra = kernel.slabs() * boxes_across(kernel, type) - kernel.store_buffers;
+  return kernel.consumers() * extra * kBoxBytes <= (kernel.stages - stages) * kernel.operand_bytes() ? 0 : extra;
+}
+
+// Stages take whatever shared memory is left.
+constexpr Kernel hopper(Sums sums, int tile_m, int tile_n, int store_buffers = 2, int teams = 1) {
+  const int split_m = tile_m > kSlabRows ? 2 / teams : 1;
+  Kernel kernel{Family::kSm90, sums, tile_m, tile_n, 128, 20, split_m, 1, teams, store_buffers};
+  while (kernel.shared_bytes() > 227 * 1024) --kernel.stages;
+  return kernel;
+}
+
+constexpr Kernel ampere(Sums sums, int tile_m, int tile_n, int warps_m, int warps_n, int row_bytes, int stages) {
+  return {Family::kSm80, sums, tile_m, tile_n, row_bytes, stages, warps_m, warps_n};
+}
+
+// Promotion needs scratch registers beside the totals, so its largest tile is tall, not wide.
+// clang-format off
+constexpr Kernel kKernels[] = {
+    hopper(Sums::kChained,     128, 256),
+    hopper(Sums::kChained,     128, 192, 3, 2),
+    hopper(Sums::kChained,     128, 128, 3, 2),
+    hopper(Sums::kChained,     128,  64),
+    hopper(Sums::kChained,      64,  64),
+    hopper(Sums::kChained,      64,  32),
+    hopper(Sums::kChained,      64,  16),
+    hopper(Sums::kPromoted,    256, 128),
+    hopper(Sums::kPromoted,    128, 192, 3),
+    hopper(Sums::kPromoted,    128, 128),
+    hopper(Sums::kPromoted,    128,  64),
+    hopper(Sums::kPromoted,     64,  64),
+    hopper(Sums::kPromoted,     64,  32),
+    hopper(Sums::kPromoted,     64,  16),
+    hopper(Sums::kRowScaled,   256, 128, 4),
+    hopper(Sums::kRowScaled,   128, 192, 3),
+    hopper(Sums::kRowScaled,   128, 128, 3),
+    hopper(Sums::kRowScaled,   128,  64),
+    hopper(Sums::kFullyScaled, 128, 128, 3),
+    hopper(Sums::kFullyScaled, 128,  64),
+    hopper(Sums::kFullyScaled,  64,  64),
+    hopper(Sums::kFullyScaled,  64,  32),
+    hopper(Sums::kFullyScaled,  64,  16),
+
+    ampere(Sums::kChained,     128, 256, 2, 4,  64, 4),
+    ampere(Sums::kChained,     128, 128, 2, 2,  64, 3),
+    ampere(Sums::kChained,      64, 128, 2, 2,  64, 4),
+    ampere(Sums::kChained,      64,  32, 2, 2, 128, 4),
+    ampere(Sums::kChained,      16,  32, 1, 2, 128, 7),
+    ampere(Sums::kPromoted,    128, 128, 2, 4,  64, 5),
+    ampere(Sums::kPromoted,     64, 128, 2, 4,  64, 5),
+    ampere(Sums::kPromoted,     64,  64, 2, 2,  64, 5),
+    ampere(Sums::kPromoted,     16,  32, 1, 2, 128, 7),
+    ampere(Sums::kFullyScaled, 128, 128, 2, 4,  64, 5),
+    ampere(Sums::kFullyScaled,  64, 128, 2, 4,  64, 5),
+    ampere(Sums::kFullyScaled,  64,  64, 2, 2,  64, 5),
+    ampere(Sums::kFullyScaled,  16,  32, 1, 2, 128, 7),
+};
+// clang-format on
+constexpr int kKernelCount = std::size(kKernels);
+
+}  // namespace mixprec::cuda::gemm

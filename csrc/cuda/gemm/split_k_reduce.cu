@@ -1,0 +1,42 @@
+// The second kernel of a split K. Each thread adds four columns of every part, in K order, so no atomics are needed.
+#include "cuda/gemm/direct_epilogue.cuh"
+#include "cuda/gemm/launchers.hpp"
+#include "cuda/gemm/tile_finder.cuh"
+#include "cuda/ptx/control.cuh"
+#include "cuda/runtime/launch.cuh"
+#include "cuda/runtime/pdl.cuh"
+
+namespace mixprec::cuda::gemm {
+namespace {
+
+constexpr int kRows = 4, kColumns = 128;  // A warp for each row.
+
+__global__ void __launch_bounds__(32 * kRows)
+    add_parts_kernel(const __grid_constant__ MatmulOp op, const __grid_constant__ TileOrder order, int parts) {
+  await_earlier_kernels();
+  const Tile tile = TileFinder(op, order).find(blockIdx.x, 0);
+  const int row = tile.row + threadIdx.x / 32, column = tile.column + threadIdx.x % 32 * 4;
+  if (!tile.exists() || row >= tile.row_end || column >= op.n) return;
+
+  const char* from = op.parts.address(tile.place, row, column);
+  float totals[1][4];
+  const auto add = [&](int part, auto combine) {
+    const auto terms = Chunk<Type::kFp32, 4>::load(from + part * op.parts.batch_strides[kPartAxis], 0);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) totals[0][i] = combine(totals[0][i], terms[i]);
+  };
+  add(0, [](float, float first) { return first; });
+#pragma unroll 4
+  for (int part = 1; part < parts; ++part) add(part, add_term<float>);
+  Finisher(op, tile, column).finish(totals, row, 0);
+}
+
+}  // namespace
+
+void add_parts(const MatmulOp& op, Stream stream) {
+  const DeviceInfo& device = device_info(stream.device);
+  const TileOrder order = make_order(op, kRows, kColumns, {}, device.sms);
+  launch_early(add_parts_kernel, {order.patches, 32 * kRows}, stream, op, order, ceil_div(op.k, op.part_depth));
+}
+
+}  // namespace mixprec::cuda::gemm

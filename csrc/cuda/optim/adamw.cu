@@ -1,0 +1,127 @@
+// One pass over gradients, weights and moments. Their types and the way of updating are the same for a whole block, and
+// chosen at run time: the kernel waits on memory, and one list may mix them.
+#include "cuda/cuda.hpp"
+#include "cuda/optim/multi_tensor_apply.cuh"
+#include "numerics/adamw.hpp"
+
+namespace mixprec::cuda {
+namespace {
+
+using Parameters = Batch<Parameter>;
+
+__global__ void __launch_bounds__(Parameters::kCapacity)
+    begin_step_kernel(const __grid_constant__ Parameters batch, const __grid_constant__ AdamOp op) {
+  if (!op.verdict->found) op.coefficients[batch.first + threadIdx.x] = op.begin_step(batch.tensors[threadIdx.x]);
+}
+
+// A chunk of each of a parameter's arrays.
+template <int kCount>
+struct ParameterChunk {
+  AnyChunk<kCount> gradients, weights, first, second, extra;
+
+  __device__ __forceinline__ void load(const Parameter& p, bool vectorised, ChunkPlace place) {
+    gradients.load(p.gradient, p.gradient_type, vectorised, place);
+    weights.load(p.target, p.target_type, vectorised, place);
+    first.load(p.first_moment, p.moment_type, vectorised, place);
+    second.load(p.second_moment, p.moment_type, vectorised, place);
+    if (p.extra) extra.load(p.extra, p.extra_type(), vectorised, place);
+  }
+
+  template <bool kMaster>
+  __device__ __forceinline__ void widen_weights(Type type, float (&w)[kCount]) const {
+    float extras[kCount], rounded[kCount];
+    extra.decode(kMaster ? Type::kFp32 : Type::kBf16, extras);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) rounded[i] = implied_weight(kMaster, w[i], extras[i]);
+    AnyChunk<kCount> codes;
+    codes.encode(type, rounded);
+    codes.decode(type, rounded);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) w[i] = full_weight(kMaster, w[i], extras[i], rounded[i]);
+  }
+
+  __device__ __forceinline__ void update(const AdamOp& op, const Parameter& p, const AdamCoefficients& coefficients,
+                                         float unscale, float clip, bool vectorised, ChunkPlace place) const {
+    const auto put = [&](char* data, Type type, const float (&values)[kCount], bool stochastic, Parameter::Slot slot) {
+      AnyChunk<kCount> chunk;
+      if (stochastic) {
+        const NoiseSource noise(Rounding::kStochastic, op.noise(p, slot, coefficients.step));
+        chunk.template encode<false>(type, values, noise.at<kCount>(place.first, true));
+      } else {
+        chunk.encode(type, values);
+      }
+      chunk.store(data, type, vectorised, place);
+      return chunk;
+    };
+    const bool has_master = p.update == Parameter::kMaster, narrow_moments = p.moment_type != Type::kFp32;
+    const Type moment_type = narrow_moments ? Type::kBf16 : Type::kFp32;
+    float g[kCount], w[kCount], m[kCount], v[kCount], rest[kCount];
+    gradients.decode(p.gradient_type, g);
+#pragma unroll
+    for (float& gradient : g) gradient *= unscale;
+    if (op.stores_gradients) put(p.gradient, p.gradient_type, g, false, Parameter::kWeights);
+    weights.decode(p.target_type, w);
+    const Type half_type = p.target_type == Type::kBf16 ? Type::kBf16 : Type::kFp16;
+    if (kCount == 4 && has_master)
+      widen_weights<true>(half_type, w);
+    else if (p.update == Parameter::kKahan)
+      widen_weights<false>(half_type, w);
+    first.decode(moment_type, m);
+    second.decode(moment_type, v);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) adamw_update(coefficients, g[i] * clip, w[i], m[i], v[i]);
+
+    put(p.first_moment, moment_type, m, narrow_moments, Parameter::kFirstMoment);
+    put(p.second_moment, moment_type, v, narrow_moments, Parameter::kSecondMoment);
+    const auto stored = put(p.target, p.target_type, w, p.update == Parameter::kStochastic, Parameter::kWeights);
+    if (kCount == 4 && has_master) {
+      put(p.extra, Type::kFp32, w, false, Parameter::kWeights);
+    } else if (p.update == Parameter::kKahan) {
+      stored.decode(p.target_type, rest);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) rest[i] = w[i] - rest[i];
+      put(p.extra, Type::kBf16, rest, false, Parameter::kWeights);
+    }
+  }
+};
+
+// A thread has at least 56 bytes of loads in flight, and an SM 42 KB.
+__global__ void __launch_bounds__(kListThreads, 3)
+    adamw_kernel(const __grid_constant__ Parameters batch, const __grid_constant__ AdamOp op) {
+  if (op.verdict->found) return;
+  const ListTile tile(batch, true);
+  const Parameter& p = tile.tensor;
+  const AdamCoefficients coefficients = op.coefficients[batch.first + tile.index];
+  const float unscale = op.verdict->unscale, clip = op.verdict->clip;
+  const auto update_tile = [&]<int kCount>() {
+    const auto sweep = [&](auto vectorised) {
+      constexpr int kChunks = vectorised ? 8 / kCount : 1;
+#pragma unroll 1
+      for (int first = 0; first * kListThreads * kCount < tile.count; first += kChunks) {
+        ParameterChunk<kCount> chunks[kChunks];
+#pragma unroll
+        for (int c = 0; c < kChunks; ++c) chunks[c].load(p, vectorised, tile.place<kCount>(first + c));
+#pragma unroll
+        for (int c = 0; c < kChunks; ++c)
+          chunks[c].update(op, p, coefficients, unscale, clip, vectorised, tile.place<kCount>(first + c));
+      }
+    };
+    tile.with_alignment<kCount>(sweep, p.gradient, p.target, p.extra, p.first_moment, p.second_moment);
+  };
+  with_chunk_size(update_tile, p.gradient_type, p.target_type, p.moment_type, p.extra_type());
+}
+
+__global__ void store_word_kernel(const StoreWordOp op) { *op.target = op.word; }
+
+}  // namespace
+
+void adamw(const AdamOp& op, Stream stream) {
+  for_each_batch(op.list, [&](const Parameters& batch) {
+    launch(begin_step_kernel, {1, batch.count}, stream, batch, op);
+    if (batch.tiles()) launch(adamw_kernel, {batch.tiles(), kListThreads}, stream, batch, op);
+  });
+}
+
+void store_word(const StoreWordOp& op, Stream stream) { launch(store_word_kernel, {1, 1}, stream, op); }
+
+}  // namespace mixprec::cuda

@@ -1,0 +1,163 @@
+#include "cuda/common/warp_reduce.cuh"
+#include "cuda/cuda.hpp"
+#include "cuda/optim/multi_tensor_apply.cuh"
+
+namespace mixprec::cuda {
+namespace {
+
+// The pairwise total of one value from each thread, in thread 0.
+template <int kThreads>
+__device__ __forceinline__ double pairwise_total(double value) {
+  constexpr int kWarps = kThreads / 32;
+  __shared__ double warp_totals[kWarps];
+#pragma unroll
+  for (int half = 1; half < 32; half *= 2) value += __shfl_xor_sync(kAllLanes, value, half);
+  if (threadIdx.x % 32 == 0) warp_totals[threadIdx.x / 32] = value;
+  __syncthreads();
+  if (threadIdx.x >= 32) return 0;
+  value = warp_totals[threadIdx.x % kWarps];
+#pragma unroll
+  for (int half = 1; half < kWarps; half *= 2) value += __shfl_xor_sync(kAllLanes, value, half);
+  return value;
+}
+
+// This thread's lanes of the tile, added pairwise.
+template <int kCount>
+__device__ __forceinline__ double survey_chunks(const ListTile<ListedTensor>& tile, float unscale, bool vectorised) {
+  constexpr int kChunks = kTileElements / kListThreads / kCount;
+  static_assert(kListThreads * 16 == kSurveyBytes);
+  const ListedTensor& tensor = tile.tensor;
+  const Type type = kCount == 4 ? Type::kFp32 : tensor.gradient_type;
+  AnyChunk<kCount> chunks[kChunks];
+#pragma unroll
+  for (int c = 0; c < kChunks; ++c) chunks[c].load(tensor.gradient, type, vectorised, tile.place<kCount>(c));
+
+  double lanes[kCount] = {};
+#pragma unroll
+  for (int c = 0; c < kChunks; ++c) {
+    float values[kCount];
+    chunks[c].decode(type, values);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] *= unscale;
+      lanes[i] = __fma_rn(values[i], values[i], lanes[i]);  // The square is exact.
+    }
+    if (!tensor.target) continue;
+#pragma unroll
+    for (int first = 0; first < kCount; first += 4) {
+      const float four[] = {values[first], values[first + 1], values[first + 2], values[first + 3]};
+      const ChunkPlace place = tile.place<kCount>(c);
+      store_chunk(narrow<Type::kFp32, true>(four, {}), tensor.target, vectorised,
+                  {place.first + first, place.count - first});
+    }
+  }
+#pragma unroll
+  for (int half = 1; half < kCount; half *= 2)
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2 * half) lanes[i] += lanes[i + half];
+  return lanes[0];
+}
+
+__global__ void __launch_bounds__(kListThreads, 4)
+    survey_kernel(const __grid_constant__ Batch<ListedTensor> batch, const __grid_constant__ SurveyOp op) {
+  const ListTile tile(batch, false);
+  const float unscale = op.unscale();
+  double squares;
+  with_chunk_size(
+      [&]<int kCount>() {
+        tile.with_alignment<kCount>(
+            [&](auto vectorised) { squares = survey_chunks<kCount>(tile, unscale, vectorised); }, tile.tensor.gradient,
+            tile.tensor.target);
+      },
+      tile.tensor.gradient_type);
+  squares = pairwise_total<kListThreads>(squares);
+  if (threadIdx.x == 0) op.put_tile(tile.number, batch.first + tile.index, squares);
+}
+
+__global__ void __launch_bounds__(kSurveyLanes) conclude_kernel(const __grid_constant__ SurveyOp op, int64_t tiles) {
+  constexpr int kInFlight = 8;
+  for (int i = threadIdx.x; i < op.list.count; i += kSurveyLanes) op.verdict->flags()[i] = 0;
+  __syncthreads();
+  double lane = 0;
+  for (int64_t first = threadIdx.x; first < tiles; first += kInFlight * kSurveyLanes) {
+    double entries[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i)
+      entries[i] = first + i * kSurveyLanes < tiles ? op.tile_squares[first + i * kSurveyLanes] : 0;
+#pragma unroll
+    for (const double entry : entries) op.take_tile(entry, lane);
+  }
+  lane = pairwise_total<kSurveyLanes>(lane);  // Its barrier also shows thread 0 the flags.
+  if (threadIdx.x == 0) op.conclude(lane);
+}
+
+template <int kCount>
+__device__ __forceinline__ void scale_chunks(const ListTile<ListedTensor>& tile, float factor, bool adds,
+                                             bool vectorised) {
+  constexpr int kChunks = 4;
+  const ListedTensor& tensor = tile.tensor;
+#pragma unroll 1
+  for (int first = 0; first < kTileElements / kListThreads / kCount; first += kChunks) {
+    AnyChunk<kCount> chunks[kChunks], totals[kChunks];
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      chunks[c].load(tensor.gradient, tensor.gradient_type, vectorised, tile.place<kCount>(first + c));
+      if (kCount == 4 && adds) totals[c].load(tensor.target, Type::kFp32, vectorised, tile.place<kCount>(first + c));
+    }
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      float values[kCount];
+      chunks[c].decode(tensor.gradient_type, values);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        values[i] *= factor;
+        if (kCount == 4 && adds) values[i] += __uint_as_float(totals[c].words[i % 4]);
+      }
+      chunks[c].encode(tensor.target_type, values);
+      chunks[c].store(tensor.target, tensor.target_type, vectorised, tile.place<kCount>(first + c));
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kListThreads, 4)
+    scale_list_kernel(const __grid_constant__ Batch<ListedTensor> batch, const Verdict* verdict, float weight) {
+  const float factor = verdict ? verdict->clip : weight;
+  if (verdict && factor == 1) return;
+  const ListTile tile(batch, verdict != nullptr);
+  with_chunk_size(
+      [&]<int kCount>() {
+        tile.with_alignment<kCount>([&](auto vectorised) { scale_chunks<kCount>(tile, factor, !verdict, vectorised); },
+                                    tile.tensor.gradient, tile.tensor.target);
+      },
+      tile.tensor.target_type);
+}
+
+__global__ void update_scale_kernel(const UpdateScaleOp op) { op.run(); }
+
+__global__ void __launch_bounds__(kListThreads) scale_loss_kernel(const ScaleLossOp op) {
+  const int64_t i = int64_t(blockIdx.x) * kListThreads + threadIdx.x;
+  if (i < op.count && !op.run(i)) atomicOr(&op.state->loss_not_finite, 1);
+}
+
+}  // namespace
+
+void survey(const SurveyOp& op, Stream stream) {
+  for_each_batch(op.list, [&](const auto& batch) {
+    if (batch.tiles()) launch(survey_kernel, {batch.tiles(), kListThreads}, stream, batch, op);
+  });
+  launch(conclude_kernel, {1, kSurveyLanes}, stream, op, op.list.tiles());
+}
+
+void scale_list(const ScaleListOp& op, Stream stream) {
+  for_each_batch(op.list, [&](const auto& batch) {
+    if (batch.tiles()) launch(scale_list_kernel, {batch.tiles(), kListThreads}, stream, batch, op.verdict, op.weight);
+  });
+}
+
+void update_scale(const UpdateScaleOp& op, Stream stream) { launch(update_scale_kernel, {1, 1}, stream, op); }
+
+void scale_loss(const ScaleLossOp& op, Stream stream) {
+  if (op.count) launch(scale_loss_kernel, {ceil_div(op.count, kListThreads), kListThreads}, stream, op);
+}
+
+}  // namespace mixprec::cuda

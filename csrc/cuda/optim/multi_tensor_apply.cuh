@@ -1,0 +1,139 @@
+// Kernels over a list of tensors. The list travels as a kernel argument, so nothing is copied to the device and a graph
+// keeps it. Each block takes one tile, and searches the list for it.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/common/convert.cuh"
+#include "cuda/runtime/launch.cuh"
+#include "numerics/gradients.hpp"
+
+namespace mixprec::cuda {
+
+constexpr int kListThreads = 256;
+
+// As much of a list as one launch takes. Arguments may reach 32 KB, but every launch pays for their size.
+template <class Tensor>
+struct Batch {
+  static constexpr int kCapacity = 16000 / sizeof(Tensor);
+
+  int first, count;
+  Tensor tensors[kCapacity];
+
+  int64_t tiles() const { return tensors[count - 1].end_tile() - tensors[0].first_tile; }
+};
+
+template <class Tensor, class Body>
+void for_each_batch(const TensorList<Tensor>& list, Body body) {
+  Batch<Tensor> batch;
+  for (batch.first = 0; batch.first < list.count; batch.first += batch.kCapacity) {
+    batch.count = lesser(list.count - batch.first, batch.kCapacity);
+    std::copy_n(list.tensors + batch.first, batch.count, batch.tensors);
+    body(batch);
+  }
+}
+
+template <class Tensor>
+struct ListTile {
+  int64_t number;
+  int index;  // In the batch.
+  const Tensor& tensor;
+  int64_t first;  // Its first element.
+  int count;
+
+  // `backwards` starts with what the last pass left in L2.
+  __device__ __forceinline__ ListTile(const Batch<Tensor>& batch, bool backwards)
+      : number(batch.tensors[0].first_tile + (backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x)),
+        index(find_tensor(batch.tensors, batch.count, number)),
+        tensor(batch.tensors[index]),
+        first((number - tensor.first_tile) * kTileElements),
+        count(lesser<int64_t>(tensor.count - first, kTileElements)) {}
+
+  // Of this thread's chunk c.
+  template <int kCount>
+  __device__ __forceinline__ ChunkPlace place(int c) const {
+    const int offset = (c * kListThreads + threadIdx.x) * kCount;
+    return {first + offset, count - offset};
+  }
+
+  // Calls body(vectorised), as a constant. Null pointers count as aligned.
+  template <int kCount, class Body, class... Pointers>
+  __device__ __forceinline__ void with_alignment(Body body, Pointers... arrays) const {
+    if ((reinterpret_cast<uintptr_t>(arrays) | ...) % 16 == 0 && count % kCount == 0)
+      body(std::true_type{});
+    else
+      body(std::false_type{});
+  }
+};
+
+// A chunk of fp32, bf16 or fp16, as it lies in memory. The type is the same for a whole block. Chunks of eight are
+// 16-bit.
+template <int kCount>
+struct AnyChunk {
+  using Halves = Chunk<Type::kBf16, kCount>;
+  using Words = Chunk<Type::kFp32, 4>;
+  uint32_t words[4] = {};
+
+  __device__ __forceinline__ static bool is_wide(Type type) { return kCount == 4 && type == Type::kFp32; }
+
+  __device__ __forceinline__ void load(const char* data, Type type, bool vectorised, ChunkPlace place) {
+    is_wide(type) ? load_as<Words>(data, vectorised, place) : load_as<Halves>(data, vectorised, place);
+  }
+
+  __device__ __forceinline__ void store(char* data, Type type, bool vectorised, ChunkPlace place) const {
+    is_wide(type) ? store_chunk(as<Words>(), data, vectorised, place)
+                  : store_chunk(as<Halves>(), data, vectorised, place);
+  }
+
+  __device__ __forceinline__ void decode(Type type, float (&values)[kCount]) const {
+    const auto from = [&](auto chunk) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = chunk[i];
+    };
+    if (type == Type::kBf16)
+      from(as<Halves>());
+    else if (!is_wide(type))
+      from(as<Chunk<Type::kFp16, kCount>>());
+    else if constexpr (kCount == 4)
+      from(as<Words>());
+  }
+
+  template <bool kNearest = true>
+  __device__ __forceinline__ void encode(Type type, const float (&values)[kCount], ChunkNoise<kCount> noise = {}) {
+    constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic};
+    if (type == Type::kBf16)
+      set(narrow<Type::kBf16, kNearest>(values, kRule, noise));
+    else if (!is_wide(type))
+      set(narrow<Type::kFp16, kNearest>(values, kRule, noise));
+    else if constexpr (kCount == 4)
+      set(narrow<Type::kFp32, true>(values, {}));
+  }
+
+ private:
+  template <class Typed>
+  __device__ __forceinline__ Typed as() const {
+    Typed chunk;
+    memcpy(chunk.words, words, sizeof chunk.words);
+    return chunk;
+  }
+
+  template <class Typed>
+  __device__ __forceinline__ void set(const Typed& chunk) {
+    memcpy(words, chunk.words, sizeof chunk.words);
+  }
+
+  template <class Typed>
+  __device__ __forceinline__ void load_as(const char* data, bool vectorised, ChunkPlace place) {
+    Typed chunks[1];
+    load_chunks(chunks, data, vectorised, [&](int) { return place; });
+    set(chunks[0]);
+  }
+};
+
+// Calls body.template operator()<kCount>(): chunks are 16 bytes of the widest of these types.
+template <class Body, class... Types>
+__device__ __forceinline__ void with_chunk_size(Body body, Types... types) {
+  ((types == Type::kFp32) || ...) ? body.template operator()<4>() : body.template operator()<8>();
+}
+
+}  // namespace mixprec::cuda

@@ -1,0 +1,44 @@
+#include "cuda/common/warp_reduce.cuh"
+#include "cuda/cuda.hpp"
+#include "cuda/runtime/launch.cuh"
+#include "ops/params/cast_quantize.hpp"
+
+namespace mixprec::cuda {
+namespace {
+
+constexpr int kThreads = 512, kChunks = 4, kBlocksPerSm = 3;
+
+template <Type kSource, int kCount>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    amax_kernel(const AmaxOp op, const AmaxHistory* history, int64_t tiles, bool aligned) {
+  if (remembered_amax(history)) return;
+  __shared__ int32_t scratch[32];
+  RunningAmax<kSource> largest;
+  for (int64_t index = blockIdx.x; index < tiles; index += gridDim.x) {
+    const FlatTile<kThreads, kChunks, kCount> tile(index, op.count);
+    Chunk<kSource, kCount> chunks[kChunks];
+    load_chunks(chunks, op.source.data, aligned && tile.whole_chunks, tile);
+#pragma unroll
+    for (const auto& chunk : chunks) largest.add(chunk);
+  }
+  const float result = settle_nan(__int_as_float(group_max(largest.bits(), kThreads, scratch)));
+  if (threadIdx.x == 0) atomicMax(reinterpret_cast<int32_t*>(op.result), __float_as_int(result));
+}
+
+}  // namespace
+
+void amax(const AmaxOp& op, Stream stream) { amax_unless_remembered(op, nullptr, stream); }
+
+void amax_unless_remembered(const AmaxOp& op, const AmaxHistory* history, Stream stream) {
+  fill_zero(op.result, sizeof(float), stream);
+  if (op.count == 0) return;
+  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
+    constexpr int kCount = 16 / size_of(kSource);
+    const int64_t tiles = ceil_div(op.count, kThreads * kChunks * kCount);
+    launch(amax_kernel<kSource, kCount>,
+           {lesser<int64_t>(tiles, kBlocksPerSm * device_info(stream.device).sms), kThreads}, stream, op, history,
+           tiles, is_aligned(op.source.data, 16));
+  });
+}
+
+}  // namespace mixprec::cuda

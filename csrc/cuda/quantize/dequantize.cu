@@ -1,0 +1,99 @@
+#include "cuda/common/convert.cuh"
+#include "cuda/common/fast_divmod.cuh"
+#include "cuda/cuda.hpp"
+#include "cuda/runtime/launch.cuh"
+#include "numerics/dequantize.hpp"
+#include "ops/params/cast_quantize.hpp"
+
+namespace mixprec::cuda {
+namespace {
+
+constexpr int kThreads = 256, kChunks = 4;
+
+// How often a chunk needs another scale.
+enum class Lookups { kOnce, kPerColumn, kPerElement };
+
+// Finds an element's scale from its position.
+struct ScaleFinder {
+  Divisor columns, rows, block_rows, block_columns;
+  bool positions_fit_32_bits;
+
+  __device__ __forceinline__ const float* find(const BlockGrid& grid, int64_t position) const {
+    const auto at = [&](auto index) {
+      const auto column = columns.peel(index), row = rows.peel(index);
+      return &grid.scale(index, block_rows.quotient(row), block_columns.quotient(column));
+    };
+    if (positions_fit_32_bits) return at(int32_t(position));
+    mark_unusual();
+    return at(position);
+  }
+};
+
+template <Type kCodes, Type kTarget, Lookups kLookups>
+__global__ void __launch_bounds__(kThreads) dequantize_kernel(const DequantizeOp op, const ScaleFinder finder,
+                                                              float largest, bool source_aligned, bool target_aligned) {
+  constexpr int kCount = chunk_elements(kCodes, kTarget), kScales = kLookups == Lookups::kOnce ? 1 : kCount;
+  const FlatTile<kThreads, kChunks, kCount> tile(blockIdx.x, op.grid.count());
+  Chunk<kCodes, kCount> chunks[kChunks];
+  load_chunks(chunks, op.codes.data, source_aligned && tile.whole_chunks, tile);
+
+  float scales[kChunks][kScales] = {};
+#pragma unroll
+  for (int c = 0; c < kChunks; ++c) {
+    const ChunkPlace place = tile(c);
+    if (place.count <= 0) continue;
+    const float* first = finder.find(op.grid, place.first);
+    if (kLookups == Lookups::kPerColumn && op.grid.column_stride == 1 && reinterpret_cast<uintptr_t>(first) % 16 == 0) {
+#pragma unroll
+      for (int i = 0; i + 4 <= kScales; i += 4) {
+        const float4 four = *reinterpret_cast<const float4*>(first + i);
+        memcpy(scales[c] + i, &four, sizeof four);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kScales; ++i) {
+        if (kLookups != Lookups::kPerElement)
+          scales[c][i] = first[i * op.grid.column_stride];
+        else if (i < place.count)
+          scales[c][i] = *finder.find(op.grid, place.first + i);
+      }
+    }
+  }
+
+#pragma unroll
+  for (int c = 0; c < kChunks; ++c) {
+    bool in_range = true;
+#pragma unroll
+    for (const float scale : scales[c]) in_range &= stays_in_range(kCodes, scale, largest);
+    float values[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = chunks[c][i] * scales[c][i % kScales];
+    if (__builtin_expect(!in_range, false)) {
+      mark_unusual();
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = dequantized(chunks[c][i], scales[c][i % kScales], largest);
+    }
+    store_chunk(narrow<kTarget, true>(values, {}), op.target.data, target_aligned && tile.whole_chunks, tile(c));
+  }
+}
+
+}  // namespace
+
+void dequantize(const DequantizeOp& op, Stream stream) {
+  const BlockGrid& grid = op.grid;
+  const int count = chunk_elements(op.codes.type, op.target.type);
+  const bool whole_rows = grid.columns % count == 0;
+  const bool once = grid.is_one_block() || (whole_rows && grid.block_columns % count == 0);
+  const ScaleFinder finder{grid.columns, grid.rows, grid.block_rows, grid.block_columns, grid.count() <= INT32_MAX};
+  Fp8Types::visit(op.codes.type, [&]<Type kCodes>() {
+    WideTypes::visit(dequantized_storage(op.target.type), [&]<Type kTarget>() {
+      auto kernel = dequantize_kernel<kCodes, kTarget, Lookups::kPerElement>;
+      if (whole_rows && grid.block_columns == 1) kernel = dequantize_kernel<kCodes, kTarget, Lookups::kPerColumn>;
+      if (once) kernel = dequantize_kernel<kCodes, kTarget, Lookups::kOnce>;
+      launch(kernel, {ceil_div(grid.count(), kThreads * kChunks * count), kThreads}, stream, op, finder,
+             format_of(op.target.type).max(), is_aligned(op.codes.data, count), is_aligned(op.target.data, 16));
+    });
+  });
+}
+
+}  // namespace mixprec::cuda

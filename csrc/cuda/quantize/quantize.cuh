@@ -1,0 +1,119 @@
+// What the quantize kernels share. Each holds its input on chip between measuring and casting.
+#pragma once
+
+#include "cuda/common/convert.cuh"
+#include "cuda/common/warp_reduce.cuh"
+#include "cuda/cuda.hpp"
+#include "cuda/runtime/launch.cuh"
+
+namespace mixprec::cuda {
+
+// One scale for the whole array.
+void quantize_tensor(const QuantizeOp& op, Stream stream);
+// TileBlocks, but for whole rows; returns false for any other.
+bool quantize_tiles(const QuantizeOp& op, Stream stream);
+// Any block, whole rows above all.
+void quantize_blocks(const QuantizeOp& op, Stream stream);
+
+template <Type kSource>
+using SourceChunk = Chunk<kSource, 16 / size_of(kSource)>;
+
+// Scales, rounds and stores chunks. `kDelayed` allows for a multiplier that was not made from these values.
+template <Type kSource, bool kNearest, bool kDelayed = false>
+class CodeWriter {
+ public:
+  static constexpr int kCount = 16 / size_of(kSource);
+  using Codes = Chunk<Type::kE4m3, kCount>;
+
+  __device__ __forceinline__ CodeWriter(const QuantizeOp& op, bool vectorised)
+      : codes_(op.codes), noise_(kNearest ? Rounding::kNearest : op.rounding, op.noise), vectorised_(vectorised) {}
+
+  // Cheaper than a new writer, which may read the generator's count from memory.
+  __device__ __forceinline__ CodeWriter aligned_if(bool vectorised) const {
+    CodeWriter writer = *this;
+    writer.vectorised_ = vectorised;
+    return writer;
+  }
+
+  // Calls body(writer). The format, the alignment and toward-zero are run-time choices, which keeps the kernels few;
+  // branching on them once here leaves straight code for the usual case. `all_exist` speaks of the body's chunks.
+  template <class Body>
+  __device__ __forceinline__ void specialised(bool all_exist, Body body) const {
+    if (!(all_exist && vectorised_ && (kNearest || noise_.is_random()))) {
+      mark_unusual();
+      return body(*this);
+    }
+    CodeWriter known = *this;
+    known.vectorised_ = known.all_exist_ = true;
+    if (!kNearest) known.noise_.assume_random();
+    if (codes_.type == Type::kE4m3) {
+      known.codes_.type = Type::kE4m3;
+      body(known);
+    } else {
+      known.codes_.type = Type::kE5m2;
+      body(known);
+    }
+  }
+
+  __device__ __forceinline__ ChunkNoise<kCount> noise_at(ChunkPlace place) const {
+    return noise_.at<kCount>(place.first, vectorised_);
+  }
+
+  // `multiplier(i)` is that of the chunk's element i.
+  template <class Multiplier>
+  __device__ __forceinline__ Codes encode(const SourceChunk<kSource>& chunk, ChunkNoise<kCount> noise,
+                                          Multiplier multiplier) const {
+    // Every overflow saturates, so toward-zero differs from stochastic only in its noise.
+    constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic, true};
+    float values[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = chunk[i] * multiplier(i);
+      if (kDelayed) values[i] = unless_non_finite(values[i], chunk[i]);
+    }
+    return codes_.type == Type::kE4m3 ? narrow<Type::kE4m3, kNearest>(values, kRule, noise)
+                                      : bit_cast<Codes>(narrow<Type::kE5m2, kNearest>(values, kRule, noise));
+  }
+
+  __device__ __forceinline__ void store(const Codes& codes, ChunkPlace place) const {
+    if (all_exist_) return codes.store(codes_.data, place.first);
+    store_codes(codes, codes_.data, vectorised_, place);
+    // Or ptxas works out the noise or the byte addresses of every chunk at once, and runs out of registers.
+    __syncwarp(__activemask());
+  }
+
+  template <class Multiplier>
+  __device__ __forceinline__ Codes write(const SourceChunk<kSource>& chunk, ChunkPlace place,
+                                         Multiplier multiplier) const {
+    const Codes codes = encode(chunk, noise_at(place), multiplier);
+    store(codes, place);
+    return codes;
+  }
+
+ private:
+  Elements codes_;
+  NoiseSource noise_;
+  bool vectorised_, all_exist_ = false;
+};
+
+// Whether both arrays start on a chunk.
+inline bool starts_aligned(const QuantizeOp& op) {
+  return is_aligned(op.source.data, 16) && is_aligned(op.codes.data, 16 / size_of(op.source.type));
+}
+
+// Whether every row of every block is made of aligned, whole chunks.
+inline bool blocks_are_aligned(const QuantizeOp& op, int64_t block_columns) {
+  const int count = 16 / size_of(op.source.type);
+  return starts_aligned(op) && op.grid.columns % count == 0 && block_columns % count == 0;
+}
+
+// Calls body.template operator()<kSource, kNearest>() for the op.
+template <class Body>
+void visit_quantize(const QuantizeOp& op, Body body) {
+  WideTypes::visit(op.source.type, [&]<Type kSource>() {
+    op.rounding == Rounding::kNearest ? body.template operator()<kSource, true>()
+                                      : body.template operator()<kSource, false>();
+  });
+}
+
+}  // namespace mixprec::cuda

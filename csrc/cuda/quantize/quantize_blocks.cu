@@ -1,0 +1,139 @@
+// Blocks of any shape, whole rows above all. A group of 1 to 1024 threads holds a block in
+// registers, so up to 128 KiB of it is read once; the rest of a larger one is read twice.
+#include "cuda/common/fast_divmod.cuh"
+#include "cuda/quantize/quantize.cuh"
+
+namespace mixprec::cuda {
+namespace {
+
+constexpr int kChunks = 8, kFewestThreads = 256, kMostThreads = 1024;
+
+struct BlockPlan {
+  Divisor across, down, chunks_per_row;
+  int64_t blocks, chunks_per_block;
+  int group_shift;  // log2 of the threads that share a block.
+  bool vectorised;
+};
+
+template <Type kSource, bool kNearest>
+__global__ void __launch_bounds__(kMostThreads) quantize_blocks_kernel(const QuantizeOp op, const BlockPlan plan) {
+  using Writer = CodeWriter<kSource, kNearest>;
+  constexpr int kCount = Writer::kCount;
+  __shared__ int32_t scratch[32];
+  const BlockGrid& grid = op.grid;
+  const int group = 1 << plan.group_shift, member = threadIdx.x & (group - 1);
+  const int64_t block = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) >> plan.group_shift;
+  int64_t batch = block;
+  const int64_t across = plan.across.peel(batch), down = plan.down.peel(batch);
+  const int64_t origin = grid.position(batch, down * grid.block_rows, across * grid.block_columns);
+  const int64_t rows = block < plan.blocks ? lesser(grid.block_rows, grid.rows - down * grid.block_rows) : 0;
+  const int64_t columns = lesser(grid.block_columns, grid.columns - across * grid.block_columns);
+  float* const scale = member == 0 && rows > 0 ? &grid.scale(batch, down, across) : nullptr;
+
+  const auto place_of = [&](int64_t chunk) {
+    int64_t row = 0;
+    if (grid.block_rows > 1) row = chunk, chunk = plan.chunks_per_row.peel(row);
+    const int64_t column = chunk * kCount;
+    return ChunkPlace{origin + row * grid.columns + column,
+                      row < rows && column < columns ? int(lesser<int64_t>(columns - column, kCount)) : 0};
+  };
+  const auto held_place = [&](int c) { return place_of(member + c * group); };
+
+  // What does not fit in registers is measured first and cast last, so that the two never compete for them.
+  RunningAmax<kSource> largest;
+  const auto for_excess = [&](auto use) {
+    for (int64_t chunk = member + kChunks * group; chunk < plan.chunks_per_block; chunk += 2 * group) {
+      const auto place = [&](int c) { return place_of(chunk + c * group); };
+      SourceChunk<kSource> pair[2];
+      load_chunks(pair, op.source.data, plan.vectorised, place);
+      use(pair[0], place(0));
+      use(pair[1], place(1));
+    }
+  };
+  for_excess([&](const auto& chunk, ChunkPlace) { largest.add(chunk); });
+
+  SourceChunk<kSource> held[kChunks];
+  load_chunks(held, op.source.data, plan.vectorised, held_place);
+#pragma unroll
+  for (const auto& chunk : held) largest.add(chunk);
+  const float multiplier = multiplier_for<float>(group_max(largest.bits(), group, scratch), op.scale_rule);
+  if (scale) *scale = scale_for(multiplier);
+
+  const Writer writer(op, plan.vectorised);
+  const auto write = [&](const auto& chunk, ChunkPlace place) {
+    if (place.count > 0) writer.write(chunk, place, [&](int) { return multiplier; });
+  };
+#pragma unroll
+  for (int c = 0; c < kChunks; ++c) write(held[c], held_place(c));
+  for_excess(write);
+}
+
+// The same for blocks one row high that are aligned, fit in registers and number under 2^31: a scale for each token.
+template <Type kSource, bool kNearest>
+__global__ void __launch_bounds__(kMostThreads) quantize_rows_kernel(const QuantizeOp op, const BlockPlan plan) {
+  using Writer = CodeWriter<kSource, kNearest>;
+  __shared__ int32_t scratch[32];
+  const BlockGrid& grid = op.grid;
+  const int group = 1 << plan.group_shift, member = threadIdx.x & (group - 1);
+  const uint32_t block = blockIdx.x * (blockDim.x >> plan.group_shift) + (threadIdx.x >> plan.group_shift);
+  int32_t row = block;
+  const int32_t across = plan.across.peel(row), start = member * Writer::kCount, step = group * Writer::kCount;
+  const int64_t first_column = int64_t(across) * int32_t(grid.block_columns);
+  const int64_t first = uint32_t(row) * grid.columns + first_column + start;
+  const int left = block < uint32_t(plan.blocks) ? lesser(grid.block_columns, grid.columns - first_column) - start : 0;
+
+  SourceChunk<kSource> held[kChunks];
+  load_chunks(held, op.source.data + first * size_of(kSource), true,
+              [&](int c) { return ChunkPlace{c * step, left > c * step}; });
+  const Writer writer(op, true);
+  RunningAmax<kSource> largest;
+#pragma unroll
+  for (const auto& chunk : held) largest.add(chunk);
+  const float multiplier = multiplier_for<float>(group_max(largest.bits(), group, scratch), op.scale_rule);
+  if (member == 0 && left > 0) {
+    const int32_t down = plan.down.peel(row);
+    grid.scale(row, down, across) = scale_for(multiplier);
+  }
+
+  writer.specialised(true, [&](const Writer& writer) {
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      if (left <= c * step) return;
+      writer.write(held[c], {first + c * step, Writer::kCount}, [&](int) { return multiplier; });
+    }
+  });
+}
+
+}  // namespace
+
+void quantize_blocks(const QuantizeOp& op, Stream stream) {
+  const BlockGrid& grid = op.grid;
+  const int64_t chunks_per_row = ceil_div(grid.block_columns * size_of(op.source.type), 16);
+  const int64_t chunks = grid.block_rows * chunks_per_row,
+                blocks = grid.batches * grid.blocks_down() * grid.blocks_across();
+  // Up to 8 threads side by side, for whole cache lines; beyond that, as few as can hold the block.
+  const int64_t wanted = greater(ceil_div(chunks, kChunks), lesser<int64_t>(chunks_per_row, 8));
+  const int group = std::bit_ceil(uint64_t(lesser<int64_t>(wanted, kMostThreads))),
+            threads = greater(group, kFewestThreads);
+  const BlockPlan plan{grid.blocks_across(),
+                       grid.blocks_down(),
+                       chunks_per_row,
+                       blocks,
+                       chunks,
+                       std::countr_zero(unsigned(group)),
+                       blocks_are_aligned(op, grid.block_columns)};
+  const bool plain_rows = grid.block_rows == 1 && plan.vectorised && chunks <= kChunks * group && blocks <= INT32_MAX;
+  visit_quantize(op, [&]<Type kSource, bool kNearest>() {
+    launch(plain_rows ? quantize_rows_kernel<kSource, kNearest> : quantize_blocks_kernel<kSource, kNearest>,
+           {ceil_div(blocks * group, threads), threads}, stream, op, plan);
+  });
+}
+
+void quantize(const QuantizeOp& op, Stream stream) {
+  if (op.grid.is_one_block())
+    quantize_tensor(op, stream);
+  else if (!quantize_tiles(op, stream))
+    quantize_blocks(op, stream);
+}
+
+}  // namespace mixprec::cuda

@@ -1,0 +1,87 @@
+// Blocks that a tile holds whole, read once; and whole columns, which are measured in a pass of their own.
+#include "cuda/quantize/tile.cuh"
+
+namespace mixprec::cuda {
+namespace {
+
+template <Type kSource>
+__global__ void __launch_bounds__(kTileThreads<kSource>, 1024 / kTileThreads<kSource>)
+    measure_lines_kernel(const QuantizeOp op, const TileGrid tiles) {
+  __shared__ RowMaxima<kSource> rows;
+  __shared__ ColumnMaxima<kSource> columns;
+  const Tile<kSource> tile(op, tiles);
+  rows.put(tile);
+  columns.put(tile);
+  __syncthreads();
+  if (const int line = line_of_thread<true>(tile); line >= 0)
+    atomicMax(whole_line_amax<true>(op, tile, line), line_amax(rows, line, 0, kTileSide));
+  if (const int line = line_of_thread<false>(tile); line >= 0)
+    atomicMax(whole_line_amax<false>(op, tile, line), line_amax(columns, line, 0, kTileSide));
+}
+
+template <Type kSource, bool kNearest, TileBlocks::Kind kKind>
+__global__ void __launch_bounds__(kTileThreads<kSource>,
+                                  kNearest ? 1024 / kTileThreads<kSource> : kRoomyBlocksPerSm<kSource>)
+    quantize_tiles_kernel(const QuantizeOp op, const TileGrid tiles, int side) {
+  Tile<kSource> tile(op, tiles);
+  const auto write_all = [&](const auto& multiplier) {
+    tile.locate(op);
+    CodeWriter<kSource, kNearest>(op, tiles.vectorised).specialised(tile.is_whole(), [&](const auto& writer) {
+#pragma unroll
+      for (int row = 0; row < kThreadRows; ++row)
+        writer.write(tile.chunks[row], tile.place(row), [&](int i) { return multiplier(row, i); });
+    });
+  };
+
+  if constexpr (kKind == TileBlocks::kSquares) {
+    const float multiplier = square_multiplier(op, side, tile, op.grid);
+    write_all([&](int, int) { return multiplier; });
+  } else {
+    constexpr bool kRows = kKind == TileBlocks::kRows;
+    __shared__ std::conditional_t<kRows, RowMaxima<kSource>, ColumnMaxima<kSource>> maxima;
+    __shared__ LineMultipliers<kRows> multipliers;
+    maxima.put(tile);
+    __syncthreads();
+    multipliers.choose(op, op.grid, side, tile, maxima);
+    __syncthreads();
+    write_all(multipliers.of_thread(side, tile));
+  }
+}
+
+template <TileBlocks::Kind kKind>
+bool launch_tiles(const QuantizeOp& op, int side, Stream stream) {
+  if (side == 0) measure_lines(op, stream);
+  const TileGrid tiles(op, side == 0);
+  visit_quantize(op, [&]<Type kSource, bool kNearest>() {
+    launch(quantize_tiles_kernel<kSource, kNearest, kKind>, {tiles.count, kTileThreads<kSource>}, stream, op, tiles,
+           side);
+  });
+  return true;
+}
+
+}  // namespace
+
+void measure_lines(const QuantizeOp& op, Stream stream) {
+  fill_zero(op.workspace, op.grid.batches * (op.grid.rows + op.grid.columns) * sizeof(int32_t), stream);
+  const TileGrid tiles(op, false);
+  WideTypes::visit(op.source.type, [&]<Type kSource>() {
+    launch(measure_lines_kernel<kSource>, {tiles.count, kTileThreads<kSource>}, stream, op, tiles);
+  });
+}
+
+bool quantize_tiles(const QuantizeOp& op, Stream stream) {
+  const BlockGrid& grid = op.grid;
+  // A block has been cut to the matrix.
+  const auto block_is = [&](int64_t rows, int64_t columns) {
+    return grid.block_rows == lesser(rows, grid.rows) && grid.block_columns == lesser(columns, grid.columns);
+  };
+  for (int side = kTileSide; side >= TileBlocks::kSmallestSide; side /= 2) {
+    // Rows narrower than a tile are better served a group of threads each.
+    if (block_is(1, side)) return grid.columns >= kTileSide && launch_tiles<TileBlocks::kRows>(op, side, stream);
+    if (block_is(side, side)) return launch_tiles<TileBlocks::kSquares>(op, side, stream);
+    if (block_is(side, 1)) return launch_tiles<TileBlocks::kColumns>(op, side, stream);
+  }
+  return block_is(grid.rows, 1) && launch_tiles<TileBlocks::kColumns>(op, 0, stream);
+}
+
+}  // namespace mixprec::cuda

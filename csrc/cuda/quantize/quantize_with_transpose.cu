@@ -1,0 +1,177 @@
+// Both orientations from one read of a tile. The transposed result's codes are cast in the source's layout, with the
+// same noise as the direct ones; then each thread turns its bytes in registers, and the block turns the tile in
+// shared memory.
+#include "cuda/quantize/tile.cuh"
+
+namespace mixprec::cuda {
+namespace {
+
+struct TransposingJob {
+  TransposingOp op;
+  TileGrid tiles;
+  bool transposed_vectorised;
+};
+
+// Where a tile lies in the transpose. It waits in shared memory, since the cast needs every register.
+struct alignas(16) Destination {
+  int64_t origin;
+  int rows, columns;
+
+  template <Type kSource>
+  __device__ __forceinline__ void find(const BlockGrid& grid, const Tile<kSource>& tile) {
+    if (threadIdx.x > 0) return;
+    *this = {(tile.batch * grid.columns + tile.first_column()) * grid.rows + tile.first_row(), tile.columns, tile.rows};
+  }
+};
+
+// The transposed tile, in units of a thread's eight bytes. A unit's place in its row is XORed with the index of the
+// thread that wrote it, so that neither the writes nor the reads conflict.
+template <Type kSource>
+struct Turntable {
+  using Codes = Chunk<Type::kE4m3, Tile<kSource>::kCount>;
+  uint2 units[kTileSide][kThreadsDown];
+
+  // Four rows' codes are four bytes of each of this thread's units.
+  __device__ __forceinline__ void put(const Tile<kSource>& tile, const Codes (&codes)[kThreadRows]) {
+#pragma unroll
+    for (int w = 0; w < Codes::kWords; ++w) {
+      uint32_t upper[4], lower[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) upper[i] = codes[i].words[w], lower[i] = codes[4 + i].words[w];
+      transpose_words(upper);
+      transpose_words(lower);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        units[tile.x * tile.kCount + 4 * w + i][tile.y ^ tile.x % kThreadsDown] = {upper[i], lower[i]};
+    }
+  }
+
+  __device__ __forceinline__ void store(const TransposingJob& job, const Destination to) const {
+    constexpr int kRowsPerTurn = kTileThreads<kSource> / kThreadsDown;
+    const int64_t pitch = job.op.direct.grid.rows;
+    const unsigned thread = ptx::fresh_thread_index(), unit = thread % kThreadsDown, first = thread / kThreadsDown;
+    char* const codes = job.op.transposed_codes + to.origin + first * pitch + unit * kThreadRows;
+    const auto store_rows = [&](bool whole) {
+#pragma unroll
+      for (int step = 0; step < kTileSide; step += kRowsPerTurn) {
+        const unsigned row = first + step;
+        const int left = int(row) < to.rows ? to.columns - int(unit) * kThreadRows : 0;
+        store_codes(
+            bit_cast<Chunk<Type::kE4m3, kThreadRows>>(units[row][unit ^ row / Tile<kSource>::kCount % kThreadsDown]),
+            codes, whole || job.transposed_vectorised, {step * pitch, whole ? kThreadRows : left});
+      }
+    };
+    if (job.transposed_vectorised && to.rows == kTileSide && to.columns == kTileSide) return store_rows(true);
+    mark_unusual();
+    store_rows(false);
+  }
+};
+
+// One result has a scale for each run of a row, and the other for each run of a column.
+template <Type kSource, bool kNearest>
+__global__ void __launch_bounds__(kTileThreads<kSource>, kRoomyBlocksPerSm<kSource>)
+    transposing_lines_kernel(const __grid_constant__ TransposingJob job) {
+  __shared__ union {
+    struct {
+      RowMaxima<kSource> rows;
+      ColumnMaxima<kSource> columns;
+    } maxima;
+    Turntable<kSource> turntable;
+  } shared;
+  __shared__ LineMultipliers<true> row_multipliers;
+  __shared__ LineMultipliers<false> column_multipliers;
+  __shared__ Destination destination;
+  const QuantizeOp& op = job.op.direct;
+  const int side = job.op.blocks.side;
+  const bool direct_by_rows = job.op.blocks.kind == TileBlocks::kRows;
+
+  Tile<kSource> tile(op, job.tiles);
+  destination.find(op.grid, tile);
+  if (side) {
+    shared.maxima.rows.put(tile);
+    shared.maxima.columns.put(tile);
+    __syncthreads();
+  }
+  row_multipliers.choose(op, direct_by_rows ? op.grid : job.op.transposed_grid, side, tile, shared.maxima.rows);
+  column_multipliers.choose(op, direct_by_rows ? job.op.transposed_grid : op.grid, side, tile, shared.maxima.columns);
+  __syncthreads();
+
+  const auto of_row = row_multipliers.of_thread(side, tile);
+  const auto of_column = column_multipliers.of_thread(side, tile);
+  typename Turntable<kSource>::Codes codes[kThreadRows];
+  tile.locate(op);
+  CodeWriter<kSource, kNearest>(op, job.tiles.vectorised).specialised(tile.is_whole(), [&](const auto& writer) {
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+      const auto noise = writer.noise_at(tile.place(row));
+      const auto by_row = writer.encode(tile.chunks[row], noise, [&](int i) { return of_row(row, i); });
+      const auto by_column = writer.encode(tile.chunks[row], noise, [&](int i) { return of_column(row, i); });
+      auto direct = by_row;
+#pragma unroll
+      for (int w = 0; w < direct.kWords; ++w) {
+        direct.words[w] = direct_by_rows ? by_row.words[w] : by_column.words[w];
+        codes[row].words[w] = by_row.words[w] ^ by_column.words[w] ^ direct.words[w];
+      }
+      writer.store(direct, tile.place(row));
+    }
+  });
+  tile.locate(op);
+  shared.turntable.put(tile, codes);
+  __syncthreads();
+  shared.turntable.store(job, destination);
+}
+
+// Squares, or one scale: both results have the same codes.
+template <Type kSource, bool kNearest>
+__global__ void __launch_bounds__(kTileThreads<kSource>, kRoomyBlocksPerSm<kSource>)
+    transposing_squares_kernel(const __grid_constant__ TransposingJob job) {
+  __shared__ Turntable<kSource> turntable;
+  __shared__ Destination destination;
+  const QuantizeOp& op = job.op.direct;
+  Tile<kSource> tile(op, job.tiles);
+  destination.find(op.grid, tile);
+
+  float multiplier;
+  if (job.op.blocks.kind == TileBlocks::kSquares) {
+    multiplier = square_multiplier(op, job.op.blocks.side, tile, op.grid, job.op.transposed_grid);
+  } else {
+    const int32_t remembered = remembered_amax(op.history);
+    multiplier =
+        multiplier_for<float>(remembered ? remembered : *reinterpret_cast<int32_t*>(op.workspace), op.scale_rule);
+    if (blockIdx.x == 0 && threadIdx.x == 0) *op.grid.scales = *job.op.transposed_grid.scales = scale_for(multiplier);
+    record_amax(op.history, tile.thread_amax(), kTileThreads<kSource>);
+  }
+
+  typename Turntable<kSource>::Codes codes[kThreadRows];
+  tile.locate(op);
+  CodeWriter<kSource, kNearest, true>(op, job.tiles.vectorised).specialised(tile.is_whole(), [&](const auto& writer) {
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row)
+      codes[row] = writer.write(tile.chunks[row], tile.place(row), [&](int) { return multiplier; });
+  });
+  tile.locate(op);
+  turntable.put(tile, codes);
+  __syncthreads();
+  turntable.store(job, destination);
+}
+
+}  // namespace
+
+void quantize_with_transpose(const TransposingOp& op, Stream stream) {
+  const QuantizeOp& direct = op.direct;
+  const bool by_lines = op.blocks.kind == TileBlocks::kRows || op.blocks.kind == TileBlocks::kColumns;
+  if (op.blocks.kind == TileBlocks::kTensor)
+    amax_unless_remembered({direct.source, direct.grid.count(), reinterpret_cast<float*>(direct.workspace)},
+                           direct.history, stream);
+  else if (op.blocks.side == 0)
+    measure_lines(direct, stream);
+
+  const TransposingJob job{op, TileGrid(direct, op.blocks.side == 0),
+                           is_aligned(op.transposed_codes, kThreadRows) && direct.grid.rows % kThreadRows == 0};
+  visit_quantize(direct, [&]<Type kSource, bool kNearest>() {
+    launch(by_lines ? transposing_lines_kernel<kSource, kNearest> : transposing_squares_kernel<kSource, kNearest>,
+           {job.tiles.count, kTileThreads<kSource>}, stream, job);
+  });
+}
+
+}  // namespace mixprec::cuda

@@ -1,0 +1,243 @@
+// A tile of 128 x 128 in a thread block's registers, and the scales of the blocks that lie in it.
+//
+// A thread holds one chunk of each of eight neighbouring rows, so its codes are also eight neighbouring bytes of each
+// row of the transpose. Partial maxima meet in shared memory, where one thread per line does the divisions.
+#pragma once
+
+#include "cuda/common/fast_divmod.cuh"
+#include "cuda/ptx/arithmetic.cuh"
+#include "cuda/ptx/control.cuh"
+#include "cuda/quantize/quantize.cuh"
+
+namespace mixprec::cuda {
+
+constexpr int kTileSide = TileBlocks::kTileSide, kThreadRows = 8, kThreadsDown = kTileSide / kThreadRows;
+
+template <Type kSource>
+constexpr int kThreadsAcross = kTileSide * size_of(kSource) / 16;
+template <Type kSource>
+constexpr int kTileThreads = kThreadsAcross<kSource> * kThreadsDown;
+// For kernels that also hold noise, or a second result's codes. 96 KB of loads are still in flight on each SM.
+template <Type kSource>
+constexpr int kRoomyBlocksPerSm = kSource == Type::kFp32 ? 2 : 3;
+
+// The tiles of a stack of matrices.
+struct TileGrid {
+  Divisor across, down;
+  int64_t count;
+  bool vectorised;
+  bool backwards;  // After a pass that measured, the last tiles are the ones still in L2.
+
+  TileGrid(const QuantizeOp& op, bool backwards)
+      : across(ceil_div(op.grid.columns, kTileSide)),
+        down(ceil_div(op.grid.rows, kTileSide)),
+        count(op.grid.batches * ceil_div(op.grid.rows, kTileSide) * ceil_div(op.grid.columns, kTileSide)),
+        vectorised(blocks_are_aligned(op, kTileSide)),
+        backwards(backwards) {}
+};
+
+template <Type kSource>
+struct Tile {
+  static constexpr int kCount = 16 / size_of(kSource), kAcross = kThreadsAcross<kSource>;
+
+  int32_t batch, down, across;  // A launch has fewer than 2^31 tiles.
+  int rows, columns;            // That exist.
+  int x, y;
+  int64_t origin, pitch;
+  SourceChunk<kSource> chunks[kThreadRows];
+
+  __device__ __forceinline__ Tile(const QuantizeOp& op, const TileGrid& tiles)
+      : batch(tiles.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x), pitch(op.grid.columns) {
+    across = tiles.across.peel(batch), down = tiles.down.peel(batch);
+    rows = lesser<int64_t>(op.grid.rows - first_row(), kTileSide);
+    columns = lesser<int64_t>(op.grid.columns - first_column(), kTileSide);
+    locate(op);
+    if (tiles.vectorised && is_whole()) {
+      const char* from = op.source.data + origin * size_of(kSource);
+#pragma unroll
+      for (int row = 0; row < kThreadRows; ++row) chunks[row] = SourceChunk<kSource>::load(from, row * pitch);
+    } else {
+      mark_unusual();
+      locate(op);
+      load_chunks(chunks, op.source.data, tiles.vectorised, [&](int row) { return place(row); });
+    }
+  }
+
+  __device__ __forceinline__ bool is_whole() const { return rows == kTileSide && columns == kTileSide; }
+
+  // Called again before each phase, so that addresses are worked out afresh and not kept in registers.
+  __device__ __forceinline__ void locate(const QuantizeOp& op) {
+    const uint32_t thread = ptx::fresh_thread_index();
+    x = thread % kAcross, y = thread / kAcross;
+    origin = op.grid.position(batch, first_row() + y * kThreadRows, first_column() + x * kCount);
+  }
+
+  __device__ __forceinline__ int64_t first_row() const { return int64_t(down) * kTileSide; }
+  __device__ __forceinline__ int64_t first_column() const { return int64_t(across) * kTileSide; }
+
+  __device__ __forceinline__ ChunkPlace place(int row) const {
+    return {origin + row * pitch, y * kThreadRows + row < rows ? columns - x * kCount : 0};
+  }
+
+  __device__ __forceinline__ int32_t thread_amax() const {
+    RunningAmax<kSource> largest;
+#pragma unroll
+    for (const auto& chunk : chunks) largest.add(chunk);
+    return largest.bits();
+  }
+};
+
+// Each thread's maxima along its rows. The padding spreads a warp's stores over the banks.
+template <Type kSource>
+struct RowMaxima {
+  static constexpr bool kRows = true;
+  static constexpr int kSpan = Tile<kSource>::kCount;  // The elements of a line that one maximum covers.
+
+  int4 maxima[kThreadsAcross<kSource>][kTileSide / 4 + 1];
+
+  __device__ __forceinline__ void put(const Tile<kSource>& tile) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      RunningAmax<kSource> largest[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) largest[i].add(tile.chunks[4 * half + i]);
+      maxima[tile.x][2 * tile.y + half] = {largest[0].bits(), largest[1].bits(), largest[2].bits(), largest[3].bits()};
+    }
+  }
+
+  __device__ __forceinline__ int32_t get(int line, int i) const {
+    return reinterpret_cast<const int32_t*>(maxima[i])[line];
+  }
+};
+
+// Each thread's maxima down its columns, in the source's type.
+template <Type kSource>
+struct ColumnMaxima {
+  static constexpr bool kRows = false;
+  static constexpr int kSpan = kThreadRows;
+
+  uint4 maxima[kThreadsDown][kThreadsAcross<kSource>];
+
+  __device__ __forceinline__ void put(const Tile<kSource>& tile) {
+    SourceChunk<kSource> largest{};
+#pragma unroll
+    for (const auto& chunk : tile.chunks)
+#pragma unroll
+      for (int w = 0; w < 4; ++w) largest.words[w] = ptx::max_nan_abs<kSource>(largest.words[w], chunk.words[w]);
+    maxima[tile.y][tile.x] = bit_cast<uint4>(largest);
+  }
+
+  __device__ __forceinline__ int32_t get(int line, int i) const {
+    return magnitude_bits(Chunk<kSource, 1>::load(reinterpret_cast<const char*>(maxima[i]), line)[0]);
+  }
+};
+
+// The amax of elements [first, first + count) of a line, both multiples of kSmallestSide.
+template <class Maxima>
+__device__ __forceinline__ int32_t line_amax(const Maxima& maxima, int line, int first, int count) {
+  int32_t bits = 0;
+  const auto take = [&](int from, int elements) {
+#pragma unroll
+    for (int i = 0; i < elements / Maxima::kSpan; ++i) bits = greater(bits, maxima.get(line, from / Maxima::kSpan + i));
+  };
+  if (count == kTileSide) {
+    take(0, kTileSide);
+  } else {
+#pragma unroll 1
+    for (int from = first; from < first + count; from += TileBlocks::kSmallestSide)
+      take(from, TileBlocks::kSmallestSide);
+  }
+  return bits;
+}
+
+// Threads 0 to 127 each see to a row, and the next 128 to a column. Returns -1 in the others, and for absent lines.
+template <bool kRows, Type kSource>
+__device__ __forceinline__ int line_of_thread(const Tile<kSource>& tile) {
+  const unsigned line = threadIdx.x - (kRows ? 0 : kTileSide);
+  return line < unsigned(kRows ? tile.rows : tile.columns) ? int(line) : -1;
+}
+
+// Where the amax of a whole row or column is gathered: all rows of the stack, then all columns.
+template <bool kRows, Type kSource>
+__device__ __forceinline__ int32_t* whole_line_amax(const QuantizeOp& op, const Tile<kSource>& tile, int line) {
+  const BlockGrid& grid = op.grid;
+  return reinterpret_cast<int32_t*>(op.workspace) + line +
+         (kRows ? tile.batch * grid.rows + tile.first_row()
+                : grid.batches * grid.rows + tile.batch * grid.columns + tile.first_column());
+}
+
+// The multipliers of blocks that are one row high, or one column wide.
+template <bool kRows>
+struct LineMultipliers {
+  // A gap after each 32 keeps apart the threads that read eight columns' each, and an odd pitch those on one row.
+  static constexpr int kPitch = kTileSide + kTileSide / 8 + kRows;
+  alignas(16) float values[kTileSide / TileBlocks::kSmallestSide][kPitch];
+
+  __device__ __forceinline__ static int slot(int line) { return line + line / 32 * 4; }
+
+  // A side of 0 means whole lines, which have been measured.
+  template <Type kSource, class Maxima>
+  __device__ __forceinline__ void choose(const QuantizeOp& op, const BlockGrid& grid, int side,
+                                         const Tile<kSource>& tile, const Maxima& maxima) {
+    const int line = line_of_thread<kRows>(tile);
+    if (line < 0) return;
+    const int64_t at = (kRows ? tile.first_row() : tile.first_column()) + line;
+    const int along = kRows ? tile.across : tile.down, shift = shift_of(side);
+    const int parts = ((kRows ? tile.columns : tile.rows) - 1 >> shift) + 1;
+#pragma unroll 1
+    for (int part = 0; part < parts; ++part) {
+      const int32_t bits = side ? line_amax(maxima, line, part * side, side) : *whole_line_amax<kRows>(op, tile, line);
+      const float multiplier = values[part][slot(line)] = multiplier_for<float>(bits, op.scale_rule);
+      const int64_t block = (int64_t(along) * kTileSide >> shift) + part;
+      if (side || along == 0)
+        (kRows ? grid.scale(tile.batch, at, block) : grid.scale(tile.batch, block, at)) = scale_for(multiplier);
+    }
+  }
+
+  // Those of this thread's rows, or of its columns.
+  template <Type kSource>
+  __device__ __forceinline__ auto of_thread(int side, const Tile<kSource>& tile) const {
+    const int row = tile.y * kThreadRows, column = tile.x * tile.kCount;
+    const float* from = values[(kRows ? column : row) >> shift_of(side)] + slot(kRows ? row : column);
+    if constexpr (kRows) {  // Each is used once, so it need not take a register before then.
+      return [from](int row, int) { return from[row]; };
+    } else {
+      struct alignas(16) Mine {
+        float values[Tile<kSource>::kCount];
+      };
+      return [mine = *reinterpret_cast<const Mine*>(from)](int, int column) { return mine.values[column]; };
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static int shift_of(int side) { return __ffs(side | kTileSide) - 1; }
+};
+
+// The multiplier of the square that holds this thread's chunks. One thread of each stores its scale in every grid.
+template <Type kSource, class... Grids>
+__device__ __forceinline__ float square_multiplier(const QuantizeOp& op, int side, const Tile<kSource>& tile,
+                                                   const Grids&... grids) {
+  __shared__ int32_t scratch[32];
+  int32_t bits = tile.thread_amax();
+  if (side == kTileSide) {
+    bits = group_max(bits, kTileThreads<kSource>, scratch);
+  } else {
+    __shared__ int32_t maxima[kThreadsDown][kThreadsAcross<kSource>];
+    maxima[tile.y][tile.x] = bits = group_max(bits, side / tile.kCount, scratch);
+    __syncthreads();
+#pragma unroll 1
+    for (int other = 1; other < side / kThreadRows; ++other) bits = greater(bits, maxima[tile.y ^ other][tile.x]);
+  }
+  const float multiplier = multiplier_for<float>(bits, op.scale_rule);
+  const int row = tile.y * kThreadRows, column = tile.x * tile.kCount, shift = __ffs(side) - 1;
+  if (((row | column) & (side - 1)) == 0 && row < tile.rows && column < tile.columns)
+    ((grids.scale(tile.batch, (tile.first_row() + row) >> shift, (tile.first_column() + column) >> shift) =
+          scale_for(multiplier)),
+     ...);
+  return multiplier;
+}
+
+// Gathers the amax of every row and every column in the workspace.
+void measure_lines(const QuantizeOp& op, Stream stream);
+
+}  // namespace mixprec::cuda

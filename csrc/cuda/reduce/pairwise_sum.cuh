@@ -1,0 +1,149 @@
+// What the passes of a pairwise sum share.
+#pragma once
+
+#include "cuda/common/warp_reduce.cuh"
+#include "cuda/runtime/pdl.cuh"
+#include "numerics/summation.hpp"
+
+namespace mixprec::cuda {
+
+constexpr int kSumThreads = 256;
+constexpr int kColumnRowsShift = 3, kColumnShift = kLeastColumnShift;  // Rows for each thread, and for each block.
+
+// A block reads 16 KB of 16-bit or float32 elements, and has the same segments for a scan as for its totals.
+__host__ __device__ constexpr int row_shift(Type source) {
+  return source == Type::kFp64 ? 11 : source == Type::kFp32 ? 12 : 13;
+}
+
+void sum_rows(const SumPass& pass, Stream stream);
+void sum_columns(const SumPass& pass, Stream stream);
+
+// FormatAdder out of line: a kernel has dozens of additions, and this one is dozens of instructions.
+struct CalledAdder {
+  using Scalar = double;
+  const SumOp& op;
+
+  __device__ __noinline__ static double term_of(const SumOp& op, double x, int64_t counter) {
+    return FormatAdder{op.accumulator}.term(x, ScalarDraw{op.noise, counter});
+  }
+  __device__ __noinline__ static double sum_of(const SumOp& op, double a, double b, int64_t counter) {
+    return FormatAdder{op.accumulator}.add(a, b, ScalarDraw{op.noise, counter});
+  }
+
+  __device__ __forceinline__ double term(double x, ScalarDraw draw) const { return term_of(op, x, draw.counter); }
+  __device__ __forceinline__ double add(double a, double b, ScalarDraw draw) const {
+    return sum_of(op, a, b, draw.counter);
+  }
+};
+
+struct DoubleAdder : FloatAdder {
+  using Scalar = double;
+};
+
+// For the later passes of a norm. A stored NaN has every bit set, and rounding it would carry out of it.
+struct TotalsAdder : WideAdder {
+  __device__ __forceinline__ double term(double x, ScalarDraw) const { return x == x ? x : double(NAN); }
+};
+
+// The running sums of values[0], values[1], ..., which start on a multiple of kCount. Where only the last is used, the
+// compiler drops the additions that the others need. `draw(i)` gives the noise of value i.
+template <class Adder, class Scalar, int kCount, class Draw>
+__device__ __forceinline__ void scan_values(const Adder& adder, Scalar (&values)[kCount], Draw draw) {
+#pragma unroll
+  for (int half = 1; half < kCount; half *= 2)
+#pragma unroll
+    for (int i = kCount - 1; i > 0; --i)
+      if (i & half) values[i] = adder.add(values[(i & -half) - 1], values[i], draw(i & -half));
+}
+
+// Whether FloatAdder will do for the squares of these chunks, in every thread of the block.
+template <Type kSource, int kCount, int kChunks>
+__device__ __forceinline__ bool are_ordinary(const Chunk<kSource, kCount> (&chunks)[kChunks]) {
+  if constexpr (kSource == Type::kFp16) return true;  // Infinity and NaN come out the same either way.
+  RunningAmax<kSource> most;
+  uint32_t least = UINT32_MAX;
+#pragma unroll
+  for (const auto& chunk : chunks) {
+    most.add(chunk);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) least = lesser(least, __float_as_uint(chunk[i]) * 2 - 2);
+  }
+  return __syncthreads_and(WideAdder::is_needless(least / 2, most.bits()));
+}
+
+// Calls body(adder, squares) with the adder that the pass and these chunks need.
+template <SumPass::Adder kAdder, bool kScan, Type kSource, int kCount, int kChunks, class Body>
+__device__ __forceinline__ void with_adder(const SumPass& pass, const Chunk<kSource, kCount> (&chunks)[kChunks],
+                                           Body body) {
+  if constexpr (kAdder == SumPass::kFloat) {
+    body(FloatAdder{}, false);
+  } else if constexpr (kAdder == SumPass::kFormat) {
+    const bool squares = !kScan && pass.op.result == SumOp::kNorm && pass.shift == 0;
+    if (FormatAdder{pass.op.accumulator}.is_float64()) return body(DoubleAdder{}, squares);
+    mark_unusual();
+    if constexpr (kSource == Type::kFp64 && !kScan) {
+      if (pass.op.in_float32) return body(TotalsAdder{}, false);
+    }
+    body(CalledAdder{pass.op}, squares);
+  } else {
+    if (__builtin_expect(are_ordinary(chunks), true)) return body(FloatAdder{}, true);
+    mark_unusual();
+    body(WideAdder{}, true);
+  }
+}
+
+// Stores kChunks runs of neighbouring results, as running sums or as totals. `sum(c, i)` gives one.
+template <bool kScan, int kChunks, int kCount, class Sum, class Place>
+__device__ __forceinline__ void put_sums(const SumPass& pass, Sum sum, Place place, bool vectorised) {
+  using Scalar = decltype(sum(0, 0));
+  constexpr int kPiece = 16 / sizeof(Scalar);
+  if constexpr (kCount % kPiece == 0) {
+    if (vectorised && size_of(pass.target.type) == sizeof(Scalar) &&
+        (kScan || pass.op.result == SumOp::kSum || !pass.is_last())) {
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) {
+#pragma unroll
+        for (int first = 0; first < kCount; first += kPiece) {
+          struct {
+            Scalar values[kPiece];
+          } piece;
+#pragma unroll
+          for (int i = 0; i < kPiece; ++i) piece.values[i] = settled_sum(sum(c, first + i));
+          store_chunk(bit_cast<Chunk<sizeof(Scalar) == 4 ? Type::kFp32 : Type::kFp64, kPiece>>(piece), pass.target.data,
+                      true, {place(c).first + first, place(c).count});
+        }
+      }
+      return;
+    }
+  }
+#pragma unroll
+  for (int c = 0; c < kChunks; ++c) {
+    const ChunkPlace to = place(c);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      if (i < to.count)
+        kScan ? store_number(pass.target, to.first + i, sum(c, i)) : pass.put_total(to.first + i, sum(c, i));
+  }
+}
+
+// Calls body.template operator()<kSource, kAdder, kScan>() for the pass.
+template <class Body>
+void visit_pass(const SumPass& pass, Body body) {
+  const auto either = [&]<Type kSource, SumPass::Adder kAdder>() {
+    pass.is_scan ? body.template operator()<kSource, kAdder, true>()
+                 : body.template operator()<kSource, kAdder, false>();
+  };
+  if (pass.adder == SumPass::kFormat)
+    return TypeList<Type::kFp64, Type::kFp32>::visit(
+        pass.source.type, [&]<Type kSource>() { either.template operator()<kSource, SumPass::kFormat>(); });
+  WideTypes::visit(pass.source.type, [&]<Type kSource>() {
+    pass.adder == SumPass::kFloat ? either.template operator()<kSource, SumPass::kFloat>()
+                                  : body.template operator()<kSource, SumPass::kSquares, false>();
+  });
+}
+
+// A scan writes 16 bytes a thread, so that a warp's stores are contiguous; totals read as many.
+template <Type kSource, bool kScan>
+constexpr int kSumChunk = chunk_elements(kSource, kScan ? Type::kFp32 : kSource);
+
+}  // namespace mixprec::cuda

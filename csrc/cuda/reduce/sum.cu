@@ -1,0 +1,72 @@
+#include "cuda/common/fast_divmod.cuh"
+#include "cuda/cuda.hpp"
+#include "cuda/reduce/pairwise_sum.cuh"
+
+namespace mixprec::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+
+// A thread for each of `items` on each line.
+struct LineItems {
+  Divisor inner, items;
+  int64_t count;
+
+  LineItems(const SumOp& op, int64_t items) : inner(op.inner), items(items), count(op.outer * items * op.inner) {}
+  LaunchShape shape() const { return {ceil_div(count, kThreads), kThreads}; }
+
+  template <class Body>
+  __device__ __forceinline__ void run(Body body) const {
+    int64_t slab = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+    if (slab >= count) return;
+    const int64_t column = inner.peel(slab), item = items.peel(slab);
+    body(slab, column, item);
+  }
+};
+
+__global__ void __launch_bounds__(kThreads) serial_sum_kernel(const __grid_constant__ SumOp op, const LineItems lines) {
+  lines.run([&](int64_t slab, int64_t column, int64_t) { serial_sum(op, slab, column, 0, op.length); });
+}
+
+__global__ void __launch_bounds__(kThreads)
+    merge_subtrees_kernel(const __grid_constant__ SumPass scan, const LineItems groups, int64_t stride) {
+  await_earlier_kernels();
+  groups.run([&](int64_t slab, int64_t column, int64_t group) {
+    scan.adder == SumPass::kFloat ? merge_subtrees(scan, FloatAdder{}, slab, column, group, stride)
+                                  : merge_subtrees(scan, CalledAdder{scan.op}, slab, column, group, stride);
+  });
+}
+
+struct Backend {
+  Stream stream;
+
+  int segment_shift(const SumPass& pass) const {
+    return lesser(covering_shift(pass.length), pass.op.inner == 1 ? row_shift(pass.source.type) : kColumnShift);
+  }
+
+  // A scan along rows finds its subtrees itself, and only needs them cleared.
+  void run(const SumPass& pass) const {
+    if (pass.op.inner != 1)
+      sum_columns(pass, stream);
+    else if (pass.op.result == SumOp::kRunning && !pass.is_scan)
+      fill_zero(pass.target.data, pass.op.outer * pass.segments() * size_of(pass.target.type), stream);
+    else
+      sum_rows(pass, stream);
+  }
+
+  void merge(const SumPass& scan, int64_t groups, int64_t stride) const {
+    if (scan.op.inner == 1) return;
+    const LineItems items(scan.op, groups);
+    launch_early(merge_subtrees_kernel, items.shape(), stream, scan, items, stride);
+  }
+};
+
+}  // namespace
+
+void sum(const SumOp& op, Stream stream) {
+  if (op.method == SumOp::kPairwise && op.length > 0) return pairwise_sum(op, Backend{stream});
+  const LineItems lines(op, 1);
+  launch(serial_sum_kernel, lines.shape(), stream, op, lines);
+}
+
+}  // namespace mixprec::cuda

@@ -1,0 +1,109 @@
+// Pairwise sums across rows. A thread sums a chunk of columns over eight rows, and up to eight threads, in different
+// warps, make a segment.
+#include "cuda/common/fast_divmod.cuh"
+#include "cuda/reduce/pairwise_sum.cuh"
+
+namespace mixprec::cuda {
+namespace {
+
+constexpr int kRows = 1 << kColumnRowsShift;
+
+struct ColumnPlan {
+  Divisor chunks_across, segments;
+  int down_shift;  // log2 of the threads that share a segment.
+  bool vectorised;
+};
+
+template <Type kSource, SumPass::Adder kAdder, bool kScan>
+__global__ void __launch_bounds__(kSumThreads)
+    sum_columns_kernel(const __grid_constant__ SumPass pass, const __grid_constant__ ColumnPlan plan) {
+  constexpr int kCount = kSumChunk<kSource, kScan>;
+  const int across = kSumThreads >> plan.down_shift, down = 1 << plan.down_shift;
+  const int y = threadIdx.x * down / kSumThreads;
+  const uint32_t block = kScan ? gridDim.x - 1 - blockIdx.x : blockIdx.x;  // A scan starts with what is still in L2.
+  int64_t slab = int64_t(block) * across + (threadIdx.x & (across - 1));
+  const int64_t column = plan.chunks_across.peel(slab) * kCount, segment = plan.segments.peel(slab);
+  const int64_t inner = pass.op.inner, start = segment << pass.segment_shift, first_row = start + y * kRows;
+  const int columns = slab < pass.op.outer ? lesser<int64_t>(inner - column, kCount) : 0;
+  const int rows = lesser<int64_t>(pass.length - first_row, kRows);
+  const int64_t origin = (slab * pass.length + first_row) * inner + column;
+
+  const auto place = [&](int row) { return ChunkPlace{origin + row * inner, row < rows ? columns : 0}; };
+  const auto draw = [&](int64_t row, int i) {
+    return ScalarDraw{pass.op.noise, pass.counter_of(slab, row, column + i)};
+  };
+  await_earlier_kernels();
+  Chunk<kSource, kCount> chunks[kRows];
+  load_chunks(chunks, pass.source.data, plan.vectorised, place);
+
+  with_adder<kAdder, kScan>(pass, chunks, [&]<class Adder>(const Adder adder, bool squares) {
+    using Scalar = typename Adder::Scalar;
+    __shared__ Scalar subtrees[kCount][kSumThreads];
+    Scalar sums[kCount][kRows];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        const Scalar x = chunks[row][i];
+        sums[i][row] = adder.term(squares ? x * x : x, draw(first_row + row, i));
+      }
+      scan_values(adder, sums[i], [&](int row) { return draw(first_row + row, i); });
+    }
+
+    // The last thread of each left subtree holds its total as its own last running sum.
+    const auto add_left = [&](int i, Scalar left, int64_t right_row) {
+#pragma unroll
+      for (int row = kScan ? 0 : kRows - 1; row < kRows; ++row)
+        sums[i][row] = adder.add(left, sums[i][row], draw(right_row, i));
+    };
+#pragma unroll 1
+    for (int half = 1; half < down; half *= 2) {
+      const int place_in_pair = y & (2 * half - 1);
+      if (place_in_pair == half - 1) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) subtrees[i][threadIdx.x] = sums[i][kRows - 1];
+      }
+      __syncthreads();
+      if (kScan ? place_in_pair >= half : place_in_pair == 2 * half - 1) {
+        const int left = threadIdx.x - (place_in_pair - half + 1) * across;
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) add_left(i, subtrees[i][left], start + (y & -half) * kRows);
+      }
+    }
+
+    if constexpr (kScan) {
+      pass.for_each_subtree(slab, segment, column, [&](int64_t position, int64_t right_row) {
+        Chunk<sizeof(Scalar) == 4 ? Type::kFp32 : Type::kFp64, kCount> left[1];
+        if constexpr (sizeof left > 16)
+          left[0] = left[0].load_some(pass.subtrees, position, columns);
+        else
+          load_chunks(left, pass.subtrees, plan.vectorised, [&](int) { return ChunkPlace{position, columns}; });
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) add_left(i, left[0][i], right_row);
+      });
+      put_sums<true, kRows, kCount>(pass, [&](int row, int i) { return sums[i][row]; }, place, plan.vectorised);
+    } else if (y == down - 1) {
+      using Total = std::conditional_t<kAdder == SumPass::kSquares, double, Scalar>;  // As the next pass takes it.
+      const ChunkPlace to{(slab * pass.segments() + segment) * inner + column, columns};
+      put_sums<false, 1, kCount>(
+          pass, [&](int, int i) { return Total(sums[i][kRows - 1]); }, [&](int) { return to; }, plan.vectorised);
+    }
+  });
+}
+
+}  // namespace
+
+void sum_columns(const SumPass& pass, Stream stream) {
+  visit_pass(pass, [&]<Type kSource, SumPass::Adder kAdder, bool kScan>() {
+    constexpr int kCount = kSumChunk<kSource, kScan>;
+    const int64_t chunks_across = ceil_div(pass.op.inner, kCount);
+    const int down_shift = greater(pass.segment_shift - kColumnRowsShift, 0);
+    const bool vectorised = is_aligned(pass.source.data, kCount * size_of(kSource)) &&
+                            is_aligned(pass.target.data, 16) && pass.op.inner % kCount == 0;
+    launch_early(sum_columns_kernel<kSource, kAdder, kScan>,
+                 {ceil_div(pass.op.outer * pass.segments() * chunks_across, kSumThreads >> down_shift), kSumThreads},
+                 stream, pass, {chunks_across, pass.segments(), down_shift, vectorised});
+  });
+}
+
+}  // namespace mixprec::cuda

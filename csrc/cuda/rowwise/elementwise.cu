@@ -1,0 +1,179 @@
+// exp, log, pow and the squared error.
+#include "cuda/rowwise/total.cuh"
+#include "cuda/rowwise/values.cuh"
+#include "cuda/runtime/launch.cuh"
+#include "numerics/rowwise/squared_error.hpp"
+
+namespace mixprec::cuda {
+namespace {
+
+constexpr int kThreads = kTotalThreads, kChunks = 4;
+
+template <Type kStorage>
+using Tile = FlatTile<kThreads, kChunks, chunk_length(kStorage)>;
+
+// A thread's chunks of one input. They stay as stored until used, so that the next input's loads need not wait.
+template <Type kStorage>
+class Input {
+ public:
+  static constexpr int kCount = chunk_length(kStorage);
+
+  __device__ __forceinline__ Input(Elements array, const Tile<kStorage>& tile) : type_(array.type) {
+    if (element_bytes<kStorage>(type_) == 2)
+      load_as<Type::kBf16>(array.data, tile);
+    else if constexpr (kStorage == kAnyType)
+      load_as<Type::kFp32>(array.data, tile);
+  }
+
+  __device__ __forceinline__ void read(int c, float (&values)[kCount]) const {
+    with_type<kStorage>(type_, [&]<Type kType>() {
+      Chunk<kType, kCount> chunk;
+      memcpy(chunk.words, words_[c], sizeof chunk.words);
+      widen(chunk, values);
+    });
+  }
+
+ private:
+  template <Type kType>
+  __device__ __forceinline__ void load_as(const char* data, const Tile<kStorage>& tile) {
+    Chunk<kType, kCount> chunks[kChunks];
+    load_chunks(chunks, data, tile.whole_chunks, tile);
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) memcpy(words_[c], chunks[c].words, sizeof chunks[c].words);
+  }
+
+  Type type_;
+  uint32_t words_[kChunks][4] = {};
+};
+
+// Stores f(an element of each input).
+template <Type kStorage, class F, class... Inputs>
+__device__ __forceinline__ void write_tile(const MapOp& op, const Tile<kStorage>& tile, F f, const Inputs&... inputs) {
+  constexpr int kCount = chunk_length(kStorage);
+  struct Values {
+    float of[kCount];
+  };
+#pragma unroll
+  for (int c = 0; c < kChunks; ++c) {
+    const auto read = [c](const Input<kStorage>& input) {
+      Values values;
+      input.read(c, values.of);
+      return values;
+    };
+    float results[kCount];
+    [&](const auto&... values) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) results[i] = f(values.of[i]...);
+    }(read(inputs)...);
+    with_type<kStorage>(op.out.type, [&]<Type kType>() {
+      store_chunk(rounded<kType>(results), op.out.data, tile.whole_chunks, tile(c));
+    });
+  }
+}
+
+template <MapFunction kFunction, Type kStorage>
+__global__ void __launch_bounds__(kThreads) map_kernel(const MapOp op, const Power power) {
+  constexpr bool kCoarse = kStorage != kAnyType;
+  const Tile<kStorage> tile(blockIdx.x, op.count);
+  const Input<kStorage> x(op.x, tile);
+  const auto write = [&](auto f, const auto&... others) { write_tile<kStorage>(op, tile, f, x, others...); };
+  if constexpr (kFunction == MapFunction::kExp) {
+    write([](float x) { return kCoarse ? coarse_exponential(x) : exponential(x); });
+  } else if constexpr (kFunction == MapFunction::kLog) {
+    write([](float x) { return kCoarse ? coarse_logarithm(x) : logarithm(x); });
+  } else if constexpr (kFunction == MapFunction::kPow) {
+    if constexpr (kCoarse)
+      write([&](float x) { return power.coarse(x); });
+    else if (power.form() == Power::Form::kWhole)
+      write([&](float x) { return power.whole(x); });
+    else if (power.form() == Power::Form::kRoot)
+      write([&](float x) { return power.root(x); });
+    else
+      write([&](float x) { return power.general(x); });
+  } else {
+    const Input<kStorage> target(op.target, tile);
+    const float slope = squared_error_slope(op);
+    if constexpr (kFunction == MapFunction::kSquaredError) {
+      write([](float x, float target) { return squared_error(x, target); }, target);
+    } else if (kCoarse || !op.dloss.each) {
+      const float dloss = op.dloss.at(0);
+      write([=](float x, float target) { return squared_error_gradient(x, target, dloss, slope); }, target);
+    } else if constexpr (!kCoarse) {
+      const Input<kStorage> dloss(op.dloss.as_elements(), tile);
+      write([=](float x, float target, float dloss) { return squared_error_gradient(x, target, dloss, slope); }, target,
+            dloss);
+    }
+  }
+}
+
+template <Type kStorage>
+__global__ void __launch_bounds__(kThreads, 4) squared_error_kernel(const MapOp op, int64_t tiles, const Total total) {
+  constexpr int kCount = chunk_length(kStorage);
+  Tally mine{0, blockIdx.x == 0 && threadIdx.x == 0 ? double(op.count) : 0};
+  for (int64_t index = blockIdx.x; index < tiles; index += gridDim.x) {
+    const Tile<kStorage> tile(index, op.count);
+    const Input<kStorage> x(op.x, tile), target(op.target, tile);  // Both are zero past the end.
+    float sum = 0;
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      float errors[kCount], targets[kCount];
+      x.read(c, errors), target.read(c, targets);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) errors[i] = squared_error(errors[i], targets[i]);
+      sum += fold_values<Sum, kCount>(errors);
+    }
+    mine.sum += sum;
+  }
+  total.add(mine);
+}
+
+__global__ void __launch_bounds__(kThreads) to_float64_kernel(const MapOp op) {
+  const FlatTile<kThreads, kChunks, 2> tile(blockIdx.x, op.count);
+  Chunk<Type::kFp32, 2> chunks[kChunks];
+  load_chunks(chunks, op.x.data, tile.whole_chunks, tile);
+#pragma unroll
+  for (int c = 0; c < kChunks; ++c) {
+    const double2 wide{chunks[c][0], chunks[c][1]};
+    store_chunk(bit_cast<Chunk<Type::kFp64, 2>>(wide), op.out.data, tile.whole_chunks, tile(c));
+  }
+}
+
+void total_squared_error(const MapOp& op, Stream stream) {
+  const Total total{Total::kind_of(op.reduction), reinterpret_cast<float*>(op.out.data),
+                    reinterpret_cast<Tally*>(op.workspace)};
+  WideTypes::visit(storage_of({op.x, op.target}), [&]<Type kStorage>() {
+    const int64_t tiles = ceil_div(op.count, Tile<kStorage>::kElements);
+    const int blocks =
+        lesser<int64_t>(greater<int64_t>(tiles, 1), lesser(4 * device_info(stream.device).sms, kMostTotalBlocks));
+    launch(squared_error_kernel<kStorage>, {blocks, kThreads}, stream, op, tiles, total);
+    total.finish(blocks, stream);
+  });
+}
+
+template <MapFunction kFunction>
+void launch_map(const MapOp& op, Stream stream) {
+  const Power power(op.exponent);
+  const bool needs_float32 = op.dloss.each || (kFunction == MapFunction::kPow && !power.may_be_coarse());
+  WideTypes::visit(needs_float32 ? kAnyType : storage_of({op.x, op.target, op.out}), [&]<Type kStorage>() {
+    launch(map_kernel<kFunction, kStorage>, {ceil_div(op.count, Tile<kStorage>::kElements), kThreads}, stream, op,
+           power);
+  });
+}
+
+}  // namespace
+
+void map(const MapOp& op, Stream stream) {
+  switch (op.function) {
+    case MapFunction::kExp: return launch_map<MapFunction::kExp>(op, stream);
+    case MapFunction::kLog: return launch_map<MapFunction::kLog>(op, stream);
+    case MapFunction::kPow: return launch_map<MapFunction::kPow>(op, stream);
+    case MapFunction::kSquaredError:
+      if (op.reduction != Reduction::kNone) return total_squared_error(op, stream);
+      return launch_map<MapFunction::kSquaredError>(op, stream);
+    case MapFunction::kSquaredErrorBackward: return launch_map<MapFunction::kSquaredErrorBackward>(op, stream);
+    case MapFunction::kToFloat64:
+      return launch(to_float64_kernel, {ceil_div(op.count, 2 * kThreads * kChunks), kThreads}, stream, op);
+  }
+}
+
+}  // namespace mixprec::cuda

@@ -1,0 +1,194 @@
+// A thread's chunks of a row: which they are, their way into shared memory, and what a pass does with one.
+#pragma once
+
+#include "cuda/ptx/async_copy.cuh"
+#include "cuda/ptx/cluster.cuh"
+#include "cuda/ptx/control.cuh"
+#include "cuda/rowwise/plan.cuh"
+#include "cuda/rowwise/values.cuh"
+
+namespace mixprec::cuda {
+
+// A chunk in a stretch of columns. It starts `at` columns into the stretch, which may be a little before it.
+template <int kCount>
+struct Spot {
+  int at, length;
+  bool is_whole;  // Where this is known to be true as it is compiled, all masking drops out.
+  uint32_t bits = ((1 << lesser(length - at, kCount)) - 1) & (-1 << greater(-at, 0));
+
+  // Bit i says whether element i lies in the stretch. The bits are not tested until a partial chunk needs them.
+  __device__ __forceinline__ uint32_t mask() const { return ptx::here(bits); }
+};
+
+// Some consecutive columns of one part, and the first of this thread's chunks that is not before them.
+template <int kCount>
+struct Stretch {
+  int64_t first;
+  int length;  // So far below zero that no chunk starts before it, if there are no columns.
+  int at, step;
+
+  // The columns of `part` that lie in [begin, end).
+  __device__ __forceinline__ static Stretch of(const RowPlan& plan, int64_t part, int shift, int lane, int64_t begin,
+                                               int64_t end) {
+    const int stride = kCount << plan.lane_bits, span = plan.steps * stride;
+    const int64_t start = part * span - shift, first = greater(start, begin);
+    const int at = int(start - first) + lane * kCount,
+              step = ((stride - kCount - at) / unsigned(kCount)) >> plan.lane_bits;
+    const int length = lesser(start + span, end) > first ? lesser(start + span, end) - first : -kCount;
+    return {first, length, at + step * stride, step};
+  }
+};
+
+// One input's chunks in shared memory. A thread reads only the slots that it has filled, so it needs no barrier.
+template <Type kStorage>
+class Slots {
+ public:
+  static constexpr int kCount = chunk_length(kStorage);
+
+  // Each warp has its slots together, so that they lie at constant offsets.
+  __device__ __forceinline__ Slots(char* memory, Elements array, int steps) : array_(array) {
+    const int bytes = kCount * element_bytes<kStorage>(array.type);
+    mine_ = memory + (threadIdx.x / 32 * 32 * steps + threadIdx.x % 32) * bytes;
+    end_ = memory + blockDim.x * steps * bytes;
+  }
+
+  // Where the next input's begin.
+  __device__ __forceinline__ char* end() const { return end_; }
+
+  // Starts the copy of the chunk that begins with that element of the array. Nothing after its stretch is read, and
+  // with `alone` nothing before it either, which takes loads that the warp waits for.
+  __device__ __forceinline__ void fetch(int step, int64_t element, Spot<kCount> spot, bool alone = false) const {
+    if (element_bytes<kStorage>(array_.type) == 2)
+      fetch_as<Type::kBf16>(step, element, spot, alone);
+    else if constexpr (kStorage == kAnyType)
+      fetch_as<Type::kFp32>(step, element, spot, alone);
+  }
+
+  __device__ __forceinline__ void read(int step, float (&values)[kCount]) const {
+    with_type<kStorage>(array_.type,
+                        [&]<Type kType>() { widen(Chunk<kType, kCount>::load(slot<kType>(step), 0), values); });
+  }
+
+  // As it is stored, where that is known.
+  __device__ __forceinline__ Chunk<kStorage, kCount> raw(int step) const {
+    return Chunk<kStorage, kCount>::load(slot<kStorage>(step), 0);
+  }
+
+ private:
+  template <Type kType>
+  __device__ __forceinline__ char* slot(int step) const {
+    return mine_ + step * 32 * Chunk<kType, kCount>::kBytes;
+  }
+
+  template <Type kType>
+  __device__ __forceinline__ void fetch_as(int step, int64_t element, Spot<kCount> spot, bool alone) const {
+    constexpr int kSize = size_of(kType), kBytes = kCount * kSize;
+    const Unit<kSize>* from = reinterpret_cast<const Unit<kSize>*>(array_.data) + element;
+    const ptx::SharedAddress to = ptx::shared_address(slot<kType>(step));
+    if (spot.is_whole) return ptx::cp_async<kBytes>(to, from);
+    if (alone && spot.at < 0) {
+      Chunk<kType, kCount> chunk{};
+      const uint32_t mask = spot.mask();
+#pragma unroll
+      for (int i = 1; i < kCount; ++i)
+        if (mask >> i & 1) chunk.insert(i, from[i]);
+      return chunk.store(slot<kType>(step), 0);
+    }
+    const int bytes = lesser(spot.length - ptx::here(spot.at), kCount) * kSize;
+    kBytes == 16 ? ptx::cp_async_16_padded(to, from, bytes) : ptx::cp_async_8_padded(to, from, bytes);
+  }
+
+  char *mine_, *end_;
+  Elements array_;
+};
+
+// Whether other threads may be storing to x while it is read.
+template <class Program>
+__device__ __forceinline__ bool overwrites(const RowsOp& op) {
+  return Program::kMayOverwrite && op.out.data == op.x.data;
+}
+
+// A chunk of everything that a Cell holds.
+template <int kCount>
+struct Cells {
+  float x[kCount], dy[kCount], weight[kCount], bias[kCount];
+  int marked;
+
+  __device__ __forceinline__ Cell<float> operator[](int i) const {
+    return {x[i], dy[i], weight[i], bias[i], i == marked};
+  }
+};
+
+template <class F>
+using TermsOf = decltype(std::declval<F>()(Cell<float>{}));
+
+// Folds terms_at(i) into `totals`, for the elements of a chunk that lie in its stretch.
+template <class Fold, int kSize, int kCount, class TermsAt>
+__device__ __forceinline__ void fold_chunk(Terms<float, kSize>& totals, Spot<kCount> spot, TermsAt terms_at) {
+  const auto fold = [&](auto has) {
+    float values[kSize][kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Terms<float, kSize> next = terms_at(i);
+#pragma unroll
+      for (int t = 0; t < kSize; ++t) values[t][i] = has(i) ? next[t] : Fold::kIdentity;
+    }
+#pragma unroll
+    for (int t = 0; t < kSize; ++t) totals[t] = Fold::of(totals[t], fold_values<Fold, kCount>(values[t]));
+  };
+  if (spot.is_whole)
+    fold([](int) { return true; });
+  else
+    fold([mask = spot.mask()](int i) { return mask >> i & 1; });
+}
+
+// -inf in each element of a word.
+template <Type kType>
+constexpr uint32_t kLeastWord = kType == Type::kFp32   ? 0xFF80'0000
+                                : kType == Type::kBf16 ? 0xFF80'FF80
+                                                       : 0xFC00'FC00;
+
+// The greatest of whole chunks, which need not be widened for it.
+template <Type kType>
+class ChunkMax {
+ public:
+  __device__ __forceinline__ void add(const Chunk<kType, chunk_length(kType)>& chunk) {
+#pragma unroll
+    for (uint32_t word : chunk.words) {
+      if constexpr (kType == Type::kFp32)
+        most_ = __float_as_uint(Max::of(__uint_as_float(most_), __uint_as_float(word)));
+      else
+        most_ = ptx::max_x2<kType>(most_, word);
+    }
+  }
+
+  __device__ __forceinline__ float result() const {
+    constexpr int kCount = 4 / size_of(kType);
+    float values[kCount];
+    widen(Chunk<kType, kCount>{most_}, values);
+    return fold_values<Max, kCount>(values);
+  }
+
+ private:
+  uint32_t most_ = kLeastWord<kType>;
+};
+
+// Stores value_at(i) for the elements of a chunk that lie in its stretch. The chunk begins with out[element].
+template <Type kStorage, int kCount, class ValueAt>
+__device__ __forceinline__ void write_chunk(Elements out, int64_t element, Spot<kCount> spot, ValueAt value_at) {
+  float values[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = value_at(i);
+  with_type<kStorage>(out.type, [&]<Type kType>() {
+    constexpr int kSize = size_of(kType);
+    const Chunk<kType, kCount> chunk = rounded<kType>(values);
+    Unit<kSize>* to = reinterpret_cast<Unit<kSize>*>(out.data) + element;
+    if (spot.is_whole) return chunk.store(reinterpret_cast<char*>(to), 0);
+    const uint32_t mask = spot.mask();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      if (mask >> i & 1) to[i] = chunk.words[i * kSize / 4] >> i * kSize % 4 * 8;
+  });
+}
+
+}  // namespace mixprec::cuda

@@ -1,0 +1,79 @@
+// The launches of a row function, and the workspace that they share.
+#include "cuda/rowwise/gradient_sums.cuh"
+#include "cuda/rowwise/plan.cuh"
+#include "cuda/rowwise/total.cuh"
+
+namespace mixprec::cuda {
+namespace {
+
+class RowsJob {
+ public:
+  RowsJob(const RowsOp& op, Stream stream) : op_(op), launch_(plan_rows(op, stream)) {
+    RowPlan& plan = launch_.plan;
+    if (plan.blocks > 1 && !plan.clustered) {
+      plan.arrivals = take<unsigned>(plan.teams);
+      zeroed_bytes_ = bytes_;
+    }
+    if (op.function == RowFunction::kNormBackward) {
+      sums_ = launch_.kind == RowKind::kStagedByChannel
+                  ? GradientSums{op.rows / op.norm.groups, op.channels(), plan.slots}
+                  : GradientSums{plan.teams / op.norm.groups, op.channels(), op.norm.spatial};
+      plan.sums = take<float2>(sums_.count());
+      if (launch_.kind != RowKind::kHeld) zeroed_bytes_ = bytes_;
+      spare_ = take<float2>(sums_.spare_count());
+    }
+    if (plan.blocks > 1 && !plan.clustered) plan.messages = take<float4>(2 * plan.grid());
+
+    CrossEntropyArguments& loss = op_.cross_entropy;
+    loss.row_losses = loss.loss;
+    if (totals_losses()) {
+      loss.row_losses = take<float>(op.rows);
+      total_ = {Total::kind_of(loss.reduction), loss.loss, take<Tally>(kMostTotalBlocks)};
+    } else if (counts_rows()) {
+      total_ = {Total::Kind::kCount, take<float>(1), take<Tally>(kMostTotalBlocks)};
+      loss.counted_rows = total_.result;
+    }
+  }
+
+  int64_t workspace_bytes() const { return bytes_; }
+
+  void run(Stream stream) const {
+    if (zeroed_bytes_) fill_zero(op_.workspace, zeroed_bytes_, stream);
+    if (counts_rows()) total_rows(op_.cross_entropy, op_.rows, total_, stream);
+    cudaLaunchAttribute attribute;
+    launch(launch_.kernel, launch_.shape(attribute), stream, op_, launch_.plan);
+    if (totals_losses()) total_rows(op_.cross_entropy, op_.rows, total_, stream);
+    if (sums_.count()) sums_.add_up(launch_.plan.sums, spare_, op_.norm.dweight, op_.norm.dbias, stream);
+  }
+
+ private:
+  bool totals_losses() const {
+    return op_.function == RowFunction::kCrossEntropy && op_.cross_entropy.reduction != Reduction::kNone;
+  }
+
+  bool counts_rows() const {
+    return op_.function == RowFunction::kCrossEntropyBackward && op_.cross_entropy.reduction == Reduction::kMean;
+  }
+
+  template <class T>
+  T* take(int64_t count) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(op_.workspace) + bytes_;
+    bytes_ += round_up(count * sizeof(T), 128);
+    return reinterpret_cast<T*>(address);
+  }
+
+  RowsOp op_;
+  RowLaunch launch_;
+  int64_t bytes_ = 0, zeroed_bytes_ = 0;
+  GradientSums sums_{};
+  float2* spare_ = nullptr;
+  Total total_{};
+};
+
+}  // namespace
+
+int64_t rows_workspace_bytes(const RowsOp& op, Stream stream) { return RowsJob(op, stream).workspace_bytes(); }
+
+void rows(const RowsOp& op, Stream stream) { RowsJob(op, stream).run(stream); }
+
+}  // namespace mixprec::cuda

@@ -1,0 +1,28 @@
+#include "cuda/rowwise/row_kernel.cuh"
+#include "numerics/rowwise/softmax.hpp"
+
+namespace mixprec::cuda {
+namespace {
+
+template <class Program>
+RowKernel kernel_of(RowKind kind, Type storage) {
+  return kind == RowKind::kHeld ? kernel_for<Program, RowKind::kHeld>(storage)
+                                : kernel_for<Program, RowKind::kStaged>(storage);
+}
+
+}  // namespace
+
+RowKernel softmax_kernel(RowFunction function, RowKind kind, Type storage) {
+  switch (function) {
+    case RowFunction::kSoftmax: return kernel_of<Softmax>(kind, storage);
+    case RowFunction::kSoftmaxBackward: return kernel_of<SoftmaxBackward>(kind, storage);
+    case RowFunction::kLogSoftmax: return kernel_of<LogSoftmax>(kind, storage);
+    case RowFunction::kLogSoftmaxBackward: return kernel_of<LogSoftmaxBackward>(kind, storage);
+    case RowFunction::kCrossEntropy:
+      return kind == RowKind::kByLane ? kernel_for<CrossEntropy, RowKind::kByLane>(storage)
+                                      : kernel_of<CrossEntropy>(kind, storage);
+    default: return kernel_of<CrossEntropyBackward>(kind, storage);
+  }
+}
+
+}  // namespace mixprec::cuda

@@ -1,0 +1,50 @@
+// A loss from its terms, in a fixed order: each block adds up its share, and one more block adds up the blocks.
+#pragma once
+
+#include "cuda/common/warp_reduce.cuh"
+#include "cuda/rowwise/workspace.hpp"
+
+namespace mixprec::cuda {
+
+constexpr int kTotalThreads = 256;
+
+struct alignas(16) Tally {
+  double sum, count;
+};
+
+constexpr int kMostTotalBlocks = kTotalWorkspaceBytes / sizeof(Tally);
+
+struct Total {
+  enum class Kind : int { kSum, kMean, kCount } kind;
+  float* result;
+  Tally* tallies;  // One for each block.
+
+  static Kind kind_of(Reduction reduction) { return reduction == Reduction::kMean ? Kind::kMean : Kind::kSum; }
+
+  // For all of a block of kTotalThreads, once. If it is the only block, this is the end of the matter.
+  __device__ __forceinline__ void add(Tally mine) const {
+    __shared__ Tally from_warps[kTotalThreads / 32];
+    for (int distance = 16; distance > 0; distance /= 2) {
+      mine.sum += __shfl_xor_sync(kAllLanes, mine.sum, distance);
+      mine.count += __shfl_xor_sync(kAllLanes, mine.count, distance);
+    }
+    if (threadIdx.x % 32 == 0) from_warps[threadIdx.x / 32] = mine;
+    __syncthreads();
+    if (threadIdx.x != 0) return;
+    for (int warp = 1; warp < kTotalThreads / 32; ++warp)
+      mine.sum += from_warps[warp].sum, mine.count += from_warps[warp].count;
+    if (gridDim.x > 1)
+      tallies[blockIdx.x] = mine;
+    else
+      *result =
+          settle_nan(float(kind == Kind::kCount ? mine.count : mine.sum / (kind == Kind::kMean ? mine.count : 1)));
+  }
+
+  // Follows the launch whose blocks called `add`.
+  void finish(int blocks, Stream stream) const;
+};
+
+// The sum or mean of the rows' losses, or the count of the rows that are not ignored.
+void total_rows(const CrossEntropyArguments& loss, int64_t rows, const Total& total, Stream stream);
+
+}  // namespace mixprec::cuda

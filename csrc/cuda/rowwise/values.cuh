@@ -1,0 +1,40 @@
+// A chunk as float32 values, whichever type it is stored in.
+#pragma once
+
+#include "cuda/common/convert.cuh"
+#include "cuda/ptx/arithmetic.cuh"
+#include "cuda/rowwise/storage.hpp"
+#include "numerics/rowwise/row.hpp"
+
+namespace mixprec::cuda {
+
+// Calls body.template operator()<type>(). Unless kStorage is kAnyType, `type` is known to be that.
+template <Type kStorage, class Body>
+__device__ __forceinline__ void with_type(Type type, Body body) {
+  if constexpr (kStorage != kAnyType)
+    body.template operator()<kStorage>();
+  else
+    visit_wide(type, body);
+}
+
+template <Type kStorage>
+__device__ __forceinline__ int element_bytes(Type type) {
+  return kStorage == kAnyType && type == Type::kFp32 ? 4 : 2;
+}
+
+template <Type kType, int kCount>
+__device__ __forceinline__ void widen(const Chunk<kType, kCount>& chunk, float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = chunk[i];
+}
+
+// In pairs, which is shallower and more accurate than one after another.
+template <class Fold, int kCount>
+__device__ __forceinline__ float fold_values(const float* values) {
+  if constexpr (kCount == 1)
+    return values[0];
+  else
+    return Fold::of(fold_values<Fold, kCount / 2>(values), fold_values<Fold, kCount / 2>(values + kCount / 2));
+}
+
+}  // namespace mixprec::cuda

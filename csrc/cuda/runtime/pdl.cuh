@@ -1,0 +1,24 @@
+// Launches that overlap the end of the kernel before, for work that comes in several passes.
+#pragma once
+
+#include "cuda/ptx/control.cuh"
+#include "cuda/runtime/launch.cuh"
+
+namespace mixprec::cuda {
+
+__device__ __forceinline__ void await_earlier_kernels() {
+  ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
+}
+
+// Every thread of the kernel must begin with await_earlier_kernels.
+template <class... Parameters>
+void launch_early(void (*kernel)(Parameters...), LaunchShape shape, Stream stream,
+                  const std::type_identity_t<Parameters>&... arguments) {
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  shape.attributes = &early, shape.attribute_count = device_info(stream.device).capability == 90;
+  launch(kernel, shape, stream, arguments...);
+}
+
+}  // namespace mixprec::cuda

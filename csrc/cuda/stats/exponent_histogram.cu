@@ -1,0 +1,58 @@
+#include "cuda/cuda.hpp"
+#include "cuda/stats/counting.cuh"
+#include "numerics/stats.hpp"
+
+namespace mixprec::cuda {
+namespace {
+
+constexpr int kChunks = 4;
+
+template <class Word>
+__device__ __forceinline__ void raise_to_warp_max(int64_t& largest, Word bits) {
+  for (int distance = 16; distance > 0; distance /= 2) bits = greater(bits, __shfl_xor_sync(kAllLanes, bits, distance));
+  if (threadIdx.x % 32 == 0) atomicMax(reinterpret_cast<long long*>(&largest), bits);
+}
+
+// One table serves the block: lanes that add one to the same word do so in a single step, and ten neighbouring
+// binades lie in different banks.
+template <Type kSource, int kCount>
+__global__ void __launch_bounds__(kCountingThreads, kCountingBlocksPerSm)
+    census_kernel(const CensusOp op, bool aligned) {
+  using Tile = FlatTile<kCountingThreads, kChunks, kCount>;
+  using Real = typename Chunk<kSource, kCount>::Real;
+  __shared__ uint32_t bins[kCensusBins<Real>];
+  for (int bin = threadIdx.x; bin < kCensusBins<Real>; bin += kCountingThreads) bins[bin] = 0;
+  __syncthreads();
+
+  Tally<Real> tally{};
+  for (int64_t index = blockIdx.x; index * Tile::kElements < op.count; index += gridDim.x) {
+    const Tile tile(index, op.count);
+    Chunk<kSource, kCount> chunks[kChunks];
+    load_chunks(chunks, op.source.data, aligned && tile.whole_chunks, tile);
+#pragma unroll
+    for (const auto& chunk : chunks) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) atomicAdd(&bins[tally.add(chunk[i], op.limits)], 1);
+    }
+  }
+
+  Census& census = *op.census;
+  for (int i = 0; i < CensusLimits::kThresholds; ++i) add_warp_count(census.reaching[i], tally.reaching[i]);
+  raise_to_warp_max(census.largest, tally.largest);
+  raise_to_warp_max(census.least_negated, tally.least_negated);
+  __syncthreads();
+  for (int bin = threadIdx.x; bin < kCensusBins<Real>; bin += kCountingThreads)
+    add_count(census.bins()[bin], bins[bin]);
+}
+
+}  // namespace
+
+void census(const CensusOp& op, Stream stream) {
+  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
+    constexpr int kCount = chunk_elements(kSource, kSource);
+    launch(census_kernel<kSource, kCount>, counting_shape(op.count, kCountingThreads * kChunks * kCount, stream),
+           stream, op, is_aligned(op.source.data, kCount * size_of(kSource)));
+  });
+}
+
+}  // namespace mixprec::cuda

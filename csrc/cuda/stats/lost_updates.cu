@@ -1,0 +1,46 @@
+#include "cuda/cuda.hpp"
+#include "cuda/stats/counting.cuh"
+#include "numerics/stats.hpp"
+
+namespace mixprec::cuda {
+namespace {
+
+constexpr int kChunks = 2;
+
+template <Type kWeight, Type kUpdate, int kCount>
+__global__ void __launch_bounds__(kCountingThreads, kCountingBlocksPerSm)
+    lost_updates_kernel(const LostUpdatesOp op, bool aligned) {
+  using Tile = FlatTile<kCountingThreads, kChunks, kCount>;
+  uint32_t nonzero = 0, lost = 0;
+  for (int64_t index = blockIdx.x; index * Tile::kElements < op.count; index += gridDim.x) {
+    const Tile tile(index, op.count);
+    Chunk<kWeight, kCount> weights[kChunks];
+    Chunk<kUpdate, kCount> updates[kChunks];
+    load_chunks(weights, op.weights.data, aligned && tile.whole_chunks, tile);
+    load_chunks(updates, op.updates.data, aligned && tile.whole_chunks, tile);
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        nonzero += updates[c][i] != 0, lost += is_lost(weights[c][i], updates[c][i], op.to);
+    }
+  }
+  add_warp_count(op.counts->nonzero, nonzero);
+  add_warp_count(op.counts->lost, lost);
+}
+
+}  // namespace
+
+void lost_updates(const LostUpdatesOp& op, Stream stream) {
+  WideTypes::visit(op.weights.type, [&]<Type kWeight>() {
+    WideTypes::visit(op.updates.type, [&]<Type kUpdate>() {
+      constexpr int kCount = chunk_elements(kWeight, kUpdate);
+      launch(lost_updates_kernel<kWeight, kUpdate, kCount>,
+             counting_shape(op.count, kCountingThreads * kChunks * kCount, stream), stream, op,
+             is_aligned(op.weights.data, kCount * size_of(kWeight)) &&
+                 is_aligned(op.updates.data, kCount * size_of(kUpdate)));
+    });
+  });
+}
+
+}  // namespace mixprec::cuda

@@ -1,0 +1,92 @@
+// Layer, RMS and group norm, which differ only in their NormArguments.
+#pragma once
+
+#include "numerics/rowwise/row.hpp"
+
+namespace mixprec {
+
+// What standardises a row, and the two means that its gradient needs.
+//
+// One pass sums x and its square, which is enough for most rows. Where the mean is larger than the deviation, the
+// variance would cancel, and the pass runs again on x less that rough mean. So a row far from zero loses nothing, and a
+// constant one gives exact zeros. Where the squares leave float32's range, it starts over on x times a power of two.
+template <bool kForGradient>
+class Moments {
+ public:
+  template <class Row>
+  MIXPREC_INLINE Moments(const RowsOp& op, Row& row) {
+    const float count = op.columns;
+    for (bool recentered = false;;) {
+      const auto sums = row.sum([scale = scale_, rough = rough_](auto cell) {
+        const auto offset = scale_add(cell.x, scale, -rough), pull = cell.dy * cell.weight;
+        if constexpr (kForGradient)
+          return terms(offset, offset * offset, pull, pull * offset);
+        else
+          return terms(offset, offset * offset);
+      });
+      rest_ = op.norm.centered ? average(sums[0], count) : 0;
+      const float variance = greater(0.0f, average(sums[1], count) - rest_ * rest_);
+
+      const bool overflowed = !(sums[1] < kInfinity);
+      const bool underflowed = variance + op.norm.eps < 0x1p-100f && !recentered && rest_ * rest_ < 0x1p-60f;
+      const bool rescales = scale_ == 1 && (overflowed || underflowed);
+      const bool recenters = !recentered && rest_ * rest_ > variance;
+      if (row.any(rescales || recenters)) {
+        if (rescales)
+          scale_ = overflowed ? 0x1p-80f : 0x1p90f, rough_ = 0, recentered = false;
+        else if (recenters)
+          rough_ = rest_, recentered = true;
+        continue;
+      }
+      // Scaled down, eps is nothing, and it is all that a constant row has.
+      const float unit = variance == 0 ? 1 : scale_;
+      inverse_deviation_ = overflowed ? kNan : inverse_square_root(variance + op.norm.eps * unit * unit);
+      if constexpr (kForGradient) {
+        slope_ = inverse_deviation_ * unit;
+        mean_pull_ = op.norm.centered ? average(sums[2], count) : 0;
+        mean_aligned_pull_ = (average(sums[3], count) - rest_ * mean_pull_) * inverse_deviation_;
+      }
+      return;
+    }
+  }
+
+  template <class Real>
+  MIXPREC_INLINE Real standardised(Real x) const {
+    return (scale_add(x, scale_, -rough_) - rest_) * inverse_deviation_;
+  }
+
+  // x's gradient, from `pull`, the gradient of its standardised value.
+  template <class Real>
+  MIXPREC_INLINE Real gradient(Real pull, Real standard) const {
+    return multiply_add(standard, -mean_aligned_pull_, pull - mean_pull_) * slope_;
+  }
+
+ private:
+  float scale_ = 1, rough_ = 0, rest_, inverse_deviation_;  // The last three are of the scaled row.
+  float slope_ = 0, mean_pull_ = 0, mean_aligned_pull_ = 0;
+};
+
+struct Norm : RowProgram {
+  static constexpr bool kHasWeights = true;
+
+  template <class Row>
+  MIXPREC_INLINE static void run(const RowsOp& op, Row& row) {
+    const Moments<false> moments(op, row);
+    row.write([=](auto cell) { return multiply_add(moments.standardised(cell.x), cell.weight, cell.bias); });
+  }
+};
+
+struct NormBackward : RowProgram {
+  static constexpr bool kReadsDy = true, kHasWeights = true, kGathers = true;
+
+  template <class Row>
+  MIXPREC_INLINE static void run(const RowsOp& op, Row& row) {
+    const Moments<true> moments(op, row);
+    row.write_and_gather([=](auto cell) {
+      const auto standard = moments.standardised(cell.x);
+      return terms(moments.gradient(cell.dy * cell.weight, standard), standard);
+    });
+  }
+};
+
+}  // namespace mixprec

@@ -1,0 +1,108 @@
+// The arguments of each operation, the same for both back ends. The Python layer has checked them:
+// pointers are aligned to their element, and outputs overlap nothing.
+#pragma once
+
+#include "numerics/philox.hpp"
+#include "numerics/rounding.hpp"
+#include "numerics/scaling.hpp"
+#include "ops/params/matmul.hpp"
+
+namespace mixprec {
+
+// Contiguous elements.
+struct Elements {
+  char* data;
+  Type type;
+};
+
+struct CastOp {
+  Elements source, target;
+  int64_t count;
+  RoundingRule rule;
+  Noise noise;
+};
+
+// The target has the source's type.
+struct RoundOp {
+  Elements source;
+  char* target;
+  int64_t count;
+  ValueRule to;
+  Noise noise;
+};
+
+// The target is float64 for a float64 source, else float32.
+struct UlpOp {
+  Elements source;
+  char* target;
+  int64_t count;
+  Format format;
+};
+
+struct AmaxOp {
+  Elements source;
+  int64_t count;
+  float* result;
+};
+
+// A contiguous stack of matrices cut into blocks, and where each block's scale lives. One scale
+// for the tensor is a single row that is a single block. Blocks are no larger than the matrix.
+struct BlockGrid {
+  int64_t batches, rows, columns;
+  int64_t block_rows, block_columns;
+  float* scales;
+  int64_t batch_stride, row_stride, column_stride;  // Of the scales, in floats.
+
+  MIXPREC_INLINE int64_t count() const { return batches * rows * columns; }
+  MIXPREC_INLINE int64_t blocks_down() const { return ceil_div(rows, block_rows); }
+  MIXPREC_INLINE int64_t blocks_across() const { return ceil_div(columns, block_columns); }
+  MIXPREC_INLINE bool is_one_block() const { return batches == 1 && block_rows >= rows && block_columns >= columns; }
+  MIXPREC_INLINE int64_t position(int64_t batch, int64_t row, int64_t column) const {
+    return (batch * rows + row) * columns + column;
+  }
+  MIXPREC_INLINE float& scale(int64_t batch, int64_t down, int64_t across) const {
+    return scales[batch * batch_stride + down * row_stride + across * column_stride];
+  }
+};
+
+struct QuantizeOp {
+  Elements source, codes;
+  BlockGrid grid;
+  ScaleRule scale_rule;
+  Rounding rounding;
+  Noise noise;
+  // A word for each row and each column where a block is a whole line; kQuantizeWorkspaceBytes for one scale.
+  char* workspace;
+  AmaxHistory* history;  // For delayed scaling, which has one scale; else null.
+};
+
+constexpr int kQuantizeWorkspaceBytes = 4096;
+
+// The blocks that kernels can serve from tiles of 128 x 128: 1 x side, side x 1 or side x side.
+struct TileBlocks {
+  static constexpr int kTileSide = 128, kSmallestSide = 16;
+  enum Kind : int { kRows, kColumns, kSquares, kTensor };
+
+  Kind kind;
+  int side;  // A power of two from kSmallestSide to kTileSide, or 0 for whole rows, whole columns or the tensor.
+};
+
+// The source is fp32, bf16 or fp16. Both grids are in its coordinates, with its real batches, rows and columns. For
+// one scale a block is a matrix, and the scales have strides of 0.
+struct TransposingOp {
+  QuantizeOp direct;
+  char* transposed_codes;
+  BlockGrid transposed_grid;
+  TileBlocks blocks;  // Of the direct result.
+};
+
+struct CloseStepOp {
+  AmaxHistory* history;
+};
+
+struct DequantizeOp {
+  Elements codes, target;
+  BlockGrid grid;
+};
+
+}  // namespace mixprec

@@ -1,0 +1,1 @@
+"""What every operation stands on: arrays, formats, devices, random bits and device state."""

@@ -1,0 +1,182 @@
+"""mixprec's own GPU array, for programs that have no GPU array library."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from ... import _native
+from ..arguments import is_integer
+from ..device import CPU
+from . import cuda_interface, dlpack
+from .memory import packed, transfer
+from .numpy_arrays import NUMPY
+from .view import GLANCES, Array, DType, Library, Shape, View, c_strides
+
+
+class DeviceArray:
+    """An array in GPU memory. `to_device` makes one, and `to_host` brings it back.
+
+    It has no arithmetic of its own. Work on it is ordered on the legacy default stream; other
+    libraries take it without a copy through `asarray`, DLPack or the CUDA Array Interface.
+    """
+
+    __slots__ = ("__weakref__", "_view")
+    _view: View
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise TypeError("DeviceArray: make one with mixprec.to_device(x)")
+
+    @property
+    def shape(self) -> Shape:
+        return self._view.shape
+
+    @property
+    def dtype(self) -> DType:
+        """A NumPy dtype; ml_dtypes provides bf16 and fp8."""
+        return self._view.dtype
+
+    @property
+    def strides(self) -> Shape:
+        """In bytes."""
+        return self._view.strides
+
+    @property
+    def device(self) -> int:
+        """The GPU's number."""
+        return self._view.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self._view.layout.size
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def T(self) -> DeviceArray:
+        """A view with the axes reversed."""
+        return DEVICE.wrap(self._view.restrided(self.shape[::-1], self.strides[::-1]))
+
+    @property
+    def mT(self) -> DeviceArray:
+        """A view with the last two axes swapped."""
+        if self.ndim < 2:
+            raise ValueError(f"DeviceArray.mT: the shape is {self.shape}; reshape it to two axes or more")
+        return DEVICE.wrap(self._view.transposed())
+
+    def reshape(self, *shape: int | Shape) -> DeviceArray:
+        """The same elements in C order: a view where the strides allow, else a copy. One length may be -1."""
+        return DEVICE.wrap(packed(self._view, self._view.resolve_shape("DeviceArray.reshape", shape)))
+
+    def __getitem__(self, key: object) -> DeviceArray:
+        """A view, by integers, slices, None and ``...``."""
+        return DEVICE.wrap(self._view.indexed(key))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a DeviceArray with no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[DeviceArray]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device})"
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("a DeviceArray lives on the GPU; fetch its values with mixprec.to_host(x)")
+
+    __bool__ = __float__ = __array__
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Absent for bf16 and fp8, which it cannot name."""
+        return cuda_interface.export(self._view)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_of(self._view)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """Export, and make the consumer's stream wait for the work queued so far.
+
+        As everywhere in DLPack, a consumer on a non-blocking stream must keep the array until its own
+        work is done. `asarray` sees to that by itself.
+        """
+        view, waiting = self._view, _waiting_stream(stream)
+        to_host = dl_device is not None and tuple(dl_device) == (dlpack.HOST, 0)
+        if not (dl_device is None or to_host or tuple(dl_device) == self.__dlpack_device__()):
+            raise BufferError(f"DeviceArray: dl_device is {dl_device}; pass its own GPU or the CPU, or use to_device")
+        copied = bool(copy) or to_host or not view.is_aligned  # DLPack's strides count whole elements.
+        if copied and copy is not None and not copy:
+            reason = "to reach the CPU" if to_host else "since its elements are not aligned"
+            raise BufferError(f"DeviceArray: copy is False, but this array must be copied {reason}; pass copy=None")
+        if copied:
+            if waiting:  # The copy takes its place in the consumer's stream.
+                _native.order_streams((view.device, waiting), view.where[1])
+            view = transfer(view, NUMPY, CPU) if to_host else packed(view, view.shape, always_copy=True)
+        versioned = max_version is not None and max_version[0] >= 1
+        if not (view.writable or versioned):
+            raise BufferError("DeviceArray: this array is read-only; pass max_version=(1, 0) or copy=True")
+        if waiting and not to_host:
+            _native.order_streams(view.where, waiting)
+        return dlpack.export(view, view.dtype, versioned, copied)
+
+
+def _waiting_stream(stream: int | None) -> int | None:
+    """The consumer's stream, or None if it needs no ordering with the legacy stream."""
+    if stream is None:
+        return None
+    if not is_integer(stream):
+        raise TypeError(f"DeviceArray: stream is a {type(stream).__name__}; pass the stream's handle as an integer")
+    if stream in (dlpack.NO_STREAM_CODE, dlpack.LEGACY_STREAM_CODE):
+        return None
+    if stream <= 0:
+        raise ValueError(
+            f"DeviceArray: stream is {stream}, which DLPack forbids; pass a stream's handle, 1 for the legacy "
+            "default stream, 2 for the per-thread one, or -1 for no ordering"
+        )
+    return stream
+
+
+class Device(Library):
+    name = "DeviceArray"
+
+    def view(self, array: Array) -> View:
+        view: View = array._view
+        return view
+
+    def empty(self, shape: Shape, dtype: DType, device: int) -> View:
+        memory = _native.Allocation(device, math.prod(shape) * dtype.itemsize)
+        return View(self, memory, memory.pointer, shape, c_strides(shape, dtype.itemsize), dtype, device)
+
+    def wrap(self, view: View) -> DeviceArray:
+        array = DeviceArray.__new__(DeviceArray)
+        array._view = view
+        return array
+
+    def is_view_of(self, view: View, array: Array) -> bool:
+        return isinstance(array, DeviceArray) and array._view is view
+
+    def array_of(self, view: View) -> DeviceArray:
+        return self.wrap(view)
+
+
+DEVICE = Device()
+GLANCES[DeviceArray] = operator.attrgetter(
+    *(f"_view.{name}" for name in ("pointer", "device", "shape", "strides", "dtype", "writable"))
+)

@@ -1,0 +1,143 @@
+"""Floating-point formats, the types that store them, and the ways to name both."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from .arguments import flag, integer, listing
+from .arrays import DType, View, numpy_dtype
+
+FormatLike: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class Format:
+    """A binary floating-point format with subnormals, whose values all fit in float32.
+
+    Args:
+        exponent_bits: From 2 to 8.
+        mantissa_bits: The stored fraction bits, from 1 to 23.
+        has_infinity: False gives the top exponent to numbers and keeps only all ones for NaN, as
+            e4m3 does. So ``Format(4, 3)`` ends at 240 and ``finfo("e4m3")`` at 448.
+    """
+
+    exponent_bits: int
+    mantissa_bits: int
+    has_infinity: bool = field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        widest = 8 if flag("Format", "has_infinity", self.has_infinity) else 7
+        object.__setattr__(self, "exponent_bits", integer("Format", "exponent_bits", self.exponent_bits, 2, widest))
+        object.__setattr__(self, "mantissa_bits", integer("Format", "mantissa_bits", self.mantissa_bits, 1, 23))
+
+    @property
+    def name(self) -> str | None:
+        """The short name, such as ``"bf16"``, or None for a format that has none."""
+        return _BY_FORMAT[self].name if self in _BY_FORMAT else None
+
+    @property
+    def bits(self) -> int:
+        """Sign, exponent and mantissa together: 19 for tf32."""
+        return 1 + self.exponent_bits + self.mantissa_bits
+
+    @property
+    def precision(self) -> int:
+        """Significant bits, the implicit one included."""
+        return self.mantissa_bits + 1
+
+    @property
+    def eps(self) -> float:
+        """The gap between 1 and the next value."""
+        return 2.0**-self.mantissa_bits
+
+    @property
+    def unit_roundoff(self) -> float:
+        """The bound on the relative error of rounding to nearest."""
+        return self.eps / 2
+
+    @property
+    def max(self) -> float:
+        """The largest finite value."""
+        if self.has_infinity:
+            return (2 - self.eps) * 2 / self.smallest_normal
+        return (2 - 2 * self.eps) * 4 / self.smallest_normal
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0 ** (2 - (1 << (self.exponent_bits - 1)))
+
+    @property
+    def smallest_subnormal(self) -> float:
+        return self.smallest_normal * self.eps
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Type:
+    """How elements are stored. `code` is the value of the Type enum in csrc/numerics/dtype.hpp."""
+
+    code: int
+    name: str
+    dtype: DType
+    format: Format
+
+
+# float64 has no Format of its own, and carries that of what it is narrowed to.
+FP64 = Type(0, "fp64", np.dtype(np.float64), Format(8, 23))
+FP32 = Type(1, "fp32", np.dtype(np.float32), Format(8, 23))
+TF32 = Type(2, "tf32", np.dtype(np.float32), Format(8, 10))
+BF16 = Type(3, "bf16", np.dtype(ml_dtypes.bfloat16), Format(8, 7))
+FP16 = Type(4, "fp16", np.dtype(np.float16), Format(5, 10))
+E4M3 = Type(5, "e4m3", np.dtype(ml_dtypes.float8_e4m3fn), Format(4, 3, has_infinity=False))
+E5M2 = Type(6, "e5m2", np.dtype(ml_dtypes.float8_e5m2), Format(5, 2))
+
+NAMED = (FP32, TF32, BF16, FP16, E4M3, E5M2)
+WIDE = (FP32, BF16, FP16)
+HALVES = (BF16, FP16)
+FP8 = (E4M3, E5M2)
+
+_BY_FORMAT = {type_.format: type_ for type_ in NAMED}
+_BY_DTYPE = {type_.dtype: type_ for type_ in (FP64, *WIDE, *FP8)}
+_BY_NAME = {
+    **{type_.name: type_ for type_ in (FP64, *NAMED)},
+    **{dtype.name: type_ for dtype, type_ in _BY_DTYPE.items()},
+    **{"double": FP64, "single": FP32, "half": FP16, "tfloat32": TF32, "tensorfloat32": TF32},
+    **{"e4m3fn": E4M3, "fp8_e4m3": E4M3, "fp8_e5m2": E5M2},
+}
+
+
+def named_type(function: str, name: str, fmt: FormatLike, allowed: Collection[Type] = NAMED) -> Type:
+    """The type that a name, a dtype of any library or a Format stands for."""
+    if isinstance(fmt, str):
+        found = _BY_NAME.get(fmt.lower())
+    elif isinstance(fmt, Format):
+        found = _BY_FORMAT.get(fmt)
+    else:
+        dtype = numpy_dtype(fmt)
+        found = None if dtype is None else _BY_DTYPE.get(dtype)
+    if found is not None and found in allowed:
+        return found
+    error = ValueError if found or isinstance(fmt, str | Format) else TypeError
+    raise error(f"{function}: {name} is {fmt!r}; pass {listing(type_.name for type_ in allowed)}, or the dtype")
+
+
+def stored_type(function: str, name: str, view: View) -> Type:
+    """The type of an array's elements."""
+    found = _BY_DTYPE.get(view.dtype)
+    if found is None:
+        raise TypeError(
+            f"{function}: {name} has dtype {view.dtype}; convert it to one of "
+            f"{', '.join(dtype.name for dtype in _BY_DTYPE)} (view it as one, if it holds raw codes)"
+        )
+    return found
+
+
+def format_of(function: str, fmt: FormatLike) -> Format:
+    return fmt if isinstance(fmt, Format) else named_type(function, "fmt", fmt).format
+
+
+def finfo(fmt: FormatLike) -> Format:
+    """Describe a format, given as a name in any letter case, a dtype of any library, or a Format."""
+    return format_of("finfo", fmt)

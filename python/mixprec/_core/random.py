@@ -1,0 +1,239 @@
+"""The noise of stochastic rounding."""
+
+import os
+import re
+import weakref
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from .. import _native
+from .arguments import check_keys, choice, integer, type_name
+from .arrays import View
+from .call import Call, noting
+from .children import Inheritance, mixed
+from .locks import Locked
+from .state import Resident
+
+NEAREST, STOCHASTIC, TOWARD_ZERO = range(3)
+NO_NOISE = (0, 0, 0, 0)
+
+_ROUNDINGS = {"nearest": NEAREST, "stochastic": STOCHASTIC, "toward_zero": TOWARD_ZERO}
+_LIMITS = {"seed": 1 << 64, "subsequence": 1 << 24, "call": 1 << 40}
+_BRANCH = "call_on_gpu_"
+_CHILDREN = "children"
+# A large odd number, so that the seed of a branch is none that a user would pick.
+_BRANCH_STEP = 0xD1342543DE82EF95
+
+
+class _Count:
+    """A call number. From a capture on it lives on that GPU, where replays can advance it."""
+
+    def __init__(self, call: int) -> None:
+        self.call = call  # As the host last saw it.
+        self.on_gpu: Resident | None = None
+
+    def read(self, function: str) -> int:
+        if self.on_gpu:
+            self.call = int(self.on_gpu.read(function)) % _LIMITS["call"]
+            if not self.on_gpu.is_in_a_graph:
+                self.on_gpu = None
+        return self.call
+
+    def write(self, function: str, call: int) -> None:
+        if self.on_gpu:
+            self.on_gpu.write(function, call)
+        self.call = call % _LIMITS["call"]
+
+    def take_on_host(self, function: str) -> int:
+        number = self.read(function)
+        self.write(function, number + 1)
+        return number
+
+    def take_on_gpu(self, call: Call) -> View:
+        """Memory that a kernel fills with the number."""
+        if self.on_gpu is None:
+            self.on_gpu = Resident(np.array(self.call, np.uint64))
+            _on_gpus.add(self)
+        ticket = call.scratch((8,))
+        with self.on_gpu:
+            _native.take_ticket(call.where, self.on_gpu.address(call), ticket.pointer)
+        return ticket
+
+
+_on_gpus: "weakref.WeakSet[_Count]" = weakref.WeakSet()
+
+
+def _leave_gpus() -> None:
+    """A forked child cannot read its parent's GPUs, so it counts on from what the host last saw."""
+    for count in _on_gpus:
+        count.on_gpu = None
+
+
+os.register_at_fork(after_in_child=_leave_gpus)
+
+
+class Generator(Locked):
+    """A stream of noise for stochastic rounding, the same on every CPU and GPU.
+
+    Each use takes the next call number, and so does each replay of a captured graph. Replays on two GPUs cannot share a
+    count without waiting for each other, so each GPU after the first that captures it branches off a stream of its own.
+
+    Args:
+        seed: From 0 to 2^64 - 1.
+        subsequence: From 0 to 2^24 - 1. Generators that differ only in this are independent: give
+            each rank its own where their noise should differ.
+    """
+
+    def __init__(self, seed: int, subsequence: int = 0) -> None:
+        super().__init__()
+        self._count = _Count(0)
+        self._first_gpu: int | None = None  # The first that captured it, whose replays advance that count.
+        self._branches: dict[int, _Count] = {}
+        self._children = 0  # The processes that it has seeded.
+        self._inheritance: Inheritance | None = None
+        self._load("Generator", {"seed": seed, "subsequence": subsequence, "call": 0})
+
+    def state_dict(self) -> dict[str, int]:
+        """The seed, the subsequence and the next call number, and one such as ``"call_on_gpu_1"`` for each branch.
+
+        The default generator adds the number of ``"children"`` that it has seeded, if any. After a capture, this waits
+        for the GPU.
+        """
+        function = "Generator.state_dict"
+        with self._current():
+            state = {"seed": self._seed, "subsequence": self._subsequence, "call": self._count.read(function)}
+            state |= {_CHILDREN: self._children} if self._children else {}
+            return state | {f"{_BRANCH}{gpu}": count.read(function) for gpu, count in self._branches.items()}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Continue from a saved state. A graph captured earlier follows its call number.
+
+        Raises:
+            ValueError: If the seed or the subsequence differs from the one that a living graph has captured.
+        """
+        children = [_CHILDREN] if isinstance(state, Mapping) and _CHILDREN in state else []
+        check_keys("Generator.load_state_dict", state, [*_LIMITS, *children, *_branch_keys(state).values()])
+        self._load("Generator.load_state_dict", state)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Generator, (0,), self.state_dict()
+
+    __setstate__ = load_state_dict
+
+    def __repr__(self) -> str:
+        with self._current():
+            return f"Generator(seed={self._seed}, subsequence={self._subsequence})"
+
+    def _current(self, is_seeding: bool = False) -> AbstractContextManager[object]:
+        """The lock, once the state is that of this process."""
+        if self._inheritance:
+            with self._lock:
+                self._inheritance.claim(is_seeding)
+        return self._lock
+
+    def _seed_for_child(self) -> int:
+        with self._current():
+            self._children += 1
+            return mixed(self._seed, self._subsequence, self._count.call, self._children)
+
+    def _start_in_child(self, seed: int) -> None:
+        self._seed, self._subsequence, self._children = seed, 0, 0
+        self._count, self._first_gpu, self._branches = _Count(0), None, {}
+
+    def _load(self, function: str, state: Mapping[str, int]) -> None:
+        seed, subsequence, call = (integer(function, key, state[key], 0, limit - 1) for key, limit in _LIMITS.items())
+        most = _LIMITS["call"] - 1
+        branches = {gpu: integer(function, key, state[key], 0, most) for gpu, key in _branch_keys(state).items()}
+        children = integer(function, _CHILDREN, state.get(_CHILDREN, 0), 0, most)
+        with self._current(is_seeding=True):
+            counts = self._count, *self._branches.values()
+            if self._first_gpu is not None and (seed, subsequence) != (self._seed, self._subsequence):
+                for count in counts:
+                    count.read(function)  # It lets go of the GPU if its graphs have gone.
+                if any(count.on_gpu for count in counts):
+                    raise ValueError(
+                        f"{function}: state has seed={seed} and subsequence={subsequence}, but a CUDA graph has "
+                        f"captured {self!r}, and its replays would keep those; load the state before the capture"
+                    )
+            if self._first_gpu in branches:
+                raise ValueError(
+                    f"{function}: state has a branch for GPU {self._first_gpu}, which captured this generator first; "
+                    "load the state before the captures, or capture on the GPUs in the order of the saved run"
+                )
+            self._count.write(function, call)
+            for gpu in sorted(self._branches.keys() | branches.keys()):
+                self._branches.setdefault(gpu, _Count(0)).write(function, branches.get(gpu, 0))
+            self._seed, self._subsequence, self._children = seed, subsequence, children
+
+    def _stream_on(self, device: int) -> tuple[int, _Count]:
+        """The seed and the count that a device uses."""
+        if device in self._branches:
+            return (self._seed + (device + 1) * _BRANCH_STEP) % _LIMITS["seed"], self._branches[device]
+        return self._seed, self._count
+
+    def _draw(self, call: Call) -> tuple["_native.Noise", View | None]:
+        with self._current():
+            capturing = call.is_capturing
+            if capturing and call.device not in (self._first_gpu, *self._branches):
+                if self._first_gpu is None:
+                    self._first_gpu = call.device
+                else:
+                    self._branches[call.device] = _Count(0)
+            seed, count = self._stream_on(call.device)
+            if capturing or (count.on_gpu and count.on_gpu.device == call.device):
+                ticket = count.take_on_gpu(call)
+                return (seed, self._subsequence, 0, ticket.pointer), ticket
+            return (seed, self._subsequence, count.take_on_host(call.function), 0), None
+
+    def _draw_for_repeat(self, function: str, device: int) -> "_native.Noise | None":
+        """None if the count is on a GPU, which takes a launch or a wait that the recording lacks."""
+        with self._current():
+            seed, count = self._stream_on(device)
+            return None if count.on_gpu else (seed, self._subsequence, count.take_on_host(function), 0)
+
+
+def _branch_keys(state: object) -> dict[int, str]:
+    """A saved state's keys for its branches, by GPU."""
+    keys = state if isinstance(state, Mapping) else ()
+    return {int(found[1]): key for key in keys if (found := re.fullmatch(_BRANCH + "([0-9]+)", str(key)))}
+
+
+_default = Generator(0)
+_default._inheritance = Inheritance(_default._seed_for_child, _default._start_in_child)
+_default._inheritance.claim()
+
+
+def default_generator() -> Generator:
+    """What ``rng=None`` uses. It starts as ``Generator(0)``, and `load_state_dict` reseeds it.
+
+    It gives each forked child and each worker, such as a DataLoader's, a stream of its own, the same from run to run.
+    """
+    return _default
+
+
+class Rounding:
+    """The `rounding` and `rng` arguments, checked."""
+
+    __slots__ = ("_generator", "_ticket", "code")
+
+    def __init__(self, function: str, rounding: object, rng: object) -> None:
+        self.code = choice(function, "rounding", rounding, _ROUNDINGS)
+        if not (rng is None or isinstance(rng, Generator)):
+            raise TypeError(
+                f"{function}: rng has type {type_name(rng)}; pass a mixprec.Generator(seed), made once "
+                "outside the loop so that each call gets fresh noise"
+            )
+        if rng is not None and self.code != STOCHASTIC:
+            raise ValueError(f"{function}: rng is given but rounding is {rounding!r}; pass rounding='stochastic'")
+        self._generator = rng or _default
+
+    def draw(self, call: Call) -> "_native.Noise":
+        """Use the generator, after every check has passed. The noise lasts as long as this object."""
+        if self.code != STOCHASTIC:
+            return NO_NOISE
+        if noting.notes:
+            noting.notes.has_drawn = True
+        noise, self._ticket = self._generator._draw(call)
+        return noise

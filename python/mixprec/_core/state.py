@@ -1,0 +1,163 @@
+"""State that kernels keep for themselves, such as a history of amaxes or a step count."""
+
+import weakref
+
+import numpy as np
+
+from .. import _native
+from . import keepalive
+from .arrays import NUMPY, Array, Library, View
+from .call import Call
+from .device import CPU, LEGACY_STREAM
+from .locks import Locked
+
+_NAN_WORD = 2**64 - 1
+
+
+def _idle_gpu(function: str, view: View) -> "_native.Where":
+    """Waits for every stream, since a graph may have been replayed on any."""
+    if _native.is_capturing(view.where):
+        raise ValueError(f"{function}: this waits for the GPU, which a CUDA graph cannot; call it after the capture")
+    keepalive.wait_for_gpu(view.device)
+    return view.device, LEGACY_STREAM
+
+
+def read_when_idle(function: str, view: View) -> Array:
+    """A NumPy copy of a contiguous view."""
+    if view.device == CPU:
+        return view.as_numpy().copy()
+    values, where = np.empty(view.shape, view.dtype), _idle_gpu(function, view)
+    if values.nbytes:
+        _native.download(where, _native.address(values), view.pointer, values.nbytes)
+    return values
+
+
+class _Place:
+    """The state's memory on one GPU, and an event that follows its last use."""
+
+    def __init__(self, device: int, values: Array) -> None:
+        self.memory = _native.Allocation(device, values.nbytes, _native.address(values))
+        self.last_use = _native.Event(device)
+        weakref.finalize(self, keepalive.hold_until, self.last_use, self.memory).atexit = False
+
+
+class Resident(Locked):
+    """A small array that lives on the device which last used it. Uses run in the order of their calls, on any stream.
+
+    A call takes `address` and queues its kernels inside ``with resident:``, whose end marks them as the last use.
+    Other threads wait for that end.
+
+    It is put on a GPU outside any capture under way, so replays carry it forward instead of resetting it. While such a
+    graph lives the state stays there, and a call on another device works on a copy that is written back.
+    """
+
+    def __init__(self, values: Array) -> None:
+        super().__init__()
+        self.library: Library = NUMPY  # That of the last call, whose current stream takes the next.
+        self.device = CPU
+        self.was_updated_on_host = False  # By a last call that had no array to take a device from.
+        self._values = values  # Out of date while the state is on a GPU.
+        self._pointer = _native.address(values)
+        self._places: dict[int, _Place] = {}  # Those that it has left are kept, since it may come back at each step.
+        self._graphs: list[keepalive.Pending] = []
+        self._in_use_on: _native.Where | None = None
+        self._copy: tuple[str, Resident] | None = None  # With the name of the function that uses it.
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._end_use()
+        finally:
+            self._lock.release()
+
+    def _end_use(self) -> None:
+        where, copy, self._in_use_on, self._copy = self._in_use_on, self._copy, None, None
+        if where:
+            self._places[where[0]].last_use.record(where)
+        if copy:
+            function, resident = copy
+            self.write(function, resident.read(function))
+
+    @property
+    def is_in_a_graph(self) -> bool:
+        """CUDA reports a graph's end from a thread of its own, so this may stay true for a moment longer."""
+        while self._graphs and self._graphs[-1].done:
+            self._graphs.pop()
+        return bool(self._graphs)
+
+    def address(self, call: Call) -> int:
+        """Where a call's kernels find the state. A move from one GPU to another waits for neither."""
+        if call.device != self.device:
+            if self.is_in_a_graph:
+                return self._address_of_copy(call)
+            self._move(call)
+        self.library, self.was_updated_on_host = call.library, False
+        if self.device != CPU:
+            place, self._in_use_on = self._places[self.device], call.where
+            place.last_use.block(call.where)
+            if call.is_capturing:
+                self._graphs.append(keepalive.hold(call.where, place))
+        return self._pointer
+
+    def view(self) -> View:
+        with self._lock:
+            values, owner = self._values, self._values if self.device == CPU else self._places[self.device]
+            return View(self.library, owner, self._pointer, values.shape, values.strides, values.dtype, self.device)
+
+    def read(self, function: str) -> Array:
+        with self._lock:
+            return read_when_idle(function, self.view())
+
+    def write(self, function: str, values: Array) -> None:
+        """In place, so that graphs which were captured earlier follow."""
+        with self._lock:
+            where = None if self.device == CPU else _idle_gpu(function, self.view())
+            self._values[...] = values
+            if where:
+                _native.upload(where, self._pointer, _native.address(self._values), self._values.nbytes)
+                _native.synchronize_device(where)
+
+    def _address_of_copy(self, call: Call) -> int:
+        if call.is_capturing:
+            raise ValueError(
+                f"{call.function}: this object's state is part of a CUDA graph on GPU {self.device}, and cannot join "
+                f"one on GPU {call.device}; make another object, and give it this one's state_dict"
+            )
+        self._copy = self._copy or (call.function, Resident(self.read(call.function)))
+        return self._copy[1].address(call)
+
+    def _move(self, call: Call) -> None:
+        """Whoever still has a view of the old place sees NaN there, and not a value that has stopped changing."""
+        if self.was_updated_on_host and call.is_capturing:
+            raise ValueError(
+                f"{call.function}: the last update ran on the CPU, so this CUDA graph would lack it; "
+                "capture the update after this call, or make one such call before the capture"
+            )
+        if CPU in (self.device, call.device) or call.is_capturing or _native.is_capturing(self.view().where):
+            self._move_through_host(call)
+        else:
+            self._move_between_gpus(call)
+        self.device = call.device
+        self._pointer = (
+            _native.address(self._values) if call.device == CPU else self._places[call.device].memory.pointer
+        )
+
+    def _move_through_host(self, call: Call) -> None:
+        values = self.read(call.function)
+        places = {} if call.device == CPU else {call.device: _Place(call.device, values)}
+        self.write(call.function, np.frombuffer(b"\xff" * values.nbytes, values.dtype).reshape(values.shape))
+        self._values, self._places = values, places
+
+    def _move_between_gpus(self, call: Call) -> None:
+        if call.device not in self._places:
+            self._places[call.device] = _Place(call.device, self._values)
+        old, new, behind = self._places[self.device], self._places[call.device], self.view().where
+        old.last_use.block(call.where)
+        new.last_use.block(call.where)
+        _native.copy_from_peer(call.where, new.memory.pointer, self._pointer, self.device, self._values.nbytes)
+        new.last_use.record(call.where)
+        new.last_use.block(behind)
+        _native.store_word(behind, self._pointer, _NAN_WORD)  # Views show no more than the first word.
+        old.last_use.record(behind)

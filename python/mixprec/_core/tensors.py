@@ -1,0 +1,90 @@
+"""Arguments that are a list or a dict of arrays, and their checks."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+from .arguments import type_name
+from .arrays import View, view_of
+from .call import check_writable
+from .formats import WIDE, Type, stored_type
+from .overlap import find_overlap
+
+
+class Tensors:
+    """An argument that is a dict of arrays, a list of them, or one."""
+
+    def __init__(self, function: str, name: str, arrays: Any) -> None:
+        self.function, self.name = function, name
+        self.kind: type | None = dict
+        if not isinstance(arrays, Mapping):
+            if hasattr(arrays, "shape"):
+                self.kind, arrays = None, [arrays]
+            elif isinstance(arrays, Iterable) and not isinstance(arrays, str | bytes):
+                self.kind = list
+            else:
+                raise TypeError(f"{function}: {name} has type {type_name(arrays)}; pass a list or a dict of arrays")
+            arrays = dict(enumerate(arrays))
+        self.arrays: dict[Hashable, Any] = dict(arrays)
+
+    def label(self, key: Hashable) -> str:
+        return self.name if self.kind is None else f"{self.name}[{key!r}]"
+
+    def views(self, function: str | None = None) -> dict[str, View]:
+        """By their labels."""
+        labelled = {self.label(key): array for key, array in self.arrays.items()}
+        return {label: view_of(function or self.function, label, array) for label, array in labelled.items()}
+
+    def holding(self, arrays: Iterable[Any]) -> Any:
+        """Other arrays in this argument's form."""
+        if self.kind is dict:
+            return dict(zip(self.arrays, arrays, strict=True))
+        return list(arrays) if self.kind else next(iter(arrays))
+
+    def follow(self, model: Tensors) -> Tensors:
+        """Put in the order of `model`, whose keys it must have."""
+        start = f"{self.function}: {self.name}"
+        if (self.kind is dict) != (model.kind is dict):
+            wanted = "a dict with the same keys" if model.kind is dict else "a list in the same order"
+            raise TypeError(f"{start} and {model.name} are not both dicts or both lists; pass {wanted}")
+        if self.arrays.keys() != model.arrays.keys():
+            if self.kind is not dict:
+                raise ValueError(
+                    f"{start} has {len(self.arrays)} items but {model.name} has {len(model.arrays)}; pass one for each"
+                )
+            missing, extra = (
+                [key for key in a.arrays if key not in b.arrays] for a, b in ((model, self), (self, model))
+            )
+            came = f"lacks the keys {missing}" if missing else f"has the extra keys {extra}"
+            raise ValueError(f"{start} {came}; pass the keys of {model.name}")
+        self.arrays = {key: self.arrays[key] for key in model.arrays}
+        return self
+
+
+def check_shapes(function: str, views: dict[str, View], models: dict[str, View]) -> None:
+    for (label, view), (model_label, model) in zip(views.items(), models.items(), strict=True):
+        stored_type(function, label, view)
+        if view.shape != model.shape:
+            raise ValueError(
+                f"{function}: {label} has shape {view.shape} but {model_label} has {model.shape}; "
+                "pass the same shapes, in the same order"
+            )
+
+
+def written_type(function: str, label: str, view: View, allowed: tuple[Type, ...] = WIDE) -> Type:
+    """The type of an array that will be changed in place."""
+    found = stored_type(function, label, view)
+    if found not in allowed:
+        names = " or ".join(each.dtype.name for each in allowed)
+        raise TypeError(
+            f"{function}: {label} has dtype {view.dtype}, and is changed in place; pass an array of {names}"
+        )
+    check_writable(f"{function}: {label}", view)
+    return found
+
+
+def check_apart(function: str, written: dict[str, View], read: dict[str, View] | None = None) -> None:
+    """No array that is written may share memory with another."""
+    if pair := find_overlap(written | (read or {}), written):
+        raise ValueError(f"{function}: {pair[0]} overlaps {pair[1]}; pass each array once, tied weights too")

@@ -1,0 +1,1 @@
+"""The public functions. Each parses its options and calls its operator in csrc/ops."""

@@ -1,0 +1,228 @@
+"""fp8 codes with their scales."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from .. import _native
+from .._core.arrays import Array, Shape, View, view_of
+from .._core.arrays.memory import moved, packed
+from .._core.autograd import derived
+from .._core.blocks import Block, checked_block, tiling
+from .._core.call import Call
+from .._core.formats import FP8, FP32, WIDE, Format, FormatLike, Type, named_type, stored_type
+from .._core.repeats import CONTAINERS, repeatable
+from .cast import converted
+
+Parts: TypeAlias = tuple[View, View]  # Codes and scales.
+
+
+class Quantized:
+    """An fp8 array with a float32 scale for each block: ``x ~ data * scale``.
+
+    Args:
+        data: e4m3 or e5m2 codes.
+        scale: Of shape ``ceil(data.shape / block)`` and any strides, in `data`'s library and on its
+            device. Without blocks it is one number or one element. Other float types are rounded to float32.
+        block: Rows and columns over the last two axes, with -1 for a whole axis; None for one scale.
+    """
+
+    # Whether writing into it would change scales that other codes depend on, or the other way round.
+    _is_partial_view = False
+
+    def __init__(self, data: Array, scale: Array, block: Block = None) -> None:
+        codes, scales = view_of("Quantized", "data", data), view_of("Quantized", "scale", scale)
+        if codes.dtype not in [type_.dtype for type_ in FP8]:
+            raise TypeError(
+                f"Quantized: data has dtype {codes.dtype}; pass float8_e4m3fn or float8_e5m2 codes "
+                "(view raw bytes as that dtype), or call quantize"
+            )
+        block = checked_block("Quantized", block, "data", codes.shape)
+        shape = tiling(codes.shape, block).scale_shape
+        if scales.shape != shape and not (block is None and scales.layout.size == 1):
+            raise ValueError(
+                f"Quantized: scale has shape {scales.shape} but data of shape {codes.shape} with block={block} "
+                f"needs {shape}; pass the block that the scales were made for"
+            )
+        given = scales
+        if (scale_type := stored_type("Quantized", "scale", scales)) is not FP32:
+            call = Call("Quantized", {"scale": scales})
+            scales = converted(call, scales, scale_type, FP32, call.output(None, scales.shape, FP32.dtype))
+        if isinstance(scale, int | float | list | tuple | np.generic):
+            scales = moved(scales, codes.library, codes.device)
+        Call("Quantized", {"data": codes, "scale": scales})
+        self._data = codes.as_array(data)
+        scales = packed(scales, shape)
+        self._scale = derived("Quantized", scales.as_array(scale if scales is given else None), scale)
+        self._block = block
+
+    @property
+    def data(self) -> Array:
+        """The fp8 codes."""
+        return self._data
+
+    @property
+    def scale(self) -> Array:
+        """What a block's codes are multiplied by, in float32."""
+        return self._scale
+
+    @property
+    def block(self) -> Block:
+        return self._block
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self._data.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def format(self) -> Format:
+        return stored_type("Quantized", "data", parts_of("Quantized", "self", self)[0]).format
+
+    @property
+    def T(self) -> Quantized:
+        """The transpose of a matrix, as a view."""
+        if self.ndim != 2:
+            raise ValueError(f"Quantized.T: the shape is {self.shape}, not a matrix; use mT for a stack of matrices")
+        return self.mT
+
+    @property
+    def mT(self) -> Quantized:
+        """A view with the last two axes swapped."""
+        if self.ndim < 2:
+            raise ValueError(f"Quantized.mT: the shape is {self.shape}; reshape it to two axes or more")
+        if self._block is None:
+            return assemble(self._data.mT, self._scale, None, self._is_partial_view)
+        return assemble(self._data.mT, self._scale.mT, (self._block[1], self._block[0]), self._is_partial_view)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __iter__(self) -> Iterator[Quantized]:
+        return map(self.__getitem__, self._first_axis())
+
+    def __reversed__(self) -> Iterator[Quantized]:
+        return map(self.__getitem__, reversed(self._first_axis()))
+
+    def __getitem__(self, key: object) -> Quantized:
+        """Index the leading axes: those that no block spans, so with blocks of one row all but the last."""
+        codes, scales = old = parts_of("Quantized", "self", self)
+        chosen, first = codes.indexed(key), -self._spanned_axes()
+        if self._block is None:
+            return self._on("Quantized.__getitem__", old, chosen, scales)
+        if chosen.shape[first:] != codes.shape[first:] or (
+            chosen.layout.size and chosen.strides[first:] != codes.strides[first:]
+        ):
+            raise IndexError(
+                f"Quantized: the index {key!r} reaches into blocks of {self._block}; index only the first "
+                f"{self.ndim + first} axes of shape {self.shape}, or dequantize first"
+            )
+        return self._on("Quantized.__getitem__", old, chosen, scales.indexed(key))
+
+    def reshape(self, *shape: int | Shape) -> Quantized:
+        """Regroup the leading axes: a view where the strides allow, else a copy. One length may be -1."""
+        codes, scales = old = parts_of("Quantized.reshape", "self", self)
+        new_shape = codes.resolve_shape("Quantized.reshape", shape)
+        spanned = self._spanned_axes()
+        if spanned and new_shape[-spanned:] != self.shape[-spanned:]:
+            raise ValueError(
+                f"Quantized.reshape: shape is {new_shape}, which would cut blocks of {self._block}; "
+                f"end it with {self.shape[-spanned:]}, or dequantize first"
+            )
+        scale_shape = tiling(new_shape, self._block).scale_shape
+        copies = codes.reshaped(new_shape) is None or scales.reshaped(scale_shape) is None
+        return self._on("Quantized.reshape", old, packed(codes, new_shape, copies), packed(scales, scale_shape, copies))
+
+    @repeatable
+    def dequantize(self, dtype: FormatLike = "fp32", *, out: Array | None = None) -> Array:
+        """``data * scale`` in float32, rounded to ``"fp32"``, ``"bf16"`` or ``"fp16"``.
+
+        A magnitude past the type's largest value becomes that value if it is at most the next power of two, which the
+        rounding of a code can reach. Anything larger becomes infinite.
+        """
+        codes, scales = parts_of("dequantize", "self", self)
+        target_type = named_type("dequantize", "dtype", dtype, WIDE)
+        call = Call("dequantize", {"data": codes, "scale": scales})
+        target = call.output(out, codes.shape, target_type.dtype)
+        staged = call.stage(target)
+        dequantize_into(call, codes, scales, self._block, staged, target_type)
+        return call.finish(staged, target, out)
+
+    def __repr__(self) -> str:
+        return f"Quantized(shape={self.shape}, format={self.format.name!r}, block={self._block})"
+
+    def __array__(self, *args: object, **kwargs: object) -> Array:
+        raise TypeError("a Quantized is not an array; take its dequantize() for the values, or its data for the codes")
+
+    @property
+    def _parts(self) -> tuple[Array, Array]:
+        return self._data, self._scale
+
+    def _on(self, function: str, old: Parts, codes: View, scales: View) -> Quantized:
+        new = moved(codes, codes.library, codes.device), moved(scales, scales.library, scales.device)
+        data, scale = new[0].as_array(), new[1].as_array(self._scale if new[1] is old[1] else None)
+        data, scale = derived(function, data, self._data), derived(function, scale, self._scale)
+        return assemble(data, scale, self._block, is_partial_view(self, old, new))
+
+    def _first_axis(self) -> range:
+        """Python would otherwise iterate by indexing, and take a refusal for the end."""
+        if self.ndim <= self._spanned_axes():
+            raise TypeError(
+                f"Quantized: shape {self.shape} with block={self._block} has no axis that is free of blocks, and so "
+                "cannot be iterated over; iterate over its dequantize()"
+            )
+        return range(len(self))
+
+    def _spanned_axes(self) -> int:
+        return 0 if self._block is None else 1 if self._block[0] == 1 else 2
+
+
+def assemble(data: Array, scale: Array, block: Block, is_partial: bool = False) -> Quantized:
+    """A Quantized from parts that are known to fit."""
+    quantized = Quantized.__new__(Quantized)
+    quantized._data, quantized._scale, quantized._block = data, scale, block
+    if is_partial:
+        quantized._is_partial_view = True
+    return quantized
+
+
+def is_partial_view(original: Quantized, old: Parts, new: Parts) -> bool:
+    """Of a Quantized on `new`, which are views or copies of `original`'s parts, or of some of them."""
+    shares_codes, shares_scales = map(_starts_within, new, old)
+    is_part = original._is_partial_view or (original.block is None and new[0].layout.size < old[0].layout.size)
+    return (shares_scales and is_part) or (shares_codes != shares_scales and old[0].layout.size > 0)
+
+
+def _starts_within(view: View, whole: View) -> bool:
+    return view.device == whole.device and whole.layout.low <= view.pointer - whole.pointer < whole.layout.high
+
+
+CONTAINERS[Quantized] = (
+    lambda q: ((q._block, q._is_partial_view), q._data, q._scale),
+    lambda tag, data, scale: assemble(data, scale, *tag),
+)
+
+
+def parts_of(function: str, name: str, quantized: Quantized) -> Parts:
+    """Arrays can be resized in place, so their shapes are checked at each use."""
+    codes, scales = view_of(function, name, quantized._data), view_of(function, name, quantized._scale)
+    if scales.shape != tiling(codes.shape, quantized._block).scale_shape or scales.dtype != FP32.dtype:
+        raise ValueError(f"{function}: {name}'s data or scale was changed in shape or dtype; make a new Quantized")
+    return codes, scales
+
+
+def dequantize_into(call: Call, codes: View, scales: View, block: Block, target: View, target_type: Type) -> None:
+    """`target` is plain, and on the device that computes."""
+    if not codes.layout.size:
+        return
+    codes, scales, tiles = call.read(codes), call.fetch(scales), tiling(codes.shape, block)
+    grid = tiles.grid(scales) or tiles.grid(scales := call.pack(scales))
+    assert grid is not None
+    code_type = stored_type(call.function, "data", codes)
+    _native.dequantize(call.where, (codes.pointer, code_type.code), (target.pointer, target_type.code), grid)

@@ -1,0 +1,205 @@
+"""Scales taken from earlier steps."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .. import _native
+from .._core.arguments import check_keys, integer, number
+from .._core.arrays import Array
+from .._core.autograd import without_gradient
+from .._core.call import Call
+from .._core.device import CPU
+from .._core.formats import FP8, FP32, Format, FormatLike, named_type
+from .._core.random import Generator, Rounding
+from .._core.saved import host_values
+from .._core.state import Resident
+from .._ops.quantize_call import Recipe, scale_rule
+from .._ops.quantized import Quantized
+
+# The words of AmaxHistory in csrc/numerics/scaling.hpp.
+_LENGTH, _OLDEST, _LARGEST, _CURRENT, _RING = range(5)
+_NOTHING = -1
+# HistoryTail in csrc/numerics/amax_history.hpp.
+_TAIL_WORDS, MAX_DEPTH = 2, 128
+
+
+class DelayedScaling:
+    """One scale for a tensor, taken from its amax in earlier steps, so that a cast reads it only once.
+
+    With F the format's largest value, ``m = min(F * 2^-margin / max(history), 2^126)``. While the history holds no
+    positive amax, the tensor is measured first. A finite value out of range saturates, and one that is not finite
+    becomes NaN. The history lives on the device that uses it: a step never waits, and replays in a CUDA graph.
+
+    Args:
+        fmt: ``"e4m3"`` or ``"e5m2"``.
+        history: How many steps are remembered.
+        margin: Powers of two to leave free above the largest amax remembered.
+        power_of_two: Round m down to a power of two.
+        amax_floor: The least amax that m is made from.
+    """
+
+    def __init__(
+        self,
+        fmt: FormatLike = "e4m3",
+        *,
+        history: int = 1024,
+        margin: int = 0,
+        power_of_two: bool = False,
+        amax_floor: float = 0.0,
+    ) -> None:
+        function = "DelayedScaling"
+        self._type = named_type(function, "fmt", fmt, FP8)
+        self._length = integer(function, "history", history, 1, 1 << 20)
+        self._margin = integer(function, "margin", margin, 0, 64)
+        self._rule = scale_rule(function, math.ldexp(self._type.format.max, -self._margin), amax_floor, power_of_two)
+        self._state = Resident(self._packed(np.zeros(self._length, np.float32), None))
+
+    @property
+    def format(self) -> Format:
+        return self._type.format
+
+    @without_gradient
+    def quantize(
+        self,
+        x: Array,
+        *,
+        rounding: str = "nearest",
+        rng: Generator | None = None,
+        out: Quantized | None = None,
+        device: str | None = None,
+    ) -> Quantized:
+        """Cast `x`, and fold its amax into the open step. The arguments are those of `mixprec.quantize`."""
+        with self._state:
+            return self._recipe("DelayedScaling.quantize", rounding, rng).quantize(x, None, out, device)
+
+    @without_gradient
+    def quantize_with_transpose(
+        self,
+        x: Array,
+        *,
+        rounding: str = "nearest",
+        rng: Generator | None = None,
+        out: tuple[Quantized, Quantized] | None = None,
+        device: str | None = None,
+    ) -> tuple[Quantized, Quantized]:
+        """As `quantize`, for `x` and ``x.mT`` at once."""
+        recipe = self._recipe("DelayedScaling.quantize_with_transpose", rounding, rng)
+        with self._state:
+            return recipe.quantize_with_transpose(x, None, out, device)
+
+    def update(self) -> None:
+        """Close the step: its amax enters the history, and the oldest leaves.
+
+        A step that cast nothing, or whose amax is not finite, leaves the history as it was. On a GPU this runs on
+        the current stream of the library whose array was cast last, after the casts so far on any stream.
+        """
+        call = Call("DelayedScaling.update", {"state": self._state.view()})
+        with self._state:
+            _native.close_step(call.where, self._state.address(call))
+        self._state.was_updated_on_host = call.device == CPU
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings, the ``"amax_history"`` (float32, oldest first) and the open step's ``"amax"``, or None.
+
+        It waits for the GPU.
+        """
+        words = self._state.read("DelayedScaling.state_dict")
+        return {
+            **self._settings(),
+            "amax_history": np.roll(words[_RING : _RING + self._length], -words[_OLDEST]).view(np.float32),
+            "amax": None if words[_CURRENT] == _NOTHING else _as_float(words[_CURRENT]),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from the state of an object with the same settings."""
+        function = "DelayedScaling.load_state_dict"
+        check_keys(function, state, [*self._settings(), "amax_history", "amax"])
+        for key, value in self._settings().items():
+            if state[key] != value:
+                raise ValueError(
+                    f"{function}: state has {key}={state[key]!r} but this object has {value!r}; "
+                    "make it with the settings that the state was saved with"
+                )
+        ring = host_values(function, "state['amax_history']", state["amax_history"], (self._length,), FP32.dtype)
+        if not (np.isfinite(ring) & (ring >= 0)).all():
+            raise ValueError(f"{function}: state['amax_history'] holds a negative or non-finite value; pass amaxes")
+        current = state["amax"]
+        if not (current is None or (isinstance(current, float) and (math.isnan(current) or current == math.inf))):
+            current = number(function, "state['amax']", current, 0)
+        self._state.write(function, self._packed(ring, current))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.state_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        settings = {key: state[key] for key in ("history", "margin", "power_of_two", "amax_floor")}
+        DelayedScaling.__init__(self, state["fmt"], **settings)
+        self.load_state_dict(state)
+
+    def __repr__(self) -> str:
+        return f"DelayedScaling({', '.join(f'{key}={value!r}' for key, value in self._settings().items())})"
+
+    def _settings(self) -> dict[str, Any]:
+        _, amax_floor, power_of_two = self._rule
+        return {
+            "fmt": self._type.name,
+            "history": self._length,
+            "margin": self._margin,
+            "power_of_two": power_of_two,
+            "amax_floor": amax_floor,
+        }
+
+    def _recipe(self, function: str, rounding: object, rng: object) -> Recipe:
+        return Recipe(function, self._type, self._rule, Rounding(function, rounding, rng), self._state)
+
+    def _tail(self) -> tuple[float, int]:
+        """The ratio beyond which the history is stale, and how many earlier steps can be cast again."""
+        return math.inf, 0
+
+    def _packed(self, ring: Array, current: float | None) -> Array:
+        bits, (stale_ratio, depth) = np.abs(ring).view(np.int32), self._tail()
+        head = [len(bits), 0, bits.max(), _NOTHING if current is None else _as_bits(abs(current))]
+        return np.concatenate(
+            [head, bits, [_as_bits(stale_ratio), depth], np.zeros(depth * _RING, int)], dtype=np.int32
+        )
+
+
+class LayerScaling(DelayedScaling):
+    """As a linear layer needs it: a history far above its step's amax is emptied, and earlier scales are kept."""
+
+    is_open = False  # Whether the host knows of a cast since the last update.
+
+    def cast(self, x: Array, transposed: bool, steps_ago: int = 0) -> tuple[Quantized, ...]:
+        """`x` and, if asked for, its transpose. With the scale of a closed step, the amax is not recorded."""
+        recipe = self._recipe("Linear", "nearest", None)
+        if steps_ago:
+            recipe.history_offset_bytes = 4 * (self._length + _TAIL_WORDS + steps_ago * _RING)
+        else:
+            self.is_open = True
+        with self._state:
+            if transposed:
+                return recipe.quantize_with_transpose(x, None, None, None)
+            return (recipe.quantize(x, None, None, None),)
+
+    def update(self) -> None:
+        super().update()
+        self.is_open = False
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.is_open = state["amax"] is not None
+
+    def _tail(self) -> tuple[float, int]:
+        # A stale scale wastes over half of the format's normal range.
+        return {"e4m3": 2.0**8, "e5m2": 2.0**16}[self._type.name], MAX_DEPTH
+
+
+def _as_float(bits: Array) -> float:
+    return math.nan if bits > 0x7F80_0000 else float(bits.view(np.float32))
+
+
+def _as_bits(value: float) -> int:
+    return int(np.float32(value).view(np.int32))
