@@ -46,22 +46,22 @@ target_compile_definitions(_native PRIVATE
   "MIXPREC_NVCC=\"${CMAKE_CUDA_COMPILER_VERSION}\"" "MIXPREC_ARCHITECTURES=\"sm_${architectures}\"")
 
 # The CPU kernels for one instruction set. csrc/cpu/runtime/isa_dispatch.cpp tests for the same features.
-function(add_cpu_level name)
+function(add_cpu_isa name)
   add_library(cpu_${name} OBJECT ${cpu_kernel_sources})
-  target_compile_definitions(cpu_${name} PRIVATE MIXPREC_LEVEL=${name})
+  target_compile_definitions(cpu_${name} PRIVATE MIXPREC_ISA=${name})
   target_compile_options(cpu_${name} PRIVATE ${ARGN} ${small_frames})
   target_precompile_headers(cpu_${name} PRIVATE csrc/cpu/simd/simd.hpp)
   target_link_libraries(_native PRIVATE cpu_${name})
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
-  add_cpu_level(sse2)
-  add_cpu_level(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_isa(sse2)
+  add_cpu_isa(avx2 -mavx2 -mfma -mf16c)
   # GCC 12 warns about its own AVX-512 headers.
-  add_cpu_level(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
+  add_cpu_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
     -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  add_cpu_level(neon)
+  add_cpu_isa(neon)
 else()
   message(FATAL_ERROR "mixprec builds for x86-64 and aarch64, not ${CMAKE_SYSTEM_PROCESSOR}")
 endif()

@@ -31,7 +31,7 @@ CHECKED = "|".join(
     [
         r"(amax|cast|quantize_(rows|tiles|tensor)|transposing_\w+|measure_lines|round_to)_kernel<(fp32|bf16|fp16)",
         r"sum_(rows|columns)_kernel<\w+, [01]",
-        "(survey|scale_list|adamw|dequantize)_kernel|map_kernel<[0-4]",
+        "(survey|multi_tensor_scale|adamw|dequantize)_kernel|map_kernel<[0-4]",
     ]
 )
 

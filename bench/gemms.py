@@ -8,7 +8,7 @@ import numpy as np
 import mixprec as mxp
 from mixprec import _native
 from mixprec._core import formats
-from mixprec._ops.matmul.accumulation import BLOCK_SCALED, CHAINED, PROMOTED, SCALE_DEPTH, Accumulation, part_depth
+from mixprec._ops.matmul.accumulation import BLOCK_SCALED, CHAINED, PROMOTED, SCALE_BLOCK_K, Accumulation, k_per_split
 
 Block = tuple[int, int] | None
 
@@ -30,7 +30,7 @@ class Kind(NamedTuple):
 
     @property
     def has_block_scales(self) -> bool:
-        return self.blocks[0] == (1, SCALE_DEPTH)
+        return self.blocks[0] == (1, SCALE_BLOCK_K)
 
     def operand(self, data: Any, side: int) -> Any:
         """x or w, from float32. Those of tf32 stay plain float32, as a user's are."""
@@ -231,7 +231,7 @@ def plans(gemm: Gemm, capability: int, sms: int) -> list[dict[str, Any]]:
     out = matrices(kind.out)
     arrays = (x, None, w, None, out, None, out if kind.accumulate else None, matrices("fp32"))
     rows_per_scale = (1, kind.blocks[1][0] if kind.blocks[1] else gemm.n)
-    sums = Accumulation(accumulation, SCALE_DEPTH, part_depth("bench", gemm.k, gemm.split_k))
+    sums = Accumulation(accumulation, SCALE_BLOCK_K, k_per_split("bench", gemm.k, gemm.split_k))
     groups = (256 if gemm.groups else 0, 4, gemm.groups)
     return _native.gemm_plans((arrays, rows_per_scale, (1, 1, gemm.batch, *gemm[1:4]), sums, groups), capability, sms)
 

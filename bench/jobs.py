@@ -37,7 +37,7 @@ def _at_level(contender: Contender, level: str | None) -> Contender:
         return contender
 
     def run(work: Work) -> Any:
-        _native.set_cpu_level(level)
+        _native.set_cpu_isa(level)
         return work()
 
     return dataclasses.replace(contender, runs=[functools.partial(run, work) for work in contender.runs])

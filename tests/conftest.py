@@ -57,23 +57,23 @@ def processor(request):
     return request.param()
 
 
-@pytest.fixture(params=_native.cpu_levels())
+@pytest.fixture(params=_native.cpu_isas())
 def cpu_level(request):
     """Each instruction set that this CPU has."""
-    before = _native.get_cpu_level()
-    _native.set_cpu_level(request.param)
+    before = _native.get_cpu_isa()
+    _native.set_cpu_isa(request.param)
     yield request.param
-    _native.set_cpu_level(before)
+    _native.set_cpu_isa(before)
 
 
-@pytest.fixture(params=[*_native.cpu_levels(), pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=[*_native.cpu_isas(), pytest.param("gpu", marks=pytest.mark.gpu)])
 def kernels(request):
     """Each build of the kernels: the CPU's instruction sets, and the GPU."""
-    before = _native.get_cpu_level()
+    before = _native.get_cpu_isa()
     if request.param != "gpu":
-        _native.set_cpu_level(request.param)
+        _native.set_cpu_isa(request.param)
     yield backends.Device() if request.param == "gpu" else backends.NumPy()
-    _native.set_cpu_level(before)
+    _native.set_cpu_isa(before)
 
 
 @pytest.fixture

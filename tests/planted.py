@@ -93,7 +93,7 @@ def plant(name):
         if isinstance(first, mxp.DeviceArray):
             check = f"kernel{state['kernel']}" if name == "matmul" else name
         else:
-            check = f"{_native.get_cpu_level()}-{name}"
+            check = f"{_native.get_cpu_isa()}-{name}"
         if check in defects:
             return globals()[defects[check]](function, *arguments, **options)
         return function(*arguments, **options)

@@ -42,7 +42,7 @@ def one_weight(backend, value, dtype=BF16, size=1, **options):
 
 def test_python_and_the_kernels_agree_on_the_records():
     sizes = _native.RECORD_BYTES
-    assert (sizes["ListedTensor"], sizes["Verdict"]) == (multi_tensor.LISTED_TENSOR.size, grad_stats.VERDICT.itemsize)
+    assert (sizes["TensorEntry"], sizes["Verdict"]) == (multi_tensor.LISTED_TENSOR.size, grad_stats.VERDICT.itemsize)
     assert sizes["Parameter"] == multi_tensor.LISTED_TENSOR.size + updates.PARAMETER.size
     assert sizes["ScalerState"] == scaler.STATE.itemsize
 
@@ -374,8 +374,8 @@ def test_ctrl_c_waits_for_transposed_arrays_to_be_written_back(library, rng, mon
         optimizer, loss_scale = mxp.AdamW(arrays), mxp.LossScaler()
         call, kernel = {
             "step": (lambda: optimizer.step(grads, loss_scale), "adamw"),
-            "clip_grad_norm": (lambda: mxp.clip_grad_norm(arrays, 1), "scale_list"),
-            "accumulate": (lambda: mxp.accumulate(arrays, grads), "scale_list"),
+            "clip_grad_norm": (lambda: mxp.clip_grad_norm(arrays, 1), "multi_tensor_scale"),
+            "accumulate": (lambda: mxp.accumulate(arrays, grads), "multi_tensor_scale"),
         }[function]
         if interrupts:
             launch = getattr(_native, kernel)

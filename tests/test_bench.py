@@ -107,7 +107,7 @@ def test_the_suite_has_no_import_cycle_and_no_entry_point_of_its_own():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.full])])
 def test_every_case_is_checked_and_timed(tmp_path, device):
     pytest.importorskip("cupy" if device == "cuda" else "matplotlib")
-    levels = [word for level in _native.cpu_levels()[:2] for word in ("--instructions", level)]
+    levels = [word for level in _native.cpu_isas()[:2] for word in ("--instructions", level)]
     options = ON_GPU if device == "cuda" else ["--device", "cpu", "--tiny", "--rounds", "2", *levels]
     result = run("--all", *options, "--save", tmp_path / "run.json", cwd=ROOT)
     report = records.load(tmp_path / "run.json")
@@ -478,7 +478,7 @@ def test_a_comparison_marks_only_changes_beyond_the_spread():
 
 
 def test_a_new_run_is_compared_with_a_saved_one(tmp_path):
-    slow = {**result_of("cast fp32 to bf16, 8x8", 1e6), "instructions": _native.get_cpu_level()}
+    slow = {**result_of("cast fp32 to bf16, 8x8", 1e6), "instructions": _native.get_cpu_isa()}
     records.save(tmp_path / "old", {**report_of("narrow", [slow]), "device": "cpu", "tiny": True})
     assert "  faster\n" in run("8x8", *ON_CPU, "--against", tmp_path / "old").stdout
     assert "no case in common" in error_of("bench", "8x8", "--device", "cpu", "--against", tmp_path / "old")

@@ -23,7 +23,7 @@ from mixprec._ops.matmul import models
 pytest.importorskip("typer")
 
 PLANTED = Path(__file__).with_name("planted.py")
-BASELINE, BEST = _native.cpu_levels()[0], _native.cpu_levels()[-1]
+BASELINE, BEST = _native.cpu_isas()[0], _native.cpu_isas()[-1]
 
 needs_two_levels = pytest.mark.skipif(BEST == BASELINE, reason="this CPU has one instruction set")
 
@@ -65,8 +65,8 @@ def test_with_no_gpu_each_instruction_set_is_checked(no_gpu_env):
     assert result.returncode == 0, result.stdout + result.stderr
     assert "No GPU is checked" in result.stdout
     assert re.fullmatch(r"Passed: \d+ quick checks? on the CPU alone, in \d+ s\.", result.stdout.splitlines()[-1])
-    assert all(f"] {level}-matmul\n" in result.stderr for level in _native.cpu_levels())
-    assert all(f"] {level}-softmax\n" in result.stderr for level in _native.cpu_levels()[1:])
+    assert all(f"] {level}-matmul\n" in result.stderr for level in _native.cpu_isas())
+    assert all(f"] {level}-softmax\n" in result.stderr for level in _native.cpu_isas()[1:])
 
 
 def test_a_gpu_that_the_kernels_cannot_use_is_not_passed_over_in_silence(monkeypatch):

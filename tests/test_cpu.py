@@ -26,7 +26,7 @@ def test_results_depend_on_neither_threads_nor_instruction_set(cpu_level, rng):
         assert mxp.get_num_threads() == 7
         threaded = everything(x)
         mxp.set_num_threads(1)
-        mxp._native.set_cpu_level(mxp._native.cpu_levels()[0])
+        mxp._native.set_cpu_isa(mxp._native.cpu_isas()[0])
         for actual, expected in zip(threaded, everything(x), strict=True):
             assert_same_bits(actual, expected)
     finally:

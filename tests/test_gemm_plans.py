@@ -96,7 +96,7 @@ def test_the_table_can_be_printed():
     assert lines[1].split() == ["bf16", "4096x4096x4096", "128x256/2x1", "3", "0.97"]
 
 
-def dense_product(batch, m, n, k, part_depth=0):
+def dense_product(batch, m, n, k, k_per_split=0):
     """e4m3 in 1x128 tiles, with every array at address 0. B is broadcast along the last batch axis."""
 
     def dense(type_, rows, columns, lengths):
@@ -118,7 +118,7 @@ def dense_product(batch, m, n, k, part_depth=0):
         (a, scales, b, None, out, None, None, parts),
         (1, n),
         (*batch, m, n, k),
-        Accumulation(BLOCK_SCALED, 128, part_depth),
+        Accumulation(BLOCK_SCALED, 128, k_per_split),
         (0, 0, 0),
     )
 
@@ -143,7 +143,7 @@ def test_the_order_visits_every_tile_once(gpu, batch, m, n):
 
 @pytest.mark.parametrize("gpu", [H100, ADA], ids=str)
 @pytest.mark.parametrize(
-    ("batch", "m", "n", "k", "part_depth"),
+    ("batch", "m", "n", "k", "k_per_split"),
     [
         ((1, 1, 1), 2**17 + 5, 2**16 + 9, 2**16, 0),
         ((1, 1, 1), 2**31 - 1024, 8, 256, 0),
@@ -153,14 +153,14 @@ def test_the_order_visits_every_tile_once(gpu, batch, m, n):
     ],
     ids=str,
 )
-def test_addresses_past_2_to_the_32(gpu, batch, m, n, k, part_depth):
+def test_addresses_past_2_to_the_32(gpu, batch, m, n, k, k_per_split):
     _, found = tiles(
-        dense_product(batch, m, n, k, part_depth), gpu, lambda count: range(count - 1, -1, -(count // 500 + 1))
+        dense_product(batch, m, n, k, k_per_split), gpu, lambda count: range(count - 1, -1, -(count // 500 + 1))
     )
     for tile in found:
         (first, second, third), row, column = tile["place"], tile["row"], tile["column"]
-        start, outer = (first * part_depth, second) if part_depth else (0, first * batch[1] + second)
-        assert (tile["k"], tile["depth"]) == (start, min(part_depth or k, k - start))
+        start, outer = (first * k_per_split, second) if k_per_split else (0, first * batch[1] + second)
+        assert (tile["k"], tile["depth"]) == (start, min(k_per_split or k, k - start))
         assert min(row, column) >= 0
         assert tile["a"] == ((outer * batch[2] + third) * m + row) * k + start
         assert tile["a_scale"] == tile["a"] // 128 * 4

@@ -128,7 +128,7 @@ def test_cpu_results_depend_on_neither_threads_nor_instruction_set(cpu_level, rn
         mxp.set_num_threads(5)
         threaded = [results(name, *arrays) for name in CALLS]
         mxp.set_num_threads(1)
-        mxp._native.set_cpu_level(mxp._native.cpu_levels()[0])
+        mxp._native.set_cpu_isa(mxp._native.cpu_isas()[0])
         for name, actual in zip(CALLS, threaded, strict=True):
             assert_all_same(backends.NumPy(), actual, results(name, *arrays))
     finally:
@@ -147,7 +147,7 @@ def test_rescaled_norms_do_not_depend_on_the_instruction_set(cpu_level, rng, off
 
     actual = norms()
     assert all(np.isfinite(each).all() for each in actual)
-    mxp._native.set_cpu_level(mxp._native.cpu_levels()[0])
+    mxp._native.set_cpu_isa(mxp._native.cpu_isas()[0])
     assert_all_same(backends.NumPy(), actual, norms())
 
 

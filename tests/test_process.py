@@ -147,13 +147,13 @@ def calls():
     return found + [mxp.matmul(x[:9], x[:9].T, compute="bf16", split_k=2, emulate="h100").tobytes()]
 expected = calls()
 threading.stack_size(128 * 1024)
-for level in mxp._native.cpu_levels():
-    mxp._native.set_cpu_level(level)
+for level in mxp._native.cpu_isas():
+    mxp._native.set_cpu_isa(level)
     thread = threading.Thread(target=lambda: print(calls() == expected))
     thread.start()
     thread.join()
 """
-    assert output_of(program, tmp_path, OMP_NUM_THREADS="1") == "True\n" * len(mxp._native.cpu_levels())
+    assert output_of(program, tmp_path, OMP_NUM_THREADS="1") == "True\n" * len(mxp._native.cpu_isas())
 
 
 @pytest.mark.parametrize(("setting", "threads"), [("1", 1), ("3,2", 3), ("", None), ("0", None), ("many", None)])

@@ -41,9 +41,9 @@ void fill_zero(Where where, Address target, int64_t bytes) {
   cuda::fill_zero(pointer(target), bytes, unpack(where));
 }
 
-void take_ticket(Where where, Address counter, Address ticket) {
+void next_philox_offset(Where where, Address counter, Address ticket) {
   const cuda::DeviceGuard guard(where.first);
-  cuda::take_ticket(pointer<uint64_t>(counter), pointer<uint64_t>(ticket), unpack(where));
+  cuda::next_philox_offset(pointer<uint64_t>(counter), pointer<uint64_t>(ticket), unpack(where));
 }
 
 void matmul(Where where, const ProductTuple& product, int capability) {
@@ -114,13 +114,12 @@ void bind_cuda(py::module_& module) {
         const auto done = cuda::watch(stream);
         return done ? std::optional(Watch{done}) : std::nullopt;
       });
-  def_on_device(
-      module, "allocate_mailbox", +[](Stream, int bytes) { return uintptr_t(cuda::allocate_mailbox(bytes)); });
+  def_on_device(module, "allocate_pinned", +[](Stream, int bytes) { return uintptr_t(cuda::allocate_pinned(bytes)); });
   def_launch(module, "upload", upload);
   def_launch(module, "download", download);
   def_launch(module, "copy_from_peer", copy_from_peer);
   def_launch(module, "fill_zero", fill_zero);
-  def_launch(module, "take_ticket", take_ticket);
+  def_launch(module, "next_philox_offset", next_philox_offset);
   def_launch(module, "matmul", matmul);
   bind_plans(module);
 }

@@ -25,9 +25,9 @@ using ProductTuple = std::tuple<std::array<std::optional<MatricesTuple>, 8>, std
 
 inline cuda::Stream unpack(Where where) { return {where.first, reinterpret_cast<CUstream_st*>(where.second)}; }
 
-inline Elements unpack(ElementsTuple elements) { return {pointer(elements.first), Type(elements.second)}; }
+inline Elements unpack(ElementsTuple elements) { return {pointer(elements.first), DType(elements.second)}; }
 
-inline Noise unpack(const NoiseTuple& noise) {
+inline PhiloxState unpack(const NoiseTuple& noise) {
   const auto [seed, subsequence, call, call_on_device] = noise;
   return {seed, subsequence, call, pointer<uint64_t>(call_on_device)};
 }
@@ -41,7 +41,7 @@ inline BlockGrid unpack(const GridTuple& grid) {
 
 // A plain conversion would obey the caller's flush-to-zero setting.
 inline float narrowed(double value) {
-  return bit_cast<float>(int32_t(encode<true>(value, format_of(Type::kFp32), {})));
+  return bit_cast<float>(int32_t(encode<true>(value, format_of(DType::kFp32), {})));
 }
 
 inline ValueRule unpack(const ValueRuleTuple& rule) {
@@ -59,19 +59,19 @@ inline QuantizeOp unpack(const QuantizeTuple& op) {
 inline Matrices unpack(const std::optional<MatricesTuple>& matrices) {
   if (!matrices) return {};
   const auto [data, type, first, second, third, row_stride, column_stride] = *matrices;
-  return {pointer(data), Type(type), {first, second, third}, row_stride, column_stride};
+  return {pointer(data), DType(type), {first, second, third}, row_stride, column_stride};
 }
 
 inline MatmulOp unpack(const ProductTuple& product) {
   const auto& [arrays, rows_per_scale, shape, sums, groups] = product;
   const auto [first, second, third, m, n, k] = shape;
-  const auto [accumulation, promote_every, part_depth] = sums;
+  const auto [accumulation, promote_every, k_per_split] = sums;
   const auto [ends, end_bytes, count] = groups;
   return {.a = {unpack(arrays[0]), unpack(arrays[1]), rows_per_scale.first},
           .b = {unpack(arrays[2]), unpack(arrays[3]), rows_per_scale.second},
           .out = unpack(arrays[4]),
           .bias = unpack(arrays[5]),
-          .addend = unpack(arrays[6]),
+          .c = unpack(arrays[6]),
           .batch = {first, second, third},
           .m = m,
           .n = n,
@@ -79,8 +79,8 @@ inline MatmulOp unpack(const ProductTuple& product) {
           .accumulation = Accumulation(accumulation),
           .promote_every = promote_every,
           .groups = {pointer(ends), end_bytes, count},
-          .part_depth = part_depth,
-          .parts = unpack(arrays[7])};
+          .k_per_split = k_per_split,
+          .partials = unpack(arrays[7])};
 }
 
 }  // namespace mixprec::bindings

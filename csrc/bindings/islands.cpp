@@ -18,9 +18,9 @@ LossGradient loss_gradient(const GradientTuple& gradient) {
   return {pointer<float>(values), each, narrowed(number)};
 }
 
-RowsOp rows_op(const RowsTuple& fields, Address workspace) {
+RowwiseOp rows_op(const RowsTuple& fields, Address workspace) {
   const auto& [function, arrays, rows, columns, norm, cross_entropy] = fields;
-  RowsOp op{RowFunction(function), unpack(arrays[0]), unpack(arrays[1]), unpack(arrays[2]), rows, columns};
+  RowwiseOp op{RowFunction(function), unpack(arrays[0]), unpack(arrays[1]), unpack(arrays[2]), rows, columns};
   op.workspace = pointer(workspace);
   if (norm) {
     const auto& [weight, bias, eps, centered, groups, spatial, dweight, dbias] = *norm;
@@ -35,7 +35,7 @@ RowsOp rows_op(const RowsTuple& fields, Address workspace) {
   return op;
 }
 
-int64_t rows_workspace_bytes([[maybe_unused]] Where where, [[maybe_unused]] const RowsTuple& fields) {
+int64_t rowwise_workspace_bytes([[maybe_unused]] Where where, [[maybe_unused]] const RowsTuple& fields) {
 #ifdef MIXPREC_WITH_CUDA
   if (where.first >= 0) {
     const cuda::DeviceGuard guard(where.first);
@@ -45,30 +45,31 @@ int64_t rows_workspace_bytes([[maybe_unused]] Where where, [[maybe_unused]] cons
         const cuda::DeviceGuard later_guard(later.first);
         return cuda::context_of(unpack(later)) == context;
       });
-    return cuda::rows_workspace_bytes(rows_op(fields, {}), unpack(where));
+    return cuda::rowwise_workspace_bytes(rows_op(fields, {}), unpack(where));
   }
 #endif
   return 0;
 }
 
-void rows(Where where, const RowsTuple& fields, Address workspace) {
-  MIXPREC_RUN(rows, where, rows_op(fields, workspace));
+void rowwise(Where where, const RowsTuple& fields, Address workspace) {
+  MIXPREC_RUN(rowwise, where, rows_op(fields, workspace));
 }
 
-void map(Where where, int function, std::array<ElementsTuple, 3> arrays, int64_t count, double exponent, int reduction,
-         GradientTuple dloss, Address workspace) {
-  const MapOp op{MapFunction(function), unpack(arrays[0]),    unpack(arrays[1]), unpack(arrays[2]), count, exponent,
-                 Reduction(reduction),  loss_gradient(dloss), pointer(workspace)};
-  MIXPREC_RUN(map, where, op);
+void elementwise(Where where, int function, std::array<ElementsTuple, 3> arrays, int64_t count, double exponent,
+                 int reduction, GradientTuple dloss, Address workspace) {
+  const ElementwiseOp op{
+      ElementwiseFunction(function), unpack(arrays[0]),    unpack(arrays[1]), unpack(arrays[2]), count, exponent,
+      Reduction(reduction),          loss_gradient(dloss), pointer(workspace)};
+  MIXPREC_RUN(elementwise, where, op);
 }
 
 }  // namespace
 
 void bind_islands(py::module_& module) {
   module.attr("TOTAL_WORKSPACE_BYTES") = cuda::kTotalWorkspaceBytes;
-  module.def("rows_workspace_bytes", rows_workspace_bytes, WithoutGil());
-  def_launch(module, "rows", rows);
-  def_launch(module, "map", map);
+  module.def("rowwise_workspace_bytes", rowwise_workspace_bytes, WithoutGil());
+  def_launch(module, "rowwise", rowwise);
+  def_launch(module, "elementwise", elementwise);
 }
 
 }  // namespace mixprec::bindings

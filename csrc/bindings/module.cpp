@@ -17,9 +17,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("get_num_threads", cpu::get_num_threads);
   module.def("set_num_threads", cpu::set_num_threads);
   module.def("exchange_interrupt_interval", cpu::exchange_interrupt_interval);
-  module.def("cpu_levels", cpu::levels);
-  module.def("get_cpu_level", cpu::get_level);
-  module.def("set_cpu_level", cpu::set_level);
+  module.def("cpu_isas", cpu::isas);
+  module.def("get_cpu_isa", cpu::get_isa);
+  module.def("set_cpu_isa", cpu::set_isa);
   bindings::bind_operations(module);
   bindings::bind_islands(module);
   bindings::bind_training(module);

@@ -43,7 +43,8 @@ void quantize(Where where, const QuantizeTuple& op) { MIXPREC_RUN(quantize, wher
 
 void quantize_with_transpose(Where where, const QuantizeTuple& direct, Address codes, GridTuple grid,
                              std::pair<int, int> blocks) {
-  const TransposingOp op{unpack(direct), pointer(codes), unpack(grid), {TileBlocks::Kind(blocks.first), blocks.second}};
+  const QuantizeWithTransposeOp op{
+      unpack(direct), pointer(codes), unpack(grid), {TileBlocks::Kind(blocks.first), blocks.second}};
   MIXPREC_RUN(quantize_with_transpose, where, op);
 }
 

@@ -39,7 +39,7 @@ py::list describe_plans(const ProductTuple& product, int capability, int sms) {
 py::dict locate_tile(const ProductTuple& product, int capability, int sms, int patch, int rank) {
   const MatmulOp op = main_pass(unpack(product));
   const Tile tile = choose_plan(op, {capability, sms}).order.tile(op, 0, op.m, patch, rank);
-  const Place& place = tile.place;
+  const BatchCoord& place = tile.place;
   return py::dict("place"_a = std::to_array(place.index), "row"_a = tile.row, "column"_a = tile.column, "k"_a = tile.k,
                   "depth"_a = tile.depth, "a"_a = uintptr_t(op.a.values.address(place, tile.row, tile.k)),
                   "b"_a = uintptr_t(op.b.values.address(place, tile.column, tile.k)),

@@ -21,28 +21,28 @@ void sum(Where where, ElementsTuple source, ElementsTuple target, std::array<int
   MIXPREC_RUN(sum, where, op);
 }
 
-void survey(Where where, ListTuple list, Address scale, std::tuple<Address, int, Address> listeners, Address others,
-            double max_norm, Address tile_squares, Address verdict) {
+void unscale_check_norm(Where where, ListTuple list, Address scale, std::tuple<Address, int, Address> listeners,
+                        Address others, double max_norm, Address tile_squares, Address stats) {
   const auto [scaler, first_number, alarm] = listeners;
-  const SurveyOp op{unpack_list<ListedTensor>(list),
-                    pointer<float>(scale),
-                    pointer<ScalerState>(scaler),
-                    first_number,
-                    pointer<SkipAlarm>(alarm),
-                    pointer<double>(others),
-                    max_norm,
-                    pointer<double>(tile_squares),
-                    pointer<Verdict>(verdict)};
-  MIXPREC_RUN(survey, where, op);
+  const UnscaleCheckNormOp op{unpack_list<TensorEntry>(list),
+                              pointer<float>(scale),
+                              pointer<ScalerState>(scaler),
+                              first_number,
+                              pointer<SkipAlarm>(alarm),
+                              pointer<double>(others),
+                              max_norm,
+                              pointer<double>(tile_squares),
+                              pointer<GradStats>(stats)};
+  MIXPREC_RUN(unscale_check_norm, where, op);
 }
 
-void scale_list(Where where, ListTuple list, Address verdict, double weight) {
-  const ScaleListOp op{unpack_list<ListedTensor>(list), pointer<Verdict>(verdict), narrowed(weight)};
-  MIXPREC_RUN(scale_list, where, op);
+void multi_tensor_scale(Where where, ListTuple list, Address stats, double weight) {
+  const MultiTensorScaleOp op{unpack_list<TensorEntry>(list), pointer<GradStats>(stats), narrowed(weight)};
+  MIXPREC_RUN(multi_tensor_scale, where, op);
 }
 
-void adamw(Where where, ListTuple list, Address verdict, uint64_t seed, bool stores_gradients, Address coefficients) {
-  const AdamOp op{unpack_list<Parameter>(list), pointer<Verdict>(verdict), seed, stores_gradients,
+void adamw(Where where, ListTuple list, Address stats, uint64_t seed, bool stores_gradients, Address coefficients) {
+  const AdamOp op{unpack_list<Parameter>(list), pointer<GradStats>(stats), seed, stores_gradients,
                   pointer<AdamCoefficients>(coefficients)};
   MIXPREC_RUN(adamw, where, op);
 }
@@ -66,16 +66,16 @@ void scale_loss(Where where, Address state, Address losses, Address target, int6
 
 void bind_training(py::module_& module) {
   module.attr("TILE_ELEMENTS") = kTileElements;
-  module.attr("RECORD_BYTES") = std::map<std::string, size_t>{{"ListedTensor", sizeof(ListedTensor)},
+  module.attr("RECORD_BYTES") = std::map<std::string, size_t>{{"TensorEntry", sizeof(TensorEntry)},
                                                               {"Parameter", sizeof(Parameter)},
                                                               {"AdamCoefficients", sizeof(AdamCoefficients)},
-                                                              {"Verdict", sizeof(Verdict)},
+                                                              {"GradStats", sizeof(GradStats)},
                                                               {"ScalerState", sizeof(ScalerState)}};
   module.def("sum_workspace_bytes",
              [](int64_t outer, int64_t length, int64_t inner) { return sum_workspace_bytes(outer, length, inner); });
   def_launch(module, "sum", sum);
-  def_launch(module, "survey", survey);
-  def_launch(module, "scale_list", scale_list);
+  def_launch(module, "unscale_check_norm", unscale_check_norm);
+  def_launch(module, "multi_tensor_scale", multi_tensor_scale);
   def_launch(module, "adamw", adamw);
   def_launch(module, "store_word", store_word);
   def_launch(module, "update_scale", update_scale);

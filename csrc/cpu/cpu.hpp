@@ -20,8 +20,8 @@ void copy(const CopyOp& op);
 void matmul(const MatmulOp& op, const TensorCore& core, const float* start);
 
 // The instruction sets that this machine can run, best last. The best is in use until told otherwise.
-std::vector<std::string> levels();
-std::string get_level();
-void set_level(const std::string& name);
+std::vector<std::string> isas();
+std::string get_isa();
+void set_isa(const std::string& name);
 
 }  // namespace mixprec::cpu

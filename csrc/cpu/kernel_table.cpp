@@ -1,8 +1,8 @@
 #include "cpu/kernel_table.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 #define MIXPREC_NAME_KERNEL(name, Op) name,
 extern const Kernels kKernels{MIXPREC_FOR_EACH_OPERATION(MIXPREC_NAME_KERNEL) matmul};
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

@@ -1,5 +1,5 @@
 // The operations that are compiled once per instruction set, each time in the namespace that
-// MIXPREC_LEVEL names.
+// MIXPREC_ISA names.
 //
 // Those files must not instantiate anything that another level could instantiate too, such as a
 // standard container or algorithm: the linker keeps one copy, and it may be the AVX-512 one.
@@ -17,12 +17,12 @@ struct Kernels {
   void (*matmul)(const MatmulOp&, const TensorCore&, const float*);
 };
 
-#ifdef MIXPREC_LEVEL
-namespace MIXPREC_LEVEL {
+#ifdef MIXPREC_ISA
+namespace MIXPREC_ISA {
 #define MIXPREC_DECLARE_KERNEL(name, Op) void name(const Op& op);
 MIXPREC_FOR_EACH_OPERATION(MIXPREC_DECLARE_KERNEL)
 void matmul(const MatmulOp& op, const TensorCore& core, const float* start);
-}  // namespace MIXPREC_LEVEL
+}  // namespace MIXPREC_ISA
 #endif
 
 }  // namespace mixprec::cpu

@@ -13,7 +13,7 @@ struct AdamCoefficients {
 };
 
 // python/mixprec/_training/updates.py has the same layout. `target` is the weights.
-struct Parameter : ListedTensor {
+struct Parameter : TensorEntry {
   // How the weights take an update. Float32 weights need only kNearest.
   enum Update : int32_t { kNearest, kMaster, kStochastic, kKahan };
   // Each has noise of its own.
@@ -26,10 +26,10 @@ struct Parameter : ListedTensor {
   // Each that is not null replaces the number above, and is read when the step runs, so that a graph follows it.
   const double *lr_address, *beta1_address, *beta2_address;
   Update update;
-  Type moment_type;
+  DType moment_type;
   int64_t number;  // Its place among the optimiser's parameters.
 
-  MIXPREC_INLINE Type extra_type() const { return update == kMaster ? Type::kFp32 : Type::kBf16; }
+  MIXPREC_INLINE DType extra_type() const { return update == kMaster ? DType::kFp32 : DType::kBf16; }
 };
 
 // By squaring, since no two libraries' pow agree on the last bit.
@@ -41,7 +41,7 @@ MIXPREC_INLINE double integer_power(double base, int64_t exponent) {
 
 struct AdamOp {
   TensorList<Parameter> list;
-  const Verdict* verdict;
+  const GradStats* stats;
   uint64_t seed;
   bool stores_gradients;           // Unscaled but not clipped, as PyTorch's fused AdamW leaves them.
   AdamCoefficients* coefficients;  // Workspace, one for each parameter.
@@ -66,7 +66,7 @@ struct AdamOp {
             .step = step - 1};
   }
 
-  MIXPREC_INLINE Noise noise(const Parameter& p, Parameter::Slot slot, int64_t step) const {
+  MIXPREC_INLINE PhiloxState noise(const Parameter& p, Parameter::Slot slot, int64_t step) const {
     return {seed, uint64_t(p.number * Parameter::kSlots + slot), uint64_t(step)};
   }
 };

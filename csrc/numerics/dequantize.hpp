@@ -7,10 +7,12 @@
 namespace mixprec {
 
 // tf32 is written as float32 that will not overflow when it is rounded later.
-MIXPREC_INLINE constexpr Type dequantized_storage(Type target) { return target == Type::kTf32 ? Type::kFp32 : target; }
+MIXPREC_INLINE constexpr DType dequantized_storage(DType target) {
+  return target == DType::kTf32 ? DType::kFp32 : target;
+}
 
 // Whether no finite code can pass `largest` under this scale. The plain product is then the whole result.
-MIXPREC_INLINE bool stays_in_range(Type codes, float scale, float largest) {
+MIXPREC_INLINE bool stays_in_range(DType codes, float scale, float largest) {
   return fabsf(scale) * format_of(codes).max() <= largest;
 }
 

@@ -6,7 +6,7 @@
 namespace mixprec {
 
 // How an array's elements are stored. tf32 is a float32 word whose low 13 bits are zero.
-enum class Type : int { kFp64, kFp32, kTf32, kBf16, kFp16, kE4m3, kE5m2 };
+enum class DType : int { kFp64, kFp32, kTf32, kBf16, kFp16, kE4m3, kE5m2 };
 
 // A format that fits in float32. A "code" is its encoding, in the low bits of a word.
 struct Format {
@@ -26,42 +26,42 @@ struct Format {
 };
 
 // float64 has no Format; asking gives float32's, which is what it is narrowed to.
-MIXPREC_INLINE constexpr Format format_of(Type type) {
+MIXPREC_INLINE constexpr Format format_of(DType type) {
   switch (type) {
-    case Type::kTf32: return {8, 10};
-    case Type::kBf16: return {8, 7};
-    case Type::kFp16: return {5, 10};
-    case Type::kE4m3: return {4, 3, false};
-    case Type::kE5m2: return {5, 2};
+    case DType::kTf32: return {8, 10};
+    case DType::kBf16: return {8, 7};
+    case DType::kFp16: return {5, 10};
+    case DType::kE4m3: return {4, 3, false};
+    case DType::kE5m2: return {5, 2};
     default: return {8, 23};
   }
 }
 
-MIXPREC_INLINE constexpr int size_of(Type type) {
-  return type == Type::kFp64 ? 8 : type <= Type::kTf32 ? 4 : type <= Type::kFp16 ? 2 : 1;
+MIXPREC_INLINE constexpr int size_of(DType type) {
+  return type == DType::kFp64 ? 8 : type <= DType::kTf32 ? 4 : type <= DType::kFp16 ? 2 : 1;
 }
 
 // How far a code is shifted left in its stored word.
-MIXPREC_INLINE constexpr int padding_bits(Type type) { return type == Type::kTf32 ? 13 : 0; }
+MIXPREC_INLINE constexpr int padding_bits(DType type) { return type == DType::kTf32 ? 13 : 0; }
 
 // Whether every value of `from` is a value of `to`, so that the rounding mode cannot matter.
-MIXPREC_INLINE constexpr bool is_exact(Type from, Type to) {
-  return from != Type::kFp64 && format_of(from).exponent_bits <= format_of(to).exponent_bits &&
+MIXPREC_INLINE constexpr bool is_exact(DType from, DType to) {
+  return from != DType::kFp64 && format_of(from).exponent_bits <= format_of(to).exponent_bits &&
          format_of(from).mantissa_bits <= format_of(to).mantissa_bits;
 }
 
-template <Type... kTypes>
-struct TypeList {
+template <DType... kTypes>
+struct DTypeList {
   // Calls body.template operator()<T>() for the T of this list that equals `type`.
   template <class Body>
-  static void visit(Type type, Body&& body) {
+  static void visit(DType type, Body&& body) {
     ((type == kTypes ? body.template operator()<kTypes>() : void()), ...);
   }
 };
 
-using StoredTypes = TypeList<Type::kFp64, Type::kFp32, Type::kBf16, Type::kFp16, Type::kE4m3, Type::kE5m2>;
-using CastTargets = TypeList<Type::kFp32, Type::kTf32, Type::kBf16, Type::kFp16, Type::kE4m3, Type::kE5m2>;
-using WideTypes = TypeList<Type::kFp32, Type::kBf16, Type::kFp16>;
-using Fp8Types = TypeList<Type::kE4m3, Type::kE5m2>;
+using StoredTypes = DTypeList<DType::kFp64, DType::kFp32, DType::kBf16, DType::kFp16, DType::kE4m3, DType::kE5m2>;
+using CastTargets = DTypeList<DType::kFp32, DType::kTf32, DType::kBf16, DType::kFp16, DType::kE4m3, DType::kE5m2>;
+using WideTypes = DTypeList<DType::kFp32, DType::kBf16, DType::kFp16>;
+using Fp8Types = DTypeList<DType::kE4m3, DType::kE5m2>;
 
 }  // namespace mixprec

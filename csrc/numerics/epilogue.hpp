@@ -7,12 +7,12 @@
 namespace mixprec {
 
 // The products that share a pair of scales, when scales vary along K.
-constexpr int kScaleDepth = 128;
+constexpr int kScaleBlockK = 128;
 
 enum class Accumulation : int {
   kChained,      // All of K stays in the tensor core; constant scales are applied at the end.
   kPromoted,     // Partial sums start from zero and are added in float32; scales as above.
-  kBlockScaled,  // Each partial sum of kScaleDepth products is scaled as it is added.
+  kBlockScaled,  // Each partial sum of kScaleBlockK products is scaled as it is added.
 };
 
 template <class Real>

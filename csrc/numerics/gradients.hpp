@@ -11,11 +11,11 @@ constexpr int kTileElements = 8192;
 
 // One tensor of a list. Its arrays are contiguous, and fp32, bf16 or fp16. python/mixprec/_training/multi_tensor.py has
 // the same layout.
-struct ListedTensor {
+struct TensorEntry {
   int64_t count, first_tile;
   char* gradient;
   char* target;  // What a pass writes: unscaled gradients, a total, or the weights.
-  Type gradient_type, target_type;
+  DType gradient_type, target_type;
 
   MIXPREC_INLINE int64_t end_tile() const { return first_tile + ceil_div(count, kTileElements); }
 };
@@ -41,7 +41,7 @@ struct TensorList {
 };
 
 // What a survey found. A word for each tensor follows it in memory: 1 if that tensor is not finite.
-struct Verdict {
+struct GradStats {
   double squares;  // Of the unscaled gradients; NaN if one is not finite.
   float norm;
   float unscale, clip;  // A gradient is multiplied by one and then by the other.
@@ -55,8 +55,8 @@ struct Verdict {
 // to lane t % kSurveyLanes; each lane adds in order, and the lanes add pairwise.
 constexpr int kSurveyBytes = 4096, kSurveyLanes = 1024;
 
-struct SurveyOp {
-  TensorList<ListedTensor> list;
+struct UnscaleCheckNormOp {
+  TensorList<TensorEntry> list;
   const float* scale;    // The loss scale, or null.
   ScalerState* scaler;   // Is told which tensor is not finite; or null.
   int first_number;      // The scaler's or the alarm's for the first tensor.
@@ -64,7 +64,7 @@ struct SurveyOp {
   const double* others;  // Squares to add, such as other ranks'; or null.
   double max_norm;
   double* tile_squares;
-  Verdict* verdict;
+  GradStats* stats;
 
   // As PyTorch takes it. A float64 quotient would round to the same float32.
   MIXPREC_INLINE float unscale() const { return scale ? 1.0f / *scale : 1.0f; }
@@ -82,9 +82,9 @@ struct SurveyOp {
       const int tensor = int(-1.0 - entry);
       lane = bit_cast<double>(Ieee<double>::kMagnitudeMask);
 #ifdef __CUDA_ARCH__
-      atomicOr(verdict->flags() + tensor, 1);
+      atomicOr(stats->flags() + tensor, 1);
 #else
-      verdict->flags()[tensor] = 1;
+      stats->flags()[tensor] = 1;
 #endif
     }
   }
@@ -93,7 +93,7 @@ struct SurveyOp {
   MIXPREC_INLINE void conclude(double squares) const {
     int bad_count = 0, last_bad = 0;
     for (int i = 0; squares != squares && i < list.count; ++i)
-      if (verdict->flags()[i]) ++bad_count, last_bad = first_number + i;
+      if (stats->flags()[i]) ++bad_count, last_bad = first_number + i;
     if (scaler && bad_count) scaler->suspect(bad_count == 1 ? last_bad : ScalerState::kSeveral);
     if (alarm && list.count) alarm->note(bad_count, list.count, last_bad);
 
@@ -101,14 +101,14 @@ struct SurveyOp {
     const bool found = magnitude_bits(squares) >= Ieee<double>::kInfinity;
     const double norm = square_root(squares), nan = bit_cast<double>(Ieee<double>::kMagnitudeMask);
     const double clip = found ? 1.0 : lesser(max_norm / (norm + 1e-6), 1.0);
-    *verdict = {found ? nan : squares, settle_nan(float(found ? nan : norm)), unscale(), float(clip), found};
+    *stats = {found ? nan : squares, settle_nan(float(found ? nan : norm)), unscale(), float(clip), found};
   }
 };
 
-// With a verdict, target = clip * gradient. Without, target = target + weight * gradient, and the targets are float32.
-struct ScaleListOp {
-  TensorList<ListedTensor> list;
-  const Verdict* verdict;
+// With a stats, target = clip * gradient. Without, target = target + weight * gradient, and the targets are float32.
+struct MultiTensorScaleOp {
+  TensorList<TensorEntry> list;
+  const GradStats* stats;
   float weight;
 };
 

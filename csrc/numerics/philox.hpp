@@ -10,7 +10,7 @@ constexpr int kElementsPerCounter = 8;
 constexpr int kCallBits = 40;
 
 // One use of a Generator.
-struct Noise {
+struct PhiloxState {
   uint64_t seed = 0, subsequence = 0, call = 0;
   const uint64_t* call_on_device = nullptr;  // Replaces `call` once graph replays do the counting.
 

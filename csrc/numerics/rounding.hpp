@@ -8,7 +8,7 @@ namespace mixprec {
 
 enum class Rounding : int { kNearest, kStochastic, kTowardZero };
 
-constexpr int kNoiseBits = 16;
+constexpr int kRandomBits = 16;
 
 struct RoundingRule {
   Rounding rounding = Rounding::kNearest;
@@ -23,7 +23,7 @@ MIXPREC_INLINE Bits round_mantissa(Bits magnitude, int dropped, Bits noise) {
   if (dropped == 0) return magnitude;
   if constexpr (kNearest)
     return (magnitude + ((splat<Bits>(1) << (dropped - 1)) - 1) + ((magnitude >> dropped) & 1)) >> dropped;
-  const Bits increment = dropped >= kNoiseBits ? noise << (dropped - kNoiseBits) : noise >> (kNoiseBits - dropped);
+  const Bits increment = dropped >= kRandomBits ? noise << (dropped - kRandomBits) : noise >> (kRandomBits - dropped);
   return (magnitude + increment) >> dropped;
 }
 
@@ -44,12 +44,13 @@ MIXPREC_INLINE Bits round_and_rebias(Bits magnitude, Format format, Bits noise) 
     const Bits significand = bit_cast<Bits>(bit_cast<Real>(magnitude) + bit_cast<Real>(shifter)) - shifter;
     return significand + ((binade - smallest_normal) >> dropped);
   } else {
-    // The code in fixed point, cut to kNoiseBits of fraction.
+    // The code in fixed point, cut to kRandomBits of fraction.
     const Bits binade = lesser(magnitude & Source::kInfinity, smallest_normal);
     const Bits rebiased = magnitude - binade + (Word(1) << kMantissa);
     const Bits below_normal = lesser((smallest_normal - binade) >> kMantissa, splat<Bits>(Word(Source::kWidth - 1)));
-    const Bits fixed = dropped >= kNoiseBits ? rebiased >> (dropped - kNoiseBits) : rebiased << (kNoiseBits - dropped);
-    return ((fixed >> below_normal) + noise) >> kNoiseBits;
+    const Bits fixed =
+        dropped >= kRandomBits ? rebiased >> (dropped - kRandomBits) : rebiased << (kRandomBits - dropped);
+    return ((fixed >> below_normal) + noise) >> kRandomBits;
   }
 }
 
@@ -59,7 +60,7 @@ MIXPREC_INLINE Real round_to_whole(Real x, BitsOf<Real> noise) {
   using Source = Ieee<Real>;
   using Word = typename Source::Word;
   const Real noise_fraction =
-      bit_cast<Real>(Word(Source::kBias) << Source::kMantissaBits | noise << (Source::kMantissaBits - kNoiseBits)) - 1;
+      bit_cast<Real>(Word(Source::kBias) << Source::kMantissaBits | noise << (Source::kMantissaBits - kRandomBits)) - 1;
 #ifdef __CUDA_ARCH__
   if constexpr (std::is_same_v<Real, float>) return kNearest ? rintf(x) : truncf(__fadd_rz(x, noise_fraction));
 #endif

@@ -6,7 +6,7 @@
 namespace mixprec {
 
 // The bits of float64 values for a float64 source, else of float32 ones.
-struct CensusLimits {
+struct HistogramLimits {
   static constexpr int kThresholds = 3, kCuts = 2;
 
   int64_t thresholds[kThresholds];  // Positive magnitudes.
@@ -15,40 +15,40 @@ struct CensusLimits {
 
 // The bins follow it in memory. Binade 0 holds zeros, and may count more than there are; binade 1 is the least
 // subnormal's; the last holds infinities and NaNs.
-struct Census {
-  int64_t reaching[CensusLimits::kThresholds];  // How many magnitudes are each threshold or more.
-  int64_t largest;                              // The bits of the largest finite magnitude.
-  int64_t least_negated;                        // Those of the least one above zero, negated and without the sign.
+struct ExponentHistogram {
+  int64_t reaching[HistogramLimits::kThresholds];  // How many magnitudes are each threshold or more.
+  int64_t largest;                                 // The bits of the largest finite magnitude.
+  int64_t least_negated;                           // Those of the least one above zero, negated and without the sign.
 
   MIXPREC_INLINE int64_t* bins() { return &least_negated + 1; }
 };
 
 template <class Real>
-constexpr int kCensusBins = (CensusLimits::kCuts + 1) * (2 * Ieee<Real>::kBias + 2 + Ieee<Real>::kMantissaBits);
+constexpr int kHistogramBins = (HistogramLimits::kCuts + 1) * (2 * Ieee<Real>::kBias + 2 + Ieee<Real>::kMantissaBits);
 
 // `census` starts as zeros.
-struct CensusOp {
+struct ExponentHistogramOp {
   Elements source;
   int64_t count;
-  CensusLimits limits;
-  Census* census;
+  HistogramLimits limits;
+  ExponentHistogram* histogram;
 };
 
-// A Census without its bins, in each lane.
+// A ExponentHistogram without its bins, in each lane.
 template <class Real>
 struct Tally {
   using Source = Ieee<Real>;
   using Word = typename Source::Word;
   using Bits = BitsOf<Real>;
 
-  Bits reaching[CensusLimits::kThresholds], largest, least_negated;
+  Bits reaching[HistogramLimits::kThresholds], largest, least_negated;
 
   // Counts `x` so many times, and returns its bin.
-  MIXPREC_INLINE Bits add(Real x, const CensusLimits& limits, Word times = 1) {
+  MIXPREC_INLINE Bits add(Real x, const HistogramLimits& limits, Word times = 1) {
     constexpr int kMantissa = Source::kMantissaBits;
     constexpr Word kUnit = Word(1) << kMantissa;
     const Bits magnitude = magnitude_bits(x);
-    for (int i = 0; i < CensusLimits::kThresholds; ++i)
+    for (int i = 0; i < HistogramLimits::kThresholds; ++i)
       reaching[i] += magnitude > Word(limits.thresholds[i] - 1) ? splat<Bits>(times) : Bits{};
     largest = greater(largest, magnitude < Source::kInfinity ? magnitude : Bits{});
     least_negated = greater(least_negated, -magnitude & Source::kMagnitudeMask);
@@ -58,7 +58,7 @@ struct Tally {
     const Bits whole = bit_cast<Bits>(bit_cast<Real>(magnitude | shifter) - bit_cast<Real>(shifter));
     const Bits subnormal = greater(whole - (shifter - kUnit), splat<Bits>(-kMantissa * kUnit));
     const Bits normalised = magnitude < kUnit ? subnormal : magnitude;
-    Bits bin = ((normalised >> kMantissa) + kMantissa) * (CensusLimits::kCuts + 1);
+    Bits bin = ((normalised >> kMantissa) + kMantissa) * (HistogramLimits::kCuts + 1);
     for (const int64_t cut : limits.cuts) bin += (normalised & (kUnit - 1)) > Word(cut - 1) ? splat<Bits>(1) : Bits{};
     return bin;
   }
@@ -92,14 +92,14 @@ MIXPREC_INLINE auto is_lost(Real weight, Real update, const ValueRule& to) {
 }
 
 // The target has the source's type.
-struct AbsoluteOp {
+struct AbsOp {
   Elements source;
   char* target;
   int64_t count;
 };
 
 // Clears the signs in four bytes, or in the upper four of a float64.
-MIXPREC_INLINE constexpr uint32_t magnitude_mask(Type type) {
+MIXPREC_INLINE constexpr uint32_t magnitude_mask(DType type) {
   return size_of(type) == 1 ? 0x7F7F'7F7F : size_of(type) == 2 ? 0x7FFF'7FFF : 0x7FFF'FFFF;
 }
 

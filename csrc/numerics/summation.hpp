@@ -22,7 +22,7 @@ struct SumOp {
   Result result;
   ValueRule accumulator;  // It may have float64's exponent range.
   bool in_float32;        // The accumulator has float32's precision, rounds to nearest, and the source is not fp64.
-  Noise noise;
+  PhiloxState noise;
   char* workspace;  // sum_workspace_bytes
 
   // Each term has a Philox counter of its own, and a half-word of it for each rounding.
@@ -100,7 +100,7 @@ struct FormatAdder {
 
 // The half-word in `slot` of the Philox block at `counter`, in a word of 32 bits or more, or a vector of such.
 template <class Word, class Multiply>
-MIXPREC_INLINE Word noise_in_slot(const Noise& noise, Word low, Word high, NoiseSlot slot, Multiply multiply) {
+MIXPREC_INLINE Word noise_in_slot(const PhiloxState& noise, Word low, Word high, NoiseSlot slot, Multiply multiply) {
   const uint64_t draw = noise.draw();
   Word words[4] = {low, high, splat<Word>(uint32_t(draw)), splat<Word>(uint32_t(draw >> 32))};
   philox(words, noise.seed, multiply);
@@ -109,7 +109,7 @@ MIXPREC_INLINE Word noise_in_slot(const Noise& noise, Word low, Word high, Noise
 
 // The `draw` of one counter.
 struct ScalarDraw {
-  const Noise& noise;
+  const PhiloxState& noise;
   int64_t counter;
 
   MIXPREC_INLINE int64_t operator()(NoiseSlot slot) const {
@@ -126,7 +126,7 @@ MIXPREC_INLINE Real settled_sum(Real sum) {
 
 template <class Scalar>
 MIXPREC_INLINE void store_number(Elements target, int64_t position, Scalar value) {
-  if (target.type == Type::kFp64)
+  if (target.type == DType::kFp64)
     reinterpret_cast<double*>(target.data)[position] = settled_sum(double(value));
   else
     reinterpret_cast<float*>(target.data)[position] = settled_sum(float(value));
@@ -172,7 +172,7 @@ MIXPREC_INLINE SerialCarry serial_sum(const SumOp& op, const Adder adder, int64_
 MIXPREC_INLINE SerialCarry serial_sum(const SumOp& op, int64_t slab, int64_t column, int64_t begin, int64_t end,
                                       SerialCarry carry = {}) {
   const FormatAdder in_format{op.accumulator};
-  if (op.source.type == Type::kFp64) return serial_sum<double>(op, in_format, slab, column, begin, end, carry);
+  if (op.source.type == DType::kFp64) return serial_sum<double>(op, in_format, slab, column, begin, end, carry);
   if (op.in_float32 && op.result != SumOp::kNorm)
     return serial_sum<float>(op, FloatAdder{}, slab, column, begin, end, carry);
   return serial_sum<float>(op, in_format, slab, column, begin, end, carry);
@@ -258,7 +258,7 @@ void pairwise_sum(const SumOp& op, const Backend& backend) {
                0,
                0,
                !op.in_float32 ? SumPass::kFormat : is_norm ? SumPass::kSquares : SumPass::kFloat};
-  const Type totals = pass.adder == SumPass::kFloat ? Type::kFp32 : Type::kFp64;
+  const DType totals = pass.adder == SumPass::kFloat ? DType::kFp32 : DType::kFp64;
   for (char* free = op.workspace;;) {
     pass.segment_shift = backend.segment_shift(pass);
     if (pass.segments() == 1) break;

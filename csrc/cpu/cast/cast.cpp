@@ -2,11 +2,11 @@
 #include "cpu/runtime/thread_pool.hpp"
 #include "cpu/simd/random_bits.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
 // float64 is rounded in its own width: going through float32 would round twice.
-template <Type kTarget, bool kNearest>
+template <DType kTarget, bool kNearest>
 MIXPREC_INLINE I32 encode_doubles(const char* from, RoundingRule rule, const uint16_t* noise) {
   const I64 low_noise = kNearest ? I64{} : load_wide_noise(noise);
   const I64 high_noise = kNearest ? I64{} : load_wide_noise(noise + kLanes / 2);
@@ -14,14 +14,14 @@ MIXPREC_INLINE I32 encode_doubles(const char* from, RoundingRule rule, const uin
                     encode<kNearest>(load<F64>(from + kVectorBytes), format_of(kTarget), rule, high_noise));
 }
 
-template <Type kSource, Type kTarget, bool kNearest>
+template <DType kSource, DType kTarget, bool kNearest>
 void cast_range(const CastOp& op, int64_t begin, int64_t end) {
   constexpr int kSourceBytes = size_of(kSource), kTargetBytes = size_of(kTarget);
   NoiseBuffer buffer(kNearest ? Rounding::kNearest : op.rule.rounding, op.noise);
   for_each_run(op.target, begin, end, [&](int64_t first, int64_t count) {
     const auto cast_group = [=, rule = op.rule, noise = buffer.fill(first, count)](const char* from, GroupWriter writer,
                                                                                    int64_t i) {
-      if constexpr (kSource == Type::kFp64) {
+      if constexpr (kSource == DType::kFp64) {
         I32 codes[kGroupVectors];
         MIXPREC_UNROLL
         for (int v = 0; v < kGroupVectors; ++v)
@@ -43,8 +43,8 @@ void cast_range(const CastOp& op, int64_t begin, int64_t end) {
 
 void cast(const CastOp& op) {
   void (*kernel)(const CastOp&, int64_t, int64_t) = nullptr;
-  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
-    CastTargets::visit(op.target.type, [&]<Type kTarget>() {
+  StoredTypes::visit(op.source.type, [&]<DType kSource>() {
+    CastTargets::visit(op.target.type, [&]<DType kTarget>() {
       kernel = op.rule.rounding == Rounding::kNearest ? cast_range<kSource, kTarget, true>
                                                       : cast_range<kSource, kTarget, is_exact(kSource, kTarget)>;
     });
@@ -52,4 +52,4 @@ void cast(const CastOp& op) {
   parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) { kernel(op, begin, end); });
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

@@ -2,17 +2,17 @@
 #include "cpu/runtime/thread_pool.hpp"
 #include "cpu/simd/random_bits.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
-template <Type kType, bool kNearest>
+template <DType kType, bool kNearest>
 void round_range(const RoundOp& op, int64_t begin, int64_t end) {
   constexpr int kBytes = size_of(kType);
   NoiseBuffer buffer(op.to.rule.rounding, op.noise);
   for_each_run({op.target, kType}, begin, end, [&](int64_t first, int64_t count) {
     const auto round_group = [=, to = op.to, noise = buffer.fill(first, count)](const char* from, GroupWriter writer,
                                                                                 int64_t i) {
-      if constexpr (kType == Type::kFp64) {
+      if constexpr (kType == DType::kFp64) {
         MIXPREC_UNROLL
         for (int v = 0; v < 2 * kGroupVectors; ++v) {
           const I64 lanes = kNearest ? I64{} : load_wide_noise(noise + i + v * kLanes / 2);
@@ -48,11 +48,11 @@ void round_range(const RoundOp& op, int64_t begin, int64_t end) {
 }  // namespace
 
 void round_to(const RoundOp& op) {
-  StoredTypes::visit(op.source.type, [&]<Type kType>() {
+  StoredTypes::visit(op.source.type, [&]<DType kType>() {
     const auto kernel =
         op.to.rule.rounding == Rounding::kNearest ? round_range<kType, true> : round_range<kType, false>;
     parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) { kernel(op, begin, end); });
   });
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

@@ -2,14 +2,14 @@
 #include "cpu/runtime/thread_pool.hpp"
 #include "cpu/simd/vec_io.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 void ulp(const UlpOp& op) {
-  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
+  StoredTypes::visit(op.source.type, [&]<DType kSource>() {
     constexpr int kSourceBytes = size_of(kSource), kTargetBytes = greater(kSourceBytes, 4);
     const auto measure_group = [format = op.format](const char* from, GroupWriter writer, int64_t) {
       for (int v = 0; v < kGroup * kTargetBytes / kVectorBytes; ++v) {
-        if constexpr (kSource == Type::kFp64)
+        if constexpr (kSource == DType::kFp64)
           writer.put(v, I32(unit_in_last_place(load<F64>(from + v * kVectorBytes), format)));
         else
           writer.put(v, I32(unit_in_last_place(load_values<kSource>(from + v * kLanes * kSourceBytes), format)));
@@ -22,4 +22,4 @@ void ulp(const UlpOp& op) {
   });
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

@@ -1,7 +1,7 @@
 #include "cpu/kernel_table.hpp"
 #include "cpu/optim/multi_tensor_apply.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
 constexpr int kWidth = kLanes / 2;
@@ -20,9 +20,9 @@ double pairwise_total(double* lanes, int count) {
 
 }  // namespace
 
-void survey(const SurveyOp& op) {
+void unscale_check_norm(const UnscaleCheckNormOp& op) {
   parallel_tiles(op.list, [&](const ListTile& tile) {
-    const ListedTensor tensor = op.list.tensors[tile.tensor];
+    const TensorEntry tensor = op.list.tensors[tile.tensor];
     const float unscale = op.unscale();
     const int lane_count = kSurveyBytes / size_of(tensor.gradient_type);
     alignas(64) double lanes[kSurveyBytes / 2];
@@ -41,29 +41,29 @@ void survey(const SurveyOp& op) {
         store(to + kWidth, load<F64>(to + kWidth) + high * high);
         to += kLanes;
       }
-      if (tensor.target) place.store(tensor.target, Type::kFp32, values);
+      if (tensor.target) place.store(tensor.target, DType::kFp32, values);
     });
     op.put_tile(tile.number, tile.tensor, pairwise_total(lanes, used));
   });
 
   parallel_for(1, 1, [&](int64_t, int64_t) {  // A task, for the default floating-point environment.
     alignas(64) double lanes[kSurveyLanes] = {};
-    memset(op.verdict->flags(), 0, op.list.count * sizeof(int32_t));
+    memset(op.stats->flags(), 0, op.list.count * sizeof(int32_t));
     for (int64_t tile = 0, tiles = op.list.tiles(); tile < tiles; ++tile)
       op.take_tile(op.tile_squares[tile], lanes[tile % kSurveyLanes]);
     op.conclude(pairwise_total(lanes, kSurveyLanes));
   });
 }
 
-void scale_list(const ScaleListOp& op) {
-  if (op.verdict && bit_cast<int32_t>(op.verdict->clip) == bit_cast<int32_t>(1.0f)) return;
-  const float factor = op.verdict ? op.verdict->clip : op.weight;
+void multi_tensor_scale(const MultiTensorScaleOp& op) {
+  if (op.stats && bit_cast<int32_t>(op.stats->clip) == bit_cast<int32_t>(1.0f)) return;
+  const float factor = op.stats ? op.stats->clip : op.weight;
   parallel_tiles(op.list, [&](const ListTile& tile) {
     for_each_group(tile.first, tile.count,
-                   [factor, adds = !op.verdict, tensor = op.list.tensors[tile.tensor]](auto place, int) {
+                   [factor, adds = !op.stats, tensor = op.list.tensors[tile.tensor]](auto place, int) {
                      Group values, totals = {};
                      place.load(tensor.gradient, tensor.gradient_type, values);
-                     if (adds) place.load(tensor.target, Type::kFp32, totals);
+                     if (adds) place.load(tensor.target, DType::kFp32, totals);
                      MIXPREC_UNROLL
                      for (int v = 0; v < kGroupVectors; ++v)
                        values[v] = adds ? totals[v] + values[v] * factor : values[v] * factor;
@@ -84,4 +84,4 @@ void scale_loss(const ScaleLossOp& op) {
   });
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

@@ -5,7 +5,7 @@
 #include "cpu/simd/vec_io.hpp"
 #include "numerics/gradients.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 struct ListTile {
   int64_t number;
@@ -34,15 +34,15 @@ struct GroupPlace {
   int64_t first;
   int count;
 
-  MIXPREC_INLINE void load(const char* data, Type type, Group& values) const {
+  MIXPREC_INLINE void load(const char* data, DType type, Group& values) const {
     const char* from = data + first * size_of(type);
     char padded[kWhole ? 1 : sizeof values] = {};
     if constexpr (!kWhole) from = static_cast<char*>(memcpy(padded, from, count * size_of(type)));
     MIXPREC_UNROLL
     for (int v = 0; v < kGroupVectors; ++v)
-      values[v] = type == Type::kFp32   ? load_values<Type::kFp32>(from + v * kLanes * 4)
-                  : type == Type::kBf16 ? load_values<Type::kBf16>(from + v * kLanes * 2)
-                                        : load_values<Type::kFp16>(from + v * kLanes * 2);
+      values[v] = type == DType::kFp32   ? load_values<DType::kFp32>(from + v * kLanes * 4)
+                  : type == DType::kBf16 ? load_values<DType::kBf16>(from + v * kLanes * 2)
+                                         : load_values<DType::kFp16>(from + v * kLanes * 2);
     if constexpr (kWhole) {
       for (int line = 0; line < kGroup * size_of(type); line += 64)
         __builtin_prefetch(from + kPrefetchBytes + line, 0, 2);
@@ -50,19 +50,19 @@ struct GroupPlace {
   }
 
   // To nearest, unless there is noise.
-  MIXPREC_INLINE void store(char* data, Type type, const Group& values, const uint16_t* noise = nullptr) const {
+  MIXPREC_INLINE void store(char* data, DType type, const Group& values, const uint16_t* noise = nullptr) const {
     constexpr RoundingRule kStochastic{Rounding::kStochastic};
     char padded[kWhole ? 1 : sizeof values];
     char* const to = data + first * size_of(type);
     const GroupWriter writer{kWhole ? to : padded, false};
-    if (type == Type::kFp32)
-      writer.put_values<Type::kFp32, true>(values, {}, nullptr);
+    if (type == DType::kFp32)
+      writer.put_values<DType::kFp32, true>(values, {}, nullptr);
     else if (noise)
-      type == Type::kBf16 ? writer.put_values<Type::kBf16, false>(values, kStochastic, noise)
-                          : writer.put_values<Type::kFp16, false>(values, kStochastic, noise);
+      type == DType::kBf16 ? writer.put_values<DType::kBf16, false>(values, kStochastic, noise)
+                           : writer.put_values<DType::kFp16, false>(values, kStochastic, noise);
     else
-      type == Type::kBf16 ? writer.put_values<Type::kBf16, true>(values, {}, nullptr)
-                          : writer.put_values<Type::kFp16, true>(values, {}, nullptr);
+      type == DType::kBf16 ? writer.put_values<DType::kBf16, true>(values, {}, nullptr)
+                           : writer.put_values<DType::kFp16, true>(values, {}, nullptr);
     if constexpr (!kWhole) memcpy(to, padded, count * size_of(type));
   }
 
@@ -78,4 +78,4 @@ MIXPREC_INLINE void for_each_group(int64_t first, int count, Body body) {
   if (i < count) body(GroupPlace<false>{first + i, count - i}, i);
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

@@ -4,11 +4,11 @@
 #include "cpu/kernel_table.hpp"
 #include "cpu/runtime/thread_pool.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 void amax(const AmaxOp& op) {
   int32_t largest = 0;
-  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
+  StoredTypes::visit(op.source.type, [&]<DType kSource>() {
     parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) {
       atomic_max(largest, largest_magnitude<kSource>(op.source.data + begin * size_of(kSource), end - begin));
     });
@@ -16,4 +16,4 @@ void amax(const AmaxOp& op) {
   *op.result = settle_nan(bit_cast<float>(largest));
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

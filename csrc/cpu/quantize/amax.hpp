@@ -3,9 +3,9 @@
 
 #include "cpu/simd/vec_io.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
-template <Type kType>
+template <DType kType>
 MIXPREC_INLINE int32_t largest_magnitude(const char* from, int64_t count) {
   constexpr int kBytes = size_of(kType);
   I32 largest[kGroupVectors] = {};
@@ -21,4 +21,4 @@ MIXPREC_INLINE int32_t largest_magnitude(const char* from, int64_t count) {
   return greatest_lane(all);
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

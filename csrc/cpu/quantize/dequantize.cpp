@@ -2,10 +2,10 @@
 #include "cpu/kernel_table.hpp"
 #include "cpu/quantize/panels.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
-template <Type kCodes, Type kTarget>
+template <DType kCodes, DType kTarget>
 class Dequantizer {
  public:
   explicit Dequantizer(const DequantizeOp& op) : op_(op), largest_(format_of(op.target.type).max()) {}
@@ -62,12 +62,12 @@ class Dequantizer {
 }  // namespace
 
 void dequantize(const DequantizeOp& op) {
-  Fp8Types::visit(op.codes.type, [&]<Type kCodes>() {
-    WideTypes::visit(dequantized_storage(op.target.type), [&]<Type kTarget>() {
+  Fp8Types::visit(op.codes.type, [&]<DType kCodes>() {
+    WideTypes::visit(dequantized_storage(op.target.type), [&]<DType kTarget>() {
       using Worker = Dequantizer<kCodes, kTarget>;
       op.grid.is_one_block() ? Worker::dequantize_tensor(op) : parallel_strips<Worker>(op);
     });
   });
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

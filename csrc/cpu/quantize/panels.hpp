@@ -5,7 +5,7 @@
 #include "cpu/runtime/thread_pool.hpp"
 #include "cpu/simd/vec_io.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 struct Strip {
   int64_t batch, down, across;  // Of its first block.
@@ -54,7 +54,7 @@ class RunFactors {
   }
 
   // Loads the group at element i and passes each vector, with its factors, through `apply`.
-  template <Type kSource, class Apply>
+  template <DType kSource, class Apply>
   MIXPREC_INLINE void load_group(const char* from, int64_t i, F32 (&values)[kGroupVectors], Apply apply) const {
     F32 factors[kGroupVectors];
     if (per_element_) {
@@ -84,4 +84,4 @@ MIXPREC_INLINE void for_each_run(const BlockGrid& grid, const Strip& strip, Body
     }
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

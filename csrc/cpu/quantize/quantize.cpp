@@ -3,7 +3,7 @@
 #include "cpu/quantize/quantizer.hpp"
 #include "numerics/amax_history.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
 struct StripWorker {
@@ -52,4 +52,4 @@ void close_step(const CloseStepOp& op) {
   }
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

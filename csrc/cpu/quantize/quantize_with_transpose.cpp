@@ -9,7 +9,7 @@
 #include "cpu/simd/transpose.hpp"
 #include "cpu/simd/vec_io.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
 constexpr int64_t kTileRows = TileBlocks::kTileSide, kTileColumns = 512;
@@ -20,7 +20,7 @@ struct Tile {
 
 // Calls body(direct, transposed, tile) with a quantizer for each of the two grids.
 template <class Body>
-void parallel_tiles(const TransposingOp& op, Body body) {
+void parallel_tiles(const QuantizeWithTransposeOp& op, Body body) {
   const BlockGrid& grid = op.direct.grid;
   const int64_t down = ceil_div(grid.rows, kTileRows), across = ceil_div(grid.columns, kTileColumns);
   const int64_t tile_elements = lesser(grid.rows, kTileRows) * lesser(grid.columns, kTileColumns);
@@ -92,7 +92,7 @@ struct Side {
 
 }  // namespace
 
-void quantize_with_transpose(const TransposingOp& op) {
+void quantize_with_transpose(const QuantizeWithTransposeOp& op) {
   const BlockGrid& grid = op.direct.grid;
   const bool is_tensor = op.blocks.kind == TileBlocks::kTensor;
   Side direct{grid, nullptr, is_tensor}, transposed{op.transposed_grid, nullptr, is_tensor};
@@ -132,4 +132,4 @@ void quantize_with_transpose(const TransposingOp& op) {
   });
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

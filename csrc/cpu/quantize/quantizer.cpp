@@ -4,20 +4,20 @@
 #include "cpu/kernel_table.hpp"
 #include "cpu/quantize/amax.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 Quantizer::Quantizer(const QuantizeOp& op, const BlockGrid& grid)
     : op_(op), grid_(grid), noise_(op.rounding, op.noise) {
-  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
+  StoredTypes::visit(op.source.type, [&]<DType kSource>() {
     measure_ = measure_as<kSource>;
-    Fp8Types::visit(op.codes.type, [&]<Type kCodes>() {
+    Fp8Types::visit(op.codes.type, [&]<DType kCodes>() {
       cast_run_ =
           op.rounding == Rounding::kNearest ? cast_run_as<kSource, kCodes, true> : cast_run_as<kSource, kCodes, false>;
     });
   });
 }
 
-template <Type kSource>
+template <DType kSource>
 void Quantizer::measure_as(Quantizer& self, const Strip& strip) {
   constexpr int kBytes = size_of(kSource);
   const int64_t width = self.grid_.block_columns;
@@ -59,7 +59,7 @@ void Quantizer::choose_scales(const Strip& strip, bool store_scales) {
   factors_.spread(all, strip.blocks, grid_.block_columns);
 }
 
-template <Type kSource, Type kCodes, bool kNearest>
+template <DType kSource, DType kCodes, bool kNearest>
 void Quantizer::cast_run_as(Quantizer& self, int64_t position, int64_t count, char* codes, int64_t ahead) {
   constexpr int kBytes = size_of(kSource);
   // Every overflow saturates, so toward-zero differs from stochastic only in its noise.
@@ -88,4 +88,4 @@ int32_t tensor_amax(const QuantizeOp& op) {
   return magnitude_bits(largest);
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

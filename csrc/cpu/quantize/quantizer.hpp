@@ -4,7 +4,7 @@
 #include "cpu/quantize/panels.hpp"
 #include "cpu/simd/random_bits.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 // One thread's buffers for one grid.
 class Quantizer {
@@ -25,9 +25,9 @@ class Quantizer {
   void record(const Strip& strip);
 
  private:
-  template <Type kSource>
+  template <DType kSource>
   static void measure_as(Quantizer& self, const Strip& strip);
-  template <Type kSource, Type kCodes, bool kNearest>
+  template <DType kSource, DType kCodes, bool kNearest>
   static void cast_run_as(Quantizer& self, int64_t position, int64_t count, char* codes, int64_t ahead);
 
   const QuantizeOp& op_;
@@ -42,4 +42,4 @@ class Quantizer {
 // The amax that one scale for the whole array is made from: its history's, or else its own.
 int32_t tensor_amax(const QuantizeOp& op);
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

@@ -4,7 +4,7 @@
 #include "cpu/simd/vec_io.hpp"
 #include "numerics/summation.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 void sum_rows(const SumPass& pass);
 void sum_columns(const SumPass& pass);
@@ -37,10 +37,10 @@ struct Adding {
   }
 
   // The first `count` elements at `from`, then zeros.
-  template <Type kSource>
+  template <DType kSource>
   MIXPREC_INLINE static Vector load_some(const char* from, int64_t count) {
     // A vector of float64 has half the lanes that load_values fills.
-    constexpr bool kWidens = sizeof(Scalar) == 8 && kSource != Type::kFp64;
+    constexpr bool kWidens = sizeof(Scalar) == 8 && kSource != DType::kFp64;
     char padded[kLanes * size_of(kSource)];
     if (__builtin_expect(count < (kWidens ? kLanes : kWidth), false)) {
       memset(padded, 0, sizeof padded);
@@ -49,7 +49,7 @@ struct Adding {
     }
     if constexpr (kWidens)
       return widen<0>(load_values<kSource>(from));
-    else if constexpr (kSource == Type::kFp64)
+    else if constexpr (kSource == DType::kFp64)
       return load<F64>(from);
     else
       return load_values<kSource>(from);
@@ -97,10 +97,10 @@ class RangeWatch {
 template <class Body>
 MIXPREC_INLINE void visit_adder(const SumPass& pass, Body body) {
   if (pass.adder == SumPass::kFormat)
-    return TypeList<Type::kFp64, Type::kFp32>::visit(pass.source.type, [&]<Type kSource>() {
+    return DTypeList<DType::kFp64, DType::kFp32>::visit(pass.source.type, [&]<DType kSource>() {
       body.template operator()<kSource, false>(FormatAdder{pass.op.accumulator});
     });
-  WideTypes::visit(pass.source.type, [&]<Type kSource>() {
+  WideTypes::visit(pass.source.type, [&]<DType kSource>() {
     if (pass.adder == SumPass::kFloat)
       body.template operator()<kSource, false>(FloatAdder{});
     else if (!body.template operator()<kSource, true>(FloatAdder{}))
@@ -108,4 +108,4 @@ MIXPREC_INLINE void visit_adder(const SumPass& pass, Body body) {
   });
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

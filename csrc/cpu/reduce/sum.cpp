@@ -2,7 +2,7 @@
 #include "cpu/reduce/pairwise_sum.hpp"
 #include "cpu/runtime/thread_pool.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
 // Calls body(slab, column, item) for `items` on each line.
@@ -49,4 +49,4 @@ void sum(const SumOp& op) {
                  [&](int64_t slab, int64_t column, int64_t) { serial_sum(op, slab, column, 0, op.length); });
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

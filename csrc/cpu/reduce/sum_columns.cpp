@@ -4,7 +4,7 @@
 #include "cpu/runtime/scratch.hpp"
 #include "cpu/runtime/thread_pool.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
 constexpr int kBand = 1024;
@@ -14,7 +14,7 @@ struct Patch {
   int columns;
 };
 
-template <Type kSource, bool kWatched, class Adder>
+template <DType kSource, bool kWatched, class Adder>
 bool sum_patch(const Adding<Adder> adding, const Patch patch) {
   using Scalar = typename Adder::Scalar;
   using Vector = typename Adding<Adder>::Vector;
@@ -62,7 +62,7 @@ bool sum_patch(const Adding<Adder> adding, const Patch patch) {
     for (int i = 0; i < patch.columns; i += kWidth) {
       Vector sum = load<Vector>(sums + i);
       pass.for_each_subtree(patch.slab, patch.segment, patch.column + i, [&](int64_t at, int64_t right_row) {
-        constexpr Type kTotals = sizeof(Scalar) == 4 ? Type::kFp32 : Type::kFp64;
+        constexpr DType kTotals = sizeof(Scalar) == 4 ? DType::kFp32 : DType::kFp64;
         const Vector left = adding.template load_some<kTotals>(pass.subtrees + at * sizeof(Scalar), patch.columns - i);
         sum = adding.add(left, sum, counters(right_row, i));
       });
@@ -82,11 +82,11 @@ void sum_columns(const SumPass& pass) {
       const int64_t column = index % bands * kBand;
       const Patch patch{index / bands / segments, index / bands % segments, column,
                         int(lesser<int64_t>(kBand, inner - column))};
-      visit_adder(pass, [&]<Type kSource, bool kWatched>(auto adder) {
+      visit_adder(pass, [&]<DType kSource, bool kWatched>(auto adder) {
         return sum_patch<kSource, kWatched>(Adding<decltype(adder)>{pass, adder}, patch);
       });
     }
   });
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

@@ -3,7 +3,7 @@
 #include "cpu/reduce/pairwise_sum.hpp"
 #include "cpu/runtime/thread_pool.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
 constexpr int kBuffered = 1 << kRowShift;
@@ -29,7 +29,7 @@ class RowBatch : Adding<Adder> {
         row_(first / pass.segments()),
         segment_(first % pass.segments()) {}
 
-  template <Type kSource, bool kWatched>
+  template <DType kSource, bool kWatched>
   bool run() {
     if (!fill<kSource, kWatched>()) return false;
     pass.is_scan ? scan() : reduce();
@@ -45,7 +45,7 @@ class RowBatch : Adding<Adder> {
     };
   }
 
-  template <Type kSource, bool kWatched>
+  template <DType kSource, bool kWatched>
   bool fill() {
     constexpr int kBytes = size_of(kSource);
     const bool squares = pass.op.result == SumOp::kNorm && pass.shift == 0;
@@ -132,7 +132,7 @@ class RowBatch : Adding<Adder> {
 };
 
 void sum_batch(const SumPass& pass, int64_t first, int count) {
-  visit_adder(pass, [&]<Type kSource, bool kWatched, class Adder>(Adder adder) {
+  visit_adder(pass, [&]<DType kSource, bool kWatched, class Adder>(Adder adder) {
     return RowBatch<Adder>(pass, adder, first, count).template run<kSource, kWatched>();
   });
 }
@@ -146,4 +146,4 @@ void sum_rows(const SumPass& pass) {
   });
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

@@ -5,7 +5,7 @@
 #include "cpu/runtime/thread_pool.hpp"
 #include "numerics/rowwise/squared_error.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
 // Short enough that loads, arithmetic and stores overlap.
@@ -15,7 +15,7 @@ constexpr int kStretch = 512;
 template <int kInputs>
 class Inputs {
  public:
-  MIXPREC_INLINE Inputs(const MapOp& op, int64_t first, int count)
+  MIXPREC_INLINE Inputs(const ElementwiseOp& op, int64_t first, int count)
       : ahead_{{op.x, first + kRun}, {op.target, first + kRun}} {
     widen(op.x, first, count, buffers_[0].values);
     if constexpr (kInputs > 1) widen(op.target, first, count, buffers_[1].values);
@@ -42,7 +42,7 @@ class Inputs {
 };
 
 template <int kInputs = 1, class F>
-void map_each(const MapOp& op, F function) {
+void map_each(const ElementwiseOp& op, F function) {
   const Output output(op.out, op.count);
   parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) __attribute__((flatten)) {
     const F f = function;  // Stores of floats could otherwise alias what it captured.
@@ -61,7 +61,7 @@ void map_each(const MapOp& op, F function) {
   });
 }
 
-void power(const MapOp& op) {
+void power(const ElementwiseOp& op) {
   const Power p(op.exponent);
   switch (p.form()) {
     case Power::Form::kWhole: return map_each(op, [p](F32 x) { return p.whole(x); });
@@ -70,7 +70,7 @@ void power(const MapOp& op) {
   }
 }
 
-void total_squared_error(const MapOp& op) {
+void total_squared_error(const ElementwiseOp& op) {
   const int64_t tasks = ceil_div(op.count, kTaskElements);
   const HeapArray<double> sums(tasks);
   parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) __attribute__((flatten)) {
@@ -90,7 +90,7 @@ void total_squared_error(const MapOp& op) {
   });
 }
 
-void squared_error_backward(const MapOp& op) {
+void squared_error_backward(const ElementwiseOp& op) {
   const float slope = squared_error_slope(op);
   if (op.dloss.each)
     return map_each<3>(op,
@@ -99,7 +99,7 @@ void squared_error_backward(const MapOp& op) {
       op, [=, dloss = op.dloss.at(0)](F32 x, F32 target) { return squared_error_gradient(x, target, dloss, slope); });
 }
 
-void to_float64(const MapOp& op) {
+void to_float64(const ElementwiseOp& op) {
   const float* from = reinterpret_cast<const float*>(op.x.data);
   double* to = reinterpret_cast<double*>(op.out.data);
   parallel_for(op.count, kTaskElements, [=](int64_t begin, int64_t end) {
@@ -109,19 +109,19 @@ void to_float64(const MapOp& op) {
 
 }  // namespace
 
-void map(const MapOp& op) {
+void elementwise(const ElementwiseOp& op) {
   switch (op.function) {
-    case MapFunction::kExp:
+    case ElementwiseFunction::kExp:
       if (size_of(op.out.type) == 2) return map_each(op, [](F32 x) { return coarse_exponential(x); });
       return map_each(op, [](F32 x) { return exponential(x); });
-    case MapFunction::kLog: return map_each(op, [](F32 x) { return logarithm(x); });
-    case MapFunction::kPow: return power(op);
-    case MapFunction::kSquaredError:
+    case ElementwiseFunction::kLog: return map_each(op, [](F32 x) { return logarithm(x); });
+    case ElementwiseFunction::kPow: return power(op);
+    case ElementwiseFunction::kSquaredError:
       if (op.reduction != Reduction::kNone) return total_squared_error(op);
       return map_each<2>(op, [](F32 x, F32 target) { return squared_error(x, target); });
-    case MapFunction::kSquaredErrorBackward: return squared_error_backward(op);
-    case MapFunction::kToFloat64: return to_float64(op);
+    case ElementwiseFunction::kSquaredErrorBackward: return squared_error_backward(op);
+    case ElementwiseFunction::kToFloat64: return to_float64(op);
   }
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

@@ -1,9 +1,9 @@
 #include "cpu/rowwise/floats.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
-template <Type kType>
+template <DType kType>
 void widen_from(const char* from, int64_t count, float* to) {
   constexpr int kSize = size_of(kType);
   const int64_t whole = count / kLanes * kLanes;
@@ -17,7 +17,7 @@ void widen_from(const char* from, int64_t count, float* to) {
 
 void widen(Elements source, int64_t first, int64_t count, float* to) {
   WideTypes::visit(source.type,
-                   [&]<Type kType>() { widen_from<kType>(source.data + first * size_of(kType), count, to); });
+                   [&]<DType kType>() { widen_from<kType>(source.data + first * size_of(kType), count, to); });
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

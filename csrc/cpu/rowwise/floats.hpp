@@ -6,7 +6,7 @@
 #include "cpu/simd/vec_io.hpp"
 #include "numerics/rowwise/row.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 // Loops read and write whole vectors, so every buffer has room for one past its values.
 template <int kCount>
@@ -111,4 +111,4 @@ MIXPREC_INLINE auto fold(int count, TermsAt terms_at, const Lookaheads&... ahead
   return result;
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

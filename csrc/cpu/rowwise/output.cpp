@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
 constexpr int64_t kBatchBytes = 128 << 10;  // Whole pages of any size, and well within L2.
@@ -22,7 +22,7 @@ bool is_untouched(const char*) { return false; }
 void populate(char*, int64_t) {}
 #endif
 
-template <Type kType>
+template <DType kType>
 void narrow_to(const float* from, char* to, int count, bool streaming) {
   constexpr int kSize = size_of(kType);
   const auto narrow_group = [](const char* group, GroupWriter writer, int64_t) {
@@ -57,13 +57,13 @@ char* Output::prepare(int64_t first, int count) const {
 
 GroupWriter Output::direct(int64_t first, int count) const {
   const bool starts_line = reinterpret_cast<uintptr_t>(array_.data + 2 * first) % 64 == 0;
-  if (array_.type != Type::kBf16 || count % kGroup || (streaming_ && !starts_line)) return {};
+  if (array_.type != DType::kBf16 || count % kGroup || (streaming_ && !starts_line)) return {};
   return {prepare(first, count), streaming_};
 }
 
 void Output::write(const float* values, int64_t first, int count) const {
   char* to = prepare(first, count);
-  WideTypes::visit(array_.type, [&]<Type kType>() { narrow_to<kType>(values, to, count, streaming_); });
+  WideTypes::visit(array_.type, [&]<DType kType>() { narrow_to<kType>(values, to, count, streaming_); });
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

@@ -3,7 +3,7 @@
 
 #include "cpu/simd/vec_io.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 // A large array that is in memory is streamed to. One that has never been touched is not: the system clears each page
 // as it hands it over, which leaves the page in the cache. Such pages are asked for many at a time, which costs
@@ -27,4 +27,4 @@ class Output {
   bool untouched_, streaming_;
 };
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

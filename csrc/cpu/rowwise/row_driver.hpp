@@ -13,13 +13,13 @@
 #include "cpu/rowwise/weights.hpp"
 #include "cpu/runtime/scratch.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 constexpr int kTile = 4096;         // The longest short row.
 constexpr int kMostKept = 1 << 18;  // The longest row whose kept values are not worked out again.
 constexpr int kMostTerms = 4;
 
-template <Type kType>
+template <DType kType>
 struct Values {
   const char* data;
 
@@ -28,17 +28,17 @@ struct Values {
   MIXPREC_INLINE F32 operator[](int64_t i) const { return load_values<kType>(data + i * size_of(kType)); }
 };
 
-MIXPREC_INLINE bool reads_bf16(const RowsOp& op) { return op.x.type == Type::kBf16 && op.dy.type == Type::kBf16; }
+MIXPREC_INLINE bool reads_bf16(const RowwiseOp& op) { return op.x.type == DType::kBf16 && op.dy.type == DType::kBf16; }
 
 // Where the values of a piece are.
-template <Type kType>
+template <DType kType>
 struct PieceData {
   Values<kType> x, dy;        // A program that has no dy gets anything here.
   float *kept, *out;          // `kept` may be null. Any two of x, kept and out may be the same.
   Lookahead next_x, next_dy;  // The one is fetched while summing and the other while writing, to spread the load.
   GroupWriter direct = {};    // Unless its address is null, it takes the place of `out`.
 
-  static constexpr bool kIsInPlace = kType == Type::kBf16;
+  static constexpr bool kIsInPlace = kType == DType::kBf16;
 };
 
 template <class Fold, int kSize>
@@ -68,7 +68,7 @@ struct Needs {
 };
 
 // A row in a tile.
-template <class Weights, Type kType>
+template <class Weights, DType kType>
 struct ShortPieces {
   static constexpr bool kAlwaysKeeps = true;
 
@@ -76,7 +76,7 @@ struct ShortPieces {
   int64_t first;  // Of the row, in the arrays.
   Values<kType> x, dy;
   float* out;
-  const RowsOp& op;
+  const RowwiseOp& op;
 
   template <class Fold, class Body>
   MIXPREC_INLINE auto pass(Needs, Body body) const {
@@ -104,7 +104,7 @@ struct LongPieces {
   int64_t first;
   float* kept;     // Room for the row, or null.
   float* results;  // Room for kMostTerms a piece, if threads share the row; else null.
-  const RowsOp& op;
+  const RowwiseOp& op;
   const Output& output;
 
   template <class Fold, class Body>
@@ -116,15 +116,15 @@ struct LongPieces {
       FloatBuffer<kRun> x, dy;
       const bool in_place = needs.x && reads_bf16(op) && piece.count % kLanes == 0;
       const GroupWriter direct = in_place && needs.takes_direct ? output.direct(at, piece.count) : GroupWriter{};
-      const auto run = [&]<Type kType>(Values<kType> xs, Values<kType> dys) {
+      const auto run = [&]<DType kType>(Values<kType> xs, Values<kType> dys) {
         float* room = kept ? kept + piece.first : nullptr;
         return local(i, piece, PieceData<kType>{xs, dys, room, x.values, {op.x, next}, {op.dy, next}, direct});
       };
       const auto result = [&] {
-        if (in_place) return run(Values<Type::kBf16>(op.x.data, at), {needs.dy ? op.dy.data : op.x.data, at});
+        if (in_place) return run(Values<DType::kBf16>(op.x.data, at), {needs.dy ? op.dy.data : op.x.data, at});
         if (needs.x) widen(op.x, at, piece.count, x.values);
         if (needs.dy) widen(op.dy, at, piece.count, dy.values);
-        return run(Values<Type::kFp32>(x.values, 0), {dy.values, 0});
+        return run(Values<DType::kFp32>(x.values, 0), {dy.values, 0});
       }();
       if (needs.out && !direct.to) output.write(x.values, at, piece.count);
       return result;
@@ -193,7 +193,7 @@ class Row {
           values[v] = f(cell_at(i + v * kLanes));
         }
         if (const GroupWriter writer = data.direct; writer.to) {
-          GroupWriter{writer.to + 2 * i, writer.streaming}.put_values<Type::kBf16, true>(values, {}, nullptr);
+          GroupWriter{writer.to + 2 * i, writer.streaming}.put_values<DType::kBf16, true>(values, {}, nullptr);
         } else {
           MIXPREC_UNROLL
           for (int v = 0; v < kGroupVectors; ++v) store(data.out + i + v * kLanes, values[v]);
@@ -251,8 +251,8 @@ class Row {
 };
 
 // bf16 is read in place, and must come in whole vectors.
-template <class Program, Type kType, class Weights>
-[[gnu::noinline, gnu::flatten]] void run_short_rows(const RowsOp& op, const Weights& weights, const Output& output,
+template <class Program, DType kType, class Weights>
+[[gnu::noinline, gnu::flatten]] void run_short_rows(const RowwiseOp& op, const Weights& weights, const Output& output,
                                                     int64_t begin, int64_t end) {
   const int64_t tile_rows = greater<int64_t>(1, kRun / op.columns), task = begin / weights.task_rows();
   const Scratch<FloatBuffer<kTile>[3]> room;
@@ -263,7 +263,7 @@ template <class Program, Type kType, class Weights>
     poll_interrupt_in_round(tiles++);
     const int64_t first = row * op.columns, count = lesser(tile_rows, end - row) * op.columns;
     Values<kType> xs(x.values, 0), dys(dy.values, 0);
-    if constexpr (kType == Type::kBf16) {
+    if constexpr (kType == DType::kBf16) {
       xs = {op.x.data, first}, dys = {op.dy.data, first};
     } else {
       widen(op.x, first, count, x.values);
@@ -279,7 +279,7 @@ template <class Program, Type kType, class Weights>
 }
 
 template <class Program, class Weights>
-[[gnu::noinline]] void run_long_rows(const RowsOp& op, const Weights& weights, const Output& output, int64_t begin,
+[[gnu::noinline]] void run_long_rows(const RowwiseOp& op, const Weights& weights, const Output& output, int64_t begin,
                                      int64_t end, float* results) {
   const Scratch<FloatBuffer<Program::kKeeps ? kMostKept : 0>> room;
   float* kept = Program::kKeeps && op.columns <= kMostKept ? (*room).values : nullptr;
@@ -292,7 +292,7 @@ template <class Program, class Weights>
 }
 
 template <class Program, class Weights = NoWeights>
-void run_rows(const RowsOp& op) {
+void run_rows(const RowwiseOp& op) {
   const Weights weights(op, Program::kGathers);
   const Output output(op.out, op.rows * op.columns);
   // Waking threads for every pass pays where it keeps more of them at work.
@@ -304,12 +304,12 @@ void run_rows(const RowsOp& op) {
     if (op.columns > kTile)
       run_long_rows<Program>(op, weights, output, begin, end, results.data());
     else if (reads_bf16(op) && weights.has_whole_vectors())
-      run_short_rows<Program, kDoesLittle ? Type::kBf16 : Type::kFp32>(op, weights, output, begin, end);
+      run_short_rows<Program, kDoesLittle ? DType::kBf16 : DType::kFp32>(op, weights, output, begin, end);
     else
-      run_short_rows<Program, Type::kFp32>(op, weights, output, begin, end);
+      run_short_rows<Program, DType::kFp32>(op, weights, output, begin, end);
     finish_streaming();
   });
   if constexpr (Program::kGathers) weights.write_gradients();
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

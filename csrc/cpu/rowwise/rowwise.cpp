@@ -3,24 +3,24 @@
 #include "numerics/rowwise/norm.hpp"
 #include "numerics/rowwise/softmax.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
 template <class Program>
-void run_norm(const RowsOp& op) {
+void run_norm(const RowwiseOp& op) {
   if (op.norm.spatial >= ChannelWeights::kShortestChannel)
     run_rows<Program, ChannelWeights>(op);
   else
     run_rows<Program, ColumnWeights>(op);
 }
 
-int64_t count_rows(const RowsOp& op) {
+int64_t count_rows(const RowwiseOp& op) {
   int64_t count = 0;
   for (int64_t row = 0; row < op.rows; ++row) count += op.cross_entropy.target(row) != op.cross_entropy.ignore_index;
   return count;
 }
 
-void cross_entropy(RowsOp op) {
+void cross_entropy(RowwiseOp op) {
   CrossEntropyArguments& loss = op.cross_entropy;
   const HeapArray<float> losses(loss.reduction == Reduction::kNone ? 0 : op.rows);
   loss.row_losses = losses.data() ? losses.data() : loss.loss;
@@ -33,7 +33,7 @@ void cross_entropy(RowsOp op) {
   });
 }
 
-void cross_entropy_backward(RowsOp op) {
+void cross_entropy_backward(RowwiseOp op) {
   const float counted_rows = op.cross_entropy.reduction == Reduction::kMean ? count_rows(op) : 0;
   op.cross_entropy.counted_rows = &counted_rows;
   run_rows<CrossEntropyBackward>(op);
@@ -41,7 +41,7 @@ void cross_entropy_backward(RowsOp op) {
 
 }  // namespace
 
-void rows(const RowsOp& op) {
+void rowwise(const RowwiseOp& op) {
   switch (op.function) {
     case RowFunction::kSoftmax: return run_rows<Softmax>(op);
     case RowFunction::kSoftmaxBackward: return run_rows<SoftmaxBackward>(op);
@@ -54,4 +54,4 @@ void rows(const RowsOp& op) {
   }
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

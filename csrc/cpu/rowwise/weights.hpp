@@ -7,7 +7,7 @@
 #include "cpu/rowwise/floats.hpp"
 #include "cpu/runtime/thread_pool.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 struct Piece {
   int64_t first;  // Its column.
@@ -21,7 +21,7 @@ class NoWeights {
     MIXPREC_INLINE void fill(Cell<F32>&, int) const {}
   };
 
-  NoWeights(const RowsOp& op, bool) : columns_(op.columns) {}
+  NoWeights(const RowwiseOp& op, bool) : columns_(op.columns) {}
 
   int64_t task_rows() const { return ceil_div(kTaskElements, columns_); }
   bool has_whole_vectors() const { return columns_ % kLanes == 0; }
@@ -88,7 +88,7 @@ class ColumnWeights : public NoWeights {
     }
   };
 
-  ColumnWeights(const RowsOp& op, bool gathers)
+  ColumnWeights(const RowwiseOp& op, bool gathers)
       : NoWeights(op, gathers),
         op_(op),
         stride_(round_up(op.norm.groups * op.columns, 16) + 16),
@@ -117,7 +117,7 @@ class ColumnWeights : public NoWeights {
     return greater(32 * op_.norm.groups, ceil_div(op_.rows, greater<int64_t>(64, (1 << 18) / stride_)));
   }
 
-  const RowsOp& op_;
+  const RowwiseOp& op_;
   int64_t stride_, task_rows_, slabs_;
   Parameters weight_, bias_;
   HeapArray<float> sums_;
@@ -143,7 +143,7 @@ class ChannelWeights {
     }
   };
 
-  ChannelWeights(const RowsOp& op, bool gathers)
+  ChannelWeights(const RowwiseOp& op, bool gathers)
       : op_(op),
         group_channels_(op.group_channels()),
         channel_pieces_(ceil_div(op.norm.spatial, kRun)),
@@ -178,10 +178,10 @@ class ChannelWeights {
     return channel_pieces_ == 1 ? piece : piece / channel_pieces_;
   }
 
-  const RowsOp& op_;
+  const RowwiseOp& op_;
   int64_t group_channels_, channel_pieces_, all_pieces_;
   Parameters weight_, bias_;
   HeapArray<float> sums_;
 };
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

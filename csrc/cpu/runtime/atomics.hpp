@@ -3,7 +3,7 @@
 
 #include "numerics/lanes.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 template <class Word>
 MIXPREC_INLINE void atomic_max(Word& largest, Word bits) {
@@ -14,4 +14,4 @@ MIXPREC_INLINE void atomic_max(Word& largest, Word bits) {
 
 MIXPREC_INLINE void atomic_add(int64_t& total, int64_t count) { __atomic_fetch_add(&total, count, __ATOMIC_RELAXED); }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

@@ -10,14 +10,14 @@
 
 namespace mixprec::cpu {
 
-#define MIXPREC_DECLARE_LEVEL(name) \
-  namespace name {                  \
-  extern const Kernels kKernels;    \
+#define MIXPREC_DECLARE_ISA(name) \
+  namespace name {                \
+  extern const Kernels kKernels;  \
   }
-MIXPREC_DECLARE_LEVEL(sse2)
-MIXPREC_DECLARE_LEVEL(avx2)
-MIXPREC_DECLARE_LEVEL(avx512)
-MIXPREC_DECLARE_LEVEL(neon)
+MIXPREC_DECLARE_ISA(sse2)
+MIXPREC_DECLARE_ISA(avx2)
+MIXPREC_DECLARE_ISA(avx512)
+MIXPREC_DECLARE_ISA(neon)
 
 namespace {
 
@@ -50,11 +50,11 @@ const Kernels& kernels() { return *current.load()->kernels; }
 // These change the caller's state as they go, so an interrupt waits for their end.
 template <class Op>
 bool updates_in_place(const Op&) {
-  return std::is_same_v<Op, AdamOp> || std::is_same_v<Op, SurveyOp> || std::is_same_v<Op, ScaleListOp> ||
-         std::is_same_v<Op, ScaleLossOp> || std::is_same_v<Op, UpdateScaleOp>;
+  return std::is_same_v<Op, AdamOp> || std::is_same_v<Op, UnscaleCheckNormOp> ||
+         std::is_same_v<Op, MultiTensorScaleOp> || std::is_same_v<Op, ScaleLossOp> || std::is_same_v<Op, UpdateScaleOp>;
 }
 bool updates_in_place(const QuantizeOp& op) { return op.history; }
-bool updates_in_place(const TransposingOp& op) { return updates_in_place(op.direct); }
+bool updates_in_place(const QuantizeWithTransposeOp& op) { return updates_in_place(op.direct); }
 
 template <class Op>
 void run_kernel(void (*kernel)(const Op&), const Op& op) {
@@ -65,15 +65,15 @@ void run_kernel(void (*kernel)(const Op&), const Op& op) {
 
 }  // namespace
 
-std::vector<std::string> levels() {
+std::vector<std::string> isas() {
   std::vector<std::string> names;
   for (const Level& level : usable) names.push_back(level.name);
   return names;
 }
 
-std::string get_level() { return current.load()->name; }
+std::string get_isa() { return current.load()->name; }
 
-void set_level(const std::string& name) {
+void set_isa(const std::string& name) {
   for (const Level& level : usable)
     if (level.name == name) return current.store(&level);
   throw std::invalid_argument("this CPU cannot run the level '" + name + "'; its best is '" + usable.back().name + "'");

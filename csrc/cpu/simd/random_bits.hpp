@@ -3,7 +3,7 @@
 
 #include "cpu/simd/vec_io.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 constexpr int pair_low_words(int i) { return i % 2 ? kLanes + i - 1 : i; }
 template <int kOdd>
@@ -20,7 +20,7 @@ MIXPREC_INLINE I64 load_wide_noise(const uint16_t* noise) {
 
 class NoiseBuffer {
  public:
-  NoiseBuffer(Rounding rounding, const Noise& noise) : random_(rounding == Rounding::kStochastic), noise_(noise) {
+  NoiseBuffer(Rounding rounding, const PhiloxState& noise) : random_(rounding == Rounding::kStochastic), noise_(noise) {
     if (rounding == Rounding::kTowardZero) memset(values_, 0, sizeof values_);
   }
 
@@ -48,8 +48,8 @@ class NoiseBuffer {
   static constexpr int kCounters = kLanes / 2, kStep = kCounters * kElementsPerCounter;
 
   bool random_;
-  Noise noise_;
+  PhiloxState noise_;
   alignas(64) uint16_t values_[kRun + kStep];
 };
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

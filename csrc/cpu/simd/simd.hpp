@@ -10,7 +10,7 @@
 
 #include "numerics/lanes.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 #if defined(__AVX512F__)
 constexpr int kVectorBytes = 64;
@@ -202,4 +202,4 @@ MIXPREC_INLINE int32_t greatest_lane(I32 vector) {
     return greatest_lane<kDistance / 2>(greater(vector, shuffle<opposite_lane<kDistance>>(vector, vector)));
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

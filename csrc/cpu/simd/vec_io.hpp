@@ -4,7 +4,7 @@
 #include "cpu/simd/simd.hpp"
 #include "ops/params/cast_quantize.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 constexpr int kGroupVectors = 4;
 constexpr int kGroup = kGroupVectors * kLanes;
@@ -15,9 +15,9 @@ constexpr int kRun = 2048;
 #define MIXPREC_UNROLL _Pragma("GCC unroll 8")
 
 // kLanes elements as float32. float64 is rounded to nearest.
-template <Type kType>
+template <DType kType>
 MIXPREC_INLINE F32 load_values(const char* from) {
-  if constexpr (kType == Type::kFp64) {
+  if constexpr (kType == DType::kFp64) {
     typedef double Wide __attribute__((vector_size(2 * kVectorBytes)));
     Wide wide;
     memcpy(&wide, from, sizeof wide);
@@ -25,7 +25,7 @@ MIXPREC_INLINE F32 load_values(const char* from) {
   } else if constexpr (size_of(kType) == 4) {
     return load<F32>(from);
 #ifdef MIXPREC_HAS_FP16_CONVERSIONS
-  } else if constexpr (kType == Type::kFp16) {
+  } else if constexpr (kType == DType::kFp16) {
     return load_fp16(from);
 #endif
   } else {
@@ -42,7 +42,7 @@ struct GroupWriter {
     streaming ? stream(to + index * kVectorBytes, vector) : store(to + index * kVectorBytes, vector);
   }
 
-  template <Type kType>
+  template <DType kType>
   MIXPREC_INLINE void put_codes(const I32 (&codes)[kGroupVectors]) const {
     if constexpr (size_of(kType) == 1) {
       put(0, pack_bytes(codes[0], codes[1], codes[2], codes[3]));
@@ -56,10 +56,10 @@ struct GroupWriter {
   }
 
   // Rounds and writes a group. `noise` is read only if !kNearest.
-  template <Type kType, bool kNearest>
+  template <DType kType, bool kNearest>
   MIXPREC_INLINE void put_values(const F32 (&values)[kGroupVectors], RoundingRule rule, const uint16_t* noise) const {
 #ifdef MIXPREC_HAS_FP16_CONVERSIONS
-    if constexpr (kType == Type::kFp16 && kNearest) {
+    if constexpr (kType == DType::kFp16 && kNearest) {
       if (!rule.saturate) {
         put(0, pack_fp16(settle_nan(values[0]), settle_nan(values[1])));
         put(1, pack_fp16(settle_nan(values[2]), settle_nan(values[3])));
@@ -68,7 +68,7 @@ struct GroupWriter {
     }
 #endif
     I32 codes[kGroupVectors];
-    if constexpr (kType == Type::kBf16 && kNearest) {
+    if constexpr (kType == DType::kBf16 && kNearest) {
       // A third of encode's instructions: with neither NaN nor saturation, the carry may run into the exponent.
       if (__builtin_expect(!rule.saturate && !any_nan(values[0], values[1]) && !any_nan(values[2], values[3]), true)) {
         MIXPREC_UNROLL
@@ -79,7 +79,7 @@ struct GroupWriter {
     }
     MIXPREC_UNROLL
     for (int v = 0; v < kGroupVectors; ++v) {
-      if (kType == Type::kFp32 && !rule.saturate)
+      if (kType == DType::kFp32 && !rule.saturate)
         codes[v] = I32(settle_nan(values[v]));
       else
         codes[v] =
@@ -90,7 +90,7 @@ struct GroupWriter {
 };
 
 // An output this large would push its own beginning out of the caches anyway.
-MIXPREC_INLINE bool is_worth_streaming(int64_t count, Type type) { return count * size_of(type) >= 16 << 20; }
+MIXPREC_INLINE bool is_worth_streaming(int64_t count, DType type) { return count * size_of(type) >= 16 << 20; }
 
 // Calls body(from, writer, i) for the group at each element i of a run. A short last group goes
 // through buffers, so nothing outside the run is read or written.
@@ -123,11 +123,11 @@ MIXPREC_INLINE void for_each_run(Elements target, int64_t begin, int64_t end, Bo
 }
 
 // The first `count` elements at `from`, which are fewer than kLanes, then zeros.
-template <Type kType>
+template <DType kType>
 MIXPREC_INLINE F32 load_some_values(const char* from, int64_t count) {
   char padded[kLanes * size_of(kType)] = {};
   memcpy(padded, from, count * size_of(kType));
   return load_values<kType>(padded);
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

@@ -3,10 +3,10 @@
 #include "cpu/simd/vec_io.hpp"
 #include "numerics/stats.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
-void absolute(const AbsoluteOp& op) {
-  const uint64_t upper = magnitude_mask(op.source.type), lower = op.source.type == Type::kFp64 ? ~0u : upper;
+void elementwise_abs(const AbsOp& op) {
+  const uint64_t upper = magnitude_mask(op.source.type), lower = op.source.type == DType::kFp64 ? ~0u : upper;
   const auto clear_signs = [mask = I32(splat<U64>(upper << 32 | lower))](const char* from, GroupWriter writer,
                                                                          int64_t) {
     writer.put(0, load<I32>(from) & mask);
@@ -16,4 +16,4 @@ void absolute(const AbsoluteOp& op) {
   });
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

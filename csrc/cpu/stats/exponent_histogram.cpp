@@ -5,36 +5,36 @@
 #include "cpu/simd/vec_io.hpp"
 #include "numerics/stats.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
 // Enough to pay for clearing and adding up a task's tables, and few enough for 32-bit counts.
 constexpr int64_t kLeastTask = 1 << 18, kLargestTask = 1 << 24;
 
 template <class Real>
-void publish(const Tally<Real>& tally, Census& census) {
+void publish(const Tally<Real>& tally, ExponentHistogram& census) {
   for (unsigned lane = 0; lane < sizeof(Real) / sizeof(typename Ieee<Real>::Word); ++lane) {
     const auto of = [lane](const BitsOf<Real>& bits) {
       return int64_t(
           load<typename Ieee<Real>::Word>(reinterpret_cast<const char*>(&bits) + lane * Ieee<Real>::kWidth / 8));
     };
-    for (int i = 0; i < CensusLimits::kThresholds; ++i) atomic_add(census.reaching[i], of(tally.reaching[i]));
+    for (int i = 0; i < HistogramLimits::kThresholds; ++i) atomic_add(census.reaching[i], of(tally.reaching[i]));
     atomic_max(census.largest, of(tally.largest));
     atomic_max(census.least_negated, of(tally.least_negated));
   }
 }
 
 // Vectors find the bins. Neighbours count in different tables, since they mostly share a bin and would wait in turn.
-template <Type kSource>
-void count_values(const CensusOp& op, const char* from, int64_t count) {
-  using Real = std::conditional_t<kSource == Type::kFp64, F64, F32>;
+template <DType kSource>
+void count_values(const ExponentHistogramOp& op, const char* from, int64_t count) {
+  using Real = std::conditional_t<kSource == DType::kFp64, F64, F32>;
   using Word = typename Ieee<Real>::Word;
   constexpr int kWidth = sizeof(Real) / sizeof(Word), kBytes = kWidth * size_of(kSource), kTables = 4;
-  const Scratch<uint32_t[kCensusBins<Real> * kTables]> room;
+  const Scratch<uint32_t[kHistogramBins<Real> * kTables]> room;
   auto& tables = *room;
   memset(tables, 0, sizeof tables);
   Tally<Real> tally{};
-  const CensusLimits limits = op.limits;
+  const HistogramLimits limits = op.limits;
   const auto count_vectors = [&](const char* vectors, int64_t length) MIXPREC_INLINE_LAMBDA {
     constexpr int kBatch = 256;
     Word bins[kBatch];
@@ -42,7 +42,7 @@ void count_values(const CensusOp& op, const char* from, int64_t count) {
       const int size = lesser<int64_t>(kBatch, length - done);
       for (int i = 0; i < size; i += kWidth, vectors += kBytes) {
         __builtin_prefetch(vectors + kBatch * size_of(kSource));
-        if constexpr (kSource == Type::kFp64)
+        if constexpr (kSource == DType::kFp64)
           store(bins + i, kTables * tally.add(load<F64>(vectors), limits));
         else
           store(bins + i, kTables * tally.add(load_values<kSource>(vectors), limits));
@@ -60,18 +60,18 @@ void count_values(const CensusOp& op, const char* from, int64_t count) {
   count_vectors(from, whole);
   count_vectors(last, kGroup);
 
-  publish(tally, *op.census);
-  for (int bin = 0; bin < kCensusBins<Real>; ++bin) {
+  publish(tally, *op.histogram);
+  for (int bin = 0; bin < kHistogramBins<Real>; ++bin) {
     int64_t total = 0;
     for (int table = 0; table < kTables; ++table) total += tables[bin * kTables + table];
-    if (total) atomic_add(op.census->bins()[bin], total);
+    if (total) atomic_add(op.histogram->bins()[bin], total);
   }
 }
 
 // A long array of narrow values has few different ones. This counts its 16-bit words as they are, and looks at each
 // value once. `count` fills whole 64-bit words.
-template <Type kSource>
-void count_codes(const CensusOp& op, const char* from, int64_t count) {
+template <DType kSource>
+void count_codes(const ExponentHistogramOp& op, const char* from, int64_t count) {
   constexpr int kWords = 1 << 15, kCodeBits = 8 * size_of(kSource), kCodes = 1 << (kCodeBits - 1);
   const Scratch<uint32_t[kWords]> room;
   auto& seen = *room;
@@ -90,19 +90,19 @@ void count_codes(const CensusOp& op, const char* from, int64_t count) {
   }
 
   Tally<float> tally{};
-  uint32_t bins[kCensusBins<float>] = {};
+  uint32_t bins[kHistogramBins<float>] = {};
   for (int code = 0; code < kCodes; ++code)
     if (seen[code]) bins[tally.add(decode<float>(code, format_of(kSource)), op.limits, seen[code])] += seen[code];
-  publish(tally, *op.census);
-  for (int bin = 0; bin < kCensusBins<float>; ++bin)
-    if (bins[bin]) atomic_add(op.census->bins()[bin], bins[bin]);
+  publish(tally, *op.histogram);
+  for (int bin = 0; bin < kHistogramBins<float>; ++bin)
+    if (bins[bin]) atomic_add(op.histogram->bins()[bin], bins[bin]);
 }
 
 }  // namespace
 
-void census(const CensusOp& op) {
+void exponent_histogram(const ExponentHistogramOp& op) {
   const int64_t share = round_up(ceil_div(op.count, 4 * get_num_threads()), kLeastTask);
-  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
+  StoredTypes::visit(op.source.type, [&]<DType kSource>() {
     parallel_for(op.count, greater(kLeastTask, lesser(share, kLargestTask)), [&](int64_t begin, int64_t end) {
       if constexpr (size_of(kSource) <= 2) {
         const int64_t coded = (end - begin) / kLeastTask * kLeastTask;
@@ -114,4 +114,4 @@ void census(const CensusOp& op) {
   });
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

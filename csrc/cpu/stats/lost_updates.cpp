@@ -4,11 +4,11 @@
 #include "cpu/simd/vec_io.hpp"
 #include "numerics/stats.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 void lost_updates(const LostUpdatesOp& op) {
-  WideTypes::visit(op.weights.type, [&]<Type kWeight>() {
-    WideTypes::visit(op.updates.type, [&]<Type kUpdate>() {
+  WideTypes::visit(op.weights.type, [&]<DType kWeight>() {
+    WideTypes::visit(op.updates.type, [&]<DType kUpdate>() {
       parallel_for(op.count, kTaskElements, [&](int64_t i, int64_t end) {
         const ValueRule to = op.to;
         const auto weights = [&] { return op.weights.data + i * size_of(kWeight); };
@@ -29,4 +29,4 @@ void lost_updates(const LostUpdatesOp& op) {
   });
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

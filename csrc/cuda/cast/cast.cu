@@ -8,11 +8,11 @@ namespace {
 
 constexpr int kThreads = 256, kChunks = 4;
 
-template <Type kSource, Type kTarget>
+template <DType kSource, DType kTarget>
 using CastTile = FlatTile<kThreads, kChunks, chunk_elements(kSource, kTarget)>;
 
 // The target starts on a chunk, or is shorter than one.
-template <Type kSource, Type kTarget, bool kNearest>
+template <DType kSource, DType kTarget, bool kNearest>
 __global__ void __launch_bounds__(kThreads) cast_kernel(const CastOp op, bool source_aligned, int skipped) {
   constexpr int kCount = chunk_elements(kSource, kTarget);
   using Source = Chunk<kSource, kCount>;
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads) cast_kernel(const CastOp op, bool so
   }
 }
 
-template <Type kSource, Type kTarget>
+template <DType kSource, DType kTarget>
 void launch_cast(CastOp op, Stream stream) {
   constexpr int kCount = chunk_elements(kSource, kTarget);
   if (is_exact(kSource, kTarget)) op.rule.rounding = Rounding::kNearest;
@@ -57,12 +57,12 @@ __global__ void ticket_kernel(unsigned long long* counter, uint64_t* ticket) { *
 }  // namespace
 
 void cast(const CastOp& op, Stream stream) {
-  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
-    CastTargets::visit(op.target.type, [&]<Type kTarget>() { launch_cast<kSource, kTarget>(op, stream); });
+  StoredTypes::visit(op.source.type, [&]<DType kSource>() {
+    CastTargets::visit(op.target.type, [&]<DType kTarget>() { launch_cast<kSource, kTarget>(op, stream); });
   });
 }
 
-void take_ticket(uint64_t* counter, uint64_t* ticket, Stream stream) {
+void next_philox_offset(uint64_t* counter, uint64_t* ticket, Stream stream) {
   launch(ticket_kernel, {1, 1}, stream, reinterpret_cast<unsigned long long*>(counter), ticket);
 }
 

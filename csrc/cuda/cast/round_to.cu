@@ -10,10 +10,10 @@ namespace {
 
 constexpr int kThreads = 256, kChunks = 4;
 
-template <Type kType>
+template <DType kType>
 using RoundTile = FlatTile<kThreads, kChunks, chunk_elements(kType, kType)>;
 
-template <Type kType, bool kNearest>
+template <DType kType, bool kNearest>
 __global__ void __launch_bounds__(kThreads)
     round_to_kernel(const RoundOp op, bool source_aligned, bool target_aligned) {
   constexpr int kCount = chunk_elements(kType, kType);
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void round_to(const RoundOp& op, Stream stream) {
-  StoredTypes::visit(op.source.type, [&]<Type kType>() {
+  StoredTypes::visit(op.source.type, [&]<DType kType>() {
     constexpr int kBytes = chunk_elements(kType, kType) * size_of(kType);
     launch(op.to.rule.rounding == Rounding::kNearest ? round_to_kernel<kType, true> : round_to_kernel<kType, false>,
            {ceil_div(op.count, RoundTile<kType>::kElements), kThreads}, stream, op, is_aligned(op.source.data, kBytes),

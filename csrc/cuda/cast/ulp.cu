@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kThreads = 256, kChunks = 4;
 
-template <Type kSource, Type kTarget, int kCount>
+template <DType kSource, DType kTarget, int kCount>
 __global__ void __launch_bounds__(kThreads) ulp_kernel(const UlpOp op, bool aligned) {
   const FlatTile<kThreads, kChunks, kCount> tile(blockIdx.x, op.count);
   Chunk<kSource, kCount> chunks[kChunks];
@@ -27,8 +27,8 @@ __global__ void __launch_bounds__(kThreads) ulp_kernel(const UlpOp op, bool alig
 }  // namespace
 
 void ulp(const UlpOp& op, Stream stream) {
-  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
-    constexpr Type kTarget = kSource == Type::kFp64 ? Type::kFp64 : Type::kFp32;
+  StoredTypes::visit(op.source.type, [&]<DType kSource>() {
+    constexpr DType kTarget = kSource == DType::kFp64 ? DType::kFp64 : DType::kFp32;
     constexpr int kCount = chunk_elements(kSource, kTarget);
     launch(ulp_kernel<kSource, kTarget, kCount>, {ceil_div(op.count, kThreads * kChunks * kCount), kThreads}, stream,
            op, is_aligned(op.source.data, kCount * size_of(kSource)) && is_aligned(op.target, 16));

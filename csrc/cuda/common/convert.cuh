@@ -24,7 +24,7 @@ struct ChunkNoise {
 
 class NoiseSource {
  public:
-  __device__ __forceinline__ NoiseSource(Rounding rounding, const Noise& noise)
+  __device__ __forceinline__ NoiseSource(Rounding rounding, const PhiloxState& noise)
       : random_(rounding == Rounding::kStochastic), seed_(noise.seed), draw_(random_ ? noise.draw() : 0) {}
 
   __device__ __forceinline__ bool is_random() const { return random_; }
@@ -90,14 +90,14 @@ namespace detail {
 // Rounds element i of a chunk to an fp8 or bf16 value that is still a float32, which `cvt` then converts exactly.
 // Scaling down toward zero lines the format's subnormals up with float32's, so one mask serves every binade.
 // The noise can carry out of a NaN. Adding a speck of x brings that back, and is lost on any number.
-template <Type kType, int kCount>
+template <DType kType, int kCount>
 __device__ __forceinline__ float round_directed(float x, ChunkNoise<kCount> noise, int i) {
   constexpr Format kFormat = format_of(kType);
   constexpr int kDropped = 23 - kFormat.mantissa_bits;
   const auto rounded = [&](float value) {
-    return __uint_as_float(noise.added_to(__float_as_uint(value), i, kDropped - kNoiseBits) & -(1u << kDropped));
+    return __uint_as_float(noise.added_to(__float_as_uint(value), i, kDropped - kRandomBits) & -(1u << kDropped));
   };
-  if constexpr (kType == Type::kBf16) return __fmaf_rn(x, 0x1p-100f, rounded(x));
+  if constexpr (kType == DType::kBf16) return __fmaf_rn(x, 0x1p-100f, rounded(x));
   const float scaled = __fmul_rz(x, __int_as_float(kFormat.bias() << 23));
   return __fmaf_rn(rounded(scaled), __int_as_float((254 - kFormat.bias()) << 23), scaled);
 }
@@ -114,7 +114,7 @@ __device__ __forceinline__ float add_fp16_noise(float x, int32_t noise, Rounding
 }
 
 // `cvt` to fp8 always saturates. This undoes it for what overflows.
-template <Type kType, int kCount>
+template <DType kType, int kCount>
 __device__ __forceinline__ void mark_overflows(Chunk<kType, kCount>& chunk, const float (&values)[kCount],
                                                Rounding rounding) {
   constexpr Format kFormat = format_of(kType);
@@ -139,7 +139,7 @@ __device__ __forceinline__ void mark_overflows(Chunk<kType, kCount>& chunk, cons
 
 }  // namespace detail
 
-template <Type kType, bool kNearest, class Real, int kCount>
+template <DType kType, bool kNearest, class Real, int kCount>
 __device__ __forceinline__ Chunk<kType, kCount> narrow(const Real (&values)[kCount], RoundingRule rule,
                                                        ChunkNoise<kCount> noise = {}) {
   constexpr bool kFromFloat = std::is_same_v<Real, float>;
@@ -157,21 +157,21 @@ __device__ __forceinline__ Chunk<kType, kCount> narrow(const Real (&values)[kCou
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) chunk.words[i / 4] = ptx::cvt_rn_satfinite_x4<kType>(rounded + i);
     if (!rule.saturate) detail::mark_overflows(chunk, rounded, rule.rounding);
-  } else if constexpr (kFromFloat && (size_of(kType) == 2 || (kNearest && kType == Type::kFp32))) {
+  } else if constexpr (kFromFloat && (size_of(kType) == 2 || (kNearest && kType == DType::kFp32))) {
     const float limit = rule.saturate ? format_of(kType).max() : __int_as_float(Ieee<float>::kInfinity);
     float clamped[kCount];
     memcpy(clamped, values, sizeof clamped);
-    if (rule.saturate || kType == Type::kFp32) {  // This settles NaN too, as `cvt` does for the other types.
+    if (rule.saturate || kType == DType::kFp32) {  // This settles NaN too, as `cvt` does for the other types.
 #pragma unroll
       for (float& value : clamped) value = ptx::max_nan(ptx::min_nan(value, limit), -limit);
     }
 #pragma unroll
     for (int i = 0; i < kCount; i += 4 / size_of(kType)) {
-      if constexpr (kType == Type::kFp32)
+      if constexpr (kType == DType::kFp32)
         chunk.words[i] = __float_as_uint(clamped[i]);
       else if constexpr (kNearest)
         chunk.words[i / 2] = ptx::cvt_rn_x2<kType>(clamped[i], clamped[i + 1]);
-      else if constexpr (kType == Type::kBf16)
+      else if constexpr (kType == DType::kBf16)
         chunk.words[i / 2] = ptx::cvt_rn_x2<kType>(detail::round_directed<kType>(clamped[i], noise, i),
                                                    detail::round_directed<kType>(clamped[i + 1], noise, i + 1));
       else
@@ -187,9 +187,9 @@ __device__ __forceinline__ Chunk<kType, kCount> narrow(const Real (&values)[kCou
 }
 
 // To nearest even. A float32 NaN keeps its bits.
-template <Type kType, int kCount>
+template <DType kType, int kCount>
 __device__ __forceinline__ Chunk<kType, kCount> rounded(const float (&values)[kCount]) {
-  if constexpr (kType != Type::kFp32) {
+  if constexpr (kType != DType::kFp32) {
     return narrow<kType, true>(values, {});
   } else {
     Chunk<kType, kCount> chunk;
@@ -200,13 +200,13 @@ __device__ __forceinline__ Chunk<kType, kCount> rounded(const float (&values)[kC
 
 // Calls body.template operator()<type>() for fp32, bf16 or fp16.
 template <class Body>
-__device__ __forceinline__ void visit_wide(Type type, Body body) {
-  if (type == Type::kBf16)
-    body.template operator()<Type::kBf16>();
-  else if (type == Type::kFp16)
-    body.template operator()<Type::kFp16>();
+__device__ __forceinline__ void visit_wide(DType type, Body body) {
+  if (type == DType::kBf16)
+    body.template operator()<DType::kBf16>();
+  else if (type == DType::kFp16)
+    body.template operator()<DType::kFp16>();
   else
-    body.template operator()<Type::kFp32>();
+    body.template operator()<DType::kFp32>();
 }
 
 }  // namespace mixprec::cuda

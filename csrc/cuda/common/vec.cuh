@@ -10,7 +10,7 @@ namespace mixprec::cuda {
 __device__ __forceinline__ void mark_unusual() { __prof_trigger(0); }
 
 // Elements per chunk: 16 bytes of the wider side, so that a warp's accesses are contiguous on both.
-__host__ __device__ constexpr int chunk_elements(Type a, Type b) {
+__host__ __device__ constexpr int chunk_elements(DType a, DType b) {
   return lesser(8, 16 / greater(size_of(a), size_of(b)));
 }
 
@@ -20,10 +20,10 @@ using Unit = std::conditional_t<
     std::conditional_t<kBytes == 2, uint16_t,
                        std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 8, uint2, uint4>>>>;
 
-template <Type kType, int kCount>
+template <DType kType, int kCount>
 struct Chunk {
   static constexpr int kElementBytes = size_of(kType), kBytes = kCount * kElementBytes, kWords = (kBytes + 3) / 4;
-  using Real = std::conditional_t<kType == Type::kFp64, double, float>;
+  using Real = std::conditional_t<kType == DType::kFp64, double, float>;
 
   uint32_t words[kWords];
 
@@ -66,15 +66,15 @@ struct Chunk {
 
   __device__ __forceinline__ Real operator[](int i) const {
     const uint32_t word = words[i * kElementBytes / 4];
-    if constexpr (kType == Type::kFp64) {
+    if constexpr (kType == DType::kFp64) {
       return __hiloint2double(words[2 * i + 1], word);
     } else if constexpr (kElementBytes == 4) {
       return __uint_as_float(word);
-    } else if constexpr (kType == Type::kBf16) {
+    } else if constexpr (kType == DType::kBf16) {
       return __uint_as_float(i % 2 ? word & 0xFFFF'0000 : word << 16);
-    } else if constexpr (kType == Type::kFp16) {
+    } else if constexpr (kType == DType::kFp16) {
       return ptx::cvt_f32_f16(word >> shift_of(i));
-    } else if constexpr (kType == Type::kE5m2) {  // The upper byte of an fp16.
+    } else if constexpr (kType == DType::kE5m2) {  // The upper byte of an fp16.
       return ptx::cvt_f32_f16(__byte_perm(word, 0, i & 2 ? 0x3424 : 0x1404) >> i % 2 * 16);
     } else {
 #ifdef MIXPREC_HAS_FP8_CONVERSIONS
@@ -122,7 +122,7 @@ __device__ __forceinline__ void store_chunk(const ChunkType& chunk, char* data, 
 
 // The same for bytes. Each store of a warp goes to L2 by itself, so an unaligned chunk goes in the widest pieces it
 // can.
-template <Type kType, int kCount>
+template <DType kType, int kCount>
 __device__ __forceinline__ void store_codes(const Chunk<kType, kCount>& chunk, char* data, bool vectorised,
                                             ChunkPlace place) {
   static_assert(size_of(kType) == 1 && kCount % 4 == 0);

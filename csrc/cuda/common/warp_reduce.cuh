@@ -13,7 +13,7 @@ namespace mixprec::cuda {
 using ptx::kAllLanes;
 
 // The largest magnitude in the chunks that a thread has seen.
-template <Type kType>
+template <DType kType>
 class RunningAmax {
  public:
   template <int kCount>
@@ -23,13 +23,13 @@ class RunningAmax {
       for (uint32_t word : chunk.words) word_ = ptx::max_nan_abs<kType>(word_, word);
     } else {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) word_ = ptx::max_nan_abs<Type::kFp32>(word_, __float_as_uint(float(chunk[i])));
+      for (int i = 0; i < kCount; ++i) word_ = ptx::max_nan_abs<DType::kFp32>(word_, __float_as_uint(float(chunk[i])));
     }
   }
 
   __device__ __forceinline__ int32_t bits() const {
     if constexpr (!kPacked) return word_;
-    const Chunk<kPacked ? kType : Type::kBf16, 2> pair{word_};
+    const Chunk<kPacked ? kType : DType::kBf16, 2> pair{word_};
     return greater(magnitude_bits(pair[0]), magnitude_bits(pair[1]));
   }
 

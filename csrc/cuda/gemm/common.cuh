@@ -61,16 +61,16 @@ __device__ __forceinline__ const char* first_scale(const Operand& operand, const
 
 // Scales that are constant along K, for rows `step` apart. Likewise at the edge.
 template <int kCount>
-__device__ __forceinline__ void load_scales(float (&values)[kCount], const Operand& operand, const Place& place,
+__device__ __forceinline__ void load_scales(float (&values)[kCount], const Operand& operand, const BatchCoord& place,
                                             int row, int step, int rows) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) values[i] = operand.scale(place, unsigned(lesser(row + i * step, rows - 1)));
 }
 
 template <int kCount>
-__device__ __forceinline__ void load_bias(float (&values)[kCount], const MatmulOp& op, const Place& place, int column,
-                                          int step) {
-  visit_wide(op.bias.type, [&]<Type kType>() {
+__device__ __forceinline__ void load_bias(float (&values)[kCount], const MatmulOp& op, const BatchCoord& place,
+                                          int column, int step) {
+  visit_wide(op.bias.type, [&]<DType kType>() {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       values[i] = Chunk<kType, 1>::load(op.bias.address(place, 0, lesser<int>(column + i * step, op.n - 1)), 0)[0];

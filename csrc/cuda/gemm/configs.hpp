@@ -13,7 +13,7 @@ namespace mixprec::cuda::gemm {
 
 // What the tensor core is given. A transposed operand is contiguous along M or N instead of K.
 struct Instruction {
-  Type a, b;
+  DType a, b;
   bool a_transposed = false, b_transposed = false;
 
   constexpr bool operator==(const Instruction&) const = default;
@@ -21,13 +21,13 @@ struct Instruction {
 
 // clang-format off
 constexpr Instruction kInstructions[] = {
-    {Type::kBf16, Type::kBf16},              {Type::kBf16, Type::kBf16, false, true},
-    {Type::kBf16, Type::kBf16, true, false}, {Type::kBf16, Type::kBf16, true, true},
-    {Type::kFp16, Type::kFp16},              {Type::kFp16, Type::kFp16, false, true},
-    {Type::kFp16, Type::kFp16, true, false}, {Type::kFp16, Type::kFp16, true, true},
-    {Type::kTf32, Type::kTf32},
-    {Type::kE4m3, Type::kE4m3},              {Type::kE4m3, Type::kE5m2},
-    {Type::kE5m2, Type::kE4m3},              {Type::kE5m2, Type::kE5m2},
+    {DType::kBf16, DType::kBf16},              {DType::kBf16, DType::kBf16, false, true},
+    {DType::kBf16, DType::kBf16, true, false}, {DType::kBf16, DType::kBf16, true, true},
+    {DType::kFp16, DType::kFp16},              {DType::kFp16, DType::kFp16, false, true},
+    {DType::kFp16, DType::kFp16, true, false}, {DType::kFp16, DType::kFp16, true, true},
+    {DType::kTf32, DType::kTf32},
+    {DType::kE4m3, DType::kE4m3},              {DType::kE4m3, DType::kE5m2},
+    {DType::kE5m2, DType::kE4m3},              {DType::kE5m2, DType::kE5m2},
 };
 // clang-format on
 constexpr int kInstructionCount = std::size(kInstructions);
@@ -88,20 +88,20 @@ struct Kernel {
   // A GPU with no fp8 tensor cores gets fp8 widened to fp16, and promotes that instead.
   constexpr bool runs(Instruction instruction, bool has_fp8) const {
     if (size_of(instruction.a) == 1) return has_fp8;
-    return sums == Sums::kChained || (!has_fp8 && instruction == Instruction{Type::kFp16, Type::kFp16});
+    return sums == Sums::kChained || (!has_fp8 && instruction == Instruction{DType::kFp16, DType::kFp16});
   }
 };
 
 // The width of a box of Hopper's output or addend.
-constexpr int output_box_bytes(const Kernel& kernel, Type type) { return lesser(128, kernel.tile_n * size_of(type)); }
+constexpr int output_box_bytes(const Kernel& kernel, DType type) { return lesser(128, kernel.tile_n * size_of(type)); }
 
 // How many of those boxes lie across a tile.
-constexpr int boxes_across(const Kernel& kernel, Type type) {
+constexpr int boxes_across(const Kernel& kernel, DType type) {
   return kernel.tile_n * size_of(type) / output_box_bytes(kernel, type);
 }
 
 // A consumer's boxes that must wait for an earlier one's buffer. None do if unused stages make room for them all.
-constexpr int waiting_boxes(const Kernel& kernel, Type type, int stages) {
+constexpr int waiting_boxes(const Kernel& kernel, DType type, int stages) {
   const int extra = kernel.slabs() * boxes_across(kernel, type) - kernel.store_buffers;
   return kernel.consumers() * extra * kBoxBytes <= (kernel.stages - stages) * kernel.operand_bytes() ? 0 : extra;
 }

@@ -33,11 +33,11 @@ class Finisher {
     }
     if (biased_) update(totals, [&](float total, int, int j) { return add_term(total, bias_[j]); });
     const auto count = [&](int i) { return row + i * step < tile_.row_end ? columns_ : 0; };
-    visit_wide(op_.out.type, [&]<Type kOut>() {
-      if (op_.addend.data) {
+    visit_wide(op_.out.type, [&]<DType kOut>() {
+      if (op_.c.data) {
         Chunk<kOut, 4> terms[kRows];
-        const int64_t pitch = op_.addend.row_stride / size_of(kOut);
-        load_chunks(terms, op_.addend.address(tile_.place, row, column_), columns_ >= 4,
+        const int64_t pitch = op_.c.row_stride / size_of(kOut);
+        load_chunks(terms, op_.c.address(tile_.place, row, column_), columns_ >= 4,
                     [&](int i) { return ChunkPlace{i * step * pitch, count(i)}; });
         update(totals, [&](float total, int i, int j) { return add_term(total, terms[i][j]); });
       }

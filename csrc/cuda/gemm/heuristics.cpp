@@ -41,7 +41,7 @@ Shape shape_of(const MatmulOp& op) { return {op.m, op.n, op.matrices(), op.group
 struct Problem : Shape {
   int64_t k_bytes, columns_per_scale;
   int instruction;
-  Type output;
+  DType output;
   Accumulation accumulation;
   bool long_chains, grouped, aligned, accumulates;
   Gpu gpu;
@@ -49,15 +49,15 @@ struct Problem : Shape {
 
 Problem problem_of(const MatmulOp& op, Gpu gpu) {
   return {shape_of(op),
-          (op.part_depth ? op.part_depth : op.k) * size_of(op.a.values.type),
+          (op.k_per_split ? op.k_per_split : op.k) * size_of(op.a.values.type),
           op.b.rows_per_scale,
           instruction_of(op),
           op.out.type,
           op.accumulation,
-          op.promote_every != kScaleDepth,
+          op.promote_every != kScaleBlockK,
           op.groups.ends != nullptr,
           op.out.has_aligned_rows(16),
-          op.addend.data != nullptr,
+          op.c.data != nullptr,
           gpu};
 }
 
@@ -186,11 +186,11 @@ void require_within(const std::string& name, int value, int least, int most) {
 }  // namespace
 
 MatmulOp main_pass(const MatmulOp& op) {
-  if (!op.part_depth) return op;
+  if (!op.k_per_split) return op;
   MatmulOp pass = op;
-  pass.batch[kPartAxis] = ceil_div(op.k, op.part_depth);
-  pass.out = op.parts;
-  pass.bias = pass.addend = {};
+  pass.batch[kSplitAxis] = ceil_div(op.k, op.k_per_split);
+  pass.out = op.partials;
+  pass.bias = pass.c = {};
   if (op.scales_at_end()) pass.a.scales = pass.b.scales = {};
   return pass;
 }

@@ -1,4 +1,4 @@
-// Starting the kernels of a product. `op` is its main pass, except for add_parts.
+// Starting the kernels of a product. `op` is its main pass, except for split_k_reduce.
 #pragma once
 
 #include "cuda/gemm/heuristics.hpp"
@@ -15,7 +15,7 @@ template <Family kFamily, int kShard>
 Launcher find_launcher(int kernel);
 
 // The second kernel of a split K: adds the parts in order, and does what the epilogue would have.
-void add_parts(const MatmulOp& op, Stream stream);
+void split_k_reduce(const MatmulOp& op, Stream stream);
 
 #ifdef MIXPREC_SHARD
 // Entry<i>::launch for a kernel of this shard.

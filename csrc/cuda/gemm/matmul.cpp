@@ -29,7 +29,7 @@ void matmul(const MatmulOp& op, int capability, Stream stream) {
   const Context context = context_of(stream);
   const gemm::Plan plan = gemm::choose_plan(pass, {capability, context.sms});
   launcher_of(plan.kernel, std::make_integer_sequence<int, MIXPREC_SHARDS>())(pass, plan, context, stream);
-  if (op.part_depth) gemm::add_parts(op, stream);
+  if (op.k_per_split) gemm::split_k_reduce(op, stream);
 }
 
 }  // namespace mixprec::cuda

@@ -17,7 +17,7 @@ struct alignas(16) Tile {
   int row, row_end;  // Rows from `row_end` on belong to another group, or to nothing.
   int column;
   int k, depth;  // The stretch of K to sum. It is empty in the rows after the last group.
-  Place place;
+  BatchCoord place;
 
   MIXPREC_INLINE static Tile none() { return {0, 0, 0, 0, -1}; }
   MIXPREC_INLINE bool exists() const { return depth >= 0; }
@@ -44,11 +44,11 @@ struct TileOrder {
     const unsigned width = lesser<int>(band_width, patches_n - band * band_width);
     const int down = within / width, across = within % width;
     const int m = band % 2 ? patches_m - 1 - down : down, n = band * band_width + across;
-    const Place place = matrix ? op.place(matrix) : Place{};
-    const int k = place.index[kPartAxis] * op.part_depth;
-    return {row + (m * cluster.m + (cluster.m > 1 ? rank : 0)) * tile_m, row_end,
-            (n * cluster.n + (cluster.n > 1 ? rank : 0)) * tile_n,       k,
-            int(op.part_depth ? lesser(op.part_depth, op.k - k) : op.k), place};
+    const BatchCoord place = matrix ? op.place(matrix) : BatchCoord{};
+    const int k = place.index[kSplitAxis] * op.k_per_split;
+    return {row + (m * cluster.m + (cluster.m > 1 ? rank : 0)) * tile_m,   row_end,
+            (n * cluster.n + (cluster.n > 1 ? rank : 0)) * tile_n,         k,
+            int(op.k_per_split ? lesser(op.k_per_split, op.k - k) : op.k), place};
   }
 };
 

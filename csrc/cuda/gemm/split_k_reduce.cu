@@ -18,10 +18,10 @@ __global__ void __launch_bounds__(32 * kRows)
   const int row = tile.row + threadIdx.x / 32, column = tile.column + threadIdx.x % 32 * 4;
   if (!tile.exists() || row >= tile.row_end || column >= op.n) return;
 
-  const char* from = op.parts.address(tile.place, row, column);
+  const char* from = op.partials.address(tile.place, row, column);
   float totals[1][4];
   const auto add = [&](int part, auto combine) {
-    const auto terms = Chunk<Type::kFp32, 4>::load(from + part * op.parts.batch_strides[kPartAxis], 0);
+    const auto terms = Chunk<DType::kFp32, 4>::load(from + part * op.partials.batch_strides[kSplitAxis], 0);
 #pragma unroll
     for (int i = 0; i < 4; ++i) totals[0][i] = combine(totals[0][i], terms[i]);
   };
@@ -33,10 +33,10 @@ __global__ void __launch_bounds__(32 * kRows)
 
 }  // namespace
 
-void add_parts(const MatmulOp& op, Stream stream) {
+void split_k_reduce(const MatmulOp& op, Stream stream) {
   const DeviceInfo& device = device_info(stream.device);
   const TileOrder order = make_order(op, kRows, kColumns, {}, device.sms);
-  launch_early(add_parts_kernel, {order.patches, 32 * kRows}, stream, op, order, ceil_div(op.k, op.part_depth));
+  launch_early(add_parts_kernel, {order.patches, 32 * kRows}, stream, op, order, ceil_div(op.k, op.k_per_split));
 }
 
 }  // namespace mixprec::cuda::gemm

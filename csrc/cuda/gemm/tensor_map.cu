@@ -13,17 +13,17 @@ struct Description {
   char* data;
   cuuint64_t sizes[kRank], strides[kRank - 1];
   int box_lines, box_bytes;
-  Type type;
+  DType type;
   int device;
 };
 
 CUtensorMap encode(const Description& of) {
   static const auto driver = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   const int bytes = size_of(of.type);
-  const CUtensorMapDataType type = of.type == Type::kTf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-                                   : bytes == 1           ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                                   : bytes == 2           ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                                          : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const CUtensorMapDataType type = of.type == DType::kTf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                   : bytes == 1            ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                   : bytes == 2            ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                           : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const CUtensorMapSwizzle swizzle = of.box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : of.box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                           : CU_TENSOR_MAP_SWIZZLE_32B;

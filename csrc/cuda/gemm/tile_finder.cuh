@@ -40,7 +40,7 @@ class TileFinder {
       const int given = greater<int>(op_.groups.end(first_group_ + lane, op_.m), first_row_);
       int end = scan(given, [](int a, int b) { return greater(a, b); });
       const int previous_end = __shfl_up_sync(ptx::kAllLanes, end, 1), start = lane ? previous_end : first_row_;
-      const int patches = order_.patches_down(end - start) * order_.patches_n * op_.batch[kPartAxis];
+      const int patches = order_.patches_down(end - start) * order_.patches_n * op_.batch[kSplitAxis];
       int patch_end = first_patch_ + scan(patches, [](int a, int b) { return a + b; });
       if (const unsigned beyond = __ballot_sync(ptx::kAllLanes, patch < patch_end)) {
         const int owner = __ffs(beyond) - 1;

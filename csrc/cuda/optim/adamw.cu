@@ -11,7 +11,7 @@ using Parameters = Batch<Parameter>;
 
 __global__ void __launch_bounds__(Parameters::kCapacity)
     begin_step_kernel(const __grid_constant__ Parameters batch, const __grid_constant__ AdamOp op) {
-  if (!op.verdict->found) op.coefficients[batch.first + threadIdx.x] = op.begin_step(batch.tensors[threadIdx.x]);
+  if (!op.stats->found) op.coefficients[batch.first + threadIdx.x] = op.begin_step(batch.tensors[threadIdx.x]);
 }
 
 // A chunk of each of a parameter's arrays.
@@ -28,9 +28,9 @@ struct ParameterChunk {
   }
 
   template <bool kMaster>
-  __device__ __forceinline__ void widen_weights(Type type, float (&w)[kCount]) const {
+  __device__ __forceinline__ void widen_weights(DType type, float (&w)[kCount]) const {
     float extras[kCount], rounded[kCount];
-    extra.decode(kMaster ? Type::kFp32 : Type::kBf16, extras);
+    extra.decode(kMaster ? DType::kFp32 : DType::kBf16, extras);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) rounded[i] = implied_weight(kMaster, w[i], extras[i]);
     AnyChunk<kCount> codes;
@@ -42,7 +42,7 @@ struct ParameterChunk {
 
   __device__ __forceinline__ void update(const AdamOp& op, const Parameter& p, const AdamCoefficients& coefficients,
                                          float unscale, float clip, bool vectorised, ChunkPlace place) const {
-    const auto put = [&](char* data, Type type, const float (&values)[kCount], bool stochastic, Parameter::Slot slot) {
+    const auto put = [&](char* data, DType type, const float (&values)[kCount], bool stochastic, Parameter::Slot slot) {
       AnyChunk<kCount> chunk;
       if (stochastic) {
         const NoiseSource noise(Rounding::kStochastic, op.noise(p, slot, coefficients.step));
@@ -53,15 +53,15 @@ struct ParameterChunk {
       chunk.store(data, type, vectorised, place);
       return chunk;
     };
-    const bool has_master = p.update == Parameter::kMaster, narrow_moments = p.moment_type != Type::kFp32;
-    const Type moment_type = narrow_moments ? Type::kBf16 : Type::kFp32;
+    const bool has_master = p.update == Parameter::kMaster, narrow_moments = p.moment_type != DType::kFp32;
+    const DType moment_type = narrow_moments ? DType::kBf16 : DType::kFp32;
     float g[kCount], w[kCount], m[kCount], v[kCount], rest[kCount];
     gradients.decode(p.gradient_type, g);
 #pragma unroll
     for (float& gradient : g) gradient *= unscale;
     if (op.stores_gradients) put(p.gradient, p.gradient_type, g, false, Parameter::kWeights);
     weights.decode(p.target_type, w);
-    const Type half_type = p.target_type == Type::kBf16 ? Type::kBf16 : Type::kFp16;
+    const DType half_type = p.target_type == DType::kBf16 ? DType::kBf16 : DType::kFp16;
     if (kCount == 4 && has_master)
       widen_weights<true>(half_type, w);
     else if (p.update == Parameter::kKahan)
@@ -75,12 +75,12 @@ struct ParameterChunk {
     put(p.second_moment, moment_type, v, narrow_moments, Parameter::kSecondMoment);
     const auto stored = put(p.target, p.target_type, w, p.update == Parameter::kStochastic, Parameter::kWeights);
     if (kCount == 4 && has_master) {
-      put(p.extra, Type::kFp32, w, false, Parameter::kWeights);
+      put(p.extra, DType::kFp32, w, false, Parameter::kWeights);
     } else if (p.update == Parameter::kKahan) {
       stored.decode(p.target_type, rest);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) rest[i] = w[i] - rest[i];
-      put(p.extra, Type::kBf16, rest, false, Parameter::kWeights);
+      put(p.extra, DType::kBf16, rest, false, Parameter::kWeights);
     }
   }
 };
@@ -88,11 +88,11 @@ struct ParameterChunk {
 // A thread has at least 56 bytes of loads in flight, and an SM 42 KB.
 __global__ void __launch_bounds__(kListThreads, 3)
     adamw_kernel(const __grid_constant__ Parameters batch, const __grid_constant__ AdamOp op) {
-  if (op.verdict->found) return;
+  if (op.stats->found) return;
   const ListTile tile(batch, true);
   const Parameter& p = tile.tensor;
   const AdamCoefficients coefficients = op.coefficients[batch.first + tile.index];
-  const float unscale = op.verdict->unscale, clip = op.verdict->clip;
+  const float unscale = op.stats->unscale, clip = op.stats->clip;
   const auto update_tile = [&]<int kCount>() {
     const auto sweep = [&](auto vectorised) {
       constexpr int kChunks = vectorised ? 8 / kCount : 1;

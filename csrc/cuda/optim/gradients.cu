@@ -23,11 +23,11 @@ __device__ __forceinline__ double pairwise_total(double value) {
 
 // This thread's lanes of the tile, added pairwise.
 template <int kCount>
-__device__ __forceinline__ double survey_chunks(const ListTile<ListedTensor>& tile, float unscale, bool vectorised) {
+__device__ __forceinline__ double survey_chunks(const ListTile<TensorEntry>& tile, float unscale, bool vectorised) {
   constexpr int kChunks = kTileElements / kListThreads / kCount;
   static_assert(kListThreads * 16 == kSurveyBytes);
-  const ListedTensor& tensor = tile.tensor;
-  const Type type = kCount == 4 ? Type::kFp32 : tensor.gradient_type;
+  const TensorEntry& tensor = tile.tensor;
+  const DType type = kCount == 4 ? DType::kFp32 : tensor.gradient_type;
   AnyChunk<kCount> chunks[kChunks];
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) chunks[c].load(tensor.gradient, type, vectorised, tile.place<kCount>(c));
@@ -47,7 +47,7 @@ __device__ __forceinline__ double survey_chunks(const ListTile<ListedTensor>& ti
     for (int first = 0; first < kCount; first += 4) {
       const float four[] = {values[first], values[first + 1], values[first + 2], values[first + 3]};
       const ChunkPlace place = tile.place<kCount>(c);
-      store_chunk(narrow<Type::kFp32, true>(four, {}), tensor.target, vectorised,
+      store_chunk(narrow<DType::kFp32, true>(four, {}), tensor.target, vectorised,
                   {place.first + first, place.count - first});
     }
   }
@@ -59,7 +59,7 @@ __device__ __forceinline__ double survey_chunks(const ListTile<ListedTensor>& ti
 }
 
 __global__ void __launch_bounds__(kListThreads, 4)
-    survey_kernel(const __grid_constant__ Batch<ListedTensor> batch, const __grid_constant__ SurveyOp op) {
+    survey_kernel(const __grid_constant__ Batch<TensorEntry> batch, const __grid_constant__ UnscaleCheckNormOp op) {
   const ListTile tile(batch, false);
   const float unscale = op.unscale();
   double squares;
@@ -74,9 +74,10 @@ __global__ void __launch_bounds__(kListThreads, 4)
   if (threadIdx.x == 0) op.put_tile(tile.number, batch.first + tile.index, squares);
 }
 
-__global__ void __launch_bounds__(kSurveyLanes) conclude_kernel(const __grid_constant__ SurveyOp op, int64_t tiles) {
+__global__ void __launch_bounds__(kSurveyLanes)
+    conclude_kernel(const __grid_constant__ UnscaleCheckNormOp op, int64_t tiles) {
   constexpr int kInFlight = 8;
-  for (int i = threadIdx.x; i < op.list.count; i += kSurveyLanes) op.verdict->flags()[i] = 0;
+  for (int i = threadIdx.x; i < op.list.count; i += kSurveyLanes) op.stats->flags()[i] = 0;
   __syncthreads();
   double lane = 0;
   for (int64_t first = threadIdx.x; first < tiles; first += kInFlight * kSurveyLanes) {
@@ -92,17 +93,17 @@ __global__ void __launch_bounds__(kSurveyLanes) conclude_kernel(const __grid_con
 }
 
 template <int kCount>
-__device__ __forceinline__ void scale_chunks(const ListTile<ListedTensor>& tile, float factor, bool adds,
+__device__ __forceinline__ void scale_chunks(const ListTile<TensorEntry>& tile, float factor, bool adds,
                                              bool vectorised) {
   constexpr int kChunks = 4;
-  const ListedTensor& tensor = tile.tensor;
+  const TensorEntry& tensor = tile.tensor;
 #pragma unroll 1
   for (int first = 0; first < kTileElements / kListThreads / kCount; first += kChunks) {
     AnyChunk<kCount> chunks[kChunks], totals[kChunks];
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
       chunks[c].load(tensor.gradient, tensor.gradient_type, vectorised, tile.place<kCount>(first + c));
-      if (kCount == 4 && adds) totals[c].load(tensor.target, Type::kFp32, vectorised, tile.place<kCount>(first + c));
+      if (kCount == 4 && adds) totals[c].load(tensor.target, DType::kFp32, vectorised, tile.place<kCount>(first + c));
     }
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
@@ -120,13 +121,13 @@ __device__ __forceinline__ void scale_chunks(const ListTile<ListedTensor>& tile,
 }
 
 __global__ void __launch_bounds__(kListThreads, 4)
-    scale_list_kernel(const __grid_constant__ Batch<ListedTensor> batch, const Verdict* verdict, float weight) {
-  const float factor = verdict ? verdict->clip : weight;
-  if (verdict && factor == 1) return;
-  const ListTile tile(batch, verdict != nullptr);
+    scale_list_kernel(const __grid_constant__ Batch<TensorEntry> batch, const GradStats* stats, float weight) {
+  const float factor = stats ? stats->clip : weight;
+  if (stats && factor == 1) return;
+  const ListTile tile(batch, stats != nullptr);
   with_chunk_size(
       [&]<int kCount>() {
-        tile.with_alignment<kCount>([&](auto vectorised) { scale_chunks<kCount>(tile, factor, !verdict, vectorised); },
+        tile.with_alignment<kCount>([&](auto vectorised) { scale_chunks<kCount>(tile, factor, !stats, vectorised); },
                                     tile.tensor.gradient, tile.tensor.target);
       },
       tile.tensor.target_type);
@@ -141,16 +142,16 @@ __global__ void __launch_bounds__(kListThreads) scale_loss_kernel(const ScaleLos
 
 }  // namespace
 
-void survey(const SurveyOp& op, Stream stream) {
+void unscale_check_norm(const UnscaleCheckNormOp& op, Stream stream) {
   for_each_batch(op.list, [&](const auto& batch) {
     if (batch.tiles()) launch(survey_kernel, {batch.tiles(), kListThreads}, stream, batch, op);
   });
   launch(conclude_kernel, {1, kSurveyLanes}, stream, op, op.list.tiles());
 }
 
-void scale_list(const ScaleListOp& op, Stream stream) {
+void multi_tensor_scale(const MultiTensorScaleOp& op, Stream stream) {
   for_each_batch(op.list, [&](const auto& batch) {
-    if (batch.tiles()) launch(scale_list_kernel, {batch.tiles(), kListThreads}, stream, batch, op.verdict, op.weight);
+    if (batch.tiles()) launch(scale_list_kernel, {batch.tiles(), kListThreads}, stream, batch, op.stats, op.weight);
   });
 }
 

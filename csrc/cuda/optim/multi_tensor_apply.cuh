@@ -70,43 +70,43 @@ struct ListTile {
 // 16-bit.
 template <int kCount>
 struct AnyChunk {
-  using Halves = Chunk<Type::kBf16, kCount>;
-  using Words = Chunk<Type::kFp32, 4>;
+  using Halves = Chunk<DType::kBf16, kCount>;
+  using Words = Chunk<DType::kFp32, 4>;
   uint32_t words[4] = {};
 
-  __device__ __forceinline__ static bool is_wide(Type type) { return kCount == 4 && type == Type::kFp32; }
+  __device__ __forceinline__ static bool is_wide(DType type) { return kCount == 4 && type == DType::kFp32; }
 
-  __device__ __forceinline__ void load(const char* data, Type type, bool vectorised, ChunkPlace place) {
+  __device__ __forceinline__ void load(const char* data, DType type, bool vectorised, ChunkPlace place) {
     is_wide(type) ? load_as<Words>(data, vectorised, place) : load_as<Halves>(data, vectorised, place);
   }
 
-  __device__ __forceinline__ void store(char* data, Type type, bool vectorised, ChunkPlace place) const {
+  __device__ __forceinline__ void store(char* data, DType type, bool vectorised, ChunkPlace place) const {
     is_wide(type) ? store_chunk(as<Words>(), data, vectorised, place)
                   : store_chunk(as<Halves>(), data, vectorised, place);
   }
 
-  __device__ __forceinline__ void decode(Type type, float (&values)[kCount]) const {
+  __device__ __forceinline__ void decode(DType type, float (&values)[kCount]) const {
     const auto from = [&](auto chunk) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] = chunk[i];
     };
-    if (type == Type::kBf16)
+    if (type == DType::kBf16)
       from(as<Halves>());
     else if (!is_wide(type))
-      from(as<Chunk<Type::kFp16, kCount>>());
+      from(as<Chunk<DType::kFp16, kCount>>());
     else if constexpr (kCount == 4)
       from(as<Words>());
   }
 
   template <bool kNearest = true>
-  __device__ __forceinline__ void encode(Type type, const float (&values)[kCount], ChunkNoise<kCount> noise = {}) {
+  __device__ __forceinline__ void encode(DType type, const float (&values)[kCount], ChunkNoise<kCount> noise = {}) {
     constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic};
-    if (type == Type::kBf16)
-      set(narrow<Type::kBf16, kNearest>(values, kRule, noise));
+    if (type == DType::kBf16)
+      set(narrow<DType::kBf16, kNearest>(values, kRule, noise));
     else if (!is_wide(type))
-      set(narrow<Type::kFp16, kNearest>(values, kRule, noise));
+      set(narrow<DType::kFp16, kNearest>(values, kRule, noise));
     else if constexpr (kCount == 4)
-      set(narrow<Type::kFp32, true>(values, {}));
+      set(narrow<DType::kFp32, true>(values, {}));
   }
 
  private:
@@ -133,7 +133,7 @@ struct AnyChunk {
 // Calls body.template operator()<kCount>(): chunks are 16 bytes of the widest of these types.
 template <class Body, class... Types>
 __device__ __forceinline__ void with_chunk_size(Body body, Types... types) {
-  ((types == Type::kFp32) || ...) ? body.template operator()<4>() : body.template operator()<8>();
+  ((types == DType::kFp32) || ...) ? body.template operator()<4>() : body.template operator()<8>();
 }
 
 }  // namespace mixprec::cuda

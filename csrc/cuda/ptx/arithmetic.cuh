@@ -18,9 +18,9 @@ __device__ __forceinline__ float rcp_approx_ftz(float x) {
 }
 
 // Of each pair of bf16 or fp16. A NaN loses.
-template <Type kType>
+template <DType kType>
 __device__ __forceinline__ uint32_t max_x2(uint32_t a, uint32_t b) {
-  if constexpr (kType == Type::kBf16)
+  if constexpr (kType == DType::kBf16)
     asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   else
     asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
@@ -46,10 +46,10 @@ __device__ __forceinline__ float max_nan(float a, float b) {
 }
 
 // Holds both halves of a word within +-limit, which bf16 or fp16 has exactly. NaN stays.
-template <Type kType>
+template <DType kType>
 __device__ __forceinline__ uint32_t clamp_x2(uint32_t halves, float limit) {
   const uint32_t high = cvt_rn_x2<kType>(limit, limit), low = high | 0x8000'8000;
-  if constexpr (kType == Type::kBf16)
+  if constexpr (kType == DType::kBf16)
     asm("min.NaN.bf16x2 %0, %0, %1; max.NaN.bf16x2 %0, %0, %2;" : "+r"(halves) : "r"(high), "r"(low));
   else
     asm("min.NaN.f16x2 %0, %0, %1; max.NaN.f16x2 %0, %0, %2;" : "+r"(halves) : "r"(high), "r"(low));
@@ -57,11 +57,11 @@ __device__ __forceinline__ uint32_t clamp_x2(uint32_t halves, float limit) {
 }
 
 // max(a, |b|) for each element of a 32-bit word, in one instruction; NaN wins.
-template <Type kType>
+template <DType kType>
 __device__ __forceinline__ uint32_t max_nan_abs(uint32_t a, uint32_t b) {
-  if constexpr (kType == Type::kBf16)
+  if constexpr (kType == DType::kBf16)
     asm("{ .reg .b32 t; abs.bf16x2 t, %1; max.NaN.bf16x2 %0, %0, t; }" : "+r"(a) : "r"(b));
-  else if constexpr (kType == Type::kFp16)
+  else if constexpr (kType == DType::kFp16)
     asm("{ .reg .b32 t; abs.f16x2 t, %1; max.NaN.f16x2 %0, %0, t; }" : "+r"(a) : "r"(b));
   else
     a = __float_as_uint(max_nan(__uint_as_float(a), fabsf(__uint_as_float(b))));

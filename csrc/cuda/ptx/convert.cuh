@@ -10,10 +10,10 @@
 namespace mixprec::ptx {
 
 // To bf16 or fp16, nearest even; NaN gives 0x7FFF.
-template <Type kType>
+template <DType kType>
 __device__ __forceinline__ uint32_t cvt_rn_x2(float low, float high) {
   uint32_t halves;
-  if constexpr (kType == Type::kBf16)
+  if constexpr (kType == DType::kBf16)
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
   else
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
@@ -28,7 +28,7 @@ __device__ __forceinline__ uint32_t cvt_rz_f16x2(float low, float high) {
 }
 
 // To fp8, nearest even; NaN gives 0x7F. In one block, so that ptxas merges the halves for free.
-template <Type kType>
+template <DType kType>
 __device__ __forceinline__ uint32_t cvt_rn_satfinite_x4(const float* values) {
   uint32_t bytes;
 #define MIXPREC_CVT_X4(format)       \
@@ -40,7 +40,7 @@ __device__ __forceinline__ uint32_t cvt_rn_satfinite_x4(const float* values) {
       "  mov.b32 %0, {low, high}; }" \
       : "=r"(bytes)                  \
       : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]))
-  if constexpr (kType == Type::kE4m3)
+  if constexpr (kType == DType::kE4m3)
     MIXPREC_CVT_X4("e4m3");
   else
     MIXPREC_CVT_X4("e5m2");

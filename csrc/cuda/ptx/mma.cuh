@@ -7,7 +7,7 @@ namespace mixprec::ptx {
 
 // clang-format off
 #define MIXPREC_MMA(A, B, shape, types)                                                         \
-  else if constexpr (kA == Type::A && kB == Type::B)                                            \
+  else if constexpr (kA == DType::A && kB == DType::B)                                            \
     asm volatile("mma.sync.aligned.m16n8" shape ".row.col.f32." types ".f32 "                   \
                  "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"              \
                  : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                               \
@@ -15,7 +15,7 @@ namespace mixprec::ptx {
 // clang-format on
 
 // In thread t, d[i] is row t / 4 + 8 * (i / 2), column 2 * (t % 4) + i % 2. `b` is two registers.
-template <Type kA, Type kB>
+template <DType kA, DType kB>
 __device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], const uint32_t* b) {
   // clang-format off
   if constexpr (false) {}

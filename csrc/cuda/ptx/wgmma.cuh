@@ -63,7 +63,7 @@ __device__ __forceinline__ void pin(float (&accumulators)[kCount]) {
 
 // clang-format off
 #define MIXPREC_WGMMA(N, A, B, suffix, transposes)                                              \
-  else if constexpr (kCount == N / 2 && kA == Type::A && kB == Type::B)                         \
+  else if constexpr (kCount == N / 2 && kA == DType::A && kB == DType::B)                         \
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0;\n"                                      \
                  "  wgmma.mma_async.sync.aligned.m64n" #N suffix " {" MIXPREC_NAMES_##N "}, "   \
                  "%0, %1, p, 1, 1" transposes "; }"                                             \
@@ -80,7 +80,7 @@ __device__ __forceinline__ void pin(float (&accumulators)[kCount]) {
 // clang-format on
 
 // In thread t of warp w, d[i] is row 16w + t / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (t % 4) + i % 2.
-template <Type kA, Type kB, bool kTransposeA, bool kTransposeB, int kCount>
+template <DType kA, DType kB, bool kTransposeA, bool kTransposeB, int kCount>
 __device__ __forceinline__ void wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate) {
   static_assert(size_of(kA) == 2 || !(kTransposeA || kTransposeB));
   uint32_t keep = accumulate;

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kThreads = 512, kChunks = 4, kBlocksPerSm = 3;
 
-template <Type kSource, int kCount>
+template <DType kSource, int kCount>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     amax_kernel(const AmaxOp op, const AmaxHistory* history, int64_t tiles, bool aligned) {
   if (remembered_amax(history)) return;
@@ -32,7 +32,7 @@ void amax(const AmaxOp& op, Stream stream) { amax_unless_remembered(op, nullptr,
 void amax_unless_remembered(const AmaxOp& op, const AmaxHistory* history, Stream stream) {
   fill_zero(op.result, sizeof(float), stream);
   if (op.count == 0) return;
-  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
+  StoredTypes::visit(op.source.type, [&]<DType kSource>() {
     constexpr int kCount = 16 / size_of(kSource);
     const int64_t tiles = ceil_div(op.count, kThreads * kChunks * kCount);
     launch(amax_kernel<kSource, kCount>,

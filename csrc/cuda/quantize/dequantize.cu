@@ -29,7 +29,7 @@ struct ScaleFinder {
   }
 };
 
-template <Type kCodes, Type kTarget, Lookups kLookups>
+template <DType kCodes, DType kTarget, Lookups kLookups>
 __global__ void __launch_bounds__(kThreads) dequantize_kernel(const DequantizeOp op, const ScaleFinder finder,
                                                               float largest, bool source_aligned, bool target_aligned) {
   constexpr int kCount = chunk_elements(kCodes, kTarget), kScales = kLookups == Lookups::kOnce ? 1 : kCount;
@@ -85,8 +85,8 @@ void dequantize(const DequantizeOp& op, Stream stream) {
   const bool whole_rows = grid.columns % count == 0;
   const bool once = grid.is_one_block() || (whole_rows && grid.block_columns % count == 0);
   const ScaleFinder finder{grid.columns, grid.rows, grid.block_rows, grid.block_columns, grid.count() <= INT32_MAX};
-  Fp8Types::visit(op.codes.type, [&]<Type kCodes>() {
-    WideTypes::visit(dequantized_storage(op.target.type), [&]<Type kTarget>() {
+  Fp8Types::visit(op.codes.type, [&]<DType kCodes>() {
+    WideTypes::visit(dequantized_storage(op.target.type), [&]<DType kTarget>() {
       auto kernel = dequantize_kernel<kCodes, kTarget, Lookups::kPerElement>;
       if (whole_rows && grid.block_columns == 1) kernel = dequantize_kernel<kCodes, kTarget, Lookups::kPerColumn>;
       if (once) kernel = dequantize_kernel<kCodes, kTarget, Lookups::kOnce>;

@@ -15,15 +15,15 @@ bool quantize_tiles(const QuantizeOp& op, Stream stream);
 // Any block, whole rows above all.
 void quantize_blocks(const QuantizeOp& op, Stream stream);
 
-template <Type kSource>
+template <DType kSource>
 using SourceChunk = Chunk<kSource, 16 / size_of(kSource)>;
 
 // Scales, rounds and stores chunks. `kDelayed` allows for a multiplier that was not made from these values.
-template <Type kSource, bool kNearest, bool kDelayed = false>
+template <DType kSource, bool kNearest, bool kDelayed = false>
 class CodeWriter {
  public:
   static constexpr int kCount = 16 / size_of(kSource);
-  using Codes = Chunk<Type::kE4m3, kCount>;
+  using Codes = Chunk<DType::kE4m3, kCount>;
 
   __device__ __forceinline__ CodeWriter(const QuantizeOp& op, bool vectorised)
       : codes_(op.codes), noise_(kNearest ? Rounding::kNearest : op.rounding, op.noise), vectorised_(vectorised) {}
@@ -46,11 +46,11 @@ class CodeWriter {
     CodeWriter known = *this;
     known.vectorised_ = known.all_exist_ = true;
     if (!kNearest) known.noise_.assume_random();
-    if (codes_.type == Type::kE4m3) {
-      known.codes_.type = Type::kE4m3;
+    if (codes_.type == DType::kE4m3) {
+      known.codes_.type = DType::kE4m3;
       body(known);
     } else {
-      known.codes_.type = Type::kE5m2;
+      known.codes_.type = DType::kE5m2;
       body(known);
     }
   }
@@ -71,8 +71,8 @@ class CodeWriter {
       values[i] = chunk[i] * multiplier(i);
       if (kDelayed) values[i] = unless_non_finite(values[i], chunk[i]);
     }
-    return codes_.type == Type::kE4m3 ? narrow<Type::kE4m3, kNearest>(values, kRule, noise)
-                                      : bit_cast<Codes>(narrow<Type::kE5m2, kNearest>(values, kRule, noise));
+    return codes_.type == DType::kE4m3 ? narrow<DType::kE4m3, kNearest>(values, kRule, noise)
+                                       : bit_cast<Codes>(narrow<DType::kE5m2, kNearest>(values, kRule, noise));
   }
 
   __device__ __forceinline__ void store(const Codes& codes, ChunkPlace place) const {
@@ -110,7 +110,7 @@ inline bool blocks_are_aligned(const QuantizeOp& op, int64_t block_columns) {
 // Calls body.template operator()<kSource, kNearest>() for the op.
 template <class Body>
 void visit_quantize(const QuantizeOp& op, Body body) {
-  WideTypes::visit(op.source.type, [&]<Type kSource>() {
+  WideTypes::visit(op.source.type, [&]<DType kSource>() {
     op.rounding == Rounding::kNearest ? body.template operator()<kSource, true>()
                                       : body.template operator()<kSource, false>();
   });

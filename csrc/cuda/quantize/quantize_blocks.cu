@@ -15,7 +15,7 @@ struct BlockPlan {
   bool vectorised;
 };
 
-template <Type kSource, bool kNearest>
+template <DType kSource, bool kNearest>
 __global__ void __launch_bounds__(kMostThreads) quantize_blocks_kernel(const QuantizeOp op, const BlockPlan plan) {
   using Writer = CodeWriter<kSource, kNearest>;
   constexpr int kCount = Writer::kCount;
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kMostThreads) quantize_blocks_kernel(const Qua
 }
 
 // The same for blocks one row high that are aligned, fit in registers and number under 2^31: a scale for each token.
-template <Type kSource, bool kNearest>
+template <DType kSource, bool kNearest>
 __global__ void __launch_bounds__(kMostThreads) quantize_rows_kernel(const QuantizeOp op, const BlockPlan plan) {
   using Writer = CodeWriter<kSource, kNearest>;
   __shared__ int32_t scratch[32];
@@ -123,7 +123,7 @@ void quantize_blocks(const QuantizeOp& op, Stream stream) {
                        std::countr_zero(unsigned(group)),
                        blocks_are_aligned(op, grid.block_columns)};
   const bool plain_rows = grid.block_rows == 1 && plan.vectorised && chunks <= kChunks * group && blocks <= INT32_MAX;
-  visit_quantize(op, [&]<Type kSource, bool kNearest>() {
+  visit_quantize(op, [&]<DType kSource, bool kNearest>() {
     launch(plain_rows ? quantize_rows_kernel<kSource, kNearest> : quantize_blocks_kernel<kSource, kNearest>,
            {ceil_div(blocks * group, threads), threads}, stream, op, plan);
   });

@@ -16,7 +16,7 @@ constexpr int kThreads = 512, kChunks = 4, kBlocksPerSm = 2;
 constexpr int kTileBytes = kThreads * kChunks * 16;
 constexpr int kMostBlocks = kQuantizeWorkspaceBytes / sizeof(int32_t);
 
-template <Type kSource, bool kNearest>
+template <DType kSource, bool kNearest>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     quantize_tensor_kernel(const QuantizeOp op, int64_t tiles, int kept_tiles, bool aligned) {
   using Writer = CodeWriter<kSource, kNearest, true>;
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kThreads) close_step_kernel(AmaxHistory* histo
   }
 }
 
-template <Type kSource, bool kNearest>
+template <DType kSource, bool kNearest>
 void launch_tensor(const QuantizeOp& op, Stream stream) {
   const DeviceInfo& device = device_info(stream.device);
   constexpr int kOverheadBytes = 2048;  // The driver's share of a block's memory, and `scratch`.
@@ -126,7 +126,7 @@ void launch_tensor(const QuantizeOp& op, Stream stream) {
 }  // namespace
 
 void quantize_tensor(const QuantizeOp& op, Stream stream) {
-  visit_quantize(op, [&]<Type kSource, bool kNearest>() { launch_tensor<kSource, kNearest>(op, stream); });
+  visit_quantize(op, [&]<DType kSource, bool kNearest>() { launch_tensor<kSource, kNearest>(op, stream); });
 }
 
 void close_step(const CloseStepOp& op, Stream stream) { launch(close_step_kernel, {1, kThreads}, stream, op.history); }

@@ -4,7 +4,7 @@
 namespace mixprec::cuda {
 namespace {
 
-template <Type kSource>
+template <DType kSource>
 __global__ void __launch_bounds__(kTileThreads<kSource>, 1024 / kTileThreads<kSource>)
     measure_lines_kernel(const QuantizeOp op, const TileGrid tiles) {
   __shared__ RowMaxima<kSource> rows;
@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kTileThreads<kSource>, 1024 / kTileThreads<kSo
     atomicMax(whole_line_amax<false>(op, tile, line), line_amax(columns, line, 0, kTileSide));
 }
 
-template <Type kSource, bool kNearest, TileBlocks::Kind kKind>
+template <DType kSource, bool kNearest, TileBlocks::Kind kKind>
 __global__ void __launch_bounds__(kTileThreads<kSource>,
                                   kNearest ? 1024 / kTileThreads<kSource> : kRoomyBlocksPerSm<kSource>)
     quantize_tiles_kernel(const QuantizeOp op, const TileGrid tiles, int side) {
@@ -52,7 +52,7 @@ template <TileBlocks::Kind kKind>
 bool launch_tiles(const QuantizeOp& op, int side, Stream stream) {
   if (side == 0) measure_lines(op, stream);
   const TileGrid tiles(op, side == 0);
-  visit_quantize(op, [&]<Type kSource, bool kNearest>() {
+  visit_quantize(op, [&]<DType kSource, bool kNearest>() {
     launch(quantize_tiles_kernel<kSource, kNearest, kKind>, {tiles.count, kTileThreads<kSource>}, stream, op, tiles,
            side);
   });
@@ -64,7 +64,7 @@ bool launch_tiles(const QuantizeOp& op, int side, Stream stream) {
 void measure_lines(const QuantizeOp& op, Stream stream) {
   fill_zero(op.workspace, op.grid.batches * (op.grid.rows + op.grid.columns) * sizeof(int32_t), stream);
   const TileGrid tiles(op, false);
-  WideTypes::visit(op.source.type, [&]<Type kSource>() {
+  WideTypes::visit(op.source.type, [&]<DType kSource>() {
     launch(measure_lines_kernel<kSource>, {tiles.count, kTileThreads<kSource>}, stream, op, tiles);
   });
 }

@@ -7,7 +7,7 @@ namespace mixprec::cuda {
 namespace {
 
 struct TransposingJob {
-  TransposingOp op;
+  QuantizeWithTransposeOp op;
   TileGrid tiles;
   bool transposed_vectorised;
 };
@@ -17,7 +17,7 @@ struct alignas(16) Destination {
   int64_t origin;
   int rows, columns;
 
-  template <Type kSource>
+  template <DType kSource>
   __device__ __forceinline__ void find(const BlockGrid& grid, const Tile<kSource>& tile) {
     if (threadIdx.x > 0) return;
     *this = {(tile.batch * grid.columns + tile.first_column()) * grid.rows + tile.first_row(), tile.columns, tile.rows};
@@ -26,9 +26,9 @@ struct alignas(16) Destination {
 
 // The transposed tile, in units of a thread's eight bytes. A unit's place in its row is XORed with the index of the
 // thread that wrote it, so that neither the writes nor the reads conflict.
-template <Type kSource>
+template <DType kSource>
 struct Turntable {
-  using Codes = Chunk<Type::kE4m3, Tile<kSource>::kCount>;
+  using Codes = Chunk<DType::kE4m3, Tile<kSource>::kCount>;
   uint2 units[kTileSide][kThreadsDown];
 
   // Four rows' codes are four bytes of each of this thread's units.
@@ -57,7 +57,7 @@ struct Turntable {
         const unsigned row = first + step;
         const int left = int(row) < to.rows ? to.columns - int(unit) * kThreadRows : 0;
         store_codes(
-            bit_cast<Chunk<Type::kE4m3, kThreadRows>>(units[row][unit ^ row / Tile<kSource>::kCount % kThreadsDown]),
+            bit_cast<Chunk<DType::kE4m3, kThreadRows>>(units[row][unit ^ row / Tile<kSource>::kCount % kThreadsDown]),
             codes, whole || job.transposed_vectorised, {step * pitch, whole ? kThreadRows : left});
       }
     };
@@ -68,7 +68,7 @@ struct Turntable {
 };
 
 // One result has a scale for each run of a row, and the other for each run of a column.
-template <Type kSource, bool kNearest>
+template <DType kSource, bool kNearest>
 __global__ void __launch_bounds__(kTileThreads<kSource>, kRoomyBlocksPerSm<kSource>)
     transposing_lines_kernel(const __grid_constant__ TransposingJob job) {
   __shared__ union {
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kTileThreads<kSource>, kRoomyBlocksPerSm<kSour
 }
 
 // Squares, or one scale: both results have the same codes.
-template <Type kSource, bool kNearest>
+template <DType kSource, bool kNearest>
 __global__ void __launch_bounds__(kTileThreads<kSource>, kRoomyBlocksPerSm<kSource>)
     transposing_squares_kernel(const __grid_constant__ TransposingJob job) {
   __shared__ Turntable<kSource> turntable;
@@ -157,7 +157,7 @@ __global__ void __launch_bounds__(kTileThreads<kSource>, kRoomyBlocksPerSm<kSour
 
 }  // namespace
 
-void quantize_with_transpose(const TransposingOp& op, Stream stream) {
+void quantize_with_transpose(const QuantizeWithTransposeOp& op, Stream stream) {
   const QuantizeOp& direct = op.direct;
   const bool by_lines = op.blocks.kind == TileBlocks::kRows || op.blocks.kind == TileBlocks::kColumns;
   if (op.blocks.kind == TileBlocks::kTensor)
@@ -168,7 +168,7 @@ void quantize_with_transpose(const TransposingOp& op, Stream stream) {
 
   const TransposingJob job{op, TileGrid(direct, op.blocks.side == 0),
                            is_aligned(op.transposed_codes, kThreadRows) && direct.grid.rows % kThreadRows == 0};
-  visit_quantize(direct, [&]<Type kSource, bool kNearest>() {
+  visit_quantize(direct, [&]<DType kSource, bool kNearest>() {
     launch(by_lines ? transposing_lines_kernel<kSource, kNearest> : transposing_squares_kernel<kSource, kNearest>,
            {job.tiles.count, kTileThreads<kSource>}, stream, job);
   });

@@ -13,13 +13,13 @@ namespace mixprec::cuda {
 
 constexpr int kTileSide = TileBlocks::kTileSide, kThreadRows = 8, kThreadsDown = kTileSide / kThreadRows;
 
-template <Type kSource>
+template <DType kSource>
 constexpr int kThreadsAcross = kTileSide * size_of(kSource) / 16;
-template <Type kSource>
+template <DType kSource>
 constexpr int kTileThreads = kThreadsAcross<kSource> * kThreadsDown;
 // For kernels that also hold noise, or a second result's codes. 96 KB of loads are still in flight on each SM.
-template <Type kSource>
-constexpr int kRoomyBlocksPerSm = kSource == Type::kFp32 ? 2 : 3;
+template <DType kSource>
+constexpr int kRoomyBlocksPerSm = kSource == DType::kFp32 ? 2 : 3;
 
 // The tiles of a stack of matrices.
 struct TileGrid {
@@ -36,7 +36,7 @@ struct TileGrid {
         backwards(backwards) {}
 };
 
-template <Type kSource>
+template <DType kSource>
 struct Tile {
   static constexpr int kCount = 16 / size_of(kSource), kAcross = kThreadsAcross<kSource>;
 
@@ -88,7 +88,7 @@ struct Tile {
 };
 
 // Each thread's maxima along its rows. The padding spreads a warp's stores over the banks.
-template <Type kSource>
+template <DType kSource>
 struct RowMaxima {
   static constexpr bool kRows = true;
   static constexpr int kSpan = Tile<kSource>::kCount;  // The elements of a line that one maximum covers.
@@ -111,7 +111,7 @@ struct RowMaxima {
 };
 
 // Each thread's maxima down its columns, in the source's type.
-template <Type kSource>
+template <DType kSource>
 struct ColumnMaxima {
   static constexpr bool kRows = false;
   static constexpr int kSpan = kThreadRows;
@@ -151,14 +151,14 @@ __device__ __forceinline__ int32_t line_amax(const Maxima& maxima, int line, int
 }
 
 // Threads 0 to 127 each see to a row, and the next 128 to a column. Returns -1 in the others, and for absent lines.
-template <bool kRows, Type kSource>
+template <bool kRows, DType kSource>
 __device__ __forceinline__ int line_of_thread(const Tile<kSource>& tile) {
   const unsigned line = threadIdx.x - (kRows ? 0 : kTileSide);
   return line < unsigned(kRows ? tile.rows : tile.columns) ? int(line) : -1;
 }
 
 // Where the amax of a whole row or column is gathered: all rows of the stack, then all columns.
-template <bool kRows, Type kSource>
+template <bool kRows, DType kSource>
 __device__ __forceinline__ int32_t* whole_line_amax(const QuantizeOp& op, const Tile<kSource>& tile, int line) {
   const BlockGrid& grid = op.grid;
   return reinterpret_cast<int32_t*>(op.workspace) + line +
@@ -176,7 +176,7 @@ struct LineMultipliers {
   __device__ __forceinline__ static int slot(int line) { return line + line / 32 * 4; }
 
   // A side of 0 means whole lines, which have been measured.
-  template <Type kSource, class Maxima>
+  template <DType kSource, class Maxima>
   __device__ __forceinline__ void choose(const QuantizeOp& op, const BlockGrid& grid, int side,
                                          const Tile<kSource>& tile, const Maxima& maxima) {
     const int line = line_of_thread<kRows>(tile);
@@ -195,7 +195,7 @@ struct LineMultipliers {
   }
 
   // Those of this thread's rows, or of its columns.
-  template <Type kSource>
+  template <DType kSource>
   __device__ __forceinline__ auto of_thread(int side, const Tile<kSource>& tile) const {
     const int row = tile.y * kThreadRows, column = tile.x * tile.kCount;
     const float* from = values[(kRows ? column : row) >> shift_of(side)] + slot(kRows ? row : column);
@@ -214,7 +214,7 @@ struct LineMultipliers {
 };
 
 // The multiplier of the square that holds this thread's chunks. One thread of each stores its scale in every grid.
-template <Type kSource, class... Grids>
+template <DType kSource, class... Grids>
 __device__ __forceinline__ float square_multiplier(const QuantizeOp& op, int side, const Tile<kSource>& tile,
                                                    const Grids&... grids) {
   __shared__ int32_t scratch[32];

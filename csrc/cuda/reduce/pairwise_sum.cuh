@@ -11,8 +11,8 @@ constexpr int kSumThreads = 256;
 constexpr int kColumnRowsShift = 3, kColumnShift = kLeastColumnShift;  // Rows for each thread, and for each block.
 
 // A block reads 16 KB of 16-bit or float32 elements, and has the same segments for a scan as for its totals.
-__host__ __device__ constexpr int row_shift(Type source) {
-  return source == Type::kFp64 ? 11 : source == Type::kFp32 ? 12 : 13;
+__host__ __device__ constexpr int row_shift(DType source) {
+  return source == DType::kFp64 ? 11 : source == DType::kFp32 ? 12 : 13;
 }
 
 void sum_rows(const SumPass& pass, Stream stream);
@@ -57,9 +57,9 @@ __device__ __forceinline__ void scan_values(const Adder& adder, Scalar (&values)
 }
 
 // Whether FloatAdder will do for the squares of these chunks, in every thread of the block.
-template <Type kSource, int kCount, int kChunks>
+template <DType kSource, int kCount, int kChunks>
 __device__ __forceinline__ bool are_ordinary(const Chunk<kSource, kCount> (&chunks)[kChunks]) {
-  if constexpr (kSource == Type::kFp16) return true;  // Infinity and NaN come out the same either way.
+  if constexpr (kSource == DType::kFp16) return true;  // Infinity and NaN come out the same either way.
   RunningAmax<kSource> most;
   uint32_t least = UINT32_MAX;
 #pragma unroll
@@ -72,7 +72,7 @@ __device__ __forceinline__ bool are_ordinary(const Chunk<kSource, kCount> (&chun
 }
 
 // Calls body(adder, squares) with the adder that the pass and these chunks need.
-template <SumPass::Adder kAdder, bool kScan, Type kSource, int kCount, int kChunks, class Body>
+template <SumPass::Adder kAdder, bool kScan, DType kSource, int kCount, int kChunks, class Body>
 __device__ __forceinline__ void with_adder(const SumPass& pass, const Chunk<kSource, kCount> (&chunks)[kChunks],
                                            Body body) {
   if constexpr (kAdder == SumPass::kFloat) {
@@ -81,7 +81,7 @@ __device__ __forceinline__ void with_adder(const SumPass& pass, const Chunk<kSou
     const bool squares = !kScan && pass.op.result == SumOp::kNorm && pass.shift == 0;
     if (FormatAdder{pass.op.accumulator}.is_float64()) return body(DoubleAdder{}, squares);
     mark_unusual();
-    if constexpr (kSource == Type::kFp64 && !kScan) {
+    if constexpr (kSource == DType::kFp64 && !kScan) {
       if (pass.op.in_float32) return body(TotalsAdder{}, false);
     }
     body(CalledAdder{pass.op}, squares);
@@ -109,8 +109,8 @@ __device__ __forceinline__ void put_sums(const SumPass& pass, Sum sum, Place pla
           } piece;
 #pragma unroll
           for (int i = 0; i < kPiece; ++i) piece.values[i] = settled_sum(sum(c, first + i));
-          store_chunk(bit_cast<Chunk<sizeof(Scalar) == 4 ? Type::kFp32 : Type::kFp64, kPiece>>(piece), pass.target.data,
-                      true, {place(c).first + first, place(c).count});
+          store_chunk(bit_cast<Chunk<sizeof(Scalar) == 4 ? DType::kFp32 : DType::kFp64, kPiece>>(piece),
+                      pass.target.data, true, {place(c).first + first, place(c).count});
         }
       }
       return;
@@ -129,21 +129,21 @@ __device__ __forceinline__ void put_sums(const SumPass& pass, Sum sum, Place pla
 // Calls body.template operator()<kSource, kAdder, kScan>() for the pass.
 template <class Body>
 void visit_pass(const SumPass& pass, Body body) {
-  const auto either = [&]<Type kSource, SumPass::Adder kAdder>() {
+  const auto either = [&]<DType kSource, SumPass::Adder kAdder>() {
     pass.is_scan ? body.template operator()<kSource, kAdder, true>()
                  : body.template operator()<kSource, kAdder, false>();
   };
   if (pass.adder == SumPass::kFormat)
-    return TypeList<Type::kFp64, Type::kFp32>::visit(
-        pass.source.type, [&]<Type kSource>() { either.template operator()<kSource, SumPass::kFormat>(); });
-  WideTypes::visit(pass.source.type, [&]<Type kSource>() {
+    return DTypeList<DType::kFp64, DType::kFp32>::visit(
+        pass.source.type, [&]<DType kSource>() { either.template operator()<kSource, SumPass::kFormat>(); });
+  WideTypes::visit(pass.source.type, [&]<DType kSource>() {
     pass.adder == SumPass::kFloat ? either.template operator()<kSource, SumPass::kFloat>()
                                   : body.template operator()<kSource, SumPass::kSquares, false>();
   });
 }
 
 // A scan writes 16 bytes a thread, so that a warp's stores are contiguous; totals read as many.
-template <Type kSource, bool kScan>
-constexpr int kSumChunk = chunk_elements(kSource, kScan ? Type::kFp32 : kSource);
+template <DType kSource, bool kScan>
+constexpr int kSumChunk = chunk_elements(kSource, kScan ? DType::kFp32 : kSource);
 
 }  // namespace mixprec::cuda

@@ -14,7 +14,7 @@ struct ColumnPlan {
   bool vectorised;
 };
 
-template <Type kSource, SumPass::Adder kAdder, bool kScan>
+template <DType kSource, SumPass::Adder kAdder, bool kScan>
 __global__ void __launch_bounds__(kSumThreads)
     sum_columns_kernel(const __grid_constant__ SumPass pass, const __grid_constant__ ColumnPlan plan) {
   constexpr int kCount = kSumChunk<kSource, kScan>;
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kSumThreads)
 
     if constexpr (kScan) {
       pass.for_each_subtree(slab, segment, column, [&](int64_t position, int64_t right_row) {
-        Chunk<sizeof(Scalar) == 4 ? Type::kFp32 : Type::kFp64, kCount> left[1];
+        Chunk<sizeof(Scalar) == 4 ? DType::kFp32 : DType::kFp64, kCount> left[1];
         if constexpr (sizeof left > 16)
           left[0] = left[0].load_some(pass.subtrees, position, columns);
         else
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kSumThreads)
 }  // namespace
 
 void sum_columns(const SumPass& pass, Stream stream) {
-  visit_pass(pass, [&]<Type kSource, SumPass::Adder kAdder, bool kScan>() {
+  visit_pass(pass, [&]<DType kSource, SumPass::Adder kAdder, bool kScan>() {
     constexpr int kCount = kSumChunk<kSource, kScan>;
     const int64_t chunks_across = ceil_div(pass.op.inner, kCount);
     const int down_shift = greater(pass.segment_shift - kColumnRowsShift, 0);

@@ -47,7 +47,7 @@ __device__ __forceinline__ Scalar trade_subtrees(const SumPass& pass, const Adde
 
 // `kLong` says that a segment fills a warp or more, and that rows are aligned. Without a bound, ptxas saves a scan's
 // registers by putting off half of its loads.
-template <Type kSource, SumPass::Adder kAdder, bool kScan, bool kLong>
+template <DType kSource, SumPass::Adder kAdder, bool kScan, bool kLong>
 __global__ void __launch_bounds__(kSumThreads, !kScan                       ? 0
                                                : kAdder == SumPass::kFormat ? 2
                                                                             : 4)
@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(kSumThreads, !kScan                       ? 0
 }  // namespace
 
 void sum_rows(const SumPass& pass, Stream stream) {
-  visit_pass(pass, [&]<Type kSource, SumPass::Adder kAdder, bool kScan>() {
+  visit_pass(pass, [&]<DType kSource, SumPass::Adder kAdder, bool kScan>() {
     constexpr int kCount = kSumChunk<kSource, kScan>;
     const int chunk_shift = covering_shift(kCount), slot_shift = greater(pass.segment_shift - chunk_shift, 0);
     const bool aligned = is_aligned(pass.source.data, kCount * size_of(kSource)) &&

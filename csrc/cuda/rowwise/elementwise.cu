@@ -9,24 +9,24 @@ namespace {
 
 constexpr int kThreads = kTotalThreads, kChunks = 4;
 
-template <Type kStorage>
+template <DType kStorage>
 using Tile = FlatTile<kThreads, kChunks, chunk_length(kStorage)>;
 
 // A thread's chunks of one input. They stay as stored until used, so that the next input's loads need not wait.
-template <Type kStorage>
+template <DType kStorage>
 class Input {
  public:
   static constexpr int kCount = chunk_length(kStorage);
 
   __device__ __forceinline__ Input(Elements array, const Tile<kStorage>& tile) : type_(array.type) {
     if (element_bytes<kStorage>(type_) == 2)
-      load_as<Type::kBf16>(array.data, tile);
+      load_as<DType::kBf16>(array.data, tile);
     else if constexpr (kStorage == kAnyType)
-      load_as<Type::kFp32>(array.data, tile);
+      load_as<DType::kFp32>(array.data, tile);
   }
 
   __device__ __forceinline__ void read(int c, float (&values)[kCount]) const {
-    with_type<kStorage>(type_, [&]<Type kType>() {
+    with_type<kStorage>(type_, [&]<DType kType>() {
       Chunk<kType, kCount> chunk;
       memcpy(chunk.words, words_[c], sizeof chunk.words);
       widen(chunk, values);
@@ -34,7 +34,7 @@ class Input {
   }
 
  private:
-  template <Type kType>
+  template <DType kType>
   __device__ __forceinline__ void load_as(const char* data, const Tile<kStorage>& tile) {
     Chunk<kType, kCount> chunks[kChunks];
     load_chunks(chunks, data, tile.whole_chunks, tile);
@@ -42,13 +42,14 @@ class Input {
     for (int c = 0; c < kChunks; ++c) memcpy(words_[c], chunks[c].words, sizeof chunks[c].words);
   }
 
-  Type type_;
+  DType type_;
   uint32_t words_[kChunks][4] = {};
 };
 
 // Stores f(an element of each input).
-template <Type kStorage, class F, class... Inputs>
-__device__ __forceinline__ void write_tile(const MapOp& op, const Tile<kStorage>& tile, F f, const Inputs&... inputs) {
+template <DType kStorage, class F, class... Inputs>
+__device__ __forceinline__ void write_tile(const ElementwiseOp& op, const Tile<kStorage>& tile, F f,
+                                           const Inputs&... inputs) {
   constexpr int kCount = chunk_length(kStorage);
   struct Values {
     float of[kCount];
@@ -65,23 +66,23 @@ __device__ __forceinline__ void write_tile(const MapOp& op, const Tile<kStorage>
 #pragma unroll
       for (int i = 0; i < kCount; ++i) results[i] = f(values.of[i]...);
     }(read(inputs)...);
-    with_type<kStorage>(op.out.type, [&]<Type kType>() {
+    with_type<kStorage>(op.out.type, [&]<DType kType>() {
       store_chunk(rounded<kType>(results), op.out.data, tile.whole_chunks, tile(c));
     });
   }
 }
 
-template <MapFunction kFunction, Type kStorage>
-__global__ void __launch_bounds__(kThreads) map_kernel(const MapOp op, const Power power) {
+template <ElementwiseFunction kFunction, DType kStorage>
+__global__ void __launch_bounds__(kThreads) map_kernel(const ElementwiseOp op, const Power power) {
   constexpr bool kCoarse = kStorage != kAnyType;
   const Tile<kStorage> tile(blockIdx.x, op.count);
   const Input<kStorage> x(op.x, tile);
   const auto write = [&](auto f, const auto&... others) { write_tile<kStorage>(op, tile, f, x, others...); };
-  if constexpr (kFunction == MapFunction::kExp) {
+  if constexpr (kFunction == ElementwiseFunction::kExp) {
     write([](float x) { return kCoarse ? coarse_exponential(x) : exponential(x); });
-  } else if constexpr (kFunction == MapFunction::kLog) {
+  } else if constexpr (kFunction == ElementwiseFunction::kLog) {
     write([](float x) { return kCoarse ? coarse_logarithm(x) : logarithm(x); });
-  } else if constexpr (kFunction == MapFunction::kPow) {
+  } else if constexpr (kFunction == ElementwiseFunction::kPow) {
     if constexpr (kCoarse)
       write([&](float x) { return power.coarse(x); });
     else if (power.form() == Power::Form::kWhole)
@@ -93,7 +94,7 @@ __global__ void __launch_bounds__(kThreads) map_kernel(const MapOp op, const Pow
   } else {
     const Input<kStorage> target(op.target, tile);
     const float slope = squared_error_slope(op);
-    if constexpr (kFunction == MapFunction::kSquaredError) {
+    if constexpr (kFunction == ElementwiseFunction::kSquaredError) {
       write([](float x, float target) { return squared_error(x, target); }, target);
     } else if (kCoarse || !op.dloss.each) {
       const float dloss = op.dloss.at(0);
@@ -106,8 +107,9 @@ __global__ void __launch_bounds__(kThreads) map_kernel(const MapOp op, const Pow
   }
 }
 
-template <Type kStorage>
-__global__ void __launch_bounds__(kThreads, 4) squared_error_kernel(const MapOp op, int64_t tiles, const Total total) {
+template <DType kStorage>
+__global__ void __launch_bounds__(kThreads, 4)
+    squared_error_kernel(const ElementwiseOp op, int64_t tiles, const Total total) {
   constexpr int kCount = chunk_length(kStorage);
   Tally mine{0, blockIdx.x == 0 && threadIdx.x == 0 ? double(op.count) : 0};
   for (int64_t index = blockIdx.x; index < tiles; index += gridDim.x) {
@@ -127,21 +129,21 @@ __global__ void __launch_bounds__(kThreads, 4) squared_error_kernel(const MapOp 
   total.add(mine);
 }
 
-__global__ void __launch_bounds__(kThreads) to_float64_kernel(const MapOp op) {
+__global__ void __launch_bounds__(kThreads) to_float64_kernel(const ElementwiseOp op) {
   const FlatTile<kThreads, kChunks, 2> tile(blockIdx.x, op.count);
-  Chunk<Type::kFp32, 2> chunks[kChunks];
+  Chunk<DType::kFp32, 2> chunks[kChunks];
   load_chunks(chunks, op.x.data, tile.whole_chunks, tile);
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {
     const double2 wide{chunks[c][0], chunks[c][1]};
-    store_chunk(bit_cast<Chunk<Type::kFp64, 2>>(wide), op.out.data, tile.whole_chunks, tile(c));
+    store_chunk(bit_cast<Chunk<DType::kFp64, 2>>(wide), op.out.data, tile.whole_chunks, tile(c));
   }
 }
 
-void total_squared_error(const MapOp& op, Stream stream) {
+void total_squared_error(const ElementwiseOp& op, Stream stream) {
   const Total total{Total::kind_of(op.reduction), reinterpret_cast<float*>(op.out.data),
                     reinterpret_cast<Tally*>(op.workspace)};
-  WideTypes::visit(storage_of({op.x, op.target}), [&]<Type kStorage>() {
+  WideTypes::visit(storage_of({op.x, op.target}), [&]<DType kStorage>() {
     const int64_t tiles = ceil_div(op.count, Tile<kStorage>::kElements);
     const int blocks =
         lesser<int64_t>(greater<int64_t>(tiles, 1), lesser(4 * device_info(stream.device).sms, kMostTotalBlocks));
@@ -150,11 +152,11 @@ void total_squared_error(const MapOp& op, Stream stream) {
   });
 }
 
-template <MapFunction kFunction>
-void launch_map(const MapOp& op, Stream stream) {
+template <ElementwiseFunction kFunction>
+void launch_map(const ElementwiseOp& op, Stream stream) {
   const Power power(op.exponent);
-  const bool needs_float32 = op.dloss.each || (kFunction == MapFunction::kPow && !power.may_be_coarse());
-  WideTypes::visit(needs_float32 ? kAnyType : storage_of({op.x, op.target, op.out}), [&]<Type kStorage>() {
+  const bool needs_float32 = op.dloss.each || (kFunction == ElementwiseFunction::kPow && !power.may_be_coarse());
+  WideTypes::visit(needs_float32 ? kAnyType : storage_of({op.x, op.target, op.out}), [&]<DType kStorage>() {
     launch(map_kernel<kFunction, kStorage>, {ceil_div(op.count, Tile<kStorage>::kElements), kThreads}, stream, op,
            power);
   });
@@ -162,16 +164,17 @@ void launch_map(const MapOp& op, Stream stream) {
 
 }  // namespace
 
-void map(const MapOp& op, Stream stream) {
+void elementwise(const ElementwiseOp& op, Stream stream) {
   switch (op.function) {
-    case MapFunction::kExp: return launch_map<MapFunction::kExp>(op, stream);
-    case MapFunction::kLog: return launch_map<MapFunction::kLog>(op, stream);
-    case MapFunction::kPow: return launch_map<MapFunction::kPow>(op, stream);
-    case MapFunction::kSquaredError:
+    case ElementwiseFunction::kExp: return launch_map<ElementwiseFunction::kExp>(op, stream);
+    case ElementwiseFunction::kLog: return launch_map<ElementwiseFunction::kLog>(op, stream);
+    case ElementwiseFunction::kPow: return launch_map<ElementwiseFunction::kPow>(op, stream);
+    case ElementwiseFunction::kSquaredError:
       if (op.reduction != Reduction::kNone) return total_squared_error(op, stream);
-      return launch_map<MapFunction::kSquaredError>(op, stream);
-    case MapFunction::kSquaredErrorBackward: return launch_map<MapFunction::kSquaredErrorBackward>(op, stream);
-    case MapFunction::kToFloat64:
+      return launch_map<ElementwiseFunction::kSquaredError>(op, stream);
+    case ElementwiseFunction::kSquaredErrorBackward:
+      return launch_map<ElementwiseFunction::kSquaredErrorBackward>(op, stream);
+    case ElementwiseFunction::kToFloat64:
       return launch(to_float64_kernel, {ceil_div(op.count, 2 * kThreads * kChunks), kThreads}, stream, op);
   }
 }

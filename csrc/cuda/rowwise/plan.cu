@@ -71,7 +71,7 @@ int count_residents(const Residents& of) {
 
 class Planner {
  public:
-  Planner(const RowsOp& op, const Context& context)
+  Planner(const RowwiseOp& op, const Context& context)
       : op_(op),
         context_(context),
         info_(device_info(context.device)),
@@ -229,10 +229,10 @@ class Planner {
     return plan.clustered ? count : int64_t(count) * context_.sms * plan.block_teams;
   }
 
-  const RowsOp& op_;
+  const RowwiseOp& op_;
   const Context context_;
   const DeviceInfo& info_;
-  const Type storage_;
+  const DType storage_;
   const int length_;
   const bool reads_dy_;
   const int chunk_bytes_;
@@ -262,7 +262,7 @@ LaunchShape RowLaunch::shape(cudaLaunchAttribute& attribute) const {
 }
 
 // A plan fixes the order of the sums, so a part of the GPU follows the plan of the whole wherever it can.
-RowLaunch plan_rows(const RowsOp& op, Stream stream) {
+RowLaunch plan_rows(const RowwiseOp& op, Stream stream) {
   const Context context = context_of(stream);
   if (is_partition(context)) {
     const RowLaunch whole = Planner(op, primary_context(stream.device)).plan();

@@ -61,15 +61,15 @@ struct RowPlan {
 };
 
 // The rows that a HeldRow's ring has room for. One that gathers keeps the row in hand there too.
-MIXPREC_INLINE constexpr int held_stages(Type storage, int inputs, bool gathers) {
+MIXPREC_INLINE constexpr int held_stages(DType storage, int inputs, bool gathers) {
   return kHeldAheadBytes / (kHeldColumns * size_of(storage) * inputs) + gathers;
 }
 
-using RowKernel = void (*)(RowsOp, RowPlan);
+using RowKernel = void (*)(RowwiseOp, RowPlan);
 
-RowKernel softmax_kernel(RowFunction function, RowKind kind, Type storage);  // Cross-entropy's too.
-RowKernel norm_kernel(RowKind kind, Type storage);
-RowKernel norm_backward_kernel(RowKind kind, Type storage);
+RowKernel softmax_kernel(RowFunction function, RowKind kind, DType storage);  // Cross-entropy's too.
+RowKernel norm_kernel(RowKind kind, DType storage);
+RowKernel norm_backward_kernel(RowKind kind, DType storage);
 
 // A kernel and all that its launch needs, but for the workspace.
 struct RowLaunch {
@@ -81,6 +81,6 @@ struct RowLaunch {
   LaunchShape shape(cudaLaunchAttribute& attribute) const;
 };
 
-RowLaunch plan_rows(const RowsOp& op, Stream stream);
+RowLaunch plan_rows(const RowwiseOp& op, Stream stream);
 
 }  // namespace mixprec::cuda

@@ -11,10 +11,10 @@
 
 namespace mixprec::cuda {
 
-template <class Program, Type kStorage>
+template <class Program, DType kStorage>
 class HeldRow {
  public:
-  __device__ __forceinline__ HeldRow(const RowsOp& op, const RowPlan& plan, Team& team, char* memory)
+  __device__ __forceinline__ HeldRow(const RowwiseOp& op, const RowPlan& plan, Team& team, char* memory)
       : op_(op),
         plan_(plan),
         team_(team),
@@ -203,7 +203,7 @@ class HeldRow {
     ptx::cp_async_commit_group();
   }
 
-  const RowsOp& op_;
+  const RowwiseOp& op_;
   const RowPlan& plan_;
   Team& team_;
   const Slots<kStorage> x_, dy_;

@@ -19,9 +19,9 @@ constexpr int row_registers(RowKind kind) {
   return Program::kReadsDy ? 80 : 64;
 }
 
-template <class Program, RowKind kKind, Type kStorage>
+template <class Program, RowKind kKind, DType kStorage>
 __global__ void __maxnreg__(row_registers<Program>(kKind))
-    row_kernel(const __grid_constant__ RowsOp op, const __grid_constant__ RowPlan plan) {
+    row_kernel(const __grid_constant__ RowwiseOp op, const __grid_constant__ RowPlan plan) {
   extern __shared__ uint4 slots[];
   __shared__ Team::Shared shared;
   using Row = std::conditional_t<
@@ -32,9 +32,9 @@ __global__ void __maxnreg__(row_registers<Program>(kKind))
 }
 
 template <class Program, RowKind kKind>
-RowKernel kernel_for(Type storage) {
+RowKernel kernel_for(DType storage) {
   RowKernel found;
-  WideTypes::visit(storage, [&]<Type kStorage>() { found = row_kernel<Program, kKind, kStorage>; });
+  WideTypes::visit(storage, [&]<DType kStorage>() { found = row_kernel<Program, kKind, kStorage>; });
   return found;
 }
 

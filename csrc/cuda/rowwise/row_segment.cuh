@@ -40,7 +40,7 @@ struct Stretch {
 };
 
 // One input's chunks in shared memory. A thread reads only the slots that it has filled, so it needs no barrier.
-template <Type kStorage>
+template <DType kStorage>
 class Slots {
  public:
   static constexpr int kCount = chunk_length(kStorage);
@@ -59,14 +59,14 @@ class Slots {
   // with `alone` nothing before it either, which takes loads that the warp waits for.
   __device__ __forceinline__ void fetch(int step, int64_t element, Spot<kCount> spot, bool alone = false) const {
     if (element_bytes<kStorage>(array_.type) == 2)
-      fetch_as<Type::kBf16>(step, element, spot, alone);
+      fetch_as<DType::kBf16>(step, element, spot, alone);
     else if constexpr (kStorage == kAnyType)
-      fetch_as<Type::kFp32>(step, element, spot, alone);
+      fetch_as<DType::kFp32>(step, element, spot, alone);
   }
 
   __device__ __forceinline__ void read(int step, float (&values)[kCount]) const {
     with_type<kStorage>(array_.type,
-                        [&]<Type kType>() { widen(Chunk<kType, kCount>::load(slot<kType>(step), 0), values); });
+                        [&]<DType kType>() { widen(Chunk<kType, kCount>::load(slot<kType>(step), 0), values); });
   }
 
   // As it is stored, where that is known.
@@ -75,12 +75,12 @@ class Slots {
   }
 
  private:
-  template <Type kType>
+  template <DType kType>
   __device__ __forceinline__ char* slot(int step) const {
     return mine_ + step * 32 * Chunk<kType, kCount>::kBytes;
   }
 
-  template <Type kType>
+  template <DType kType>
   __device__ __forceinline__ void fetch_as(int step, int64_t element, Spot<kCount> spot, bool alone) const {
     constexpr int kSize = size_of(kType), kBytes = kCount * kSize;
     const Unit<kSize>* from = reinterpret_cast<const Unit<kSize>*>(array_.data) + element;
@@ -104,7 +104,7 @@ class Slots {
 
 // Whether other threads may be storing to x while it is read.
 template <class Program>
-__device__ __forceinline__ bool overwrites(const RowsOp& op) {
+__device__ __forceinline__ bool overwrites(const RowwiseOp& op) {
   return Program::kMayOverwrite && op.out.data == op.x.data;
 }
 
@@ -143,19 +143,19 @@ __device__ __forceinline__ void fold_chunk(Terms<float, kSize>& totals, Spot<kCo
 }
 
 // -inf in each element of a word.
-template <Type kType>
-constexpr uint32_t kLeastWord = kType == Type::kFp32   ? 0xFF80'0000
-                                : kType == Type::kBf16 ? 0xFF80'FF80
-                                                       : 0xFC00'FC00;
+template <DType kType>
+constexpr uint32_t kLeastWord = kType == DType::kFp32   ? 0xFF80'0000
+                                : kType == DType::kBf16 ? 0xFF80'FF80
+                                                        : 0xFC00'FC00;
 
 // The greatest of whole chunks, which need not be widened for it.
-template <Type kType>
+template <DType kType>
 class ChunkMax {
  public:
   __device__ __forceinline__ void add(const Chunk<kType, chunk_length(kType)>& chunk) {
 #pragma unroll
     for (uint32_t word : chunk.words) {
-      if constexpr (kType == Type::kFp32)
+      if constexpr (kType == DType::kFp32)
         most_ = __float_as_uint(Max::of(__uint_as_float(most_), __uint_as_float(word)));
       else
         most_ = ptx::max_x2<kType>(most_, word);
@@ -174,12 +174,12 @@ class ChunkMax {
 };
 
 // Stores value_at(i) for the elements of a chunk that lie in its stretch. The chunk begins with out[element].
-template <Type kStorage, int kCount, class ValueAt>
+template <DType kStorage, int kCount, class ValueAt>
 __device__ __forceinline__ void write_chunk(Elements out, int64_t element, Spot<kCount> spot, ValueAt value_at) {
   float values[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) values[i] = value_at(i);
-  with_type<kStorage>(out.type, [&]<Type kType>() {
+  with_type<kStorage>(out.type, [&]<DType kType>() {
     constexpr int kSize = size_of(kType);
     const Chunk<kType, kCount> chunk = rounded<kType>(values);
     Unit<kSize>* to = reinterpret_cast<Unit<kSize>*>(out.data) + element;

@@ -8,7 +8,7 @@ namespace {
 
 class RowsJob {
  public:
-  RowsJob(const RowsOp& op, Stream stream) : op_(op), launch_(plan_rows(op, stream)) {
+  RowsJob(const RowwiseOp& op, Stream stream) : op_(op), launch_(plan_rows(op, stream)) {
     RowPlan& plan = launch_.plan;
     if (plan.blocks > 1 && !plan.clustered) {
       plan.arrivals = take<unsigned>(plan.teams);
@@ -62,7 +62,7 @@ class RowsJob {
     return reinterpret_cast<T*>(address);
   }
 
-  RowsOp op_;
+  RowwiseOp op_;
   RowLaunch launch_;
   int64_t bytes_ = 0, zeroed_bytes_ = 0;
   GradientSums sums_{};
@@ -72,8 +72,8 @@ class RowsJob {
 
 }  // namespace
 
-int64_t rows_workspace_bytes(const RowsOp& op, Stream stream) { return RowsJob(op, stream).workspace_bytes(); }
+int64_t rowwise_workspace_bytes(const RowwiseOp& op, Stream stream) { return RowsJob(op, stream).workspace_bytes(); }
 
-void rows(const RowsOp& op, Stream stream) { RowsJob(op, stream).run(stream); }
+void rowwise(const RowwiseOp& op, Stream stream) { RowsJob(op, stream).run(stream); }
 
 }  // namespace mixprec::cuda

@@ -11,10 +11,10 @@
 
 namespace mixprec::cuda {
 
-template <class Program, Type kStorage, RowKind kKind>
+template <class Program, DType kStorage, RowKind kKind>
 class StagedRow {
  public:
-  __device__ __forceinline__ StagedRow(const RowsOp& op, const RowPlan& plan, Team& team, char* memory)
+  __device__ __forceinline__ StagedRow(const RowwiseOp& op, const RowPlan& plan, Team& team, char* memory)
       : op_(op), plan_(plan), team_(team), x_(memory, op.x, plan.steps), dy_(x_.end(), op.dy, plan.steps) {}
 
   __device__ __forceinline__ void run() {
@@ -200,7 +200,7 @@ class StagedRow {
     });
   }
 
-  const RowsOp& op_;
+  const RowwiseOp& op_;
   const RowPlan& plan_;
   Team& team_;
   const Slots<kStorage> x_, dy_;

@@ -5,14 +5,14 @@ namespace mixprec::cuda {
 namespace {
 
 template <class Program>
-RowKernel kernel_of(RowKind kind, Type storage) {
+RowKernel kernel_of(RowKind kind, DType storage) {
   return kind == RowKind::kHeld ? kernel_for<Program, RowKind::kHeld>(storage)
                                 : kernel_for<Program, RowKind::kStaged>(storage);
 }
 
 }  // namespace
 
-RowKernel softmax_kernel(RowFunction function, RowKind kind, Type storage) {
+RowKernel softmax_kernel(RowFunction function, RowKind kind, DType storage) {
   switch (function) {
     case RowFunction::kSoftmax: return kernel_of<Softmax>(kind, storage);
     case RowFunction::kSoftmaxBackward: return kernel_of<SoftmaxBackward>(kind, storage);

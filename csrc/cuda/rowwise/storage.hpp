@@ -8,13 +8,13 @@
 
 namespace mixprec::cuda {
 
-constexpr Type kAnyType = Type::kFp32;
+constexpr DType kAnyType = DType::kFp32;
 
 // Elements per chunk: 16 bytes of the widest type.
-MIXPREC_INLINE constexpr int chunk_length(Type storage) { return 16 / size_of(storage); }
+MIXPREC_INLINE constexpr int chunk_length(DType storage) { return 16 / size_of(storage); }
 
 // An absent array has the type of the first.
-inline Type storage_of(std::initializer_list<Elements> arrays) {
+inline DType storage_of(std::initializer_list<Elements> arrays) {
   for (const Elements& array : arrays)
     if (array.type != arrays.begin()->type) return kAnyType;
   return arrays.begin()->type;

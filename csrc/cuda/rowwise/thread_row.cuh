@@ -11,10 +11,10 @@
 
 namespace mixprec::cuda {
 
-template <class Program, Type kStorage>
+template <class Program, DType kStorage>
 class LaneRow {
  public:
-  __device__ __forceinline__ LaneRow(const RowsOp& op, const RowPlan& plan, const Team& team, char* memory)
+  __device__ __forceinline__ LaneRow(const RowwiseOp& op, const RowPlan& plan, const Team& team, char* memory)
       : op_(op), plan_(plan), index_(team.index()), mine_(memory + threadIdx.x * plan.pitch() * 16) {}
 
   __device__ __forceinline__ void run() {
@@ -120,7 +120,7 @@ class LaneRow {
     }
   }
 
-  const RowsOp& op_;
+  const RowwiseOp& op_;
   const RowPlan& plan_;
   const int64_t index_;
   char* const mine_;

@@ -9,20 +9,20 @@
 namespace mixprec::cuda {
 
 // Calls body.template operator()<type>(). Unless kStorage is kAnyType, `type` is known to be that.
-template <Type kStorage, class Body>
-__device__ __forceinline__ void with_type(Type type, Body body) {
+template <DType kStorage, class Body>
+__device__ __forceinline__ void with_type(DType type, Body body) {
   if constexpr (kStorage != kAnyType)
     body.template operator()<kStorage>();
   else
     visit_wide(type, body);
 }
 
-template <Type kStorage>
-__device__ __forceinline__ int element_bytes(Type type) {
-  return kStorage == kAnyType && type == Type::kFp32 ? 4 : 2;
+template <DType kStorage>
+__device__ __forceinline__ int element_bytes(DType type) {
+  return kStorage == kAnyType && type == DType::kFp32 ? 4 : 2;
 }
 
-template <Type kType, int kCount>
+template <DType kType, int kCount>
 __device__ __forceinline__ void widen(const Chunk<kType, kCount>& chunk, float (&values)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) values[i] = chunk[i];

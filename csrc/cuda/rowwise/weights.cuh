@@ -11,14 +11,14 @@ __device__ __forceinline__ int64_t first_channel(const RowPlan& plan, int64_t ro
 
 // The weights or biases of the chunk at `column`, in a row whose group starts with `channel`.
 template <int kCount>
-__device__ __forceinline__ void load_parameters(const RowsOp& op, const RowPlan& plan, Elements parameters,
+__device__ __forceinline__ void load_parameters(const RowwiseOp& op, const RowPlan& plan, Elements parameters,
                                                 float otherwise, int64_t channel, int64_t column,
                                                 float (&values)[kCount]) {
   if (!parameters.data) {
 #pragma unroll
     for (float& value : values) value = otherwise;
   } else if (op.norm.spatial == 1 && op.columns % kCount == 0) {
-    with_type<kAnyType>(parameters.type, [&]<Type kType>() {
+    with_type<kAnyType>(parameters.type, [&]<DType kType>() {
       constexpr int kAtOnce = lesser(kCount, 16 / size_of(kType));
 #pragma unroll
       for (int i = 0; i < kCount; i += kAtOnce)
@@ -36,7 +36,7 @@ __device__ __forceinline__ void load_parameters(const RowsOp& op, const RowPlan&
       words[i] = size == 4 ? *reinterpret_cast<const uint32_t*>(from) : *reinterpret_cast<const uint16_t*>(from);
       if (++within == int(op.norm.spatial) && i < last) within = 0, from += size;
     }
-    with_type<kAnyType>(parameters.type, [&]<Type kType>() {
+    with_type<kAnyType>(parameters.type, [&]<DType kType>() {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] = Chunk<kType, 4 / size_of(kType)>{words[i]}[0];
     });

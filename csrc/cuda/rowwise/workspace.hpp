@@ -9,9 +9,9 @@ namespace mixprec::cuda {
 constexpr int kTotalWorkspaceBytes = 1 << 15;
 
 // What `rows` needs for this op in the stream's context. The op's own workspace is not looked at.
-int64_t rows_workspace_bytes(const RowsOp& op, Stream stream);
+int64_t rowwise_workspace_bytes(const RowwiseOp& op, Stream stream);
 
-void rows(const RowsOp& op, Stream stream);
-void map(const MapOp& op, Stream stream);
+void rowwise(const RowwiseOp& op, Stream stream);
+void elementwise(const ElementwiseOp& op, Stream stream);
 
 }  // namespace mixprec::cuda

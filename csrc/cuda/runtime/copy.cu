@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const char* source, ch
 // Rows of `length` bytes, from any address to 16-byte boundaries. The last axis counts their chunks of 16 bytes.
 __global__ void __launch_bounds__(kThreads)
     realign_kernel(const char* source, char* target, const Axes axes, int64_t length) {
-  using Bytes = Chunk<Type::kE4m3, 16>;
+  using Bytes = Chunk<DType::kE4m3, 16>;
   const int64_t first = int64_t(blockIdx.x) * kThreads * kUnitsPerThread + threadIdx.x;
   constexpr int kSpan = 20;  // Five aligned words hold a chunk. The end of a row goes by bytes, lest they overrun.
   uint32_t words[kUnitsPerThread][kSpan / 4];

@@ -110,7 +110,7 @@ Flag watch(Stream stream) {
   return flag;
 }
 
-void* allocate_mailbox(int bytes) {
+void* allocate_pinned(int bytes) {
   constexpr int kSlabBytes = 1 << 16;
   static char* slab = nullptr;
   static int used = kSlabBytes;

@@ -64,6 +64,6 @@ std::shared_ptr<std::atomic<bool>> watch(Stream stream);
 void* allocate_filled(const void* source, int64_t bytes, int device);
 
 // A few words of host memory that any device can write. They are never freed, since a graph may outlive their owner.
-void* allocate_mailbox(int bytes);
+void* allocate_pinned(int bytes);
 
 }  // namespace mixprec::cuda

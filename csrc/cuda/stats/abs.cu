@@ -8,8 +8,8 @@ namespace {
 
 constexpr int kThreads = 256, kChunks = 4;
 
-template <Type kSource, int kCount>
-__global__ void __launch_bounds__(kThreads) absolute_kernel(const AbsoluteOp op, bool aligned) {
+template <DType kSource, int kCount>
+__global__ void __launch_bounds__(kThreads) absolute_kernel(const AbsOp op, bool aligned) {
   const FlatTile<kThreads, kChunks, kCount> tile(blockIdx.x, op.count);
   Chunk<kSource, kCount> chunks[kChunks];
   load_chunks(chunks, op.source.data, aligned && tile.whole_chunks, tile);
@@ -17,15 +17,15 @@ __global__ void __launch_bounds__(kThreads) absolute_kernel(const AbsoluteOp op,
   for (int c = 0; c < kChunks; ++c) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      if (kSource != Type::kFp64 || i % 2) chunks[c].words[i] &= magnitude_mask(kSource);
+      if (kSource != DType::kFp64 || i % 2) chunks[c].words[i] &= magnitude_mask(kSource);
     store_chunk(chunks[c], op.target, aligned && tile.whole_chunks, tile(c));
   }
 }
 
 }  // namespace
 
-void absolute(const AbsoluteOp& op, Stream stream) {
-  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
+void elementwise_abs(const AbsOp& op, Stream stream) {
+  StoredTypes::visit(op.source.type, [&]<DType kSource>() {
     constexpr int kCount = 16 / size_of(kSource);
     launch(absolute_kernel<kSource, kCount>, {ceil_div(op.count, kThreads * kChunks * kCount), kThreads}, stream, op,
            is_aligned(op.source.data, 16) && is_aligned(op.target, 16));

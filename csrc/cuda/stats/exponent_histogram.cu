@@ -15,13 +15,13 @@ __device__ __forceinline__ void raise_to_warp_max(int64_t& largest, Word bits) {
 
 // One table serves the block: lanes that add one to the same word do so in a single step, and ten neighbouring
 // binades lie in different banks.
-template <Type kSource, int kCount>
+template <DType kSource, int kCount>
 __global__ void __launch_bounds__(kCountingThreads, kCountingBlocksPerSm)
-    census_kernel(const CensusOp op, bool aligned) {
+    census_kernel(const ExponentHistogramOp op, bool aligned) {
   using Tile = FlatTile<kCountingThreads, kChunks, kCount>;
   using Real = typename Chunk<kSource, kCount>::Real;
-  __shared__ uint32_t bins[kCensusBins<Real>];
-  for (int bin = threadIdx.x; bin < kCensusBins<Real>; bin += kCountingThreads) bins[bin] = 0;
+  __shared__ uint32_t bins[kHistogramBins<Real>];
+  for (int bin = threadIdx.x; bin < kHistogramBins<Real>; bin += kCountingThreads) bins[bin] = 0;
   __syncthreads();
 
   Tally<Real> tally{};
@@ -36,19 +36,19 @@ __global__ void __launch_bounds__(kCountingThreads, kCountingBlocksPerSm)
     }
   }
 
-  Census& census = *op.census;
-  for (int i = 0; i < CensusLimits::kThresholds; ++i) add_warp_count(census.reaching[i], tally.reaching[i]);
+  ExponentHistogram& census = *op.histogram;
+  for (int i = 0; i < HistogramLimits::kThresholds; ++i) add_warp_count(census.reaching[i], tally.reaching[i]);
   raise_to_warp_max(census.largest, tally.largest);
   raise_to_warp_max(census.least_negated, tally.least_negated);
   __syncthreads();
-  for (int bin = threadIdx.x; bin < kCensusBins<Real>; bin += kCountingThreads)
+  for (int bin = threadIdx.x; bin < kHistogramBins<Real>; bin += kCountingThreads)
     add_count(census.bins()[bin], bins[bin]);
 }
 
 }  // namespace
 
-void census(const CensusOp& op, Stream stream) {
-  StoredTypes::visit(op.source.type, [&]<Type kSource>() {
+void exponent_histogram(const ExponentHistogramOp& op, Stream stream) {
+  StoredTypes::visit(op.source.type, [&]<DType kSource>() {
     constexpr int kCount = chunk_elements(kSource, kSource);
     launch(census_kernel<kSource, kCount>, counting_shape(op.count, kCountingThreads * kChunks * kCount, stream),
            stream, op, is_aligned(op.source.data, kCount * size_of(kSource)));

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kChunks = 2;
 
-template <Type kWeight, Type kUpdate, int kCount>
+template <DType kWeight, DType kUpdate, int kCount>
 __global__ void __launch_bounds__(kCountingThreads, kCountingBlocksPerSm)
     lost_updates_kernel(const LostUpdatesOp op, bool aligned) {
   using Tile = FlatTile<kCountingThreads, kChunks, kCount>;
@@ -32,8 +32,8 @@ __global__ void __launch_bounds__(kCountingThreads, kCountingBlocksPerSm)
 }  // namespace
 
 void lost_updates(const LostUpdatesOp& op, Stream stream) {
-  WideTypes::visit(op.weights.type, [&]<Type kWeight>() {
-    WideTypes::visit(op.updates.type, [&]<Type kUpdate>() {
+  WideTypes::visit(op.weights.type, [&]<DType kWeight>() {
+    WideTypes::visit(op.updates.type, [&]<DType kUpdate>() {
       constexpr int kCount = chunk_elements(kWeight, kUpdate);
       launch(lost_updates_kernel<kWeight, kUpdate, kCount>,
              counting_shape(op.count, kCountingThreads * kChunks * kCount, stream), stream, op,

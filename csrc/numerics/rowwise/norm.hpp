@@ -14,7 +14,7 @@ template <bool kForGradient>
 class Moments {
  public:
   template <class Row>
-  MIXPREC_INLINE Moments(const RowsOp& op, Row& row) {
+  MIXPREC_INLINE Moments(const RowwiseOp& op, Row& row) {
     const float count = op.columns;
     for (bool recentered = false;;) {
       const auto sums = row.sum([scale = scale_, rough = rough_](auto cell) {
@@ -70,7 +70,7 @@ struct Norm : RowProgram {
   static constexpr bool kHasWeights = true;
 
   template <class Row>
-  MIXPREC_INLINE static void run(const RowsOp& op, Row& row) {
+  MIXPREC_INLINE static void run(const RowwiseOp& op, Row& row) {
     const Moments<false> moments(op, row);
     row.write([=](auto cell) { return multiply_add(moments.standardised(cell.x), cell.weight, cell.bias); });
   }
@@ -80,7 +80,7 @@ struct NormBackward : RowProgram {
   static constexpr bool kReadsDy = true, kHasWeights = true, kGathers = true;
 
   template <class Row>
-  MIXPREC_INLINE static void run(const RowsOp& op, Row& row) {
+  MIXPREC_INLINE static void run(const RowwiseOp& op, Row& row) {
     const Moments<true> moments(op, row);
     row.write_and_gather([=](auto cell) {
       const auto standard = moments.standardised(cell.x);

@@ -16,7 +16,7 @@ struct Softmax : RowProgram {
   static constexpr bool kKeeps = true;
 
   template <class Row>
-  MIXPREC_INLINE static void run(const RowsOp&, Row& row) {
+  MIXPREC_INLINE static void run(const RowwiseOp&, Row& row) {
     const auto odds = [max = row.max()](auto cell) { return probability(cell.x - max); };
     const float factor = average(1, row.sum_and_keep(odds));
     row.write_kept(odds, [=](auto, auto kept) { return kept * factor; });
@@ -27,7 +27,7 @@ struct SoftmaxBackward : RowProgram {
   static constexpr bool kReadsDy = true;
 
   template <class Row>
-  MIXPREC_INLINE static void run(const RowsOp&, Row& row) {
+  MIXPREC_INLINE static void run(const RowwiseOp&, Row& row) {
     const float expected = row.sum([](auto cell) { return terms(cell.dy * cell.x); })[0];
     row.write([=](auto cell) { return cell.x * (cell.dy - expected); });
   }
@@ -35,7 +35,7 @@ struct SoftmaxBackward : RowProgram {
 
 struct LogSoftmax : RowProgram {
   template <class Row>
-  MIXPREC_INLINE static void run(const RowsOp&, Row& row) {
+  MIXPREC_INLINE static void run(const RowwiseOp&, Row& row) {
     const float max = row.max(), log = log_of_sum(row, max);
     row.write([=](auto cell) { return cell.x - max - log; });
   }
@@ -45,7 +45,7 @@ struct LogSoftmaxBackward : RowProgram {
   static constexpr bool kReadsDy = true;
 
   template <class Row>
-  MIXPREC_INLINE static void run(const RowsOp&, Row& row) {
+  MIXPREC_INLINE static void run(const RowwiseOp&, Row& row) {
     const float total = row.sum([](auto cell) { return terms(cell.dy); })[0];
     row.write([=](auto cell) {
       return multiply_add(probability(lesser(splat<decltype(cell.x)>(89.0f), cell.x)), -total, cell.dy);
@@ -58,7 +58,7 @@ struct CrossEntropy : RowProgram {
   static constexpr bool kWrites = false;
 
   template <class Row>
-  MIXPREC_INLINE static void run(const RowsOp& op, Row& row) {
+  MIXPREC_INLINE static void run(const RowwiseOp& op, Row& row) {
     const CrossEntropyArguments& loss = op.cross_entropy;
     const int64_t target = loss.target(row.index());
     const bool is_class = uint64_t(target) < uint64_t(op.columns);
@@ -72,7 +72,7 @@ struct CrossEntropyBackward : RowProgram {
   static constexpr bool kKeeps = true, kMayOverwrite = true;
 
   template <class Row>
-  MIXPREC_INLINE static void run(const RowsOp& op, Row& row) {
+  MIXPREC_INLINE static void run(const RowwiseOp& op, Row& row) {
     const CrossEntropyArguments& loss = op.cross_entropy;
     const int64_t target = loss.target(row.index());
     const bool is_class = uint64_t(target) < uint64_t(op.columns);

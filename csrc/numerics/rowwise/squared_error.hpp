@@ -12,7 +12,7 @@ MIXPREC_INLINE Real squared_error(Real x, Real target) {
 }
 
 // The gradient is this, times dloss, times x - target.
-MIXPREC_INLINE float squared_error_slope(const MapOp& op) {
+MIXPREC_INLINE float squared_error_slope(const ElementwiseOp& op) {
   return op.reduction == Reduction::kMean ? average(2, op.count) : 2;
 }
 

@@ -12,14 +12,14 @@ namespace mixprec {
 // Contiguous elements.
 struct Elements {
   char* data;
-  Type type;
+  DType type;
 };
 
 struct CastOp {
   Elements source, target;
   int64_t count;
   RoundingRule rule;
-  Noise noise;
+  PhiloxState noise;
 };
 
 // The target has the source's type.
@@ -28,7 +28,7 @@ struct RoundOp {
   char* target;
   int64_t count;
   ValueRule to;
-  Noise noise;
+  PhiloxState noise;
 };
 
 // The target is float64 for a float64 source, else float32.
@@ -70,7 +70,7 @@ struct QuantizeOp {
   BlockGrid grid;
   ScaleRule scale_rule;
   Rounding rounding;
-  Noise noise;
+  PhiloxState noise;
   // A word for each row and each column where a block is a whole line; kQuantizeWorkspaceBytes for one scale.
   char* workspace;
   AmaxHistory* history;  // For delayed scaling, which has one scale; else null.
@@ -89,7 +89,7 @@ struct TileBlocks {
 
 // The source is fp32, bf16 or fp16. Both grids are in its coordinates, with its real batches, rows and columns. For
 // one scale a block is a matrix, and the scales have strides of 0.
-struct TransposingOp {
+struct QuantizeWithTransposeOp {
   QuantizeOp direct;
   char* transposed_codes;
   BlockGrid transposed_grid;

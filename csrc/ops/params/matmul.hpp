@@ -7,20 +7,20 @@
 namespace mixprec {
 
 // With a matrix's own two, as many axes as TMA has. The parts of a split K take the first, and groups the last.
-constexpr int kBatchAxes = 3, kPartAxis = 0, kGroupAxis = kBatchAxes - 1;
+constexpr int kBatchAxes = 3, kSplitAxis = 0, kGroupAxis = kBatchAxes - 1;
 
 // One matrix of a stack.
-struct Place {
+struct BatchCoord {
   int index[kBatchAxes];
 };
 
 // A stack of matrices. Strides are in bytes, and 0 along an axis that is broadcast.
 struct Matrices {
   char* data;  // Null where the product has no such thing.
-  Type type;
+  DType type;
   int64_t batch_strides[kBatchAxes], row_stride, column_stride;
 
-  MIXPREC_INLINE char* address(const Place& place, int64_t row, int64_t column) const {
+  MIXPREC_INLINE char* address(const BatchCoord& place, int64_t row, int64_t column) const {
     int64_t offset = row * row_stride + column * column_stride;
     for (int axis = 0; axis < kBatchAxes; ++axis) offset += place.index[axis] * batch_strides[axis];
     return data + offset;
@@ -39,17 +39,17 @@ struct Matrices {
 // One side of the product. Its columns run along K.
 struct Operand {
   Matrices values;
-  Matrices scales;  // A column for each kScaleDepth of K.
+  Matrices scales;  // A column for each kScaleBlockK of K.
   int64_t rows_per_scale;
 
   // A GPU passes a 32-bit row, which is much the quicker to divide.
   template <class Row>
-  MIXPREC_INLINE const char* scale_address(const Place& place, Row row, int64_t k) const {
-    return scales.address(place, row / Row(rows_per_scale), k / kScaleDepth);
+  MIXPREC_INLINE const char* scale_address(const BatchCoord& place, Row row, int64_t k) const {
+    return scales.address(place, row / Row(rows_per_scale), k / kScaleBlockK);
   }
 
   template <class Row>
-  MIXPREC_INLINE float scale(const Place& place, Row row, int64_t k = 0) const {
+  MIXPREC_INLINE float scale(const BatchCoord& place, Row row, int64_t k = 0) const {
     return scales.data ? *reinterpret_cast<const float*>(scale_address(place, row, k)) : 1.0f;
   }
 };
@@ -73,19 +73,19 @@ struct Groups {
 struct MatmulOp {
   Operand a, b;
   Matrices out;
-  Matrices bias;    // Its row stride is 0.
-  Matrices addend;  // What the output held, to accumulate: `out` itself, or a copy.
+  Matrices bias;  // Its row stride is 0.
+  Matrices c;     // What the output held, to accumulate: `out` itself, or a copy.
   int batch[kBatchAxes];
   int64_t m, n, k;
   Accumulation accumulation;
   int64_t promote_every;  // Products per partial sum, unless chained.
   Groups groups;
-  int64_t part_depth;  // A multiple of kScaleDepth below k, or 0 if K is not split.
-  Matrices parts;      // On a GPU, float32 scratch for each part's totals, with rows aligned to 16 bytes.
+  int64_t k_per_split;  // A multiple of kScaleBlockK below k, or 0 if K is not split.
+  Matrices partials;    // On a GPU, float32 scratch for each part's totals, with rows aligned to 16 bytes.
 
   MIXPREC_INLINE int64_t matrices() const { return int64_t(batch[0]) * batch[1] * batch[2]; }
 
-  MIXPREC_INLINE Place place(unsigned matrix) const {
+  MIXPREC_INLINE BatchCoord place(unsigned matrix) const {
     const unsigned outer = matrix / batch[2];
     return {{int(outer / batch[1]), int(outer % batch[1]), int(matrix % batch[2])}};
   }

@@ -17,7 +17,7 @@ struct LossGradient {
   float number;
 
   MIXPREC_INLINE float at(int64_t index) const { return values ? values[each ? index : 0] : number; }
-  MIXPREC_INLINE Elements as_elements() const { return {reinterpret_cast<char*>(values), Type::kFp32}; }
+  MIXPREC_INLINE Elements as_elements() const { return {reinterpret_cast<char*>(values), DType::kFp32}; }
 };
 
 // Row r belongs to group r % groups. Its columns are that group's channels, each `spatial` columns long. A layer norm
@@ -59,24 +59,24 @@ enum class RowFunction : int {
 };
 
 // A function of each row of a matrix. The gradients of the softmaxes take their output as `x`.
-struct RowsOp {
+struct RowwiseOp {
   RowFunction function;
   Elements x, dy, out;  // Where the function has none, null and of x's type.
   int64_t rows, columns;
   NormArguments norm;
   CrossEntropyArguments cross_entropy;
-  char* workspace;  // On a GPU: cuda::rows_workspace_bytes.
+  char* workspace;  // On a GPU: cuda::rowwise_workspace_bytes.
 
   MIXPREC_INLINE int64_t group_channels() const { return columns / norm.spatial; }
   MIXPREC_INLINE int64_t channels() const { return norm.groups * group_channels(); }
 };
 
-enum class MapFunction : int { kExp, kLog, kPow, kSquaredError, kSquaredErrorBackward, kToFloat64 };
+enum class ElementwiseFunction : int { kExp, kLog, kPow, kSquaredError, kSquaredErrorBackward, kToFloat64 };
 
 // A function of each element. Where squared errors are reduced, `out` is one float32 and the count may be 0.
 // kToFloat64 widens a float32 result for a caller who stores float64.
-struct MapOp {
-  MapFunction function;
+struct ElementwiseOp {
+  ElementwiseFunction function;
   Elements x, target, out;  // Likewise.
   int64_t count;
   double exponent;
@@ -87,10 +87,10 @@ struct MapOp {
 
 // One element of a float32, bf16 or fp16 array.
 MIXPREC_INLINE float value_at(Elements array, int64_t index) {
-  if (array.type == Type::kFp32) return reinterpret_cast<const float*>(array.data)[index];
+  if (array.type == DType::kFp32) return reinterpret_cast<const float*>(array.data)[index];
   const int32_t code = reinterpret_cast<const uint16_t*>(array.data)[index];
-  return array.type == Type::kBf16 ? decode<float>(code, format_of(Type::kBf16))
-                                   : decode<float>(code, format_of(Type::kFp16));
+  return array.type == DType::kBf16 ? decode<float>(code, format_of(DType::kBf16))
+                                    : decode<float>(code, format_of(DType::kFp16));
 }
 
 }  // namespace mixprec

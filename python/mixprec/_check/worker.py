@@ -89,11 +89,11 @@ def _attempt(pipe: Connection, case: Case, processor: Processor, timeout_seconds
     under_test = False
     try:
         if processor.level is not None:
-            _native.set_cpu_level(_native.cpu_levels()[0])
+            _native.set_cpu_isa(_native.cpu_isas()[0])
         trial = case.prepare()
         fetched(processor.put(np.zeros(1)))  # Starting CUDA must not count against the first kernel.
         if processor.level is not None:
-            _native.set_cpu_level(processor.level)
+            _native.set_cpu_isa(processor.level)
         pipe.send(under_test := True)
         signal.alarm(timeout_seconds + _EXIT_SECONDS)  # If the parent has been killed, a hang still lets go of the GPU.
         results = trial.run(processor)

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from .._core.arrays import DType, Shape
+from .._core.arrays import NumPyDType, Shape
 
-DTYPES: dict[str, DType] = {
+DTYPES: dict[str, NumPyDType] = {
     "BOOL": np.dtype(np.bool_),
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},

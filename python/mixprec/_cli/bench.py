@@ -142,7 +142,7 @@ def bench(
         if not choice.names:
             bench_reports.show_names([], as_json, "No target is short, so there is nothing to profile.")
             return
-    levels = _among("--instructions", instructions, _native.cpu_levels()) or [_native.get_cpu_level()]
+    levels = _among("--instructions", instructions, _native.cpu_isas()) or [_native.get_cpu_isa()]
     left_out = (harness.TORCH,) if sweep else tuple(_among("--without", without, harness.RIVALS))
     with suite.Run(
         isolation.Setting(device, tiny, left_out),

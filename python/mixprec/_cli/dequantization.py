@@ -12,7 +12,7 @@ from .._checkpoint.tensor_file import TensorFile
 from .._checkpoint.tree import SCALE_SUFFIX
 from .._core.arguments import listing
 from .._core.arrays import Array
-from .._core.formats import BF16, FP16, FP32, FP64, WIDE, Type, named_type
+from .._core.formats import BF16, FP16, FP32, FP64, WIDE, DType, named_type
 from .._ops.cast import cast
 from .._ops.quantize import amax
 from .._ops.quantized import Quantized
@@ -79,14 +79,14 @@ def _check_quantized(source: Source) -> None:
         raise ValueError(f"{source.path} is not quantised: it holds no fp8 weights")
 
 
-def _recorded_types(file: TensorFile) -> dict[str, Type]:
+def _recorded_types(file: TensorFile) -> dict[str, DType]:
     try:
         return {name: FLOAT_TYPES[code] for name, code in json.loads(file.metadata.get(DTYPES_KEY, "{}")).items()}
     except (ValueError, KeyError, TypeError, AttributeError):
         raise file.error(f"{DTYPES_KEY} in its metadata is damaged; fetch it again") from None
 
 
-def _configured_type(source: Source) -> Type:
+def _configured_type(source: Source) -> DType:
     names = [part.get(key) for part in config_parts(source.config) for key in _DTYPE_SETTINGS]
     return next((type_ for name in names for type_ in WIDE if type_.dtype.name == name), BF16)
 

@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from .._core.arguments import listing
-from .._core.formats import FP8, NAMED, Type, named_type
+from .._core.formats import FP8, NAMED, DType, named_type
 from .._ops.cast import cast, ulp
 from .numbers import parse
 from .output import Facts, table
@@ -23,7 +23,7 @@ def explain(text: str, formats: list[str]) -> Facts:
     }
 
 
-def _types(name: str) -> tuple[Type, ...]:
+def _types(name: str) -> tuple[DType, ...]:
     if name.lower() in ("fp8", "float8"):
         return FP8
     try:
@@ -40,7 +40,7 @@ def _rounded_to_odd(value: Fraction | float) -> float:
     return math.nextafter(near, math.inf if value > near else -math.inf)
 
 
-def _stored(value: Fraction | float, type_: Type) -> Facts:
+def _stored(value: Fraction | float, type_: DType) -> Facts:
     format_, unsigned = type_.format, np.dtype(f"u{type_.dtype.itemsize}")
     padding = 8 * unsigned.itemsize - format_.bits  # tf32 lies at the top of a float32.
     element = cast(np.array(_rounded_to_odd(value)), type_.name)

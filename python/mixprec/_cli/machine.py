@@ -23,8 +23,8 @@ def survey() -> Facts:
         "build": {"has_cuda": _native.HAS_CUDA, **_native.BUILD},
         "cpu": {
             "machine": platform.machine(),
-            "level": _native.get_cpu_level(),
-            "levels": _native.cpu_levels(),
+            "level": _native.get_cpu_isa(),
+            "levels": _native.cpu_isas(),
             "threads": get_num_threads(),
         },
         "gpus": [_gpu(device) for device in range(count)],

@@ -6,7 +6,7 @@ from contextlib import ContextDecorator
 from types import MappingProxyType
 
 from .arguments import flag
-from .formats import FP32, HALVES, TF32, FormatLike, Type, named_type
+from .formats import FP32, HALVES, TF32, DType, FormatLike, named_type
 
 _PRODUCTS = ("matmul", "grouped_matmul")
 _ISLANDS = ("softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm", "cross_entropy", "mse_loss")
@@ -20,7 +20,7 @@ AUTOCAST_POLICY: Mapping[str, str] = MappingProxyType(
 
 class _Regions(threading.local):
     def __init__(self) -> None:
-        self.types: list[Type | None] = [None]
+        self.types: list[DType | None] = [None]
 
 
 regions = _Regions()
@@ -49,7 +49,7 @@ class autocast(ContextDecorator):
         regions.types.pop()
 
 
-def autocast_type(function: str) -> Type | None:
+def autocast_type(function: str) -> DType | None:
     """The type that the current region gives an operation, if any."""
     low = regions.types[-1]
     if low is None or function not in AUTOCAST_POLICY:

@@ -8,7 +8,7 @@ import numpy as np
 from .. import _native
 from . import device as _device
 from . import keepalive
-from .arrays import DEVICE, NUMPY, Array, DType, Shape, View, view_of
+from .arrays import DEVICE, NUMPY, Array, NumPyDType, Shape, View, view_of
 from .arrays.memory import copy, transfer
 from .device import CPU, device_name
 
@@ -42,7 +42,7 @@ def kept_for_graph(view: View) -> View:
     if noting.notes:
         noting.notes.allocations.append(view)
     if view.library.reuses_captured_memory and _native.is_capturing(where := view.where):
-        keepalive.hold(where, view.owner)
+        keepalive.deferred_free(where, view.owner)
     return view
 
 
@@ -93,7 +93,7 @@ class Call:
     def is_capturing(self) -> bool:
         return self.device != CPU and _native.is_capturing(self.where)
 
-    def output(self, out: Array | None, shape: Shape, dtype: DType, name: str = "out") -> View:
+    def output(self, out: Array | None, shape: Shape, dtype: NumPyDType, name: str = "out") -> View:
         """The caller's `out`, checked, or a new array."""
         if out is None:
             return kept_for_graph(self.home.library.empty(shape, dtype, self.home.device))
@@ -111,11 +111,11 @@ class Call:
         self.inputs[name] = view  # A second output must keep clear of this one.
         return view
 
-    def scratch(self, shape: Shape, dtype: DType = _BYTE) -> View:
+    def scratch(self, shape: Shape, dtype: NumPyDType = _BYTE) -> View:
         """Memory for this call alone. Keep the view until the last kernel that uses it has been queued."""
         return kept_for_graph((NUMPY if self.device == CPU else self.library).scratch(shape, dtype, self.device))
 
-    def zeros(self, shape: Shape, dtype: DType) -> View:
+    def zeros(self, shape: Shape, dtype: NumPyDType) -> View:
         """A read-only view of one zero, broadcast."""
         zero = self.scratch((), dtype)
         self.clear(zero)

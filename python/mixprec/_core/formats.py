@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from .arguments import flag, integer, listing
-from .arrays import DType, View, numpy_dtype
+from .arrays import NumPyDType, View, numpy_dtype
 
 FormatLike: TypeAlias = Any
 
@@ -75,23 +75,23 @@ class Format:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Type:
-    """How elements are stored. `code` is the value of the Type enum in csrc/numerics/dtype.hpp."""
+class DType:
+    """How elements are stored. `code` is the value of the DType enum in csrc/numerics/dtype.hpp."""
 
     code: int
     name: str
-    dtype: DType
+    dtype: NumPyDType
     format: Format
 
 
 # float64 has no Format of its own, and carries that of what it is narrowed to.
-FP64 = Type(0, "fp64", np.dtype(np.float64), Format(8, 23))
-FP32 = Type(1, "fp32", np.dtype(np.float32), Format(8, 23))
-TF32 = Type(2, "tf32", np.dtype(np.float32), Format(8, 10))
-BF16 = Type(3, "bf16", np.dtype(ml_dtypes.bfloat16), Format(8, 7))
-FP16 = Type(4, "fp16", np.dtype(np.float16), Format(5, 10))
-E4M3 = Type(5, "e4m3", np.dtype(ml_dtypes.float8_e4m3fn), Format(4, 3, has_infinity=False))
-E5M2 = Type(6, "e5m2", np.dtype(ml_dtypes.float8_e5m2), Format(5, 2))
+FP64 = DType(0, "fp64", np.dtype(np.float64), Format(8, 23))
+FP32 = DType(1, "fp32", np.dtype(np.float32), Format(8, 23))
+TF32 = DType(2, "tf32", np.dtype(np.float32), Format(8, 10))
+BF16 = DType(3, "bf16", np.dtype(ml_dtypes.bfloat16), Format(8, 7))
+FP16 = DType(4, "fp16", np.dtype(np.float16), Format(5, 10))
+E4M3 = DType(5, "e4m3", np.dtype(ml_dtypes.float8_e4m3fn), Format(4, 3, has_infinity=False))
+E5M2 = DType(6, "e5m2", np.dtype(ml_dtypes.float8_e5m2), Format(5, 2))
 
 NAMED = (FP32, TF32, BF16, FP16, E4M3, E5M2)
 WIDE = (FP32, BF16, FP16)
@@ -108,7 +108,7 @@ _BY_NAME = {
 }
 
 
-def named_type(function: str, name: str, fmt: FormatLike, allowed: Collection[Type] = NAMED) -> Type:
+def named_type(function: str, name: str, fmt: FormatLike, allowed: Collection[DType] = NAMED) -> DType:
     """The type that a name, a dtype of any library or a Format stands for."""
     if isinstance(fmt, str):
         found = _BY_NAME.get(fmt.lower())
@@ -123,7 +123,7 @@ def named_type(function: str, name: str, fmt: FormatLike, allowed: Collection[Ty
     raise error(f"{function}: {name} is {fmt!r}; pass {listing(type_.name for type_ in allowed)}, or the dtype")
 
 
-def stored_type(function: str, name: str, view: View) -> Type:
+def stored_type(function: str, name: str, view: View) -> DType:
     """The type of an array's elements."""
     found = _BY_DTYPE.get(view.dtype)
     if found is None:

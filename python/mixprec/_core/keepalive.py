@@ -15,14 +15,14 @@ class Pending(Protocol):
 
 held: deque[tuple[Pending, object]] = deque()
 # Memory that was last used on a foreign stream, which cannot be watched until a caller shows that it is still alive.
-parked: "dict[_native.Where, list[object]]" = {}
+parked: "dict[_native.DeviceStream, list[object]]" = {}
 _MOST_PARKED_STREAMS = 16
 
 
 class _LateWatch:
     """Of the legacy stream, which cannot be used while a blocking stream is being captured."""
 
-    def __init__(self, where: "_native.Where") -> None:
+    def __init__(self, where: "_native.DeviceStream") -> None:
         self._where = where
         self._watch: _native.Watch | None = None
 
@@ -32,14 +32,14 @@ class _LateWatch:
         return self._watch is not None and self._watch.done
 
 
-def hold(where: "_native.Where", memory: object) -> Pending:
+def deferred_free(where: "_native.DeviceStream", memory: object) -> Pending:
     """Keep `memory` until the stream gets to this point or, during a capture, for as long as the graph lives."""
     watch: Pending = _native.watch(where) or _LateWatch(where)
-    hold_until(watch, memory)
+    free_when(watch, memory)
     return watch
 
 
-def hold_until(pending: Pending, memory: object) -> None:
+def free_when(pending: Pending, memory: object) -> None:
     held.append((pending, memory))
 
 
@@ -54,10 +54,10 @@ def release_finished() -> None:
             held.append(entry)
 
 
-def unpark(where: "_native.Where") -> None:
+def unpark(where: "_native.DeviceStream") -> None:
     """For a stream that the caller is using, and that is not being captured."""
     if memory := parked.pop(where, None):
-        hold(where, memory)
+        deferred_free(where, memory)
 
 
 def wait_for_gpu(device: int) -> None:
@@ -67,14 +67,14 @@ def wait_for_gpu(device: int) -> None:
     finished.clear()
 
 
-def _park(where: "_native.Where", memory: object) -> None:
+def _park(where: "_native.DeviceStream", memory: object) -> None:
     parked.setdefault(where, []).append(memory)
 
 
-class ForeignLoan:
-    """A `Loan` to a stream that nothing here can keep alive, so that it may be gone when the loan ends."""
+class ForeignStreamKeepAlive:
+    """A `StreamKeepAlive` to a stream that nothing here can keep alive, so that it may be gone when the loan ends."""
 
-    def __init__(self, where: "_native.Where", memory: object) -> None:
+    def __init__(self, where: "_native.DeviceStream", memory: object) -> None:
         if not _native.is_capturing(where):
             unpark(where)
             if sum(device == where[0] for device, _ in list(parked)) >= _MOST_PARKED_STREAMS:
@@ -82,8 +82,8 @@ class ForeignLoan:
         weakref.finalize(self, _park, where, memory).atexit = False
 
 
-class Loan:
+class StreamKeepAlive:
     """Stands in for the owner of memory that another stream uses, and lets it go only after that stream has."""
 
-    def __init__(self, where: "_native.Where", *keep: object) -> None:
-        weakref.finalize(self, hold, where, keep).atexit = False
+    def __init__(self, where: "_native.DeviceStream", *keep: object) -> None:
+        weakref.finalize(self, deferred_free, where, keep).atexit = False

@@ -14,7 +14,7 @@ from .arrays import View
 from .call import Call, noting
 from .children import Inheritance, mixed
 from .locks import Locked
-from .state import Resident
+from .state import DeviceState
 
 NEAREST, STOCHASTIC, TOWARD_ZERO = range(3)
 NO_NOISE = (0, 0, 0, 0)
@@ -32,7 +32,7 @@ class _Count:
 
     def __init__(self, call: int) -> None:
         self.call = call  # As the host last saw it.
-        self.on_gpu: Resident | None = None
+        self.on_gpu: DeviceState | None = None
 
     def read(self, function: str) -> int:
         if self.on_gpu:
@@ -54,11 +54,11 @@ class _Count:
     def take_on_gpu(self, call: Call) -> View:
         """Memory that a kernel fills with the number."""
         if self.on_gpu is None:
-            self.on_gpu = Resident(np.array(self.call, np.uint64))
+            self.on_gpu = DeviceState(np.array(self.call, np.uint64))
             _on_gpus.add(self)
         ticket = call.scratch((8,))
         with self.on_gpu:
-            _native.take_ticket(call.where, self.on_gpu.address(call), ticket.pointer)
+            _native.next_philox_offset(call.where, self.on_gpu.address(call), ticket.pointer)
         return ticket
 
 

@@ -14,7 +14,7 @@ from .locks import Locked
 _NAN_WORD = 2**64 - 1
 
 
-def _idle_gpu(function: str, view: View) -> "_native.Where":
+def _idle_gpu(function: str, view: View) -> "_native.DeviceStream":
     """Waits for every stream, since a graph may have been replayed on any."""
     if _native.is_capturing(view.where):
         raise ValueError(f"{function}: this waits for the GPU, which a CUDA graph cannot; call it after the capture")
@@ -38,10 +38,10 @@ class _Place:
     def __init__(self, device: int, values: Array) -> None:
         self.memory = _native.Allocation(device, values.nbytes, _native.address(values))
         self.last_use = _native.Event(device)
-        weakref.finalize(self, keepalive.hold_until, self.last_use, self.memory).atexit = False
+        weakref.finalize(self, keepalive.free_when, self.last_use, self.memory).atexit = False
 
 
-class Resident(Locked):
+class DeviceState(Locked):
     """A small array that lives on the device which last used it. Uses run in the order of their calls, on any stream.
 
     A call takes `address` and queues its kernels inside ``with resident:``, whose end marks them as the last use.
@@ -60,8 +60,8 @@ class Resident(Locked):
         self._pointer = _native.address(values)
         self._places: dict[int, _Place] = {}  # Those that it has left are kept, since it may come back at each step.
         self._graphs: list[keepalive.Pending] = []
-        self._in_use_on: _native.Where | None = None
-        self._copy: tuple[str, Resident] | None = None  # With the name of the function that uses it.
+        self._in_use_on: _native.DeviceStream | None = None
+        self._copy: tuple[str, DeviceState] | None = None  # With the name of the function that uses it.
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -98,7 +98,7 @@ class Resident(Locked):
             place, self._in_use_on = self._places[self.device], call.where
             place.last_use.block(call.where)
             if call.is_capturing:
-                self._graphs.append(keepalive.hold(call.where, place))
+                self._graphs.append(keepalive.deferred_free(call.where, place))
         return self._pointer
 
     def view(self) -> View:
@@ -125,7 +125,7 @@ class Resident(Locked):
                 f"{call.function}: this object's state is part of a CUDA graph on GPU {self.device}, and cannot join "
                 f"one on GPU {call.device}; make another object, and give it this one's state_dict"
             )
-        self._copy = self._copy or (call.function, Resident(self.read(call.function)))
+        self._copy = self._copy or (call.function, DeviceState(self.read(call.function)))
         return self._copy[1].address(call)
 
     def _move(self, call: Call) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from .arguments import type_name
 from .arrays import View, view_of
 from .call import check_writable
-from .formats import WIDE, Type, stored_type
+from .formats import WIDE, DType, stored_type
 from .overlap import find_overlap
 
 
@@ -72,7 +72,7 @@ def check_shapes(function: str, views: dict[str, View], models: dict[str, View])
             )
 
 
-def written_type(function: str, label: str, view: View, allowed: tuple[Type, ...] = WIDE) -> Type:
+def written_type(function: str, label: str, view: View, allowed: tuple[DType, ...] = WIDE) -> DType:
     """The type of an array that will be changed in place."""
     found = stored_type(function, label, view)
     if found not in allowed:

@@ -64,7 +64,7 @@ def sum_error_bound(x: Array, fmt: FormatLike, method: str = "pairwise") -> floa
 
     source = call.read(source.in_any_order())
     magnitudes = call.output(None, source.shape, source.dtype)
-    _native.absolute(call.where, (source.pointer, source_type.code), magnitudes.pointer, n)
+    _native.elementwise_abs(call.where, (source.pointer, source_type.code), magnitudes.pointer, n)
     array = magnitudes.library.array_of(magnitudes)
     summed_in = FP64 if source_type is FP64 or accumulator is _FLOAT64 else FP32
     total, largest = float(to_host(pairwise_sum(array, accumulator=summed_in.name))), float(to_host(amax(array)))

@@ -7,7 +7,7 @@ from .. import _native
 from .._core.arguments import flag
 from .._core.arrays import Array, View, view_of
 from .._core.call import Call
-from .._core.formats import FP32, FP64, Format, FormatLike, Type, format_of, named_type, stored_type
+from .._core.formats import FP32, FP64, DType, Format, FormatLike, format_of, named_type, stored_type
 from .._core.random import NEAREST, NO_NOISE, Generator, Rounding
 from .._core.repeats import repeatable
 
@@ -86,7 +86,7 @@ def value_rule(format_: Format, storage: Format, rounding: int, saturate: bool) 
     return format_.exponent_bits, format_.mantissa_bits, format_.has_infinity, limit - limit % step, rounding, saturate
 
 
-def converted(call: Call, source: View, source_type: Type, target_type: Type, target: View | None = None) -> View:
+def converted(call: Call, source: View, source_type: DType, target_type: DType, target: View | None = None) -> View:
     """`source` rounded to nearest, in a plain `target` or in scratch."""
     source = call.read(source)
     target = target or call.scratch(source.shape, target_type.dtype)

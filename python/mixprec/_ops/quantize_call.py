@@ -9,9 +9,9 @@ from .._core.arrays import Array, Shape, View, view_of
 from .._core.blocks import SCALE_BYTES, Block, checked_block, tiling
 from .._core.call import Call
 from .._core.device import CPU
-from .._core.formats import FP32, WIDE, Type, stored_type
+from .._core.formats import FP32, WIDE, DType, stored_type
 from .._core.random import Rounding
-from .._core.state import Resident
+from .._core.state import DeviceState
 from .cast import converted
 from .quantized import Quantized, assemble
 
@@ -27,7 +27,7 @@ _TILE_BLOCKS: dict[Block, tuple[int, int]] = {
 
 ScaleRule: TypeAlias = tuple[float, float, bool]
 # The input as the kernels take it, its type, its noise, and the history's address.
-Prepared: TypeAlias = tuple[View, Type, "_native.Noise", int]
+Prepared: TypeAlias = tuple[View, DType, "_native.Noise", int]
 
 
 def scale_rule(function: str, largest: float, amax_floor: object, power_of_two: object) -> ScaleRule:
@@ -38,7 +38,7 @@ def scale_rule(function: str, largest: float, amax_floor: object, power_of_two: 
 class _Result:
     """One Quantized in the making."""
 
-    def __init__(self, call: Call, name: str, out: object, shape: Shape, code_type: Type, block: Block) -> None:
+    def __init__(self, call: Call, name: str, out: object, shape: Shape, code_type: DType, block: Block) -> None:
         self.call, self.block = call, block
         tiles = tiling(shape, block)
         if out is None:
@@ -74,10 +74,10 @@ class _Result:
 @dataclass(slots=True)
 class Recipe:
     function: str
-    code_type: Type
+    code_type: DType
     rule: ScaleRule
     rounding: Rounding
-    history: Resident | None = None
+    history: DeviceState | None = None
     history_offset_bytes: int = 0
 
     def quantize(self, x: Array, block: Block, out: object, device: object) -> Quantized:

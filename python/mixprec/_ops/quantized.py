@@ -13,7 +13,7 @@ from .._core.arrays.memory import moved, packed
 from .._core.autograd import derived
 from .._core.blocks import Block, checked_block, tiling
 from .._core.call import Call
-from .._core.formats import FP8, FP32, WIDE, Format, FormatLike, Type, named_type, stored_type
+from .._core.formats import FP8, FP32, WIDE, DType, Format, FormatLike, named_type, stored_type
 from .._core.repeats import CONTAINERS, repeatable
 from .cast import converted
 
@@ -217,7 +217,7 @@ def parts_of(function: str, name: str, quantized: Quantized) -> Parts:
     return codes, scales
 
 
-def dequantize_into(call: Call, codes: View, scales: View, block: Block, target: View, target_type: Type) -> None:
+def dequantize_into(call: Call, codes: View, scales: View, block: Block, target: View, target_type: DType) -> None:
     """`target` is plain, and on the device that computes."""
     if not codes.layout.size:
         return

@@ -9,7 +9,7 @@ from .._core.arrays import ALIGNMENT, Array, Shape, View, view_of
 from .._core.autocast import autocast_type
 from .._core.call import Call
 from .._core.device import CPU
-from .._core.formats import BF16, FP8, FP32, FP64, WIDE, FormatLike, Type, named_type, stored_type
+from .._core.formats import BF16, FP8, FP32, FP64, WIDE, DType, FormatLike, named_type, stored_type
 from .cast import converted
 
 
@@ -85,7 +85,7 @@ class Island(Call):
         self._kept.append(view)
         return view.pointer
 
-    def operand(self, name: str, axis: int = -1, types: Collection[Type] = WIDE) -> "_native.Elements":
+    def operand(self, name: str, axis: int = -1, types: Collection[DType] = WIDE) -> "_native.Elements":
         """An input, contiguous with `axis` last, in one of `types`. It is null if it was left out."""
         if name not in self.views:
             return 0, FP32.code
@@ -107,8 +107,8 @@ class Island(Call):
     ) -> None:
         absent = (0, x[1])
         op = (function, (x, dy or absent, out or absent), *size, norm, cross_entropy)
-        nbytes = 0 if self.device == CPU else _native.rows_workspace_bytes(self.where, op)
-        _native.rows(self.where, op, self.keep(self.scratch((nbytes,))) if nbytes else 0)
+        nbytes = 0 if self.device == CPU else _native.rowwise_workspace_bytes(self.where, op)
+        _native.rowwise(self.where, op, self.keep(self.scratch((nbytes,))) if nbytes else 0)
 
     def run_map(
         self,
@@ -125,7 +125,7 @@ class Island(Call):
         workspace = self.keep(self.scratch((_native.TOTAL_WORKSPACE_BYTES,))) if totals and self.device != CPU else 0
         if count or totals:
             arrays = (x, target or (0, x[1]), out)
-            _native.map(self.where, function, arrays, count, exponent, reduction, dloss, workspace)
+            _native.elementwise(self.where, function, arrays, count, exponent, reduction, dloss, workspace)
 
 
 class Result:
@@ -141,11 +141,11 @@ class Result:
         self,
         call: Island,
         shape: Shape,
-        default: Type,
+        default: DType,
         out: Array | None = None,
         out_dtype: FormatLike | None = None,
         axis: int = -1,
-        types: Collection[Type] = WIDE,
+        types: Collection[DType] = WIDE,
     ) -> None:
         if out_dtype is not None:
             self._type = named_type(call.function, "out_dtype", out_dtype, _OUTPUT_TYPES)

@@ -16,7 +16,7 @@ from .._core.call import Call
 from .._core.device import CPU
 from .._core.formats import FP32, FormatLike
 from .._core.saved import check_saved
-from .._core.state import Resident, read_when_idle
+from .._core.state import DeviceState, read_when_idle
 from .._core.tensors import Tensors, check_apart, check_shapes, written_type
 from .._ops.cast import converted
 from .alarms import SkipAlarm
@@ -93,7 +93,7 @@ class AdamW:
             for view, type_ in zip(views.values(), self._types, strict=True)
         ]
         # The learning rate, so that a graph follows it, and then each parameter's step count.
-        self._words = Resident(self._packed_words(0))
+        self._words = DeviceState(self._packed_words(0))
         with self._words:
             self._words.address(call)
             self.sync_master()
@@ -135,7 +135,7 @@ class AdamW:
             for place, (gradient, target) in enumerate(zip(gradients.values(), weights.values(), strict=True)):
                 table.add(gradient, target, self._record(place, words))
             if call.is_capturing:
-                keepalive.hold(call.where, self._arrays)
+                keepalive.deferred_free(call.where, self._arrays)
 
             scaling = scaler._for_survey(call, keys) if scaler else nullcontext(self._alarm.for_survey(call, keys))
             with uninterrupted(table):

@@ -15,7 +15,7 @@ from .._core.device import CPU
 from .._core.formats import FP8, FP32, Format, FormatLike, named_type
 from .._core.random import Generator, Rounding
 from .._core.saved import host_values
-from .._core.state import Resident
+from .._core.state import DeviceState
 from .._ops.quantize_call import Recipe, scale_rule
 from .._ops.quantized import Quantized
 
@@ -55,7 +55,7 @@ class DelayedScaling:
         self._length = integer(function, "history", history, 1, 1 << 20)
         self._margin = integer(function, "margin", margin, 0, 64)
         self._rule = scale_rule(function, math.ldexp(self._type.format.max, -self._margin), amax_floor, power_of_two)
-        self._state = Resident(self._packed(np.zeros(self._length, np.float32), None))
+        self._state = DeviceState(self._packed(np.zeros(self._length, np.float32), None))
 
     @property
     def format(self) -> Format:

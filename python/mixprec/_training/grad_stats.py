@@ -49,7 +49,9 @@ class Survey:
         call, self._library = table.call, table.call.library
         self.memory = call.scratch((VERDICT.itemsize + _FLAG.itemsize * native[1],))
         tiles = call.scratch((table.tiles,), np.dtype(np.float64))
-        _native.survey(call.where, native, scale[0], scale[1:], others, max_norm, tiles.pointer, self.memory.pointer)
+        _native.unscale_check_norm(
+            call.where, native, scale[0], scale[1:], others, max_norm, tiles.pointer, self.memory.pointer
+        )
 
     def field(self, name: str) -> View:
         memory, fields = self.memory, VERDICT.fields

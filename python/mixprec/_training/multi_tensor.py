@@ -18,7 +18,7 @@ from .._core.device import CPU
 from .._core.formats import FP32, WIDE, stored_type
 from .._ops.cast import converted
 
-# ListedTensor in csrc/numerics/gradients.hpp.
+# TensorEntry in csrc/numerics/gradients.hpp.
 LISTED_TENSOR = struct.Struct("qqQQii")
 
 

@@ -14,7 +14,7 @@ from .._core.autograd import derived, without_gradient
 from .._core.call import Call
 from .._core.device import CPU
 from .._core.formats import FP32, stored_type
-from .._core.state import Resident
+from .._core.state import DeviceState
 from .._ops.cast import converted
 from .alarms import Alarms, Names
 from .grad_stats import LossScale, Survey
@@ -67,7 +67,7 @@ class LossScaler:
     ) -> None:
         self._min_scale = number("LossScaler", "min_scale", min_scale, FP32.format.smallest_normal)
         saved = dict(zip(_SAVED, (init_scale, growth_factor, backoff_factor, growth_interval, 0), strict=True))
-        self._state = Resident(self._packed("LossScaler", saved, "init_scale"))
+        self._state = DeviceState(self._packed("LossScaler", saved, "init_scale"))
         self._alarms = Alarms()
         self._names = Names()
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from .. import _native
 from .._core.arguments import choice, number
-from .._core.arrays import DType, View
-from .._core.formats import BF16, FP32, Type, named_type
+from .._core.arrays import NumPyDType, View
+from .._core.formats import BF16, FP32, DType, named_type
 from .grad_stats import Survey
 from .multi_tensor import Table
 
@@ -58,19 +58,19 @@ class Storage(NamedTuple):
     """The `update` and `moments` arguments."""
 
     update: str
-    moments: Type
+    moments: DType
 
     @staticmethod
     def checked(function: str, update: object, moments: object) -> "Storage":
         name = choice(function, "update", update, {name: name for name in UPDATES})
         return Storage(name, named_type(function, "moments", moments, (FP32, BF16)))
 
-    def arrays(self, weights: Type) -> dict[str, DType]:
+    def arrays(self, weights: DType) -> dict[str, NumPyDType]:
         """What is kept beside weights of a type, each with their shape."""
         extra = [_EXTRAS[self.update]] if weights is not FP32 and self.update in _EXTRAS else []
         return {"exp_avg": self.moments.dtype, "exp_avg_sq": self.moments.dtype, **dict(extra)}
 
-    def record(self, weights: Type, arrays: list[int], steps: int, values: Hyperparameters, place: int) -> bytes:
+    def record(self, weights: DType, arrays: list[int], steps: int, values: Hyperparameters, place: int) -> bytes:
         """`arrays` has the address of each, in the order above."""
         first, second, *extra = arrays
         update = UPDATES["nearest" if weights is FP32 else self.update]

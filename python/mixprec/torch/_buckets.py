@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from .._core.arrays import View, view_of
 from .._core.call import Call
-from .._core.formats import WIDE, Type
+from .._core.formats import WIDE, DType
 from .._core.tensors import check_apart, written_type
 from .._training.grad_stats import LossScale, StepResult, Survey
 from .._training.multi_tensor import Table
@@ -55,7 +55,9 @@ def weight_views(function: str, entries: list[Entry]) -> list[View]:
     return views
 
 
-def gradient_views(function: str, entries: list[Entry], to_write: bool, allowed: tuple[Type, ...] = WIDE) -> list[View]:
+def gradient_views(
+    function: str, entries: list[Entry], to_write: bool, allowed: tuple[DType, ...] = WIDE
+) -> list[View]:
     """Autograd may give two parameters views of one gradient. To be written, those are replaced by copies."""
     views = [entry.view(function, "the gradient", entry.parameter.grad) for entry in entries]
     if not to_write:

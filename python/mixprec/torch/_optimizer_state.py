@@ -8,7 +8,7 @@ import torch
 
 from .._core.arguments import integer
 from .._core.arrays import Shape
-from .._core.formats import BF16, FP32, Type, named_type
+from .._core.formats import BF16, FP32, DType, named_type
 from .._training.masters import EXTRAS, taken_up
 from .._training.updates import Storage
 from ._buckets import Entry, local
@@ -19,7 +19,7 @@ _DTYPES = {FP32.dtype: torch.float32, BF16.dtype: torch.bfloat16}
 
 
 @functools.cache
-def state_dtypes(storage: Storage, weights: Type) -> dict[str, torch.dtype]:
+def state_dtypes(storage: Storage, weights: DType) -> dict[str, torch.dtype]:
     return {name: _DTYPES[dtype] for name, dtype in storage.arrays(weights).items()}
 
 

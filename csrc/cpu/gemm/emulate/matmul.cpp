@@ -7,7 +7,7 @@
 #include "cpu/runtime/scratch.hpp"
 #include "cpu/runtime/thread_pool.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
 constexpr int kStep = 32;  // Every block length and promotion interval divides it or is a multiple.
@@ -21,7 +21,7 @@ struct SplitRow {
 };
 
 // Up to kStep elements of one row, padded with zeros, in the order that the core takes them.
-void split_row(const char* from, Type type, int64_t count, const TensorCore& core, SplitRow& to) {
+void split_row(const char* from, DType type, int64_t count, const TensorCore& core, SplitRow& to) {
   char staged[kStep * 4];
   if (count < kStep || core.adds_sum_last) {
     memset(staged, 0, sizeof staged);
@@ -31,8 +31,8 @@ void split_row(const char* from, Type type, int64_t count, const TensorCore& cor
       memcpy(staged, from, count * size_of(type));
     from = staged;
   }
-  const int min_exponent = format_of(core.widens_fp8 ? Type::kFp16 : type).min_exponent();
-  CastTargets::visit(type, [&]<Type kType>() {
+  const int min_exponent = format_of(core.widens_fp8 ? DType::kFp16 : type).min_exponent();
+  CastTargets::visit(type, [&]<DType kType>() {
     for (int i = 0; i < kStep; i += kLanes) {
       const Split parts = split(load_values<kType>(from + i * size_of(kType)), min_exponent);
       store(to.significands + i, parts.significand);
@@ -43,7 +43,7 @@ void split_row(const char* from, Type type, int64_t count, const TensorCore& cor
 
 class Tile {
  public:
-  Tile(const MatmulOp& op, const TensorCore& core, Place place, int64_t row, int64_t row_end, int64_t column)
+  Tile(const MatmulOp& op, const TensorCore& core, BatchCoord place, int64_t row, int64_t row_end, int64_t column)
       : op_(op),
         core_(core),
         place_(place),
@@ -55,7 +55,7 @@ class Tile {
   }
 
   void multiply(const float* start) {
-    const int64_t depth = op_.part_depth ? op_.part_depth : op_.k;
+    const int64_t depth = op_.k_per_split ? op_.k_per_split : op_.k;
     sum_part(0, depth, start);
     for (int64_t k = depth; k < op_.k; k += depth) {
       memcpy(earlier_, totals_, rows_ * sizeof totals_[0]);
@@ -68,8 +68,8 @@ class Tile {
   }
 
   void store() {
-    if (op_.addend.data) add_terms(op_.addend);
-    WideTypes::visit(op_.out.type, [&]<Type kOut>() { write<kOut>(); });
+    if (op_.c.data) add_terms(op_.c);
+    WideTypes::visit(op_.out.type, [&]<DType kOut>() { write<kOut>(); });
   }
 
  private:
@@ -143,7 +143,7 @@ class Tile {
 
   // The bias, whose one row serves all, or the addend.
   void add_terms(const Matrices& terms) {
-    WideTypes::visit(terms.type, [&]<Type kType>() {
+    WideTypes::visit(terms.type, [&]<DType kType>() {
       constexpr int kBytes = size_of(kType);
       char row[kTileColumns * kBytes] = {};
       for (int i = 0; i < rows_; ++i) {
@@ -155,7 +155,7 @@ class Tile {
     });
   }
 
-  template <Type kOut>
+  template <DType kOut>
   void write() {
     constexpr int kBytes = size_of(kOut);
     for (int i = 0; i < rows_; ++i) {
@@ -172,7 +172,7 @@ class Tile {
 
   const MatmulOp& op_;
   const TensorCore& core_;
-  const Place place_;
+  const BatchCoord place_;
   const int64_t row_, column_;
   const int rows_, columns_;
   int64_t steps_ = 0;
@@ -191,7 +191,7 @@ void matmul(const MatmulOp& op, const TensorCore& core, const float* start) {
     const int64_t tiles = ceil_div(row_end - row, kTileRows) * across;
     const bool in_group = group < op.groups.count;
     parallel_for(tiles * op.matrices(), 1, [&](int64_t index, int64_t) {
-      Place place = op.place(index / tiles);
+      BatchCoord place = op.place(index / tiles);
       if (in_group) place.index[kGroupAxis] = group;
       const Scratch<Tile> room;
       Tile& tile = *new (&*room) Tile(op, core, place, row + index % tiles / across * kTileRows, row_end,
@@ -203,4 +203,4 @@ void matmul(const MatmulOp& op, const TensorCore& core, const float* start) {
   }
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

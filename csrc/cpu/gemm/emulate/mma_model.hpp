@@ -5,7 +5,7 @@
 #include "cpu/gemm/emulate/tensor_core.hpp"
 #include "cpu/simd/vec_io.hpp"
 
-namespace mixprec::cpu::MIXPREC_LEVEL {
+namespace mixprec::cpu::MIXPREC_ISA {
 
 // A value as significand * 2^exponent, with the exponent that its encoding holds. Products of bf16
 // can leave float32's range, so the two parts are kept apart. Infinities and NaN are their own
@@ -73,4 +73,4 @@ MIXPREC_INLINE F32 add_block(F32 sum, const float* a_significands, const int32_t
   return magnitude_bits(special) < Ieee<float>::kInfinity ? result : special;
 }
 
-}  // namespace mixprec::cpu::MIXPREC_LEVEL
+}  // namespace mixprec::cpu::MIXPREC_ISA

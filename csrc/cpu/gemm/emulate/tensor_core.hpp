@@ -19,10 +19,10 @@ struct TensorCore {
 };
 
 // V100 has no bf16 or tf32; the caller refuses those.
-constexpr TensorCore tensor_core_of(Gpu gpu, Type operands) {
+constexpr TensorCore tensor_core_of(Gpu gpu, DType operands) {
   constexpr int kNoFloor = -200;
   const bool fp8 = size_of(operands) == 1;
-  const int narrowing = operands == Type::kTf32 ? 2 : 1;
+  const int narrowing = operands == DType::kTf32 ? 2 : 1;
   if (fp8 && gpu == Gpu::kAda) return {16, 13, 13, kNoFloor};
   if (fp8 && gpu == Gpu::kH100) return {32, 13, 13, kNoFloor};
   if (gpu == Gpu::kV100) return {4, 23, 23, kNoFloor, fp8};

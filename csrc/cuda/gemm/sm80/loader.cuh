@@ -88,7 +88,7 @@ class FragmentReader {
   uint32_t offset_;
 };
 
-// Scales that change along K: each thread copies one, of A's or then of B's, for every kScaleDepth of K.
+// Scales that change along K: each thread copies one, of A's or then of B's, for every kScaleBlockK of K.
 template <Kernel kKernel>
 class ScaleLoader {
  public:

@@ -85,7 +85,7 @@ class Multiplier {
   };
 
   __device__ __forceinline__ SharedAddress scale_slot(unsigned k) const {
-    return shared_ + kStages * kStageBytes + k / kScaleDepth % kScaleSlots * kKernel.scale_bytes();
+    return shared_ + kStages * kStageBytes + k / kScaleBlockK % kScaleSlots * kKernel.scale_bytes();
   }
 
   // `stage` is an offset in shared memory, and `k` counts from the tile's start.
@@ -101,7 +101,7 @@ class Multiplier {
       b_.copy_padded(shared_ + stage + kKernel.a_bytes(), depth_ - k);
     }
     if constexpr (kKernel.scales_along_k())
-      if (k % kScaleDepth == 0 && k < depth_) scales_.copy_next(scale_slot(k));
+      if (k % kScaleBlockK == 0 && k < depth_) scales_.copy_next(scale_slot(k));
     a_.advance(), b_.advance();
     ptx::cp_async_commit_group();
   }

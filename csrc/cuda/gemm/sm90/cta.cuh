@@ -31,12 +31,12 @@ struct Arguments {
 };
 
 // The addend's boxes are as tall as the tile. Two share a stage where they fit, which leaves more to the next tile.
-constexpr int addend_boxes(const Kernel& kernel, Type type) {
+constexpr int addend_boxes(const Kernel& kernel, DType type) {
   return kernel.tile_n >= kernel.tile_m && boxes_across(kernel, type) % 2 == 0 ? 2 : 1;
 }
 
 // Where one matrix starts in a tensor map.
-__device__ __forceinline__ ptx::Corner corner_of(const Matrices& matrices, const Place& place) {
+__device__ __forceinline__ ptx::Corner corner_of(const Matrices& matrices, const BatchCoord& place) {
   ptx::Corner corner{};
 #pragma unroll
   for (int axis = 0; axis < kBatchAxes; ++axis)

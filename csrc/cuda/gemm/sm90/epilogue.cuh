@@ -16,7 +16,7 @@ inline bool can_store_by_tma(const MatmulOp& op) {
 }
 
 // How a slab's totals are cut into boxes, and those into the pieces that one instruction moves.
-template <Kernel kKernel, Type kOut>
+template <Kernel kKernel, DType kOut>
 struct Boxes {
   static constexpr int kSize = size_of(kOut), kWidth = output_box_bytes(kKernel, kOut), kColumns = kWidth / kSize;
   static constexpr int kAcross = boxes_across(kKernel, kOut), kCount = kKernel.slabs() * kAcross;
@@ -113,7 +113,7 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void add_addend(Totals<kKernel>& totals, StageReader& stages) const {
-    visit_wide(op_.out.type, [&]<Type kOut>() {
+    visit_wide(op_.out.type, [&]<DType kOut>() {
       using Cut = Boxes<kKernel, kOut>;
       const Cut cut(sizeof totals < 192 * sizeof(float));  // So many totals leave no registers to swap in.
       constexpr int kBoxes = addend_boxes(kKernel, kOut);
@@ -142,9 +142,9 @@ class Epilogue {
     if (issues()) ptx::bulk_wait_group_read<0>();
     synchronize();
     if (by_chunks && !ends_group)
-      visit_wide(op_.out.type, [&]<Type kOut>() { store_by_tma<Boxes<kKernel, kOut>>(totals, tile); });
+      visit_wide(op_.out.type, [&]<DType kOut>() { store_by_tma<Boxes<kKernel, kOut>>(totals, tile); });
     else
-      visit_wide(op_.out.type, [&]<Type kOut>() { store_masked<Boxes<kKernel, kOut>>(totals, tile, by_chunks); });
+      visit_wide(op_.out.type, [&]<DType kOut>() { store_masked<Boxes<kKernel, kOut>>(totals, tile, by_chunks); });
   }
 
   // The block's memory must outlive its stores' reads of it.

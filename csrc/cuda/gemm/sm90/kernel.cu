@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kKernels[kIndex].threads(), 1)
     ptx::prefetch_tensormap(arguments.a);
     ptx::prefetch_tensormap(arguments.b);
     if (arguments.stores_by_tma) ptx::prefetch_tensormap(arguments.out);
-    if (arguments.addend_stages) ptx::prefetch_tensormap(arguments.addend);
+    if (arguments.addend_stages) ptx::prefetch_tensormap(arguments.c);
   }
   if (warp == 1 && ptx::elect_sync()) shared.init_barriers(arguments);
   __syncwarp();
@@ -125,7 +125,7 @@ Arguments make_arguments(const MatmulOp& op, const Plan& plan, int device) {
   arguments.stores_by_tma = can_store_by_tma(op);
   arguments.has_vectors = op.scales_at_end() || op.bias.data;
   arguments.stage_shift = std::countr_zero(128u / size_of(op.a.values.type));
-  arguments.stages_promoted = lesser<int64_t>(op.promote_every / kScaleDepth, INT32_MAX);
+  arguments.stages_promoted = lesser<int64_t>(op.promote_every / kScaleBlockK, INT32_MAX);
 
   // A short A leaves the rest of its stage as it was: those rows of the product are never stored.
   const bool whole = arguments.a_transposed || order.cluster.n > 1;
@@ -140,8 +140,8 @@ Arguments make_arguments(const MatmulOp& op, const Plan& plan, int device) {
 
   const int box_bytes = output_box_bytes(kernel, op.out.type);
   if (arguments.stores_by_tma) arguments.out = make_tensor_map(device, op, op.out, {op.m, op.n}, kSlabRows, box_bytes);
-  if (op.addend.data) {
-    arguments.addend = make_tensor_map(device, op, op.addend, {op.m, op.n}, kernel.tile_m, box_bytes);
+  if (op.c.data) {
+    arguments.c = make_tensor_map(device, op, op.c, {op.m, op.n}, kernel.tile_m, box_bytes);
     arguments.addend_boxes = addend_boxes(kernel, op.out.type);
     arguments.addend_stages = boxes_across(kernel, op.out.type) / arguments.addend_boxes;
   }

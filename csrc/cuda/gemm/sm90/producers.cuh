@@ -67,10 +67,10 @@ __device__ __forceinline__ void load_stages(const Arguments& arguments, SharedLa
   auto ring = shared.stage_ring(arguments);
   for_each_tile<false>(shared, [&](const Tile& tile) {
     const auto addend_corner = [&](int box) {
-      return at(corner_of(op.addend, tile.place), tile.column + box * (op.out.type == Type::kFp32 ? 32 : 64), tile.row);
+      return at(corner_of(op.c, tile.place), tile.column + box * (op.out.type == DType::kFp32 ? 32 : 64), tile.row);
     };
     const ptx::Corner a = corner_of(op.a.values, tile.place), b = corner_of(op.b.values, tile.place);
-    int k = tile.depth ? tile.k : -kScaleDepth;  // Zeros come from outside the operands.
+    int k = tile.depth ? tile.k : -kScaleBlockK;  // Zeros come from outside the operands.
 #pragma unroll 1
     for (int left = arguments.k_stages(tile.depth); left > 0; --left, k += 1 << arguments.stage_shift) {
       const int stage = ring.reserve();
@@ -82,7 +82,7 @@ __device__ __forceinline__ void load_stages(const Arguments& arguments, SharedLa
                                    kTransposes && arguments.b_transposed, cluster.m > 1, ring.full(stage));
       // Every SM wants its addend at the same moment, so that is drawn into L2 little by little beforehand.
       if (left <= kStagesPerPrefetch * boxes && left % kStagesPerPrefetch == 0)
-        ptx::tma_prefetch(arguments.addend, addend_corner(boxes - left / kStagesPerPrefetch));
+        ptx::tma_prefetch(arguments.c, addend_corner(boxes - left / kStagesPerPrefetch));
     }
 #pragma unroll 1
     for (int box = 0; box < boxes; box += arguments.addend_boxes) {
@@ -90,7 +90,7 @@ __device__ __forceinline__ void load_stages(const Arguments& arguments, SharedLa
       ptx::mbarrier_arrive_expect_tx(ring.full(stage), arguments.addend_boxes * bytes);
 #pragma unroll 1
       for (int i = 0; i < arguments.addend_boxes; ++i)
-        ptx::tma_load(shared.a(stage) + i * bytes, arguments.addend, addend_corner(box + i), ring.full(stage));
+        ptx::tma_load(shared.a(stage) + i * bytes, arguments.c, addend_corner(box + i), ring.full(stage));
     }
   });
   // One more lap: the other block's consumers must be done with these barriers before they go away.

@@ -17,8 +17,8 @@ from .view import (
     PLAIN_KINDS,
     Allocator,
     Array,
-    DType,
     Library,
+    NumPyDType,
     Shape,
     UnusableArray,
     View,
@@ -33,9 +33,9 @@ __all__ = [
     "PLAIN_KINDS",
     "Allocator",
     "Array",
-    "DType",
     "DeviceArray",
     "Library",
+    "NumPyDType",
     "Shape",
     "View",
     "c_strides",
@@ -55,7 +55,7 @@ def is_instance(value: object, module: str, name: str) -> bool:
 def _on_loan(view: View) -> View:
     """Keeps a producer's memory until the GPU is done with it."""
     if view.device != _device.CPU and _device.cuda_available():
-        view.owner = keepalive.Loan(view.where, view.owner)
+        view.owner = keepalive.StreamKeepAlive(view.where, view.owner)
     return view
 
 
@@ -101,7 +101,7 @@ def view_of(function: str, name: str, array: Array) -> View:
     return view
 
 
-def numpy_dtype(dtype: object) -> DType | None:
+def numpy_dtype(dtype: object) -> NumPyDType | None:
     """A dtype or scalar type of any library as NumPy's, or None if it is neither."""
     if is_instance(dtype, "torch", "dtype"):
         with importing:

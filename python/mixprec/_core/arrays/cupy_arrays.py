@@ -5,7 +5,7 @@ import operator
 
 import cupy
 
-from .view import GLANCES, Allocator, Array, DType, Library, Shape, View, c_strides
+from .view import GLANCES, Allocator, Array, Library, NumPyDType, Shape, View, c_strides
 
 
 def _allocate(nbytes: int, device: int) -> Array:
@@ -23,7 +23,7 @@ class CuPy(Library):
         memory = array.data
         return View(self, array, memory.ptr, array.shape, array.strides, array.dtype, memory.device_id)
 
-    def empty(self, shape: Shape, dtype: DType, device: int) -> View:
+    def empty(self, shape: Shape, dtype: NumPyDType, device: int) -> View:
         # Given its memory, an array may have an fp8 dtype, which cupy.empty refuses.
         memory = _allocate(math.prod(shape) * dtype.itemsize, device)
         array = cupy.ndarray(shape, dtype, memory)

@@ -13,7 +13,7 @@ from ..device import CPU
 from . import cuda_interface, dlpack
 from .memory import packed, transfer
 from .numpy_arrays import NUMPY
-from .view import GLANCES, Array, DType, Library, Shape, View, c_strides
+from .view import GLANCES, Array, Library, NumPyDType, Shape, View, c_strides
 
 
 class DeviceArray:
@@ -34,7 +34,7 @@ class DeviceArray:
         return self._view.shape
 
     @property
-    def dtype(self) -> DType:
+    def dtype(self) -> NumPyDType:
         """A NumPy dtype; ml_dtypes provides bf16 and fp8."""
         return self._view.dtype
 
@@ -160,7 +160,7 @@ class Device(Library):
         view: View = array._view
         return view
 
-    def empty(self, shape: Shape, dtype: DType, device: int) -> View:
+    def empty(self, shape: Shape, dtype: NumPyDType, device: int) -> View:
         memory = _native.Allocation(device, math.prod(shape) * dtype.itemsize)
         return View(self, memory, memory.pointer, shape, c_strides(shape, dtype.itemsize), dtype, device)
 

@@ -5,13 +5,13 @@ import numpy as np
 
 from ... import _native
 from ..device import CPU
-from .view import Array, DType, Library, UnusableArray, View, c_strides
+from .view import Array, Library, NumPyDType, UnusableArray, View, c_strides
 
 HOST, CUDA, PINNED, MANAGED = 1, 2, 3, 13
 NO_STREAM_CODE, LEGACY_STREAM_CODE = -1, 1
 
 # The dtypes that can move between libraries and devices, with DLPack's code for each.
-CODES: dict[DType, int] = {
+CODES: dict[NumPyDType, int] = {
     np.dtype(scalar): code
     for code, scalars in {
         0: (np.int8, np.int16, np.int32, np.int64),
@@ -32,7 +32,7 @@ def device_of(view: View) -> tuple[int, int]:
     return (HOST, 0) if view.device == CPU else (CUDA, view.device)
 
 
-def export(view: View, dtype: DType, versioned: bool, copied: bool = False) -> object:
+def export(view: View, dtype: NumPyDType, versioned: bool, copied: bool = False) -> object:
     """A capsule that shows the view's items as `dtype`."""
     kind = (CODES[dtype], 8 * dtype.itemsize)
     layout = (view.shape, view.element_strides)

@@ -2,12 +2,12 @@
 
 from ... import _native
 from ..device import CPU
-from ..keepalive import ForeignLoan, Loan
+from ..keepalive import ForeignStreamKeepAlive, StreamKeepAlive
 from .numpy_arrays import NUMPY
 from .view import Library, Shape, View, c_strides
 
 
-def copy(where: "_native.Where", source: View, target: View, whole: bool = False) -> None:
+def copy(where: "_native.DeviceStream", source: View, target: View, whole: bool = False) -> None:
     """Between views of one shape and dtype, on the device of `where`. With `whole`, Ctrl-C waits for its end."""
     if source.layout.size:
         launch, item_bytes = _native.deliver if whole else _native.copy, source.dtype.itemsize
@@ -61,5 +61,9 @@ def moved(view: View, library: Library, device: int, keep_gaps: bool = False) ->
     if stream != view.where[1]:
         _native.order_streams(view.where, stream)
         keeper = library.stream_owner(device)
-        owner = ForeignLoan((device, stream), owner) if keeper is None else Loan((device, stream), owner, keeper)
+        owner = (
+            ForeignStreamKeepAlive((device, stream), owner)
+            if keeper is None
+            else StreamKeepAlive((device, stream), owner, keeper)
+        )
     return View(library, owner, view.pointer, view.shape, view.strides, view.dtype, device, view.writable)

@@ -9,7 +9,7 @@ import numpy as np
 from ... import _native
 from ..device import CPU
 from .dlpack import CODES
-from .view import Array, DType, Library, Shape, UnusableArray, View, c_strides
+from .view import Array, Library, NumPyDType, Shape, UnusableArray, View, c_strides
 
 _HUGE_PAGE = 2 << 20
 _MOST_AXES = 64
@@ -26,11 +26,11 @@ class NumPy(Library):
             array, writable = array.astype(dtype.newbyteorder("=")), False
         return View(self, array, _native.address(array), array.shape, array.strides, array.dtype, CPU, writable)
 
-    def empty(self, shape: Shape, dtype: DType, device: int) -> View:
+    def empty(self, shape: Shape, dtype: NumPyDType, device: int) -> View:
         array = np.empty(shape, dtype)
         return View(self, array, _native.address(array), shape, array.strides, dtype, CPU)
 
-    def scratch(self, shape: Shape, dtype: DType, device: int) -> View:
+    def scratch(self, shape: Shape, dtype: NumPyDType, device: int) -> View:
         """Large scratch covers whole huge pages: faulting in the small ones at its ends takes as long as a cast."""
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes < _HUGE_PAGE:

@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 
 from ..device import CPU
 from . import dlpack
-from .view import GLANCES, PLAIN_KINDS, Allocator, Array, DType, Library, Shape, UnusableArray, View, c_strides
+from .view import GLANCES, PLAIN_KINDS, Allocator, Array, Library, NumPyDType, Shape, UnusableArray, View, c_strides
 
 _TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dlpack.CODES}
 NUMPY_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in _TORCH_DTYPES.items()}
@@ -73,7 +73,7 @@ class Torch(Library):
             )
         return view
 
-    def empty(self, shape: Shape, dtype: DType, device: int) -> View:
+    def empty(self, shape: Shape, dtype: NumPyDType, device: int) -> View:
         array = torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device=_device(device))
         return View(self, array, array.data_ptr(), shape, c_strides(shape, dtype.itemsize), dtype, device)
 

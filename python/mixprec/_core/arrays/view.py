@@ -14,7 +14,7 @@ import numpy as np
 from ..arguments import is_integer
 
 Array: TypeAlias = Any
-DType: TypeAlias = np.dtype[Any]
+NumPyDType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 Allocator: TypeAlias = Callable[[], tuple[Any, int]]  # Gives what holds new memory, and its address.
 
@@ -39,14 +39,14 @@ class Library(ABC):
     def view(self, array: Array) -> View: ...
 
     @abstractmethod
-    def empty(self, shape: Shape, dtype: DType, device: int) -> View:
+    def empty(self, shape: Shape, dtype: NumPyDType, device: int) -> View:
         """A new contiguous array, owned by the current stream."""
 
     @abstractmethod
     def wrap(self, view: View) -> Array:
         """An array of this library on the view's memory, whoever owns that."""
 
-    def scratch(self, shape: Shape, dtype: DType, device: int) -> View:
+    def scratch(self, shape: Shape, dtype: NumPyDType, device: int) -> View:
         """As `empty`, for memory that the caller never sees."""
         return self.empty(shape, dtype, device)
 
@@ -138,7 +138,7 @@ class View:
         pointer: int,
         shape: Shape,
         strides: Shape,
-        dtype: DType,
+        dtype: NumPyDType,
         device: int,
         writable: bool = True,
     ) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._core.arrays import Array
 from ..._core.call import Call
-from ..._core.formats import FP32, FP64, TF32, Type
+from ..._core.formats import FP32, FP64, TF32, DType
 from ..._core.threads import get_num_threads
 from ..cast import converted
 from .operands import Operand
@@ -20,7 +20,7 @@ def multiply(call: Call, task: Task) -> None:
     sum_type = FP64 if task.common is FP64 else FP32
     target, bias = task.out.data, task.bias
 
-    def decoded(side: Operand, first: Type | None = None) -> Array:
+    def decoded(side: Operand, first: DType | None = None) -> Array:
         side = side if first in (None, FP64) else side.as_type(call, first)
         side = side if side.type in (FP64, TF32) else side.as_type(call, FP32)
         return side.data.as_numpy().astype(sum_type.dtype, copy=False)
@@ -37,7 +37,7 @@ def multiply(call: Call, task: Task) -> None:
         for key, rows in runs:
             part = result[..., rows, :]
             _sum_parts(
-                left[..., rows, :], decoded(task.b.matrix(key), task.common).mT, part, task.accumulation.part_depth
+                left[..., rows, :], decoded(task.b.matrix(key), task.common).mT, part, task.accumulation.k_per_split
             )
             if bias is not None:
                 part += decoded(bias.matrix(key))
@@ -49,10 +49,10 @@ def multiply(call: Call, task: Task) -> None:
     call.deliver(sums, target)
 
 
-def _sum_parts(left: Array, right: Array, result: Array, part_depth: int) -> None:
+def _sum_parts(left: Array, right: Array, result: Array, k_per_split: int) -> None:
     if right.ndim == 2 and left.ndim > 2:  # One large product is faster than a loop over small ones.
         left, result = left.reshape(-1, left.shape[-1]), result.reshape(-1, result.shape[-1])
-    depth = part_depth or left.shape[-1]
+    depth = k_per_split or left.shape[-1]
     _in_pieces(left[..., :depth], right[..., :depth, :], result)
     for k in range(depth, left.shape[-1], depth):
         result += _in_pieces(left[..., k : k + depth], right[..., k : k + depth, :], np.empty_like(result))

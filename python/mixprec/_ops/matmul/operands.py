@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..._core.arrays import Array, Shape, View, view_of
 from ..._core.blocks import Block
 from ..._core.call import Call
-from ..._core.formats import BF16, FP8, FP16, FP32, FP64, HALVES, TF32, Type, stored_type
+from ..._core.formats import BF16, FP8, FP16, FP32, FP64, HALVES, TF32, DType, stored_type
 from ..cast import converted
 from ..quantized import Quantized, dequantize_into, parts_of
 from .layout import once_for_each_matrix
@@ -18,7 +18,7 @@ class Operand(NamedTuple):
 
     name: str
     data: View
-    type: Type
+    type: DType
     scale: View | None = None
     block: Block = None
 
@@ -42,12 +42,12 @@ class Operand(NamedTuple):
             return self
         return self._replace(data=call.fetch(self.data), scale=self.scale and call.fetch(self.scale))
 
-    def recoded(self, call: Call, target: Type) -> Operand:
+    def recoded(self, call: Call, target: DType) -> Operand:
         """With its elements rounded to another type, and the same scales."""
         data = once_for_each_matrix(self.data, lambda view: converted(call, view, self.type, target))
         return self._replace(data=data, type=target)
 
-    def as_type(self, call: Call, target: Type) -> Operand:
+    def as_type(self, call: Call, target: DType) -> Operand:
         """Plain values of another type: scales are applied, and the rest is rounded to nearest."""
         if self.type is target and self.scale is None:
             return self
@@ -90,7 +90,7 @@ def operand_of(call: Call, name: str, block: Block) -> tuple[Operand, Shape]:
     return operand.transposed() if name == "b" else operand, data.shape
 
 
-def product_type(function: str, a: Operand, b: Operand, compute: Type | None, on_tensor_cores: bool) -> Type | None:
+def product_type(function: str, a: Operand, b: Operand, compute: DType | None, on_tensor_cores: bool) -> DType | None:
     """The type that both operands take before they are multiplied, or None if they stay fp8."""
     if compute is not None:
         if a.scale and b.scale:
@@ -109,7 +109,7 @@ def product_type(function: str, a: Operand, b: Operand, compute: Type | None, on
     return next((type_ for type_ in types if type_ not in FP8), None)
 
 
-def natural_output(a: Operand, b: Operand, compute: Type | None) -> Type:
+def natural_output(a: Operand, b: Operand, compute: DType | None) -> DType:
     """The narrowest type that holds both operands' as they were passed, and bf16 if both are fp8."""
     types = {a.type, b.type}.difference(FP8)
     if FP64 in types:

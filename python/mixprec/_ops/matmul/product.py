@@ -5,9 +5,9 @@ from ..._core.arrays import Array, Shape, View, view_of
 from ..._core.autocast import autocast_type
 from ..._core.call import Call
 from ..._core.device import CPU
-from ..._core.formats import BF16, FP8, FP16, FP32, FP64, HALVES, TF32, WIDE, Type, named_type, stored_type
+from ..._core.formats import BF16, FP8, FP16, FP32, FP64, HALVES, TF32, WIDE, DType, named_type, stored_type
 from . import blas, tensor_cores
-from .accumulation import Accumulation, fp8_promotion, is_auto, part_depth
+from .accumulation import Accumulation, fp8_promotion, is_auto, k_per_split
 from .models import named_model
 from .operands import Operand, natural_output, product_type, with_row_axis
 from .task import Options, Task
@@ -89,23 +89,23 @@ def _emulated_model(call: Call, emulate: object) -> str | None:
     return model
 
 
-def _accumulation(call: Call, a: Operand, b: Operand, common: Type | None, options: Options) -> Accumulation:
-    depth, emulated = part_depth(call.function, a.data.shape[-1], options.split_k), options.emulate is not None
+def _accumulation(call: Call, a: Operand, b: Operand, common: DType | None, options: Options) -> Accumulation:
+    depth, emulated = k_per_split(call.function, a.data.shape[-1], options.split_k), options.emulate is not None
     if common is None and (emulated or call.device != CPU):
         return Accumulation(*fp8_promotion(call.function, a, b, options.promote_every, emulated), depth)
     if not is_auto(options.promote_every):
         why = "it applies only to fp8 by fp8" if common else "BLAS has no such step without emulate='h100'"
         raise ValueError(f"{call.function}: promote_every is {options.promote_every!r}, but {why}; leave it out")
-    return Accumulation(part_depth=depth)
+    return Accumulation(k_per_split=depth)
 
 
-def _check_wide(function: str, name: str, found: Type, allowed: tuple[Type, ...]) -> Type:
+def _check_wide(function: str, name: str, found: DType, allowed: tuple[DType, ...]) -> DType:
     if found not in allowed:
         raise TypeError(f"{function}: {name} has dtype {found.dtype}; pass an array of float32, bfloat16 or float16")
     return found
 
 
-def _output_type(function: str, options: Options, allowed: tuple[Type, ...]) -> Type | None:
+def _output_type(function: str, options: Options, allowed: tuple[DType, ...]) -> DType | None:
     if options.out_dtype is not None:
         return named_type(function, "out_dtype", options.out_dtype, allowed)
     if options.out is None:

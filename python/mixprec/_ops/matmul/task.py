@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..._core.arrays import Array, View
-from ..._core.formats import FormatLike, Type
+from ..._core.formats import DType, FormatLike
 from .accumulation import Accumulation
 from .operands import Operand
 
@@ -25,7 +25,7 @@ class Task(NamedTuple):
 
     a: Operand
     b: Operand
-    common: Type | None  # What both operands become before they are multiplied; None if they stay fp8.
+    common: DType | None  # What both operands become before they are multiplied; None if they stay fp8.
     accumulation: Accumulation
     bias: Operand | None
     accumulate: bool

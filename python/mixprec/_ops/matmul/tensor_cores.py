@@ -13,7 +13,7 @@ from ..._core.call import Call
 from ..._core.device import ADA, HOPPER
 from ..._core.formats import FP16, FP32, HALVES, TF32
 from ..cast import converted
-from .accumulation import CHAINED, SCALE_DEPTH
+from .accumulation import CHAINED, SCALE_BLOCK_K
 from .layout import BATCH_AXES, batch_strides, has_lines, merged_axes, once_for_each_matrix, with_lines
 from .models import GPUS
 from .operands import Operand
@@ -50,7 +50,7 @@ def multiply(call: Call, task: Task, model: str | None) -> None:
         task, addend = _rows_merged(task, addend) or (task, addend)
 
     parts = None
-    if (depth := task.accumulation.part_depth) and model is None:
+    if (depth := task.accumulation.k_per_split) and model is None:
         *_, rows, columns = task.out.data.shape
         count = ceil_div(a.data.shape[-1], depth) * math.prod(task.out.data.shape[:-2])
         parts = call.scratch((count, rows, round_up(columns, 4)), FP32.dtype)
@@ -118,7 +118,7 @@ def _matrix_strides(view: View) -> tuple[int, int]:
 def _scale_strides(side: Operand) -> tuple[int, int]:
     if side.scale is None or side.block is None:
         return 0, 0
-    return side.scale.strides[-2], side.scale.strides[-1] if side.block[1] == SCALE_DEPTH else 0
+    return side.scale.strides[-2], side.scale.strides[-1] if side.block[1] == SCALE_BLOCK_K else 0
 
 
 def _rows_per_scale(side: Operand) -> int:
@@ -140,14 +140,14 @@ def _describe(task: Task, addend: View | None, parts: View | None) -> Iterator["
     )
     batch, (m, n), k = out.data.shape[:-2], out.data.shape[-2:], a.data.shape[-1]
     if batch:
-        most = BATCH_AXES - bool(task.accumulation.part_depth)
+        most = BATCH_AXES - bool(task.accumulation.k_per_split)
         lengths, strides, launches = merged_axes(batch, tuple(batch_strides(v, len(batch)) for v, _, _ in arrays), most)
     else:
         lengths, launches = (1,) * BATCH_AXES, [(0,) * len(arrays)]
         strides = [batch_strides(view if ends else None, BATCH_AXES) for view, _, _ in arrays]
     scratch = None
     if parts is not None:
-        shape = (ceil_div(k, task.accumulation.part_depth), *lengths[1:], *parts.shape[1:])
+        shape = (ceil_div(k, task.accumulation.k_per_split), *lengths[1:], *parts.shape[1:])
         parts = parts.restrided(shape, c_strides(shape, parts.dtype.itemsize))
         scratch = (parts.pointer, FP32.code, *batch_strides(parts, BATCH_AXES), *parts.strides[-2:])
     rows_per_scale = _rows_per_scale(a), _rows_per_scale(b)
