@@ -10,7 +10,8 @@ import pytest
 
 import backends
 import mixprec as mxp
-from mixprec._core import arrays, call, repeats
+from mixprec._core import arrays as _arrays
+from mixprec._core import call, repeats
 from mixprec._core import device as _device
 
 BF16 = ml_dtypes.bfloat16
@@ -224,7 +225,7 @@ def test_a_repeat_follows_the_current_stream_and_can_be_captured():
 @pytest.mark.parametrize(("shape", "strides"), [((3, 8), (16, 2)), ((5, 3), (2, 16))])
 def test_pytorchs_allocator_gives_new_tensors_laid_out_like_the_first(shape, strides):
     torch = pytest.importorskip("torch")
-    library = arrays.view_of("", "", torch.empty(0)).library
+    library = _arrays.view_of("", "", torch.empty(0)).library
     like = library.empty((3, 8), np.dtype(BF16), _device.CPU)
     allocate = library.allocator(like, like.restrided(shape, strides))
     (first, pointer), (second, _) = allocate(), allocate()

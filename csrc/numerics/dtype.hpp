@@ -25,6 +25,28 @@ struct Format {
   }
 };
 
+struct DTypeTraits {
+  DType dtype;
+  const char* name;
+  const char* storage_name;  // NumPy's name for the dtype that holds it.
+  int storage_bits;
+  Format format;  // float64 has no Format, and carries that of float32, which is what it is narrowed to.
+};
+
+// One row for each DType, in the enum's order. Python reads its own table from this one.
+inline constexpr DTypeTraits kDTypeTraits[] = {
+    {DType::kFp64, "fp64", "float64", 64, {8, 23}},
+    {DType::kFp32, "fp32", "float32", 32, {8, 23}},
+    {DType::kTf32, "tf32", "float32", 32, {8, 10}},
+    {DType::kBf16, "bf16", "bfloat16", 16, {8, 7}},
+    {DType::kFp16, "fp16", "float16", 16, {5, 10}},
+    {DType::kE4m3, "e4m3", "float8_e4m3fn", 8, {4, 3, false}},
+    {DType::kE5m2, "e5m2", "float8_e5m2", 8, {5, 2}},
+};
+
+MIXPREC_INLINE constexpr bool is_fp8(DType type) { return type == DType::kE4m3 || type == DType::kE5m2; }
+MIXPREC_INLINE constexpr bool is_half(DType type) { return type == DType::kBf16 || type == DType::kFp16; }
+
 // float64 has no Format; asking gives float32's, which is what it is narrowed to.
 MIXPREC_INLINE constexpr Format format_of(DType type) {
   switch (type) {
@@ -52,6 +74,8 @@ MIXPREC_INLINE constexpr bool is_exact(DType from, DType to) {
 
 template <DType... kTypes>
 struct DTypeList {
+  static constexpr bool contains(DType type) { return ((type == kTypes) || ...); }
+
   // Calls body.template operator()<T>() for the T of this list that equals `type`.
   template <class Body>
   static void visit(DType type, Body&& body) {
