@@ -1,4 +1,4 @@
-"""Write docs/api.md from the docstrings. It needs PyTorch."""
+"""Write docs/reference/api.md from the docstrings. It needs PyTorch."""
 
 import inspect
 import re
@@ -10,11 +10,11 @@ from typing import Any
 import mixprec
 import mixprec.torch
 
-PAGE = Path(__file__).parents[1] / "docs/api.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/api.md"
 HEADING = """# API reference
 
 `.ci/api_reference.py` writes this page from the docstrings. Only these names are public. An array is
-[any library's](arrays.md), and a format is [a name, a dtype or a `Format`](casts.md#formats).
+[any library's](../guide/arrays.md), and a format is [a name, a dtype or a `Format`](../guide/casts.md#formats).
 """
 # Only mixprec makes these, so their constructors are not public.
 RESULTS = ("DeviceArray", "Report", "StepResult")
@@ -56,7 +56,7 @@ def markdown(docstring: str) -> str:
 def entry(name: str, value: Any) -> Iterator[str]:
     yield f"### {name}"
     if not callable(value):
-        yield f"A read-only mapping; see [autocast](training.md#autocast). It holds `{dict(value)}`."
+        yield f"A read-only mapping; see [autocast](../guide/training.md#autocast). It holds `{dict(value)}`."
         return
     if name not in RESULTS:
         yield f"`{signature(name, value)}`"

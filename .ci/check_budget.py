@@ -1,7 +1,7 @@
 """Count the instructions that each memory-bound sm_90 kernel issues for a byte moved, and fail on too many.
 
-The limits are calculated, not measured: docs/performance.md derives the overall one, and slower pipes get a share of
-it. The count is of the longest path through a kernel among those with the widest accesses, with each loop taken once.
+The limits are calculated, not measured: docs/reference/performance.md derives the overall one, and slower pipes get
+a share of it. The count is of the longest path through a kernel among those with the widest accesses, with each loop taken once.
 So it is an upper bound for aligned arrays.
 """
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sass import Listing, count
 
-DOCS = Path(__file__).parents[1] / "docs/gpu-kernels.md"
+DOCS = Path(__file__).parents[1] / "docs/internals/gemm-kernels.md"
 SUMS = ("chained", "promoted", "row-scaled", "fully-scaled")
 MMA_CLOCKS = {"sm_80": 2, "sm_89": 4}  # Of a whole SM, for 16 x 8 outputs and 32 bytes of K.
 SPARE_INSTRUCTIONS = 1.05  # For another version of ptxas.

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds mixprec offline for the GPU at hand, then checks, tests, tunes and measures it, in stages of under 10 minutes.
-# The limits are sized for an H100 and 16 cores. docs/benchmarks.md says what each stage does and needs.
+# The limits are sized for an H100 and 16 cores. docs/reference/benchmarks.md says what each stage does and needs.
 # shellcheck disable=SC2329  # The stages are called by name.
 set -uo pipefail
 usage() {

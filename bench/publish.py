@@ -1,4 +1,4 @@
-"""Write a run's table of targets between the markers of a page, such as docs/performance.md."""
+"""Write a run's table of targets between the markers of a page, such as docs/reference/performance.md."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Draw the pictures of docs/guide.md, from what mixprec computes."""
+"""Draw the pictures of docs/guide/precision.md, from what mixprec computes."""
 
 import argparse
 import math
@@ -91,7 +91,7 @@ def promotion() -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where to put them, such as docs/pictures")
+    parser.add_argument("folder", type=Path, help="where to put them, such as docs/guide/pictures")
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
     for picture in (formats, stalled_sum, loss_scale, promotion):

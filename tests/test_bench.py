@@ -508,7 +508,7 @@ def test_the_chart_is_drawn_from_a_saved_run(tmp_path, brief):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_tables_in_the_docs_are_those_of_the_saved_runs(device):
-    text, path = (ROOT / "docs/performance.md").read_text("utf-8"), ROOT / f"bench/results/{device}.json"
+    text, path = (ROOT / "docs/reference/performance.md").read_text("utf-8"), ROOT / f"bench/results/{device}.json"
     if path.exists():
         assert publish.updated(text, records.load(path)) == text, f"run: mixprec bench --load {path} --publish PAGE"
     else:

@@ -207,12 +207,12 @@ def test_the_guides_pictures_are_drawn(tmp_path):
     pytest.importorskip("matplotlib")
     result = run("examples/pictures.py", tmp_path)
     assert result.returncode == 0, result.stderr
-    shown = re.findall(r"\(pictures/(.*?)\)", (ROOT / "docs/guide.md").read_text())
+    shown = re.findall(r"\(pictures/(.*?)\)", (ROOT / "docs/guide/precision.md").read_text())
     assert sorted(shown) == sorted(path.name for path in tmp_path.iterdir())
     assert all(
         (folder / name).read_bytes().startswith(b"\x89PNG")
         for name in shown
-        for folder in (tmp_path, ROOT / "docs/pictures")
+        for folder in (tmp_path, ROOT / "docs/guide/pictures")
     )
 
 
@@ -220,8 +220,8 @@ def code_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-TASKS = ROOT / "docs/pytorch.md"  # Each of its programs stands alone.
-PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {TASKS})]
+TASKS = ROOT / "docs/guide/pytorch.md"  # Each of its programs stands alone.
+PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*/*.md")) - {TASKS})]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

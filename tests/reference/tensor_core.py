@@ -1,4 +1,4 @@
-"""A tensor core's dot product in exact fractions, as docs/tensor-cores.md defines it."""
+"""A tensor core's dot product in exact fractions, as docs/reference/tensor-cores.md defines it."""
 
 import math
 from fractions import Fraction

@@ -1,4 +1,4 @@
-"""The float32 islands. A GPU's last bits differ from the CPU's, within the bounds that docs/islands.md states."""
+"""The float32 islands. A GPU's last bits differ from the CPU's, within the bounds of docs/guide/fp32-ops.md."""
 
 import math
 from collections.abc import Callable

@@ -1,6 +1,6 @@
 """The stored format: a state dict as named tensors, and a JSON tree that puts them back.
 
-docs/checkpoints.md defines it. Files of every version must keep loading.
+docs/guide/checkpoints.md defines it. Files of every version must keep loading.
 """
 
 import json

@@ -1,4 +1,4 @@
-// How each GPU's tensor cores add, as parameters. docs/tensor-cores.md states the rule and its sources.
+// How each GPU's tensor cores add, as parameters. docs/reference/tensor-cores.md states the rule and its sources.
 #pragma once
 
 #include "numerics/dtype.hpp"
