@@ -85,7 +85,7 @@ bench() { # NAME SECONDS ARGUMENT...
 }
 without_progress() { logged | grep -v '^\[[0-9]*/[0-9]*\] ' | say; }
 
-pytest=(python3 -m pytest -v -p no:cacheprovider -p hang_limit -m gpu --require-gpu --tb=short ${dry:+--collect-only})
+pytest=(python3 -m pytest -v -p no:cacheprovider -p support.hang_limit -m gpu --require-gpu --tb=short ${dry:+--collect-only})
 pytest_path() { echo "PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$PWD/tests"; }
 
 stage_first() {
@@ -105,8 +105,8 @@ PYTHON
 
 stage_tests() {
   local run=(env "$(pytest_path)" "${pytest[@]}" -n 8 --maxfail 30)
-  step gemms 120 "${run[@]}" --hang-seconds 60 tests/test_gemm_kernels.py
-  step others "$(left 0)" "${run[@]}" --ignore tests/test_gemm_kernels.py
+  step gemms 120 "${run[@]}" --hang-seconds 60 tests/gemm/test_gemm_kernels.py
+  step others "$(left 0)" "${run[@]}" --ignore tests/gemm/test_gemm_kernels.py
 }
 
 sanitize() { # TOOL TESTS FILE...
@@ -122,10 +122,10 @@ stage_sanitize() {
     python3 -c "import mixprec, numpy; mixprec.to_host(mixprec.to_device(numpy.zeros(1)))" || return
   local gemms="(main_loop and ragged) or test_groups" roundings="types_and_roundings and bf16 and nearest"
   local others="alignment or test_shapes or test_dequantize or test_amax or views_match or test_steps_give or add_in_pairs"
-  local files=(tests/test_{gemm_kernels,quantize,quantize_with_transpose}.py)
+  local files=(tests/gemm/test_gemm_kernels.py tests/ops/test_{quantize,quantize_with_transpose}.py)
   sanitize memcheck "$gemms or (addend and fp16) or $others" "${files[@]}" \
-    tests/test_{cast,quantized,transfer,adamw,delayed,sums}.py
-  sanitize racecheck "test_groups or (columns_add and bf16) or ($roundings)" "${files[@]}" tests/test_sums.py
+    tests/ops/test_{cast,quantized,transfer,sums}.py tests/training/test_{adamw,delayed}.py
+  sanitize racecheck "test_groups or (columns_add and bf16) or ($roundings)" "${files[@]}" tests/ops/test_sums.py
   sanitize synccheck "$gemms or ($roundings)" "${files[@]}"
 }
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from mixprec import _native
 
-from . import gemms, harness, records
-from .cases import on_cpu
-from .cpu import Cpu
+from . import harness
+from .cases import gemms, on_cpu
 from .harness import OURS, Contender, Entry, Place, Result, Shape, Work
+from .harness.cpu import Cpu
+from .report import records
 
 Shapes = tuple[Shape, ...]
 
@@ -66,6 +67,6 @@ def sweep(gpu: Any, shapes: Shapes, name: str, rounds: int) -> Result:
 
 
 def profile(gpu: Any, shapes: Shapes, name: str) -> Result:
-    from .profiling import call_once
+    from .harness.profiling import call_once
 
     return {"profiled": call_once(gpu, _entries(gpu, shapes)[name].make())}

@@ -10,11 +10,12 @@ from typing import Literal
 
 from mixprec._core.device import require_gpu
 
-from . import jobs, records
+from . import jobs
 from .harness import Result
-from .isolation import Child, Setting
-from .records import Report
-from .targets import judge
+from .harness.isolation import Child, Setting
+from .report import records
+from .report.records import Report
+from .report.targets import judge
 
 HANG_SECONDS = {"cpu": 360, "cuda": 90}
 ROUNDS = {"measure": 9, "sweep": 3, "profile": 1}

@@ -5,11 +5,11 @@ from typing import Any
 
 from mixprec import _native
 
-from . import gemms
-from .accuracy import bits
+from .cases import gemms
 from .cases.products import Product
-from .gpu import Gpu
 from .harness import Result, Sampler, checked, interleave, short, summarise
+from .harness.accuracy import bits
+from .harness.gpu import Gpu
 
 Plan = dict[str, Any]
 BANDS = (1, 2, 4, 8, 16, 32, 1024)  # The widths to try, in clusters of tiles.

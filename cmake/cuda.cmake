@@ -1,4 +1,4 @@
-# Enables CUDA as backend/mixprec_toolchain.py chooses. Sets with_cuda and CMAKE_CUDA_ARCHITECTURES.
+# Enables CUDA as tools/build_backend/mixprec_toolchain.py chooses. Sets with_cuda and CMAKE_CUDA_ARCHITECTURES.
 
 # From a CMake option, else from the environment.
 function(read_setting result option variable)
@@ -19,7 +19,7 @@ read_setting(named_nvcc CMAKE_CUDA_COMPILER CUDACXX)
 set(nvcc "")
 if(NOT mode STREQUAL "OFF")  # A cross build's Python may not run here.
   execute_process(
-    COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/../backend/mixprec_toolchain.py"
+    COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/../tools/build_backend/mixprec_toolchain.py"
             "${mode}" "${requested}" "${named_nvcc}"
     RESULT_VARIABLE failed OUTPUT_VARIABLE choice ERROR_VARIABLE reason)
   if(failed)

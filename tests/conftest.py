@@ -3,12 +3,12 @@ import os
 import numpy as np
 import pytest
 
-import backends
 import mixprec as mxp
 from mixprec import _native
 from mixprec._core import device as _device
+from support import backends
 
-pytest_plugins = ["run_summary"]
+pytest_plugins = ["support.run_summary"]
 
 
 def pytest_addoption(parser):

@@ -30,7 +30,7 @@ jobs:
       CIBW_BUILD: ${{ matrix.python }}-manylinux_*
       CIBW_ENVIRONMENT: MIXPREC_CUDA=ON
       CIBW_TEST_EXTRAS: test
-      CIBW_TEST_COMMAND: python {project}/examples/fp8_matmul.py && pytest -q {project}/tests/test_properties.py
+      CIBW_TEST_COMMAND: python {project}/examples/fp8_matmul.py && pytest -q {project}/tests/ops/test_properties.py
     steps:
       - uses: actions/checkout@v4
       - run: pipx run cibuildwheel --output-dir dist

@@ -9,8 +9,8 @@ import numpy as np
 
 import mixprec as mxp
 
-from ..accuracy import bits, require_close, rows_of, sample
 from ..harness import COPY, ML_DTYPES, TORCH, Case, Check, Contender, Entry, Place, Shape
+from ..harness.accuracy import bits, require_close, rows_of, sample
 
 SAMPLED_ROWS = 16
 

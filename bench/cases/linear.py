@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..accuracy import require_close
 from ..harness import TORCH, Case, Contender, Place, Shape
+from ..harness.accuracy import require_close
 
 RECIPES = ("bf16", "current", "delayed", "blockwise")
 CHECKED_ROWS = 32

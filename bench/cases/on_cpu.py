@@ -9,12 +9,12 @@ import numpy as np
 
 import mixprec as mxp
 
-from ..accuracy import require_close
-from ..cpu_memory import peak_mib
-from ..gemms import DEFAULT_KINDS, KINDS, Gemm
 from ..harness import GFLOAT, NUMPY, TORCH, Case, Contender, Entry, Place, Shape, rival_module
+from ..harness.accuracy import require_close
+from ..harness.cpu_memory import peak_mib
 from . import casts, linear, programs, training
-from .islands import both_ways, every_island
+from .gemms import DEFAULT_KINDS, KINDS, Gemm
+from .rowwise import both_ways, every_island
 
 NARROW = ("bf16", "fp16", "e4m3", "e5m2")
 ISLAND_TAGS = {"softmax": "softmax", "log_softmax": "softmax", "layer_norm": "norms", "group_norm": "norms"}

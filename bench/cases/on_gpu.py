@@ -7,12 +7,11 @@ from typing import Any
 import mixprec as mxp
 from mixprec._core import repeats
 
-from .. import gemms
-from ..gpu import Gpu
 from ..harness import Case, Contender, Entry, Shape
-from . import casts, linear, training
-from .islands import Island, both_ways, every_island
+from ..harness.gpu import Gpu
+from . import casts, gemms, linear, training
 from .products import Product
+from .rowwise import Island, both_ways, every_island
 
 # Bytes of a memory-bound kernel's input. Targets hold from LARGE on.
 LARGE = 256 << 20

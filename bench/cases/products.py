@@ -11,11 +11,11 @@ import numpy as np
 
 import mixprec as mxp
 
-from ..accuracy import bits, require_close, rows_of, sample
-from ..gemms import KINDS, Arrays, Gemm
-from ..gpu import Gpu
+from ..baselines import cublaslt, deepgemm, pytorch
 from ..harness import CUBLAS, DEEPGEMM, TORCH, Case, Contender, Unserved, Work
-from ..rivals import cublaslt, deepgemm, pytorch
+from ..harness.accuracy import bits, require_close, rows_of, sample
+from ..harness.gpu import Gpu
+from .gemms import KINDS, Arrays, Gemm
 
 SAMPLED_ROWS, SAMPLED_COLUMNS = 48, 128
 

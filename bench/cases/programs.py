@@ -14,9 +14,9 @@ import numpy as np
 
 import mixprec as mxp
 
-from ..accuracy import require_close, rows_of
-from ..cpu_memory import peak_mib
 from ..harness import Case, Contender, Place, Shape
+from ..harness.accuracy import require_close, rows_of
+from ..harness.cpu_memory import peak_mib
 
 EXAMPLE = Path("examples/train_numpy.py")  # It is not installed, so it is timed only from the top of a checkout.
 TENSORS = 16

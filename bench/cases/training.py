@@ -9,8 +9,8 @@ import numpy as np
 
 import mixprec as mxp
 
-from ..accuracy import require_close
 from ..harness import COPY, TORCH, TORCH_BF16, Case, Check, Contender, Place, Shape
+from ..harness.accuracy import require_close
 
 LOSS_SCALE, LEARNING_RATE, TENSORS = 1024.0, 0.1, 16
 

@@ -6,7 +6,7 @@
 
 namespace mixprec::cuda {
 
-// Starts the code for edges and rare values, which .ci/check_budget.py leaves out of a kernel's usual path.
+// Starts the code for edges and rare values, which tools/sass/check_budget.py leaves out of a kernel's usual path.
 __device__ __forceinline__ void mark_unusual() { __prof_trigger(0); }
 
 // Elements per chunk: 16 bytes of the wider side, so that a warp's accesses are contiguous on both.

@@ -106,7 +106,9 @@ def bench(
 
     By default it runs the main products and casts, in about a minute. Every result is checked before it is timed.
     """
-    from .._bench import harness, isolation, records, suite
+    from .._bench import harness, suite
+    from .._bench.harness import isolation
+    from .._bench.report import records
     from . import bench_reports
 
     _refuse_idle_options(context)

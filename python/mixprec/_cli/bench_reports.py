@@ -5,8 +5,10 @@ from pathlib import Path
 
 import typer
 
-from .._bench import compare, gemms, publish, suite, sweep_tables, tables
-from .._bench.records import Report
+from .._bench import suite
+from .._bench.cases import gemms
+from .._bench.report import compare, publish, sweep_tables, tables
+from .._bench.report.records import Report
 from .output import Facts, counted, report, steps, table
 
 
@@ -54,7 +56,7 @@ def _show(facts: Report, mode: str, old: Report | None, ending: str, as_json: bo
 
 def _draw(facts: Report, picture: Path | None) -> None:
     if picture is not None:
-        from .._bench import chart
+        from .._bench.report import chart
 
         chart.draw(facts, picture)
 

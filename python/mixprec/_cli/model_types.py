@@ -1,4 +1,4 @@
-"""Which model folders `quantize` takes. .ci/model_types.py writes the list, by loading a tiny model of each type."""
+"""Which model folders `quantize` takes. tools/gen_model_types.py writes the list from a tiny model of each type."""
 
 import functools
 import json

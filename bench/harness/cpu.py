@@ -1,0 +1,74 @@
+"""The CPU as a place to measure: NumPy's arrays, the wall clock, and a call's memory."""
+
+import ctypes
+import functools
+import platform
+import re
+import time
+import timeit
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import mixprec as mxp
+
+from . import TORCH, Contender, Place, Sampler, Shape, rival_module
+from .accuracy import require_close
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+LONG_CALL_SECONDS = 0.05  # Longer ones gain nothing from a warm-up.
+
+
+@functools.lru_cache(6)
+def _normal(shape: Shape, seed: int) -> Any:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def _wait_until_idle() -> None:
+    """The last contender's threads spin for a while before they sleep."""
+    for _ in range(60):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return
+
+
+class Cpu(Place):
+    def __init__(self, tiny: bool, without: tuple[str, ...] = ()) -> None:
+        super().__init__(tiny, without)
+        if not tiny:  # Else chance settles who gets recycled memory, and fresh pages take longer than most kernels.
+            ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+            ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
+
+    def describe(self) -> dict[str, Any]:
+        name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        return {"cpu": name[1] if name else platform.machine(), "threads": mxp.get_num_threads()}
+
+    def normal(self, shape: Shape, seed: int) -> Any:
+        return _normal(shape, seed)
+
+    def own(self, x: Any) -> Any:
+        return mxp.to_host(x)
+
+    def tensors(self, x: Any) -> Any:
+        self.require_wanted(TORCH)
+        return mxp.asarray(x, like=rival_module("torch").empty(0))
+
+    def copy(self, elements: int, nbytes: int) -> Contender:
+        source, target = self.normal((elements,), 0), np.zeros(elements, np.float32)
+        return Contender([lambda: np.copyto(target, source)], lambda _: require_close(target[-99:], source[-99:], 0))
+
+    def sampler(self, contender: Contender) -> Sampler:
+        (work,), seconds = contender.runs, 0.0
+
+        def sample() -> float:
+            nonlocal seconds
+            if not self.tiny:
+                _wait_until_idle()
+                if seconds < LONG_CALL_SECONDS:
+                    work()
+            seconds = work() if contender.clock == "own" else timeit.timeit(work, number=1)
+            return seconds
+
+        return sample

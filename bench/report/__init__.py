@@ -1,0 +1,1 @@
+"""A run's results: their file, their targets, and their tables and charts."""

@@ -1,0 +1,163 @@
+"""The targets, and the verdict of a run on each."""
+
+import collections
+import statistics
+from typing import Any, NamedTuple
+
+from ..harness import COPY, CUBLAS, DEEPGEMM, GFLOAT, NUMPY, OURS, TORCH, TORCH_BF16, Result
+
+
+class Target(NamedTuple):
+    title: str
+    tags: str  # Of the cases that it covers, with | between them.
+    goal: float | None  # None for a row that only informs.
+    rivals: tuple[str, ...] = ()  # The fastest of them counts.
+    unit: str = ""  # With rivals, "speed" or "time": ours over theirs. Else that of our own figure.
+    by_mean: bool = False  # Else every case must meet the goal.
+
+    @property
+    def more_is_better(self) -> bool:
+        return self.unit in ("speed", "TFLOP/s")
+
+    def covers(self, tags: list[str]) -> bool:
+        return not set(tags).isdisjoint(self.tags.split("|"))
+
+    def is_met_by(self, value: float) -> bool:
+        return self.goal is None or (value >= self.goal if self.more_is_better else value <= self.goal)
+
+    def value(self, result: Result) -> float | None:
+        """None if ours failed, or if no rival ran."""
+        if "failed" in result:
+            return None
+        seconds: float = result["sides"][OURS]["seconds"]
+        if not self.rivals:
+            figures = {
+                "TFLOP/s": result["flops"] / seconds / 1e12,
+                "µs": seconds * 1e6,
+                "ms": seconds * 1e3,
+                "s": seconds,
+            }
+            return float(result["mib"] if self.unit == "MiB" else figures[self.unit])
+        theirs: list[float] = [result["sides"][name]["seconds"] for name in self.rivals if name in result["sides"]]
+        if not theirs:
+            return None
+        return min(theirs) / seconds if self.unit == "speed" else seconds / min(theirs)
+
+
+def _product(title: str, tags: str, goal: float | None, by_mean: bool = False) -> Target:
+    return Target(title, tags, goal, (CUBLAS, TORCH), "speed", by_mean)
+
+
+def _bandwidth(title: str, tags: str, goal: float | None = 0.9) -> Target:
+    return Target(title, tags, goal, (COPY,), "speed")
+
+
+def _time(title: str, tags: str, rival: str, goal: float | None) -> Target:
+    return Target(title, tags, goal, (rival,), "time")
+
+
+TARGETS = {
+    "cuda": [
+        *(_product(f"{fmt}, 2048 rows or more", fmt, 1.0, by_mean=True) for fmt in ("bf16", "fp16", "tf32")),
+        _product("fp8, one scale, promoted", "per tensor", 1.0),
+        _product("fp8, one scale, unpromoted", "unpromoted", None),
+        _product("fp8, 1x128 by 128x128", "block scales", 1.05),
+        Target("fp8 with block scales, either kind", "block scales|weight gradient", 1.0, (DEEPGEMM,), "speed", True),
+        Target("fp8 blocks at 4096x7168x16384, on an H100", "headline", 1350, unit="TFLOP/s"),
+        _product("1 to 128 rows", "few rows", 0.9),
+        _product("ragged sizes", "ragged", 0.9),
+        _product("groups", "groups", 0.9),
+        _product("the fp8 weight gradient, 1x128 by 1x128", "weight gradient", 0.9),
+        _bandwidth("casts and `round_to`, stochastic too", "casts"),
+        _bandwidth("`quantize`, blocks or delayed", "blocks"),
+        _bandwidth("`quantize`, one scale, counting both reads", "tensor"),
+        _bandwidth("islands", "islands"),
+        _bandwidth("sums", "sums"),
+        _bandwidth("`AdamW`, and the passes over gradients", "AdamW"),
+        _bandwidth("`analyze` and `lost_updates`, with their wait", "analyze", None),
+        Target("an fp8 `Linear`, both ways, against bf16", "Linear", 1.4, (TORCH,), "speed"),
+        Target("host time of a `matmul` or `cast` call", "host", 10, unit="µs"),
+    ],
+    "cpu": [
+        _time("nearest casts from float32", "narrow", COPY, 1.0),
+        _time("nearest casts from float32", "narrow", TORCH, 1.1),
+        _time("casts to float32", "widen", COPY, 1.0),
+        _time("casts to float32", "widen", TORCH, 1.1),
+        _time("stochastic casts", "stochastic", COPY, 2.0),
+        _time("stochastic `round_to`", "round_to", GFLOAT, 0.01),
+        _time("`quantize`, one scale", "tensor", COPY, 2.0),
+        _time("`quantize`, blocks", "blocks", COPY, 1.25),
+        _time("a delayed cast", "delayed", COPY, 1.25),
+        _time("`quantize_with_transpose`, 1x128", "both 1x128", COPY, 2.5),
+        _time("`quantize_with_transpose`, other scales", "both", COPY, None),
+        _time("`analyze`", "analyze", COPY, 2.0),
+        _time("`lost_updates`", "lost", COPY, None),
+        _time("block-scaled fp8 `matmul`, 2048^3", "matmul", NUMPY, 1.3),
+        _time('`matmul` with `emulate="h100"`, 2048^3', "emulate", NUMPY, 25),
+        _time("softmax and log-softmax on bf16, either way", "softmax", TORCH, 1.0),
+        _time("layer and group norm, either way", "norms", TORCH, 1.0),
+        _time("RMS norm, cross-entropy and MSE, either way", "losses", TORCH, 1.0),
+        _time("`exp`, `log`, `pow`", "elementwise", TORCH, 1.0),
+        _time("`sum` and `norm` of bf16, to float32", "sum|norm", TORCH, 1.0),
+        _time("`sum` of bf16", "sum", TORCH_BF16, None),
+        _time("`cumsum` of bf16, to float32", "cumsum", TORCH, None),
+        _time("an `AdamW` step with masters, unscaling and clipping", "masters", TORCH, 1 / 1.5),
+        Target("memory of a cast or `quantize`, beyond its output", "in place", 1, unit="MiB"),
+        Target("memory of an `AdamW` step on tensors of 2 MiB", "AdamW", 0.25, unit="MiB"),
+        Target("memory to `load` a tensor of 16 MiB from a file of 256", "load", 20, unit="MiB"),
+        Target("`import mixprec`, after NumPy and ml_dtypes", "import", 50, unit="ms"),
+        Target("the four runs of `examples/train_numpy.py`", "example", 300, unit="s"),
+    ],
+}
+
+
+class Verdict(NamedTuple):
+    target: Target
+    values: dict[str, float]  # By case.
+    planned: int  # The cases of the whole suite that it covers.
+    failures: int
+    missing: dict[str, int]  # For each rival, the cases in which it did not run, or was wrong.
+
+    @property
+    def mean(self) -> float:
+        return statistics.geometric_mean(self.values.values())
+
+    @property
+    def worst_first(self) -> list[str]:
+        return sorted(self.values, key=self.values.__getitem__, reverse=not self.target.more_is_better)
+
+    @property
+    def misses(self) -> int:
+        if self.target.by_mean and self.values:
+            return int(not self.target.is_met_by(self.mean))
+        return sum(not self.target.is_met_by(value) for value in self.values.values())
+
+    @property
+    def word(self) -> str:
+        """Plain "met" is kept for a target all of whose cases were measured, against every rival with such a call."""
+        if self.failures:
+            return f"{self.failures} FAILED"
+        notes = [f"{rival} missing in {count}" for rival, count in self.missing.items()]
+        if self.misses:
+            short = "short" if self.target.by_mean or len(self.values) == 1 else f"short in {self.misses}"
+            return ", ".join([short, *notes])
+        if notes:
+            return ", ".join(notes)
+        if not self.values:
+            return "not measured"
+        if self.target.goal is None:
+            return ""
+        return "met" if len(self.values) == self.planned else "met so far"
+
+
+def judge(report: dict[str, Any], instructions: str | None) -> list[Verdict]:
+    verdicts = []
+    for target in TARGETS[report["device"]]:
+        planned = {name for name, tags in report["suite"].items() if target.covers(tags)}
+        results = [r for r in report["results"] if r["case"] in planned and r["instructions"] == instructions]
+        values = {r["case"]: value for r in results if (value := target.value(r)) is not None}
+        failures = sum("failed" in r for r in results)
+        absent = (name for r in results for name in (*r.get("unserved", ()), *r.get("broken", ())))
+        missing = collections.Counter(name for name in absent if name in target.rivals)
+        verdicts.append(Verdict(target, values, len(planned), failures, missing))
+    return verdicts
