@@ -11,7 +11,7 @@
 namespace mixprec::cuda::gemm::sm90 {
 
 struct Arguments {
-  CUtensorMap a, b, out, addend;
+  CUtensorMap a, b, out, c;
   MatmulOp op;
   TileOrder order;
   int instruction;
