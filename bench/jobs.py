@@ -8,7 +8,7 @@ from mixprec import _native
 
 from . import harness
 from .cases import gemms, on_cpu
-from .harness import OURS, Contender, Entry, Place, Result, Shape, Work
+from .harness import OURS, Backend, Candidate, Entry, Result, Shape, Work
 from .harness.cpu import Cpu
 from .report import records
 
@@ -16,46 +16,46 @@ Shapes = tuple[Shape, ...]
 
 
 @functools.cache
-def _entries(place: Any, shapes: Shapes) -> dict[str, Entry]:
-    if isinstance(place, Cpu):
-        return {entry.name: entry for entry in on_cpu.entries(place, shapes)}
+def _entries(backend: Any, shapes: Shapes) -> dict[str, Entry]:
+    if isinstance(backend, Cpu):
+        return {entry.name: entry for entry in on_cpu.entries(backend, shapes)}
     from .cases import on_gpu
 
-    return {entry.name: entry for entry in on_gpu.entries(place, shapes)}
+    return {entry.name: entry for entry in on_gpu.entries(backend, shapes)}
 
 
-def survey(place: Place, shapes: Shapes, sweeps: bool) -> Result:
+def inventory(backend: Backend, shapes: Shapes, sweeps: bool) -> Result:
     """The machine, and by name each case's tags and whether the default run takes it."""
     if sweeps:
-        cases = {gemm.name: (tags, is_default) for gemm, tags, is_default in gemms.chosen(place.tiny, shapes)}
+        cases = {gemm.name: (tags, is_default) for gemm, tags, is_default in gemms.chosen(backend.tiny, shapes)}
     else:
-        cases = {name: (entry.tags, entry.is_default) for name, entry in _entries(place, shapes).items()}
-    return {"machine": records.machine(place), "cases": cases}
+        cases = {name: (entry.tags, entry.is_default) for name, entry in _entries(backend, shapes).items()}
+    return {"machine": records.machine(backend), "cases": cases}
 
 
-def _at_level(contender: Contender, level: str | None) -> Contender:
-    if level is None:
-        return contender
+def _on_isa(candidate: Candidate, isa: str | None) -> Candidate:
+    if isa is None:
+        return candidate
 
     def run(work: Work) -> Any:
-        _native.set_cpu_isa(level)
+        _native.set_cpu_isa(isa)
         return work()
 
-    return dataclasses.replace(contender, runs=[functools.partial(run, work) for work in contender.runs])
+    return dataclasses.replace(candidate, runs=[functools.partial(run, work) for work in candidate.runs])
 
 
-def measure(place: Place, shapes: Shapes, name: str, levels: list[str | None], rounds: int) -> dict[Any, Any]:
-    """A result for each instruction set. They take their turns in the same rounds, and share the rivals' times."""
-    entry = _entries(place, shapes)[name]
-    cases = {level: entry.make() for level in (levels[:1] if entry.once else levels)}
-    ours = {f"{OURS} {level}": _at_level(case.ours, level) for level, case in cases.items()}
-    shared = harness.measure(cases[levels[0]], ours, place, 0 if entry.once else rounds)
-    rivals = {side: figures for side, figures in shared["sides"].items() if side not in ours}
+def measure(backend: Backend, shapes: Shapes, name: str, isas: list[str | None], rounds: int) -> dict[Any, Any]:
+    """A result for each instruction set. They take their turns in the same rounds, and share the baselines' times."""
+    entry = _entries(backend, shapes)[name]
+    cases = {isa: entry.make() for isa in (isas[:1] if entry.once else isas)}
+    ours = {f"{OURS} {isa}": _on_isa(case.ours, isa) for isa, case in cases.items()}
+    shared = harness.measure(cases[isas[0]], ours, backend, 0 if entry.once else rounds)
+    baselines = {side: figures for side, figures in shared["sides"].items() if side not in ours}
     results = {}
-    for (level, case), side in zip(cases.items(), ours, strict=True):
-        results[level] = {"curve": entry.curve, **shared, "sides": {OURS: shared["sides"][side], **rivals}}
+    for (isa, case), side in zip(cases.items(), ours, strict=True):
+        results[isa] = {"curve": entry.curve, **shared, "sides": {OURS: shared["sides"][side], **baselines}}
         if case.weigh:
-            results[level]["mib"] = harness.short(case.weigh(ours[side].runs[0]))
+            results[isa]["mib"] = harness.short(case.weigh(ours[side].runs[0]))
     return results
 
 

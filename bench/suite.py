@@ -60,7 +60,7 @@ class Run:
         choice: Choice,
         mode: Mode,
         *,
-        levels: Sequence[str | None],
+        isas: Sequence[str | None],
         rounds: int | None,
         seconds: float | None,
         hang_seconds: float | None,
@@ -72,27 +72,27 @@ class Run:
                     "bench needs CuPy to time a GPU; run: pip install 'mixprec[cuda13]' (or cuda12), "
                     "or pass --device cpu"
                 )
-        self._choice, self.mode, self._levels = choice, mode, list(levels)
+        self._choice, self.mode, self._isas = choice, mode, list(isas)
         self._start, self._allowed = time.monotonic(), seconds or math.inf
         self._child = Child(setting, hang_seconds or HANG_SECONDS[setting.device])
         self.report: Report = {"device": setting.device, "tiny": setting.tiny}
         self.report["rounds"] = rounds or (1 if setting.tiny else ROUNDS[mode])
         if mode == "measure":
-            self.report |= {"instructions": self._levels, "brief": not choice.everything or bool(choice.shapes)}
+            self.report |= {"instructions": self._isas, "brief": not choice.everything or bool(choice.shapes)}
 
     def __enter__(self) -> "Run":
-        survey = self._child.call(jobs.survey, self._choice.shapes, self.mode == "sweep")
-        cases = survey.get("cases", {})
+        inventory = self._child.call(jobs.inventory, self._choice.shapes, self.mode == "sweep")
+        cases = inventory.get("cases", {})
         self.names = [name for name, (_, is_default) in cases.items() if self._choice.takes(name, is_default)]
         if not self.names:
             self._child.close()
-            if "failed" in survey:
-                raise ValueError(f"the benchmarks cannot start: {survey['failed']}")
+            if "failed" in inventory:
+                raise ValueError(f"the benchmarks cannot start: {inventory['failed']}")
             raise ValueError("the options leave no case; --list --all prints the names")
         if self._allowed < math.inf:  # The default cases go first, and those that no target judges last.
             self.names.sort(key=lambda name: (not cases[name][1], not cases[name][0]))
         suite = {name: tags for name, (tags, _) in cases.items()}
-        self.report |= {"machine": survey["machine"], "suite": suite, "results": []}
+        self.report |= {"machine": inventory["machine"], "suite": suite, "results": []}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -112,9 +112,9 @@ class Run:
             return [{"case": name, **self._child.call(jobs.sweep, shapes, name, rounds)}]
         if self.mode == "profile":
             return [{"case": name, **self._child.call(jobs.profile, shapes, name)}]
-        answer = self._child.call(jobs.measure, shapes, name, self._levels, rounds)
-        by_level = dict.fromkeys(self._levels, answer) if "failed" in answer else answer
-        return [{"case": name, "instructions": level, **result} for level, result in by_level.items()]
+        answer = self._child.call(jobs.measure, shapes, name, self._isas, rounds)
+        by_isa = dict.fromkeys(self._isas, answer) if "failed" in answer else answer
+        return [{"case": name, "instructions": isa, **result} for isa, result in by_isa.items()]
 
     def cases(self, path: Path | None) -> Iterator[str]:
         """Runs the cases, and yields the name of each before it starts. `path` is written again after each."""

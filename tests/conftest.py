@@ -58,7 +58,7 @@ def processor(request):
 
 
 @pytest.fixture(params=_native.cpu_isas())
-def cpu_level(request):
+def cpu_isa(request):
     """Each instruction set that this CPU has."""
     before = _native.get_cpu_isa()
     _native.set_cpu_isa(request.param)

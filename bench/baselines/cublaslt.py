@@ -5,7 +5,7 @@ import functools
 from ctypes import POINTER, byref, c_float, c_int, c_int8, c_int64, c_size_t, c_uint64, c_void_p, sizeof
 from typing import Any
 
-from ..harness import Unserved, rival_module
+from ..harness import Unsupported, baseline_module
 
 WORKSPACE_BYTES = 32 << 20
 
@@ -69,11 +69,11 @@ SIGNATURES: dict[str, list[Any]] = {
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    pathfinder = rival_module("cuda.pathfinder")
+    pathfinder = baseline_module("cuda.pathfinder")
     try:
         loaded = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublasLt").abs_path)
     except (RuntimeError, OSError) as error:
-        raise Unserved("it cannot be loaded; install a CUDA toolkit, or cuda-toolkit[cublas] with pip") from error
+        raise Unsupported("it cannot be loaded; install a CUDA toolkit, or cuda-toolkit[cublas] with pip") from error
     for name, argtypes in SIGNATURES.items():
         getattr(loaded, f"cublasLt{name}").argtypes = argtypes
     loaded.cublasLtGetVersion.restype = c_size_t
@@ -82,7 +82,7 @@ def library() -> ctypes.CDLL:
 
 def _call(name: str, *arguments: object, tolerated: int = 0) -> None:
     if (status := getattr(library(), f"cublasLt{name}")(*arguments)) not in (0, tolerated):
-        raise Unserved(f"cublasLt{name} returned status {status}")
+        raise Unsupported(f"cublasLt{name} returned status {status}")
 
 
 def _create(name: str, *arguments: object) -> c_void_p:
@@ -97,7 +97,7 @@ def _handle() -> c_void_p:
 
 
 def version() -> int:
-    """It raises Unserved unless the library can start."""
+    """It raises Unsupported unless the library can start."""
     _handle()
     return int(library().cublasLtGetVersion())
 

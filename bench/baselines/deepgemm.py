@@ -5,7 +5,7 @@ from typing import Any
 from mixprec._core.device import HOPPER
 
 from ..cases.gemms import KINDS, Arrays, Gemm, Kind
-from ..harness import Unserved, Work, rival_module
+from ..harness import Unsupported, Work, baseline_module
 
 
 def offers(gemm: Gemm) -> bool:
@@ -13,18 +13,18 @@ def offers(gemm: Gemm) -> bool:
     return KINDS[gemm.kind].has_block_scales and not gemm.groups and gemm.batch == 1
 
 
-def require_served(gemm: Gemm, capability: int) -> None:
-    if not hasattr(rival_module("deep_gemm"), "fp8_gemm_nt"):
-        raise Unserved("it has no fp8_gemm_nt; install version 2 or later")
+def require_supported(gemm: Gemm, capability: int) -> None:
+    if not hasattr(baseline_module("deep_gemm"), "fp8_gemm_nt"):
+        raise Unsupported("it has no fp8_gemm_nt; install version 2 or later")
     if capability != HOPPER:
-        raise Unserved("it takes float32 scales only on Hopper")
+        raise Unsupported("it takes float32 scales only on Hopper")
     if gemm.n % 8 or gemm.k % 16:
-        raise Unserved("it needs rows whose bytes are a multiple of 16")
+        raise Unsupported("it needs rows whose bytes are a multiple of 16")
 
 
 def call(kind: Kind, arrays: Arrays) -> Work:
     """It takes our scales of 1x128 as they lie, but wants those of 128x128 without padding."""
-    product, (x, w, y, _, _) = rival_module("deep_gemm").fp8_gemm_nt, arrays
+    product, (x, w, y, _, _) = baseline_module("deep_gemm").fp8_gemm_nt, arrays
     w_scale = w.scale.contiguous() if w.block[0] > 1 else w.scale
     options = {"c": y if kind.accumulate else None, "recipe": (1, *w.block)}
 

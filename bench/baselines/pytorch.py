@@ -6,7 +6,7 @@ from typing import Any
 from mixprec._core.device import ADA, HOPPER
 
 from ..cases.gemms import KINDS, Arrays, Gemm, Kind
-from ..harness import Unserved, Work
+from ..harness import Unsupported, Work
 
 
 def offers(gemm: Gemm) -> bool:
@@ -16,16 +16,16 @@ def offers(gemm: Gemm) -> bool:
     return not (kind.is_fp8 and (gemm.groups or gemm.batch > 1 or kind.accumulate or ragged))
 
 
-def require_served(gemm: Gemm, capability: int) -> None:
+def require_supported(gemm: Gemm, capability: int) -> None:
     kind = KINDS[gemm.kind]
     if kind.is_fp8 and capability < ADA:
-        raise Unserved("it has no fp8 products on this GPU")
+        raise Unsupported("it has no fp8 products on this GPU")
     if kind.has_block_scales and capability != HOPPER:
-        raise Unserved("it takes these block scales only on Hopper")
+        raise Unsupported("it takes these block scales only on Hopper")
     if kind.is_fp8 and (gemm.n % 16 or gemm.k % 16):
-        raise Unserved("its fp8 products need N and K in multiples of 16")
+        raise Unsupported("its fp8 products need N and K in multiples of 16")
     if kind.has_block_scales and gemm.m % 8:
-        raise Unserved("its block scales need M in multiples of 8")
+        raise Unsupported("its block scales need M in multiples of 8")
 
 
 def _scaled(kind: Kind, arrays: Arrays) -> Work:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..harness import TORCH, Case, Contender, Place, Shape
+from ..harness import TORCH, Backend, Candidate, Case, Shape
 from ..harness.accuracy import require_close
 
 RECIPES = ("bf16", "current", "delayed", "blockwise")
@@ -13,17 +13,17 @@ def title(shape: Shape, recipe: str) -> str:
     return "Linear {}, {} tokens, {}x{}".format(recipe, *shape)
 
 
-def case(place: Place, shape: Shape, recipe: str) -> Case:
+def case(backend: Backend, shape: Shape, recipe: str) -> Case:
     tokens, inputs, outputs = shape
     sizes = [(tokens, inputs), (outputs, inputs), (tokens, outputs)]
-    x, w, dy = (place.tensors(place.drawn(size, seed, "bf16")) for seed, size in enumerate(sizes))
+    x, w, dy = (backend.tensors(backend.drawn(size, seed, "bf16")) for seed, size in enumerate(sizes))
     import torch
 
     import mixprec.torch as mxt
 
     expected = [(a[:CHECKED_ROWS].double() @ b.double()).cpu().numpy() for a, b in ((x, w.T), (dy, w), (dy.T, x))]
 
-    def contender(layer: Any, tolerance: float) -> Contender:
+    def candidate(layer: Any, tolerance: float) -> Candidate:
         layer.weight = torch.nn.Parameter(w)
 
         def run() -> Any:
@@ -35,8 +35,8 @@ def case(place: Place, shape: Shape, recipe: str) -> Case:
             pairs = zip(results, expected, strict=True)
             return max(require_close(a[:CHECKED_ROWS].float().cpu().numpy(), b, tolerance) for a, b in pairs)
 
-        return Contender([run], check, "torch")
+        return Candidate([run], check, "torch")
 
-    ours = contender(mxt.Linear(inputs, outputs, False, "meta", recipe=recipe), 0.01 if recipe == "bf16" else 0.1)
-    rival = contender(torch.nn.Linear(inputs, outputs, False, "meta"), 0.01)
-    return Case(ours, {TORCH: lambda: rival}, flops=6 * tokens * inputs * outputs)
+    ours = candidate(mxt.Linear(inputs, outputs, False, "meta", recipe=recipe), 0.01 if recipe == "bf16" else 0.1)
+    baseline = candidate(torch.nn.Linear(inputs, outputs, False, "meta"), 0.01)
+    return Case(ours, {TORCH: lambda: baseline}, flops=6 * tokens * inputs * outputs)

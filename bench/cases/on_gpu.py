@@ -7,11 +7,11 @@ from typing import Any
 import mixprec as mxp
 from mixprec._core import repeats
 
-from ..harness import Case, Contender, Entry, Shape
+from ..harness import Candidate, Case, Entry, Shape
 from ..harness.gpu import Gpu
 from . import casts, gemms, linear, training
 from .products import Product
-from .rowwise import Island, both_ways, every_island
+from .rowwise import Fp32Op, both_ways, every_fp32_op
 
 # Bytes of a memory-bound kernel's input. Targets hold from LARGE on.
 LARGE = 256 << 20
@@ -76,23 +76,23 @@ def _casts(gpu: Gpu) -> Iterator[Entry]:
     yield from _sized(gpu, "lost_updates bf16", "analyze", _on_matrix(casts.lost_updates, gpu, "bf16"))
 
 
-def _islands(gpu: Gpu) -> Iterator[Entry]:
+def _fp32_ops(gpu: Gpu) -> Iterator[Entry]:
     matrix = (8, 256) if gpu.tiny else _matrix(LARGE, "bf16", 4096)
-    islands = [*every_island(matrix, (2, 64, 4, 4) if gpu.tiny else (128, 256, 64, 64))]
+    ops = [*every_fp32_op(matrix, (2, 64, 4, 4) if gpu.tiny else (128, 256, 64, 64))]
     if not gpu.tiny:
         for kind in ("softmax", "layer_norm", "cross_entropy"):
-            islands += both_ways(kind, _matrix(LARGE, "fp32", 4096), "fp32")
+            ops += both_ways(kind, _matrix(LARGE, "fp32", 4096), "fp32")
             for width in WIDTHS[: 4 if kind == "layer_norm" else None]:
-                islands += both_ways(kind, _matrix(LARGE, "bf16", width))
-        islands += both_ways("group_norm", (1, 128, 1024, 1024))
-    for island in islands:
-        yield Entry(island.title, partial(island.case, gpu, allocates=False), ("islands",))
+                ops += both_ways(kind, _matrix(LARGE, "bf16", width))
+        ops += both_ways("group_norm", (1, 128, 1024, 1024))
+    for op in ops:
+        yield Entry(op.title, partial(op.case, gpu, allocates=False), ("fp32 ops",))
 
     def drawn(name: str, size: int) -> Case:
-        return Island(name, _matrix(size, "bf16", 8192)).case(gpu, allocates=False)
+        return Fp32Op(name, _matrix(size, "bf16", 8192)).case(gpu, allocates=False)
 
     for name in ("softmax", "layer_norm"):
-        yield from _sized(gpu, f"{name} bf16, rows of 8192", "islands", partial(drawn, name), True)
+        yield from _sized(gpu, f"{name} bf16, rows of 8192", "fp32 ops", partial(drawn, name), True)
 
 
 def _training(gpu: Gpu) -> Iterator[Entry]:
@@ -127,7 +127,7 @@ def _on_host(make: Callable[[], Case], forgets: bool) -> Case:
         repeats._known.clear()
         return case.ours.runs[0]()
 
-    return Case(Contender([run] if forgets else case.ours.runs[:1], case.ours.check, "host"), reset=case.reset)
+    return Case(Candidate([run] if forgets else case.ours.runs[:1], case.ours.check, "host"), reset=case.reset)
 
 
 def _host_times(gpu: Gpu) -> Iterator[Entry]:
@@ -145,7 +145,7 @@ def _host_times(gpu: Gpu) -> Iterator[Entry]:
     others: dict[str, Callable[[], Case]] = {
         "quantize": partial(casts.quantize, gpu, shape, "bf16", "quantize", (1, 128)),
         "sum": partial(training.long_sum, gpu, shape, "bf16", "sum", None),
-        "softmax": partial(Island("softmax", shape).case, gpu, allocates=False),
+        "softmax": partial(Fp32Op("softmax", shape).case, gpu, allocates=False),
     }
     for name, make in (judged | others).items():
         yield Entry(f"host time of {name}", partial(_on_host, make, False), ("host",) * (name in judged))
@@ -160,5 +160,5 @@ def entries(gpu: Gpu, shapes: Sequence[Shape] = ()) -> Iterator[Entry]:
     for shape in shapes:
         if len(shape) == 2:
             yield from casts.at_shape(gpu, shape)
-    for family in () if shapes else (_casts, _islands, _training, _host_times):
+    for family in () if shapes else (_casts, _fp32_ops, _training, _host_times):
         yield from family(gpu)

@@ -12,7 +12,7 @@ import numpy as np
 import mixprec as mxp
 
 from ..baselines import cublaslt, deepgemm, pytorch
-from ..harness import CUBLAS, DEEPGEMM, TORCH, Case, Contender, Unserved, Work
+from ..harness import CUBLAS, DEEPGEMM, TORCH, Candidate, Case, Unsupported, Work
 from ..harness.accuracy import bits, require_close, rows_of, sample
 from ..harness.gpu import Gpu
 from .gemms import KINDS, Arrays, Gemm
@@ -58,7 +58,7 @@ class Product:
             yield index, rows, columns, rows_of(left, rows) @ rows_of(right, columns).T + added
 
     def reset(self) -> None:
-        """To NaN, so that the next contender must write all of it again; or to a number, for one that adds to it."""
+        """To NaN, so that the next candidate must write all of it again; or to a number, for one that adds to it."""
         y = self.sets[0].y
         if self.kind.accumulate:
             y.fill(self._addend)
@@ -86,8 +86,8 @@ class Product:
             return partial(mxp.matmul, x, w.mT, out=y, **options)
         return partial(mxp.grouped_matmul, x, w.mT, offsets, out=y, **options)
 
-    def ours(self) -> Contender:
-        return Contender(list(map(self._our_call, self.sets)), self.check)
+    def ours(self) -> Candidate:
+        return Candidate(list(map(self._our_call, self.sets)), self.check)
 
     def _for_cublas(self, arrays: Arrays) -> list[cublaslt.Product]:
         """Each group is a product of its own."""
@@ -100,12 +100,12 @@ class Product:
             for group, (start, end) in enumerate(self._spans)
         ]
 
-    def cublas(self) -> Contender:
+    def cublas(self) -> Candidate:
         """The fastest algorithm that cuBLASLt proposes. Groups all take their first, or their second, and so on."""
         sets = list(map(self._for_cublas, self.sets))
         proposals = [product.algorithms() for product in sets[0]]
         if not all(proposals):
-            raise Unserved("it proposes no algorithm")
+            raise Unsupported("it proposes no algorithm")
 
         def run(rank: int, products: list[cublaslt.Product], y: Any) -> Any:
             for product, algorithms in zip(products, proposals, strict=True):
@@ -114,29 +114,29 @@ class Product:
                 )
             return y
 
-        def way(rank: int) -> Contender:
+        def way(rank: int) -> Candidate:
             runs = [partial(run, rank, products, arrays.y) for products, arrays in zip(sets, self.sets, strict=True)]
-            return Contender([*runs], self.check)
+            return Candidate([*runs], self.check)
 
         return self.gpu.fastest([way(rank) for rank in range(max(map(len, proposals)))])
 
     def _tensors(self) -> list[Arrays]:
         return [Arrays(*(None if each is None else self.gpu.tensors(each) for each in arrays)) for arrays in self.sets]
 
-    def _pytorchs(self) -> Contender:
-        pytorch.require_served(self.gemm, self.gpu.capability)
+    def _pytorchs(self) -> Candidate:
+        pytorch.require_supported(self.gemm, self.gpu.capability)
         ways = zip(*(pytorch.ways(self.kind, arrays) for arrays in self._tensors()), strict=True)
-        return self.gpu.fastest([Contender(list(runs), self.check, "torch") for runs in ways])
+        return self.gpu.fastest([Candidate(list(runs), self.check, "torch") for runs in ways])
 
-    def _deepgemms(self) -> Contender:
-        deepgemm.require_served(self.gemm, self.gpu.capability)
-        return Contender([deepgemm.call(self.kind, arrays) for arrays in self._tensors()], self.check, "torch")
+    def _deepgemms(self) -> Candidate:
+        deepgemm.require_supported(self.gemm, self.gpu.capability)
+        return Candidate([deepgemm.call(self.kind, arrays) for arrays in self._tensors()], self.check, "torch")
 
     def case(self) -> Case:
-        rivals: dict[str, Callable[[], Contender]] = {CUBLAS: self.cublas}
+        baselines: dict[str, Callable[[], Candidate]] = {CUBLAS: self.cublas}
         if pytorch.offers(self.gemm):
-            rivals[TORCH] = self._pytorchs
+            baselines[TORCH] = self._pytorchs
         if deepgemm.offers(self.gemm):
-            rivals[DEEPGEMM] = self._deepgemms
+            baselines[DEEPGEMM] = self._deepgemms
         flops = 2 * self.gemm.batch * self.gemm.m * self.gemm.n * self.gemm.k
-        return Case(self.ours(), rivals, flops, self.nbytes, self.reset)
+        return Case(self.ours(), baselines, flops, self.nbytes, self.reset)

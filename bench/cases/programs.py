@@ -14,7 +14,7 @@ import numpy as np
 
 import mixprec as mxp
 
-from ..harness import Case, Contender, Place, Shape
+from ..harness import Backend, Candidate, Case, Shape
 from ..harness.accuracy import require_close, rows_of
 from ..harness.cpu_memory import peak_mib
 
@@ -30,16 +30,16 @@ sys.exit(status)
 """
 
 
-def load(place: Place, shape: Shape) -> Case:
+def load(backend: Backend, shape: Shape) -> Case:
     """One tensor of many, from a file in the page cache."""
-    folder, wanted = tempfile.mkdtemp(), place.normal(shape, 0)
-    mxp.save(Path(folder, "file"), {str(i): wanted if i == 9 else place.normal(shape, 1) for i in range(TENSORS)})
+    folder, wanted = tempfile.mkdtemp(), backend.normal(shape, 0)
+    mxp.save(Path(folder, "file"), {str(i): wanted if i == 9 else backend.normal(shape, 1) for i in range(TENSORS)})
 
     def run() -> Any:
         return mxp.load(Path(folder, "file"), names=["9"])["9"]
 
     weakref.finalize(run, shutil.rmtree, folder)
-    ours = Contender([run], lambda tensor: require_close(tensor, wanted, 0))
+    ours = Candidate([run], lambda tensor: require_close(tensor, wanted, 0))
     return Case(ours, nbytes=wanted.nbytes, weigh=peak_mib)
 
 
@@ -57,10 +57,10 @@ def _make_up_model(folder: Path, weight: Any, shards: int, layers: int) -> str:
     return names[-1]
 
 
-def command(place: Place, name: str) -> Case:
+def command(backend: Backend, name: str) -> Case:
     """A whole process, on a made-up model of ten shards of 256 MiB. Its error is that of block fp8."""
-    width, shards, layers = (128, 2, 2) if place.tiny else (2048, 10, 32)
-    folder, weight, peaks = Path(tempfile.mkdtemp()), place.drawn((width, width), 0, "bf16"), []
+    width, shards, layers = (128, 2, 2) if backend.tiny else (2048, 10, 32)
+    folder, weight, peaks = Path(tempfile.mkdtemp()), backend.drawn((width, width), 0, "bf16"), []
 
     def call(*arguments: str) -> str:
         words = [arguments[0], "--json", *(str(folder / each) for each in arguments[1:])]
@@ -84,16 +84,16 @@ def command(place: Place, name: str) -> Case:
         return require_close(rows_of(mxp.load(folder / "out", names=[last])[last], np.arange(width)), weight, 0.04)
 
     paths = {"quantize": ("model", "out"), "dequantize": ("fp8", "out"), "inspect": ("model",)}[name]
-    ours = Contender([lambda: call(name, *paths)], check)
+    ours = Candidate([lambda: call(name, *paths)], check)
     return Case(ours, nbytes=shards * layers * weight.nbytes, weigh=lambda _: peaks[-1])
 
 
-def training(place: Place) -> Case:
+def training(backend: Backend) -> Case:
     """Its error is the largest distance of a mode's final loss from fp32's."""
 
     def run() -> str:
         with tempfile.TemporaryDirectory() as folder:
-            tiny = ["--steps", "2", "--width", "32", "--batch", "8"] * place.tiny
+            tiny = ["--steps", "2", "--width", "32", "--batch", "8"] * backend.tiny
             return subprocess.check_output([sys.executable, EXAMPLE, "--out", folder, *tiny], text=True)
 
     def check(output: str) -> float:
@@ -102,7 +102,7 @@ def training(place: Place) -> Case:
             raise AssertionError(f"the losses lie {gaps} from fp32's, where four within 0.02 are expected")
         return max(gaps)
 
-    return Case(Contender([run], check))
+    return Case(Candidate([run], check))
 
 
 def importing() -> Case:
@@ -112,4 +112,4 @@ def importing() -> Case:
     def run() -> float:
         return float(subprocess.check_output([sys.executable, "-c", program]))
 
-    return Case(Contender([run], lambda seconds: 0.0, clock="own"))
+    return Case(Candidate([run], lambda seconds: 0.0, clock="own"))

@@ -1,4 +1,4 @@
-"""The islands, on either kind of machine: ours, PyTorch's, and their definitions in float64."""
+"""The fp32 ops, on either kind of machine: ours, PyTorch's, and their definitions in float64."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ import numpy as np
 
 import mixprec as mxp
 
-from ..harness import COPY, TORCH, Case, Check, Contender, Place, Shape
+from ..harness import COPY, TORCH, Backend, Candidate, Case, Check, Shape
 from ..harness.accuracy import bits, require_close, rows_of, sample
 
 GROUPS = 32
@@ -18,7 +18,7 @@ SAMPLED_ELEMENTS = 1 << 18
 
 
 @dataclass
-class Island:
+class Fp32Op:
     name: str
     shape: Shape
     fmt: str = "bf16"
@@ -45,21 +45,21 @@ class Island:
         inputs = 1 + (self.kind == "mse_loss" or (self.is_backward and self.kind != "cross_entropy"))
         return (inputs + (not self.is_loss)) * math.prod(self.shape) * mxp.finfo(self.fmt).bits // 8
 
-    def sets(self, place: Place) -> list[dict[str, Any]]:
+    def sets(self, backend: Backend) -> list[dict[str, Any]]:
         """`other` is dy, or the squared error's target."""
-        x, channels = place.drawn(self.shape, 0, self.fmt), self.shape[1]
+        x, channels = backend.drawn(self.shape, 0, self.fmt), self.shape[1]
         if self.is_backward and "softmax" in self.kind:
             x = getattr(mxp, self.kind)(x)
         elif self.kind in ("log", "pow"):
             x = mxp.exp(x)
         arrays = {
             "x": x,
-            "other": place.drawn(self.shape, 1, self.fmt),
-            "weight": place.drawn((channels,), 2, self.fmt),
-            "bias": place.drawn((channels,), 3, self.fmt),
-            "targets": place.own(np.random.default_rng(4).integers(0, channels, self.shape[0], np.int64)),
+            "other": backend.drawn(self.shape, 1, self.fmt),
+            "weight": backend.drawn((channels,), 2, self.fmt),
+            "bias": backend.drawn((channels,), 3, self.fmt),
+            "targets": backend.own(np.random.default_rng(4).integers(0, channels, self.shape[0], np.int64)),
         }
-        return place.sets(self.nbytes, lambda: {name: array.copy() for name, array in arrays.items()})
+        return backend.sets(self.nbytes, lambda: {name: array.copy() for name, array in arrays.items()})
 
     def ours(self, arrays: dict[str, Any]) -> Callable[..., Any]:
         """It takes `out=`, and returns the first result."""
@@ -140,11 +140,11 @@ class Island:
         }
         return definitions[self.name]()
 
-    def checker(self, place: Place, arrays: dict[str, Any]) -> Check:
+    def checker(self, backend: Backend, arrays: dict[str, Any]) -> Check:
         """A loss needs every row, and is worked out where they lie. The rest are sampled."""
         x, other, weight, bias, targets = arrays.values()
         if self.is_loss:
-            is_target = targets[:, None] == place.own(np.arange(self.shape[1]))
+            is_target = targets[:, None] == backend.own(np.arange(self.shape[1]))
             loss = np.asarray(float(self._exact(x.astype(np.float64), other.astype(np.float64), 0, 0, is_target)))
             return lambda result: require_close(mxp.to_host(result), loss, 0.02)
         groups = GROUPS if self.kind == "group_norm" else 1
@@ -157,39 +157,39 @@ class Island:
             rows_of(x.reshape(lines), rows), rows_of(other.reshape(lines), rows), weight, bias, is_target
         )
         return lambda result: require_close(
-            rows_of(place.own(result).reshape(lines), rows).ravel(), expected.ravel(), 0.02
+            rows_of(backend.own(result).reshape(lines), rows).ravel(), expected.ravel(), 0.02
         )
 
-    def case(self, place: Place, allocates: bool) -> Case:
+    def case(self, backend: Backend, allocates: bool) -> Case:
         """If ours `allocates` its results, as PyTorch does, it gets tensors: NumPy's huge pages would favour it."""
-        sets = self.sets(place)
-        check = self.checker(place, sets[0])
+        sets = self.sets(backend)
+        check = self.checker(backend, sets[0])
 
         def ours(arrays: dict[str, Any]) -> Callable[[], Any]:
             if allocates:
-                return self.ours(place.tensors(arrays))
+                return self.ours(backend.tensors(arrays))
             work = self.ours(arrays)
             out = work()
             bits(out).fill(0)
             return partial(work, out=out)
 
-        rivals: dict[str, Callable[[], Contender]] = {
-            TORCH: lambda: Contender([self.pytorchs(place.tensors(each)) for each in sets], check, "torch")
+        baselines: dict[str, Callable[[], Candidate]] = {
+            TORCH: lambda: Candidate([self.pytorchs(backend.tensors(each)) for each in sets], check, "torch")
         }
         if not allocates:
-            rivals[COPY] = partial(place.copy, math.prod(self.shape), self.nbytes)
-        return Case(Contender(list(map(ours, sets)), check), rivals, nbytes=self.nbytes)
+            baselines[COPY] = partial(backend.copy, math.prod(self.shape), self.nbytes)
+        return Case(Candidate(list(map(ours, sets)), check), baselines, nbytes=self.nbytes)
 
 
 def _first(result: Any) -> Any:
     return result[0] if isinstance(result, tuple) else result
 
 
-def both_ways(kind: str, shape: Shape, fmt: str = "bf16") -> Iterator[Island]:
-    return (Island(name, shape, fmt) for name in (kind, f"{kind}_backward"))
+def both_ways(kind: str, shape: Shape, fmt: str = "bf16") -> Iterator[Fp32Op]:
+    return (Fp32Op(name, shape, fmt) for name in (kind, f"{kind}_backward"))
 
 
-def every_island(matrix: Shape, images: Shape) -> Iterator[Island]:
+def every_fp32_op(matrix: Shape, images: Shape) -> Iterator[Fp32Op]:
     for kind in ("softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm", "cross_entropy", "mse_loss"):
         yield from both_ways(kind, images if kind == "group_norm" else matrix)
-    yield from (Island(name, matrix) for name in ("exp", "log", "pow"))
+    yield from (Fp32Op(name, matrix) for name in ("exp", "log", "pow"))

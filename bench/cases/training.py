@@ -9,25 +9,25 @@ import numpy as np
 
 import mixprec as mxp
 
-from ..harness import COPY, TORCH, TORCH_BF16, Case, Check, Contender, Place, Shape
+from ..harness import COPY, TORCH, TORCH_BF16, Backend, Candidate, Case, Check, Shape
 from ..harness.accuracy import require_close
 
 LOSS_SCALE, LEARNING_RATE, TENSORS = 1024.0, 0.1, 16
 
 
-def _close_to(place: Place, expected: Any, tolerance: float) -> Check:
-    return lambda result: require_close(place.own(result).reshape(-1), expected.reshape(-1), tolerance)
+def _close_to(backend: Backend, expected: Any, tolerance: float) -> Check:
+    return lambda result: require_close(backend.own(result).reshape(-1), expected.reshape(-1), tolerance)
 
 
-def long_sum(place: Place, shape: Shape, source: str, name: str, axis: int | None) -> Case:
-    x = mxp.cast(abs(place.normal(shape, 0)), source)
+def long_sum(backend: Backend, shape: Shape, source: str, name: str, axis: int | None) -> Case:
+    x = mxp.cast(abs(backend.normal(shape, 0)), source)
     wide = x.astype(np.float64)
-    expected = place.own(np.sqrt((wide * wide).sum(axis)) if name == "norm" else getattr(wide, name)(axis))
+    expected = backend.own(np.sqrt((wide * wide).sum(axis)) if name == "norm" else getattr(wide, name)(axis))
     nbytes = x.nbytes + 4 * expected.size
-    sets = place.sets(nbytes, lambda: (x.copy(), np.zeros_like(expected, np.float32)))
+    sets = backend.sets(nbytes, lambda: (x.copy(), np.zeros_like(expected, np.float32)))
 
-    def pytorchs(narrow: bool) -> Contender:
-        tensors = [(place.tensors(x).view(-1 if axis is None else shape), place.tensors(out)) for x, out in sets]
+    def pytorchs(narrow: bool) -> Candidate:
+        tensors = [(backend.tensors(x).view(-1 if axis is None else shape), backend.tensors(out)) for x, out in sets]
         import torch
 
         function = torch.linalg.vector_norm if name == "norm" else getattr(torch, name)
@@ -37,21 +37,21 @@ def long_sum(place: Place, shape: Shape, source: str, name: str, axis: int | Non
             for x, out in tensors
         ]
         # Its long sums are less accurate, which the reported error shows.
-        return Contender([*runs], _close_to(place, expected, 0.01), "torch")
+        return Candidate([*runs], _close_to(backend, expected, 0.01), "torch")
 
-    rivals: dict[str, Callable[[], Contender]] = {
-        COPY: partial(place.copy, x.size, nbytes),
+    baselines: dict[str, Callable[[], Candidate]] = {
+        COPY: partial(backend.copy, x.size, nbytes),
         TORCH: partial(pytorchs, False),
     }
     if (name, source) == ("sum", "bf16"):
-        rivals[TORCH_BF16] = partial(pytorchs, True)
+        baselines[TORCH_BF16] = partial(pytorchs, True)
     runs = [partial(getattr(mxp, name), x, axis, out=out) for x, out in sets]
-    return Case(Contender([*runs], _close_to(place, expected, 1e-4)), rivals, nbytes=nbytes)
+    return Case(Candidate([*runs], _close_to(backend, expected, 1e-4)), baselines, nbytes=nbytes)
 
 
-def _stacked(place: Place, size: int, seed: int, fmt: str = "bf16") -> Any:
+def _stacked(backend: Backend, size: int, seed: int, fmt: str = "bf16") -> Any:
     """Its rows are the tensors of a list."""
-    return place.drawn((TENSORS, size // TENSORS), seed, fmt)
+    return backend.drawn((TENSORS, size // TENSORS), seed, fmt)
 
 
 def _then(work: Callable[[], object], result: Any) -> Callable[[], Any]:
@@ -81,10 +81,10 @@ def _pytorch_step(weights: Any, grads: Any) -> Callable[[], Any]:
     return step
 
 
-def adamw(place: Place, size: int, update: str, moments: str) -> Case:
+def adamw(backend: Backend, size: int, update: str, moments: str) -> Case:
     # For each parameter: the gradient twice, the moments both ways, and the weights with what goes with them.
     nbytes = size * (4 + (16 if moments == "fp32" else 8) + {"master": 12, "kahan": 8}.get(update, 4))
-    weights, grads = _stacked(place, size, 1), _stacked(place, size, 2)
+    weights, grads = _stacked(backend, size, 1), _stacked(backend, size, 2)
     # The first step is the decay, and the learning rate against the gradient's sign.
     expected = weights.astype(np.float64) * (1 - 0.01 * LEARNING_RATE) - LEARNING_RATE * np.sign(
         grads.astype(np.float64)
@@ -96,38 +96,40 @@ def adamw(place: Place, size: int, update: str, moments: str) -> Case:
         return _then(partial(optimizer.step, list(grads.copy()), mxp.LossScaler(LOSS_SCALE)), changed)
 
     def pytorchs() -> Callable[[], Any]:
-        return _pytorch_step(place.tensors(weights.copy()), place.tensors(grads.copy()))
+        return _pytorch_step(backend.tensors(weights.copy()), backend.tensors(grads.copy()))
 
-    check = _close_to(place, expected, 0.01)
-    rivals: dict[str, Callable[[], Contender]] = {COPY: partial(place.copy, size, nbytes)}
+    check = _close_to(backend, expected, 0.01)
+    baselines: dict[str, Callable[[], Candidate]] = {COPY: partial(backend.copy, size, nbytes)}
     if update == "master":
-        rivals[TORCH] = lambda: Contender(place.sets(nbytes, pytorchs), check, "torch")
-    return Case(Contender(place.sets(nbytes, ours), check), rivals, nbytes=nbytes)
+        baselines[TORCH] = lambda: Candidate(backend.sets(nbytes, pytorchs), check, "torch")
+    return Case(Candidate(backend.sets(nbytes, ours), check), baselines, nbytes=nbytes)
 
 
-def accumulate(place: Place, size: int) -> Case:
-    totals, grads = _stacked(place, size, 1, "fp32"), _stacked(place, size, 2)
+def accumulate(backend: Backend, size: int) -> Case:
+    totals, grads = _stacked(backend, size, 1, "fp32"), _stacked(backend, size, 2)
 
     def ours() -> Callable[[], Any]:
         changed = totals.copy()
         return _then(partial(mxp.accumulate, list(changed), list(grads.copy())), changed)
 
-    check = _close_to(place, totals + grads.astype(np.float64), 1e-7)
+    check = _close_to(backend, totals + grads.astype(np.float64), 1e-7)
     return Case(
-        Contender(place.sets(10 * size, ours), check), {COPY: partial(place.copy, size, 10 * size)}, nbytes=10 * size
+        Candidate(backend.sets(10 * size, ours), check),
+        {COPY: partial(backend.copy, size, 10 * size)},
+        nbytes=10 * size,
     )
 
 
-def clip(place: Place, size: int) -> Case:
+def clip(backend: Backend, size: int) -> Case:
     """The limit lies below the term that guards the division, so that every call scales."""
-    grads, limit = _stacked(place, size, 2), 1e-7
+    grads, limit = _stacked(backend, size, 2), 1e-7
     wide = grads.astype(np.float64)
 
     def ours() -> Callable[[], Any]:
         changed = grads.copy()
         return _then(partial(mxp.clip_grad_norm, list(changed), limit), changed)
 
-    check = _close_to(place, wide * (limit / math.sqrt(float((wide * wide).sum()))), 0.004)
+    check = _close_to(backend, wide * (limit / math.sqrt(float((wide * wide).sum()))), 0.004)
     return Case(
-        Contender(place.sets(6 * size, ours), check), {COPY: partial(place.copy, size, 6 * size)}, nbytes=6 * size
+        Candidate(backend.sets(6 * size, ours), check), {COPY: partial(backend.copy, size, 6 * size)}, nbytes=6 * size
     )

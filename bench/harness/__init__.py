@@ -1,4 +1,4 @@
-"""What a benchmark is, and how its contenders are checked and timed, on either kind of machine."""
+"""What a benchmark is, and how its candidates are checked and timed, on either kind of machine."""
 
 import abc
 import importlib
@@ -13,7 +13,7 @@ import mixprec as mxp
 
 OURS, COPY, NUMPY, ML_DTYPES, GFLOAT = "mixprec", "copy", "NumPy", "ml_dtypes", "gfloat"
 CUBLAS, DEEPGEMM, TORCH, TORCH_BF16 = "cuBLASLt", "DeepGEMM", "PyTorch", "PyTorch to bf16"
-RIVALS = (CUBLAS, NUMPY, COPY, ML_DTYPES, GFLOAT, TORCH, TORCH_BF16, DEEPGEMM)
+BASELINES = (CUBLAS, NUMPY, COPY, ML_DTYPES, GFLOAT, TORCH, TORCH_BF16, DEEPGEMM)
 
 Shape = tuple[int, ...]
 Result = dict[str, Any]  # A case's line in the JSON.
@@ -23,12 +23,12 @@ Sampler = Callable[[], float]  # Seconds for one call.
 T = TypeVar("T")
 
 
-class Unserved(Exception):
-    """A rival is missing: it is not installed, it cannot run here, or it refuses this case."""
+class Unsupported(Exception):
+    """A baseline is missing: it is not installed, it cannot run here, or it refuses this case."""
 
 
 @dataclass
-class Contender:
+class Candidate:
     runs: list[Work]  # The same call on each set of arrays. The first one's result is checked.
     check: Check
     # How a GPU times it: "graph", "torch" for a graph of PyTorch's, "waits" if it cannot be captured, or "host" for
@@ -38,11 +38,11 @@ class Contender:
 
 @dataclass
 class Case:
-    ours: Contender
-    rivals: dict[str, Callable[[], Contender]] = field(default_factory=dict)
+    ours: Candidate
+    baselines: dict[str, Callable[[], Candidate]] = field(default_factory=dict)
     flops: int = 0
     nbytes: int = 0  # Read and written.
-    reset: Work = lambda: None  # Spoils an output that the contenders share.
+    reset: Work = lambda: None  # Spoils an output that the candidates share.
     weigh: Callable[[Work], float] | None = None  # The MiB of memory that our call takes.
 
 
@@ -55,15 +55,15 @@ class Entry(NamedTuple):
     once: bool = False  # It is so long that the call which is checked gives its only time.
 
 
-class Place(abc.ABC):
+class Backend(abc.ABC):
     """The CPU or a GPU: where arrays are made and calls are timed."""
 
     def __init__(self, tiny: bool, without: tuple[str, ...]) -> None:
         self.tiny, self.without = tiny, without
 
-    def require_wanted(self, rival: str) -> None:
-        if rival in self.without:
-            raise Unserved("--without leaves it out")
+    def require_wanted(self, baseline: str) -> None:
+        if baseline in self.without:
+            raise Unsupported("--without leaves it out")
 
     @abc.abstractmethod
     def describe(self) -> dict[str, Any]: ...
@@ -78,14 +78,14 @@ class Place(abc.ABC):
 
     @abc.abstractmethod
     def tensors(self, x: Any) -> Any:
-        """As PyTorch's, in the same memory. It raises Unserved if PyTorch cannot run here."""
+        """As PyTorch's, in the same memory. It raises Unsupported if PyTorch cannot run here."""
 
     @abc.abstractmethod
-    def copy(self, elements: int, nbytes: int) -> Contender:
-        """The rival of a kernel that moves `nbytes` for an array of `elements`."""
+    def copy(self, elements: int, nbytes: int) -> Candidate:
+        """The baseline of a kernel that moves `nbytes` for an array of `elements`."""
 
     @abc.abstractmethod
-    def sampler(self, contender: Contender) -> Sampler: ...
+    def sampler(self, candidate: Candidate) -> Sampler: ...
 
     def sets(self, nbytes: int, make: Callable[[], T]) -> list[T]:
         """The sets of arrays, all with the same values, that a call which moves `nbytes` takes in turn."""
@@ -100,7 +100,7 @@ class Place(abc.ABC):
 
 
 def interleave(samplers: dict[T, Sampler], rounds: int) -> dict[T, list[float]]:
-    """Contenders take turns, and another one starts each round."""
+    """Candidates take turns, and another one starts each round."""
     names = list(samplers)
     samples: dict[T, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
@@ -124,46 +124,46 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}"[:300]
 
 
-def rival_module(name: str) -> Any:
+def baseline_module(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except Exception as error:  # An installed library can fail to load in any way, for want of a driver or a compiler.
         absent = isinstance(error, ModuleNotFoundError) and error.name == name
-        raise Unserved("it is not installed" if absent else f"it cannot be imported: {one_line(error)}") from error
+        raise Unsupported("it is not installed" if absent else f"it cannot be imported: {one_line(error)}") from error
 
 
-def checked(case: Case, contender: Contender) -> float:
+def checked(case: Case, candidate: Candidate) -> float:
     case.reset()
-    return short(contender.check(contender.runs[0]()))
+    return short(candidate.check(candidate.runs[0]()))
 
 
-def measure(case: Case, ours: dict[str, Contender], place: Place, rounds: int) -> dict[str, Any]:
-    """Check every contender, then time them. A rival that cannot run, or is wrong, is noted and left out.
+def measure(case: Case, ours: dict[str, Candidate], backend: Backend, rounds: int) -> dict[str, Any]:
+    """Check every candidate, then time them. A baseline that cannot run, or is wrong, is noted and left out.
 
     With no rounds, the checked call is the one that is timed.
     """
     errors, samplers, samples = {}, {}, {}
 
-    def enter(name: str, contender: Contender) -> None:
+    def enter(name: str, candidate: Candidate) -> None:
         start = time.perf_counter()
-        errors[name] = checked(case, contender)
+        errors[name] = checked(case, candidate)
         if rounds:
-            samplers[name] = place.sampler(contender)
+            samplers[name] = backend.sampler(candidate)
         else:
             samples[name] = [time.perf_counter() - start]
 
-    for name, contender in ours.items():
-        enter(name, contender)
-    unserved, broken, tracebacks = {}, {}, {}
-    for name, make in case.rivals.items():
+    for name, candidate in ours.items():
+        enter(name, candidate)
+    unsupported, broken, tracebacks = {}, {}, {}
+    for name, make in case.baselines.items():
         try:
-            place.require_wanted(name)
+            backend.require_wanted(name)
             enter(name, make())
-        except Unserved as reason:
-            unserved[name] = str(reason)
+        except Unsupported as reason:
+            unsupported[name] = str(reason)
         except Exception as error:
             broken[name], tracebacks[name] = one_line(error), traceback.format_exc()
     samples |= interleave(samplers, rounds)
     sides = {name: {**summarise(times), "error": errors[name]} for name, times in samples.items()}
-    result = {"flops": case.flops, "bytes": case.nbytes, "sides": sides, "unserved": unserved, "broken": broken}
+    result = {"flops": case.flops, "bytes": case.nbytes, "sides": sides, "unserved": unsupported, "broken": broken}
     return {**result, "tracebacks": tracebacks} if tracebacks else result

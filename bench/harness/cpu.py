@@ -1,4 +1,4 @@
-"""The CPU as a place to measure: NumPy's arrays, the wall clock, and a call's memory."""
+"""The CPU as a back end to measure on: NumPy's arrays, the wall clock, and a call's memory."""
 
 import ctypes
 import functools
@@ -13,7 +13,7 @@ import numpy as np
 
 import mixprec as mxp
 
-from . import TORCH, Contender, Place, Sampler, Shape, rival_module
+from . import TORCH, Backend, Candidate, Sampler, Shape, baseline_module
 from .accuracy import require_close
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
@@ -26,7 +26,7 @@ def _normal(shape: Shape, seed: int) -> Any:
 
 
 def _wait_until_idle() -> None:
-    """The last contender's threads spin for a while before they sleep."""
+    """The last candidate's threads spin for a while before they sleep."""
     for _ in range(60):
         before = time.process_time()
         time.sleep(0.005)
@@ -34,7 +34,7 @@ def _wait_until_idle() -> None:
             return
 
 
-class Cpu(Place):
+class Cpu(Backend):
     def __init__(self, tiny: bool, without: tuple[str, ...] = ()) -> None:
         super().__init__(tiny, without)
         if not tiny:  # Else chance settles who gets recycled memory, and fresh pages take longer than most kernels.
@@ -53,14 +53,14 @@ class Cpu(Place):
 
     def tensors(self, x: Any) -> Any:
         self.require_wanted(TORCH)
-        return mxp.asarray(x, like=rival_module("torch").empty(0))
+        return mxp.asarray(x, like=baseline_module("torch").empty(0))
 
-    def copy(self, elements: int, nbytes: int) -> Contender:
+    def copy(self, elements: int, nbytes: int) -> Candidate:
         source, target = self.normal((elements,), 0), np.zeros(elements, np.float32)
-        return Contender([lambda: np.copyto(target, source)], lambda _: require_close(target[-99:], source[-99:], 0))
+        return Candidate([lambda: np.copyto(target, source)], lambda _: require_close(target[-99:], source[-99:], 0))
 
-    def sampler(self, contender: Contender) -> Sampler:
-        (work,), seconds = contender.runs, 0.0
+    def sampler(self, candidate: Candidate) -> Sampler:
+        (work,), seconds = candidate.runs, 0.0
 
         def sample() -> float:
             nonlocal seconds
@@ -68,7 +68,7 @@ class Cpu(Place):
                 _wait_until_idle()
                 if seconds < LONG_CALL_SECONDS:
                     work()
-            seconds = work() if contender.clock == "own" else timeit.timeit(work, number=1)
+            seconds = work() if candidate.clock == "own" else timeit.timeit(work, number=1)
             return seconds
 
         return sample

@@ -1,4 +1,4 @@
-"""A GPU as a place to measure. CuPy provides the memory, the events and the graphs."""
+"""A GPU as a back end to measure on. CuPy provides the memory, the events and the graphs."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ import mixprec as mxp
 from mixprec import _native
 
 from ..baselines import cublaslt
-from . import CUBLAS, TORCH, Contender, Place, Sampler, Shape, T, Unserved, Work, interleave, rival_module
+from . import CUBLAS, TORCH, Backend, Candidate, Sampler, Shape, T, Unsupported, Work, baseline_module, interleave
 from .accuracy import require_close
 
 L2_MULTIPLE = 3  # Between two uses of an array, this many times the L2 cache's size is moved.
@@ -48,7 +48,7 @@ _normal_kernel = cupy.ElementwiseKernel(
 )
 
 
-class Gpu(Place):
+class Gpu(Backend):
     def __init__(self, tiny: bool, without: tuple[str, ...] = ()) -> None:
         super().__init__(tiny, without)
         self.stream = cupy.cuda.Stream(non_blocking=True)
@@ -60,16 +60,16 @@ class Gpu(Place):
         self.torch: Any = None
         try:
             self.torch = self._pytorch()
-        except Unserved as reason:
+        except Unsupported as reason:
             self._why_no_pytorch = str(reason)
 
     def _pytorch(self) -> Any:
         """The module, set to work on our stream."""
         self.require_wanted(TORCH)
         os.environ["CUBLASLT_WORKSPACE_SIZE"] = str(cublaslt.WORKSPACE_BYTES >> 10)
-        torch = rival_module("torch")
+        torch = baseline_module("torch")
         if not torch.cuda.is_available():
-            raise Unserved("it finds no GPU")
+            raise Unsupported("it finds no GPU")
         torch.cuda.set_stream(torch.cuda.ExternalStream(self.stream.ptr))
         torch.backends.cuda.matmul.fp32_precision = "tf32"
         return torch
@@ -81,7 +81,7 @@ class Gpu(Place):
             answer = subprocess.run([*query, card], capture_output=True, text=True).stdout
         driver, _, power = answer.strip().partition(", ")
         cublas_version = None
-        with contextlib.suppress(Unserved):
+        with contextlib.suppress(Unsupported):
             self.require_wanted(CUBLAS)
             cublas_version = cublaslt.version()
         return {
@@ -104,14 +104,14 @@ class Gpu(Place):
 
     def tensors(self, x: Any) -> Any:
         if not self.torch:
-            raise Unserved(self._why_no_pytorch)
+            raise Unsupported(self._why_no_pytorch)
         return mxp.asarray(x, like=self.torch.empty(0, device="cuda"))
 
     def sets(self, nbytes: int, make: Callable[[], T]) -> list[T]:
         count = 2 if self.tiny else min(1 + math.ceil(L2_MULTIPLE * self.l2_bytes / nbytes), MOST_SETS)
         return [make() for _ in range(count)]
 
-    def copy(self, elements: int, nbytes: int) -> Contender:
+    def copy(self, elements: int, nbytes: int) -> Candidate:
         """The faster of the driver's copy and a kernel that moves 16 bytes a thread."""
         first = self.normal((max(nbytes // 32, 1) * 4,), 0)
         pairs = self.sets(nbytes, lambda: (first.copy(), cupy.zeros_like(first)))
@@ -125,12 +125,12 @@ class Gpu(Place):
         def check(_: object) -> float:
             return require_close(pairs[0][1][-99:].get(), first[-99:].get(), 0)
 
-        ways = [Contender([functools.partial(way, *pair) for pair in pairs], check) for way in (by_driver, by_kernel)]
+        ways = [Candidate([functools.partial(way, *pair) for pair in pairs], check) for way in (by_driver, by_kernel)]
         best = self.fastest(ways)
         pairs[0][1].fill(0)
         return best
 
-    def fastest(self, ways: list[Contender]) -> Contender:
+    def fastest(self, ways: list[Candidate]) -> Candidate:
         """Of those that can run; the last failure is raised if none can."""
         if len(ways) == 1:
             return ways[0]
@@ -138,7 +138,7 @@ class Gpu(Place):
         for index, way in enumerate(ways):
             try:
                 samplers[index] = self.sampler(way, brief=True)
-            except (RuntimeError, Unserved):
+            except (RuntimeError, Unsupported):
                 if not samplers and way is ways[-1]:
                     raise
         if len(samplers) > FINALISTS:
@@ -174,16 +174,16 @@ class Gpu(Place):
         made = finish()
         return graph.replay if clock == "torch" else functools.partial(made.launch, self.stream)
 
-    def sampler(self, contender: Contender, brief: bool = False) -> Sampler:
-        """Calls are replayed from a graph, so that no contender's time includes Python's."""
-        runs = contender.runs
+    def sampler(self, candidate: Candidate, brief: bool = False) -> Sampler:
+        """Calls are replayed from a graph, so that no candidate's time includes Python's."""
+        runs = candidate.runs
         for run in runs:  # Whatever a first call sets up must not be captured.
             run()
-        if contender.clock == "host":
+        if candidate.clock == "host":
             return functools.partial(self._host_time, runs[0])
-        if contender.clock == "waits":
+        if candidate.clock == "waits":
             return lambda: self.elapsed(lambda: [run() for run in runs]) / len(runs)
-        replay = self._captured(runs, contender.clock)
+        replay = self._captured(runs, candidate.clock)
 
         def sample() -> float:
             replay()  # A warm-up, which also hides the next launch's latency.
@@ -192,7 +192,7 @@ class Gpu(Place):
         least_seconds = TRIAL_SECONDS if brief else SAMPLE_SECONDS
         if not self.tiny and (repeats := math.ceil(least_seconds / (sample() * len(runs)))) > 1:
             runs = runs * repeats
-            replay = self._captured(runs, contender.clock)
+            replay = self._captured(runs, candidate.clock)
         return sample
 
     def _host_time(self, work: Work) -> float:

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 
 import mixprec as mxp
 
-from . import Place, Result, one_line
+from . import Backend, Result, one_line
 from .cpu import Cpu
 
 
 class Setting(NamedTuple):
     device: str
     tiny: bool
-    without: tuple[str, ...] = ()  # The rivals to leave out.
+    without: tuple[str, ...] = ()  # The baselines to leave out.
 
 
-def _place(setting: Setting) -> Place:
+def _backend(setting: Setting) -> Backend:
     if setting.device == "cpu":
         return Cpu(setting.tiny, setting.without)
     from .gpu import Gpu
@@ -34,14 +34,14 @@ def _failure(error: Exception) -> Result:
     return {"failed": one_line(error), "tracebacks": {"mixprec": traceback.format_exc()}}
 
 
-def _attempt(place: Place, job: Callable[..., Result], arguments: Any) -> tuple[Result, bool]:
+def _attempt(backend: Backend, job: Callable[..., Result], arguments: Any) -> tuple[Result, bool]:
     """The job's answer, and whether this process can take another."""
     try:
-        answer = job(place, *arguments)
+        answer = job(backend, *arguments)
     except Exception as error:
         answer = _failure(error)
     try:
-        place.tidy()
+        backend.tidy()
     except RuntimeError as error:
         return answer if "failed" in answer else _failure(error), False
     return answer, True
@@ -49,20 +49,20 @@ def _attempt(place: Place, job: Callable[..., Result], arguments: Any) -> tuple[
 
 def _serve(pipe: Connection, setting: Setting, limit: float) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C, and then ends this process.
-    os.dup2(2, 1)  # What a rival prints must not get into the JSON.
-    place = None
+    os.dup2(2, 1)  # What a baseline prints must not get into the JSON.
+    backend = None
     while True:
         try:
             job, arguments = pipe.recv()
         except EOFError:  # The parent has no more work, or has been killed.
             return
         try:
-            place = place or _place(setting)
+            backend = backend or _backend(setting)
         except Exception as error:
             pipe.send((_failure(error), False))
             return
         faulthandler.dump_traceback_later(limit, exit=True)
-        pipe.send(_attempt(place, job, arguments))
+        pipe.send(_attempt(backend, job, arguments))
         faulthandler.cancel_dump_traceback_later()
 
 
@@ -70,7 +70,7 @@ class Child:
     def __init__(self, setting: Setting, limit: float) -> None:
         self._setting, self._limit = setting, limit
         self._running: tuple[BaseProcess, Connection] | None = None
-        # The rivals get as many threads as we do. They read these as they load, in the child.
+        # The baselines get as many threads as we do. They read these as they load, in the child.
         for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
             os.environ[name] = str(mxp.get_num_threads())
 
@@ -83,7 +83,7 @@ class Child:
         return process, ours
 
     def call(self, job: Callable[..., Result], *arguments: Any) -> Result:
-        """`job(place, *arguments)`, or {"failed": why}."""
+        """`job(backend, *arguments)`, or {"failed": why}."""
         self._running = self._running or self._start()
         pipe, is_sound = self._running[1], False
         answer = {"failed": f"the process crashed, or took over {self._limit:g} s"}

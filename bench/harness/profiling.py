@@ -4,22 +4,22 @@ import contextlib
 
 import cupy
 
-from . import OURS, Case, Unserved
+from . import OURS, Case, Unsupported
 from .gpu import Gpu
 
 
 def call_once(gpu: Gpu, case: Case) -> list[str]:
-    """Ours and then the first rival, each after a call to warm up. It returns their names."""
-    contenders = {OURS: case.ours}
-    for name, make in list(case.rivals.items())[:1]:
-        with contextlib.suppress(Unserved):
+    """Ours and then the first baseline, each after a call to warm up. It returns their names."""
+    candidates = {OURS: case.ours}
+    for name, make in list(case.baselines.items())[:1]:
+        with contextlib.suppress(Unsupported):
             gpu.require_wanted(name)
-            contenders[name] = make()
-    for contender in contenders.values():
-        contender.runs[0]()
+            candidates[name] = make()
+    for candidate in candidates.values():
+        candidate.runs[0]()
         gpu.stream.synchronize()
         cupy.cuda.runtime.profilerStart()
-        contender.runs[0]()
+        candidate.runs[0]()
         gpu.stream.synchronize()
         cupy.cuda.runtime.profilerStop()
-    return list(contenders)
+    return list(candidates)

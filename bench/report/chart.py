@@ -1,4 +1,4 @@
-"""Draw a run: each case against its rivals or its target, and speed against size."""
+"""Draw a run: each case against its baselines or its target, and speed against size."""
 
 import collections
 import textwrap
@@ -27,11 +27,11 @@ def _margin(target: Target, value: float) -> float:
 
 def _rows(report: Report) -> dict[str, list[float]]:
     rows: dict[str, list[float]] = collections.defaultdict(list)
-    for level in report["instructions"]:
-        for verdict in judge(report, level):
+    for isa in report["instructions"]:
+        for verdict in judge(report, isa):
             target = verdict.target
             if target.goal is not None and target.unit != "MiB" and verdict.values:
-                title = f"{target.title.replace('`', '')}  [{' or '.join(target.rivals) or target.unit}]"
+                title = f"{target.title.replace('`', '')}  [{' or '.join(target.baselines) or target.unit}]"
                 rows[title] += [_margin(target, value) for value in verdict.values.values()]
     return rows
 
@@ -98,7 +98,7 @@ def _draw_curve(axes: Any, title: str, points: dict[int, Result]) -> None:
 
 
 def _brief_figure(report: Report) -> Figure:
-    """A bar for each contender in each case."""
+    """A bar for each candidate in each case."""
     timed = [result for result in report["results"] if "failed" not in result]
     panels = {"TFLOP/s": [r for r in timed if r["flops"]], "GB/s": [r for r in timed if r["bytes"] and not r["flops"]]}
     heights = {unit: 0.8 + 0.5 * len(results) for unit, results in panels.items() if results}

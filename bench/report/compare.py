@@ -1,4 +1,4 @@
-"""Compare two runs: our speed in the new one over that in the old, and the same for the rivals."""
+"""Compare two runs: our speed in the new one over that in the old, and the same for the baselines."""
 
 import statistics
 from collections.abc import Iterable, Iterator
@@ -19,12 +19,12 @@ def require_comparable(old: Report, new: Report, cases: Iterable[str]) -> None:
 
 
 def comparison(old: Report, new: Report) -> Iterator[str]:
-    """The rivals' column shows whether the machine itself changed."""
+    """The baselines' column shows whether the machine itself changed."""
     for key in {**old["machine"], **new["machine"]}:
         if (before := old["machine"].get(key)) != (after := new["machine"].get(key)):
             yield f"{key}: {before} -> {after}"
     olds, news = ({label(result): result for result in report["results"]} for report in (old, new))
-    yield f"{'case':<70}{'old ms':>9}{'new ms':>9}{'speed':>8}{'rivals':>8}"
+    yield f"{'case':<70}{'old ms':>9}{'new ms':>9}{'speed':>8}{'baselines':>8}"
     gains = []
     for name in (name for name in olds if name in news):
         if failed := [age for age, results in (("old", olds), ("new", news)) if "failed" in results[name]]:

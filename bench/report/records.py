@@ -11,17 +11,17 @@ from typing import Any
 import mixprec as mxp
 from mixprec._checkpoint.atomic import replacing
 
-from ..harness import OURS, Place
+from ..harness import OURS, Backend
 
 Report = dict[str, Any]
 _LIBRARIES = ("numpy", "ml_dtypes", "torch", "gfloat", "deep_gemm")
 
 
-def machine(place: Place) -> dict[str, Any]:
+def machine(backend: Backend) -> dict[str, Any]:
     found = {name: each.version for name in _LIBRARIES for each in importlib.metadata.distributions(name=name)}
     today = datetime.date.today().isoformat()
     found = {"python": platform.python_version(), "mixprec": mxp.__version__, **found}
-    return {**place.describe(), **found, "commit": os.environ.get("MIXPREC_COMMIT") or "unknown", "date": today}
+    return {**backend.describe(), **found, "commit": os.environ.get("MIXPREC_COMMIT") or "unknown", "date": today}
 
 
 def save(path: Path, report: Report) -> None:
@@ -43,8 +43,8 @@ def _is_whole(result: Any) -> bool:
             "bytes": int(),
             "sides": dict(sides),
         }:
-            has_rivals = all(isinstance(result.get(key), dict) for key in ("unserved", "broken"))
-            return has_rivals and OURS in sides and all(map(_has_figures, sides.values()))
+            has_baselines = all(isinstance(result.get(key), dict) for key in ("unserved", "broken"))
+            return has_baselines and OURS in sides and all(map(_has_figures, sides.values()))
     return False
 
 

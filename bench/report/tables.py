@@ -4,12 +4,12 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
-from ..harness import OURS, RIVALS, Result
+from ..harness import BASELINES, OURS, Result
 from .records import Report
 from .targets import TARGETS, Target, Verdict, judge
 
 DRY_RUN = "This was a dry run, and its times mean nothing."
-LEVEL_NAMES = {"avx512": "AVX-512", "avx2": "AVX2", "sse2": "SSE2", "neon": "NEON", None: "Result"}
+ISA_NAMES = {"avx512": "AVX-512", "avx2": "AVX2", "sse2": "SSE2", "neon": "NEON", None: "Result"}
 MOST_SHORTFALLS = 5
 
 
@@ -34,15 +34,15 @@ def _rate(result: Result) -> str:
     return f"{_number(result['bytes'] / seconds / 1e9)} GB/s" if result["bytes"] else ""
 
 
-def _ratio(result: Result, rival: str) -> str:
-    if rival in result["sides"]:
-        return _number(result["sides"][rival]["seconds"] / result["sides"][OURS]["seconds"])
-    return "missing" if rival in result["unserved"] else "BROKEN" if rival in result["broken"] else ""
+def _ratio(result: Result, baseline: str) -> str:
+    if baseline in result["sides"]:
+        return _number(result["sides"][baseline]["seconds"] / result["sides"][OURS]["seconds"])
+    return "missing" if baseline in result["unserved"] else "BROKEN" if baseline in result["broken"] else ""
 
 
 def case_rows(report: Report) -> list[list[str]]:
     """A heading and a row for each result, without the columns that would be empty."""
-    rows = [["Case", "Time", "Spread", "Rate", "Error", "MiB", *RIVALS]]
+    rows = [["Case", "Time", "Spread", "Rate", "Error", "MiB", *BASELINES]]
     for result in report["results"]:
         name = label(result) if len(report["instructions"]) > 1 else result["case"]
         if "failed" in result:
@@ -51,20 +51,20 @@ def case_rows(report: Report) -> list[list[str]]:
         ours = result["sides"][OURS]
         memory = _number(result["mib"]) if "mib" in result and not report.get("brief") else ""
         figures = _duration(ours["seconds"]), f"{ours['spread']:.0%}", _rate(result), f"{ours['error']:.0e}", memory
-        rows.append([name, *figures, *(_ratio(result, rival) for rival in RIVALS)])
+        rows.append([name, *figures, *(_ratio(result, baseline) for baseline in BASELINES)])
     return list(map(list, zip(*(column for column in zip(*rows, strict=True) if any(column[1:])), strict=True)))
 
 
 def problems(report: Report) -> Iterator[str]:
-    """Why each rival is missing, and what went wrong."""
+    """Why each baseline is missing, and what went wrong."""
     reasons = collections.Counter(each for result in report["results"] for each in result.get("unserved", {}).items())
-    for (rival, why), count in reasons.items():
-        yield f"{rival} is missing in {count} of the cases: {why}"
+    for (baseline, why), count in reasons.items():
+        yield f"{baseline} is missing in {count} of the cases: {why}"
     for result in report["results"]:
         if "failed" in result:
             yield f"FAILED: {label(result)}: {result['failed']}"
-        for rival, why in result.get("broken", {}).items():
-            yield f"BROKEN: {rival} in {label(result)}: {why}"
+        for baseline, why in result.get("broken", {}).items():
+            yield f"BROKEN: {baseline} in {label(result)}: {why}"
 
 
 def _number(value: float) -> str:
@@ -80,7 +80,7 @@ def _range(verdict: Verdict) -> str:
 
 
 def _unit(target: Target) -> str:
-    return "" if target.rivals else f" {target.unit}"
+    return "" if target.baselines else f" {target.unit}"
 
 
 def _goal(target: Target) -> str:
@@ -94,29 +94,29 @@ def _markdown(rows: list[list[str]]) -> str:
 
 def target_table(report: Report) -> str:
     """In Markdown."""
-    columns = [judge(report, level) for level in report["instructions"]]
+    columns = [judge(report, isa) for isa in report["instructions"]]
     if report["device"] == "cuda":
-        rows = [["Work", "Rival", "Target", "Geometric mean", "Range", "Cases", "Verdict"]]
+        rows = [["Work", "Baseline", "Target", "Geometric mean", "Range", "Cases", "Verdict"]]
         for verdict in columns[0]:
             mean = _number(verdict.mean) + _unit(verdict.target) if verdict.values else ""
             cases = f"{len(verdict.values)} of {verdict.planned}" if verdict.planned else ""
             target = verdict.target
             rows.append(
-                [target.title, " or ".join(target.rivals), _goal(target), mean, _range(verdict), cases, verdict.word]
+                [target.title, " or ".join(target.baselines), _goal(target), mean, _range(verdict), cases, verdict.word]
             )
         return _markdown(rows)
-    rows = [["Work", "Rival", "At most", *(LEVEL_NAMES.get(level, level) for level in report["instructions"])]]
+    rows = [["Work", "Baseline", "At most", *(ISA_NAMES.get(isa, isa) for isa in report["instructions"])]]
     for target, *verdicts in zip(TARGETS["cpu"], *columns, strict=True):
         cells = [", ".join(filter(None, [_range(verdict), verdict.word])) for verdict in verdicts]
-        rows.append([target.title, " or ".join(target.rivals), _goal(target), *cells])
+        rows.append([target.title, " or ".join(target.baselines), _goal(target), *cells])
     return _markdown(rows)
 
 
 def shortfalls(report: Report) -> Iterator[str]:
     """The worst cases of each target that is short."""
-    for level in report["instructions"]:
-        for verdict in judge(report, level):
+    for isa in report["instructions"]:
+        for verdict in judge(report, isa):
             for name in verdict.worst_first[: min(verdict.misses, MOST_SHORTFALLS)]:
-                target, where = verdict.target, label({"case": name, "instructions": level})
-                against = f" against {' or '.join(target.rivals)}" * bool(target.rivals)
+                target, where = verdict.target, label({"case": name, "instructions": isa})
+                against = f" against {' or '.join(target.baselines)}" * bool(target.baselines)
                 yield f"Short: {where}: {_number(verdict.values[name])}{_unit(target)}{against}; target {_goal(target)}"

@@ -11,8 +11,8 @@ class Target(NamedTuple):
     title: str
     tags: str  # Of the cases that it covers, with | between them.
     goal: float | None  # None for a row that only informs.
-    rivals: tuple[str, ...] = ()  # The fastest of them counts.
-    unit: str = ""  # With rivals, "speed" or "time": ours over theirs. Else that of our own figure.
+    baselines: tuple[str, ...] = ()  # The fastest of them counts.
+    unit: str = ""  # With baselines, "speed" or "time": ours over theirs. Else that of our own figure.
     by_mean: bool = False  # Else every case must meet the goal.
 
     @property
@@ -26,11 +26,11 @@ class Target(NamedTuple):
         return self.goal is None or (value >= self.goal if self.more_is_better else value <= self.goal)
 
     def value(self, result: Result) -> float | None:
-        """None if ours failed, or if no rival ran."""
+        """None if ours failed, or if no baseline ran."""
         if "failed" in result:
             return None
         seconds: float = result["sides"][OURS]["seconds"]
-        if not self.rivals:
+        if not self.baselines:
             figures = {
                 "TFLOP/s": result["flops"] / seconds / 1e12,
                 "µs": seconds * 1e6,
@@ -38,7 +38,7 @@ class Target(NamedTuple):
                 "s": seconds,
             }
             return float(result["mib"] if self.unit == "MiB" else figures[self.unit])
-        theirs: list[float] = [result["sides"][name]["seconds"] for name in self.rivals if name in result["sides"]]
+        theirs: list[float] = [result["sides"][name]["seconds"] for name in self.baselines if name in result["sides"]]
         if not theirs:
             return None
         return min(theirs) / seconds if self.unit == "speed" else seconds / min(theirs)
@@ -52,8 +52,8 @@ def _bandwidth(title: str, tags: str, goal: float | None = 0.9) -> Target:
     return Target(title, tags, goal, (COPY,), "speed")
 
 
-def _time(title: str, tags: str, rival: str, goal: float | None) -> Target:
-    return Target(title, tags, goal, (rival,), "time")
+def _time(title: str, tags: str, baseline: str, goal: float | None) -> Target:
+    return Target(title, tags, goal, (baseline,), "time")
 
 
 TARGETS = {
@@ -71,7 +71,7 @@ TARGETS = {
         _bandwidth("casts and `round_to`, stochastic too", "casts"),
         _bandwidth("`quantize`, blocks or delayed", "blocks"),
         _bandwidth("`quantize`, one scale, counting both reads", "tensor"),
-        _bandwidth("islands", "islands"),
+        _bandwidth("fp32 ops", "fp32 ops|islands"),  # Older saved runs have the second tag.
         _bandwidth("sums", "sums"),
         _bandwidth("`AdamW`, and the passes over gradients", "AdamW"),
         _bandwidth("`analyze` and `lost_updates`, with their wait", "analyze", None),
@@ -116,7 +116,7 @@ class Verdict(NamedTuple):
     values: dict[str, float]  # By case.
     planned: int  # The cases of the whole suite that it covers.
     failures: int
-    missing: dict[str, int]  # For each rival, the cases in which it did not run, or was wrong.
+    missing: dict[str, int]  # For each baseline, the cases in which it did not run, or was wrong.
 
     @property
     def mean(self) -> float:
@@ -134,10 +134,10 @@ class Verdict(NamedTuple):
 
     @property
     def word(self) -> str:
-        """Plain "met" is kept for a target all of whose cases were measured, against every rival with such a call."""
+        """Plain "met" is kept for a target whose cases were all measured, against every baseline with such a call."""
         if self.failures:
             return f"{self.failures} FAILED"
-        notes = [f"{rival} missing in {count}" for rival, count in self.missing.items()]
+        notes = [f"{baseline} missing in {count}" for baseline, count in self.missing.items()]
         if self.misses:
             short = "short" if self.target.by_mean or len(self.values) == 1 else f"short in {self.misses}"
             return ", ".join([short, *notes])
@@ -158,6 +158,6 @@ def judge(report: dict[str, Any], instructions: str | None) -> list[Verdict]:
         values = {r["case"]: value for r in results if (value := target.value(r)) is not None}
         failures = sum("failed" in r for r in results)
         absent = (name for r in results for name in (*r.get("unserved", ()), *r.get("broken", ())))
-        missing = collections.Counter(name for name in absent if name in target.rivals)
+        missing = collections.Counter(name for name in absent if name in target.baselines)
         verdicts.append(Verdict(target, values, len(planned), failures, missing))
     return verdicts

@@ -179,10 +179,10 @@ def test_results_are_writable_and_outlive_the_file(path):
 
 
 def test_stochastic_rounding_resumes_bit_for_bit(path, rng):
-    x, noise, resumed = normal(rng, 1000), mxp.Generator(2**64 - 1, subsequence=3), mxp.Generator(0)
-    mxp.cast(x, "bf16", rounding="stochastic", rng=noise)
-    resumed.load_state_dict(round_trip(path, noise.state_dict()))
-    assert_same_bits(*(mxp.cast(x, "bf16", rounding="stochastic", rng=each) for each in (resumed, noise)))
+    x, generator, resumed = normal(rng, 1000), mxp.Generator(2**64 - 1, subsequence=3), mxp.Generator(0)
+    mxp.cast(x, "bf16", rounding="stochastic", rng=generator)
+    resumed.load_state_dict(round_trip(path, generator.state_dict()))
+    assert_same_bits(*(mxp.cast(x, "bf16", rounding="stochastic", rng=each) for each in (resumed, generator)))
 
 
 X = np.ones(2, np.float32)

@@ -1,4 +1,4 @@
-"""The benchmarks: they run, a wrong result cannot be timed, and their arithmetic and rivals are right."""
+"""The benchmarks: they run, a wrong result cannot be timed, and their arithmetic and baselines are right."""
 
 import ast
 import ctypes
@@ -22,7 +22,7 @@ from mixprec import _bench, _native
 from mixprec._bench import harness
 from mixprec._bench.baselines import cublaslt, deepgemm, pytorch
 from mixprec._bench.cases import gemms, on_cpu
-from mixprec._bench.harness import CUBLAS, DEEPGEMM, OURS, TORCH, Case, Contender, Unserved
+from mixprec._bench.harness import CUBLAS, DEEPGEMM, OURS, TORCH, Candidate, Case, Unsupported
 from mixprec._bench.harness.cpu import Cpu
 from mixprec._bench.harness.cpu_memory import peak_mib
 from mixprec._bench.harness.isolation import Child, Setting
@@ -112,8 +112,8 @@ def test_the_suite_has_no_import_cycle_and_no_entry_point_of_its_own():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.full])])
 def test_every_case_is_checked_and_timed(tmp_path, device):
     pytest.importorskip("cupy" if device == "cuda" else "matplotlib")
-    levels = [word for level in _native.cpu_isas()[:2] for word in ("--instructions", level)]
-    options = ON_GPU if device == "cuda" else ["--device", "cpu", "--tiny", "--rounds", "2", *levels]
+    isas = [word for isa in _native.cpu_isas()[:2] for word in ("--instructions", isa)]
+    options = ON_GPU if device == "cuda" else ["--device", "cpu", "--tiny", "--rounds", "2", *isas]
     result = run("--all", *options, "--save", tmp_path / "run.json", cwd=ROOT)
     report = records.load(tmp_path / "run.json")
     assert {each["case"] for each in report["results"]} == set(report["suite"])
@@ -126,7 +126,7 @@ def test_every_case_is_checked_and_timed(tmp_path, device):
             assert 0 <= side["error"] < 0.13
     for verdict in judge(report, report["instructions"][0]):
         assert verdict.target.title in result.stdout
-        needs_pytorch = verdict.target.rivals[:1] in ((TORCH,), ("PyTorch to bf16",))
+        needs_pytorch = verdict.target.baselines[:1] in ((TORCH,), ("PyTorch to bf16",))
         if not needs_pytorch or (device == "cpu" and "torch" in report["machine"]):
             assert any(map(verdict.target.covers, report["suite"].values())), verdict.target.title
 
@@ -144,7 +144,7 @@ def test_the_default_run_on_a_bare_cpu_is_a_short_table_beside_numpy(tmp_path):
 
 
 @pytest.mark.gpu
-def test_the_default_run_on_a_gpu_needs_no_rival_but_a_copy(tmp_path):
+def test_the_default_run_on_a_gpu_needs_no_baseline_but_a_copy(tmp_path):
     pytest.importorskip("cupy")
     no_cublas = "\nimport cuda.pathfinder as p\ndef load(name, real=p.load_nvidia_dynamic_lib):\n"
     no_cublas += "    if name == 'cublasLt': raise p.DynamicLibNotFoundError(name)\n    return real(name)\n"
@@ -192,7 +192,7 @@ def test_a_short_case_on_the_gpu_can_be_run_again_for_a_profiler(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.hardware
-def test_the_real_rivals_compute_the_products(real_cublaslt):
+def test_the_real_baselines_compute_the_products(real_cublaslt):
     pytest.importorskip("cupy")
     results = results_of("256x384x512", "--all", *ON_GPU)
     assert len(results) == len(gemms.KINDS)
@@ -277,7 +277,7 @@ def test_a_gpu_that_is_asked_for_must_be_there(no_gpu_env):
     assert "needs a GPU" in run("--device", "cuda", status=1, env=no_gpu_env).stderr
 
 
-def misbehave(place, how):
+def misbehave(backend, how):
     if how == "raise":
         raise ValueError("wrong\nand more")
     if how == "crash":
@@ -343,7 +343,7 @@ def check_wrong_products(gpu, gemm):
         product.check(y)
     harness.checked(case, case.ours)
     with pytest.raises(AssertionError, match="is off by" if product.kind.accumulate else "were not written"):
-        harness.checked(case, Contender([lambda: y], product.check))
+        harness.checked(case, Candidate([lambda: y], product.check))
     return {"error": error}
 
 
@@ -353,15 +353,15 @@ def test_a_product_with_one_wrong_row_or_none_written_is_refused(kind, groups):
     assert 0 < on_gpu(check_wrong_products, gemms.Gemm(kind, 40, 144, 256, groups=groups))["error"] < 0.003
 
 
-def test_a_wrong_rival_is_not_timed_and_a_wrong_result_of_ours_stops_the_case():
+def test_a_wrong_baseline_is_not_timed_and_a_wrong_result_of_ours_stops_the_case():
     def check(result):
         assert result == 1, "not one"
         return 0.25
 
     def absent():
-        raise Unserved("not here")
+        raise Unsupported("not here")
 
-    right, wrong = Contender([lambda: 1], check), Contender([lambda: 2], check)
+    right, wrong = Candidate([lambda: 1], check), Candidate([lambda: 2], check)
     case = Case(right, {"right": lambda: right, "wrong": lambda: wrong, "absent": absent})
     result = harness.measure(case, {OURS: right}, Cpu(tiny=True), 3)
     assert {name: side["error"] for name, side in result["sides"].items()} == {OURS: 0.25, "right": 0.25}
@@ -377,7 +377,7 @@ def test_memory_that_a_call_takes_is_seen():
 # Arithmetic.
 
 
-def test_contenders_take_turns_and_each_starts_a_round():
+def test_candidates_take_turns_and_each_starts_a_round():
     clock = iter(range(9))
     samples = harness.interleave(dict.fromkeys("abc", lambda: next(clock)), 3)
     assert samples == {"a": [0, 5, 7], "b": [1, 3, 8], "c": [2, 4, 6]}
@@ -386,17 +386,17 @@ def test_contenders_take_turns_and_each_starts_a_round():
 def choose_among_ways(gpu):
     def sampler(way, brief):
         if way.runs == "refused":
-            raise Unserved("no")
+            raise Unsupported("no")
         return iter(way.runs).__next__
 
     # One way is lucky in its first sample. Those that are slowest in it have no second one to give.
     times = [[7], "refused", [1, 9, 9, 9], [6], [3, 2, 2, 2], [4, 4, 4, 4], [5, 1, 5, 5]]
     gpu.tiny, gpu.sampler = False, sampler
-    return {"chosen": gpu.fastest([Contender(each, None) for each in times]).runs}
+    return {"chosen": gpu.fastest([Candidate(each, None) for each in times]).runs}
 
 
 @pytest.mark.gpu
-def test_a_rival_runs_in_its_fastest_way():
+def test_a_baseline_runs_in_its_fastest_way():
     assert on_gpu(choose_among_ways) == {"chosen": [3, 2, 2, 2]}
 
 
@@ -405,9 +405,11 @@ def test_the_median_and_its_spread_ignore_an_outlier():
     assert (summary["seconds"], summary["spread"]) == (4, 0.5)
 
 
-def result_of(name, ours, unserved=(), broken=(), **rivals):
-    sides = {side: {"seconds": seconds, "spread": 0.02, "error": 0} for side, seconds in {OURS: ours, **rivals}.items()}
-    notes = {"unserved": dict.fromkeys(unserved, "no"), "broken": dict.fromkeys(broken, "no")}
+def result_of(name, ours, unsupported=(), broken=(), **baselines):
+    sides = {
+        side: {"seconds": seconds, "spread": 0.02, "error": 0} for side, seconds in {OURS: ours, **baselines}.items()
+    }
+    notes = {"unserved": dict.fromkeys(unsupported, "no"), "broken": dict.fromkeys(broken, "no")}
     return {"case": name, "instructions": None, "flops": 1400e12, "bytes": 0, "sides": sides, **notes}
 
 
@@ -446,7 +448,7 @@ def test_verdicts(tag, results, planned, mean, word):
     assert len(list(tables.shortfalls(report))) == word.startswith("short")
 
 
-def test_the_table_gives_our_speed_over_each_rivals_or_says_that_it_is_missing():
+def test_the_table_gives_our_speed_over_each_baselines_or_says_that_it_is_missing():
     results = [result_of("a", 2, [DEEPGEMM], cuBLASLt=3), result_of("b", 1, broken=[CUBLAS], DeepGEMM=0.5)]
     report = report_of("block scales", [*results, {"case": "c", "instructions": None, "failed": "why"}])
     assert tables.case_rows(report) == [
@@ -590,7 +592,7 @@ def test_the_plans_of_a_product_have_different_names(capability):
         assert len(set(names)) == len(names)
 
 
-# The rivals' calls.
+# The baselines' calls.
 
 
 def test_block_scaled_cases_have_rows_that_cublaslt_takes():
@@ -604,7 +606,7 @@ def test_block_scaled_cases_have_rows_that_cublaslt_takes():
 def real_cublaslt():
     try:
         cublaslt.library()
-    except Unserved:
+    except Unsupported:
         pytest.skip("needs cuBLASLt")
 
 
@@ -651,7 +653,7 @@ def products_by_the_fake_cublaslt(gpu):
         product = Product(gpu, gemm, rotates=False)
         harness.checked(product.case(), product.cublas())
         seen[gemm.kind] = fake.seen[-1]
-    with pytest.raises(Unserved, match="no algorithm"):
+    with pytest.raises(Unsupported, match="no algorithm"):
         Product(gpu, gemms.Gemm("e4m3 per tensor", 40, 145, 256)).cublas()
     return seen
 
@@ -688,19 +690,19 @@ def fp8_gemm_nt(a, b, d, c=None, recipe=None):
 def test_deepgemm_is_asked_for_our_product(monkeypatch, rng, kind):
     torch, gemm = pytest.importorskip("torch"), gemms.Gemm(kind, 40, 144, 336)
     monkeypatch.setitem(sys.modules, "deep_gemm", SimpleNamespace(fp8_gemm_nt=fp8_gemm_nt))
-    deepgemm.require_served(gemm, 90)
+    deepgemm.require_supported(gemm, 90)
     arrays, exact = pytorchs_arrays(torch, gemm, rng)
     result = deepgemm.call(gemms.KINDS[kind], arrays)()
     assert np.linalg.norm(result.double().numpy() - exact) < 0.005 * np.linalg.norm(exact)
-    with pytest.raises(Unserved, match="only on Hopper"):
-        deepgemm.require_served(gemm, 100)
+    with pytest.raises(Unsupported, match="only on Hopper"):
+        deepgemm.require_supported(gemm, 100)
 
 
-def test_a_rival_that_is_installed_but_cannot_load_is_missing(tmp_path, monkeypatch):
+def test_a_baseline_that_is_installed_but_cannot_load_is_missing(tmp_path, monkeypatch):
     (tmp_path / "needy.py").write_text("raise OSError('no libcuda')")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(Unserved, match="cannot be imported: OSError: no libcuda"):
-        harness.rival_module("needy")
+    with pytest.raises(Unsupported, match="cannot be imported: OSError: no libcuda"):
+        harness.baseline_module("needy")
 
 
 def pytorchs_arrays(torch, gemm, rng):

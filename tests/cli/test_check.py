@@ -26,7 +26,7 @@ pytest.importorskip("typer")
 PLANTED = TESTS / "support/planted.py"
 BASELINE, BEST = _native.cpu_isas()[0], _native.cpu_isas()[-1]
 
-needs_two_levels = pytest.mark.skipif(BEST == BASELINE, reason="this CPU has one instruction set")
+needs_two_isas = pytest.mark.skipif(BEST == BASELINE, reason="this CPU has one instruction set")
 
 
 def report_of(*arguments):
@@ -66,8 +66,8 @@ def test_with_no_gpu_each_instruction_set_is_checked(no_gpu_env):
     assert result.returncode == 0, result.stdout + result.stderr
     assert "No GPU is checked" in result.stdout
     assert re.fullmatch(r"Passed: \d+ quick checks? on the CPU alone, in \d+ s\.", result.stdout.splitlines()[-1])
-    assert all(f"] {level}-matmul\n" in result.stderr for level in _native.cpu_isas())
-    assert all(f"] {level}-softmax\n" in result.stderr for level in _native.cpu_isas()[1:])
+    assert all(f"] {isa}-matmul\n" in result.stderr for isa in _native.cpu_isas())
+    assert all(f"] {isa}-softmax\n" in result.stderr for isa in _native.cpu_isas()[1:])
 
 
 def test_a_gpu_that_the_kernels_cannot_use_is_not_passed_over_in_silence(monkeypatch):
@@ -94,11 +94,11 @@ def test_every_kernel_of_this_gpu_passes(size):
     assert (facts["device"], facts["machine"]["gpus"][0]["name"]) == ("cuda:0", _native.device_info(0)[0])
 
 
-@needs_two_levels
+@needs_two_isas
 def test_every_launch_of_the_extension_is_reached(monkeypatch):
     stub = Path(mxp.__file__).with_name("_native.pyi").read_text().partition("only where HAS_CUDA")[0]
     launches, reached = set(re.findall(r"^def (\w+)\(\s*where: Where[^)]*\) -> None", stub, re.MULTILINE)), set()
-    assert {"cast", "adamw", "rows"} < launches
+    assert {"cast", "adamw", "rowwise"} < launches
 
     def noting(name, launch):
         return lambda *arguments: (reached.add(name), launch(*arguments))[1]
@@ -106,7 +106,7 @@ def test_every_launch_of_the_extension_is_reached(monkeypatch):
     for name in launches:
         monkeypatch.setattr(_native, name, noting(name, getattr(_native, name)))
     for check in checks_for(CPU, quick=True):
-        if check.processor.level == BEST and "matmul" not in check.name:
+        if check.processor.isa == BEST and "matmul" not in check.name:
             for case in check.cases:
                 case.prepare()
     assert launches - reached == set()
@@ -143,7 +143,7 @@ def test_kernels_that_share_a_tile_have_names_of_their_own():
     assert len(named_kernels([first, {**first, "kernel": 1}])) == 2
 
 
-@needs_two_levels
+@needs_two_isas
 def test_defects_in_an_instruction_set_are_named_and_the_rest_still_run():
     defects = {"ulp": "wrong_element", "amax": "hang", "mean": "crash", "cumsum": "cuda_error"}
     names = [f"{BEST}-{name}" for name in (*defects, "AdamW")]
@@ -158,13 +158,13 @@ def test_defects_in_an_instruction_set_are_named_and_the_rest_still_run():
     assert "illegal memory access" in raised["message"]
 
 
-@needs_two_levels
+@needs_two_isas
 def test_a_crash_of_the_reference_is_not_blamed_on_the_kernel():
     checks = planted({f"{BASELINE}-ulp": "crash"}, [f"{BEST}-ulp"], "--device", "cpu")
     assert verdicts(checks) == ["error"]
 
 
-@needs_two_levels
+@needs_two_isas
 def test_the_table_names_a_failure():
     command = planted_command({f"{BEST}-ulp": "wrong_element"}, [f"{BEST}-ulp", f"{BEST}-amax"], "--device", "cpu")
     result = subprocess.run(command, capture_output=True, text=True)
@@ -212,7 +212,7 @@ def test_a_kernel_that_rounds_unlike_the_others_is_not_blamed_on_the_model():
 
 
 @pytest.mark.gpu
-def test_an_island_just_outside_its_bound_is_wrong():
+def test_an_fp32_op_just_outside_its_bound_is_wrong():
     checks = planted({"softmax": "slightly_off"}, ["softmax"])
     assert verdicts(checks) == ["wrong result", "passed", "passed", "passed"]
     assert checks["softmax"]["failure"]["case"]["format"] == "fp32"
@@ -237,7 +237,7 @@ def test_a_gpu_with_no_model_is_checked_on_integers(monkeypatch):
     assert re.search(r"^GEMM kernels, promoted +1 +[1-9]\d* .* passed$", out, re.MULTILINE)
 
 
-@needs_two_levels
+@needs_two_isas
 def test_stopping_the_command_during_a_hang_leaves_no_process():
     command = planted_command({f"{BEST}-ulp": "hang"}, [f"{BEST}-ulp"], "--device", "cpu", "--timeout", "3600")
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:

@@ -51,11 +51,11 @@ for missing, sys.argv[1:] in [("typer", ["info"]), ("matplotlib", ["inspect", "m
     assert "mixprec[plot]" in second
 
 
-def test_info_describes_the_cpu(cpu_level):
+def test_info_describes_the_cpu(cpu_isa):
     facts = json_of("info")
-    assert (facts["version"], facts["cpu"]["level"]) == (mxp.__version__, cpu_level)
+    assert (facts["version"], facts["cpu"]["level"]) == (mxp.__version__, cpu_isa)
     assert bool(facts["gpus"]) == (facts["why_no_gpu"] is None) == mxp.cuda_available()
-    assert f"{cpu_level} kernels" in text_of("info")
+    assert f"{cpu_isa} kernels" in text_of("info")
 
 
 @pytest.mark.gpu

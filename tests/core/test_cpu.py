@@ -19,7 +19,7 @@ def everything(x):
     return [mxp.cast(x.T, "e5m2", **options), mxp.amax(x), product, *(q.dequantize() for q in quantized)]
 
 
-def test_results_depend_on_neither_threads_nor_instruction_set(cpu_level, rng):
+def test_results_depend_on_neither_threads_nor_instruction_set(cpu_isa, rng):
     x, before = normal(rng, (700, 531), spread=4), mxp.get_num_threads()
     try:
         mxp.set_num_threads(7)

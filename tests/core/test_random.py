@@ -27,8 +27,10 @@ def test_the_counter_holds_subsequence_and_call(backend, rng):
     generator = mxp.Generator(0)
     generator.load_state_dict({"seed": seed, "subsequence": subsequence, "call": first_call})
     for call in (first_call, first_call + 1, 0):
-        noise = philox.noise(x.shape, seed, subsequence, call)
-        assert_same_bits(draw(backend, x, "e5m2", generator), reference.cast(x, "e5m2", "stochastic", noise=noise))
+        random_bits = philox.random_bits(x.shape, seed, subsequence, call)
+        assert_same_bits(
+            draw(backend, x, "e5m2", generator), reference.cast(x, "e5m2", "stochastic", random_bits=random_bits)
+        )
 
 
 def test_specials_never_move(processor):
@@ -78,7 +80,7 @@ def test_the_default_generator_is_the_one_that_is_used(processor):
 def test_replicas_agree_across_a_restart_unless_their_subsequences_differ(processor):
     steady, restarted, other_rank = mxp.Generator(7), mxp.Generator(7), mxp.Generator(7, subsequence=1)
     for step in range(6):
-        draw(processor, HALFWAY[:10])  # Unrelated noise.
+        draw(processor, HALFWAY[:10])  # Unrelated random bits.
         if step == 3:
             state, restarted = restarted.state_dict(), mxp.Generator(0)
             restarted.load_state_dict(state)

@@ -44,8 +44,8 @@ def run(tmp_path, body, start="import mixprec as mxp"):
 
 
 def first_draw():
-    """That of Generator(0). A value halfway between two neighbours rounds up where the noise's top bit is set."""
-    return np.packbits(philox.noise((64,), 0) >= 2**15).tobytes().hex()
+    """That of Generator(0). A value halfway between two neighbours rounds up where the top random bit is set."""
+    return np.packbits(philox.random_bits((64,), 0) >= 2**15).tobytes().hex()
 
 
 def are_distinct(draws):

@@ -138,8 +138,8 @@ def test_every_replay_draws_the_next_noise(gpu, rng):
         return mxp.cast(source, "bf16", rounding="stochastic", rng=generator)
 
     def check(result):
-        noise = philox.noise(x.shape, 5, call=next(calls))
-        assert_same_bits(result, reference.cast(x, "bf16", "stochastic", noise=noise))
+        random_bits = philox.random_bits(x.shape, 5, call=next(calls))
+        assert_same_bits(result, reference.cast(x, "bf16", "stochastic", random_bits=random_bits))
 
     check(gpu.get(draw()))
     results, replay = gpu.capture(lambda: [draw(), draw()])
@@ -396,7 +396,9 @@ def test_a_seed_that_a_graph_would_not_follow_is_refused(gpu, rng):
     del replay
     gc.collect()
     assert eventually(loads)
-    assert_same_bits(gpu.get(draw()), reference.cast(x, "bf16", "stochastic", noise=philox.noise(x.shape, 6, call=3)))
+    assert_same_bits(
+        gpu.get(draw()), reference.cast(x, "bf16", "stochastic", random_bits=philox.random_bits(x.shape, 6, call=3))
+    )
 
 
 def test_a_forked_child_draws_from_a_generator_that_a_graph_holds(gpu, rng):
@@ -417,7 +419,7 @@ def test_a_forked_child_draws_from_a_generator_that_a_graph_holds(gpu, rng):
     with open(reader, "rb") as pipe:
         drawn = np.frombuffer(pipe.read(), BF16)
     os.waitpid(child, 0)
-    assert_same_bits(drawn, reference.cast(x, "bf16", "stochastic", noise=philox.noise(x.shape, 5, call=1)))
+    assert_same_bits(drawn, reference.cast(x, "bf16", "stochastic", random_bits=philox.random_bits(x.shape, 5, call=1)))
 
 
 def test_an_old_graphs_memory_is_freed_but_not_during_a_capture():

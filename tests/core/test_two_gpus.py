@@ -103,7 +103,7 @@ def test_each_gpu_gives_the_bits_of_the_cpu(library, rng, name):
         assert_same_bits(library.get(result), EXACT[name](x))
 
 
-def test_products_and_islands_run_on_the_second_gpu(library, rng):
+def test_products_and_fp32_ops_run_on_the_second_gpu(library, rng):
     x, model = normal(rng, (40, 264), "bf16"), backends.gpu_model()
     exponentials = np.exp(x.astype(np.float64))
     for device in (0, 1):
@@ -230,7 +230,9 @@ def test_a_second_gpu_branches_off_a_stream_that_resumes(gpu, rng):
     seeds = [5, (5 + 2 * 0xD1342543DE82EF95) % 2**64]
 
     def expected(device, call):
-        return reference.cast(x, "bf16", "stochastic", noise=philox.noise(x.shape, seeds[device], call=call))
+        return reference.cast(
+            x, "bf16", "stochastic", random_bits=philox.random_bits(x.shape, seeds[device], call=call)
+        )
 
     draw = graphs_that_draw(gpu, x, generator)
     for device, call in [(1, 0), (0, 0), (1, 1)]:

@@ -44,7 +44,7 @@ def diagonal_with_addend(a, b, c, gpu, fmt):
 
 
 @pytest.mark.parametrize(("gpu", "fmt"), RECORDED)
-def test_recorded_dot_products(cpu_level, gpu, fmt):
+def test_recorded_dot_products(cpu_isa, gpu, fmt):
     a, b, c, d = recording(gpu, fmt)
     assert (len(RECORDED), len(d)) == (19, 4000)
     parts = zip(*(np.split(x, 100) for x in (a.astype(DTYPES[fmt]), b.astype(DTYPES[fmt]), c)), strict=True)
@@ -74,7 +74,7 @@ def hard_operand(rng, fmt, rows, k):
 
 
 @pytest.mark.parametrize(("gpu", "fmt"), CASES)
-def test_chains_against_the_reference(cpu_level, rng, gpu, fmt):
+def test_chains_against_the_reference(cpu_isa, rng, gpu, fmt):
     a, b = hard_operand(rng, fmt, 9, 75), hard_operand(rng, fmt, 10, 75).T
     options = {"promote_every": None} if fmt in tensor_core.FP8 else {"compute": fmt}
     result = mxp.matmul(a, b, emulate=gpu, out_dtype="fp32", **options)
@@ -94,7 +94,7 @@ def test_promotion_against_the_reference(rng, gpu, promote_every):
     "blocks", [((1, 128), (128, 128)), ((1, 128), (128, 1)), (None, (128, 2)), ((2, 128), (-1, 1))]
 )
 @pytest.mark.parametrize("gpu", ["ada", "h100"])
-def test_block_scales_against_the_reference(cpu_level, rng, gpu, blocks):
+def test_block_scales_against_the_reference(cpu_isa, rng, gpu, blocks):
     a = mxp.quantize(normal(rng, (3, 300), spread=3), block=blocks[0])
     b = mxp.quantize(normal(rng, (300, 131 if blocks[1] == (128, 128) else 5), spread=3), block=blocks[1])
     scales = [scaling.spread(q.scale, q.shape, q.block) for q in (a, b)]
@@ -109,7 +109,7 @@ def test_block_scales_against_the_reference(cpu_level, rng, gpu, blocks):
     ("block", "promote_every"), [(None, None), (None, 96), (None, 256), ((1, -1), 128), ((1, 128), 128)], ids=str
 )
 @pytest.mark.parametrize(("split_k", "depth"), [(1, 700), (2, 384), (4, 256), (100, 128)])
-def test_parts_then_scale_then_bias_then_addend(cpu_level, rng, block, promote_every, split_k, depth):
+def test_parts_then_scale_then_bias_then_addend(cpu_isa, rng, block, promote_every, split_k, depth):
     a, b = mxp.quantize(normal(rng, (2, 700)), block=block), mxp.quantize(normal(rng, (3, 700)), block=block).T
     bias, out, along_k = normal(rng, 3, "fp16"), normal(rng, (2, 3), spread=4), block == (1, 128)
     sa, sb = (np.float32(scaling.spread(q.scale, q.shape, q.block)) for q in (a, b))
@@ -124,13 +124,13 @@ def test_parts_then_scale_then_bias_then_addend(cpu_level, rng, block, promote_e
     assert_same_bits(mxp.matmul(a, b, bias=bias, out=out, accumulate=True, **options), expected)
 
 
-def test_every_pair_of_fp8_codes_multiplies_exactly(cpu_level):
+def test_every_pair_of_fp8_codes_multiplies_exactly(cpu_isa):
     a, b = every_code("e4m3")[:, None], every_code("e5m2")[None]
     with np.errstate(invalid="ignore"):
         assert_values(mxp.matmul(a, b, emulate="h100", out_dtype="fp32"), values(a) * values(b) + 0.0)
 
 
-def test_an_output_does_not_depend_on_its_tile(cpu_level, rng):
+def test_an_output_does_not_depend_on_its_tile(cpu_isa, rng):
     a, b = normal(rng, (200, 100), "bf16"), normal(rng, (100, 150), "bf16")
     whole = mxp.matmul(a, b, emulate="a100", out_dtype="fp32")
     rows, columns = [0, 95, 96, 199], [0, 63, 64, 149]

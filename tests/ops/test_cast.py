@@ -17,8 +17,8 @@ def rounding_options(rounding):
 
 def check(backend, x, fmt, rounding="nearest", saturate=False, view=lambda x: x):
     result = mxp.cast(view(backend.put(x)), fmt, saturate=saturate, **rounding_options(rounding), **backend.options)
-    noise = philox.noise(view(x).shape, SEED) if rounding == "stochastic" else None
-    assert_same_bits(backend.get(result), reference.cast(view(x), fmt, rounding, saturate, noise))
+    random_bits = philox.random_bits(view(x).shape, SEED) if rounding == "stochastic" else None
+    assert_same_bits(backend.get(result), reference.cast(view(x), fmt, rounding, saturate, random_bits))
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
@@ -116,8 +116,10 @@ def test_every_alignment_of_input_and_output(kernels, rng, source, fmt, count):
         mxp.cast(
             on_device[first : first + count], fmt, out=whole[start : start + count], **rounding_options("stochastic")
         )
-        noise = philox.noise((count,), SEED)
-        expected[start : start + count] = reference.cast(x[first : first + count], fmt, "stochastic", noise=noise)
+        random_bits = philox.random_bits((count,), SEED)
+        expected[start : start + count] = reference.cast(
+            x[first : first + count], fmt, "stochastic", random_bits=random_bits
+        )
         assert_same_bits(kernels.get(whole), expected)
 
 
@@ -128,7 +130,7 @@ def test_interleaved_input_and_output_do_not_overlap(library):
 
 
 @pytest.mark.parametrize("start", [0, 1, 16])
-def test_outputs_large_enough_to_stream(cpu_level, rng, start):
+def test_outputs_large_enough_to_stream(cpu_isa, rng, start):
     x = rng.integers(0, 0x7F80, 9_000_001, np.uint16).view(BF16)
     wide = mxp.cast(x, "fp32", out=np.empty(x.size + start, np.float32)[start:])
     assert_same_bits(wide, x.astype(np.float32))

@@ -22,7 +22,7 @@ def rounding_options(trial, shape):
     """For mixprec, and for the reference."""
     mode = trial.pick(*ROUNDINGS)
     ours = {"rounding": mode, "rng": mxp.Generator(5) if mode == "stochastic" else None}
-    return ours, {"rounding": mode, "noise": philox.noise(shape, 5)}
+    return ours, {"rounding": mode, "random_bits": philox.random_bits(shape, 5)}
 
 
 def cast(trial):
@@ -106,7 +106,7 @@ def cumsum(trial):
         np.testing.assert_array_equal(running, expected)
 
 
-def island(trial, function, expected, inputs, *arguments, **options):
+def check_fp32_op(trial, function, expected, inputs, *arguments, **options):
     """With special values, what is NaN by the reference must not look finite."""
     expected = expected if isinstance(expected, list) else [expected]
     shape = tuple(expected[0].exact.shape)
@@ -127,9 +127,9 @@ def softmaxes(trial):
     x, name = trial.values(trial.shape(1, least=1), STORED[1:]), trial.pick("softmax", "log_softmax")
     axis, dy = int(trial.rng.integers(-x.ndim, x.ndim)), trial.values(x.shape, STORED[1:], special=False)
     forward = getattr(rowwise, name)(x, axis)
-    island(trial, getattr(mxp, name), forward, [x], axis)
+    check_fp32_op(trial, getattr(mxp, name), forward, [x], axis)
     y, name = np.float32(forward.exact.detach().numpy()), f"{name}_backward"
-    island(trial, getattr(mxp, name), getattr(rowwise, name)(dy, y, axis), [dy, y], axis)
+    check_fp32_op(trial, getattr(mxp, name), getattr(rowwise, name)(dy, y, axis), [dy, y], axis)
 
 
 def norms(trial):
@@ -140,8 +140,8 @@ def norms(trial):
     weight = trial.pick(None, trial.values((channels,), STORED[1:], special=False))
     groups = [trial.pick(*(n for n in range(1, channels) if channels % n == 0))] * (kind == "group")
     y, *gradients = rowwise.norm(kind, dy, x, weight, None, 1e-3, *groups)
-    island(trial, getattr(mxp, f"{kind}_norm"), y, [x, *groups, weight], eps=1e-3)
-    island(trial, getattr(mxp, f"{kind}_norm_backward"), gradients, [dy, x, *groups, weight], eps=1e-3)
+    check_fp32_op(trial, getattr(mxp, f"{kind}_norm"), y, [x, *groups, weight], eps=1e-3)
+    check_fp32_op(trial, getattr(mxp, f"{kind}_norm_backward"), gradients, [dy, x, *groups, weight], eps=1e-3)
 
 
 def losses(trial):
@@ -151,8 +151,8 @@ def losses(trial):
     targets = np.asarray(trial.rng.integers(0, x.shape[-1], x.shape[:-1]), trial.pick(np.int32, np.int64))
     for name, other in [("cross_entropy", targets), ("mse_loss", trial.values(x.shape, STORED[1:], special=False))]:
         loss, gradient = getattr(rowwise, name)(0.5, x, other, reduction=reduction)
-        island(trial, getattr(mxp, name), loss, [x, other], reduction=reduction)
-        island(trial, getattr(mxp, f"{name}_backward"), gradient, [0.5, x, other], reduction=reduction)
+        check_fp32_op(trial, getattr(mxp, name), loss, [x, other], reduction=reduction)
+        check_fp32_op(trial, getattr(mxp, f"{name}_backward"), gradient, [0.5, x, other], reduction=reduction)
 
 
 @np.errstate(all="ignore")

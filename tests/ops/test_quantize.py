@@ -37,8 +37,8 @@ SEED = 11
 def check(backend, x, fmt="e4m3", block=None, rounding="nearest", view=lambda x: x, **rule):
     rng = mxp.Generator(SEED) if rounding == "stochastic" else None
     q = mxp.quantize(view(backend.put(x)), fmt, block=block, rounding=rounding, rng=rng, **rule, **backend.options)
-    noise = rng and philox.noise(view(x).shape, SEED)
-    codes, scale = scaling.quantize(view(x), fmt, block, rounding, noise, **rule)
+    random_bits = rng and philox.random_bits(view(x).shape, SEED)
+    codes, scale = scaling.quantize(view(x), fmt, block, rounding, random_bits, **rule)
     assert (q.block, q.shape, q.format) == (block, codes.shape, mxp.finfo(fmt))
     assert_same_bits(backend.get(q.scale), scale)
     assert_same_bits(backend.get(q.data), codes)

@@ -11,8 +11,11 @@ SEED = 11
 
 
 def expected_pair(x, fmt="e4m3", block=None, rounding="nearest", **rule):
-    noise = philox.noise(x.shape, SEED)
-    return [scaling.quantize(y, fmt, block, rounding, bits, **rule) for y, bits in ((x, noise), (x.mT, noise.mT))]
+    random_bits = philox.random_bits(x.shape, SEED)
+    return [
+        scaling.quantize(y, fmt, block, rounding, bits, **rule)
+        for y, bits in ((x, random_bits), (x.mT, random_bits.mT))
+    ]
 
 
 def check(backend, x, fmt="e4m3", block=None, rounding="nearest", view=lambda x: x, **rule):

@@ -55,10 +55,10 @@ def test_the_reference_agrees_with_gfloat(rng, exponent_bits):
         for name in ("max", "smallest_normal", "smallest_subnormal"):
             assert getattr(ours, name) == getattr(theirs, name)
         x = np.concatenate([boundaries(ours, dtype, rng) for dtype in (np.float32, np.float64)])
-        noise = philox.noise(x.shape, SEED).astype(np.int64)
+        random_bits = philox.random_bits(x.shape, SEED).astype(np.int64)
         for (rounding, mode), saturate in itertools.product(modes.items(), (False, True)):
-            expected = gfloat.round_ndarray(theirs, x, gfloat.RoundMode[mode], saturate, noise, 16)
-            assert_values(any_format.round_to(x, ours, rounding, saturate, noise), expected)
+            expected = gfloat.round_ndarray(theirs, x, gfloat.RoundMode[mode], saturate, random_bits, 16)
+            assert_values(any_format.round_to(x, ours, rounding, saturate, random_bits), expected)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -69,10 +69,10 @@ def test_every_format_agrees_with_the_reference(kernels, rng, exponent_bits, dty
             info = any_format.describe(exponent_bits, mantissa_bits, has_infinity)
             fmt, x = mxp.Format(exponent_bits, mantissa_bits, has_infinity=has_infinity), boundaries(info, dtype, rng)
             assert (fmt.max, fmt.smallest_subnormal) == (info.max, info.smallest_subnormal)
-            noise = philox.noise(x.shape, SEED)
+            random_bits = philox.random_bits(x.shape, SEED)
             for rounding in ROUNDINGS:
                 for saturate in (False, True):
-                    expected = any_format.round_to(x, info, rounding, saturate, noise)
+                    expected = any_format.round_to(x, info, rounding, saturate, random_bits)
                     assert_values(rounded(kernels, x, fmt, rounding, saturate=saturate), expected)
 
 
@@ -85,7 +85,7 @@ def test_lone_outliers_among_values_in_range(kernels, rng, bits, rounding):
     outliers = [info.max * (1 + 2.0 ** -(bits[1] + 1)), -np.inf, np.nan]
     x[:, :, 0] = np.float32(outliers)[:, None]
     for saturate in (False, True):
-        expected = any_format.round_to(x, info, rounding, saturate, philox.noise(x.shape, SEED))
+        expected = any_format.round_to(x, info, rounding, saturate, philox.random_bits(x.shape, SEED))
         assert_values(rounded(kernels, x, mxp.Format(*bits), rounding, saturate=saturate), expected)
 
 
@@ -93,10 +93,10 @@ def test_lone_outliers_among_values_in_range(kernels, rng, bits, rounding):
 @pytest.mark.parametrize("source", ["bf16", "fp16", "e4m3", "e5m2"])
 def test_every_value_of_a_narrow_dtype(kernels, source, rounding):
     x = every_code(source)
-    noise = philox.noise(x.shape, SEED)
+    random_bits = philox.random_bits(x.shape, SEED)
     for bits in [(2, 1), (4, 2), (4, 1)]:
         for saturate in (False, True):
-            expected = any_format.round_to(x, any_format.describe(*bits), rounding, saturate, noise)
+            expected = any_format.round_to(x, any_format.describe(*bits), rounding, saturate, random_bits)
             result = rounded(kernels, x, mxp.Format(*bits), rounding, saturate=saturate)
             assert_values(result, expected.astype(x.dtype))
             assert (result[np.isnan(values(result))].view(f"u{x.itemsize}") == 2 ** (8 * x.itemsize - 1) - 1).all()
@@ -136,8 +136,8 @@ def test_views_in_and_out(library, rng):
     x, info = normal(rng, (37, 72)), any_format.describe(3, 2)
     for view in views_for(library):
         expected = poison(x.shape, x.dtype)
-        whole, noise = library.put(expected), philox.noise(view(x).shape, SEED)
-        view(expected)[...] = any_format.round_to(view(x), info, "stochastic", noise=noise)
+        whole, random_bits = library.put(expected), philox.random_bits(view(x).shape, SEED)
+        view(expected)[...] = any_format.round_to(view(x), info, "stochastic", random_bits=random_bits)
         options = {"rounding": "stochastic", "rng": mxp.Generator(SEED), "out": view(whole)}
         assert mxp.round_to(view(library.put(x)), mxp.Format(3, 2), **options) is options["out"]
         assert_same_bits(library.get(whole), expected)

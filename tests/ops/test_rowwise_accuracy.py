@@ -65,14 +65,14 @@ def check_norm(processor, rng, kind, shape, types, groups=()):
         wanted.check(processor.get(actual))
 
 
-# With many rows a GPU's teams take several each, and its sums take two rounds.
+# With many rows each of a GPU's row groups takes several rows, and its sums take two rounds.
 @sizes(SHORT, [(5000, 24), (75, 1001), (21, 8192), (11, 12_290), (5, 70_001), (1, 40_000), (3, 2**18)])
 @pytest.mark.parametrize("kind", ["layer", "rms"])
 def test_norms(processor, rng, kind, shape, types):
     check_norm(processor, rng, kind, shape, types)
 
 
-# The last number is the groups. Channels run from one element to more than a GPU's block holds.
+# The last number is the groups. Channels run from one element to more than a CTA holds.
 @sizes(
     [(7, 12, 4), (3, 6, 5, 6), (5, 8, 7, 7, 2), (2, 4, 8, 8, 1), (2, 6, 600, 3), (2, 2, 1025, 2)],
     [(300, 24, 3, 3), (2, 260, 65, 2), (3, 6, 64, 64, 2), (1, 3, 30_001, 1), (1, 4, 200_000, 4), (3, 3000, 25, 1)],
@@ -133,7 +133,7 @@ def test_each_short_rows_loss(processor, rng, fmt):
         reference.cross_entropy(1.0, x, targets, reduction="none")[0].check(processor.get(losses))
 
 
-# On a small GPU each team goes round its ring of rows, with every lane busy, and some have no row in the last turn.
+# On a small GPU each row group wraps around its pipeline, with every lane busy, and some have no row in the last pass.
 def test_many_rows_of_a_round_length(processor, rng):
     shape, types = (1301, 256), ("bf16", "bf16")
     test_softmaxes(processor, rng, "softmax", shape, types)

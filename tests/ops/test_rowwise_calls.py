@@ -1,4 +1,4 @@
-"""What every island promises of a call: libraries, types, views, repeatability, streams and refusals."""
+"""What every fp32 op promises of a call: libraries, types, views, repeatability, streams and refusals."""
 
 import mmap
 import tracemalloc
@@ -122,7 +122,7 @@ def test_lists_and_numbers():
 
 
 @pytest.mark.parametrize("shape", [(4000, 37), (70, 2051), (9, 9001), (2, 300_001)])
-def test_cpu_results_depend_on_neither_threads_nor_instruction_set(cpu_level, rng, shape):
+def test_cpu_results_depend_on_neither_threads_nor_instruction_set(cpu_isa, rng, shape):
     arrays, before = inputs(rng, shape, "fp32"), mxp.get_num_threads()
     try:
         mxp.set_num_threads(5)
@@ -136,7 +136,7 @@ def test_cpu_results_depend_on_neither_threads_nor_instruction_set(cpu_level, rn
 
 
 @pytest.mark.parametrize("offset", [0, 100])
-def test_rescaled_norms_do_not_depend_on_the_instruction_set(cpu_level, rng, offset):
+def test_rescaled_norms_do_not_depend_on_the_instruction_set(cpu_isa, rng, offset):
     """Only some sets fuse the scaling, which takes the small values of a huge row below the normal range."""
     x, dy = normal(rng, (2, 3, 300), "fp32")
     x = np.ldexp(x + offset, np.int32([[110], [0], [-135]]))
@@ -275,7 +275,7 @@ def test_large_cpu_outputs_in_fresh_and_used_memory(rng, name):
 
 @pytest.mark.parametrize(("columns", "start"), [(8192, 32), (8192, 8), (8208, 32)])
 @pytest.mark.parametrize("name", ["softmax_backward", "log_softmax", "layer_norm"])
-def test_long_bf16_rows_round_alike_wherever_they_are_written(cpu_level, rng, name, columns, start):
+def test_long_bf16_rows_round_alike_wherever_they_are_written(cpu_isa, rng, name, columns, start):
     x, other, targets = inputs(rng, (3, columns))
     x[1, 77] = np.nan
     expected = CALLS[name](x, other, targets, out_dtype="fp32").astype(BF16)

@@ -75,7 +75,7 @@ def test_a_running_sum_is_the_sum_so_far(kernels, rng, shape, source):
 
 
 @pytest.mark.parametrize("source", ["fp64", "fp32", "bf16"])
-def test_a_running_sum_crosses_stretches_of_zeros_and_carries_nan(kernels, source):
+def test_a_running_sum_crosses_runs_of_zeros_and_carries_nan(kernels, source):
     x = np.zeros((3, 70_000), DTYPES[source])
     x[1, [5, 20_000, 50_000]], x[2, 9000] = (3, -3, 1), np.nan
     assert_values(run(kernels, mxp.cumsum, x, 1), np.cumsum(values(x), 1))
@@ -106,7 +106,7 @@ def test_any_accumulator_rounds_each_exact_sum(kernels, rng, bits, method, round
 
 
 @pytest.mark.parametrize("shape", [(2, 9000), (300, 18)], ids=str)
-def test_stochastic_noise_follows_the_terms_through_every_level(kernels, rng, shape):
+def test_random_bits_follow_the_terms_through_every_level(kernels, rng, shape):
     x = normal(rng, shape) if shape[1] > 100 else normal(rng, shape[::-1])
     rounder = sums.Rounder(8, -126, "stochastic", 4, x.shape[1])
     expected = sums.total(x[1], "pairwise", rounder)

@@ -14,7 +14,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-def with_islands(recipe, dtype=torch.float32):
+def with_fp32_ops(recipe, dtype=torch.float32):
     return torch.nn.Sequential(mxt.RMSNorm(37, dtype=dtype), network(recipe, dtype), mxt.LayerNorm(37, dtype=dtype))
 
 
@@ -22,7 +22,7 @@ def with_islands(recipe, dtype=torch.float32):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_aot_eager_gives_the_same_bits(recipe, dtype, device):
-    eager = with_islands(recipe, dtype).to(device)
+    eager = with_fp32_ops(recipe, dtype).to(device)
     model = copy.deepcopy(eager)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for step, rows in enumerate([19, 19, 130, 257]):  # The last two share a graph with a symbolic size.
@@ -34,7 +34,7 @@ def test_aot_eager_gives_the_same_bits(recipe, dtype, device):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[*NEEDS_CUDA, pytest.mark.hardware])])
 @pytest.mark.parametrize("recipe", [*(pytest.param(each, marks=pytest.mark.full) for each in RECIPES[:3]), "blockwise"])
 def test_inductor_stays_within_fp8_noise(recipe, device):
-    eager = with_islands(recipe).to(device)
+    eager = with_fp32_ops(recipe).to(device)
     model, targets = copy.deepcopy(eager), torch.arange(19, device=device)
 
     def loss(module):
@@ -59,7 +59,7 @@ def test_a_whole_step_compiles_under_autocast():
         scaler.step(optimizer)
         scaler.update()
 
-    models = [with_islands("blockwise") for _ in range(2)]
+    models = [with_fp32_ops("blockwise") for _ in range(2)]
     for model, run in zip(models, (step, torch.compile(step, backend="aot_eager")), strict=True):
         run(model, mxt.AdamW(model.parameters()), mxt.GradScaler())
     assert_same(models[1].state_dict(), models[0].state_dict())
@@ -96,7 +96,7 @@ def test_opcheck_of_a_layers_steps(recipe):
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # opcheck looks at it on its own clones of the inputs.
-def test_opcheck_of_the_islands():
+def test_opcheck_of_the_fp32_ops():
     x, weight, targets = batch(0).requires_grad_(), torch.randn(37, requires_grad=True), torch.arange(19)
     plain = x.detach()
     for name, *arguments in [

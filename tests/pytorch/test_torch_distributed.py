@@ -49,7 +49,7 @@ def test_two_ranks_match_one_process(seen, kind, recipe):
         losses = [ranks.loss_of(model, step, rank) / 2 for rank in range(2)]
         sum(losses).backward()
         optimizer.step()
-        assert optimizer.last_step.grad_norm == pytest.approx(theirs["verdict"][2].item(), rel=1e-6)
+        assert optimizer.last_step.grad_norm == pytest.approx(theirs["outcome"][2].item(), rel=1e-6)
         for parameter, gradient, weight in zip(model.parameters(), theirs["gradients"], theirs["weights"], strict=True):
             assert max(distance(gradient, parameter.grad), distance(weight, parameter)) < 1e-6
             parameter.data.copy_(weight)
@@ -59,7 +59,7 @@ def test_two_ranks_match_one_process(seen, kind, recipe):
 def test_an_overflow_on_one_rank_skips_the_step_on_both(seen, kind):
     for pair in runs_of(seen, kind):
         for steps, _ in pair:
-            assert [step["verdict"][:2] for step in steps[:3]] == [(False, 2**16), (True, 2**15), (False, 2**15)]
+            assert [step["outcome"][:2] for step in steps[:3]] == [(False, 2**16), (True, 2**15), (False, 2**15)]
             assert_same(steps[1]["weights"], steps[0]["weights"])
             assert not torch.equal(steps[2]["weights"][0], steps[1]["weights"][0])
 

@@ -24,11 +24,11 @@ pytestmark = pytest.mark.filterwarnings(
 )
 F, OPS, WIDTH = nn.functional, torch.ops.mixprec, 24
 NORMS = ["LayerNorm", "RMSNorm"]
-ISLANDS = [*NORMS, "softmax", "log_softmax", "cross_entropy"]
-LAYERS = RECIPES + ISLANDS
+FP32_OPS = [*NORMS, "softmax", "log_softmax", "cross_entropy"]
+LAYERS = RECIPES + FP32_OPS
 
 
-class Island(nn.Module):
+class Fp32Op(nn.Module):
     """One of the functions, with a weight for the wrappers to work on."""
 
     def __init__(self, name, is_ours):
@@ -46,7 +46,7 @@ def layer_of(name, is_ours=True, device="cpu"):
     if name in RECIPES:
         layer = mxt.Linear(WIDTH, WIDTH, recipe=name) if is_ours else nn.Linear(WIDTH, WIDTH)
     else:
-        layer = getattr(mxt if is_ours else nn, name)(WIDTH) if "Norm" in name else Island(name, is_ours)
+        layer = getattr(mxt if is_ours else nn, name)(WIDTH) if "Norm" in name else Fp32Op(name, is_ours)
     for seed, parameter in enumerate(layer.parameters()):
         parameter.data = noise(parameter.shape, seed + 10)
     return layer.to(device)
@@ -203,7 +203,7 @@ def check(transform, name, device):
             use(layer_of(name, True, device), x)
         return
     actual, expected = (flat(use(layer_of(name, is_ours, device), x.clone())) for is_ours in (True, False))
-    tolerance = 1e-4 if name in ISLANDS else 0.01 if name == "bf16" else 0.15
+    tolerance = 1e-4 if name in FP32_OPS else 0.01 if name == "bf16" else 0.15
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.shape == theirs.shape
         assert distance(ours.detach(), theirs.detach().cpu()) < tolerance
@@ -222,7 +222,7 @@ def test_a_transform_on_a_gpu(transform, name, device):
 
 
 def test_an_exported_program_runs_at_any_size_in_another_process(tmp_path):
-    model, x = nn.Sequential(*(layer_of(name) for name in [*RECIPES, *ISLANDS[:3]])), noise((5, WIDTH), 0)
+    model, x = nn.Sequential(*(layer_of(name) for name in [*RECIPES, *FP32_OPS[:3]])), noise((5, WIDTH), 0)
     trained(model, x)
     torch.export.save(exported(model, x), file := io.BytesIO())
     with torch.no_grad():

@@ -18,8 +18,8 @@ class AdamW:
         self.first = self.second = self.remainder = np.zeros(weights.shape, F)
 
     def rounded(self, x, fmt, stochastic, slot):
-        noise = philox.noise(x.shape, self.seed, 4 * self.place + slot, self.steps - 1)
-        return cast(x, fmt, "stochastic" if stochastic else "nearest", noise=noise)
+        random_bits = philox.random_bits(x.shape, self.seed, 4 * self.place + slot, self.steps - 1)
+        return cast(x, fmt, "stochastic" if stochastic else "nearest", random_bits=random_bits)
 
     def taken_up(self):
         """The master and the remainder, without what does not belong to the weights, which anyone may replace."""

@@ -1,4 +1,4 @@
-"""Philox4x32, and the noise that each element takes from it."""
+"""Philox4x32, and the random bits that each element takes from it."""
 
 import math
 
@@ -17,7 +17,7 @@ def philox(counter, key, rounds=7):
     return c0, c1, c2, c3
 
 
-def noise(shape, seed, subsequence=0, call=0, first=0):
+def random_bits(shape, seed, subsequence=0, call=0, first=0):
     """16 bits for each element of an array whose first has the C-order position `first`."""
     position = np.arange(first, first + math.prod(shape), dtype=np.uint64)
     block, draw = position // 8, subsequence << 40 | call

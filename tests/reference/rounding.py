@@ -37,7 +37,7 @@ def gap(x, spec):
 
 
 @np.errstate(all="ignore")
-def round_to(x, spec, rounding="nearest", saturate=False, noise=None):
+def round_to(x, spec, rounding="nearest", saturate=False, random_bits=None):
     """In float64."""
     x = values(x)
     magnitude = np.where(np.isfinite(x), np.abs(x), 0)
@@ -48,7 +48,7 @@ def round_to(x, spec, rounding="nearest", saturate=False, noise=None):
     if rounding == "nearest":
         up = (fraction > 0.5) | ((fraction == 0.5) & (below % 2 == 1))
     elif rounding == "stochastic":
-        up = np.floor(fraction * 2**16) + noise >= 2**16
+        up = np.floor(fraction * 2**16) + random_bits >= 2**16
     else:
         up = False
     rounded = (below + up) * unit
@@ -59,8 +59,8 @@ def round_to(x, spec, rounding="nearest", saturate=False, noise=None):
     return np.where(np.isnan(x), np.nan, np.copysign(rounded, x))
 
 
-def cast(x, fmt, rounding="nearest", saturate=False, noise=None):
-    return store(round_to(x, FORMATS[fmt], rounding, saturate, noise), fmt)
+def cast(x, fmt, rounding="nearest", saturate=False, random_bits=None):
+    return store(round_to(x, FORMATS[fmt], rounding, saturate, random_bits), fmt)
 
 
 @np.errstate(all="ignore")

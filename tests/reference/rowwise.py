@@ -1,4 +1,4 @@
-"""The islands by PyTorch in float64, each with the error that docs/guide/fp32-ops.md allows it."""
+"""The fp32 ops by PyTorch in float64, each with the error that docs/guide/fp32-ops.md allows it."""
 
 from typing import NamedTuple
 

@@ -29,7 +29,7 @@ def spread(scale, shape, block):
 
 
 @np.errstate(all="ignore")
-def quantize(x, fmt="e4m3", block=None, rounding="nearest", noise=None, power_of_two=False, amax_floor=0.0):
+def quantize(x, fmt="e4m3", block=None, rounding="nearest", random_bits=None, power_of_two=False, amax_floor=0.0):
     x = np.asarray(x).astype(np.float32)
     shape, covers = blocks(x.shape, block)
     multipliers = np.empty(shape, np.float32)
@@ -44,7 +44,7 @@ def quantize(x, fmt="e4m3", block=None, rounding="nearest", noise=None, power_of
             if power_of_two:
                 multiplier = 2.0 ** (math.frexp(multiplier)[1] - 1)
         multipliers[index] = multiplier
-    codes = cast(x * spread(multipliers, x.shape, block), fmt, rounding, saturate=True, noise=noise)
+    codes = cast(x * spread(multipliers, x.shape, block), fmt, rounding, saturate=True, random_bits=random_bits)
     return codes, store(np.float32(1) / multipliers, "fp32")
 
 

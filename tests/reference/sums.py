@@ -25,8 +25,8 @@ class Rounder:
         if self.rounding == "nearest":
             whole = round(steps)
         elif self.rounding == "stochastic":
-            noise = int(philox.noise((1,), self.seed, first=8 * (self.first_counter + term) + slot)[0])
-            whole = (math.floor(steps * 2**16) + noise) // 2**16
+            random_bits = int(philox.random_bits((1,), self.seed, first=8 * (self.first_counter + term) + slot)[0])
+            whole = (math.floor(steps * 2**16) + random_bits) // 2**16
         else:
             whole = math.floor(steps)
         return whole * unit * (1 if exact > 0 else -1)

@@ -74,15 +74,15 @@ LONG_CALLS = {
     "wide blocks": ("quantize", lambda: mxp.quantize(ones(2, COUNT // 2), block=(1, -1))),
     "tall blocks": ("quantize", lambda: mxp.quantize(ones(COUNT // 64, 64), block=(-1, 1))),
     "wide codes": ("dequantize", lambda: one_row().dequantize()),
-    "long rows": ("rows", lambda: mxp.softmax(ones(2, COUNT // 2))),
-    "many groups": ("rows", lambda: mxp.group_norm_backward(x := ones(32, 2**15, 16), x, 2**14)),
+    "long rows": ("rowwise", lambda: mxp.softmax(ones(2, COUNT // 2))),
+    "many groups": ("rowwise", lambda: mxp.group_norm_backward(x := ones(32, 2**15, 16), x, 2**14)),
     "cast": ("cast", lambda: mxp.cast(ones(COUNT), "e4m3", rounding="stochastic")),
     "copy": ("copy", lambda: mxp.cast(ones(4096, 4096)[:, ::-1], "bf16")),
     "round_to": ("round_to", lambda: mxp.round_to(ones(COUNT), "e4m3")),
     "both ways": ("quantize_with_transpose", lambda: mxp.quantize_with_transpose(ones(4096, 4096), block=(1, 128))),
     "pairwise": ("sum", lambda: mxp.cumsum(ones(4096, 4096), 0)),
-    "pow": ("map", lambda: mxp.pow(ones(COUNT), 0.3)),
-    "analyze": ("census", lambda: mxp.analyze(ones(COUNT), "fp16")),
+    "pow": ("elementwise", lambda: mxp.pow(ones(COUNT), 0.3)),
+    "analyze": ("exponent_histogram", lambda: mxp.analyze(ones(COUNT), "fp16")),
 }
 
 
@@ -111,7 +111,7 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("kernel", ["rows", "emulate_matmul", "sum", "quantize_with_transpose"])
+@pytest.mark.parametrize("kernel", ["rowwise", "emulate_matmul", "sum", "quantize_with_transpose"])
 def test_a_handler_that_calls_the_same_kernel_disturbs_nothing(rng, kernel, threads):
     call, shape = {
         "rows": (mxp.softmax, (1, 2**18)),  # Threads share the row, whose exponentials wait in the caller's buffer.

@@ -44,7 +44,7 @@ def test_noise_and_strided_copies_past_2_to_the_31(processor, rng):
     x, tail = np.zeros(2**31 + 70, np.float16), normal(rng, 100, "fp16")
     x[-100:] = tail
     result = mxp.cast(place(processor, x), "e4m3", rounding="stochastic", rng=mxp.Generator(1))
-    expected = reference.cast(tail, "e4m3", "stochastic", noise=philox.noise((100,), 1, first=x.size - 100))
+    expected = reference.cast(tail, "e4m3", "stochastic", random_bits=philox.random_bits((100,), 1, first=x.size - 100))
     assert_same_bits(processor.get(result[-100:]), expected)
     assert_values(processor.get(mxp.cast(result[:: -(2**31 + 69)], "fp32")), [expected[-1], 0])
 

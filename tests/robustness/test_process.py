@@ -149,8 +149,8 @@ def calls():
     return found + [mxp.matmul(x[:9], x[:9].T, compute="bf16", split_k=2, emulate="h100").tobytes()]
 expected = calls()
 threading.stack_size(128 * 1024)
-for level in mxp._native.cpu_isas():
-    mxp._native.set_cpu_isa(level)
+for isa in mxp._native.cpu_isas():
+    mxp._native.set_cpu_isa(isa)
     thread = threading.Thread(target=lambda: print(calls() == expected))
     thread.start()
     thread.join()

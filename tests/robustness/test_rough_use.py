@@ -24,7 +24,7 @@ def every_kernel(x, put=np.array):
     x, narrow, labels = put(x), put(mxp.cast(x, "bf16")), put(np.arange(len(x)) % x.shape[1])
     emulate = "h100" if isinstance(x, np.ndarray) else None
 
-    def noise():
+    def stochastic():
         return {"rounding": "stochastic", "rng": mxp.Generator(4)}
 
     def step():
@@ -34,9 +34,14 @@ def every_kernel(x, put=np.array):
         ).grad_norm
 
     return [
-        lambda: [mxp.cast(x.T, "bf16", **noise()), mxp.round_to(x, mxp.Format(8, 3)), mxp.ulp(x, "bf16"), mxp.amax(x)],
         lambda: [
-            mxp.quantize(x, block=block, **noise()).dequantize() for block in (None, (1, 128), (128, 128), (1, -1))
+            mxp.cast(x.T, "bf16", **stochastic()),
+            mxp.round_to(x, mxp.Format(8, 3)),
+            mxp.ulp(x, "bf16"),
+            mxp.amax(x),
+        ],
+        lambda: [
+            mxp.quantize(x, block=block, **stochastic()).dequantize() for block in (None, (1, 128), (128, 128), (1, -1))
         ],
         lambda: [q.data for q in mxp.DelayedScaling().quantize_with_transpose(x)],
         lambda: [mxp.matmul(narrow[:40], narrow[:40].T, out_dtype="fp32", emulate=emulate)],
@@ -105,10 +110,10 @@ def test_kernels_release_the_gil(rng):
         "dequantize",
         "emulate_matmul",
         "sum",
-        "rows",
-        "map",
-        "census",
-        "survey",
+        "rowwise",
+        "elementwise",
+        "exponent_histogram",
+        "unscale_check_norm",
         "adamw",
         "copy",
     }

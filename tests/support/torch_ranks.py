@@ -60,8 +60,8 @@ def train(kind, recipe, update, rank, path=None):
         scaler.step(optimizer)
         scaler.update()
         result = optimizer.last_step
-        verdict = result.skipped, scaler.get_scale(), torch.tensor(result.grad_norm)
-        seen.append({"weights": whole(model.parameters()), "gradients": gradients, "verdict": verdict})
+        outcome = result.skipped, scaler.get_scale(), torch.tensor(result.grad_norm)
+        seen.append({"weights": whole(model.parameters()), "gradients": gradients, "outcome": outcome})
     return seen
 
 

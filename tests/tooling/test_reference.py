@@ -14,7 +14,7 @@ def test_philox_gives_the_random123_vector():
         0x4F121F81,
         0x4F730A48,
     ]
-    assert philox.noise((3,), seed=0).tolist() == [0xB709, 0x5F6F, 0x3F64]
+    assert philox.random_bits((3,), seed=0).tolist() == [0xB709, 0x5F6F, 0x3F64]
 
 
 @pytest.mark.parametrize("fmt", ["bf16", "fp16", "e4m3", "e5m2"])

@@ -89,12 +89,15 @@ def test_float32_follows_pytorch(processor, rng):
     torch = pytest.importorskip("torch")
     start = normal(rng, 3000)
     theirs, ours = torch.tensor(start, requires_grad=True), processor.put(start)
-    rival, optimizer = torch.optim.AdamW([theirs], lr=0.01, weight_decay=0.1), mxp.AdamW([ours], 0.01, weight_decay=0.1)
+    baseline, optimizer = (
+        torch.optim.AdamW([theirs], lr=0.01, weight_decay=0.1),
+        mxp.AdamW([ours], 0.01, weight_decay=0.1),
+    )
     for step in range(100):
         grad = normal(rng, 3000, spread=4)
         theirs.grad = torch.tensor(grad)
-        optimizer.lr = rival.param_groups[0]["lr"] = 0.01 * (1 - step / 200)
-        rival.step()
+        optimizer.lr = baseline.param_groups[0]["lr"] = 0.01 * (1 - step / 200)
+        baseline.step()
         optimizer.step([processor.put(grad)])
     expected = theirs.detach().numpy()
     assert np.linalg.norm(processor.get(ours) - expected) < 1e-6 * np.linalg.norm(expected)

@@ -38,7 +38,7 @@ def test_steps_give_the_bits_of_the_formula(kernels, rng, transposes, source, ro
             x = (normal(rng, shape) * size).astype(normal(rng, 1, source).dtype)
             amaxes.append(np.abs(x.astype(np.float32)).max())
             m = np.float32(FORMATS[fmt].max / 2**margin) / max(amaxes[:-1][-2:] or amaxes)
-            codes = cast(x.astype(np.float32) * m, fmt, rounding, True, philox.noise(shape, 1, call=step))
+            codes = cast(x.astype(np.float32) * m, fmt, rounding, True, philox.random_bits(shape, 1, call=step))
             x = kernels.put(x)
             results = scaling.quantize_with_transpose(x, **options) if transposes else [scaling.quantize(x, **options)]
             scaling.update()

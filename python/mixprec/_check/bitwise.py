@@ -26,7 +26,7 @@ def _shapes(sms: int) -> list[Shape]:
 
 
 def _seeded(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
-    """Each call draws the same noise."""
+    """Each call draws the same random bits."""
     if options.get("rounding") == "stochastic":
         return lambda *arrays: function(*arrays, **options, rng=mxp.Generator(1))
     return partial(function, **options)
@@ -57,7 +57,7 @@ def _delayed_steps(x: Array, fmt: str) -> list[Any]:
     return results
 
 
-def _census(x: Array, fmt: str) -> dict[str, Any]:
+def _analysis(x: Array, fmt: str) -> dict[str, Any]:
     report = mxp.analyze(x, fmt, scale=2.0**-6)
     names = ("zeros", "flushed", "subnormal", "overflowed", "nonfinite", "amin", "amax", "histogram")
     return {name: getattr(report, name) for name in names}
@@ -165,7 +165,7 @@ TRAINING = {
     "accumulate": _operation(_accumulate, _WIDE, [{}]),
 }
 DIAGNOSIS = {
-    "analyze": _operation(partial(_on_edges, _census), (*_WIDE, "fp64"), [{"fmt": "e4m3"}, {"fmt": "fp16"}]),
+    "analyze": _operation(partial(_on_edges, _analysis), (*_WIDE, "fp64"), [{"fmt": "e4m3"}, {"fmt": "fp16"}]),
     "lost_updates": _operation(_lost_updates, ("fp32", "bf16"), [{"fmt": "bf16"}]),
     "sum_error_bound": _operation(partial(_with_peak, mxp.sum_error_bound), ("fp32", "bf16"), [{"fmt": "fp32"}]),
 }

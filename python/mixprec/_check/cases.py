@@ -21,7 +21,7 @@ class Processor(NamedTuple):
     """A GPU, or the CPU with one of its instruction sets."""
 
     device: int
-    level: str | None = None
+    isa: str | None = None
 
     def put(self, x: Array | Quantized) -> Array | Quantized:
         """A copy, which the call may overwrite."""

@@ -1,4 +1,4 @@
-"""The float32 islands. A GPU's last bits differ from the CPU's, within the bounds of docs/guide/fp32-ops.md."""
+"""The fp32 ops. A GPU's last bits differ from the CPU's, within the bounds of docs/guide/fp32-ops.md."""
 
 import math
 from collections.abc import Callable
@@ -140,7 +140,7 @@ def _operation(setup: Callable[..., Setup], shapes: Callable[[int], list[Shape]]
 
 _REDUCTIONS = [{"reduction": reduction} for reduction in ("mean", "none", "mean")]
 
-ISLANDS = {
+FP32_OPS = {
     "softmax": _operation(_softmax, _row_shapes),
     "softmax_backward": _operation(_softmax_backward, _row_shapes),
     "log_softmax": _operation(_log_softmax, _row_shapes),

@@ -13,13 +13,13 @@ from . import bitwise, gemms
 from .cases import Case, Check, Processor
 from .operation import OperationCase
 from .product import Product
-from .rowwise import ISLANDS
+from .rowwise import FP32_OPS
 
 _GROUPS = {
     "casts": bitwise.CASTS,
     "quantisation": bitwise.QUANTIZATION,
     "sums": bitwise.SUMS,
-    "float32 islands": ISLANDS,
+    "fp32 ops": FP32_OPS,
     "training": bitwise.TRAINING,
     "diagnosis": bitwise.DIAGNOSIS,
 }
@@ -48,9 +48,9 @@ def _cpu_checks(quick: bool) -> Iterator[Check]:
     baseline, *others = _native.cpu_isas()
     exact, modelled = (list(gemms.emulated_cases(quick, integers)) for integers in (True, False))
     yield _check("emulated products", "matmul", Processor(CPU, baseline), exact)
-    for level in others:
-        yield _check("emulated products", "matmul", Processor(CPU, level), exact, modelled)
-        yield from _operation_checks(Processor(CPU, level), _CPU_SMS, quick)
+    for isa in others:
+        yield _check("emulated products", "matmul", Processor(CPU, isa), exact, modelled)
+        yield from _operation_checks(Processor(CPU, isa), _CPU_SMS, quick)
 
 
 def _operation_checks(processor: Processor, sms: int, quick: bool) -> Iterator[Check]:
@@ -69,7 +69,7 @@ def _check(group: str, name: str, processor: Processor, *passes: Iterable[Case])
 
     Every case has data of its own, so memory that still holds an earlier result never looks right.
     """
-    name = name if processor.level is None else f"{processor.level}-{name}"
+    name = name if processor.isa is None else f"{processor.isa}-{name}"
     cases = [case for each in passes for case in sorted(each, key=lambda case: math.prod(case.shape))]
     first_seed = zlib.crc32(name.encode())
     return Check(group, name, processor, [replace(case, seed=first_seed + i) for i, case in enumerate(cases)])

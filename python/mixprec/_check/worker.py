@@ -88,12 +88,12 @@ def _serve(pipe: Connection) -> None:
 def _attempt(pipe: Connection, case: Case, processor: Processor, timeout_seconds: int) -> Failure | None:
     under_test = False
     try:
-        if processor.level is not None:
+        if processor.isa is not None:
             _native.set_cpu_isa(_native.cpu_isas()[0])
         trial = case.prepare()
         fetched(processor.put(np.zeros(1)))  # Starting CUDA must not count against the first kernel.
-        if processor.level is not None:
-            _native.set_cpu_isa(processor.level)
+        if processor.isa is not None:
+            _native.set_cpu_isa(processor.isa)
         pipe.send(under_test := True)
         signal.alarm(timeout_seconds + _EXIT_SECONDS)  # If the parent has been killed, a hang still lets go of the GPU.
         results = trial.run(processor)

@@ -75,11 +75,13 @@ def bench(
     skip: Annotated[list[str] | None, _texts("--skip", "Leave out the cases that name this.")] = None,
     listing: Annotated[bool, typer.Option("--list", help="Print the names of the cases, and run none.")] = False,
     device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="By default, the GPU if there is one.")] = None,
-    without: Annotated[list[str] | None, _texts("--without", "Leave out a rival, such as PyTorch.", "RIVAL")] = None,
+    without: Annotated[
+        list[str] | None, _texts("--without", "Leave out a baseline, such as PyTorch.", "BASELINE")
+    ] = None,
     instructions: Annotated[
         list[str] | None, _texts("--instructions", "Time the CPU's kernels for this, such as avx2.", "SET")
     ] = None,
-    rounds: Annotated[int | None, typer.Option(metavar="N", min=1, help="Samples for each contender.")] = None,
+    rounds: Annotated[int | None, typer.Option(metavar="N", min=1, help="Samples for each candidate.")] = None,
     seconds: Annotated[
         int | None, typer.Option(metavar="S", min=1, help="Take the main cases first, and start none after this long.")
     ] = None,
@@ -144,13 +146,13 @@ def bench(
         if not choice.names:
             bench_reports.show_names([], as_json, "No target is short, so there is nothing to profile.")
             return
-    levels = _among("--instructions", instructions, _native.cpu_isas()) or [_native.get_cpu_isa()]
-    left_out = (harness.TORCH,) if sweep else tuple(_among("--without", without, harness.RIVALS))
+    isas = _among("--instructions", instructions, _native.cpu_isas()) or [_native.get_cpu_isa()]
+    left_out = (harness.TORCH,) if sweep else tuple(_among("--without", without, harness.BASELINES))
     with suite.Run(
         isolation.Setting(device, tiny, left_out),
         choice,
         "sweep" if sweep else "profile" if profile else "measure",
-        levels=levels if device == "cpu" else [None],
+        isas=isas if device == "cpu" else [None],
         rounds=rounds,
         seconds=seconds,
         hang_seconds=hang_seconds,

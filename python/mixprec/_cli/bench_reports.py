@@ -19,7 +19,7 @@ def _table(rows: list[list[str]]) -> Iterator[str]:
 def _measured(facts: Report) -> Iterator[str]:
     yield from _table(tables.case_rows(facts))
     yield ""
-    yield "A rival's column is our speed over the rival's: above 1, mixprec is faster. The error is against float64."
+    yield "A baseline's column is our speed over its speed: above 1, mixprec is faster. The error is against float64."
     if not facts.get("brief"):
         yield from ("", *tables.target_table(facts).splitlines(), "", *tables.shortfalls(facts))
 
@@ -49,7 +49,7 @@ def _show(facts: Report, mode: str, old: Report | None, ending: str, as_json: bo
         yield from tables.problems(facts)
         if facts["tiny"]:
             yield tables.DRY_RUN
-        yield f"{counted(len(facts['results']), 'result')}{ending}, {_faults(facts)} with a failure or a broken rival"
+        yield f"{counted(len(facts['results']), 'result')}{ending}, {_faults(facts)} with a failure or broken baseline"
 
     report(facts, describe, as_json)
 
