@@ -33,9 +33,8 @@ def inventory(backend: Backend, shapes: Shapes, sweeps: bool) -> Result:
     return {"machine": records.machine(backend), "cases": cases}
 
 
-def _on_isa(candidate: Candidate, isa: str | None) -> Candidate:
-    if isa is None:
-        return candidate
+def _on_isa(candidate: Candidate, isa: Any) -> Candidate:
+    """The candidate, with each run choosing the instruction set first."""
 
     def run(work: Work) -> Any:
         _native.set_cpu_isa(isa)
@@ -48,7 +47,9 @@ def measure(backend: Backend, shapes: Shapes, name: str, isas: list[str | None],
     """A result for each instruction set. They take their turns in the same rounds, and share the baselines' times."""
     entry = _entries(backend, shapes)[name]
     cases = {isa: entry.make() for isa in (isas[:1] if entry.once else isas)}
-    ours = {f"{OURS} {isa}": _on_isa(case.ours, isa) for isa, case in cases.items()}
+    if len(cases) == 1 and isas[0]:  # Choosing it in every run would add to the host times.
+        _native.set_cpu_isa(isas[0])
+    ours = {f"{OURS} {isa}": _on_isa(case.ours, isa) if len(cases) > 1 else case.ours for isa, case in cases.items()}
     shared = harness.measure(cases[isas[0]], ours, backend, 0 if entry.once else rounds)
     baselines = {side: figures for side, figures in shared["sides"].items() if side not in ours}
     results = {}

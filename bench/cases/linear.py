@@ -1,4 +1,4 @@
-"""Forward and backward of mixprec.torch.Linear, quantisation included, beside torch.nn.Linear in bf16."""
+"""Forward and backward of mixprec.torch.Linear, quantisation included, beside torch.nn.Linear."""
 
 from typing import Any
 
@@ -13,10 +13,10 @@ def title(shape: Shape, recipe: str) -> str:
     return "Linear {}, {} tokens, {}x{}".format(recipe, *shape)
 
 
-def case(backend: Backend, shape: Shape, recipe: str) -> Case:
+def case(backend: Backend, shape: Shape, recipe: str, fmt: str = "bf16", clock: str = "torch") -> Case:
     tokens, inputs, outputs = shape
     sizes = [(tokens, inputs), (outputs, inputs), (tokens, outputs)]
-    x, w, dy = (backend.tensors(backend.drawn(size, seed, "bf16")) for seed, size in enumerate(sizes))
+    x, w, dy = (backend.tensors(backend.drawn(size, seed, fmt)) for seed, size in enumerate(sizes))
     import torch
 
     import mixprec.torch as mxt
@@ -35,7 +35,7 @@ def case(backend: Backend, shape: Shape, recipe: str) -> Case:
             pairs = zip(results, expected, strict=True)
             return max(require_close(a[:CHECKED_ROWS].float().cpu().numpy(), b, tolerance) for a, b in pairs)
 
-        return Candidate([run], check, "torch")
+        return Candidate([run], check, clock)
 
     ours = candidate(mxt.Linear(inputs, outputs, False, "meta", recipe=recipe), 0.01 if recipe == "bf16" else 0.1)
     baseline = candidate(torch.nn.Linear(inputs, outputs, False, "meta"), 0.01)

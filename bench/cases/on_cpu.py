@@ -12,7 +12,7 @@ import mixprec as mxp
 from ..harness import GFLOAT, NUMPY, TORCH, Backend, Candidate, Case, Entry, Shape, baseline_module
 from ..harness.accuracy import require_close
 from ..harness.cpu_memory import peak_mib
-from . import casts, linear, programs, training
+from . import casts, host_time, linear, programs, training
 from .gemms import DEFAULT_KINDS, KINDS, Gemm
 from .rowwise import both_ways, every_fp32_op
 
@@ -128,6 +128,7 @@ def _suite(backend: Backend) -> Iterator[Entry]:
     yield from _training(backend, shape)
     if importlib.util.find_spec("torch") and TORCH not in backend.without:
         yield from _beside_pytorch(backend, shape)
+        yield from host_time.on_cpu(backend)
     yield Entry("load one tensor", partial(programs.load, backend, (size, size)), ("load",))
     yield Entry("import mixprec", programs.importing, ("import",))
     for name in ("quantize", "dequantize", "inspect"):

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import mixprec as mxp
-from mixprec._core import repeats
 
-from ..harness import Candidate, Case, Entry, Shape
+from ..harness import Case, Entry, Shape
 from ..harness.gpu import Gpu
-from . import casts, gemms, linear, training
+from . import casts, gemms, host_time, linear, training
 from .products import Product
 from .rowwise import Fp32Op, both_ways, every_fp32_op
 
@@ -119,46 +117,11 @@ def _training(gpu: Gpu) -> Iterator[Entry]:
         yield Entry(linear.title(layer, recipe), partial(linear.case, gpu, layer, recipe), tags)
 
 
-def _on_host(make: Callable[[], Case], forgets: bool) -> Case:
-    """If it `forgets`, no call can take the short cut of repeating an earlier one."""
-    case = make()
-
-    def run() -> Any:
-        repeats._known.clear()
-        return case.ours.runs[0]()
-
-    return Case(Candidate([run] if forgets else case.ours.runs[:1], case.ours.check, "host"), reset=case.reset)
-
-
-def _host_times(gpu: Gpu) -> Iterator[Entry]:
-    """Calls so small that the GPU keeps up, the launch included."""
-
-    def product(kind: str) -> Case:
-        return Product(gpu, gemms.Gemm(kind, 128, 128, 128), rotates=False).case()
-
-    shape = (128, 256)
-    judged: dict[str, Callable[[], Case]] = {
-        "matmul bf16": partial(product, "bf16"),
-        "matmul e4m3 blocks": partial(product, "e4m3 blocks"),
-        "cast": partial(casts.cast, gpu, shape, "fp32", "bf16"),
-    }
-    others: dict[str, Callable[[], Case]] = {
-        "quantize": partial(casts.quantize, gpu, shape, "bf16", "quantize", (1, 128)),
-        "sum": partial(training.long_sum, gpu, shape, "bf16", "sum", None),
-        "softmax": partial(Fp32Op("softmax", shape).case, gpu, allocates=False),
-    }
-    for name, make in (judged | others).items():
-        yield Entry(f"host time of {name}", partial(_on_host, make, False), ("host",) * (name in judged))
-        yield Entry(f"host time of {name}, the first time", partial(_on_host, make, True))
-    step = partial(training.adamw, gpu, 1 << 15 if gpu.tiny else 1 << 18, "master", "fp32")
-    yield Entry(f"host time of AdamW.step, {training.TENSORS} arrays", partial(_on_host, step, False))
-
-
 def entries(gpu: Gpu, shapes: Sequence[Shape] = ()) -> Iterator[Entry]:
     """The suite, or the cases at the user's own shapes."""
     yield from _products(gpu, shapes)
     for shape in shapes:
         if len(shape) == 2:
             yield from casts.at_shape(gpu, shape)
-    for family in () if shapes else (_casts, _fp32_ops, _training, _host_times):
+    for family in () if shapes else (_casts, _fp32_ops, _training, host_time.on_gpu):
         yield from family(gpu)

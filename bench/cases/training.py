@@ -81,14 +81,16 @@ def _pytorch_step(weights: Any, grads: Any) -> Callable[[], Any]:
     return step
 
 
+def after_first_step(weights: Any, grads: Any) -> Any:
+    """AdamW's first step decays the weights, and moves each by the learning rate against its gradient's sign."""
+    return weights.astype(np.float64) * (1 - 0.01 * LEARNING_RATE) - LEARNING_RATE * np.sign(grads.astype(np.float64))
+
+
 def adamw(backend: Backend, size: int, update: str, moments: str) -> Case:
     # For each parameter: the gradient twice, the moments both ways, and the weights with what goes with them.
     nbytes = size * (4 + (16 if moments == "fp32" else 8) + {"master": 12, "kahan": 8}.get(update, 4))
     weights, grads = _stacked(backend, size, 1), _stacked(backend, size, 2)
-    # The first step is the decay, and the learning rate against the gradient's sign.
-    expected = weights.astype(np.float64) * (1 - 0.01 * LEARNING_RATE) - LEARNING_RATE * np.sign(
-        grads.astype(np.float64)
-    )
+    expected = after_first_step(weights, grads)
 
     def ours() -> Callable[[], Any]:
         changed = weights.copy()

@@ -31,8 +31,8 @@ class Unsupported(Exception):
 class Candidate:
     runs: list[Work]  # The same call on each set of arrays. The first one's result is checked.
     check: Check
-    # How a GPU times it: "graph", "torch" for a graph of PyTorch's, "waits" if it cannot be captured, or "host" for
-    # the time that the caller spends. On the CPU, "own" is for a run that returns its own seconds.
+    # How it is timed. On a GPU: "graph", "torch" for a graph of PyTorch's, or "waits" if it cannot be captured. On the
+    # CPU, "own" is for a run that returns its own seconds. On either, "host" is the calling thread's time.
     clock: str = "graph"
 
 

@@ -15,6 +15,7 @@ import mixprec as mxp
 
 from . import TORCH, Backend, Candidate, Sampler, Shape, baseline_module
 from .accuracy import require_close
+from .host_clock import host_sampler
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 LONG_CALL_SECONDS = 0.05  # Longer ones gain nothing from a warm-up.
@@ -60,6 +61,8 @@ class Cpu(Backend):
         return Candidate([lambda: np.copyto(target, source)], lambda _: require_close(target[-99:], source[-99:], 0))
 
     def sampler(self, candidate: Candidate) -> Sampler:
+        if candidate.clock == "host":
+            return host_sampler(candidate.runs, self.tiny)
         (work,), seconds = candidate.runs, 0.0
 
         def sample() -> float:

@@ -8,7 +8,6 @@ import os
 import shutil
 import statistics
 import subprocess
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -21,12 +20,12 @@ from mixprec import _native
 from ..baselines import cublaslt
 from . import CUBLAS, TORCH, Backend, Candidate, Sampler, Shape, T, Unsupported, Work, baseline_module, interleave
 from .accuracy import require_close
+from .host_clock import can_drop_launches, dropping_launches, host_sampler
 
 L2_MULTIPLE = 3  # Between two uses of an array, this many times the L2 cache's size is moved.
 SAMPLE_SECONDS, TRIAL_SECONDS = 2e-3, 5e-4  # The least that is timed at once: to report it, and to choose among ways.
 MOST_SETS = 2048  # So calls that move less than about 75 KB on an H100 may find their arrays in the cache.
 TRIAL_ROUNDS, FINALISTS = 3, 4
-HOST_CALLS = 200  # Fewer than the launches that may be queued.
 POOL_BYTES = 16 << 30  # What may be kept from case to case. The largest takes about as much again.
 
 _copy_kernel = cupy.ElementwiseKernel("T x", "T y", "y = x", "bench_copy")
@@ -177,10 +176,10 @@ class Gpu(Backend):
     def sampler(self, candidate: Candidate, brief: bool = False) -> Sampler:
         """Calls are replayed from a graph, so that no candidate's time includes Python's."""
         runs = candidate.runs
+        if candidate.clock == "host":
+            return functools.partial(self._host_time, host_sampler(runs, self.tiny))
         for run in runs:  # Whatever a first call sets up must not be captured.
             run()
-        if candidate.clock == "host":
-            return functools.partial(self._host_time, runs[0])
         if candidate.clock == "waits":
             return lambda: self.elapsed(lambda: [run() for run in runs]) / len(runs)
         replay = self._captured(runs, candidate.clock)
@@ -195,13 +194,10 @@ class Gpu(Backend):
             replay = self._captured(runs, candidate.clock)
         return sample
 
-    def _host_time(self, work: Work) -> float:
-        calls = 1 if self.tiny else HOST_CALLS
+    def _host_time(self, sample: Sampler) -> float:
         self.stream.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            work()
-        return (time.perf_counter() - start) / calls
+        with dropping_launches() if can_drop_launches() else contextlib.nullcontext():
+            return sample()
 
     def tidy(self) -> None:
         cupy.cuda.runtime.deviceSynchronize()

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,10 +22,11 @@ import mixprec as mxp
 from mixprec import _bench, _native
 from mixprec._bench import harness
 from mixprec._bench.baselines import cublaslt, deepgemm, pytorch
-from mixprec._bench.cases import gemms, on_cpu
+from mixprec._bench.cases import gemms, host_time, on_cpu
 from mixprec._bench.harness import CUBLAS, DEEPGEMM, OURS, TORCH, Candidate, Case, Unsupported
 from mixprec._bench.harness.cpu import Cpu
 from mixprec._bench.harness.cpu_memory import peak_mib
+from mixprec._bench.harness.host_clock import host_sampler
 from mixprec._bench.harness.isolation import Child, Setting
 from mixprec._bench.report import compare, publish, records, tables
 from mixprec._bench.report.targets import judge
@@ -374,6 +376,42 @@ def test_memory_that_a_call_takes_is_seen():
     assert 31 < peak_mib(lambda: np.ones(2**22)) < 40
 
 
+# Host times.
+
+
+def test_the_host_clock_uses_every_run_before_it_repeats_one():
+    calls, count = [], 5000
+    sample = host_sampler([partial(calls.append, index) for index in range(count)], tiny=False)
+    while len(calls) < count:
+        assert sample() > 0
+    assert calls[:count] == [*range(1, count), 0]
+
+
+def distinct_shapes(backend, name):
+    backend.tiny = False
+    entries = host_time.on_cpu(backend) if isinstance(backend, Cpu) else host_time.on_gpu(backend)
+    runs = next(entry for entry in entries if name in entry.name).make().ours.runs
+    return {"runs": len(runs), "shapes": len({tuple(each.shape for each in run.args) for run in runs})}
+
+
+@pytest.mark.parametrize("name", ["matmul", "quantize"])
+@pytest.mark.parametrize(("device", "count"), [("cpu", 2048), pytest.param("cuda", 8448, marks=pytest.mark.gpu)])
+def test_every_timed_call_has_a_shape_of_its_own(name, device, count):
+    answer = on_gpu(distinct_shapes, name) if device == "cuda" else distinct_shapes(Cpu(tiny=True), name)
+    assert answer == {"runs": count, "shapes": count}
+
+
+@pytest.mark.gpu
+def test_launches_are_dropped_only_while_the_host_is_timed():
+    pytest.importorskip("cupy")
+    if b"libcudart.so" not in Path(_native.__file__).read_bytes() or not shutil.which("cc"):
+        pytest.skip("needs a C compiler and the shared CUDA runtime")
+    options = [*ON_GPU, "--without", TORCH, "--only", "host time", "--json"]
+    # The command fails if a checked call launches nothing, or if a timed call has no launch dropped.
+    report = json.loads(subprocess.check_output([ROOT / "bench/drop_launches.sh", *COMMAND, *options]))
+    assert [each["case"].endswith(", launch dropped") for each in report["results"]] == [True] * 7
+
+
 # Arithmetic.
 
 
@@ -437,7 +475,7 @@ def report_of(tag, results, planned=(), **machine):
         ("ragged", [{"case": "a", "instructions": None, "failed": "why"}], [], None, "1 FAILED"),
         ("headline", [result_of("a", 1)], [], 1400, "met"),
         ("headline", [result_of("a", 2)], [], 700, "short"),
-        ("host", [result_of("a", 12e-6)], [], 12, "short"),
+        ("new shapes", [result_of("a", 12e-6)], [], 12, "short"),
     ],
 )
 def test_verdicts(tag, results, planned, mean, word):
