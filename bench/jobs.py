@@ -25,7 +25,7 @@ def _entries(backend: Any, shapes: Shapes) -> dict[str, Entry]:
 
 
 def inventory(backend: Backend, shapes: Shapes, sweeps: bool) -> Result:
-    """The machine, and by name each case's tags and whether the default run takes it."""
+    """Describe the machine, and give each case's tags and whether the default run takes it."""
     if sweeps:
         cases = {gemm.name: (tags, is_default) for gemm, tags, is_default in gemms.chosen(backend.tiny, shapes)}
     else:
@@ -47,7 +47,7 @@ def measure(backend: Backend, shapes: Shapes, name: str, isas: list[str | None],
     """A result for each instruction set. They take their turns in the same rounds, and share the baselines' times."""
     entry = _entries(backend, shapes)[name]
     cases = {isa: entry.make() for isa in (isas[:1] if entry.once else isas)}
-    if len(cases) == 1 and isas[0]:  # Choosing it in every run would add to the host times.
+    if len(cases) == 1 and isas[0]:  # Choosing the ISA in every run would add to the host times.
         _native.set_cpu_isa(isas[0])
     ours = {f"{OURS} {isa}": _on_isa(case.ours, isa) if len(cases) > 1 else case.ours for isa, case in cases.items()}
     shared = harness.measure(cases[isas[0]], ours, backend, 0 if entry.once else rounds)

@@ -20,7 +20,7 @@ def _name(plan: Plan) -> str:
 
 
 def _variants(plan: Plan, columns: int) -> Iterator[Plan]:
-    """Those that differ from the plan in one setting. Only Hopper's kernels can use fewer stages."""
+    """The plans that differ from `plan` in one setting. Only Hopper's kernels can use fewer stages."""
     for stages in range(2, plan["stages"]) if plan["family"] == "sm90" else ():
         yield {**plan, "stages": stages}
     across = -(-columns // (plan["tile"][1] * plan["cluster"][1]))
@@ -54,7 +54,7 @@ class Trials:
             _native.force_gemm_plan(None)
 
     def timed(self, plans: list[Plan], rounds: int) -> list[Plan]:
-        """In turns, and in the order given."""
+        """Time the plans in interleaved rounds, and return them in the order given."""
         for plan in plans:
             if _name(plan) not in self._samplers:
                 self._samplers[_name(plan)] = self._sampler(plan)
@@ -71,7 +71,7 @@ def sweep(gpu: Gpu, gemm: gemms.Gemm, rounds: int) -> Result:
     tiles = trials.timed(gemms.plans(gemm, gpu.capability, gpu.sms), rounds)
     choice, best_tile = tiles[0], _fastest(tiles)
     settings = trials.timed([best_tile, *_variants(best_tile, gemm.n)], rounds)
-    # The least of many noisy times is too low, so the loss comes from fresh ones.
+    # The minimum of many noisy times is biased low, so the loss is computed from new samples.
     choice, fastest = trials.timed([choice, _fastest(settings)], 2 * rounds)
 
     def kept(plan: Plan) -> Plan:

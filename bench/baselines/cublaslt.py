@@ -9,7 +9,7 @@ from ..harness import Unsupported, baseline_module
 
 WORKSPACE_BYTES = 32 << 20
 
-# By the headers' names, without CUBLASLT_ or CUBLAS_.
+# The keys are the headers' names, without the prefix CUBLASLT_ or CUBLAS_.
 CONSTANTS = {
     "CUDA_R_32F": 0,
     "CUDA_R_16F": 2,
@@ -97,7 +97,7 @@ def _handle() -> c_void_p:
 
 
 def version() -> int:
-    """It raises Unsupported unless the library can start."""
+    """Return cuBLASLt's version, or raise Unsupported if the library cannot start."""
     _handle()
     return int(library().cublasLtGetVersion())
 
@@ -111,7 +111,7 @@ def _is_transposed(array: Any) -> bool:
 
 
 def _layout(array: Any) -> c_void_p:
-    """The contiguous axis is cuBLAS's rows."""
+    """Describe an array to cuBLASLt, which is column-major: its rows are the array's contiguous axis."""
     columns, rows = array.shape[-2:][:: -1 if _is_transposed(array) else 1]
     layout = _create("MatrixLayoutCreate", CONSTANTS[f"CUDA_R_{TYPES[array.dtype.name]}"], rows, columns, rows)
     if array.ndim > 2:
@@ -151,7 +151,7 @@ class Product:
         self._arguments = (self._description, byref(c_float(1)), *a, *b, byref(c_float(accumulate)), *c, *d)
 
     def algorithms(self) -> list[Heuristic]:
-        """Those that cuBLASLt proposes, if any. They serve every product of the same shapes and types."""
+        """The algorithms that cuBLASLt proposes, if any. They serve every product of the same shapes and types."""
         preference, results, count = _create("MatmulPreferenceCreate"), (Heuristic * _CANDIDATES)(), c_int()
         _set("MatmulPreference", preference, "MAX_WORKSPACE_BYTES", c_uint64(WORKSPACE_BYTES))
         arguments = (self._handle, self._description, *self._layouts, preference, _CANDIDATES, results, byref(count))

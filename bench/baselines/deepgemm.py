@@ -9,7 +9,7 @@ from ..harness import Unsupported, Work, baseline_module
 
 
 def offers(gemm: Gemm) -> bool:
-    """Its grouped calls would need every group padded to 128 rows."""
+    """Whether DeepGEMM has a call for this product. Its grouped calls would need every group padded to 128 rows."""
     return KINDS[gemm.kind].has_block_scales and not gemm.groups and gemm.batch == 1
 
 
@@ -23,7 +23,7 @@ def require_supported(gemm: Gemm, capability: int) -> None:
 
 
 def call(kind: Kind, arrays: Arrays) -> Work:
-    """It takes our scales of 1x128 as they lie, but wants those of 128x128 without padding."""
+    """DeepGEMM takes our 1x128 scales in their own layout, but needs the 128x128 scales without padding."""
     product, (x, w, y, _, _) = baseline_module("deep_gemm").fp8_gemm_nt, arrays
     w_scale = w.scale.contiguous() if w.block[0] > 1 else w.scale
     options = {"c": y if kind.accumulate else None, "recipe": (1, *w.block)}

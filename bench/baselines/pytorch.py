@@ -38,7 +38,7 @@ def _scaled(kind: Kind, arrays: Arrays) -> Work:
         return partial(torch._scaled_mm, x.data, w.data.T, *scales, bias, **options)
     functional = torch.nn.functional
     tiles, squares = functional.ScalingType.BlockWise1x128, functional.ScalingType.BlockWise128x128
-    # It wants to see the padding of each line.
+    # PyTorch requires the scales' shape to include the padding of the leading dimension.
     w_scale = w.scale.as_strided((len(w.scale), w.scale.stride(0)), (w.scale.stride(0), 1)).T
     return partial(
         functional.scaled_mm, x.data, w.data.T, x.scale, tiles, w_scale, squares, bias=bias, output_dtype=y.dtype
@@ -46,7 +46,7 @@ def _scaled(kind: Kind, arrays: Arrays) -> Work:
 
 
 def ways(kind: Kind, arrays: Arrays) -> list[Work]:
-    """Each returns the result, which is `y` where PyTorch takes `out=`."""
+    """PyTorch's calls for the product. Each returns the result, which is `y` where PyTorch takes `out=`."""
     import torch
 
     x, w, y, bias, offsets = arrays

@@ -37,7 +37,7 @@ def _checker(backend: Backend, x: Any, fmt: Any, exact: bool) -> Check:
 def _case(
     backend: Backend, source: Callable[[], Any], function: Any, fmt: Any, *, reads: int = 1, exact: bool = False
 ) -> tuple[Case, list[tuple[Any, Any]]]:
-    """`function` takes what `source` makes and `out=`. Each set is an input and an output that holds zeros."""
+    """The case for `function(source(), out=...)`, and its sets of arrays: each an input and a zeroed output."""
 
     def make() -> tuple[Any, Any]:
         x = source()

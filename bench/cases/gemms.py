@@ -33,7 +33,7 @@ class Kind(NamedTuple):
         return self.blocks[0] == (1, SCALE_BLOCK_K)
 
     def operand(self, data: Any, side: int) -> Any:
-        """x or w, from float32. Those of tf32 stay plain float32, as a user's are."""
+        """Make x (side 0) or w (side 1) from float32 data. A tf32 operand stays plain float32, as a user's does."""
         fmt = self.formats[side].replace("tf32", "fp32")
         if self.is_fp8:
             return mxp.quantize(data, fmt, block=self.blocks[side])
@@ -70,7 +70,7 @@ class Gemm(NamedTuple):
 
     @property
     def ends(self) -> list[int]:
-        """Of uneven groups, in the multiples of 8 rows that cuBLASLt's block scales need."""
+        """The end rows of uneven groups. They are multiples of 8, which cuBLASLt's block scales need."""
         shares = np.cumsum(np.random.default_rng(3).uniform(0.5, 1.5, self.groups or 1))
         return [8 * round(share * self.m / 8) for share in shares[:-1] / shares[-1]] + [self.m]
 
@@ -100,7 +100,7 @@ _LLAMA = [(8192, 6144, 4096), (8192, 4096, 4096), (8192, 28672, 4096), (8192, 40
 _DEEPSEEK = [
     (4096, n, k) for n, k in ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))
 ]
-# The forward product, the input's gradient and the weight's.
+# The kinds of the forward, dgrad and wgrad products of each recipe.
 _RECIPES = [
     ("bf16", "bf16 x@w", "bf16 x.T@w"),
     ("e4m3 blocks", "e4m3 blocks", "e4m3 tiles +="),
@@ -119,7 +119,7 @@ _DEFAULT = [
     Gemm("bf16", 16, 4096, 7168),
     Gemm("e4m3 blocks", 128, 7168, 16384),
 ]
-# One for each target that the default run leaves out.
+# One product for each target that the default run leaves out.
 _TELLING = [
     *(Gemm(kind, 4096, 4096, 4096) for kind in MAIN_KINDS),
     Gemm("e4m3 tiles +=", 7168, 2048, 4096),
@@ -129,7 +129,7 @@ _TELLING = [
 
 
 def _every_gemm() -> Iterator[Gemm]:
-    """The most telling first, for a run that is cut short."""
+    """Every product of the suite. The most informative come first, in case a run is cut short."""
     yield from _DEFAULT
     yield from _TELLING
     for tokens, outputs, inputs in _DEEPSEEK + _LLAMA:
@@ -188,7 +188,7 @@ class Listed(NamedTuple):
 
 
 def suite(tiny: bool) -> list[Listed]:
-    """Tiny products still end in part of a block, and pad their scales."""
+    """The suite's products. Even the tiny ones end in a partial scale block, and have padded scales."""
     products: dict[Gemm, Listed] = {}
     for gemm in GEMMS:
         tags, is_default = _tags(gemm), gemm in _DEFAULT

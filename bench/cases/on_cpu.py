@@ -33,7 +33,7 @@ def _round_to(backend: Backend, shape: Shape) -> Case:
     case = casts.round_to(backend, shape, "fp32", "stochastic")
 
     def gfloats() -> Candidate:
-        """It is given its random bits, so only its rounding is timed."""
+        """gfloat is given its random bits, so only its rounding is timed."""
         gfloat = baseline_module("gfloat")
         from gfloat.formats import format_info_ocp_e5m2 as e5m2
 

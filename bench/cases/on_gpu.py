@@ -31,7 +31,7 @@ def _matrix(size: int, fmt: str, width: int = 0) -> Shape:
 def _sized(
     gpu: Gpu, title: str, tag: str, make: Callable[[int], Case], drawn: bool = False, is_default: bool = False
 ) -> Iterator[Entry]:
-    """At the size of the targets or, if it is `drawn` in the chart, at all."""
+    """The case at the size that the targets judge or, if it is `drawn` in the chart, at every size."""
     for size in SIZES[:1] if gpu.tiny else SIZES if drawn else (LARGE,):
         tags = (tag,) if size >= LARGE or gpu.tiny else ()
         name, curve = f"{title}, {_size_name(size)}", (title, size) if drawn else None

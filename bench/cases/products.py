@@ -29,7 +29,7 @@ class Product:
         bias = gpu.drawn((gemm.n,), 3, self.kind.out) if self.kind.bias else None
         ends = gemm.ends
         self._spans = [(start, end) for start, end in itertools.pairwise([0, *ends])]
-        self._addend = math.isqrt(gemm.k) if self.kind.accumulate else 0  # As large as the products.
+        self._addend = math.isqrt(gemm.k) if self.kind.accumulate else 0  # The addend is as large as the sums.
         offsets = cupy.asarray(np.array(ends, np.int32)) if gemm.groups else None
 
         def make() -> Arrays:
@@ -58,7 +58,7 @@ class Product:
             yield index, rows, columns, rows_of(left, rows) @ rows_of(right, columns).T + added
 
     def reset(self) -> None:
-        """To NaN, so that the next candidate must write all of it again; or to a number, for one that adds to it."""
+        """Fill the output with NaN, so that a candidate must write all of it, or with a number if it accumulates."""
         y = self.sets[0].y
         if self.kind.accumulate:
             y.fill(self._addend)
@@ -101,7 +101,7 @@ class Product:
         ]
 
     def cublas(self) -> Candidate:
-        """The fastest algorithm that cuBLASLt proposes. Groups all take their first, or their second, and so on."""
+        """The fastest algorithm that cuBLASLt proposes. Trial i uses the i-th proposal for every group."""
         sets = list(map(self._for_cublas, self.sets))
         proposals = [product.algorithms() for product in sets[0]]
         if not all(proposals):

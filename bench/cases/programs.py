@@ -20,7 +20,7 @@ from ..harness.cpu_memory import peak_mib
 
 EXAMPLE = Path("examples/train_numpy.py")  # It is not installed, so it is timed only from the top of a checkout.
 TENSORS = 16
-# It ends by printing its own peak memory. The peak that wait4 reports would start from the parent's size.
+# The program prints its own peak memory, because the peak that wait4 reports starts from the parent's size.
 _COMMAND = """
 import sys
 from mixprec._cli import main
@@ -44,7 +44,7 @@ def load(backend: Backend, shape: Shape) -> Case:
 
 
 def _make_up_model(folder: Path, weight: Any, shards: int, layers: int) -> str:
-    """It returns the name of a weight in the last shard."""
+    """Write a model of random weights, and return the name of a weight in its last shard."""
     homes: dict[str, str] = {}
     folder.mkdir()
     for shard in range(shards):
@@ -89,7 +89,7 @@ def command(backend: Backend, name: str) -> Case:
 
 
 def training(backend: Backend) -> Case:
-    """Its error is the largest distance of a mode's final loss from fp32's."""
+    """Time the training example. The reported error is the largest distance of a mode's final loss from fp32's."""
 
     def run() -> str:
         with tempfile.TemporaryDirectory() as folder:
@@ -106,7 +106,7 @@ def training(backend: Backend) -> Case:
 
 
 def importing() -> Case:
-    """In a new process, after NumPy and ml_dtypes."""
+    """Time `import mixprec` in a new process that has already imported NumPy and ml_dtypes."""
     program = "import time, numpy, ml_dtypes; t = time.perf_counter(); import mixprec; print(time.perf_counter() - t)"
 
     def run() -> float:

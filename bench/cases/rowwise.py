@@ -41,12 +41,12 @@ class Fp32Op:
 
     @property
     def nbytes(self) -> int:
-        """Of the arrays as large as x, each moved once."""
+        """The bytes of the arrays that are as large as x, each counted once."""
         inputs = 1 + (self.kind == "mse_loss" or (self.is_backward and self.kind != "cross_entropy"))
         return (inputs + (not self.is_loss)) * math.prod(self.shape) * mxp.finfo(self.fmt).bits // 8
 
     def sets(self, backend: Backend) -> list[dict[str, Any]]:
-        """`other` is dy, or the squared error's target."""
+        """The sets of input arrays. The one named `other` is dy, or the squared error's target."""
         x, channels = backend.drawn(self.shape, 0, self.fmt), self.shape[1]
         if self.is_backward and "softmax" in self.kind:
             x = getattr(mxp, self.kind)(x)
@@ -62,7 +62,7 @@ class Fp32Op:
         return backend.sets(self.nbytes, lambda: {name: array.copy() for name, array in arrays.items()})
 
     def ours(self, arrays: dict[str, Any]) -> Callable[..., Any]:
-        """It takes `out=`, and returns the first result."""
+        """mixprec's call, which takes `out=` and returns the first result."""
         x, other, weight, bias, targets = arrays.values()
         arguments = {
             "layer_norm": (x, weight, bias),
@@ -79,7 +79,7 @@ class Fp32Op:
         return lambda **options: _first(function(*arguments, **options))
 
     def pytorchs(self, tensors: dict[str, Any]) -> Callable[[], Any]:
-        """The same of PyTorch. A backward pass has its forward pass done beforehand, and may use what that saved."""
+        """PyTorch's call. A backward pass has its forward pass done beforehand, and may use what that saved."""
         import torch
 
         x, other, weight, bias, targets = tensors.values()
@@ -141,7 +141,10 @@ class Fp32Op:
         return definitions[self.name]()
 
     def checker(self, backend: Backend, arrays: dict[str, Any]) -> Check:
-        """A loss needs every row, and is worked out where they lie. The rest are sampled."""
+        """The check of a result.
+
+        A loss needs every row, so it is computed on their device. Other results are sampled.
+        """
         x, other, weight, bias, targets = arrays.values()
         if self.is_loss:
             is_target = targets[:, None] == backend.own(np.arange(self.shape[1]))
@@ -161,7 +164,7 @@ class Fp32Op:
         )
 
     def case(self, backend: Backend, allocates: bool) -> Case:
-        """If ours `allocates` its results, as PyTorch does, it gets tensors: NumPy's huge pages would favour it."""
+        """If mixprec `allocates` its results, it is given tensors, because NumPy's huge pages would favour it."""
         sets = self.sets(backend)
         check = self.checker(backend, sets[0])
 

@@ -36,7 +36,7 @@ def long_sum(backend: Backend, shape: Shape, source: str, name: str, axis: int |
             partial(function, x, dim=axis or 0, dtype=dtype, out=torch.zeros_like(out, dtype=dtype))
             for x, out in tensors
         ]
-        # Its long sums are less accurate, which the reported error shows.
+        # PyTorch's long sums are less accurate, which the reported error shows.
         return Candidate([*runs], _close_to(backend, expected, 0.01), "torch")
 
     baselines: dict[str, Callable[[], Candidate]] = {
@@ -50,7 +50,7 @@ def long_sum(backend: Backend, shape: Shape, source: str, name: str, axis: int |
 
 
 def _stacked(backend: Backend, size: int, seed: int, fmt: str = "bf16") -> Any:
-    """Its rows are the tensors of a list."""
+    """A matrix whose rows serve as a list of tensors."""
     return backend.drawn((TENSORS, size // TENSORS), seed, fmt)
 
 
@@ -87,7 +87,7 @@ def after_first_step(weights: Any, grads: Any) -> Any:
 
 
 def adamw(backend: Backend, size: int, update: str, moments: str) -> Case:
-    # For each parameter: the gradient twice, the moments both ways, and the weights with what goes with them.
+    # For each element, a step reads the gradient twice, and moves the moments, weight and master both ways.
     nbytes = size * (4 + (16 if moments == "fp32" else 8) + {"master": 12, "kahan": 8}.get(update, 4))
     weights, grads = _stacked(backend, size, 1), _stacked(backend, size, 2)
     expected = after_first_step(weights, grads)

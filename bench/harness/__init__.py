@@ -41,7 +41,7 @@ class Case:
     ours: Candidate
     baselines: dict[str, Callable[[], Candidate]] = field(default_factory=dict)
     flops: int = 0
-    nbytes: int = 0  # Read and written.
+    nbytes: int = 0  # The bytes read and written.
     reset: Work = lambda: None  # Spoils an output that the candidates share.
     weigh: Callable[[Work], float] | None = None  # The MiB of memory that our call takes.
 
@@ -49,10 +49,10 @@ class Case:
 class Entry(NamedTuple):
     name: str
     make: Callable[[], Case]
-    tags: tuple[str, ...] = ()  # They lead to the targets that judge it.
-    is_default: bool = False  # It runs when no option chooses the cases.
+    tags: tuple[str, ...] = ()  # The tags select the targets that judge the case.
+    is_default: bool = False  # Whether the case runs when no option chooses the cases.
     curve: tuple[str, int] | None = None  # The chart's panel, and the size at which it stands there.
-    once: bool = False  # It is so long that the call which is checked gives its only time.
+    once: bool = False  # Whether the case is so long that only its checked call is timed.
 
 
 class Backend(abc.ABC):
@@ -70,15 +70,15 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def normal(self, shape: Shape, seed: int) -> Any:
-        """float32, not to be written. Zeros and small integers would draw less power, and so run faster."""
+        """Read-only normal float32 values. Zeros and small integers would draw less power, and so run faster."""
 
     @abc.abstractmethod
     def own(self, x: Any) -> Any:
-        """As arrays of NumPy or of CuPy."""
+        """Return `x` as this back end's arrays, which are NumPy's or CuPy's."""
 
     @abc.abstractmethod
     def tensors(self, x: Any) -> Any:
-        """As PyTorch's, in the same memory. It raises Unsupported if PyTorch cannot run here."""
+        """Return `x` as PyTorch's tensors in the same memory, or raise Unsupported if PyTorch cannot run here."""
 
     @abc.abstractmethod
     def copy(self, elements: int, nbytes: int) -> Candidate:
@@ -92,7 +92,7 @@ class Backend(abc.ABC):
         return [make()]
 
     def tidy(self) -> None:
-        """Between cases. It raises if this process can run no more of them."""
+        """Clean up between two cases, and raise if this process can run no more of them."""
         return
 
     def drawn(self, shape: Shape, seed: int, fmt: str) -> Any:

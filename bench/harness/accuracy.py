@@ -20,7 +20,7 @@ def bits(array: Any) -> Any:
 
 
 def rows_of(matrix: Any, rows: Any) -> Any:
-    """In float64 on the host, from a NumPy or CuPy matrix or a Quantized of one."""
+    """The chosen rows in float64 on the host, from a NumPy or CuPy matrix or a Quantized of one."""
     if not isinstance(matrix, mxp.Quantized):
         return mxp.to_host(bits(matrix)[rows]).view(matrix.dtype).astype(np.float64)
     codes = rows_of(matrix.data, rows)

@@ -18,7 +18,7 @@ from .accuracy import require_close
 from .host_clock import host_sampler
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
-LONG_CALL_SECONDS = 0.05  # Longer ones gain nothing from a warm-up.
+LONG_CALL_SECONDS = 0.05  # Longer calls gain nothing from a warm-up.
 
 
 @functools.lru_cache(6)
@@ -38,7 +38,7 @@ def _wait_until_idle() -> None:
 class Cpu(Backend):
     def __init__(self, tiny: bool, without: tuple[str, ...] = ()) -> None:
         super().__init__(tiny, without)
-        if not tiny:  # Else chance settles who gets recycled memory, and fresh pages take longer than most kernels.
+        if not tiny:  # Keep freed memory in the process: page faults on fresh memory take longer than most kernels.
             ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
             ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
 

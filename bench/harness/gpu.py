@@ -23,10 +23,10 @@ from .accuracy import require_close
 from .host_clock import can_drop_launches, dropping_launches, host_sampler
 
 L2_MULTIPLE = 3  # Between two uses of an array, this many times the L2 cache's size is moved.
-SAMPLE_SECONDS, TRIAL_SECONDS = 2e-3, 5e-4  # The least that is timed at once: to report it, and to choose among ways.
-MOST_SETS = 2048  # So calls that move less than about 75 KB on an H100 may find their arrays in the cache.
+SAMPLE_SECONDS, TRIAL_SECONDS = 2e-3, 5e-4  # The shortest reported sample, and the shortest trial.
+MOST_SETS = 2048  # With this limit, calls that move under about 75 KB on an H100 may hit in the L2 cache.
 TRIAL_ROUNDS, FINALISTS = 3, 4
-POOL_BYTES = 16 << 30  # What may be kept from case to case. The largest takes about as much again.
+POOL_BYTES = 16 << 30  # The memory pools may keep this between cases. The largest case needs as much again.
 
 _copy_kernel = cupy.ElementwiseKernel("T x", "T y", "y = x", "bench_copy")
 
@@ -63,7 +63,7 @@ class Gpu(Backend):
             self._why_no_pytorch = str(reason)
 
     def _pytorch(self) -> Any:
-        """The module, set to work on our stream."""
+        """Import PyTorch, and set it to work on the benchmark's stream."""
         self.require_wanted(TORCH)
         os.environ["CUBLASLT_WORKSPACE_SIZE"] = str(cublaslt.WORKSPACE_BYTES >> 10)
         torch = baseline_module("torch")
@@ -75,7 +75,7 @@ class Gpu(Backend):
 
     def describe(self) -> dict[str, Any]:
         query, answer = ["nvidia-smi", "--query-gpu=driver_version,power.limit", "--format=csv,noheader"], ""
-        if shutil.which(query[0]):  # Its own numbering ignores CUDA_VISIBLE_DEVICES.
+        if shutil.which(query[0]):  # nvidia-smi's own numbering ignores CUDA_VISIBLE_DEVICES.
             card = f"--id={cupy.cuda.Device().pci_bus_id}"
             answer = subprocess.run([*query, card], capture_output=True, text=True).stdout
         driver, _, power = answer.strip().partition(", ")
@@ -130,7 +130,7 @@ class Gpu(Backend):
         return best
 
     def fastest(self, ways: list[Candidate]) -> Candidate:
-        """Of those that can run; the last failure is raised if none can."""
+        """The fastest of the ways that can run. If none can, the last one's error is raised."""
         if len(ways) == 1:
             return ways[0]
         samplers = {}

@@ -9,7 +9,7 @@ from .gpu import Gpu
 
 
 def call_once(gpu: Gpu, case: Case) -> list[str]:
-    """Ours and then the first baseline, each after a call to warm up. It returns their names."""
+    """Profile mixprec and then the first baseline, each after a warm-up call, and return their names."""
     candidates = {OURS: case.ours}
     for name, make in list(case.baselines.items())[:1]:
         with contextlib.suppress(Unsupported):

@@ -20,7 +20,7 @@ MET, SHORT = COLOURS[OURS], "#d55e00"
 
 
 def _margin(target: Target, value: float) -> float:
-    """Above 1 is better than the goal."""
+    """The ratio of a value to its goal, turned so that above 1 is better than the goal."""
     assert target.goal is not None
     return value / target.goal if target.more_is_better else target.goal / value
 
@@ -55,7 +55,7 @@ def _draw_targets(axes: Any, rows: dict[str, list[float]]) -> None:
 
 
 def _rate(result: Result, side: str) -> float:
-    """In TFLOP/s for a product, and else in GB/s."""
+    """The rate: in TFLOP/s for a product, and in GB/s for anything else."""
     return float((result["flops"] / 1e12 or result["bytes"] / 1e9) / result["sides"][side]["seconds"])
 
 

@@ -93,7 +93,7 @@ def _markdown(rows: list[list[str]]) -> str:
 
 
 def target_table(report: Report) -> str:
-    """In Markdown."""
+    """The targets and their verdicts, as a Markdown table."""
     columns = [judge(report, isa) for isa in report["instructions"]]
     if report["device"] == "cuda":
         rows = [["Work", "Baseline", "Target", "Geometric mean", "Range", "Cases", "Verdict"]]

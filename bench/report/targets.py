@@ -9,11 +9,11 @@ from ..harness import COPY, CUBLAS, DEEPGEMM, GFLOAT, NUMPY, OURS, TORCH, TORCH_
 
 class Target(NamedTuple):
     title: str
-    tags: str  # Of the cases that it covers, with | between them.
+    tags: str  # The tags of the cases that the target covers, with a bar between them.
     goal: float | None  # None for a row that only informs.
-    baselines: tuple[str, ...] = ()  # The fastest of them counts.
-    unit: str = ""  # With baselines, "speed" or "time": ours over theirs. Else that of our own figure.
-    by_mean: bool = False  # Else every case must meet the goal.
+    baselines: tuple[str, ...] = ()  # The fastest baseline counts.
+    unit: str = ""  # "speed" or "time" for our ratio to a baseline, or else the unit of our own figure.
+    by_mean: bool = False  # Whether the geometric mean must meet the goal, instead of every case.
 
     @property
     def more_is_better(self) -> bool:
@@ -26,7 +26,7 @@ class Target(NamedTuple):
         return self.goal is None or (value >= self.goal if self.more_is_better else value <= self.goal)
 
     def value(self, result: Result) -> float | None:
-        """None if ours failed, or if no baseline ran."""
+        """The figure that is compared with the goal, or None if mixprec failed or no baseline ran."""
         if "failed" in result:
             return None
         seconds: float = result["sides"][OURS]["seconds"]

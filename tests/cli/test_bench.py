@@ -59,7 +59,7 @@ def environment_without(folder, *modules):
 
 
 def on_gpu(job, *arguments, without=(TORCH,)):
-    """In a process of its own, since the benchmarks choose CuPy's stream and PyTorch's settings."""
+    """Run a job in a process of its own, since the benchmarks choose CuPy's stream and PyTorch's settings."""
     pytest.importorskip("cupy")
     child = Child(Setting("cuda", True, without), 600)
     try:
@@ -72,7 +72,7 @@ def on_gpu(job, *arguments, without=(TORCH,)):
 
 @pytest.fixture(autouse=True)
 def _same_environment(monkeypatch):
-    """Child sets these."""
+    """Restore the variables that `Child` sets."""
     pytest.importorskip("typer")
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.setenv(name, "1")
@@ -302,7 +302,7 @@ def test_a_crash_or_a_hang_costs_one_case():
 
 
 def spoil(result):
-    """A fifth more in the first array that a case returns."""
+    """Multiply the first array that a case returns by 1.2."""
     while isinstance(result, tuple):
         result = result[0]
     array = result.scale if isinstance(result, mxp.Quantized) else result
@@ -744,7 +744,7 @@ def test_a_baseline_that_is_installed_but_cannot_load_is_missing(tmp_path, monke
 
 
 def pytorchs_arrays(torch, gemm, rng):
-    """On the CPU, with the exact result."""
+    """The product's arrays as CPU tensors, and its exact result."""
     kind, batch = gemms.KINDS[gemm.kind], (gemm.batch,) * (gemm.batch > 1)
     shapes = (*batch, gemm.m, gemm.k), (*((gemm.groups,) if gemm.groups else batch), gemm.n, gemm.k)
     x, w = (kind.operand(rng.standard_normal(shape, np.float32), side) for side, shape in enumerate(shapes))

@@ -36,7 +36,7 @@ def seed(seed, subsequence=0):
 
 
 def run(tmp_path, body, start="import mixprec as mxp"):
-    """What `body` leaves in `found`. It is a file, which spawned children import."""
+    """Run `body` and return its variable `found`. The program is a file, so that spawned children can import it."""
     indented = body.replace("\n", "\n    ")
     script = tmp_path / "script.py"
     script.write_text(f"{DRAW}\n{start}\nif __name__ == '__main__':{indented}\n    print(json.dumps(found))")
@@ -44,7 +44,7 @@ def run(tmp_path, body, start="import mixprec as mxp"):
 
 
 def first_draw():
-    """That of Generator(0). A value halfway between two neighbours rounds up where the top random bit is set."""
+    """The first draw of Generator(0). A value halfway between two neighbours rounds up if its top random bit is set."""
     return np.packbits(philox.random_bits((64,), 0) >= 2**15).tobytes().hex()
 
 

@@ -182,7 +182,7 @@ def test_the_gpu_rounds_the_edges_of_tf32_as_its_model_does():
 
 
 def pretend_gpus(monkeypatch, *capabilities):
-    """The last one is current."""
+    """Pretend that these GPUs are present, and that the last of them is current."""
     monkeypatch.setattr(models, "gpu_count", lambda: (len(capabilities), "there is no driver"))
     monkeypatch.setattr(_native, "current_device", lambda: len(capabilities) - 1, raising=False)
     monkeypatch.setattr(_native, "device_info", lambda device: ("A card", capabilities[device], 10), raising=False)

@@ -17,7 +17,7 @@ METHODS = ["naive", "pairwise", "kahan"]
 
 
 def really_lost(weights, updates, fmt):
-    """In exact arithmetic."""
+    """The share of nonzero updates that are lost, worked out in exact arithmetic."""
     spec = FORMATS[fmt]
     rounder, lost, nonzero = Rounder(spec.mantissa_bits + 1, spec.min_exponent), 0, 0
     for w, u in zip(values(rounding.cast(weights, fmt)).flat, values(updates).flat, strict=True):
@@ -143,7 +143,7 @@ def test_a_search_finds_no_kahan_sum_past_the_bound(rng, mantissa_bits):
     fmt = mxp.Format(8, mantissa_bits)
     for n in (3, 4, 6, 10, 30):
         lines = np.ones((1, n))
-        for _ in range(60):  # Breeds the worst lines so far.
+        for _ in range(60):  # Mutate the worst lines found so far.
             lines = lines[rng.integers(len(lines), size=20_000)]
             fresh = rng.uniform(-2, 2, lines.shape) * 2.0 ** rng.integers(-mantissa_bits - 2, 4, lines.shape)
             lines = mxp.round_to(np.where(rng.random(lines.shape) < 1.5 / n, fresh, lines), fmt)

@@ -19,7 +19,7 @@ BLOCKS = [None, (1, 128), (128, 128), (128, 1), (1, -1), (-1, 1), (1, 32), (5, 7
 
 
 def rounding_options(trial, shape):
-    """For mixprec, and for the reference."""
+    """Random rounding options, as mixprec takes them and as the reference does."""
     mode = trial.pick(*ROUNDINGS)
     ours = {"rounding": mode, "rng": mxp.Generator(5) if mode == "stochastic" else None}
     return ours, {"rounding": mode, "random_bits": philox.random_bits(shape, 5)}

@@ -39,7 +39,7 @@ def runs_of(seen, kind):
 @pytest.mark.parametrize("recipe", RECIPES)
 @each_kind
 def test_two_ranks_match_one_process(seen, kind, recipe):
-    """Each step starts from the ranks' weights: a last place would otherwise flip an fp8 code, and grow."""
+    """Each step starts from the ranks' weights, since a difference of one ulp could flip an fp8 code and then grow."""
     model = ranks.model_of(recipe)
     optimizer = mxt.AdamW(model.parameters(), eps=1e-3, max_grad_norm=ranks.MAX_NORM)
     for step, theirs in enumerate(seen[0][kind, recipe, None][0][: 1 if recipe == "delayed" else None]):

@@ -22,7 +22,7 @@ class AdamW:
         return cast(x, fmt, "stochastic" if stochastic else "nearest", random_bits=random_bits)
 
     def taken_up(self):
-        """The master and the remainder, without what does not belong to the weights, which anyone may replace."""
+        """The master and the remainder, dropped wherever an outside write to the weights has made them stale."""
         weights, fmt = self.weights.astype(F), NAMES[self.weights.dtype.name]
         rounded = cast(self.master, fmt).astype(F)
         master = np.where((rounded == weights) & (np.signbit(rounded) == np.signbit(weights)), self.master, weights)

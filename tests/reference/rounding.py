@@ -38,7 +38,7 @@ def gap(x, spec):
 
 @np.errstate(all="ignore")
 def round_to(x, spec, rounding="nearest", saturate=False, random_bits=None):
-    """In float64."""
+    """Round x to the format `spec`, in float64."""
     x = values(x)
     magnitude = np.where(np.isfinite(x), np.abs(x), 0)
     unit = gap(magnitude, spec)

@@ -15,7 +15,7 @@ SPECS = {np.dtype(spec.dtype): spec for name, spec in FORMATS.items() if name !=
 
 class Expected(NamedTuple):
     exact: object
-    scale: object  # Of what float32 arithmetic may lose.
+    scale: object  # The magnitude that float32's rounding errors are relative to.
 
     def check(self, actual):
         """Every element is within one ulp of its type, or 2^-19 of its scale, or 2^-125."""

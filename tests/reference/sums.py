@@ -53,7 +53,7 @@ def total(line, method, rounder, squares=False):
 
 @np.errstate(all="ignore")
 def pairwise(x):
-    """Along the first axis, in x's own dtype."""
+    """The pairwise sum along the first axis, in x's own dtype."""
     while len(x) > 1:
         x = np.concatenate([x[0:-1:2] + x[1::2], x[len(x) // 2 * 2 :]])
     return x[0]

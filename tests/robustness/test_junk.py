@@ -40,7 +40,7 @@ def matrix():
 
 
 def good_arguments(name):
-    """For the parameters with no default."""
+    """Valid arguments for the parameters that have no default."""
     matrices = ("x", "y", "dy", "a", "logits", "target", "total", "grad", "weights", "updates", "like")
     good = {name: matrix() for name in matrices} | {"params": [matrix()], "grads": [matrix()], "loss": np.float32(1)}
     good |= {"b": np.ones((1, 8, 4), np.float32), "offsets": [4], "targets": np.zeros(4, int), "fmt": "e4m3"}

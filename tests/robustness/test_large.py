@@ -16,7 +16,7 @@ ON_HARDWARE = pytest.param(backends.Device, marks=[pytest.mark.gpu, pytest.mark.
 
 
 def place(processor, x):
-    """Without the copy that put makes."""
+    """Put x on the back end, without the extra copy that `put` makes."""
     if not processor.on_gpu:
         return x
     placed = mxp.to_device(x)

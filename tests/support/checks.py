@@ -47,7 +47,7 @@ def uneven(rng, shape, fmt="fp32"):
 
 
 def integers(rng, shape, fmt):
-    """Small enough that short sums of their products are exact, in a tensor core too."""
+    """Integers so small that short sums of their products are exact, in a tensor core too."""
     return np.asarray(rng.integers(-3, 4, shape)).astype(DTYPES[fmt])
 
 

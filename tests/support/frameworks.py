@@ -54,7 +54,10 @@ class Job:
         return model
 
     def optimizer(self, fused=True):
-        """Its class and options. A schedule moves on after a skipped step with ours, as with PyTorch's fused one."""
+        """The optimiser's class and options.
+
+        As with PyTorch's fused AdamW, a schedule advances after a skipped step.
+        """
         return (mxt.AdamW, ADAMW) if self.our_optimizer else (torch.optim.AdamW, ADAMW | {"fused": fused})
 
 

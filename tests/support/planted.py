@@ -44,7 +44,7 @@ def slightly_off(function, *arguments, **options):
 
 
 def other_order(function, *arguments, **options):
-    """It is exact on integers, and only its rounding is wrong."""
+    """A product that sums in another order: it is exact on integers, and only its rounding is wrong."""
     return function(*arguments, **{**options, "split_k": 2})
 
 
@@ -69,7 +69,7 @@ def crash(function, *arguments, **options):
 
 
 def cuda_error(function, *arguments, **options):
-    """As after a real one, every later call in the process fails."""
+    """Raise a CUDA error. As after a real one, every later call in the process fails."""
     state["spoiled"] = True
     raise RuntimeError("an illegal memory access was encountered")
 

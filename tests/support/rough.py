@@ -37,7 +37,7 @@ class Trial:
             return np.asarray(x).astype(DTYPES[self.pick(*formats)])
 
     def put(self, x, written=False):
-        """With its axes in any order, gaps, reversals and, on the host, any alignment and byte order."""
+        """Place x with its axes in any order, gaps, reversals and, on the host, any alignment and byte order."""
         order = self.rng.permutation(x.ndim) if self.pick(False, True) else np.arange(x.ndim)
         plain = self.pick(False, True)
         steps = [1 if plain else self.pick(1, 1, -1, 2) for _ in order]

@@ -21,7 +21,7 @@ _PEAK = -192.0  # It is larger than any other element, so a maximum that misses 
 
 
 def _shapes(sms: int) -> list[Shape]:
-    """Ragged, tiny, aligned, and large enough that every SM takes several turns."""
+    """Shapes that are ragged, tiny, aligned, and large enough that every SM takes several tiles."""
     return [(131, 301), (3, 5), (256, 512), (8 * sms, 4104)]
 
 
@@ -105,7 +105,7 @@ def _accumulate(data: Data, shape: Shape, source: str) -> Setup:
 
 
 def _operation(setup: Callable[..., Setup], sources: tuple[str, ...], options: list[Options]) -> Operation:
-    """Every source and every set of options, each at least once."""
+    """An operation whose cases use every source type and every set of options at least once."""
     count = max(len(sources), len(options))
     variants = itertools.islice(zip(itertools.cycle(sources), itertools.cycle(options)), count)
     return Operation(setup, _shapes, list(variants))

@@ -24,7 +24,7 @@ class Processor(NamedTuple):
     isa: str | None = None
 
     def put(self, x: Array | Quantized) -> Array | Quantized:
-        """A copy, which the call may overwrite."""
+        """Copy an input to this processor. The call may overwrite the copy."""
         if self.device != CPU:
             return to_device(x, self.device)
         return Quantized(np.copy(x.data), np.copy(x.scale), x.block) if isinstance(x, Quantized) else np.copy(x)
@@ -56,7 +56,7 @@ class Case(ABC):
         return None
 
     def facts(self) -> dict[str, Any]:
-        """For a report: all that it takes to make this case again, given the name of its check."""
+        """Everything that a report needs to make this case again, given the name of its check."""
         return {name: value for name, value in vars(self).items() if not callable(value)}
 
     def halved_shapes(self) -> Iterator[tuple[int, ...]]:

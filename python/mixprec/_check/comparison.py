@@ -15,7 +15,7 @@ def _bits(x: Array) -> Array:
 
 
 def _element(x: Array, position: int) -> dict[str, str]:
-    """The value is text, since JSON has no NaN."""
+    """Describe one element. Its value is given as text, since JSON has no NaN."""
     return {"value": repr(float(x.flat[position])), "bits": f"{_bits(x).flat[position]:#0{2 + 2 * x.itemsize}x}"}
 
 
@@ -30,7 +30,7 @@ def _wrong_positions(actual: Array, expected: Array, allowed: Array | None) -> A
 
 
 def _inputs(trial: Trial) -> dict[str, Any] | None:
-    """Their bits in C order, if they are few enough to read."""
+    """The inputs' bits in C order, if they are few enough to read."""
     arrays = fetched(trial.inputs, "")
     if sum(x.size for x in arrays.values()) > _MOST_INPUTS_SHOWN:
         return None

@@ -9,7 +9,7 @@ from .._core.formats import FP64, NAMED
 
 DTYPES = {type_.name: type_.dtype for type_ in (FP64, *NAMED)}
 
-_POOL_LENGTH = 262_147  # It is prime, so the data repeats in step with no row and no tile.
+_POOL_LENGTH = 262_147  # This length is prime, so the data's period matches no row and no tile.
 
 
 @functools.cache
@@ -25,7 +25,7 @@ class Data:
         self.rng = np.random.default_rng(seed)
 
     def integers(self, shape: Shape, fmt: str) -> Array:
-        """From -3 to 3. Thousands of their products add up to far less than the 2^14 that any tensor core holds."""
+        """Integers from -3 to 3. Thousands of their products sum to far less than 2^14, so any tensor core is exact."""
         return self._cut(_pool("integers", fmt), shape)
 
     def normal(self, shape: Shape, fmt: str) -> Array:

@@ -22,13 +22,13 @@ _BLOCKWISE: Options = {"formats": ("e4m3", "e4m3"), "blocks": (_TILES, _SQUARES)
 
 
 def kernels_of(device: int) -> dict[str, Kernel]:
-    """Those that this GPU can choose."""
+    """The GEMM kernels that this GPU can choose, by name."""
     family = "sm90" if _native.device_info(device)[1] == HOPPER else "sm80"
     return {name: each for name, each in named_kernels(_native.gemm_kernels()).items() if each["family"] == family}
 
 
 def named_kernels(kernels: list[Kernel]) -> dict[str, Kernel]:
-    """Each as "sm90-chained-128x256". Kernels that share that much also get the fields in which they differ."""
+    """Name each kernel as in "sm90-chained-128x256". Kernels with equal names also get the fields that differ."""
 
     def stem(kernel: Kernel) -> str:
         return "{}-{}-{}x{}".format(kernel["family"], kernel["sums"], *kernel["tile"])
@@ -80,7 +80,7 @@ def kernel_cases(kernel: Kernel, sms: int, quick: bool, integers: bool) -> Itera
 
     for index, loop in enumerate(loops):
         yield case((tile_m + 5, tile_n + 3, 145), loop, aligned=index % 2 == 0)
-    # The ring of stages goes round more than twice.
+    # The pipeline wraps around more than twice.
     long_k = 128 * (2 * kernel["stages"] + 1) + 16
     yield case((9, tile_n + 8, long_k), last, out="fp32")
     ends = (0, 3, 3, tile_m + 5, tile_m + 70)

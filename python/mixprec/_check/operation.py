@@ -17,15 +17,15 @@ Options: TypeAlias = dict[str, Any]
 
 class Setup(NamedTuple):
     inputs: dict[str, Array | Quantized]
-    call: Callable[..., Any]  # It takes the inputs, in order.
+    call: Callable[..., Any]  # The call takes the inputs, in order.
     # From the CPU's results, how far each of a GPU's may lie from them. None if they have the same bits.
     tolerances: Callable[[Arrays], Arrays] | None = None
 
 
 class Operation(NamedTuple):
-    # It takes the data, a shape, the input's format and the options.
+    # `setup` takes the data, a shape, the input's format and the options.
     setup: Callable[..., Setup]
-    shapes: Callable[[int], Sequence[Shape]]  # For a GPU with so many SMs. A quick check takes the first.
+    shapes: Callable[[int], Sequence[Shape]]  # The shapes for a number of SMs. A quick check takes the first.
     variants: Sequence[tuple[str, Options]]  # The input's format, and the options.
 
 

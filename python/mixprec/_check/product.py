@@ -35,7 +35,7 @@ class Product(Case):
     promote_every: int | str | None = "auto"
     split_k: int = 1
     batch: Shape = ()
-    ends: Shape | None = None  # Of the groups.
+    ends: Shape | None = None  # The end row of each group.
     bias: str | None = None
     accumulate: bool = False
     out: str = "fp32"
@@ -58,7 +58,7 @@ class Product(Case):
         if self.accumulate:
             inputs["out"] = draw((*self.batch, m, n), self.out)
 
-        # The frame around the output is compared too, which shows a store that goes astray.
+        # The padding around the output is compared too, which shows an out-of-bounds store.
         frame, window = _frame((*self.batch, m, n), DTYPES[self.out], self.aligned)
         if self.accumulate:
             frame[window] = inputs["out"]
@@ -113,7 +113,7 @@ class Product(Case):
         return quantized
 
     def _placed(self, processor: Processor, x: Array | Quantized, side: int) -> Array | Quantized:
-        """With NaN all around it, which a load that goes astray brings into the result."""
+        """Place an operand with NaN all around it, so that an out-of-bounds load shows in the result."""
         if isinstance(x, Quantized):
             return Quantized(self._placed(processor, x.data, side), processor.put(x).scale, x.block)
         lines = x.mT if self.transposed[side] else x

@@ -120,7 +120,7 @@ def _elementwise(function: Callable[..., Array], ulps: float, data: Data, shape:
 
 
 def _row_shapes(sms: int) -> list[Shape]:
-    """Rows for a lane, a warp, a block, a cluster and the whole GPU, and then several turns for every SM."""
+    """Rows that take a thread, a warp, a CTA, a cluster and the whole GPU, and then several rows for every SM."""
     few = [(19, 77), (3, 4101), (41, 10), (33, 64), (6, 1024), (11, 12_290), (5, 50_257), (1, 300_001)]
     return [*few, (8 * sms + 1, 1000), (40 * sms + 1, 256)]
 

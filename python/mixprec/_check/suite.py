@@ -44,7 +44,7 @@ def _gpu_checks(device: int, quick: bool) -> Iterator[Check]:
 
 
 def _cpu_checks(quick: bool) -> Iterator[Check]:
-    """The baseline is the reference, so all that can be asked of it is to be exact on integers."""
+    """The baseline ISA is the reference for the others, so it can only be checked for exactness on integers."""
     baseline, *others = _native.cpu_isas()
     exact, modelled = (list(gemms.emulated_cases(quick, integers)) for integers in (True, False))
     yield _check("emulated products", "matmul", Processor(CPU, baseline), exact)

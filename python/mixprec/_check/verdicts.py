@@ -56,7 +56,10 @@ def _smallest(case: Case, failure: Failure, check: Check, worker: Worker) -> tup
 
 
 def _blame(case: Case, check: Check, worker: Worker) -> Verdict:
-    """A kernel that differs from the model has been exact on integers. It is still wrong if another kernel agrees."""
+    """Blame the kernel or the tensor-core model for a mismatch.
+
+    The kernel has already been exact on integers, so the model is at fault unless another kernel agrees with it.
+    """
     others = case.other_kernels()
     if others is None or any(worker.run(other, check.processor) is None for other in others):
         return Verdict.WRONG_RESULT

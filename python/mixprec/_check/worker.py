@@ -13,7 +13,7 @@ from .. import _native
 from .cases import Case, Processor, fetched
 from .comparison import first_mismatch
 
-# What is not under test gets this long: starting Python and CUDA, the reference, and the comparison.
+# The time allowed for starting Python and CUDA, for the reference, and for the comparison.
 _PATIENCE_SECONDS = 600
 _EXIT_SECONDS = 30
 
@@ -95,7 +95,8 @@ def _attempt(pipe: Connection, case: Case, processor: Processor, timeout_seconds
         if processor.isa is not None:
             _native.set_cpu_isa(processor.isa)
         pipe.send(under_test := True)
-        signal.alarm(timeout_seconds + _EXIT_SECONDS)  # If the parent has been killed, a hang still lets go of the GPU.
+        # A hung child must free the GPU even if its parent has been killed.
+        signal.alarm(timeout_seconds + _EXIT_SECONDS)
         results = trial.run(processor)
         signal.alarm(0)
         pipe.send(under_test := False)
