@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import _quantize
 from .._core.arrays import Array
+from .._ops import quantize as _quantize
 from .._ops.quantized import Quantized
 from .loaders import verdicts
 from .model_config import quantization_config
