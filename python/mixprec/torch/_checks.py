@@ -1,4 +1,4 @@
-"""Checks that name the user's own arguments, made before an operator hands them on under other names."""
+"""Argument checks. They run before the core functions do, so that an error names the user's own arguments."""
 
 import torch
 
@@ -14,7 +14,7 @@ def check_dtypes(function: str, **tensors: torch.Tensor | None) -> None:
 
 
 def check_places(function: str, input: torch.Tensor, **others: torch.Tensor | None) -> None:
-    """All must be dense, and on one device that has kernels."""
+    """Check that all the tensors are dense, and on one device that has kernels."""
     if not (input.is_cuda or input.is_cpu or input.is_meta):
         raise TypeError(f"{function}: input is on the device {input.device}; move it to the CPU or a CUDA GPU")
     # A tensor that is being traced, or a fake one, needs no GPU yet.

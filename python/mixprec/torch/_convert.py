@@ -47,7 +47,7 @@ def convert(model: Model, recipe: str = "blockwise", *, skip: Iterable[str] = ()
     skipped = _skipped(model, matrices, skip)
     wanted = [matrix for matrix in matrices if matrix.name not in skipped]
     converted = [matrix for matrix in wanted if not matrix.obstacle]
-    _warn_of_share_left(wanted)  # It comes first, so that a warning which is made an error changes nothing.
+    _warn_of_share_left(wanted)  # If a filter makes the warning an error, the model is still unchanged.
     for matrix in converted:
         _take_over(matrix.module, *options)
     _close_fast_paths(model)
@@ -88,7 +88,7 @@ def _skipped(model: torch.nn.Module, matrices: list[Matrix], skip: Iterable[str]
 
 
 def _warn_of_share_left(matrices: list[Matrix]) -> None:
-    # A router's choice of experts is sensitive to rounding, so nobody misses it.
+    # Routers are not counted: their choice of experts is sensitive to rounding, so they are best left unconverted.
     counted = [matrix for matrix in matrices if not type_name(matrix.module).endswith("Router")]
     left = [matrix for matrix in counted if matrix.obstacle]
     total, by_class = sum(matrix.size for matrix in counted), Counter[str]()
@@ -108,20 +108,20 @@ def _warn_of_share_left(matrices: list[Matrix]) -> None:
 def _take_over(layer: Any, recipe: str, emulate: str | None) -> None:
     layer.__class__ = Linear
     layer._configure(recipe, emulate)
-    # A method that is kept on the instance is still that of the old class.
+    # A bound method that is stored on the instance, as accelerate does, would still run the old class's forward.
     if (attribute := forward_attribute(layer)) in vars(layer):
         setattr(layer, attribute, MethodType(Linear.forward, layer))
 
 
 def _close_fast_paths(model: torch.nn.Module) -> None:
-    """In inference, PyTorch's encoder would hand its layers' weights to a fused kernel of its own."""
+    """Switch off the inference path of PyTorch's encoder, which reads its layers' weights without calling them."""
     for module in model.modules():
         is_encoder = isinstance(module, torch.nn.TransformerEncoder | torch.nn.TransformerEncoderLayer)
         if is_encoder and any(isinstance(inner, Linear) for inner in module.modules()):
             if isinstance(module, torch.nn.TransformerEncoder):
                 module.use_nested_tensor = False
             else:
-                module.activation_relu_or_gelu = 0  # Only the fast path reads it.
+                module.activation_relu_or_gelu = 0  # Only the fast path reads this flag.
 
 
 def _check_model(function: str, model: object) -> None:
@@ -165,13 +165,13 @@ def load_scaling_state_dict(model: torch.nn.Module, state: Mapping[str, Any]) ->
     scalings = _scalings(function, model)
     if not isinstance(state, Mapping):
         raise TypeError(f"{function}: state has type {type_name(state)}; pass what scaling_state_dict returned")
-    # States were once saved with a history for each weight too.
+    # An older state also has a history for each weight, which is ignored.
     weights = {name.removesuffix("input") + "weight" for name in scalings if name.endswith("input")}
     if different := sorted((state.keys() - weights) ^ scalings.keys()):
         raise ValueError(
             f"{function}: only one of state and model has {different[:3]}; convert the model as it was when saved"
         )
-    for name, scaling in scalings.items():  # A trial, so that a bad entry changes nothing.
+    for name, scaling in scalings.items():  # Copies are loaded first, so that a bad entry changes nothing.
         copy.copy(scaling).load_state_dict(state[name])
     for name, scaling in scalings.items():
         scaling.load_state_dict(state[name])

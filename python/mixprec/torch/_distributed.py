@@ -1,4 +1,4 @@
-"""Gradients across ranks. DDP inspects the hook's annotations, so they cannot be strings."""
+"""A communication hook for DDP. DDP inspects a hook's annotations, so they must not be strings."""
 
 import torch
 import torch.distributed as dist

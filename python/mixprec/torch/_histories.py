@@ -1,4 +1,8 @@
-"""A delayed layer's histories, when its step closes, and which step's scale a recomputed pass gets."""
+"""The amax histories of a layer with delayed scaling.
+
+A step opens at a forward pass and closes when a backward pass ends. Activation checkpointing repeats a forward pass,
+perhaps several steps later, and the repeat must get the scale that the first pass had.
+"""
 
 import collections
 import inspect
@@ -20,8 +24,8 @@ _RECOMPUTES = "mixprec.recomputes"
 def _recording_node(records_gradients: bool) -> Any:
     """The node of the autograd Function whose forward is running and will have a backward, or None.
 
-    It is the layer's own, a compiled graph's, or that of reentrant checkpointing. The last turns gradients off as
-    no_grad does, so only the stack tells it from inference.
+    The Function is the layer's own, a compiled graph's, or that of reentrant checkpointing. Reentrant checkpointing
+    turns gradients off as no_grad does, so only the Python stack tells its first pass from inference.
     """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
@@ -36,10 +40,10 @@ def _recording_node(records_gradients: bool) -> Any:
 
 
 class Histories:
-    """Those of the input and the gradient. A weight is always measured.
+    """The histories of one layer's input and output gradient. The weight has none, and is measured at each cast.
 
-    Operators find this object by `handle`, a tensor, so that one compiled graph serves every layer. Buffers would not
-    do: DDP overwrites them with rank 0's, and `to_empty` leaves them unset.
+    Operators find this object by `handle`, a tensor, so that one compiled graph serves every layer. The histories
+    are not buffers, because DDP overwrites buffers with rank 0's, and `to_empty` leaves them unset.
     """
 
     def __init__(self) -> None:
@@ -47,22 +51,25 @@ class Histories:
         # Autograd numbers its nodes in order. These are the numbers at which the input's steps began, newest first.
         self._step_starts: collections.deque[int] = collections.deque(maxlen=MAX_DEPTH)
         self._opened_by: weakref.ref[Any] | None = None  # The first node of the input's last step.
-        self._closing_task: int | None = None
+        self._closing_task: int | None = None  # The backward pass, or graph task, at whose end the step closes.
         self._recomputed_steps_ago: int | None = None
         number = next(_numbers)
         _by_number[number] = self
         with torch.inference_mode(False):
             self.handle = torch.tensor(number, device="cpu")
-        self.handle.histories = self  # A backward pass may outlive the layer.
+        self.handle.histories = self  # The saved handle keeps this object alive if the layer is deleted.
 
     @staticmethod
     def of(handle: torch.Tensor) -> "Histories":
         return _by_number[int(handle)]
 
     def cast_input(self, x: torch.Tensor, records_gradients: bool) -> tuple[Quantized, ...]:
-        """The transpose comes too if gradients are recorded. An input that no backward pass follows is measured."""
+        """Cast `x`, and for wgrad its transpose. If no backward pass will follow, `x` is measured instead."""
         task = torch._C._current_graph_task_id()
-        steps_ago = self._begin_pass(records_gradients) if task < 0 else self._begin_again(records_gradients, task)
+        if task < 0:  # No backward pass is running.
+            steps_ago = self._begin_pass(records_gradients)
+        else:
+            steps_ago = self._begin_recomputation(records_gradients, task)
         if steps_ago is None:
             return operands(x, RECIPES["delayed"]["input"], records_gradients)
         return self.scalings["input"].cast(x, records_gradients, steps_ago)
@@ -76,6 +83,7 @@ class Histories:
         return results
 
     def _begin_pass(self, records_gradients: bool) -> int | None:
+        """Open a step if none is open. Return 0 for the open step's scale, or None if the input is to be measured."""
         if (node := _recording_node(records_gradients)) is None:
             return None
         if not records_gradients:
@@ -90,8 +98,12 @@ class Histories:
             self._step_starts.appendleft(node._sequence_nr())
         return 0
 
-    def _begin_again(self, records_gradients: bool, task: int) -> int | None:
-        """A forward pass inside a backward one is recomputed for the running node, whose number tells its step."""
+    def _begin_recomputation(self, records_gradients: bool, task: int) -> int | None:
+        """How many steps ago this forward pass first ran, or None if its input was measured then.
+
+        A forward pass inside a backward pass is a recomputation for the running node. That node's sequence number
+        tells in which step it was made.
+        """
         node = torch._C._current_autograd_node()
         if node is None and records_gradients:
             raise RuntimeError(
@@ -99,7 +111,8 @@ class Histories:
             )
         if node is None or not (records_gradients or _RECOMPUTES in node.metadata or _recording_node(False)):
             return None
-        if self._closing_task in (None, task):  # A nested task's nodes are new, and belong to the outer one's step.
+        # A nested backward pass runs nodes that were made just now, so it keeps the step that the outer pass found.
+        if self._closing_task in (None, task):
             self._recomputed_steps_ago = self._steps_since(node._sequence_nr()) if self._step_starts else None
         self._close_after(task)
         return self._recomputed_steps_ago
@@ -112,11 +125,11 @@ class Histories:
                 f"Linear: a checkpointed pass is recomputed after {MAX_DEPTH} later steps, and its delayed scale is "
                 "gone; run its backward pass sooner, or use another recipe"
             )
-        # A node that is older than every step came before this layer in its region, and does not need it.
+        # A node that is older than every step precedes this layer in its checkpointed region, so any scale will do.
         return min(later, len(starts) - 1) + (not self.scalings["input"].is_open)
 
     def _close_after(self, task: int) -> None:
-        """The step closes when the outermost backward pass ends."""
+        """Have the step closed when the outermost backward pass ends."""
         if self._closing_task is None:
             self._closing_task = task
             torch.autograd.Variable._execution_engine.queue_callback(self._close)

@@ -17,7 +17,7 @@ _HOLD_NO_MATRIX = (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.LayerNorm
 
 
 class Matrix(NamedTuple):
-    """A linear layer's weight, or any other parameter that looks made for a product."""
+    """A linear layer's weight, or any other parameter that looks like the operand of a GEMM."""
 
     name: str
     module: torch.nn.Module
@@ -27,7 +27,7 @@ class Matrix(NamedTuple):
 
 
 def matrices_of(model: torch.nn.Module) -> Iterator[Matrix]:
-    """Embeddings are not among them, but a head that is tied to one is."""
+    """The model's weight matrices. Embeddings are left out, but an output head that is tied to one is included."""
     uncalled = {each.out_proj for each in model.modules() if isinstance(each, torch.nn.MultiheadAttention)}
     covered: set[torch.nn.Module] = set()
     for name, module in model.named_modules():
@@ -52,7 +52,7 @@ def _is_matrix(parameter: torch.Tensor) -> bool:
 
 
 def forward_attribute(layer: torch.nn.Module) -> str:
-    """Where a layer keeps the method that computes. accelerate's device hooks wrap it, and call it by another name."""
+    """The name of the layer's own forward method. accelerate's device hooks wrap it, and keep it as `_old_forward`."""
     is_hooked = isinstance(vars(layer).get("forward"), functools.partial) and "_old_forward" in vars(layer)
     return "_old_forward" if is_hooked else "forward"
 

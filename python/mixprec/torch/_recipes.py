@@ -28,7 +28,7 @@ RECIPES = {
 
 
 def operands(x: Array, storage: Storage, transposed: bool) -> tuple[Any, ...]:
-    """`x` as a product takes it and, if asked for, its transpose likewise. Scales are measured."""
+    """`x` as a GEMM operand and, if asked for, its transpose as another. The scales come from `x`'s own amax."""
     if storage.fmt == "bf16":
         low = cast(x, "bf16")
         return (low, low.T) if transposed else (low,)

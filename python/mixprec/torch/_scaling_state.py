@@ -28,7 +28,7 @@ def _gathered(model: torch.nn.Module) -> list[str]:
 
 
 def _restore(model: torch.nn.Module, texts: Sequence[str]) -> None:
-    """Ranks beyond those that were saved start from the others' histories."""
+    """Load this rank's histories. If the state has fewer ranks than the run, the extra ranks reuse the saved ones."""
     text = texts[dist.get_rank() % len(texts) if dist.is_initialized() else 0]
     state = json.loads(zlib.decompress(base64.b64decode(text)))
     for scaling in state.values():
@@ -85,7 +85,7 @@ class ScalingCallback:
             partial.replace(path)
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        """The other events. Inheriting them from ``TrainerCallback`` would import transformers."""
+        """Ignore every other event. Inheriting the handlers from ``TrainerCallback`` would import transformers."""
         if not name.startswith("on_"):
             raise AttributeError(f"'ScalingCallback' object has no attribute {name!r}")
         return _ignore
