@@ -1,4 +1,8 @@
-"""A linear layer whose three products run on mixprec's kernels."""
+"""A linear layer whose three GEMMs run on mixprec's kernels.
+
+They are fprop, ``y = x @ w.T``; dgrad, ``dx = dy @ w``; and wgrad, ``dw = dy.T @ x``. fp8 tensor cores take both
+operands with K contiguous, so dgrad needs a transposed cast of the weight, and wgrad of the input and of `dy`.
+"""
 
 import math
 from typing import Any
@@ -9,12 +13,11 @@ from torch.autograd.forward_ad import unpack_dual
 from .._core.arguments import choice
 from .._ops.matmul.models import named_model
 from ._checks import DTYPES, check_dtypes, check_places
+from ._dispatch import is_plain_eager
 from ._histories import Histories
-from ._linear_ops import column_sums, prepare, product
+from ._linear_ops import cast_operand, column_sums, gemm, pack, unpack
 from ._recipes import RECIPES
-from ._transforms import is_exporting, is_forward_mode, is_func_transform
-
-Operand = list[torch.Tensor]
+from ._transforms import autocast_dtype, is_exporting, is_forward_mode, is_func_transform
 
 
 def checked_options(function: str, recipe: object, emulate: object) -> tuple[str, str | None]:
@@ -25,36 +28,34 @@ def checked_options(function: str, recipe: object, emulate: object) -> tuple[str
     return recipe, emulate
 
 
-def _both_ways(
-    x: torch.Tensor, recipe: str, role: str, transposed: bool, handle: torch.Tensor | None
-) -> tuple[Operand, Operand]:
-    """`x` as an operand, and its transpose if that is asked for."""
-    if recipe == "bf16" and x.dtype == torch.bfloat16:
-        tensors = [x]
-    else:
-        tensors = prepare(x, recipe, role, transposed, handle, torch.compiler.is_compiling())
-    if recipe == "bf16":  # 16-bit tensor cores take either layout.
-        return tensors, [tensors[0].T] if transposed else []
-    return tensors[:2], tensors[2:]
-
-
 def _gradient_dtype(tensor: torch.Tensor) -> torch.dtype:
-    """A leaf may ask for wider gradients than itself, in an attribute that torch.compile cannot read."""
+    """A leaf may ask for gradients of another dtype with `grad_dtype`, which torch.compile cannot read."""
     asked = None if torch.compiler.is_compiling() or not tensor.is_leaf else tensor.grad_dtype
     return asked if asked in DTYPES else tensor.dtype
 
 
 def _rows(x: torch.Tensor) -> torch.Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _is_wanted(ctx: Any, index: int) -> bool:
-    """Whether this backward pass uses an argument's gradient, which ``autograd.grad`` and ``inputs=`` may not."""
-    if not ctx.needs_input_grad[index] or torch.compiler.is_compiling():
-        return bool(ctx.needs_input_grad[index])
+def _output_shape(x: torch.Tensor, weight: torch.Tensor) -> tuple[int, ...] | None:
+    """None stands for a matrix, which is what a GEMM gives anyway."""
+    return None if x.ndim == 2 else (*x.shape[:-1], weight.shape[0])
+
+
+def _wanted_gradients(ctx: Any) -> list[bool]:
+    """Whether this backward pass uses dx, dw and dbias. ``autograd.grad`` and ``inputs=`` may ask for only some."""
+    needed = ctx.needs_input_grad
+    if torch.compiler.is_compiling():
+        return list(needed[:3])
+    edges = ctx.next_functions
+    return [needed[i] and _will_run(edges[i][0]) for i in range(3)]
+
+
+def _will_run(node: Any) -> bool:
     try:
-        return bool(torch._C._will_engine_execute_node(ctx.next_functions[index][0]))
-    except RuntimeError:  # It raises for a leaf whose gradient autograd.grad returns.
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # PyTorch raises for a leaf whose gradient autograd.grad returns.
         return True
 
 
@@ -84,42 +85,47 @@ class _LinearFunction(torch.autograd.Function):
         needs_dx: bool,
         needs_dw: bool,
         is_sharded: bool,
+        is_direct: bool,
     ) -> torch.Tensor:
-        inputs, inputs_t = _both_ways(_rows(x), recipe, "input", needs_dw, handle)
-        # FSDP frees a gathered weight until backward, which a saved cast of it would undo. So would a cached one, and
-        # only a Parameter is cached.
+        inputs = cast_operand(_rows(x), recipe, "input", needs_dw, handle, is_direct)
+        # FSDP frees a gathered weight until the backward pass, and a saved or cached cast would keep a copy of it.
+        # So dgrad casts it again, and it is detached here, since only a Parameter is cached.
         source = weight.detach() if is_sharded else weight
-        weights, weights_t = _both_ways(source, recipe, "weight", needs_dx and not is_sharded, None)
-        ctx.casts_again = needs_dx and is_sharded
-        weights_t = [weight] if ctx.casts_again else weights_t
-        ctx.save_for_backward(*inputs_t, *weights_t)
-        ctx.handle, ctx.recipe, ctx.emulate, ctx.input_tensors = handle, recipe, emulate, len(inputs_t)
+        weights = cast_operand(source, recipe, "weight", needs_dx and not is_sharded, None, is_direct)
+        # Operands are saved packed, since a mode may be on for only the backward pass or a checkpoint's recomputation.
+        for_wgrad = pack(inputs[1]) if needs_dw else []
+        for_dgrad = [] if not needs_dx else [weight] if is_sharded else pack(weights[1])
+        ctx.save_for_backward(*for_wgrad, *for_dgrad)
+        ctx.options = handle, recipe, emulate, is_sharded, len(for_wgrad)
         ctx.dtypes = x.dtype, _gradient_dtype(weight), None if bias is None else _gradient_dtype(bias)
-        return product(
-            inputs, weights, recipe, "input", "weight", bias, dtype, emulate, (*x.shape[:-1], weight.shape[0])
-        )
+        return gemm(inputs[0], weights[0], recipe, "input", "weight", bias, dtype, emulate, _output_shape(x, weight))
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("Linear: create_graph=True needs a second derivative; leave such layers unconverted")
-        saved, recipe, emulate = list(ctx.saved_tensors), ctx.recipe, ctx.emulate
-        inputs_t, weights_t = saved[: ctx.input_tensors], saved[ctx.input_tensors :]
+        handle, recipe, emulate, is_sharded, wgrad_tensors = ctx.options
+        dx_dtype, dw_dtype, dbias_dtype = ctx.dtypes
+        saved = list(ctx.saved_tensors)
+        for_wgrad, for_dgrad = saved[:wgrad_tensors], saved[wgrad_tensors:]
+        wants_dx, wants_dw, wants_dbias = _wanted_gradients(ctx)
+        is_direct, rows = is_plain_eager(dy, *saved), _rows(dy)
         dx = dw = dbias = None
-        wants_dx, wants_dw = _is_wanted(ctx, 0), _is_wanted(ctx, 1)
-        rows = _rows(dy)
         if wants_dx or wants_dw:
-            gradients, gradients_t = _both_ways(rows, recipe, "gradient", wants_dw, ctx.handle)
+            gradients = cast_operand(rows, recipe, "gradient", wants_dw, handle, is_direct)
         if wants_dx:
-            if ctx.casts_again:
-                weights_t = _both_ways(weights_t[0].detach(), recipe, "weight", True, None)[1]
-            shape = *dy.shape[:-1], weights_t[0].shape[0]
-            dx = product(gradients, weights_t, recipe, "gradient", "weight", None, ctx.dtypes[0], emulate, shape)
+            if is_sharded:
+                weight_t = cast_operand(for_dgrad[0].detach(), recipe, "weight", True, None, is_direct)[1]
+            else:
+                weight_t = unpack(for_dgrad, recipe, "weight") if is_direct else for_dgrad
+            shape = None if rows is dy else (*dy.shape[:-1], for_dgrad[0].shape[1 if is_sharded else 0])
+            dx = gemm(gradients[0], weight_t, recipe, "gradient", "weight", None, dx_dtype, emulate, shape)
         if wants_dw:
-            dw = product(gradients_t, inputs_t, recipe, "gradient", "input", None, ctx.dtypes[1], emulate)
-        if _is_wanted(ctx, 2):
-            dbias = column_sums(rows).to(ctx.dtypes[2])
-        return dx, dw, dbias, None, None, None, None, None, None, None
+            input_t = unpack(for_wgrad, recipe, "input") if is_direct else for_wgrad
+            dw = gemm(gradients[1], input_t, recipe, "gradient", "input", None, dw_dtype, emulate)
+        if wants_dbias:
+            dbias = column_sums(rows).to(dbias_dtype)
+        return dx, dw, dbias, None, None, None, None, None, None, None, None
 
 
 class Linear(torch.nn.Linear):
@@ -164,14 +170,20 @@ class Linear(torch.nn.Linear):
         self._recipe, self._emulate = recipe, emulate
 
     def _is_learning(self, weight: torch.Tensor) -> bool:
-        """A computed weight does not require grad in the first pass of reentrant checkpointing, but its sources do."""
+        """Whether the weight is being trained.
+
+        A computed weight, such as a pruned one, does not require grad in the first pass of reentrant checkpointing,
+        so the parameters that it is computed from are asked.
+        """
         if weight.requires_grad or isinstance(weight, torch.nn.Parameter):
             return bool(self.training and weight.requires_grad)
         return self.training and any(p.requires_grad for name, p in self.named_parameters() if name != "bias")
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight, bias, device = self.weight, self.bias, input.device.type
-        _check_transforms(input, weight, bias)
+        weight, bias = self.weight, self.bias
+        is_direct = is_plain_eager(input, weight, bias)
+        if not is_direct:
+            _check_transforms(input, weight, bias)
         check_places("Linear", input, weight=weight, bias=bias)
         if input.shape[-1:] != weight.shape[1:]:
             raise ValueError(f"Linear: input has shape {tuple(input.shape)}; pass {weight.shape[1]} features last")
@@ -181,24 +193,21 @@ class Linear(torch.nn.Linear):
                 f"Linear: emulate={self._emulate!r} runs on the CPU, but the layer is on {input.device}; move it to "
                 f"the CPU, or take emulate off with convert(model, {self._recipe!r})"
             )
-        is_autocast = device != "meta" and torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if is_autocast else input.dtype
-        if is_exporting():
-            # The program depends on no history of this process, and its operators raise in a backward pass.
-            inputs, _ = _both_ways(_rows(input), self._recipe, "input", False, None)
-            weights, _ = _both_ways(weight, self._recipe, "weight", False, None)
-            shape = *input.shape[:-1], weight.shape[0]
-            return product(inputs, weights, self._recipe, "input", "weight", bias, dtype, self._emulate, shape)
+        dtype = autocast_dtype(input) or input.dtype
+        if not is_direct and is_exporting():
+            # An exported program must not depend on this process's histories. A backward pass through it raises.
+            (x,) = cast_operand(_rows(input), self._recipe, "input", False, None, False)
+            (w,) = cast_operand(weight, self._recipe, "weight", False, None, False)
+            return gemm(x, w, self._recipe, "input", "weight", bias, dtype, self._emulate, _output_shape(input, weight))
         handle = self._histories.handle if self._histories is not None and self._is_learning(weight) else None
         if handle is not None and getattr(self, "_is_replica", False):
             raise RuntimeError("Linear: DataParallel's threads would share one history; use DDP, or another recipe")
         records = torch.is_grad_enabled()
-        saving = (
-            records and input.requires_grad,
-            records and weight.requires_grad,
-            hasattr(self, "_is_fsdp_managed_module"),
+        needs_dx, needs_dw = records and input.requires_grad, records and weight.requires_grad
+        is_sharded = "_is_fsdp_managed_module" in self.__dict__
+        return _LinearFunction.apply(
+            input, weight, bias, handle, self._recipe, self._emulate, dtype, needs_dx, needs_dw, is_sharded, is_direct
         )
-        return _LinearFunction.apply(input, weight, bias, handle, self._recipe, self._emulate, dtype, *saving)
 
     def extra_repr(self) -> str:
         emulate = "" if self._emulate is None else f", emulate={self._emulate!r}"

@@ -1,11 +1,12 @@
-"""The steps of a linear layer as PyTorch operators, which torch.compile treats as opaque.
+"""The steps of a linear layer: casting an operand, a GEMM, and the bias gradient.
 
-An operand travels as a list of tensors: fp8 codes as bytes and their scales, or one bf16 matrix.
+In plain eager mode an operand is a Quantized or a bf16 matrix. Otherwise each step is a custom operator, which takes
+only tensors, so an operand is packed into a list: its fp8 codes as bytes and its scales, or the one bf16 matrix.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.utils.flop_counter import register_flop_formula
@@ -13,37 +14,92 @@ from torch.utils.flop_counter import register_flop_formula
 from .. import Quantized, matmul, sum
 from .._core.blocks import PITCH_MULTIPLE, Block, ceil_div, round_up
 from .._ops.quantized import assemble
+from ._dispatch import custom_op
 from ._histories import Histories
 from ._recipes import RECIPES, operands
 from ._transforms import refuse_tangents
 from ._weight_cache import cached, is_caching
 
+Operand: TypeAlias = Quantized | torch.Tensor
+Packed: TypeAlias = list[torch.Tensor]
+
 _CODES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+
+
+def cast_operand(
+    x: torch.Tensor, recipe: str, role: str, transposed: bool, handle: torch.Tensor | None, is_direct: bool
+) -> tuple[Any, ...]:
+    """The matrix `x` as an operand, then its transpose if `transposed`. They are packed unless `is_direct`."""
+    if recipe == "bf16":  # 16-bit tensor cores take either layout, so the transpose is a view.
+        if x.dtype != torch.bfloat16:
+            x = (_cast(x, recipe, role, False, None) if is_direct else _prepare(x, recipe, role, False, None))[0]
+        matrices = (x, x.mT) if transposed else (x,)
+        return matrices if is_direct else tuple([matrix] for matrix in matrices)
+    if is_direct:
+        return _cast(x, recipe, role, transposed, handle)
+    tensors = _prepare(x, recipe, role, transposed, handle)
+    return (tensors[:2], tensors[2:]) if transposed else (tensors,)
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    recipe: str,
+    a_role: str,
+    b_role: str,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
+    emulate: str | None,
+    shape: Sequence[int] | None = None,
+) -> torch.Tensor:
+    """``a @ b.T + bias``, as a matrix or in `shape`. Packed operands go through the custom operator."""
+    if isinstance(a, list):
+        return product(a, b, recipe, a_role, b_role, bias, dtype, emulate, shape)
+    # Naming the type keeps an enclosing mixprec.autocast from choosing another.
+    result = matmul(a, b.mT, bias=bias, out_dtype=dtype, compute="bf16" if recipe == "bf16" else None, emulate=emulate)
+    # If the result were a view, an operation in place on it would drop its hooks, FSDP's among them.
+    return result if shape is None or len(shape) == 2 else torch.ops.aten._unsafe_view.default(result, shape)
+
+
+def pack(operand: Operand | Packed) -> Packed:
+    if isinstance(operand, list):
+        return operand
+    return [operand] if isinstance(operand, torch.Tensor) else [operand.data.view(torch.uint8), operand.scale]
+
+
+def unpack(tensors: Packed, recipe: str, role: str) -> Operand:
+    fmt, block = RECIPES[recipe][role]
+    return tensors[0] if recipe == "bf16" else assemble(tensors[0].view(_CODES[fmt]), tensors[1], block)
+
+
+def _cast(
+    x: torch.Tensor, recipe: str, role: str, transposed: bool, handle: torch.Tensor | None
+) -> tuple[Operand, ...]:
+    storage = RECIPES[recipe][role]
+    if role == "weight" and is_caching(x):
+        return cached(x, storage, lambda: operands(x, storage, True))[: 1 + transposed]
+    if handle is None or role == "weight":
+        return operands(x, storage, transposed)
+    histories = Histories.of(handle)
+    return histories.cast_input(x, transposed) if role == "input" else histories.cast_gradient(x, transposed)
+
+
+def _prepare(x: torch.Tensor, recipe: str, role: str, transposed: bool, handle: torch.Tensor | None) -> Packed:
+    return prepare(x, recipe, role, transposed, handle, torch.compiler.is_compiling())
 
 
 @torch.library.custom_op("mixprec::prepare", mutates_args=())
 def prepare(
     x: torch.Tensor, recipe: str, role: str, transposed: bool, handle: torch.Tensor | None, compiled: bool
 ) -> list[torch.Tensor]:
-    """The matrix `x` as an operand, followed by its transpose as one if the recipe is fp8 and `transposed` asks."""
+    """The matrix `x` as a packed operand, followed by its transpose if the recipe is fp8 and `transposed` asks."""
     refuse_tangents("Linear")
-
-    def make(transposed: bool) -> list[torch.Tensor]:
-        if recipe == "bf16":
-            return list(operands(x, RECIPES[recipe][role], False))
-        if handle is None or role == "weight":
-            results = operands(x, RECIPES[recipe][role], transposed)
-        elif role == "input":
-            results = Histories.of(handle).cast_input(x, transposed)
-        else:
-            results = Histories.of(handle).cast_gradient(x, transposed)
-        return [tensor for q in results for tensor in (q.data.view(torch.uint8), q.scale)]
-
-    if role != "weight" or not is_caching(x):
-        return make(transposed)
-    tensors = cached(x, RECIPES[recipe][role], lambda: make(True))[: 4 if transposed else 2]
-    # A compiled graph reuses the memory of an operator's results.
-    return [_empty_strided_like(tensor).copy_(tensor) for tensor in tensors] if compiled else tensors
+    results = _cast(x, recipe, role, transposed and recipe != "bf16", handle)
+    tensors = [tensor for operand in results for tensor in pack(operand)]
+    # A compiled graph reuses the memory of an operator's results, so it must not be given the cache's own tensors.
+    if compiled and role == "weight" and is_caching(x):
+        return [_empty_strided_like(tensor).copy_(tensor) for tensor in tensors]
+    return tensors
 
 
 def _empty_strided_like(x: torch.Tensor) -> torch.Tensor:
@@ -51,7 +107,7 @@ def _empty_strided_like(x: torch.Tensor) -> torch.Tensor:
 
 
 def _empty_operand(x: torch.Tensor, rows: int, columns: int, block: Block) -> list[torch.Tensor]:
-    """With the strides of _blocks.tiling, whose cache cannot hold symbolic sizes."""
+    """An operand with the strides that `quantize` gives. The rule is repeated here because sizes may be symbolic."""
     shape: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
     if block is not None:
@@ -70,11 +126,6 @@ def _(
     return _empty_operand(x, rows, columns, block) + (_empty_operand(x, columns, rows, block) if transposed else [])
 
 
-def _operand(tensors: list[torch.Tensor], recipe: str, role: str) -> torch.Tensor | Quantized:
-    fmt, block = RECIPES[recipe][role]
-    return tensors[0] if recipe == "bf16" else assemble(tensors[0].view(_CODES[fmt]), tensors[1], block)
-
-
 @torch.library.custom_op("mixprec::product", mutates_args=())
 def product(
     a: list[torch.Tensor],
@@ -87,17 +138,9 @@ def product(
     emulate: str | None,
     shape: Sequence[int] | None = None,
 ) -> torch.Tensor:
-    """``a @ b.T + bias``, as a matrix or in `shape`.
-
-    A view made outside would lose its hooks, FSDP's among them, to an operation in place.
-    """
     refuse_tangents("Linear")
-    left, right = _operand(a, recipe, a_role), _operand(b, recipe, b_role).T
-    # Naming the type keeps an enclosing mixprec.autocast from choosing another.
-    result = matmul(
-        left, right, bias=bias, out_dtype=dtype, compute="bf16" if recipe == "bf16" else None, emulate=emulate
-    )
-    return result if shape is None or len(shape) == 2 else torch.ops.aten._unsafe_view(result, shape)
+    left, right = unpack(a, recipe, a_role), unpack(b, recipe, b_role)
+    return gemm(left, right, recipe, a_role, b_role, bias, dtype, emulate, shape)
 
 
 @product.register_fake
@@ -120,12 +163,7 @@ def _(a: list[torch.Size], b: list[torch.Size], *args: Any, **kwargs: Any) -> An
     return 2 * math.prod(a[0]) * b[0][0]
 
 
-@torch.library.custom_op("mixprec::column_sums", mutates_args=())
+@custom_op("column_sums", lambda x: x.new_empty(x.shape[1], dtype=torch.float32))
 def column_sums(x: torch.Tensor) -> torch.Tensor:
     refuse_tangents("Linear")
     return sum(x, 0)
-
-
-@column_sums.register_fake
-def _(x: torch.Tensor) -> torch.Tensor:
-    return x.new_empty(x.shape[1], dtype=torch.float32)

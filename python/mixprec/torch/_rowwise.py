@@ -3,7 +3,6 @@
 Under torch.func's transforms and forward-mode differentiation, PyTorch's own operators compute them in float32.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +12,15 @@ import torch.nn.functional as F
 import mixprec as mxp
 
 from ._checks import check_dtypes, check_places
-from ._transforms import is_forward_mode, is_func_transform, refuse_tangents
+from ._dispatch import custom_op
+from ._transforms import autocast_dtype, is_forward_mode, is_func_transform, refuse_tangents
 
 _SOFTMAXES = {False: (mxp.softmax, mxp.softmax_backward), True: (mxp.log_softmax, mxp.log_softmax_backward)}
 
 
 def _output_dtype(function: str, x: torch.Tensor) -> torch.dtype:
     check_dtypes(function, input=x)
-    return torch.float32 if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x.dtype
+    return x.dtype if autocast_dtype(x) is None else torch.float32
 
 
 def _is_transformed() -> bool:
@@ -31,13 +31,7 @@ def _like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return x.new_empty(x.shape, dtype=dtype)
 
 
-@torch.library.custom_op("mixprec::softmax", mutates_args=())
-def _softmax(x: torch.Tensor, dim: int, log: bool, dtype: torch.dtype) -> torch.Tensor:
-    refuse_tangents("log_softmax" if log else "softmax")
-    return _SOFTMAXES[log][0](x, dim, out_dtype=dtype)
-
-
-@torch.library.custom_op("mixprec::softmax_backward", mutates_args=())
+@custom_op("softmax_backward", lambda dy, y, dim, log, dtype: _like(y, dtype))
 def _softmax_backward(dy: torch.Tensor, y: torch.Tensor, dim: int, log: bool, dtype: torch.dtype) -> torch.Tensor:
     refuse_tangents("log_softmax" if log else "softmax")
     return _SOFTMAXES[log][1](dy, y, dim, out_dtype=dtype)
@@ -48,12 +42,14 @@ def _save_softmax(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
     ctx.options = *inputs[1:3], inputs[0].dtype
 
 
-_softmax.register_fake(lambda x, dim, log, dtype: _like(x, dtype))
-_softmax_backward.register_fake(lambda dy, y, dim, log, dtype: _like(y, dtype))
-_softmax.register_autograd(
-    lambda ctx, dy: (_softmax_backward(dy, *ctx.saved_tensors, *ctx.options), None, None, None),
-    setup_context=_save_softmax,
-)
+def _softmax_gradients(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return _softmax_backward(dy, *ctx.saved_tensors, *ctx.options), None, None, None
+
+
+@custom_op("softmax", lambda x, dim, log, dtype: _like(x, dtype), _save_softmax, _softmax_gradients)
+def _softmax(x: torch.Tensor, dim: int, log: bool, dtype: torch.dtype) -> torch.Tensor:
+    refuse_tangents("log_softmax" if log else "softmax")
+    return _SOFTMAXES[log][0](x, dim, out_dtype=dtype)
 
 
 def _checked_softmax(function: str, input: torch.Tensor, dim: int) -> torch.Tensor:
@@ -78,16 +74,7 @@ def log_softmax(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
     return _checked_softmax("log_softmax", input, dim)
 
 
-@torch.library.custom_op("mixprec::cross_entropy", mutates_args=())
-def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor, ignore_index: int, reduction: str) -> torch.Tensor:
-    refuse_tangents("cross_entropy")
-    try:
-        return mxp.cross_entropy(logits, targets, ignore_index=ignore_index, reduction=reduction)
-    except ValueError as error:  # Only the operator can look at the classes, and it knows them by another name.
-        raise ValueError(str(error).replace(": targets ", ": target ").replace(": logits ", ": input ")) from None
-
-
-@torch.library.custom_op("mixprec::cross_entropy_backward", mutates_args=())
+@custom_op("cross_entropy_backward", lambda dloss, logits, *_: _like(logits, logits.dtype))
 def _cross_entropy_backward(
     dloss: torch.Tensor, logits: torch.Tensor, targets: torch.Tensor, ignore_index: int, reduction: str
 ) -> torch.Tensor:
@@ -95,21 +82,26 @@ def _cross_entropy_backward(
     return mxp.cross_entropy_backward(dloss, logits, targets, ignore_index=ignore_index, reduction=reduction)
 
 
+def _fake_cross_entropy(logits: torch.Tensor, targets: torch.Tensor, ignore_index: int, reduction: str) -> torch.Tensor:
+    return logits.new_empty(targets.shape if reduction == "none" else (), dtype=torch.float32)
+
+
 def _save_cross_entropy(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
     ctx.options = inputs[2:]
 
 
-_cross_entropy.register_fake(
-    lambda logits, targets, _, reduction: logits.new_empty(
-        targets.shape if reduction == "none" else (), dtype=torch.float32
-    )
-)
-_cross_entropy_backward.register_fake(lambda dloss, logits, *_: _like(logits, logits.dtype))
-_cross_entropy.register_autograd(
-    lambda ctx, dloss: (_cross_entropy_backward(dloss, *ctx.saved_tensors, *ctx.options), None, None, None),
-    setup_context=_save_cross_entropy,
-)
+def _cross_entropy_gradients(ctx: Any, dloss: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return _cross_entropy_backward(dloss, *ctx.saved_tensors, *ctx.options), None, None, None
+
+
+@custom_op("cross_entropy", _fake_cross_entropy, _save_cross_entropy, _cross_entropy_gradients)
+def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor, ignore_index: int, reduction: str) -> torch.Tensor:
+    refuse_tangents("cross_entropy")
+    try:
+        return mxp.cross_entropy(logits, targets, ignore_index=ignore_index, reduction=reduction)
+    except ValueError as error:  # The core function checks the class indices, and has other names for the arguments.
+        raise ValueError(str(error).replace(": targets ", ": target ").replace(": logits ", ": input ")) from None
 
 
 def cross_entropy(
@@ -136,26 +128,13 @@ def cross_entropy(
     return _cross_entropy(logits, target, ignore_index, reduction)
 
 
-@torch.library.custom_op("mixprec::norm", mutates_args=())
-def _norm(
-    x: torch.Tensor,
-    weight: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    eps: float,
-    centered: bool,
-    dtype: torch.dtype,
-    axes: int = 1,
-) -> torch.Tensor:
-    """Over the last `axes` of `x`. A view made outside would lose its hooks to an operation in place."""
-    refuse_tangents("layer_norm" if centered else "rms_norm")
-    if centered:
-        y = mxp.layer_norm(x.flatten(-axes), weight, bias, eps, out_dtype=dtype)
-    else:
-        y = mxp.rms_norm(x.flatten(-axes), weight, eps, out_dtype=dtype)
-    return y if axes == 1 else torch.ops.aten._unsafe_view(y, x.shape)
+def _fake_norm_backward(
+    dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor | None, eps: float, centered: bool
+) -> list[torch.Tensor]:
+    return [_like(x, x.dtype), *(x.new_empty(x.shape[-1], dtype=torch.float32) for _ in range(1 + centered))]
 
 
-@torch.library.custom_op("mixprec::norm_backward", mutates_args=())
+@custom_op("norm_backward", _fake_norm_backward)
 def _norm_backward(
     dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor | None, eps: float, centered: bool
 ) -> list[torch.Tensor]:
@@ -169,22 +148,31 @@ def _save_norm(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
 
 
 def _norm_gradients(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    """Autograd rounds the float32 sums to their parameters' dtypes."""
+    """The gradients of the weight and the bias are float32, and autograd rounds them to their parameters' dtypes."""
     x, weight = ctx.saved_tensors
-    shape = *x.shape[: -ctx.axes], math.prod(x.shape[-ctx.axes :])
-    dx, *sums = _norm_backward(dy.reshape(shape), x.reshape(shape), weight, *ctx.options)
-    gradients = [dx.view(x.shape), *sums]
+    dx, *sums = _norm_backward(dy.flatten(-ctx.axes), x.flatten(-ctx.axes), weight, *ctx.options)
+    gradients = [dx if ctx.axes == 1 else dx.view(x.shape), *sums]
     return tuple(gradients[i] if is_needed else None for i, is_needed in enumerate(ctx.needs_input_grad))
 
 
-_norm.register_fake(lambda x, weight, bias, eps, centered, dtype, axes=1: _like(x, dtype))
-_norm_backward.register_fake(
-    lambda dy, x, weight, eps, centered: [
-        _like(x, x.dtype),
-        *(x.new_empty(x.shape[-1], dtype=torch.float32) for _ in range(1 + centered)),
-    ]
-)
-_norm.register_autograd(_norm_gradients, setup_context=_save_norm)
+@custom_op("norm", lambda x, weight, bias, eps, centered, dtype, axes=1: _like(x, dtype), _save_norm, _norm_gradients)
+def _norm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+    centered: bool,
+    dtype: torch.dtype,
+    axes: int = 1,
+) -> torch.Tensor:
+    """Layer norm if `centered`, or else RMS norm, over the last `axes` of `x`."""
+    refuse_tangents("layer_norm" if centered else "rms_norm")
+    if centered:
+        y = mxp.layer_norm(x.flatten(-axes), weight, bias, eps, out_dtype=dtype)
+    else:
+        y = mxp.rms_norm(x.flatten(-axes), weight, eps, out_dtype=dtype)
+    # If the result were a view, an operation in place on it would drop its hooks.
+    return y if axes == 1 else torch.ops.aten._unsafe_view.default(y, x.shape)
 
 
 def _normalize(

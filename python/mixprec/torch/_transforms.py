@@ -1,7 +1,13 @@
-"""Which of PyTorch's transforms is under way. The operators have a backward formula, and no other rule."""
+"""Which of PyTorch's transforms is under way. The operators support only first derivatives, in reverse mode."""
 
 import torch
 from torch.autograd import forward_ad
+
+
+def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
+    """The dtype of `torch.autocast` on `x`'s device, or None where it is off."""
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) and not x.is_meta else None
 
 
 def is_forward_mode() -> bool:
@@ -19,7 +25,10 @@ def is_exporting() -> bool:
 
 
 def refuse_tangents(function: str) -> None:
-    """PyTorch drops the tangents of a custom operator with no word, as in a traced graph or a backward pass."""
+    """Raise inside an operator in forward mode, where PyTorch would silently drop the tangents.
+
+    The layers deal with forward mode themselves, so only a traced graph or a backward pass gets this far.
+    """
     if is_forward_mode() and torch._C._is_fwd_grad_enabled():
         raise NotImplementedError(
             f"{function}: its operator has no forward-mode derivative; run this call outside jvp and dual_level"

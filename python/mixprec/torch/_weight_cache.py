@@ -11,11 +11,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._core.arrays.torch_arrays import TORCH
 from .._core.locks import global_lock
 
-# Not thread-local: checkpointing runs forward passes on autograd's threads.
+# This state is not thread-local, because checkpointing runs forward passes on autograd's threads.
 _regions = 0
 _lock = global_lock()
 _hooks = ExitStack()
-_casts = WeakIdKeyDictionary()  # By storage, which several weights may share.
+_casts = WeakIdKeyDictionary()  # The key is a storage, which several weights may share.
 
 
 @contextmanager
@@ -44,9 +44,10 @@ def cached_weights() -> Iterator[None]:
 
 @contextmanager
 def _clearing_at_replays() -> Iterator[None]:
-    """A replay may write any weight, and leaves its version as it was. PyTorch 2.11 has no hook for replays.
+    """Empty the cache after each replay of a CUDA graph, which may write a weight without raising its version.
 
-    The base class's method is wrapped, so that a ``graph.replay`` which was looked up earlier is seen too.
+    PyTorch 2.11 has no hook for replays, so the method is wrapped. It is the base class's method, so that a
+    ``graph.replay`` which was looked up earlier is seen too.
     """
     graphs = torch.cuda.CUDAGraph.__base__
     original, replay = vars(graphs)["replay"], graphs.replay
@@ -68,7 +69,7 @@ def _clear() -> None:
         _casts.clear()
         try:
             for storage in storages:
-                storage.data_ptr()  # This takes off the mark that `cached` left.
+                storage.data_ptr()  # This takes off the copy-on-write mark that `cached` left.
         except RuntimeError as error:
             raise RuntimeError(
                 "cached_weights: a weight's storage was resized inside the region, which leaves it unusable; "
@@ -77,7 +78,11 @@ def _clear() -> None:
 
 
 def is_caching(weight: torch.Tensor) -> bool:
-    """A computed weight or an inference tensor has no version to tell of a change, and a graph would keep the cast."""
+    """Whether this weight's cast is to be cached.
+
+    A computed weight or an inference tensor has no version counter that tells of a change. A CUDA graph that was
+    captured with a cached cast would use that cast at every replay.
+    """
     if not _regions or not isinstance(weight, torch.nn.Parameter) or weight.is_inference():
         return False
     # NumPy, a mapped file or another process may write memory that is not PyTorch's alone.
@@ -87,23 +92,25 @@ def is_caching(weight: torch.Tensor) -> bool:
     return storage.resizable() and not storage.is_shared()
 
 
-def cached(weight: torch.Tensor, key: Hashable, make: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
-    """A write through ``.data`` or by a collective leaves the version as it was, so the storage is watched too.
+def cached(weight: torch.Tensor, key: Hashable, make: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+    """What `make` gave for this weight and key. It is called again if the weight may have been written since.
 
-    It is marked as copy-on-write, with no other owner. Whatever asks for a pointer to write through takes the mark off,
+    A write through ``.data`` or by a collective does not raise the weight's version, so the storage is watched too.
+    It is marked as copy-on-write, with no other owner. Any request for a writable pointer then takes the mark off,
     and copies nothing.
     """
     storage = weight.untyped_storage()
-    # Another stream's cast may not have run yet, and its memory is reused in that stream's order.
+    # The stream is part of the key: another stream's cast may not have run yet, and is freed in that stream's order.
     key = key, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, TORCH.stream(weight.get_device())
     with _lock:
         if not torch._C._is_cow_tensor(weight):
             _casts.pop(storage, None)
-        casts: dict[Hashable, tuple[int, list[torch.Tensor]]] = _casts.setdefault(storage, {})
-        version, tensors = casts.get(key, (None, []))
+        casts: dict[Hashable, tuple[int, tuple[Any, ...]]] = _casts.setdefault(storage, {})
+        version, operands = casts.get(key, (None, ()))
         if version != weight._version:
-            with torch.inference_mode(False):  # So that a later training pass can save them.
-                tensors = make()
-            casts[key] = weight._version, tensors
+            # A later training pass could not save inference tensors. Leaving inference mode turns gradients on.
+            with torch.inference_mode(False), torch.no_grad():
+                operands = make()
+            casts[key] = weight._version, operands
             torch._lazy_clone(weight.detach())
-    return tensors
+    return operands
