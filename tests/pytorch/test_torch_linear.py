@@ -18,7 +18,7 @@ from mixprec.torch import _linear_ops, _recipes  # isort: skip
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_three_products_equal_the_reference(recipe, dtype, device):
+def test_fprop_dgrad_and_wgrad_equal_the_reference(recipe, dtype, device):
     torch.manual_seed(0)
     layer, amaxes = mxt.Linear(263, 139, dtype=dtype, device=device, recipe=recipe), (None,) * 3
     for size in (1, 1.5):  # Delayed scaling clips the second step.
@@ -235,6 +235,12 @@ def twice_to_parameters(layer):
     return lambda: torch.nn.utils.vector_to_parameters(vector.mul_(3), [layer.weight])
 
 
+def core_step(layer):
+    optimizer, gradients = mxp.AdamW([layer.weight.data], lr=0.1), [torch.ones_like(layer.weight)]
+    optimizer.step(gradients)
+    return lambda: optimizer.step(gradients)
+
+
 # Each is called before the first cast, and gives what changes the weight after it.
 WRITES = {
     "vector_to_parameters": lambda m: lambda: torch.nn.utils.vector_to_parameters(3 * m.weight.flatten(), [m.weight]),
@@ -243,6 +249,7 @@ WRITES = {
     "an earlier data": lambda m: functools.partial(m.weight.data.mul_, 3),
     "its own transpose": lambda m: lambda: setattr(m.weight, "data", m.weight.data.T),
     "a core function": lambda m: lambda: mxp.cast(3 * m.weight.data, "fp32", out=m.weight.data),
+    "a core optimiser": core_step,
     "numpy": lambda m: functools.partial(m.weight.detach().numpy().fill, 3),
 }
 

@@ -215,7 +215,7 @@ def test_a_transform_is_right_or_raises(transform, name):
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])
-@pytest.mark.parametrize("name", ["delayed", "LayerNorm", "cross_entropy"])
+@pytest.mark.parametrize("name", ["delayed", "blockwise", *FP32_OPS])
 @pytest.mark.parametrize("transform", ["func.jvp", "forward_ad", "export", "selective checkpoint"])
 def test_a_transform_on_a_gpu(transform, name, device):
     check(transform, name, device)
@@ -262,3 +262,8 @@ def test_only_the_products_that_are_asked_for_run(recipe, device):
             second.backward(inputs=[tensor])
         assert counter.get_total_flops() == 2 * flops
         assert_same([returned, tensor.grad], [gradient] * 2)
+
+    loss = loss_of(layer)(hidden := x * 1)
+    with FlopCounterMode(display=False) as counter:
+        assert_same(torch.autograd.grad(loss, hidden)[0], expected[0])
+    assert counter.get_total_flops() == 12000
