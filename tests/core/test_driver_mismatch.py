@@ -12,7 +12,7 @@ ASK = """
 import mixprec as mxp
 print(mxp.cuda_available())
 try:
-    mxp._cuda.require_gpu("f", "x", 0)
+    mxp._core.device.require_gpu("f", "x", 0)
 except ValueError as error:
     print(error)
 """

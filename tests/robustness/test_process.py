@@ -29,7 +29,7 @@ def output_of(program, *arguments, **environment):
         "mxp.cast(x, 'fp16')",
         "mxp.matmul(a := np.broadcast_to(half, (960, half.size)), a.T, emulate='h100')",
         # The extension calls Python code for each array of a call that it may repeat.
-        "mxp._repeats._repeater.key_of(None, None, (slow,) * 1000, {})",
+        "mxp._core.repeats._repeater.key_of(None, None, (slow,) * 1000, {})",
         pytest.param("mxp.cast(on_gpu, 'fp16')", marks=pytest.mark.gpu),
     ],
     ids=["short kernels", "one long kernel", "a callback", "on a GPU"],
@@ -43,7 +43,7 @@ class Slow:
 class Fragile:
     def __del__(self):  # Without the GIL, this would crash.
         pass
-mxp._arrays.GLANCES[Slow] = lambda _: time.sleep(0.01) or (0, Fragile())
+mxp._core.arrays.GLANCES[Slow] = lambda _: time.sleep(0.01) or (0, Fragile())
 x, half, started = np.ones(2**20, np.float32), np.ones(2**20, np.float16), threading.Event()
 on_gpu = {"on_gpu" in call} and mxp.to_device(x[:64])
 slow = Slow()
@@ -69,7 +69,7 @@ def hold(lock, release):
         inside.set()
         release()
 # A fork waits for the last two, and not for the others.
-locks = [generator._lock, scaling._state, mxp.default_generator()._lock, mxp._locks.importing]
+locks = [generator._lock, scaling._state, mxp.default_generator()._lock, mxp._core.locks.importing]
 for place, lock in enumerate(locks):
     forked = threading.Event()
     inside.clear()
@@ -94,8 +94,8 @@ def test_a_signal_handler_can_save_a_generator_that_is_drawing():
 import signal
 generator = mxp.Generator(1)
 signal.signal(signal.SIGUSR1, lambda *_: print(generator.state_dict()["call"]))
-take = mxp._random._Count.take_on_host
-mxp._random._Count.take_on_host = lambda *arguments: signal.raise_signal(signal.SIGUSR1) or take(*arguments)
+take = mxp._core.random._Count.take_on_host
+mxp._core.random._Count.take_on_host = lambda *arguments: signal.raise_signal(signal.SIGUSR1) or take(*arguments)
 mxp.cast(1.0, "bf16", rounding="stochastic", rng=generator)
 """
     assert output_of(program) == "0\n"
