@@ -97,7 +97,7 @@ def test_every_kernel_of_this_gpu_passes(size):
 @needs_two_isas
 def test_every_launch_of_the_extension_is_reached(monkeypatch):
     stub = Path(mxp.__file__).with_name("_native.pyi").read_text().partition("only where HAS_CUDA")[0]
-    launches, reached = set(re.findall(r"^def (\w+)\(\s*where: Where[^)]*\) -> None", stub, re.MULTILINE)), set()
+    launches, reached = set(re.findall(r"^def (\w+)\(\s*where: DeviceStream[^)]*\) -> None", stub, re.MULTILINE)), set()
     assert {"cast", "adamw", "rowwise"} < launches
 
     def noting(name, launch):
