@@ -170,6 +170,27 @@ def test_a_pass_without_gradients_inside_a_checkpoint_is_recomputed_alike(reentr
     assert_same(factor.grad, y.detach())
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["reentrant", "non-reentrant"])
+def test_a_failed_backward_pass_leaves_other_micro_batches_their_scales(kind, device):
+    def gradient(wrap):
+        layer = warm_layer(device)
+        early, late = (size * batch(0).to(device).requires_grad_() for size in (3, 2))
+        run = wrap(lambda x: layer(x).square())
+        waiting = run(early).sum()
+        layer(9 * batch(0).to(device)).sum().backward()
+        late.register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            run(late).sum().backward()
+        layer.zero_grad()
+        waiting.backward()
+        return layer.weight.grad, mxt.scaling_state_dict(layer)
+
+    actual = gradient(RECOMPUTED[kind])
+    assert_same(actual, gradient(lambda f: f))
+    assert actual[1]["input"]["amax"] is None  # The backward pass that succeeded has closed the step.
+
+
 def test_a_computed_weight_is_recomputed_alike():
     plain, again = (torch.nn.utils.parametrizations.weight_norm(warm_layer()) for _ in range(2))
     assert_same(results(again, 10 * batch(1), RECOMPUTED["reentrant"](again)), results(plain, 10 * batch(1)))

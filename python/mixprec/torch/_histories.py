@@ -52,6 +52,7 @@ class Histories:
         self._step_starts: collections.deque[int] = collections.deque(maxlen=MAX_DEPTH)
         self._opened_by: weakref.ref[Any] | None = None  # The first node of the input's last step.
         self._closing_task: int | None = None  # The backward pass, or graph task, at whose end the step closes.
+        self._callback: weakref.ref[Any] | None = None  # That task owns it, and drops it if an exception is raised.
         self._recomputed_steps_ago: int | None = None
         number = next(_numbers)
         _by_number[number] = self
@@ -111,10 +112,10 @@ class Histories:
             )
         if node is None or not (records_gradients or _RECOMPUTES in node.metadata or _recording_node(False)):
             return None
-        # A nested backward pass runs nodes that were made just now, so it keeps the step that the outer pass found.
-        if self._closing_task in (None, task):
-            self._recomputed_steps_ago = self._steps_since(node._sequence_nr()) if self._step_starts else None
         self._close_after(task)
+        # A nested backward pass runs nodes that were made just now, so it keeps the step that the outer pass found.
+        if self._closing_task == task:
+            self._recomputed_steps_ago = self._steps_since(node._sequence_nr()) if self._step_starts else None
         return self._recomputed_steps_ago
 
     def _steps_since(self, number: int) -> int:
@@ -130,9 +131,10 @@ class Histories:
 
     def _close_after(self, task: int) -> None:
         """Have the step closed when the outermost backward pass ends."""
-        if self._closing_task is None:
-            self._closing_task = task
-            torch.autograd.Variable._execution_engine.queue_callback(self._close)
+        if self._closing_task is None or not (self._callback and self._callback()):
+            callback = self._close
+            self._closing_task, self._callback = task, weakref.ref(callback)
+            torch.autograd.Variable._execution_engine.queue_callback(callback)
 
     def _close(self) -> None:
         self._closing_task = None
