@@ -106,6 +106,7 @@ def test_opcheck_of_the_fp32_ops():
         ("softmax_backward", plain, plain.exp(), 0, False, torch.float32),
         ("cross_entropy", x, targets, 3, "mean"),
         ("cross_entropy", x, targets, -100, "none"),
+        ("cross_entropy", x, targets, -100, "None"),
         ("cross_entropy_backward", torch.ones(()), plain, targets, 3, "sum"),
         ("norm", x, weight, torch.randn_like(weight, requires_grad=True), 1e-5, True, torch.float32),
         ("norm", x, None, None, 1e-5, False, torch.float32),

@@ -11,6 +11,11 @@ CALLS = {
     "bare layer_norm": lambda m, x, w, b: m.layer_norm(x, (7,), None, b[0], 0.1),
     "rms_norm": lambda m, x, w, b: m.rms_norm(x, (5, 7), w, 1e-3),
     "cross_entropy": lambda m, x, w, b: m.cross_entropy(x, TARGETS.to(x.device), ignore_index=2),
+    "tensor as eps": lambda m, x, w, b: m.layer_norm(x, (5, 7), w, b, torch.tensor(0.5)),
+    "tensor as dim": lambda m, x, w, b: m.softmax(x, torch.tensor(1)),
+    "cross_entropy, tensor as ignore_index": lambda m, x, w, b: m.cross_entropy(
+        x, TARGETS.to(x.device), ignore_index=torch.tensor(2)
+    ),
     "each cross_entropy": lambda m, x, w, b: m.cross_entropy(x[..., 0], TARGETS[:, 0].to(x.device), reduction="none"),
 }
 

@@ -85,7 +85,8 @@ def _cast(
 
 
 def _prepare(x: torch.Tensor, recipe: str, role: str, transposed: bool, handle: torch.Tensor | None) -> Packed:
-    return prepare(x, recipe, role, transposed, handle, torch.compiler.is_compiling())
+    tensors: Packed = prepare(x, recipe, role, transposed, handle, torch.compiler.is_compiling())
+    return tensors
 
 
 @torch.library.custom_op("mixprec::prepare", mutates_args=())

@@ -27,6 +27,11 @@ def _is_transformed() -> bool:
     return is_forward_mode() or is_func_transform()
 
 
+def _number(value: Any) -> Any:
+    """PyTorch's functions take a tensor of one element for a number."""
+    return value.item() if isinstance(value, torch.Tensor) else value
+
+
 def _like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return x.new_empty(x.shape, dtype=dtype)
 
@@ -61,7 +66,7 @@ def _checked_softmax(function: str, input: torch.Tensor, dim: int) -> torch.Tens
     log, dtype = function == "log_softmax", _output_dtype(function, input)
     if _is_transformed():
         return (F.log_softmax if log else F.softmax)(input.float(), dim).to(dtype)
-    return _softmax(input, dim, log, dtype)
+    return _softmax(input, _number(dim), log, dtype)
 
 
 def softmax(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
@@ -83,7 +88,7 @@ def _cross_entropy_backward(
 
 
 def _fake_cross_entropy(logits: torch.Tensor, targets: torch.Tensor, ignore_index: int, reduction: str) -> torch.Tensor:
-    return logits.new_empty(targets.shape if reduction == "none" else (), dtype=torch.float32)
+    return logits.new_empty(targets.shape if reduction.lower() == "none" else (), dtype=torch.float32)
 
 
 def _save_cross_entropy(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
@@ -125,7 +130,7 @@ def cross_entropy(
         )
     if _is_transformed():
         return F.cross_entropy(input.float(), target.long(), ignore_index=ignore_index, reduction=reduction)
-    return _cross_entropy(logits, target, ignore_index, reduction)
+    return _cross_entropy(logits, target, _number(ignore_index), reduction)
 
 
 def _fake_norm_backward(
@@ -197,7 +202,7 @@ def _normalize(
         rows, factors = x.flatten(-axes).float(), None if weight is None else weight.float()
         y = getattr(F, function)(rows, rows.shape[-1:], factors, eps=eps)
         return (y if bias is None else y + bias).to(dtype).view(x.shape)
-    return _norm(x, weight, bias, eps, function == "layer_norm", dtype, axes)
+    return _norm(x, weight, bias, _number(eps), function == "layer_norm", dtype, axes)
 
 
 def layer_norm(
