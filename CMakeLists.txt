@@ -24,7 +24,8 @@ find_package(Threads REQUIRED)
 find_package(pybind11 CONFIG REQUIRED)
 
 # A new file in one of these folders joins the build by itself.
-file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+file(GLOB_RECURSE operator_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
 file(GLOB cpu_runtime_sources CONFIGURE_DEPENDS csrc/cpu/runtime/*.cpp)
 file(GLOB_RECURSE cpu_kernel_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 list(REMOVE_ITEM cpu_kernel_sources ${cpu_runtime_sources})
@@ -32,11 +33,14 @@ file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu csrc/cuda/*.cpp)
 list(FILTER cuda_sources EXCLUDE REGEX "/gemm/sm[0-9]+/kernel.cu$")
 list(FILTER binding_sources EXCLUDE REGEX "/(cuda|plans).cpp$")
 
-pybind11_add_module(_native NO_EXTRAS ${binding_sources} ${cpu_runtime_sources})
+add_library(operators OBJECT ${operator_sources} ${cpu_runtime_sources})
+target_compile_options(operators PRIVATE ${small_frames})
+
+pybind11_add_module(_native NO_EXTRAS ${binding_sources})
 # Compiled as one file, because pybind11's templates take most of each file's time.
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_compile_options(_native PRIVATE ${small_frames})
-target_link_libraries(_native PRIVATE Threads::Threads)
+target_compile_options(_native PRIVATE -O2 ${small_frames})
+target_link_libraries(_native PRIVATE operators Threads::Threads)
 install(TARGETS _native DESTINATION mixprec)
 # scikit-build-core's wheel.packages cannot give a folder another name.
 install(DIRECTORY bench/ DESTINATION mixprec/_bench FILES_MATCHING PATTERN *.py REGEX "/(results|__pycache__)$" EXCLUDE)
@@ -69,7 +73,7 @@ endif()
 if(with_cuda)
   add_library(cuda_common OBJECT ${cuda_sources})
   target_sources(_native PRIVATE csrc/bindings/cuda.cpp csrc/bindings/plans.cpp)
-  target_compile_definitions(_native PRIVATE MIXPREC_WITH_CUDA)
+  target_compile_definitions(operators PUBLIC MIXPREC_WITH_CUDA)
   target_link_libraries(_native PRIVATE cuda_common)
 
   # Each family of GEMM kernels is compiled in shards, so that a build can use many cores.

@@ -8,7 +8,7 @@ import numpy as np
 import mixprec as mxp
 from mixprec import _native
 from mixprec._core import formats
-from mixprec._ops.matmul.accumulation import BLOCK_SCALED, CHAINED, PROMOTED, SCALE_BLOCK_K, Accumulation, k_per_split
+from mixprec._native import SCALE_BLOCK_K, Accumulation, k_per_split
 
 Block = tuple[int, int] | None
 
@@ -212,9 +212,9 @@ def chosen(tiny: bool, shapes: Sequence[tuple[int, ...]]) -> list[Listed]:
 def plans(gemm: Gemm, capability: int, sms: int) -> list[dict[str, Any]]:
     """Every kernel and cluster that can serve, in the cost model's order."""
     kind = KINDS[gemm.kind]
-    accumulation = CHAINED
+    accumulation = Accumulation.chained
     if kind.is_fp8 and kind.promotes:
-        accumulation = BLOCK_SCALED if kind.has_block_scales else PROMOTED
+        accumulation = Accumulation.block_scaled if kind.has_block_scales else Accumulation.promoted
 
     def matrices(fmt: str, transposed: bool = False) -> tuple[int, ...]:
         type_ = formats.named_type("bench", "fmt", fmt)
@@ -231,7 +231,7 @@ def plans(gemm: Gemm, capability: int, sms: int) -> list[dict[str, Any]]:
     out = matrices(kind.out)
     arrays = (x, None, w, None, out, None, out if kind.accumulate else None, matrices("fp32"))
     rows_per_scale = (1, kind.blocks[1][0] if kind.blocks[1] else gemm.n)
-    sums = Accumulation(accumulation, SCALE_BLOCK_K, k_per_split("bench", gemm.k, gemm.split_k))
+    sums = accumulation, SCALE_BLOCK_K, k_per_split(gemm.k, gemm.split_k)
     groups = (256 if gemm.groups else 0, 4, gemm.groups)
     return _native.gemm_plans((arrays, rows_per_scale, (1, 1, gemm.batch, *gemm[1:4]), sums, groups), capability, sms)
 

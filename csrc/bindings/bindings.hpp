@@ -1,4 +1,4 @@
-// The parts of mixprec._native. Pointers and streams cross as integers; the Python layer has checked them.
+// The parts of mixprec._native.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -15,7 +15,7 @@ namespace py = pybind11;
 // Arguments are converted first, so the function itself must not touch Python objects.
 using WithoutGil = py::call_guard<ReleasedGil>;
 
-// An integer in Python. It has a type of its own so that a Recording can find it among a launch's arguments.
+// A pointer, which is an integer in Python.
 enum class Address : uintptr_t {};
 
 template <class T = char>
@@ -23,12 +23,17 @@ T* pointer(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
-void bind_operations(py::module_& module);
+void bind_enums(py::module_& module);
+void bind_arrays(py::module_& module);
+void bind_memory(py::module_& module);
+void bind_cast(py::module_& module);
+void bind_quantize(py::module_& module);
+void bind_matmul(py::module_& module);
 void bind_islands(py::module_& module);
 void bind_training(py::module_& module);
 void bind_diagnosis(py::module_& module);
 void bind_dlpack(py::module_& module);
-void bind_repeats(py::module_& module);
+void bind_testing(py::module_& module);
 void bind_cuda(py::module_& module);
 void bind_plans(py::module_& module);
 

@@ -1,7 +1,7 @@
 // What exists only in a CUDA build.
 #include "cuda/cuda.hpp"
 
-#include "bindings/recording.hpp"
+#include "bindings/casters.hpp"
 #include "cuda/runtime/ordering.hpp"
 
 namespace mixprec::bindings {
@@ -12,43 +12,11 @@ template <class Result, class... Arguments>
 void def_on_device(py::module_& module, const char* name, Result (*function)(cuda::Stream, Arguments...)) {
   module.def(
       name,
-      [function](Where where, Arguments... arguments) {
-        const cuda::DeviceGuard guard(where.first);
-        return function(unpack(where), arguments...);
+      [function](cuda::Stream stream, Arguments... arguments) {
+        const cuda::DeviceGuard guard(stream.device);
+        return function(stream, arguments...);
       },
       WithoutGil());
-}
-
-void upload(Where where, Address target, Address source, int64_t bytes) {
-  const cuda::DeviceGuard guard(where.first);
-  const cuda::RelaxedCaptureMode relaxed;
-  cuda::upload(pointer(target), pointer(source), bytes, unpack(where));
-}
-
-void download(Where where, Address target, Address source, int64_t bytes) {
-  const cuda::DeviceGuard guard(where.first);
-  const cuda::RelaxedCaptureMode relaxed;
-  cuda::download(pointer(target), pointer(source), bytes, unpack(where));
-}
-
-void copy_from_peer(Where where, Address target, Address source, int source_device, int64_t bytes) {
-  const cuda::DeviceGuard guard(where.first);
-  cuda::copy_from_peer(pointer(target), pointer(source), source_device, bytes, unpack(where));
-}
-
-void fill_zero(Where where, Address target, int64_t bytes) {
-  const cuda::DeviceGuard guard(where.first);
-  cuda::fill_zero(pointer(target), bytes, unpack(where));
-}
-
-void next_philox_offset(Where where, Address counter, Address ticket) {
-  const cuda::DeviceGuard guard(where.first);
-  cuda::next_philox_offset(pointer<uint64_t>(counter), pointer<uint64_t>(ticket), unpack(where));
-}
-
-void matmul(Where where, const ProductTuple& product, int capability) {
-  const cuda::DeviceGuard guard(where.first);
-  cuda::matmul(unpack(product), capability, unpack(where));
 }
 
 struct Allocation {
@@ -62,7 +30,7 @@ struct Allocation {
   void* const data;
 };
 
-struct Watch {
+struct CompletionFlag {
   std::shared_ptr<std::atomic<bool>> done;
 };
 
@@ -88,16 +56,14 @@ void bind_cuda(py::module_& module) {
       .def(py::init<int, int64_t>())
       .def(py::init<int, int64_t, Address>())
       .def_property_readonly("pointer", [](const Allocation& allocation) { return uintptr_t(allocation.data); });
-  py::class_<Watch>(module, "Watch").def_property_readonly("done", [](const Watch& watch) {
-    return watch.done->load();
+  py::class_<CompletionFlag>(module, "CompletionFlag").def_property_readonly("done", [](const CompletionFlag& flag) {
+    return flag.done->load();
   });
 
   py::class_<cuda::Event>(module, "Event")
       .def(py::init<int>())
-      .def(
-          "record", [](cuda::Event& event, Where where) { event.record(unpack(where)); }, WithoutGil())
-      .def(
-          "block", [](cuda::Event& event, Where where) { event.block(unpack(where)); }, WithoutGil())
+      .def("record", &cuda::Event::record, WithoutGil())
+      .def("block", &cuda::Event::block, WithoutGil())
       .def_property_readonly("done", &cuda::Event::done);
 
   def_on_device(
@@ -106,21 +72,33 @@ void bind_cuda(py::module_& module) {
         cuda::synchronize_device();
       });
   def_on_device(
-      module, "order_streams",
-      +[](Stream earlier, uintptr_t later) { cuda::order_streams(earlier, unpack(Where{earlier.device, later})); });
+      module, "order_streams", +[](Stream earlier, Address later) {
+        cuda::order_streams(earlier, {earlier.device, pointer<CUstream_st>(later)});
+      });
   def_on_device(module, "is_capturing", +[](Stream stream) { return cuda::is_capturing(stream); });
   def_on_device(
-      module, "watch", +[](Stream stream) {
+      module, "completion_flag", +[](Stream stream) {
         const auto done = cuda::watch(stream);
-        return done ? std::optional(Watch{done}) : std::nullopt;
+        return done ? std::optional(CompletionFlag{done}) : std::nullopt;
       });
   def_on_device(module, "allocate_pinned", +[](Stream, int bytes) { return uintptr_t(cuda::allocate_pinned(bytes)); });
-  def_launch(module, "upload", upload);
-  def_launch(module, "download", download);
-  def_launch(module, "copy_from_peer", copy_from_peer);
-  def_launch(module, "fill_zero", fill_zero);
-  def_launch(module, "next_philox_offset", next_philox_offset);
-  def_launch(module, "matmul", matmul);
+  def_on_device(
+      module, "copy_from_peer", +[](Stream stream, Address target, Address source, int source_device, int64_t bytes) {
+        cuda::copy_from_peer(pointer(target), pointer(source), source_device, bytes, stream);
+      });
+  def_on_device(
+      module, "upload", +[](Stream stream, Address target, Address source, int64_t bytes) {
+        const cuda::RelaxedCaptureMode relaxed;
+        cuda::upload(pointer(target), pointer(source), bytes, stream);
+      });
+  def_on_device(
+      module, "download", +[](Stream stream, Address target, Address source, int64_t bytes) {
+        const cuda::RelaxedCaptureMode relaxed;
+        cuda::download(pointer(target), pointer(source), bytes, stream);
+      });
+  def_on_device(
+      module, "fill_zero",
+      +[](Stream stream, Address target, int64_t bytes) { cuda::fill_zero(pointer(target), bytes, stream); });
   bind_plans(module);
 }
 

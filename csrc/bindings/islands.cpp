@@ -39,12 +39,6 @@ int64_t rowwise_workspace_bytes([[maybe_unused]] Where where, [[maybe_unused]] c
 #ifdef MIXPREC_WITH_CUDA
   if (where.first >= 0) {
     const cuda::DeviceGuard guard(where.first);
-    // A context with other SMs has another plan, which may need more.
-    if (Recording::active)
-      Recording::active->require([context = cuda::context_of(unpack(where))](Where later) {
-        const cuda::DeviceGuard later_guard(later.first);
-        return cuda::context_of(unpack(later)) == context;
-      });
     return cuda::rowwise_workspace_bytes(rows_op(fields, {}), unpack(where));
   }
 #endif
@@ -66,6 +60,13 @@ void elementwise(Where where, int function, std::array<ElementsTuple, 3> arrays,
 }  // namespace
 
 void bind_islands(py::module_& module) {
+  module.def(
+      "launch_cast",
+      [](Where where, ElementsTuple source, ElementsTuple target, int64_t count) {
+        const CastOp op{unpack(source), unpack(target), count, {}, {}};
+        MIXPREC_RUN(cast, where, op);
+      },
+      WithoutGil());
   module.attr("TOTAL_WORKSPACE_BYTES") = cuda::kTotalWorkspaceBytes;
   module.def("rowwise_workspace_bytes", rowwise_workspace_bytes, WithoutGil());
   def_launch(module, "rowwise", rowwise);

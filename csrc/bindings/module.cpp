@@ -4,28 +4,40 @@
 #include "cpu/cpu.hpp"
 #include "cpu/runtime/thread_pool.hpp"
 #include "cuda/runtime/driver_version.hpp"
+#include "ops/errors.hpp"
 
 using namespace mixprec;
 using namespace pybind11::literals;
 namespace py = pybind11;
 
 PYBIND11_MODULE(_native, module) {
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const ops::TypeError& error) {
+      PyErr_SetString(PyExc_TypeError, error.what());
+    }
+  });
   module.def(
       "address", [](const py::array& array) { return reinterpret_cast<uintptr_t>(array.data()); },
       py::arg().noconvert());
   module.attr("MOST_THREADS") = cpu::kMostThreads;
   module.def("get_num_threads", cpu::get_num_threads);
   module.def("set_num_threads", cpu::set_num_threads);
-  module.def("exchange_interrupt_interval", cpu::exchange_interrupt_interval);
   module.def("cpu_isas", cpu::isas);
   module.def("get_cpu_isa", cpu::get_isa);
   module.def("set_cpu_isa", cpu::set_isa);
-  bindings::bind_operations(module);
+  bindings::bind_enums(module);
+  bindings::bind_arrays(module);
+  bindings::bind_memory(module);
+  bindings::bind_cast(module);
+  bindings::bind_quantize(module);
+  bindings::bind_matmul(module);
   bindings::bind_islands(module);
   bindings::bind_training(module);
   bindings::bind_diagnosis(module);
   bindings::bind_dlpack(module);
-  bindings::bind_repeats(module);
+  bindings::bind_testing(module);
   py::dict build("compiler"_a = MIXPREC_COMPILER, "cuda"_a = py::none(), "architectures"_a = py::none());
   module.attr("BUILD") = build;
 #ifdef MIXPREC_WITH_CUDA

@@ -1,5 +1,5 @@
 // The list of GEMM kernels, the cost model and the index arithmetic, for tests and benchmarks. None needs a GPU.
-#include "bindings/descriptors.hpp"
+#include "bindings/testing.hpp"
 #include "cuda/gemm/heuristics.hpp"
 
 namespace mixprec::bindings {

@@ -1,11 +1,16 @@
 // Sends an operation to the back end that `where` names.
 #pragma once
 
-#include "bindings/recording.hpp"
+#include "bindings/descriptors.hpp"
 #include "cpu/cpu.hpp"
 #include "cuda/cuda.hpp"
 
 namespace mixprec::bindings {
+
+template <class Function>
+void def_launch(py::module_& module, const char* name, Function function) {
+  module.def(name, function, WithoutGil());
+}
 
 #ifdef MIXPREC_WITH_CUDA
 #define MIXPREC_RUN(name, where, op) run(cpu::name, cuda::name, where, op)

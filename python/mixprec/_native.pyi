@@ -1,20 +1,169 @@
-from collections.abc import Callable, Hashable, Sequence, Sized
-from typing import Any, TypeAlias, TypeVar
+import enum
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, TypeAlias
 
-_R = TypeVar("_R")
+import numpy as np
 
-# Pointers and streams are integers. Nothing is checked: see csrc/ops/params/cast_quantize.hpp.
-DeviceStream: TypeAlias = tuple[int, int]  # Device, -1 for the CPU, and stream.
+from ._core.arrays import Array, Library, NumPyDType, Shape
+from ._core.blocks import Block
+from ._core.formats import Format
+from ._core.random import Generator
+from ._core.site import CallSite
+from ._core.state import DeviceState
+
+# Pointers and streams are integers.
+DeviceStream: TypeAlias = tuple[int, int]  # The device, -1 for the CPU, and the stream.
+
+class DType(enum.Enum): ...
+
+class Rounding(enum.Enum):
+    nearest = ...
+    stochastic = ...
+    toward_zero = ...
+
+class TensorCoreModel(enum.Enum): ...
+
+DTYPE_TRAITS: list[tuple[DType, str, int, int, bool]]  # NumPy's name for its storage, and the fields of its Format.
+SCALE_BLOCK_K: int
+SCALE_PITCH_MULTIPLE: int
+MOST_EARLIER_STEPS: int
+
+# Arrays
+
+class View:
+    """An array of any library. `owner` keeps the memory alive, strides are in bytes, and the CPU's device is -1."""
+
+    def __init__(
+        self,
+        library: Library,
+        owner: Any,
+        pointer: int,
+        shape: Shape,
+        strides: Shape,
+        dtype: NumPyDType,
+        device: int,
+        writable: bool = True,
+    ) -> None: ...
+    library: Library
+    owner: Any
+    pointer: int
+    shape: Shape
+    strides: Shape
+    element_strides: Shape
+    dtype: NumPyDType
+    device: int
+    writable: bool
+    stream: DeviceStream  # The library's current one.
+    size: int
+    span: tuple[int, int]  # The bytes that it touches, as offsets from the pointer.
+    is_contiguous: bool
+    is_disjoint: bool
+    is_aligned: bool
+    is_dense: bool
+    def restrided(self, shape: Shape, strides: Shape, offset: int = 0) -> View: ...
+    def reshaped(self, shape: Shape, /) -> View | None: ...
+    def transposed(self) -> View: ...
+    def permuted(self, order: Sequence[int], /) -> View: ...
+    def in_any_order(self) -> View: ...
+    def overlaps(self, other: View, /) -> bool: ...
+    def as_numpy(self) -> Array: ...  # On a GPU's memory it serves for index arithmetic, and must never be read.
+    def as_array(self) -> Array: ...
+
+def connect(numpy: Library, device_array: Library, /, **hooks: object) -> None: ...
+def view_of(function: str, name: str, array: Array, /) -> View: ...
+def numpy_view(array: Array, may_write: bool, /) -> View: ...
+def contiguous_strides(shape: Shape, item_bytes: int, /) -> Shape: ...
+def copy(source: View, target: View, /) -> None: ...
+def clone(view: View, shape: Shape, /) -> View: ...
+def transfer(view: View, library: Library, device: int, keep_gaps: bool, /) -> View: ...
+def next_philox_offset(site: CallSite, counter: int, /) -> View: ...
+
+# Casts and quantisation
+
+RoundingArguments: TypeAlias = tuple[Rounding, Generator]
+Scaling: TypeAlias = tuple[DType, int, float, bool]  # The codes' type, the margin, amax_floor and power_of_two.
+History: TypeAlias = tuple[DeviceState, int, int]  # With its length, and how many steps ago.
+Parts: TypeAlias = tuple[Array, Array]  # Codes and scales.
+Words: TypeAlias = np.ndarray[Any, np.dtype[np.int32]]
+
+def cast(x: Array, to: DType, rounding: RoundingArguments, saturate: bool, out: Array, device: object, /) -> Array: ...
+def round_to(x: Array, to: Format, rounding: RoundingArguments, saturate: bool, out: Array, /) -> Array: ...
+def ulp(x: Array, format: Format, out: Array, /) -> Array: ...
+def amax(x: Array, out: Array, /) -> Array: ...
+def quantize(
+    function: str,
+    x: Array,
+    scaling: Scaling,
+    block: Block,
+    rounding: RoundingArguments,
+    history: History | None,
+    out: Parts | None,
+    device: object,
+    /,
+) -> Parts: ...
+def quantize_with_transpose(
+    function: str,
+    x: Array,
+    scaling: Scaling,
+    block: Block,
+    rounding: RoundingArguments,
+    history: History | None,
+    out: Parts | None,
+    transposed_out: Parts | None,
+    device: object,
+    /,
+) -> tuple[Parts, Parts]: ...
+def dequantize(data: Array, scale: Array, block: Block, to: DType, out: Array, /) -> Array: ...
+def tiling(function: str, name: str, shape: Shape, block: Block, /) -> tuple[Shape, tuple[int, int]]: ...
+def check_same_place(function: str, data: View, scale: View, /) -> None: ...
+def check_unchanged(function: str, name: str, data: View, scale: View, block: Block, /) -> None: ...
+def pack_history(amaxes: Words, current: int | None, stale_ratio: float, depth: int, /) -> Words: ...
+def unpack_history(words: Words, /) -> tuple[Words, int | None]: ...
+def close_step(site: CallSite, history: DeviceState, /) -> None: ...
+
+# Products
+
+MatmulOperand: TypeAlias = tuple[Array, Array | None, Block]  # The data, the scales and the block.
+# out_dtype, compute and autocast's type; accumulate; promote_every; split_k; the model with `emulate`; _ops.blas.
+MatmulOptions: TypeAlias = tuple[
+    DType | None, DType | None, DType | None, bool, object, int, tuple[TensorCoreModel, object] | None, ModuleType
+]
+
+def matmul(
+    function: str,
+    a: MatmulOperand,
+    b: MatmulOperand,
+    offsets: Array,
+    offsets_were_listed: bool,
+    bias: Array,
+    options: MatmulOptions,
+    out: Array,
+    device: object,
+    /,
+) -> Array: ...
+
+# For tests and benchmarks
+
+class Accumulation(enum.Enum):
+    chained = ...
+    promoted = ...
+    block_scaled = ...
+
+Product: TypeAlias = tuple[Any, ...]  # The ProductTuple of csrc/bindings/testing.hpp.
+
+def emulate_matmul(product: Product, model: TensorCoreModel, start: int, /) -> None: ...
+def k_per_split(k: int, split_k: int, /) -> int: ...
+def force_capability(capability: int, /) -> None: ...
+def launch_counts() -> dict[str, int]: ...
+def exchange_interrupt_interval(ns: int, /) -> int: ...
+
+# Kernels by their raw arguments
+
 Elements: TypeAlias = tuple[int, int]  # Pointer and type code.
 Noise: TypeAlias = tuple[int, int, int, int]  # Seed, subsequence, call, and a device pointer that replaces call.
-Grid: TypeAlias = tuple[int, ...]  # The fields of BlockGrid.
 ValueRule: TypeAlias = tuple[int, int, bool, float, int, bool]  # The format, its largest value, rounding, saturate.
-# Source, codes and grid; the scale rule; the rounding and its noise; the workspace and the history.
-Quantize: TypeAlias = tuple[Elements, Elements, Grid, tuple[float, float, bool], int, Noise, int, int]
 List: TypeAlias = tuple[int, int]  # The address of records, and their count.
-Matrices: TypeAlias = tuple[int, ...]  # The fields of Matrices.
-# Its arrays, each operand's rows per scale, its shape, its accumulation and its groups.
-Product: TypeAlias = tuple[Sequence[Matrices | None], tuple[int, int], Sequence[int], Sequence[int], Sequence[int]]
 
 LossGradient: TypeAlias = tuple[int, bool, float]  # The fields of LossGradient.
 # Those of RowsOp: the function; x, dy and out; rows; columns; NormArguments; CrossEntropyArguments.
@@ -24,7 +173,6 @@ HAS_CUDA: bool
 BUILD: dict[str, str | None]  # The compiler, nvcc's version as "cuda", and its architectures.
 HISTOGRAM_WORDS: dict[str, int]  # For float32 and float64, with the bins.
 TOTAL_WORKSPACE_BYTES: int
-QUANTIZE_WORKSPACE_BYTES: int
 TILE_ELEMENTS: int
 MOST_THREADS: int
 RECORD_BYTES: dict[str, int]  # Of the structures that Python lays out too.
@@ -32,39 +180,9 @@ RECORD_BYTES: dict[str, int]  # Of the structures that Python lays out too.
 def address(array: Any, /) -> int: ...
 def get_num_threads() -> int: ...
 def set_num_threads(count: int, /) -> None: ...
-def exchange_interrupt_interval(ns: int, /) -> int: ...
 def cpu_isas() -> list[str]: ...
 def get_cpu_isa() -> str: ...
 def set_cpu_isa(name: str, /) -> None: ...
-def copy(
-    where: DeviceStream,
-    source: int,
-    source_strides: Sequence[int],
-    target: int,
-    target_strides: Sequence[int],
-    shape: Sequence[int],
-    item_bytes: int,
-    /,
-) -> None: ...
-
-deliver = copy  # An interrupt waits for its end.
-
-def cast(
-    where: DeviceStream, source: Elements, target: Elements, count: int, rounding: int, saturate: bool, noise: Noise, /
-) -> None: ...
-def round_to(
-    where: DeviceStream, source: Elements, target: int, count: int, to: ValueRule, noise: Noise, /
-) -> None: ...
-def ulp(
-    where: DeviceStream, source: Elements, target: int, count: int, exponent_bits: int, mantissa_bits: int, /
-) -> None: ...
-def amax(where: DeviceStream, source: Elements, count: int, result: int, /) -> None: ...
-def quantize(where: DeviceStream, op: Quantize, /) -> None: ...
-def quantize_with_transpose(
-    where: DeviceStream, direct: Quantize, codes: int, grid: Grid, blocks: tuple[int, int], /
-) -> None: ...
-def close_step(where: DeviceStream, history: int, /) -> None: ...
-def dequantize(where: DeviceStream, codes: Elements, target: Elements, grid: Grid, /) -> None: ...
 def rowwise_workspace_bytes(where: DeviceStream, op: Rows, /) -> int: ...
 def rowwise(where: DeviceStream, op: Rows, workspace: int, /) -> None: ...
 def elementwise(
@@ -117,7 +235,6 @@ def lost_updates(
     where: DeviceStream, weights: Elements, updates: Elements, count: int, to: ValueRule, counts: int, /
 ) -> None: ...
 def elementwise_abs(where: DeviceStream, source: Elements, target: int, count: int, /) -> None: ...
-def emulate_matmul(product: Product, gpu: int, start: int, /) -> None: ...
 def export_dlpack(
     owner: object,
     pointer: int,
@@ -134,59 +251,13 @@ def import_dlpack(
     capsule: object, /
 ) -> tuple[object, int, tuple[int, int], tuple[int, int, int], list[int], list[int] | None, bool]: ...
 
-Memory: TypeAlias = tuple[int, int, int]  # A pointer, and the offsets from it that it spans.
-
-class Recording:
-    def run(self, call: Callable[[], _R], /) -> _R: ...
-    def close(self, where: DeviceStream, arguments: Sequence[Memory], allocations: Sequence[Memory], /) -> bool: ...
-
-class Known:
-    def __init__(
-        self,
-        recording: Recording,
-        device: int,
-        stream: Callable[[int], int],
-        is_capturing: Callable[[DeviceStream], bool],
-        allocators: Sequence[Callable[[], tuple[Any, int]]],
-        draw: Callable[[dict[str, Any]], Noise | None] | None,
-        written: Sequence[tuple[Callable[[Any], None], int]],
-        build: Callable[[tuple[Any, ...], dict[str, Any]], Any],
-        /,
-    ) -> None: ...
-
-class Repeater:
-    def __init__(
-        self,
-        glances: dict[type, Any],
-        containers: dict[type, Any],
-        plain: set[type],
-        alignment: int,
-        holds: Sized,
-        release_holds: Callable[[], None],
-        /,
-    ) -> None: ...
-    # A call's key and its arrays, or None if no key can stand for some value, such as a host array.
-    def key_of(
-        self, function: object, ambient: object, args: tuple[Any, ...], kwargs: dict[str, Any], /
-    ) -> tuple[Hashable, list[Any]] | None: ...
-    # The call's result; or NotImplemented if it has yet to be recorded, or None if it must simply be made.
-    def repeat(
-        self,
-        store: dict[Hashable, Known],
-        function: object,
-        ambient: object,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        /,
-    ) -> Any: ...
-
 # The rest exists only where HAS_CUDA is true.
 class Allocation:
     def __init__(self, device: int, nbytes: int, contents: int = ..., /) -> None: ...
     @property
     def pointer(self) -> int: ...
 
-class Watch:
+class CompletionFlag:
     @property
     def done(self) -> bool: ...
 
@@ -209,10 +280,8 @@ def fill_zero(where: DeviceStream, target: int, nbytes: int, /) -> None: ...
 def synchronize_device(where: DeviceStream, /) -> None: ...
 def order_streams(earlier: DeviceStream, later: int, /) -> None: ...
 def is_capturing(where: DeviceStream, /) -> bool: ...
-def watch(where: DeviceStream, /) -> Watch | None: ...
+def completion_flag(where: DeviceStream, /) -> CompletionFlag | None: ...
 def allocate_pinned(where: DeviceStream, nbytes: int, /) -> int: ...
-def next_philox_offset(where: DeviceStream, counter: int, ticket: int, /) -> None: ...
-def matmul(where: DeviceStream, product: Product, capability: int, /) -> None: ...
 def gemm_kernels() -> list[dict[str, Any]]: ...
 def gemm_plans(product: Product, capability: int, sms: int, /) -> list[dict[str, Any]]: ...
 def gemm_tile(product: Product, capability: int, sms: int, patch: int, rank: int, /) -> dict[str, Any]: ...

@@ -7,16 +7,14 @@ import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-import mixprec as mxp
 from mixprec import _native
 from mixprec._check import checks_for
 from mixprec._check.gemms import kernels_of, named_kernels
 from mixprec._core.device import CPU
-from mixprec._ops.matmul import models
+from mixprec._ops import tensor_core_models as models
 from support import TESTS
 from support.backends import CuPy, gpu_model
 from support.cli_tools import error_of, run
@@ -95,21 +93,14 @@ def test_every_kernel_of_this_gpu_passes(size):
 
 
 @needs_two_isas
-def test_every_launch_of_the_extension_is_reached(monkeypatch):
-    stub = Path(mxp.__file__).with_name("_native.pyi").read_text().partition("only where HAS_CUDA")[0]
-    launches, reached = set(re.findall(r"^def (\w+)\(\s*where: DeviceStream[^)]*\) -> None", stub, re.MULTILINE)), set()
-    assert {"cast", "adamw", "rowwise"} < launches
-
-    def noting(name, launch):
-        return lambda *arguments: (reached.add(name), launch(*arguments))[1]
-
-    for name in launches:
-        monkeypatch.setattr(_native, name, noting(name, getattr(_native, name)))
+def test_every_launch_of_the_extension_is_reached():
+    before = _native.launch_counts()
+    assert {"cast", "adamw", "rowwise"} < before.keys()
     for check in checks_for(CPU, quick=True):
         if check.processor.isa == BEST and "matmul" not in check.name:
             for case in check.cases:
                 case.prepare()
-    assert launches - reached == set()
+    assert [name for name, count in _native.launch_counts().items() if count == before[name]] == []
 
 
 @pytest.mark.gpu

@@ -64,7 +64,7 @@ def test_a_memset_then_matmul(gpu, rng, size):
     view = view_of("", "", out)
 
     def work(x):
-        _native.fill_zero(view.where, view.pointer, 4 * size * size)
+        _native.fill_zero(view.stream, view.pointer, 4 * size * size)
         return mxp.matmul(x, x.T, out=out, out_dtype="fp32", accumulate=True)
 
     def expected(x):

@@ -3,7 +3,6 @@
 import pytest
 
 import mixprec as mxp
-from mixprec._core import call
 from support.torch_tools import DEVICES, NEEDS_CUDA, assert_same, mxt, torch
 
 from torch._subclasses import FakeTensorMode  # isort: skip
@@ -54,7 +53,7 @@ def assert_backward_raises(function, result, x):
 @pytest.mark.parametrize("function", CALLS)
 def test_backward_raises_beside_a_residual_path(function, device):
     x, constant = matrix(device).requires_grad_(), matrix(device, 1)
-    expected = CALLS[function](x.detach(), constant)  # A GPU records this call, and the next ones look like it.
+    expected = CALLS[function](x.detach(), constant)
     assert not expected.requires_grad
     for source in (x, x * 1):
         result = CALLS[function](source, constant)
@@ -90,14 +89,6 @@ def test_a_function_of_the_users_own_gives_the_gradient(device):
     x = matrix(device).requires_grad_()
     StraightThrough.apply(x).sum().backward()
     assert_same(x.grad, torch.ones_like(x))
-
-
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_CUDA)])
-def test_a_recorded_call_is_still_repeated_under_autograd(monkeypatch, device):
-    x = matrix(device).requires_grad_()
-    mxp.softmax(x)
-    monkeypatch.setattr(call.Call, "__init__", None)
-    assert_backward_raises("softmax", mxp.softmax(x), x)
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_CUDA)])

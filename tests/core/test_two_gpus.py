@@ -116,10 +116,10 @@ def test_products_and_fp32_ops_run_on_the_second_gpu(library, rng):
 
 
 def test_host_arrays_go_through_the_gpu_that_is_named(rng, monkeypatch):
-    x, devices, cast = normal(rng, 100), [], _native.cast
-    monkeypatch.setattr(_native, "cast", lambda where, *rest: devices.append(where[0]) or cast(where, *rest))
+    x, devices, allocate = normal(rng, 100), set(), _native.Allocation
+    monkeypatch.setattr(_native, "Allocation", lambda device, *rest: devices.add(device) or allocate(device, *rest))
     assert_same_bits(mxp.cast(x, "bf16", device="cuda:1"), x.astype(BF16))
-    assert devices == [1]
+    assert devices == {1}
 
 
 def test_arrays_move_between_gpus_but_do_not_mix(library):

@@ -6,9 +6,8 @@ import pytest
 import mixprec as mxp
 from mixprec import _native
 from mixprec._core import formats
-from mixprec._ops.matmul import models
-from mixprec._ops.matmul.accumulation import Accumulation
-from mixprec._ops.matmul.models import GPUS
+from mixprec._ops import tensor_core_models as models
+from mixprec._ops.tensor_core_models import GPUS
 from reference import scaling, tensor_core
 from reference.rounding import DTYPES, FORMATS, cast, every_code, values
 from support import ROOT
@@ -38,7 +37,7 @@ def diagonal_with_addend(a, b, c, gpu, fmt):
         for x, type_ in ((a, code), (b, code), (out, formats.FP32.code))
     )
     arrays = (left, None, right, None, output, None, None, None)
-    product = (arrays, (1, 1), (1, 1, 1, count, count, k), Accumulation(), (0, 0, 0))
+    product = (arrays, (1, 1), (1, 1, 1, count, count, k), (_native.Accumulation.chained, 0, 0), (0, 0, 0))
     _native.emulate_matmul(product, GPUS[gpu], _native.address(addend))
     return out.diagonal()
 
@@ -141,10 +140,10 @@ def test_v100_takes_what_compute_rounds_to_fp16():
     assert_values(mxp.matmul(np.ones((1, 5), BF16), np.ones((5, 1), BF16), compute="fp16", emulate="v100"), 5)
 
 
-# Float32 words, and what each becomes in tf32 on Hopper. Other GPUs round by a cast, which keeps every NaN.
+# Float32 words, and what each becomes in tf32. The first two are NaNs whose payloads lie in the bits that tf32 drops.
 TF32_EDGES = {
-    0x7F80_0001: np.inf,
-    0xFF80_1FFF: -np.inf,
+    0x7F80_0001: np.nan,
+    0xFF80_1FFF: np.nan,
     0x7F80_2000: np.nan,
     0x7FC0_0000: np.nan,
     0x7FFF_FFFF: np.nan,
@@ -167,13 +166,13 @@ def tf32_edge_products(**options):
 
 
 @pytest.mark.parametrize("gpu", ["a100", "ada", "h100", "b200"])
-def test_a_nan_that_tf32_cuts_short(gpu):
-    expected = [np.nan if gpu != "h100" and w & 0x7FFF_FFFF > 0x7F80_0000 else x for w, x in TF32_EDGES.items()]
+def test_tf32_keeps_every_nan(gpu):
     for product in tf32_edge_products(emulate=gpu):
-        assert_values(product, np.array(expected))
+        assert_values(product, np.array(list(TF32_EDGES.values())))
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware  # A simulated TMA turns the first two into infinities. An H100 does not.
 def test_the_gpu_rounds_the_edges_of_tf32_as_its_model_does():
     products = list(tf32_edge_products(device="cuda"))
     assert not any(np.isfinite(product[..., :8]).any() for product in products)

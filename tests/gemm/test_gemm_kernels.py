@@ -17,9 +17,7 @@ import pytest
 import mixprec as mxp
 from mixprec import _native
 from mixprec._check.gemms import kernels_of, named_kernels
-from mixprec._core import repeats
-from mixprec._ops.matmul import tensor_cores
-from mixprec._ops.matmul.models import model_of
+from mixprec._ops.tensor_core_models import model_of
 from reference import scaling
 from reference.rounding import DTYPES, FORMATS, cast
 from support.backends import gpu_model
@@ -340,12 +338,14 @@ def test_16_bit_transposes_are_not_copied(monkeypatch, numbers, transposed):
 
 
 @pytest.mark.parametrize("fmt", ["bf16", "fp16"])
-def test_hopper_runs_the_mma_sync_kernels_from_ptx(monkeypatch, numbers, fmt):
+def test_hopper_runs_the_mma_sync_kernels_from_ptx(request, numbers, fmt):
     """As GPUs after it do."""
     if _native.device_info(0)[1] != 90:
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setattr(tensor_cores, "capability_of", lambda device: 89)
-    monkeypatch.setattr(repeats, "_known", type(repeats._known)())
+    if "sm_8" not in _native.BUILD["architectures"]:
+        pytest.skip("this build has only Hopper's kernels")
+    _native.force_capability(89)
+    request.addfinalizer(lambda: _native.force_capability(0))
     a, w = (numbers.draw(shape, fmt) for shape in ((150, 200), (264, 200)))
     for kernel in _native.gemm_kernels():
         if (kernel["family"], kernel["sums"]) == ("sm80", "chained"):
@@ -357,7 +357,7 @@ def test_no_kernel_is_skipped_on_a_gpu_with_no_model():
     name = list(kernels_of(0))[-1]
     tests = [f"{__file__}::{test}[{name}]" for test in ("test_every_main_loop_is_exact_on_integers", "test_groups")]
     program = (
-        "import sys, pytest, mixprec; mixprec._ops.matmul.models._BY_CAPABILITY.clear(); pytest.main(sys.argv[1:])"
+        "import sys, pytest, mixprec; mixprec._ops.tensor_core_models._BY_CAPABILITY.clear(); pytest.main(sys.argv[1:])"
     )
     result = subprocess.run([sys.executable, "-c", program, *tests], capture_output=True, text=True)
     assert " 2 passed in " in result.stdout, result.stdout + result.stderr

@@ -9,7 +9,6 @@ from mixprec import _native
 from mixprec._bench.cases import gemms
 from mixprec._bench.cases.gemms import Gemm
 from mixprec._core import formats
-from mixprec._ops.matmul.accumulation import BLOCK_SCALED, Accumulation
 from support.cli_tools import text_of
 
 pytestmark = pytest.mark.skipif(not _native.HAS_CUDA, reason="this build has no CUDA")
@@ -118,7 +117,7 @@ def dense_product(batch, m, n, k, k_per_split=0):
         (a, scales, b, None, out, None, None, parts),
         (1, n),
         (*batch, m, n, k),
-        Accumulation(BLOCK_SCALED, 128, k_per_split),
+        (_native.Accumulation.block_scaled, 128, k_per_split),
         (0, 0, 0),
     )
 

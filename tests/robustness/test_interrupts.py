@@ -10,7 +10,7 @@ import pytest
 
 import mixprec as mxp
 from mixprec import _native
-from mixprec._ops.matmul import blas
+from mixprec._ops import blas
 from support.checks import BF16, E4M3, assert_same_bits, normal
 
 COUNT = 2**24
@@ -68,7 +68,7 @@ def one_row():
 
 # The first few are one task, or one for each thread, so the pool cannot stop between tasks.
 LONG_CALLS = {
-    "one tile": ("emulate_matmul", lambda: mxp.matmul(a := ones(8, 2**18, dtype=BF16), a.T, emulate="h100")),
+    "one tile": ("matmul", lambda: mxp.matmul(a := ones(8, 2**18, dtype=BF16), a.T, emulate="h100")),
     "naive": ("sum", lambda: mxp.sum(ones(COUNT), method="naive")),
     "kahan": ("sum", lambda: mxp.cumsum(ones(COUNT // 4), 0, method="kahan", accumulator="bf16")),
     "wide blocks": ("quantize", lambda: mxp.quantize(ones(2, COUNT // 2), block=(1, -1))),
@@ -77,7 +77,7 @@ LONG_CALLS = {
     "long rows": ("rowwise", lambda: mxp.softmax(ones(2, COUNT // 2))),
     "many groups": ("rowwise", lambda: mxp.group_norm_backward(x := ones(32, 2**15, 16), x, 2**14)),
     "cast": ("cast", lambda: mxp.cast(ones(COUNT), "e4m3", rounding="stochastic")),
-    "copy": ("copy", lambda: mxp.cast(ones(4096, 4096)[:, ::-1], "bf16")),
+    "copy": ("cast", lambda: mxp.cast(ones(4096, 4096)[:, ::-1], "bf16")),
     "round_to": ("round_to", lambda: mxp.round_to(ones(COUNT), "e4m3")),
     "both ways": ("quantize_with_transpose", lambda: mxp.quantize_with_transpose(ones(4096, 4096), block=(1, 128))),
     "pairwise": ("sum", lambda: mxp.cumsum(ones(4096, 4096), 0)),
@@ -156,7 +156,7 @@ def adding(emulate):
         ("multi_tensor_scale", lambda x: lambda: mxp.accumulate(x, ones(*x.shape)), np.float32, 2),
         ("multi_tensor_scale", lambda x: lambda: mxp.clip_grad_norm([x], 1024), np.float32, 0.5),
         ("deliver", lambda x: lambda: mxp.accumulate(x.T, ones(*x.shape)), np.float32, 2),
-        ("emulate_matmul", adding("h100"), np.float32, 1),
+        ("matmul", adding("h100"), np.float32, 1),
         ("deliver", adding("h100"), np.float32, 2),
         ("deliver", adding(None), BF16, 2),
     ],

@@ -28,8 +28,7 @@ def output_of(program, *arguments, **environment):
     [
         "mxp.cast(x, 'fp16')",
         "mxp.matmul(a := np.broadcast_to(half, (960, half.size)), a.T, emulate='h100')",
-        # The extension calls Python code for each array of a call that it may repeat.
-        "mxp._core.repeats._repeater.key_of(None, None, (slow,) * 1000, {})",
+        "mxp.matmul(slow, slow)",  # The extension calls an adapter in Python for each array.
         pytest.param("mxp.cast(on_gpu, 'fp16')", marks=pytest.mark.gpu),
     ],
     ids=["short kernels", "one long kernel", "a callback", "on a GPU"],
@@ -43,7 +42,10 @@ class Slow:
 class Fragile:
     def __del__(self):  # Without the GIL, this would crash.
         pass
-mxp._core.arrays.GLANCES[Slow] = lambda _: time.sleep(0.01) or (0, Fragile())
+def describe(_):
+    time.sleep(0.01)
+    return mxp._core.arrays.NUMPY, Fragile(), x.ctypes.data, (1,), (4,), x.dtype, -1, True, False
+mxp._core.arrays._adapters[Slow] = describe
 x, half, started = np.ones(2**20, np.float32), np.ones(2**20, np.float16), threading.Event()
 on_gpu = {"on_gpu" in call} and mxp.to_device(x[:64])
 slow = Slow()

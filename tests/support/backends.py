@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mixprec as mxp
-from mixprec._ops.matmul.models import model_of
+from mixprec._ops.tensor_core_models import model_of
 
 
 def gpu_model():

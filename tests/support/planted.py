@@ -54,7 +54,7 @@ def no_store(function, *arguments, **options):
 
 def stray_store(function, *arguments, **options):
     out = function(*arguments, **options)
-    _native.fill_zero(out._view.where, out._view.pointer + out.shape[-1] * out.dtype.itemsize, out.dtype.itemsize)
+    _native.fill_zero(out._view.stream, out._view.pointer + out.shape[-1] * out.dtype.itemsize, out.dtype.itemsize)
     return out
 
 

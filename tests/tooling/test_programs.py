@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import mixprec as mxp
-from mixprec._ops.matmul import models
+from mixprec._ops import tensor_core_models as models
 from support import ROOT
 from support.backends import CuPy, Device, TorchCuda, gpu_model
 from support.checks import normal

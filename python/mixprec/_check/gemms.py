@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from .. import _native
 from .._core.blocks import Block
 from .._core.device import HOPPER
-from .._ops.matmul.models import GPUS
+from .._ops.tensor_core_models import GPUS
 from .product import Product
 
 Kernel: TypeAlias = dict[str, Any]

@@ -102,8 +102,6 @@ class Product(Case):
         x = (data.integers if self.integers else data.normal)(shape, "fp32" if is_fp8 else fmt)
         if self.non_finite:
             data.with_values(x, np.nan, np.inf, -np.inf)
-            if fmt == "fp32":  # Rounding to tf32 may lose this NaN's whole payload.
-                x.view(np.uint32).flat[data.rng.integers(x.size)] = 0x7F80_0001
         if not is_fp8:
             return x
         quantized = quantize(x, fmt, block=self.blocks[side])

@@ -8,7 +8,7 @@ from functools import partial
 
 from .. import _native
 from .._core.device import CPU
-from .._ops.matmul.models import model_of
+from .._ops.tensor_core_models import model_of
 from . import bitwise, gemms
 from .cases import Case, Check, Processor
 from .operation import OperationCase

@@ -13,8 +13,9 @@ from .._core.arguments import is_integer
 from .._core.arrays import NUMPY, Array, Shape, View, view_of
 from .._core.arrays.dlpack import CODES
 from .._core.arrays.memory import moved
-from .._core.blocks import Block, checked_block, tiling
+from .._core.blocks import Block, checked_block
 from .._core.device import CPU
+from .._native import tiling
 from .._ops.quantized import Quantized, assemble
 from .contents import FP8_CODES, Contents
 from .folder import Shards, config_of, configured_block, find_shards
@@ -27,7 +28,7 @@ _SCALE_CODES = ("F32", "BF16", "F16", "F64", "F8_E8M0")
 def read_checkpoint(location: str, names: Iterable[str | int] | None, block: Block, like: Any) -> dict[Any, Any]:
     path, wanted = Path(location), _checked_names(names)
     # Each weight's own shape is checked later.
-    block = checked_block("load", block, "a matrix", (1, 1))
+    block = checked_block("load", block)
     model = None if like is None else view_of("load", "like", like.data if isinstance(like, Quantized) else like)
     shards = find_shards(path)
     needed = _needed_files(shards, wanted)
@@ -89,7 +90,7 @@ class Reader:
             return array
         if array.dtype not in CODES:
             raise self._homes[name].error(f"{name!r} is {array.dtype}, which loads only into NumPy; leave like= out")
-        return moved(NUMPY.view(array), self._library, self._device).as_array()
+        return moved(NUMPY.describe(array), self._library, self._device).as_array()
 
     def _quantized(self, pair: StoredPair) -> Quantized:
         name, scale_name = pair.name, pair.name + SCALE_SUFFIX
@@ -103,7 +104,7 @@ class Reader:
         block, source = self._block_of(pair, codes.shape, scales.shape)
         if block and len(codes.shape) < (1 if block[0] == 1 else 2):
             raise file.error(f"{name!r} has shape {codes.shape}, too few axes for block={block} (from {source})")
-        shape = tiling(codes.shape, block).scale_shape
+        shape, _ = tiling("load", name, codes.shape, block)
         if scales.shape != shape and not (block is None and math.prod(scales.shape) == 1):
             raise scale_file.error(
                 f"{scale_name!r} has shape {scales.shape}, but {name!r} of shape {codes.shape} with block={block} "
@@ -122,8 +123,12 @@ class Reader:
         else:
             with suppress(ValueError):  # The argument is the way round a malformed config.json.
                 recorded = self._configured_block
-        given, made = (tiling(shape, block, merge_rows=False) for block in (self._block, recorded))
-        if made.scale_shape == scale_shape and given.matrices != made.matrices:
+        if recorded and len(shape) < (1 if recorded[0] == 1 else 2):
+            return
+        (_, given_sides), (made_shape, made_sides) = (
+            tiling("load", pair.name, shape, each) for each in (self._block, recorded)
+        )
+        if made_shape == scale_shape and given_sides != made_sides:
             raise self._homes[pair.name].error(
                 f"block is {self._block}, but {source} gives {recorded} for {pair.name!r}; leave block= out"
             )

@@ -11,8 +11,9 @@ from safetensors.numpy import save_file
 
 from .._core.arguments import type_name
 from .._core.arrays import NUMPY, Array, View
-from .._core.arrays.memory import moved, packed
+from .._core.arrays.memory import moved
 from .._core.device import CPU
+from .._native import clone
 from .atomic import replacing
 from .header import sort_metadata
 from .tree import flatten
@@ -50,4 +51,4 @@ def write_checkpoint(path: str, mapping: Mapping[Any, Any], other_metadata: Mapp
 def _row_major(view: View) -> Array:
     """The library writes from an array's address, whatever its strides. A contiguous host array is not copied."""
     view = moved(view, NUMPY, CPU)
-    return packed(view, view.shape, always_copy=not view.layout.contiguous).as_numpy()
+    return (view if view.is_contiguous else clone(view, view.shape)).as_numpy()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from .. import _native
 from .._check import Verdict, Worker, checks_for, judge
 from .._core.device import CPU, HOPPER, cuda_available, named_device
-from .._ops.matmul.models import model_of
+from .._ops.tensor_core_models import model_of
 from . import machine
 from .output import Facts, counted, steps, table
 

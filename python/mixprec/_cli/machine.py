@@ -10,7 +10,7 @@ import safetensors
 from .. import __version__, _native
 from .._core.device import ADA, HOPPER, gpu_count, why_unusable
 from .._core.threads import get_num_threads
-from .._ops.matmul.models import model_of
+from .._ops.tensor_core_models import model_of
 from .output import Facts, counted, table
 
 

@@ -143,7 +143,7 @@ def _write_shard(
     if dtypes := {name: conversion.dtypes[name] for name in file.entries if name in conversion.dtypes}:
         metadata[DTYPES_KEY] = json.dumps(dtypes, separators=(",", ":"))
     write_checkpoint(str(target), state, metadata)
-    return {name: view.layout.size * view.dtype.itemsize for name, view in flatten(state)[0].items()}
+    return {name: view.size * view.dtype.itemsize for name, view in flatten(state)[0].items()}
 
 
 def _index(path: Path, sizes: dict[TensorFile, dict[str, int]]) -> dict[str, Any]:

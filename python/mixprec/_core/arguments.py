@@ -1,6 +1,5 @@
 """Checks of plain arguments. Every message names the function, the argument, what came and what to pass."""
 
-import contextlib
 import operator
 from collections.abc import Iterable, Mapping
 from numbers import Real
@@ -28,7 +27,7 @@ def printable(text: str) -> str:
 
 
 def is_integer(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+    return type(value) is int or (isinstance(value, int | np.integer) and not isinstance(value, bool))
 
 
 def integer(function: str, name: str, value: Any, low: int, high: int) -> int:
@@ -40,7 +39,7 @@ def integer(function: str, name: str, value: Any, low: int, high: int) -> int:
 
 
 def is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, float | Real) and not isinstance(value, bool)
+    return type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
 
 
 def number(
@@ -50,10 +49,12 @@ def number(
     error: type[Exception] = TypeError
     if is_number(value):
         error = ValueError
-        with contextlib.suppress(OverflowError):  # An integer or a fraction past float64.
+        try:
             real = float(value)
-            if low < real < high or (real == low and ends[0] == "[") or (real == high and ends[1] == "]"):
-                return real
+        except OverflowError:  # An integer or a fraction past float64.
+            real = np.nan
+        if low < real < high or (real == low and ends[0] == "[") or (real == high and ends[1] == "]"):
+            return real
     came = f"has type {type_name(value)}" if error is TypeError and hasattr(value, "shape") else f"is {value!r}"
     raise error(f"{function}: {name} {came}; pass a finite number in {ends[0]}{low:.3g}, {high:.3g}{ends[1]}")
 
@@ -66,14 +67,14 @@ def check_keys(function: str, state: object, keys: Iterable[str], name: str = "s
 
 
 def flag(function: str, name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if type(value) is not bool and not isinstance(value, np.bool_):
         raise TypeError(f"{function}: {name} is {value!r}; pass True or False")
     return bool(value)
 
 
 def choice(function: str, name: str, value: object, choices: Mapping[str, T]) -> T:
     """Look a name up, in any letter case."""
-    if isinstance(value, str) and value.lower() in choices:
-        return choices[value.lower()]
+    if isinstance(value, str) and (key := value.lower()) in choices:
+        return choices[key]
     error = ValueError if isinstance(value, str) else TypeError
     raise error(f"{function}: {name} is {value!r}; pass {listing(choices)}")

@@ -51,7 +51,9 @@ def call_without_gradient(function: Callable[..., _R], args: tuple[Any, ...], kw
     name, inputs = function.__qualname__, [*args, *(value for key, value in kwargs.items() if key != "out")]
     sources = [array for array in _arrays_in(inputs) if _requires_grad(array)]
     if sources:
-        torch_autograd.check_targets(name, _arrays_in(_items(out)))
+        for target in _arrays_in(_items(out)):
+            if is_instance(target, "torch", "Tensor"):
+                torch_autograd.check_recordable(name, target)
     with torch_autograd.no_grad():
         result = function(*args, **kwargs)
     for array in _arrays_in(_items(result)):
@@ -60,7 +62,7 @@ def call_without_gradient(function: Callable[..., _R], args: tuple[Any, ...], kw
 
 
 def without_gradient(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """For a function that returns arrays, and writes only to `out`. `repeatable` includes this."""
+    """For a function that returns arrays, and writes only to `out`."""
 
     @functools.wraps(function)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:

@@ -1,7 +1,6 @@
 """One call of a public function: where it runs, and how arrays get into and out of a kernel's form."""
 
-import threading
-from dataclasses import dataclass, field
+import math
 
 import numpy as np
 
@@ -9,39 +8,43 @@ from .. import _native
 from . import device as _device
 from . import keepalive
 from .arrays import DEVICE, NUMPY, Array, NumPyDType, Shape, View, view_of
-from .arrays.memory import copy, transfer
 from .device import CPU, device_name
 
 _BYTE = np.dtype(np.uint8)
 
 
-@dataclass(slots=True)
-class Notes:
-    """What a call does beside its launches, which a repeat of it must do too."""
-
-    allocations: list[View] = field(default_factory=list)
-    has_drawn: bool = False
-
-
-class _Noting(threading.local):
-    notes: Notes | None = None
+def empty(library, shape, dtype, device):
+    nbytes = math.prod(shape) * dtype.itemsize
+    if library is NUMPY:
+        return NUMPY.describe(np.empty(shape, dtype))
+    array, pointer = library.allocate(shape, None, dtype, nbytes, device)
+    return View(library, array, pointer, shape, _native.contiguous_strides(shape, dtype.itemsize), dtype, device)
 
 
-noting = _Noting()
+def value_rule(format_, storage, rounding, saturate):
+    limit = min(format_.max, storage.max)
+    step = math.ldexp(max(format_.eps, storage.eps), math.frexp(limit)[1] - 1)
+    return format_.exponent_bits, format_.mantissa_bits, format_.has_infinity, limit - limit % step, rounding, saturate
+
+
+def converted(call, source, source_type, target_type, target=None):
+    source = call.read(source)
+    target = target or call.scratch(source.shape, target_type.dtype)
+    if size := source.size:
+        _native.launch_cast(call.stream, (source.pointer, source_type.code), (target.pointer, target_type.code), size)
+    return target
 
 
 def check_writable(start: str, view: View) -> None:
     if not view.writable:
         raise ValueError(f"{start} is read-only; pass a writable array in native byte order")
-    if not view.layout.disjoint:
+    if not view.is_disjoint:
         raise ValueError(f"{start} has elements that overlap, as a broadcast view does; pass a copy")
 
 
 def kept_for_graph(view: View) -> View:
     """New memory that each replay will write, even if its array has been dropped."""
-    if noting.notes:
-        noting.notes.allocations.append(view)
-    if view.library.reuses_captured_memory and _native.is_capturing(where := view.where):
+    if view.library.reuses_captured_memory and _native.is_capturing(where := view.stream):
         keepalive.deferred_free(where, view.owner)
     return view
 
@@ -53,7 +56,7 @@ class Call:
     Nothing here writes to the caller's memory before `finish`, or a kernel given what `stage` returned.
     """
 
-    __slots__ = ("device", "function", "home", "inputs", "library", "where")
+    __slots__ = ("device", "function", "home", "inputs", "library", "stream")
 
     def __init__(self, function: str, inputs: dict[str, View], device: object = None) -> None:
         self.function = function
@@ -74,11 +77,10 @@ class Call:
                     f"{function}: device is {device!r} but {first} is on {device_name(home.device)}; "
                     f"leave device out, or move {first} with to_host or to_device"
                 )
-        self.where = (self.device, self.library.stream(self.device))
+        self.stream = (self.device, self.library.stream(self.device))
         # Freeing GPU memory can spoil a capture, and a forked child, which stays on the CPU, must not touch CUDA.
-        if (keepalive.held or keepalive.parked) and self.device != CPU and not self.is_capturing:
-            keepalive.unpark(self.where)
-            keepalive.release_finished()
+        if (keepalive.pending_frees or keepalive.parked_frees) and self.device != CPU and not self.is_capturing:
+            keepalive.poll_frees(self.stream)
 
     def _check_place(self, name: str, view: View) -> None:
         home = self.home
@@ -91,12 +93,12 @@ class Call:
 
     @property
     def is_capturing(self) -> bool:
-        return self.device != CPU and _native.is_capturing(self.where)
+        return self.device != CPU and _native.is_capturing(self.stream)
 
     def output(self, out: Array | None, shape: Shape, dtype: NumPyDType, name: str = "out") -> View:
         """The caller's `out`, checked, or a new array."""
         if out is None:
-            return kept_for_graph(self.home.library.empty(shape, dtype, self.home.device))
+            return kept_for_graph(empty(self.home.library, shape, dtype, self.home.device))
         view = view_of(self.function, name, out)
         self._check_place(name, view)
         start = f"{self.function}: {name}"
@@ -113,7 +115,7 @@ class Call:
 
     def scratch(self, shape: Shape, dtype: NumPyDType = _BYTE) -> View:
         """Memory for this call alone. Keep the view until the last kernel that uses it has been queued."""
-        return kept_for_graph((NUMPY if self.device == CPU else self.library).scratch(shape, dtype, self.device))
+        return kept_for_graph(empty(NUMPY if self.device == CPU else self.library, shape, dtype, self.device))
 
     def zeros(self, shape: Shape, dtype: NumPyDType) -> View:
         """A read-only view of one zero, broadcast."""
@@ -125,44 +127,44 @@ class Call:
         """Fill a contiguous view with zeros."""
         if self.device == CPU:
             view.as_numpy()[...] = 0
-        elif view.layout.size:
-            _native.fill_zero(self.where, view.pointer, view.layout.high)
+        elif view.size:
+            _native.fill_zero(self.stream, view.pointer, view.span[1])
 
     def fetch(self, view: View) -> View:
         """An input on the device that computes."""
-        return view if view.device == self.device else transfer(view, self.library, self.device)
+        return view if view.device == self.device else _native.transfer(view, self.library, self.device, False)
 
     def pack(self, view: View) -> View:
         """A contiguous copy of a fetched view."""
         target = self.scratch(view.shape, view.dtype)
-        copy(self.where, view, target)
+        _native.copy(view, target)
         return target
 
     def read(self, view: View) -> View:
         """An input as elementwise kernels take it."""
         view = self.fetch(view)
-        return view if view.is_plain else self.pack(view)
+        return view if view.is_dense else self.pack(view)
 
     def stage(self, target: View, usable: bool | None = None) -> View:
         """What a kernel writes: `target` if it is usable, by default as elementwise kernels need, or scratch."""
-        if target.device == self.device and (target.is_plain if usable is None else usable):
+        if target.device == self.device and (target.is_dense if usable is None else usable):
             return target
         return self.scratch(target.shape, target.dtype)
 
     def deliver(self, staged: View, target: View) -> None:
-        if staged is target or not target.layout.size:
+        if staged is target or not target.size:
             return
         if target.device == self.device:
-            copy(self.where, staged, target, whole=True)
-        elif staged.layout.contiguous and target.layout.contiguous:
-            _native.download(self.where, target.pointer, staged.pointer, target.layout.high)
+            _native.copy(staged, target)
+        elif staged.is_contiguous and target.is_contiguous:
+            _native.download(self.stream, target.pointer, staged.pointer, target.span[1])
         else:
-            copy(target.where, transfer(staged, NUMPY, CPU), target, whole=True)
+            _native.copy(_native.transfer(staged, NUMPY, CPU, False), target)
 
     def finish(self, staged: View, target: View, out: Array | None) -> Array:
         """Deliver the result, and return it as the caller's kind of array."""
         self.deliver(staged, target)
         if out is None:
-            return target.library.array_of(target)
+            return target.owner
         target.library.mark_written(target.owner)
         return out

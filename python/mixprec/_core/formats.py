@@ -4,9 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
+from .. import _native
 from .arguments import flag, integer, listing
 from .arrays import NumPyDType, View, numpy_dtype
 
@@ -76,22 +76,23 @@ class Format:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class DType:
-    """How elements are stored. `code` is the value of the DType enum in csrc/numerics/dtype.hpp."""
+    """How elements are stored: a row of kDTypeTraits in csrc/numerics/dtype.hpp."""
 
-    code: int
+    code: _native.DType
     name: str
     dtype: NumPyDType
     format: Format
 
 
-# float64 has no Format of its own, and carries that of what it is narrowed to.
-FP64 = DType(0, "fp64", np.dtype(np.float64), Format(8, 23))
-FP32 = DType(1, "fp32", np.dtype(np.float32), Format(8, 23))
-TF32 = DType(2, "tf32", np.dtype(np.float32), Format(8, 10))
-BF16 = DType(3, "bf16", np.dtype(ml_dtypes.bfloat16), Format(8, 7))
-FP16 = DType(4, "fp16", np.dtype(np.float16), Format(5, 10))
-E4M3 = DType(5, "e4m3", np.dtype(ml_dtypes.float8_e4m3fn), Format(4, 3, has_infinity=False))
-E5M2 = DType(6, "e5m2", np.dtype(ml_dtypes.float8_e5m2), Format(5, 2))
+_DTYPES = {
+    code.name: DType(
+        code, code.name, np.dtype(storage), Format(exponent_bits, mantissa_bits, has_infinity=has_infinity)
+    )
+    for code, storage, exponent_bits, mantissa_bits, has_infinity in _native.DTYPE_TRAITS
+}
+FP64, FP32, TF32, BF16, FP16, E4M3, E5M2 = (
+    _DTYPES[name] for name in ("fp64", "fp32", "tf32", "bf16", "fp16", "e4m3", "e5m2")
+)
 
 NAMED = (FP32, TF32, BF16, FP16, E4M3, E5M2)
 WIDE = (FP32, BF16, FP16)
@@ -101,22 +102,25 @@ FP8 = (E4M3, E5M2)
 _BY_FORMAT = {type_.format: type_ for type_ in NAMED}
 _BY_DTYPE = {type_.dtype: type_ for type_ in (FP64, *WIDE, *FP8)}
 _BY_NAME = {
-    **{type_.name: type_ for type_ in (FP64, *NAMED)},
+    **_DTYPES,
     **{dtype.name: type_ for dtype, type_ in _BY_DTYPE.items()},
     **{"double": FP64, "single": FP32, "half": FP16, "tfloat32": TF32, "tensorfloat32": TF32},
     **{"e4m3fn": E4M3, "fp8_e4m3": E4M3, "fp8_e5m2": E5M2},
 }
 
 
-def named_type(function: str, name: str, fmt: FormatLike, allowed: Collection[DType] = NAMED) -> DType:
-    """The type that a name, a dtype of any library or a Format stands for."""
+def find_type(fmt: FormatLike) -> DType | None:
+    """The type that a name, a dtype of any library or a Format stands for, if there is one."""
     if isinstance(fmt, str):
-        found = _BY_NAME.get(fmt.lower())
-    elif isinstance(fmt, Format):
-        found = _BY_FORMAT.get(fmt)
-    else:
-        dtype = numpy_dtype(fmt)
-        found = None if dtype is None else _BY_DTYPE.get(dtype)
+        return _BY_NAME.get(fmt.lower())
+    if isinstance(fmt, Format):
+        return _BY_FORMAT.get(fmt)
+    dtype = numpy_dtype(fmt)
+    return None if dtype is None else _BY_DTYPE.get(dtype)
+
+
+def named_type(function: str, name: str, fmt: FormatLike, allowed: Collection[DType] = NAMED) -> DType:
+    found = find_type(fmt)
     if found is not None and found in allowed:
         return found
     error = ValueError if found or isinstance(fmt, str | Format) else TypeError

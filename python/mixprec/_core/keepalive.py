@@ -13,77 +13,82 @@ class Pending(Protocol):
     def done(self) -> bool: ...
 
 
-held: deque[tuple[Pending, object]] = deque()
+pending_frees: deque[tuple[Pending, object]] = deque()
 # Memory that was last used on a foreign stream, which cannot be watched until a caller shows that it is still alive.
-parked: "dict[_native.DeviceStream, list[object]]" = {}
+parked_frees: "dict[_native.DeviceStream, list[object]]" = {}
 _MOST_PARKED_STREAMS = 16
 
 
-class _LateWatch:
-    """Of the legacy stream, which cannot be used while a blocking stream is being captured."""
+class _LateFlag:
+    """The legacy stream's completion flag, made late: that stream is barred while a blocking stream is captured."""
 
-    def __init__(self, where: "_native.DeviceStream") -> None:
-        self._where = where
-        self._watch: _native.Watch | None = None
+    def __init__(self, stream: "_native.DeviceStream") -> None:
+        self._stream = stream
+        self._flag: _native.CompletionFlag | None = None
 
     @property
     def done(self) -> bool:
-        self._watch = self._watch or _native.watch(self._where)
-        return self._watch is not None and self._watch.done
+        self._flag = self._flag or _native.completion_flag(self._stream)
+        return self._flag is not None and self._flag.done
 
 
-def deferred_free(where: "_native.DeviceStream", memory: object) -> Pending:
+def deferred_free(stream: "_native.DeviceStream", memory: object) -> Pending:
     """Keep `memory` until the stream gets to this point or, during a capture, for as long as the graph lives."""
-    watch: Pending = _native.watch(where) or _LateWatch(where)
-    free_when(watch, memory)
-    return watch
+    flag: Pending = _native.completion_flag(stream) or _LateFlag(stream)
+    free_when(flag, memory)
+    return flag
 
 
 def free_when(pending: Pending, memory: object) -> None:
-    held.append((pending, memory))
+    pending_frees.append((pending, memory))
 
 
-def release_finished() -> None:
-    """Look at the oldest few holds. They go round, so the graphs that live on cost a call nothing more."""
-    for _ in range(min(len(held), 4)):
+def poll_frees(stream: "_native.DeviceStream") -> None:
+    """Poll at most four pending frees, and requeue the unfinished ones.
+
+    A call thus stays quick even when long-lived CUDA graphs pin many buffers. `stream` is the caller's, and is not
+    being captured.
+    """
+    _unpark(stream)
+    for _ in range(min(len(pending_frees), 4)):
         try:
-            entry = held.popleft()
+            entry = pending_frees.popleft()
         except IndexError:  # Another thread took it.
             return
         if not entry[0].done:
-            held.append(entry)
+            pending_frees.append(entry)
 
 
-def unpark(where: "_native.DeviceStream") -> None:
+def _unpark(stream: "_native.DeviceStream") -> None:
     """For a stream that the caller is using, and that is not being captured."""
-    if memory := parked.pop(where, None):
-        deferred_free(where, memory)
+    if memory := parked_frees.pop(stream, None):
+        deferred_free(stream, memory)
 
 
 def wait_for_gpu(device: int) -> None:
     """Wait for all of its streams."""
-    finished = [parked.pop(where, None) for where in list(parked) if where[0] == device]
+    finished = [parked_frees.pop(stream, None) for stream in list(parked_frees) if stream[0] == device]
     _native.synchronize_device((device, LEGACY_STREAM))
     finished.clear()
 
 
-def _park(where: "_native.DeviceStream", memory: object) -> None:
-    parked.setdefault(where, []).append(memory)
+def _park(stream: "_native.DeviceStream", memory: object) -> None:
+    parked_frees.setdefault(stream, []).append(memory)
 
 
 class ForeignStreamKeepAlive:
-    """A `StreamKeepAlive` to a stream that nothing here can keep alive, so that it may be gone when the loan ends."""
+    """The same as `StreamKeepAlive`, for a stream whose owner may have destroyed it when the memory is dropped."""
 
-    def __init__(self, where: "_native.DeviceStream", memory: object) -> None:
-        if not _native.is_capturing(where):
-            unpark(where)
-            if sum(device == where[0] for device, _ in list(parked)) >= _MOST_PARKED_STREAMS:
-                wait_for_gpu(where[0])  # These streams may never come back, and nothing else shows that they are done.
-        weakref.finalize(self, _park, where, memory).atexit = False
+    def __init__(self, stream: "_native.DeviceStream", memory: object) -> None:
+        if not _native.is_capturing(stream):
+            _unpark(stream)
+            if sum(device == stream[0] for device, _ in list(parked_frees)) >= _MOST_PARKED_STREAMS:
+                wait_for_gpu(stream[0])  # These streams may never come back, and nothing else shows that they are done.
+        weakref.finalize(self, _park, stream, memory).atexit = False
 
 
 class StreamKeepAlive:
     """Stands in for the owner of memory that another stream uses, and lets it go only after that stream has."""
 
-    def __init__(self, where: "_native.DeviceStream", *keep: object) -> None:
-        weakref.finalize(self, deferred_free, where, keep).atexit = False
+    def __init__(self, stream: "_native.DeviceStream", *keep: object) -> None:
+        weakref.finalize(self, deferred_free, stream, keep).atexit = False

@@ -33,9 +33,7 @@ def find_overlap(views: Mapping[str, View], written: Container[str]) -> tuple[st
 
 def _spans(views: Mapping[str, View]) -> list[_Span]:
     return [
-        (view.pointer + view.layout.low, view.pointer + view.layout.high, label)
-        for label, view in views.items()
-        if view.layout.size
+        (view.pointer + view.span[0], view.pointer + view.span[1], label) for label, view in views.items() if view.size
     ]
 
 
@@ -71,7 +69,7 @@ def _folded(views: dict[str, View], modulus: int) -> list[_Span]:
     """Each view's span modulo `modulus`. An axis whose stride is a multiple adds nothing to it."""
     spans = []
     for label, view in views.items():
-        low, width = view.pointer + view.layout.low, view.dtype.itemsize
+        low, width = view.pointer + view.span[0], view.dtype.itemsize
         for length, stride in zip(view.shape, view.strides, strict=True):
             width += abs(stride) * (length - 1) if stride % modulus else 0
         spans.append((low % modulus, width, label))

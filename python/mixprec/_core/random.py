@@ -11,15 +11,14 @@ import numpy as np
 from .. import _native
 from .arguments import check_keys, choice, integer, type_name
 from .arrays import View
-from .call import Call, noting
 from .children import Inheritance, mixed
 from .locks import Locked
+from .site import CallSite
 from .state import DeviceState
 
-NEAREST, STOCHASTIC, TOWARD_ZERO = range(3)
-NO_NOISE = (0, 0, 0, 0)
+NEAREST, _STOCHASTIC = _native.Rounding.nearest, _native.Rounding.stochastic
 
-_ROUNDINGS = {"nearest": NEAREST, "stochastic": STOCHASTIC, "toward_zero": TOWARD_ZERO}
+_ROUNDINGS = dict(_native.Rounding.__members__)
 _LIMITS = {"seed": 1 << 64, "subsequence": 1 << 24, "call": 1 << 40}
 _BRANCH = "call_on_gpu_"
 _CHILDREN = "children"
@@ -51,15 +50,13 @@ class _Count:
         self.write(function, number + 1)
         return number
 
-    def take_on_gpu(self, call: Call) -> View:
+    def take_on_gpu(self, call: CallSite) -> View:
         """Memory that a kernel fills with the number."""
         if self.on_gpu is None:
             self.on_gpu = DeviceState(np.array(self.call, np.uint64))
             _on_gpus.add(self)
-        ticket = call.scratch((8,))
         with self.on_gpu:
-            _native.next_philox_offset(call.where, self.on_gpu.address(call), ticket.pointer)
-        return ticket
+            return _native.next_philox_offset(call, self.on_gpu.address(call))
 
 
 _on_gpus: "weakref.WeakSet[_Count]" = weakref.WeakSet()
@@ -173,7 +170,8 @@ class Generator(Locked):
             return (self._seed + (device + 1) * _BRANCH_STEP) % _LIMITS["seed"], self._branches[device]
         return self._seed, self._count
 
-    def _draw(self, call: Call) -> tuple["_native.Noise", View | None]:
+    def _draw(self, call: CallSite) -> tuple[int, int, int | View]:
+        """For an operator: the seed, the subsequence and the call number, which after a capture is on the GPU."""
         with self._current():
             capturing = call.is_capturing
             if capturing and call.device not in (self._first_gpu, *self._branches):
@@ -183,15 +181,8 @@ class Generator(Locked):
                     self._branches[call.device] = _Count(0)
             seed, count = self._stream_on(call.device)
             if capturing or (count.on_gpu and count.on_gpu.device == call.device):
-                ticket = count.take_on_gpu(call)
-                return (seed, self._subsequence, 0, ticket.pointer), ticket
-            return (seed, self._subsequence, count.take_on_host(call.function), 0), None
-
-    def _draw_for_repeat(self, function: str, device: int) -> "_native.Noise | None":
-        """None if the count is on a GPU, which takes a launch or a wait that the recording lacks."""
-        with self._current():
-            seed, count = self._stream_on(device)
-            return None if count.on_gpu else (seed, self._subsequence, count.take_on_host(function), 0)
+                return seed, self._subsequence, count.take_on_gpu(call)
+            return seed, self._subsequence, count.take_on_host(call.function)
 
 
 def _branch_keys(state: object) -> dict[int, str]:
@@ -213,27 +204,27 @@ def default_generator() -> Generator:
     return _default
 
 
-class Rounding:
+def rounding_of(function: str, rounding: object, rng: object) -> tuple[_native.Rounding, Generator]:
     """The `rounding` and `rng` arguments, checked."""
+    mode = choice(function, "rounding", rounding, _ROUNDINGS)
+    if rng is None:
+        return mode, _default
+    if not isinstance(rng, Generator):
+        raise TypeError(
+            f"{function}: rng has type {type_name(rng)}; pass a mixprec.Generator(seed), made once "
+            "outside the loop so that each call gets fresh noise"
+        )
+    if mode != _STOCHASTIC:
+        raise ValueError(f"{function}: rng is given but rounding is {rounding!r}; pass rounding='stochastic'")
+    return mode, rng
 
-    __slots__ = ("_generator", "_ticket", "code")
 
-    def __init__(self, function: str, rounding: object, rng: object) -> None:
-        self.code = choice(function, "rounding", rounding, _ROUNDINGS)
-        if not (rng is None or isinstance(rng, Generator)):
-            raise TypeError(
-                f"{function}: rng has type {type_name(rng)}; pass a mixprec.Generator(seed), made once "
-                "outside the loop so that each call gets fresh noise"
-            )
-        if rng is not None and self.code != STOCHASTIC:
-            raise ValueError(f"{function}: rng is given but rounding is {rounding!r}; pass rounding='stochastic'")
-        self._generator = rng or _default
+class LegacyRounding:
+    def __init__(self, function, rounding, rng):
+        self.code, self._generator = rounding_of(function, rounding, rng)
 
-    def draw(self, call: Call) -> "_native.Noise":
-        """Use the generator, after every check has passed. The noise lasts as long as this object."""
-        if self.code != STOCHASTIC:
-            return NO_NOISE
-        if noting.notes:
-            noting.notes.has_drawn = True
-        noise, self._ticket = self._generator._draw(call)
-        return noise
+    def draw(self, call):
+        if self.code != _STOCHASTIC:
+            return 0, 0, 0, 0
+        seed, subsequence, self._offset = self._generator._draw(call)
+        return (seed, subsequence, *((self._offset, 0) if isinstance(self._offset, int) else (0, self._offset.pointer)))

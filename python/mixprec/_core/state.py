@@ -7,16 +7,16 @@ import numpy as np
 from .. import _native
 from . import keepalive
 from .arrays import NUMPY, Array, Library, View
-from .call import Call
 from .device import CPU, LEGACY_STREAM
 from .locks import Locked
+from .site import CallSite
 
 _NAN_WORD = 2**64 - 1
 
 
 def _idle_gpu(function: str, view: View) -> "_native.DeviceStream":
     """Waits for every stream, since a graph may have been replayed on any."""
-    if _native.is_capturing(view.where):
+    if _native.is_capturing(view.stream):
         raise ValueError(f"{function}: this waits for the GPU, which a CUDA graph cannot; call it after the capture")
     keepalive.wait_for_gpu(view.device)
     return view.device, LEGACY_STREAM
@@ -26,9 +26,9 @@ def read_when_idle(function: str, view: View) -> Array:
     """A NumPy copy of a contiguous view."""
     if view.device == CPU:
         return view.as_numpy().copy()
-    values, where = np.empty(view.shape, view.dtype), _idle_gpu(function, view)
+    values, stream = np.empty(view.shape, view.dtype), _idle_gpu(function, view)
     if values.nbytes:
-        _native.download(where, _native.address(values), view.pointer, values.nbytes)
+        _native.download(stream, _native.address(values), view.pointer, values.nbytes)
     return values
 
 
@@ -73,9 +73,9 @@ class DeviceState(Locked):
             self._lock.release()
 
     def _end_use(self) -> None:
-        where, copy, self._in_use_on, self._copy = self._in_use_on, self._copy, None, None
-        if where:
-            self._places[where[0]].last_use.record(where)
+        stream, copy, self._in_use_on, self._copy = self._in_use_on, self._copy, None, None
+        if stream:
+            self._places[stream[0]].last_use.record(stream)
         if copy:
             function, resident = copy
             self.write(function, resident.read(function))
@@ -87,7 +87,7 @@ class DeviceState(Locked):
             self._graphs.pop()
         return bool(self._graphs)
 
-    def address(self, call: Call) -> int:
+    def address(self, call: CallSite) -> int:
         """Where a call's kernels find the state. A move from one GPU to another waits for neither."""
         if call.device != self.device:
             if self.is_in_a_graph:
@@ -95,10 +95,10 @@ class DeviceState(Locked):
             self._move(call)
         self.library, self.was_updated_on_host = call.library, False
         if self.device != CPU:
-            place, self._in_use_on = self._places[self.device], call.where
-            place.last_use.block(call.where)
+            place, self._in_use_on = self._places[self.device], call.stream
+            place.last_use.block(call.stream)
             if call.is_capturing:
-                self._graphs.append(keepalive.deferred_free(call.where, place))
+                self._graphs.append(keepalive.deferred_free(call.stream, place))
         return self._pointer
 
     def view(self) -> View:
@@ -113,13 +113,13 @@ class DeviceState(Locked):
     def write(self, function: str, values: Array) -> None:
         """In place, so that graphs which were captured earlier follow."""
         with self._lock:
-            where = None if self.device == CPU else _idle_gpu(function, self.view())
+            stream = None if self.device == CPU else _idle_gpu(function, self.view())
             self._values[...] = values
-            if where:
-                _native.upload(where, self._pointer, _native.address(self._values), self._values.nbytes)
-                _native.synchronize_device(where)
+            if stream:
+                _native.upload(stream, self._pointer, _native.address(self._values), self._values.nbytes)
+                _native.synchronize_device(stream)
 
-    def _address_of_copy(self, call: Call) -> int:
+    def _address_of_copy(self, call: CallSite) -> int:
         if call.is_capturing:
             raise ValueError(
                 f"{call.function}: this object's state is part of a CUDA graph on GPU {self.device}, and cannot join "
@@ -128,14 +128,14 @@ class DeviceState(Locked):
         self._copy = self._copy or (call.function, DeviceState(self.read(call.function)))
         return self._copy[1].address(call)
 
-    def _move(self, call: Call) -> None:
+    def _move(self, call: CallSite) -> None:
         """Whoever still has a view of the old place sees NaN there, and not a value that has stopped changing."""
         if self.was_updated_on_host and call.is_capturing:
             raise ValueError(
                 f"{call.function}: the last update ran on the CPU, so this CUDA graph would lack it; "
                 "capture the update after this call, or make one such call before the capture"
             )
-        if CPU in (self.device, call.device) or call.is_capturing or _native.is_capturing(self.view().where):
+        if CPU in (self.device, call.device) or call.is_capturing or _native.is_capturing(self.view().stream):
             self._move_through_host(call)
         else:
             self._move_between_gpus(call)
@@ -144,20 +144,20 @@ class DeviceState(Locked):
             _native.address(self._values) if call.device == CPU else self._places[call.device].memory.pointer
         )
 
-    def _move_through_host(self, call: Call) -> None:
+    def _move_through_host(self, call: CallSite) -> None:
         values = self.read(call.function)
         places = {} if call.device == CPU else {call.device: _Place(call.device, values)}
         self.write(call.function, np.frombuffer(b"\xff" * values.nbytes, values.dtype).reshape(values.shape))
         self._values, self._places = values, places
 
-    def _move_between_gpus(self, call: Call) -> None:
+    def _move_between_gpus(self, call: CallSite) -> None:
         if call.device not in self._places:
             self._places[call.device] = _Place(call.device, self._values)
-        old, new, behind = self._places[self.device], self._places[call.device], self.view().where
-        old.last_use.block(call.where)
-        new.last_use.block(call.where)
-        _native.copy_from_peer(call.where, new.memory.pointer, self._pointer, self.device, self._values.nbytes)
-        new.last_use.record(call.where)
+        old, new, behind = self._places[self.device], self._places[call.device], self.view().stream
+        old.last_use.block(call.stream)
+        new.last_use.block(call.stream)
+        _native.copy_from_peer(call.stream, new.memory.pointer, self._pointer, self.device, self._values.nbytes)
+        new.last_use.record(call.stream)
         new.last_use.block(behind)
         _native.store_word(behind, self._pointer, _NAN_WORD)  # Views show no more than the first word.
         old.last_use.record(behind)

@@ -44,14 +44,14 @@ def _take_census(views: dict[str, View], format_: Format, scale: float) -> dict[
     call = Call("analyze", views)
     results = zeroed_counts(call, len(views), max(_native.HISTOGRAM_WORDS[each.name] for each in encodings))
     for row, (view, type_, encoding) in enumerate(zip(views.values(), types, encodings, strict=True)):
-        if size := view.layout.size:
+        if size := view.size:
             source = call.read(view.in_any_order())
             limits = [*map(encoding.bits, limits_of(format_, scale, encoding)), *_cuts(format_, encoding)]
             result = results.pointer + row * results.strides[0]
-            _native.exponent_histogram(call.where, (source.pointer, type_.code), size, limits, result)
+            _native.exponent_histogram(call.stream, (source.pointer, type_.code), size, limits, result)
 
     return {
-        label: _counts(words[: _native.HISTOGRAM_WORDS[encoding.name]], view.layout.size, format_, encoding)
+        label: _counts(words[: _native.HISTOGRAM_WORDS[encoding.name]], view.size, format_, encoding)
         for words, (label, view), encoding in zip(on_host(results), views.items(), encodings, strict=True)
     }
 

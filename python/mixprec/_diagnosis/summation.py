@@ -58,14 +58,14 @@ def sum_error_bound(x: Array, fmt: FormatLike, method: str = "pairwise") -> floa
         and source_type.format.mantissa_bits <= accumulator.mantissa_bits
         and source_type.format.smallest_subnormal >= accumulator.smallest_subnormal
     )
-    call, n, u = Call(function, {"x": source}), source.layout.size, accumulator.unit_roundoff
+    call, n, u = Call(function, {"x": source}), source.size, accumulator.unit_roundoff
     if n == 0:
         return 0.0
 
     source = call.read(source.in_any_order())
     magnitudes = call.output(None, source.shape, source.dtype)
-    _native.elementwise_abs(call.where, (source.pointer, source_type.code), magnitudes.pointer, n)
-    array = magnitudes.library.array_of(magnitudes)
+    _native.elementwise_abs(call.stream, (source.pointer, source_type.code), magnitudes.pointer, n)
+    array = magnitudes.owner
     summed_in = FP64 if source_type is FP64 or accumulator is _FLOAT64 else FP32
     total, largest = float(to_host(pairwise_sum(array, accumulator=summed_in.name))), float(to_host(amax(array)))
     if total == 0 or not math.isfinite(total):

@@ -8,11 +8,11 @@ from .. import _native
 from .._core.arguments import is_number, number
 from .._core.arrays import Array, View, view_of
 from .._core.arrays.memory import moved
-from .._core.call import Call
+from .._core.call import Call, converted, value_rule
 from .._core.formats import FP32, FP64, WIDE, Format, FormatLike, format_of, stored_type
 from .._core.random import NEAREST
 from .._core.tensors import check_shapes
-from .._ops.cast import converted, round_to, value_rule
+from .._ops.cast import round_to
 from .counting import by_place, keep_floats, on_host, tensors_of, zeroed_counts
 
 
@@ -60,10 +60,10 @@ def _count(weight_views: dict[str, View], given: float | dict[str, tuple[str, Vi
 
     counts, rule = zeroed_counts(call, 1, 2), value_rule(format_, format_, NEAREST, False)
     for weight, update in zip(weight_views.values(), update_views.values(), strict=True):
-        if size := weight.layout.size:
+        if size := weight.size:
             wide = _wide(call, _rounded_once(weight, format_)), _wide(call, update)
             first, second = ((view.pointer, stored_type(function, "x", view).code) for view in wide)
-            _native.lost_updates(call.where, first, second, size, rule, counts.pointer)
+            _native.lost_updates(call.stream, first, second, size, rule, counts.pointer)
     return on_host(counts)[0]
 
 

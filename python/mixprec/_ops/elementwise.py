@@ -2,8 +2,8 @@
 
 from .._core.arguments import number
 from .._core.arrays import Array
+from .._core.autograd import without_gradient
 from .._core.formats import FormatLike
-from .._core.repeats import repeatable
 from .rowwise_call import Island, MapFunction, Result
 
 
@@ -13,11 +13,11 @@ def _map(
     call = Island(function, {"x": x})
     view = call.views["x"]
     result = Result(call, view.shape, call.types["x"], out, out_dtype)
-    call.run_map(kernel, view.layout.size, call.operand("x"), result.elements, exponent=exponent)
+    call.run_map(kernel, view.size, call.operand("x"), result.elements, exponent=exponent)
     return result.finish()
 
 
-@repeatable
+@without_gradient
 def exp(x: Array, *, out: Array | None = None, out_dtype: FormatLike | None = None) -> Array:
     """e to the power of each element, worked out in float32.
 
@@ -29,13 +29,13 @@ def exp(x: Array, *, out: Array | None = None, out_dtype: FormatLike | None = No
     return _map("exp", MapFunction.EXP, x, out, out_dtype)
 
 
-@repeatable
+@without_gradient
 def log(x: Array, *, out: Array | None = None, out_dtype: FormatLike | None = None) -> Array:
     """The natural logarithm of each element: -inf at zero, and NaN below. Arguments are as for `exp`."""
     return _map("log", MapFunction.LOG, x, out, out_dtype)
 
 
-@repeatable
+@without_gradient
 def pow(x: Array, p: float, *, out: Array | None = None, out_dtype: FormatLike | None = None) -> Array:
     """Each element to the power of the finite number `p`. The other arguments are as for `exp`.
 

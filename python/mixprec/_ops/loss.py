@@ -8,9 +8,9 @@ from .. import _native
 from .._core.arguments import choice, integer, is_number, number
 from .._core.arrays import NUMPY, Array, Shape, View, view_of
 from .._core.arrays.numpy_arrays import HOLDS_MASKED, holds_masked_array
+from .._core.autograd import without_gradient
 from .._core.device import CPU
 from .._core.formats import FP32, FormatLike
-from .._core.repeats import repeatable
 from .rowwise_call import NO_GRADIENT, Island, MapFunction, Reduction, Result, RowFunction
 
 _REDUCTIONS = {"mean": Reduction.MEAN, "sum": Reduction.SUM, "none": Reduction.NONE}
@@ -46,7 +46,7 @@ class _Targets:
                 f"{self._call.function}: targets is not made of integers in rows of equal length ({error}); "
                 "pass an array"
             ) from None
-        return NUMPY.view(array.astype(np.int64) if array.size == 0 else array)
+        return NUMPY.describe(array.astype(np.int64) if array.size == 0 else array)
 
     def _check(self, values: Array) -> None:
         bad = ((values < 0) | (values >= self.classes)) & (values != self._ignored)
@@ -79,7 +79,7 @@ def _loss_gradient(call: Island, dloss: Array, reduction: Reduction, shape: Shap
     """`shape` is that of the unreduced losses."""
     if "dloss" not in call.views:
         return 0, False, number(call.function, "dloss", dloss) if isinstance(dloss, int) else float(dloss)
-    each = call.views["dloss"].layout.size != 1
+    each = call.views["dloss"].size != 1
     if each and reduction is Reduction.NONE:
         call.require_shape("dloss", shape, "like the losses, or a scalar")
     elif each:
@@ -87,7 +87,7 @@ def _loss_gradient(call: Island, dloss: Array, reduction: Reduction, shape: Shap
     return call.operand("dloss", types=(FP32,))[0], each, 0.0
 
 
-@repeatable
+@without_gradient
 def cross_entropy(
     logits: Array,
     targets: Array,
@@ -122,7 +122,7 @@ def cross_entropy(
     return loss.finish()
 
 
-@repeatable
+@without_gradient
 def cross_entropy_backward(
     dloss: Array,
     logits: Array,
@@ -163,7 +163,7 @@ def _is_same_memory(a: View, b: View) -> bool:
     return (a.pointer, a.strides, a.dtype) == (b.pointer, b.strides, b.dtype)
 
 
-@repeatable
+@without_gradient
 def mse_loss(
     x: Array,
     target: Array,
@@ -189,11 +189,11 @@ def mse_loss(
     else:
         loss = Result(call, (), FP32, out, out_dtype, types=(FP32,))
     operands = call.operand("x"), loss.elements, call.operand("target")
-    call.run_map(MapFunction.SQUARED_ERROR, view.layout.size, *operands, reduction=mode)
+    call.run_map(MapFunction.SQUARED_ERROR, view.size, *operands, reduction=mode)
     return loss.finish()
 
 
-@repeatable
+@without_gradient
 def mse_loss_backward(
     dloss: Array,
     x: Array,
@@ -214,5 +214,5 @@ def mse_loss_backward(
     gradient = _loss_gradient(call, dloss, mode, view.shape)
     result = Result(call, view.shape, call.types["x"], out, out_dtype)
     operands = call.operand("x"), result.elements, call.operand("target")
-    call.run_map(MapFunction.SQUARED_ERROR_BACKWARD, view.layout.size, *operands, reduction=mode, dloss=gradient)
+    call.run_map(MapFunction.SQUARED_ERROR_BACKWARD, view.size, *operands, reduction=mode, dloss=gradient)
     return result.finish()

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from .._core.arguments import integer, number
 from .._core.arrays import Array
+from .._core.autograd import without_gradient
 from .._core.formats import FP32, FormatLike
-from .._core.repeats import repeatable
 from .rowwise_call import Island, Result, RowFunction
 
 
@@ -41,7 +41,7 @@ def _run(call: Island, layout: _Layout, eps: float, result: Result, sums: list[R
     weights = call.operand("weight"), call.operand("bias")
     call.run_rows(
         RowFunction.NORM_BACKWARD if sums else RowFunction.NORM,
-        (call.views["x"].layout.size // columns, columns),
+        (call.views["x"].size // columns, columns),
         call.operand("x"),
         call.operand("dy") if sums else None,
         result.elements,
@@ -52,7 +52,7 @@ def _run(call: Island, layout: _Layout, eps: float, result: Result, sums: list[R
 def _forward(call: Island, layout: _Layout, eps: float, out: Array | None, out_dtype: FormatLike | None) -> Array:
     x, eps = call.views["x"], number(call.function, "eps", eps, 0)
     result = Result(call, x.shape, call.types["x"], out, out_dtype)
-    if x.layout.size:
+    if x.size:
         _run(call, layout, eps, result, [])
     return result.finish()
 
@@ -64,7 +64,7 @@ def _backward(
     call.require_shape("dy", x.shape, "like x")
     dx = Result(call, x.shape, call.types["x"], out, out_dtype)
     sums = [Result(call, (layout.channels,), FP32) for _ in range(1 + layout.centered)]
-    if x.layout.size:
+    if x.size:
         _run(call, layout, eps, dx, sums)
     else:
         for each in sums:
@@ -72,7 +72,7 @@ def _backward(
     return [each.finish() for each in (dx, *sums)]
 
 
-@repeatable
+@without_gradient
 def layer_norm(
     x: Array,
     weight: Array | None = None,
@@ -99,7 +99,7 @@ def layer_norm(
     return _forward(call, _last_axis(call), eps, out, out_dtype)
 
 
-@repeatable
+@without_gradient
 def layer_norm_backward(
     dy: Array,
     x: Array,
@@ -120,7 +120,7 @@ def layer_norm_backward(
     return dx, dweight, dbias
 
 
-@repeatable
+@without_gradient
 def rms_norm(
     x: Array,
     weight: Array | None = None,
@@ -134,7 +134,7 @@ def rms_norm(
     return _forward(call, _last_axis(call, centered=False), eps, out, out_dtype)
 
 
-@repeatable
+@without_gradient
 def rms_norm_backward(
     dy: Array,
     x: Array,
@@ -150,7 +150,7 @@ def rms_norm_backward(
     return dx, dweight
 
 
-@repeatable
+@without_gradient
 def group_norm(
     x: Array,
     groups: int,
@@ -169,7 +169,7 @@ def group_norm(
     return _forward(call, _grouped(call, groups), eps, out, out_dtype)
 
 
-@repeatable
+@without_gradient
 def group_norm_backward(
     dy: Array,
     x: Array,

@@ -9,13 +9,11 @@ import numpy as np
 
 from .. import _native
 from .._core.arrays import Array, Shape, View, view_of
-from .._core.arrays.memory import moved, packed
+from .._core.arrays.memory import indexed, moved, reshaped, resolve_shape
 from .._core.autograd import derived
-from .._core.blocks import Block, checked_block, tiling
-from .._core.call import Call
-from .._core.formats import FP8, FP32, WIDE, DType, Format, FormatLike, named_type, stored_type
-from .._core.repeats import CONTAINERS, repeatable
-from .cast import converted
+from .._core.blocks import Block, checked_block
+from .._core.formats import FP8, FP32, WIDE, Format, FormatLike, named_type, stored_type
+from .._core.random import rounding_of
 
 Parts: TypeAlias = tuple[View, View]  # Codes and scales.
 
@@ -40,23 +38,30 @@ class Quantized:
                 f"Quantized: data has dtype {codes.dtype}; pass float8_e4m3fn or float8_e5m2 codes "
                 "(view raw bytes as that dtype), or call quantize"
             )
-        block = checked_block("Quantized", block, "data", codes.shape)
-        shape = tiling(codes.shape, block).scale_shape
-        if scales.shape != shape and not (block is None and scales.layout.size == 1):
+        block = checked_block("Quantized", block)
+        shape, _ = _native.tiling("Quantized", "data", codes.shape, block)
+        if scales.shape != shape and not (block is None and scales.size == 1):
             raise ValueError(
                 f"Quantized: scale has shape {scales.shape} but data of shape {codes.shape} with block={block} "
                 f"needs {shape}; pass the block that the scales were made for"
             )
         given = scales
-        if (scale_type := stored_type("Quantized", "scale", scales)) is not FP32:
-            call = Call("Quantized", {"scale": scales})
-            scales = converted(call, scales, scale_type, FP32, call.output(None, scales.shape, FP32.dtype))
+        if stored_type("Quantized", "scale", scales) is not FP32:
+            # Given a View, the cast leaves autograd to `derived`.
+            scales = view_of(
+                "Quantized",
+                "scale",
+                _native.cast(scales, FP32.code, rounding_of("", "nearest", None), False, None, None),
+            )
         if isinstance(scale, int | float | list | tuple | np.generic):
             scales = moved(scales, codes.library, codes.device)
-        Call("Quantized", {"data": codes, "scale": scales})
-        self._data = codes.as_array(data)
-        scales = packed(scales, shape)
-        self._scale = derived("Quantized", scales.as_array(scale if scales is given else None), scale)
+        _native.check_same_place("Quantized", codes, scales)
+        self._data = codes.library.array_for(codes, data)
+        if scales.shape != shape:
+            scales = reshaped(scales, shape)
+        self._scale = derived(
+            "Quantized", scales.library.array_for(scales, scale) if scales is given else scales.as_array(), scale
+        )
         self._block = block
 
     @property
@@ -113,46 +118,43 @@ class Quantized:
     def __getitem__(self, key: object) -> Quantized:
         """Index the leading axes: those that no block spans, so with blocks of one row all but the last."""
         codes, scales = old = parts_of("Quantized", "self", self)
-        chosen, first = codes.indexed(key), -self._spanned_axes()
+        chosen, first = indexed(codes, key), -self._spanned_axes()
         if self._block is None:
             return self._on("Quantized.__getitem__", old, chosen, scales)
         if chosen.shape[first:] != codes.shape[first:] or (
-            chosen.layout.size and chosen.strides[first:] != codes.strides[first:]
+            chosen.size and chosen.strides[first:] != codes.strides[first:]
         ):
             raise IndexError(
                 f"Quantized: the index {key!r} reaches into blocks of {self._block}; index only the first "
                 f"{self.ndim + first} axes of shape {self.shape}, or dequantize first"
             )
-        return self._on("Quantized.__getitem__", old, chosen, scales.indexed(key))
+        return self._on("Quantized.__getitem__", old, chosen, indexed(scales, key))
 
     def reshape(self, *shape: int | Shape) -> Quantized:
         """Regroup the leading axes: a view where the strides allow, else a copy. One length may be -1."""
         codes, scales = old = parts_of("Quantized.reshape", "self", self)
-        new_shape = codes.resolve_shape("Quantized.reshape", shape)
+        new_shape = resolve_shape("Quantized.reshape", codes, shape)
         spanned = self._spanned_axes()
         if spanned and new_shape[-spanned:] != self.shape[-spanned:]:
             raise ValueError(
                 f"Quantized.reshape: shape is {new_shape}, which would cut blocks of {self._block}; "
                 f"end it with {self.shape[-spanned:]}, or dequantize first"
             )
-        scale_shape = tiling(new_shape, self._block).scale_shape
-        copies = codes.reshaped(new_shape) is None or scales.reshaped(scale_shape) is None
-        return self._on("Quantized.reshape", old, packed(codes, new_shape, copies), packed(scales, scale_shape, copies))
+        scale_shape, _ = _native.tiling("Quantized.reshape", "self", new_shape, self._block)
+        new_codes, new_scales = codes.reshaped(new_shape), scales.reshaped(scale_shape) if self._block else scales
+        if new_codes is None or new_scales is None:
+            new_codes, new_scales = _native.clone(codes, new_shape), _native.clone(scales, scale_shape)
+        return self._on("Quantized.reshape", old, new_codes, new_scales)
 
-    @repeatable
     def dequantize(self, dtype: FormatLike = "fp32", *, out: Array | None = None) -> Array:
         """``data * scale`` in float32, rounded to ``"fp32"``, ``"bf16"`` or ``"fp16"``.
 
         A magnitude past the type's largest value becomes that value if it is at most the next power of two, which the
         rounding of a code can reach. Anything larger becomes infinite.
         """
-        codes, scales = parts_of("dequantize", "self", self)
-        target_type = named_type("dequantize", "dtype", dtype, WIDE)
-        call = Call("dequantize", {"data": codes, "scale": scales})
-        target = call.output(out, codes.shape, target_type.dtype)
-        staged = call.stage(target)
-        dequantize_into(call, codes, scales, self._block, staged, target_type)
-        return call.finish(staged, target, out)
+        return _native.dequantize(
+            self._data, self._scale, self._block, named_type("dequantize", "dtype", dtype, WIDE).code, out
+        )
 
     def __repr__(self) -> str:
         return f"Quantized(shape={self.shape}, format={self.format.name!r}, block={self._block})"
@@ -166,7 +168,7 @@ class Quantized:
 
     def _on(self, function: str, old: Parts, codes: View, scales: View) -> Quantized:
         new = moved(codes, codes.library, codes.device), moved(scales, scales.library, scales.device)
-        data, scale = new[0].as_array(), new[1].as_array(self._scale if new[1] is old[1] else None)
+        data, scale = new[0].as_array(), self._scale if new[1] is old[1] else new[1].as_array()
         data, scale = derived(function, data, self._data), derived(function, scale, self._scale)
         return assemble(data, scale, self._block, is_partial_view(self, old, new))
 
@@ -195,34 +197,16 @@ def assemble(data: Array, scale: Array, block: Block, is_partial: bool = False) 
 def is_partial_view(original: Quantized, old: Parts, new: Parts) -> bool:
     """Of a Quantized on `new`, which are views or copies of `original`'s parts, or of some of them."""
     shares_codes, shares_scales = map(_starts_within, new, old)
-    is_part = original._is_partial_view or (original.block is None and new[0].layout.size < old[0].layout.size)
-    return (shares_scales and is_part) or (shares_codes != shares_scales and old[0].layout.size > 0)
+    is_part = original._is_partial_view or (original.block is None and new[0].size < old[0].size)
+    return (shares_scales and is_part) or (shares_codes != shares_scales and old[0].size > 0)
 
 
 def _starts_within(view: View, whole: View) -> bool:
-    return view.device == whole.device and whole.layout.low <= view.pointer - whole.pointer < whole.layout.high
-
-
-CONTAINERS[Quantized] = (
-    lambda q: ((q._block, q._is_partial_view), q._data, q._scale),
-    lambda tag, data, scale: assemble(data, scale, *tag),
-)
+    return view.device == whole.device and whole.span[0] <= view.pointer - whole.pointer < whole.span[1]
 
 
 def parts_of(function: str, name: str, quantized: Quantized) -> Parts:
     """Arrays can be resized in place, so their shapes are checked at each use."""
     codes, scales = view_of(function, name, quantized._data), view_of(function, name, quantized._scale)
-    if scales.shape != tiling(codes.shape, quantized._block).scale_shape or scales.dtype != FP32.dtype:
-        raise ValueError(f"{function}: {name}'s data or scale was changed in shape or dtype; make a new Quantized")
+    _native.check_unchanged(function, name, codes, scales, quantized._block)
     return codes, scales
-
-
-def dequantize_into(call: Call, codes: View, scales: View, block: Block, target: View, target_type: DType) -> None:
-    """`target` is plain, and on the device that computes."""
-    if not codes.layout.size:
-        return
-    codes, scales, tiles = call.read(codes), call.fetch(scales), tiling(codes.shape, block)
-    grid = tiles.grid(scales) or tiles.grid(scales := call.pack(scales))
-    assert grid is not None
-    code_type = stored_type(call.function, "data", codes)
-    _native.dequantize(call.where, (codes.pointer, code_type.code), (target.pointer, target_type.code), grid)

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 from .. import _native
 from .._core.arguments import choice, flag, is_integer
 from .._core.arrays import Array, Shape, View, view_of
-from .._core.call import Call
+from .._core.autograd import without_gradient
+from .._core.call import Call, converted, value_rule
 from .._core.formats import BF16, FP8, FP32, FP64, NAMED, Format, FormatLike, named_type, stored_type
-from .._core.random import NEAREST, Generator, Rounding
-from .._core.repeats import repeatable
-from .cast import converted, value_rule
+from .._core.random import NEAREST, Generator
+from .._core.random import LegacyRounding as Rounding
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -23,7 +23,7 @@ _RESULTS = {"sum": 0, "mean": 1, "norm": 2, "cumsum": 3}
 _FEWEST_COLUMNS = 16
 
 
-@repeatable
+@without_gradient
 def sum(
     x: Array,
     axis: Axes = None,
@@ -55,7 +55,7 @@ def sum(
     return _sum("sum", x, axis, keepdims, accumulator, method, rounding, rng, out)
 
 
-@repeatable
+@without_gradient
 def mean(
     x: Array,
     axis: Axes = None,
@@ -71,7 +71,7 @@ def mean(
     return _sum("mean", x, axis, keepdims, accumulator, method, rounding, rng, out)
 
 
-@repeatable
+@without_gradient
 def norm(
     x: Array,
     axis: Axes = None,
@@ -91,7 +91,7 @@ def norm(
     return _sum("norm", x, axis, keepdims, accumulator, method, rounding, rng, out)
 
 
-@repeatable
+@without_gradient
 def cumsum(
     x: Array,
     axis: int | None = None,
@@ -131,7 +131,7 @@ def _sum(
     in_float32 = target_type is FP32 and rule[0] >= 8 and rule[1:3] == (23, True) and mode.code == NEAREST
 
     if function == "cumsum":
-        shape = (source.layout.size,) if axis is None else source.shape
+        shape = (source.size,) if axis is None else source.shape
     else:
         shape = tuple(1 if i in axes else n for i, n in enumerate(source.shape) if keepdims or i not in axes)
     call = Call(function, {"x": source})
@@ -146,11 +146,11 @@ def _sum(
         wider = BF16 if is_fast else FP32
         source, source_type = converted(call, source, source_type, wider), wider
     noise = mode.draw(call)
-    if target.layout.size:
+    if target.size:
         workspace = call.scratch((_native.sum_workspace_bytes(*lines),))
         elements = (source.pointer, source_type.code), (staged.pointer, target_type.code)
         _native.sum(
-            call.where, *elements, lines, method, _RESULTS[function], rule, in_float32, noise, workspace.pointer
+            call.stream, *elements, lines, method, _RESULTS[function], rule, in_float32, noise, workspace.pointer
         )
     call.deliver(staged, target)
     return call.finish(result, result, out)
@@ -195,6 +195,6 @@ def _arrangement(source: View, axes: list[int]) -> tuple[list[int], Shape]:
     for split in (*range(len(kept)), len(kept)):
         groups = kept[:split], axes, kept[split:]
         order, lines = [i for group in groups for i in group], [math.prod(source.shape[i] for i in g) for g in groups]
-        if lines[2] >= _FEWEST_COLUMNS and source.permuted(order).layout.contiguous:
+        if lines[2] >= _FEWEST_COLUMNS and source.permuted(order).is_contiguous:
             break
     return order, tuple(lines)

@@ -5,12 +5,11 @@ from enum import IntEnum
 from typing import Any
 
 from .. import _native
-from .._core.arrays import ALIGNMENT, Array, Shape, View, view_of
+from .._core.arrays import Array, Shape, View, view_of
 from .._core.autocast import autocast_type
-from .._core.call import Call
+from .._core.call import Call, converted
 from .._core.device import CPU
 from .._core.formats import BF16, FP8, FP32, FP64, WIDE, DType, FormatLike, named_type, stored_type
-from .cast import converted
 
 
 # These three mirror the enums of csrc/ops/params/rowwise.hpp.
@@ -78,7 +77,7 @@ class Island(Call):
         return shape
 
     def suits_kernels(self, view: View) -> bool:
-        return view.is_plain and (self.device == CPU or view.pointer % ALIGNMENT == 0)
+        return view.is_dense and (self.device == CPU or view.pointer % 16 == 0)
 
     def keep(self, view: View) -> int:
         """The view's address. Its memory now lasts as long as the call."""
@@ -107,8 +106,8 @@ class Island(Call):
     ) -> None:
         absent = (0, x[1])
         op = (function, (x, dy or absent, out or absent), *size, norm, cross_entropy)
-        nbytes = 0 if self.device == CPU else _native.rowwise_workspace_bytes(self.where, op)
-        _native.rowwise(self.where, op, self.keep(self.scratch((nbytes,))) if nbytes else 0)
+        nbytes = 0 if self.device == CPU else _native.rowwise_workspace_bytes(self.stream, op)
+        _native.rowwise(self.stream, op, self.keep(self.scratch((nbytes,))) if nbytes else 0)
 
     def run_map(
         self,
@@ -125,7 +124,7 @@ class Island(Call):
         workspace = self.keep(self.scratch((_native.TOTAL_WORKSPACE_BYTES,))) if totals and self.device != CPU else 0
         if count or totals:
             arrays = (x, target or (0, x[1]), out)
-            _native.elementwise(self.where, function, arrays, count, exponent, reduction, dloss, workspace)
+            _native.elementwise(self.stream, function, arrays, count, exponent, reduction, dloss, workspace)
 
 
 class Result:
@@ -171,7 +170,7 @@ class Result:
         if staged.dtype != self._type.dtype:
             staged = self._stage()
             if self._type is FP64:
-                call.run_map(MapFunction.TO_FLOAT64, staged.layout.size, self.elements, (staged.pointer, FP64.code))
+                call.run_map(MapFunction.TO_FLOAT64, staged.size, self.elements, (staged.pointer, FP64.code))
             else:
                 converted(call, self._staged, FP32, self._type, staged)
         call.deliver(staged, self._arranged)

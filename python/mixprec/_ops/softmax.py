@@ -2,8 +2,8 @@
 
 from .._core.arguments import integer
 from .._core.arrays import Array
+from .._core.autograd import without_gradient
 from .._core.formats import FormatLike
-from .._core.repeats import repeatable
 from .rowwise_call import Island, Result, RowFunction
 
 
@@ -15,13 +15,13 @@ def _along_axis(
     axis = integer(call.function, "axis", axis, -len(shape), len(shape) - 1) % len(shape)
     axis = -1 if axis == len(shape) - 1 else axis
     result = Result(call, shape, call.types[name], out, out_dtype, axis)
-    if size := call.views[name].layout.size:
+    if size := call.views[name].size:
         dy = call.operand("dy", axis) if "dy" in call.views else None
         call.run_rows(kernel, (size // shape[axis], shape[axis]), call.operand(name, axis), dy, result.elements)
     return result.finish()
 
 
-@repeatable
+@without_gradient
 def softmax(x: Array, axis: int = -1, *, out: Array | None = None, out_dtype: FormatLike | None = None) -> Array:
     """``exp(x) / sum(exp(x))`` along an axis, worked out in float32.
 
@@ -36,7 +36,7 @@ def softmax(x: Array, axis: int = -1, *, out: Array | None = None, out_dtype: Fo
     return _along_axis(Island("softmax", {"x": x}), RowFunction.SOFTMAX, "x", axis, out, out_dtype)
 
 
-@repeatable
+@without_gradient
 def softmax_backward(
     dy: Array, y: Array, axis: int = -1, *, out: Array | None = None, out_dtype: FormatLike | None = None
 ) -> Array:
@@ -45,13 +45,13 @@ def softmax_backward(
     return _along_axis(call, RowFunction.SOFTMAX_BACKWARD, "y", axis, out, out_dtype)
 
 
-@repeatable
+@without_gradient
 def log_softmax(x: Array, axis: int = -1, *, out: Array | None = None, out_dtype: FormatLike | None = None) -> Array:
     """``x - log(sum(exp(x)))`` along an axis, worked out in float32. Arguments and NaNs are as for `softmax`."""
     return _along_axis(Island("log_softmax", {"x": x}), RowFunction.LOG_SOFTMAX, "x", axis, out, out_dtype)
 
 
-@repeatable
+@without_gradient
 def log_softmax_backward(
     dy: Array, y: Array, axis: int = -1, *, out: Array | None = None, out_dtype: FormatLike | None = None
 ) -> Array:

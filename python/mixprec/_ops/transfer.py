@@ -46,7 +46,7 @@ def _move(function: str, name: str, x: Any, library: Library, device: int) -> An
         if view.dtype not in CODES:
             raise TypeError(f"{function}: {name} has dtype {view.dtype}; convert it to a plain number type")
         if view.library is library and view.device == device:
-            return view.as_array(array)
+            return library.array_for(view, array)
         return derived(function, moved(view, library, device, keep_gaps).as_array(), array)
 
     def move(name: str, item: Any, nested: bool) -> Any:

@@ -11,14 +11,13 @@ from .. import _native
 from .._core import keepalive
 from .._core.arguments import check_keys, integer, type_name
 from .._core.arrays import NUMPY, Array, View, view_of
-from .._core.arrays.memory import copy, moved
-from .._core.call import Call
+from .._core.arrays.memory import moved
+from .._core.call import Call, converted
 from .._core.device import CPU
 from .._core.formats import FP32, FormatLike
 from .._core.saved import check_saved
 from .._core.state import DeviceState, read_when_idle
 from .._core.tensors import Tensors, check_apart, check_shapes, written_type
-from .._ops.cast import converted
 from .alarms import SkipAlarm
 from .grad_stats import StepResult, Survey
 from .gradients import Gradients
@@ -111,7 +110,7 @@ class AdamW:
             raise ValueError("AdamW.lr: every replay of this CUDA graph would set it again; set it between replays")
         self._values = [values._replace(lr=lr) for values in self._values]
         with self._words:
-            _native.store_word(call.where, self._words.address(call), int(np.float64(lr).view(np.uint64)))
+            _native.store_word(call.stream, self._words.address(call), int(np.float64(lr).view(np.uint64)))
         self._alarm.warn()
 
     def step(self, grads: Any, scaler: LossScaler | None = None) -> StepResult:
@@ -135,7 +134,7 @@ class AdamW:
             for place, (gradient, target) in enumerate(zip(gradients.values(), weights.values(), strict=True)):
                 table.add(gradient, target, self._record(place, words))
             if call.is_capturing:
-                keepalive.deferred_free(call.where, self._arrays)
+                keepalive.deferred_free(call.stream, self._arrays)
 
             scaling = scaler._for_survey(call, keys) if scaler else nullcontext(self._alarm.for_survey(call, keys))
             with uninterrupted(table):
@@ -212,7 +211,7 @@ class AdamW:
             self._values, self._max_norm, self._seed = settings
             self._has_just_loaded = True
             for source, target in pairs:
-                copy(target.where, moved(source, target.library, target.device), target)
+                _native.copy(moved(source, target.library, target.device), target)
 
     def __getstate__(self) -> tuple[Any, dict[str, Any]]:
         return self._params.holding(self._params.arrays.values()), self.state_dict()

@@ -51,7 +51,7 @@ class _Mailbox:
     def address(self, call: Call) -> int:
         if call.device != CPU and not self._is_pinned:
             size = ctypes.sizeof(self._words)
-            pinned = type(self._words).from_address(_native.allocate_pinned(call.where, size))
+            pinned = type(self._words).from_address(_native.allocate_pinned(call.stream, size))
             ctypes.memmove(pinned, self._words, size)
             self._words, self._is_pinned = pinned, True
         return ctypes.addressof(self._words)

@@ -9,21 +9,16 @@ import numpy as np
 from .. import _native
 from .._core.arguments import check_keys, integer, number
 from .._core.arrays import Array
-from .._core.autograd import without_gradient
-from .._core.call import Call
 from .._core.device import CPU
 from .._core.formats import FP8, FP32, Format, FormatLike, named_type
-from .._core.random import Generator, Rounding
+from .._core.random import Generator
 from .._core.saved import host_values
+from .._core.site import CallSite
 from .._core.state import DeviceState
-from .._ops.quantize_call import Recipe, scale_rule
+from .._ops.quantize import run_quantize, run_quantize_with_transpose, scaling_of
 from .._ops.quantized import Quantized
 
-# The words of AmaxHistory in csrc/numerics/scaling.hpp.
-_LENGTH, _OLDEST, _LARGEST, _CURRENT, _RING = range(5)
-_NOTHING = -1
-# HistoryTail in csrc/numerics/amax_history.hpp.
-_TAIL_WORDS, MAX_DEPTH = 2, 128
+MAX_DEPTH = _native.MOST_EARLIER_STEPS
 
 
 class DelayedScaling:
@@ -53,15 +48,13 @@ class DelayedScaling:
         function = "DelayedScaling"
         self._type = named_type(function, "fmt", fmt, FP8)
         self._length = integer(function, "history", history, 1, 1 << 20)
-        self._margin = integer(function, "margin", margin, 0, 64)
-        self._rule = scale_rule(function, math.ldexp(self._type.format.max, -self._margin), amax_floor, power_of_two)
+        self._scaling = scaling_of(function, fmt, integer(function, "margin", margin, 0, 64), amax_floor, power_of_two)
         self._state = DeviceState(self._packed(np.zeros(self._length, np.float32), None))
 
     @property
     def format(self) -> Format:
         return self._type.format
 
-    @without_gradient
     def quantize(
         self,
         x: Array,
@@ -72,10 +65,10 @@ class DelayedScaling:
         device: str | None = None,
     ) -> Quantized:
         """Cast `x`, and fold its amax into the open step. The arguments are those of `mixprec.quantize`."""
+        function, history = "DelayedScaling.quantize", (self._state, self._length, 0)
         with self._state:
-            return self._recipe("DelayedScaling.quantize", rounding, rng).quantize(x, None, out, device)
+            return run_quantize(function, x, self._scaling, None, rounding, rng, history, out, device)
 
-    @without_gradient
     def quantize_with_transpose(
         self,
         x: Array,
@@ -86,9 +79,9 @@ class DelayedScaling:
         device: str | None = None,
     ) -> tuple[Quantized, Quantized]:
         """As `quantize`, for `x` and ``x.mT`` at once."""
-        recipe = self._recipe("DelayedScaling.quantize_with_transpose", rounding, rng)
+        function, history = "DelayedScaling.quantize_with_transpose", (self._state, self._length, 0)
         with self._state:
-            return recipe.quantize_with_transpose(x, None, out, device)
+            return run_quantize_with_transpose(function, x, self._scaling, None, rounding, rng, history, out, device)
 
     def update(self) -> None:
         """Close the step: its amax enters the history, and the oldest leaves.
@@ -96,21 +89,21 @@ class DelayedScaling:
         A step that cast nothing, or whose amax is not finite, leaves the history as it was. On a GPU this runs on
         the current stream of the library whose array was cast last, after the casts so far on any stream.
         """
-        call = Call("DelayedScaling.update", {"state": self._state.view()})
+        site = CallSite.of("DelayedScaling.update", self._state.view())
         with self._state:
-            _native.close_step(call.where, self._state.address(call))
-        self._state.was_updated_on_host = call.device == CPU
+            _native.close_step(site, self._state)
+        self._state.was_updated_on_host = site.device == CPU
 
     def state_dict(self) -> dict[str, Any]:
         """The settings, the ``"amax_history"`` (float32, oldest first) and the open step's ``"amax"``, or None.
 
         It waits for the GPU.
         """
-        words = self._state.read("DelayedScaling.state_dict")
+        amaxes, current = _native.unpack_history(self._state.read("DelayedScaling.state_dict"))
         return {
             **self._settings(),
-            "amax_history": np.roll(words[_RING : _RING + self._length], -words[_OLDEST]).view(np.float32),
-            "amax": None if words[_CURRENT] == _NOTHING else _as_float(words[_CURRENT]),
+            "amax_history": amaxes.view(np.float32),
+            "amax": None if current is None else _as_float(current),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -143,28 +136,22 @@ class DelayedScaling:
         return f"DelayedScaling({', '.join(f'{key}={value!r}' for key, value in self._settings().items())})"
 
     def _settings(self) -> dict[str, Any]:
-        _, amax_floor, power_of_two = self._rule
+        _, margin, amax_floor, power_of_two = self._scaling
         return {
             "fmt": self._type.name,
             "history": self._length,
-            "margin": self._margin,
+            "margin": margin,
             "power_of_two": power_of_two,
             "amax_floor": amax_floor,
         }
-
-    def _recipe(self, function: str, rounding: object, rng: object) -> Recipe:
-        return Recipe(function, self._type, self._rule, Rounding(function, rounding, rng), self._state)
 
     def _tail(self) -> tuple[float, int]:
         """The ratio beyond which the history is stale, and how many earlier steps can be cast again."""
         return math.inf, 0
 
     def _packed(self, ring: Array, current: float | None) -> Array:
-        bits, (stale_ratio, depth) = np.abs(ring).view(np.int32), self._tail()
-        head = [len(bits), 0, bits.max(), _NOTHING if current is None else _as_bits(abs(current))]
-        return np.concatenate(
-            [head, bits, [_as_bits(stale_ratio), depth], np.zeros(depth * _RING, int)], dtype=np.int32
-        )
+        bits = None if current is None else int(np.float32(abs(current)).view(np.int32))
+        return _native.pack_history(np.abs(ring).view(np.int32), bits, *self._tail())
 
 
 class LayerScaling(DelayedScaling):
@@ -174,15 +161,20 @@ class LayerScaling(DelayedScaling):
 
     def cast(self, x: Array, transposed: bool, steps_ago: int = 0) -> tuple[Quantized, ...]:
         """`x` and, if asked for, its transpose. With the scale of a closed step, the amax is not recorded."""
-        recipe = self._recipe("Linear", "nearest", None)
-        if steps_ago:
-            recipe.history_offset_bytes = 4 * (self._length + _TAIL_WORDS + steps_ago * _RING)
-        else:
-            self.is_open = True
+        self.is_open |= not steps_ago
+        arguments = (
+            "Linear",
+            x,
+            self._scaling,
+            None,
+            "nearest",
+            None,
+            (self._state, self._length, steps_ago),
+            None,
+            None,
+        )
         with self._state:
-            if transposed:
-                return recipe.quantize_with_transpose(x, None, None, None)
-            return (recipe.quantize(x, None, None, None),)
+            return run_quantize_with_transpose(*arguments) if transposed else (run_quantize(*arguments),)
 
     def update(self) -> None:
         super().update()
@@ -197,9 +189,5 @@ class LayerScaling(DelayedScaling):
         return {"e4m3": 2.0**8, "e5m2": 2.0**16}[self._type.name], MAX_DEPTH
 
 
-def _as_float(bits: Array) -> float:
-    return math.nan if bits > 0x7F80_0000 else float(bits.view(np.float32))
-
-
-def _as_bits(value: float) -> int:
-    return int(np.float32(value).view(np.int32))
+def _as_float(bits: int) -> float:
+    return math.nan if bits > 0x7F80_0000 else float(np.int32(bits).view(np.float32))

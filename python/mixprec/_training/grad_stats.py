@@ -8,8 +8,7 @@ import numpy as np
 
 from .. import _native
 from .._core.arrays import Array, View
-from .._core.arrays.memory import copy
-from .._core.call import kept_for_graph
+from .._core.call import empty, kept_for_graph
 from .._core.state import read_when_idle
 from .multi_tensor import Table
 
@@ -50,7 +49,7 @@ class Survey:
         self.memory = call.scratch((VERDICT.itemsize + _FLAG.itemsize * native[1],))
         tiles = call.scratch((table.tiles,), np.dtype(np.float64))
         _native.unscale_check_norm(
-            call.where, native, scale[0], scale[1:], others, max_norm, tiles.pointer, self.memory.pointer
+            call.stream, native, scale[0], scale[1:], others, max_norm, tiles.pointer, self.memory.pointer
         )
 
     def field(self, name: str) -> View:
@@ -62,9 +61,9 @@ class Survey:
     def array(self, name: str) -> Array:
         """A field, as an array of the gradients' library with no axes."""
         field = self.field(name)
-        target = kept_for_graph(self._library.empty((), field.dtype, field.device))
-        copy(target.where, field, target)
-        return self._library.array_of(target)
+        target = kept_for_graph(empty(self._library, (), field.dtype, field.device))
+        _native.copy(field, target)
+        return target.owner
 
     def read(self, function: str) -> tuple[Array, Array]:
         """The verdict and the tensors' flags, after waiting for the GPU."""

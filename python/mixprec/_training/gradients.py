@@ -61,7 +61,7 @@ def clip_grad_norm(grads: Any, max_norm: float) -> Array:
         table.add(view, view)
     survey = Survey(table, table.gradients_only(), max_norm)
     with uninterrupted(table):
-        _native.multi_tensor_scale(table.call.where, table.native(), survey.memory.pointer, 1.0)
+        _native.multi_tensor_scale(table.call.stream, table.native(), survey.memory.pointer, 1.0)
         table.deliver()
     return survey.array("norm")
 
@@ -91,7 +91,7 @@ def accumulate(total: Any, grad: Any, weight: float = 1.0) -> Any:
     for gradient, target in zip(gradients.values(), targets.values(), strict=True):
         table.add(gradient, target)
     with uninterrupted(table):
-        _native.multi_tensor_scale(table.call.where, table.native(), 0, weight)
+        _native.multi_tensor_scale(table.call.stream, table.native(), 0, weight)
         table.deliver()
     for gradient, target in zip(gradients.values(), targets.values(), strict=True):
         note_update(function, target.owner, gradient.owner)

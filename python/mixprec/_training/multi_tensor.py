@@ -13,10 +13,9 @@ import numpy as np
 from .. import _native
 from .._core.arrays import View
 from .._core.blocks import ceil_div
-from .._core.call import Call
+from .._core.call import Call, converted
 from .._core.device import CPU
 from .._core.formats import FP32, WIDE, stored_type
-from .._ops.cast import converted
 
 # TensorEntry in csrc/numerics/gradients.hpp.
 LISTED_TENSOR = struct.Struct("qqQQii")
@@ -47,7 +46,7 @@ class Table:
             staged = plain if target is gradient else call.read(target)
             address, target_type = staged.pointer, stored_type(call.function, "a target", target)
             self._targets.append((staged, target))
-        size = gradient.layout.size
+        size = gradient.size
         self._records.append(
             LISTED_TENSOR.pack(size, self.tiles, plain.pointer, address, gradient_type.code, target_type.code) + more
         )

@@ -11,11 +11,10 @@ from .. import _native
 from .._core.arguments import check_keys, integer, number
 from .._core.arrays import Array, View, view_of
 from .._core.autograd import derived, without_gradient
-from .._core.call import Call
+from .._core.call import Call, converted
 from .._core.device import CPU
 from .._core.formats import FP32, stored_type
 from .._core.state import DeviceState
-from .._ops.cast import converted
 from .alarms import Alarms, Names
 from .grad_stats import LossScale, Survey
 from .gradients import Gradients
@@ -115,7 +114,7 @@ class LossScaler:
         source = call.read(source) if source_type is FP32 else converted(call, source, source_type, FP32)
         with self._state:
             state = self._state.address(call)
-            _native.scale_loss(call.where, state, source.pointer, staged.pointer, source.layout.size)
+            _native.scale_loss(call.stream, state, source.pointer, staged.pointer, source.size)
         return call.finish(staged, target, out)
 
     def unscale(self, grads: Any) -> tuple[Any, Array]:
@@ -149,7 +148,7 @@ class LossScaler:
         """Close a step. `found` is a bool, or one element on any device that is not zero if the step was skipped."""
         function = "LossScaler.update"
         view = view_of(function, "found", found)
-        if view.layout.size != 1 or view.dtype.kind not in "biufV":
+        if view.size != 1 or view.dtype.kind not in "biufV":
             raise ValueError(f"{function}: found is {view.dtype} of shape {view.shape}; pass the one from unscale")
         if view.device == CPU:
             self._update(Call(function, {"state": self._state.view()}), 0, bool(view.as_numpy()))
@@ -207,5 +206,5 @@ class LossScaler:
 
     def _update(self, call: Call, found: int, found_bytes: int) -> None:
         with self._state:
-            _native.update_scale(call.where, self._state.address(call), found, found_bytes, self._alarms.address(call))
+            _native.update_scale(call.stream, self._state.address(call), found, found_bytes, self._alarms.address(call))
         self._alarms.warn(self._names.key_of)

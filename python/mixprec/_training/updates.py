@@ -81,5 +81,5 @@ def update_parameters(table: Table, survey: Survey, seed: int, stores_gradients:
     """With `stores_gradients`, a step that is not skipped leaves them unscaled."""
     call = table.call
     coefficients: View = call.scratch((len(table), _native.RECORD_BYTES["AdamCoefficients"]))
-    _native.adamw(call.where, table.native(), survey.memory.pointer, seed, stores_gradients, coefficients.pointer)
+    _native.adamw(call.stream, table.native(), survey.memory.pointer, seed, stores_gradients, coefficients.pointer)
     table.deliver(stores_gradients)

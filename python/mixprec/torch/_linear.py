@@ -11,7 +11,7 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 
 from .._core.arguments import choice
-from .._ops.matmul.models import named_model
+from .._ops.tensor_core_models import named_model
 from ._checks import DTYPES, check_dtypes, check_places
 from ._dispatch import is_plain_eager
 from ._histories import Histories

@@ -12,7 +12,8 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from .. import Quantized, matmul, sum
-from .._core.blocks import PITCH_MULTIPLE, Block, ceil_div, round_up
+from .._core.blocks import Block, ceil_div, round_up
+from .._native import SCALE_PITCH_MULTIPLE as PITCH_MULTIPLE
 from .._ops.quantized import assemble
 from ._dispatch import custom_op
 from ._histories import Histories

@@ -2,49 +2,38 @@
 
 import sys
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
+from ... import _native
+from ..._native import View, view_of
 from .. import device as _device
 from .. import keepalive
 from ..locks import importing
+from ..site import CallSite
 from . import cuda_interface, dlpack
 from .device_array import DEVICE, DeviceArray
+from .library import Array, Description, Library, NumPyDType, Shape, UnusableArray
 from .numpy_arrays import NUMPY, view_of_numbers, view_of_scalar
-from .view import (
-    ALIGNMENT,
-    GLANCES,
-    PLAIN_KINDS,
-    Allocator,
-    Array,
-    Library,
-    NumPyDType,
-    Shape,
-    UnusableArray,
-    View,
-    c_strides,
-)
 
 __all__ = [
-    "ALIGNMENT",
     "DEVICE",
-    "GLANCES",
     "NUMPY",
-    "PLAIN_KINDS",
-    "Allocator",
     "Array",
     "DeviceArray",
     "Library",
     "NumPyDType",
     "Shape",
     "View",
-    "c_strides",
     "is_instance",
     "numpy_dtype",
     "view_of",
 ]
 
-_adapters: dict[type, Callable[[Array], View]] = {}
+Adapter: TypeAlias = Callable[[Array], Description | View]
+
+_adapters: dict[type, Adapter] = {}
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -52,53 +41,46 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _on_loan(view: View) -> View:
+def _kept_for_stream(view: View) -> View:
     """Keeps a producer's memory until the GPU is done with it."""
-    if view.device != _device.CPU and _device.cuda_available():
-        view.owner = keepalive.StreamKeepAlive(view.where, view.owner)
-    return view
+    if view.device == _device.CPU or not _device.cuda_available():
+        return view
+    owner = keepalive.StreamKeepAlive(view.stream, view.owner)
+    return View(view.library, owner, view.pointer, view.shape, view.strides, view.dtype, view.device, view.writable)
 
 
-def _adapter_for(array: Array) -> Callable[[Array], View]:
+def _find_adapter(array: Array) -> Adapter:
     if is_instance(array, "numpy.ma", "MaskedArray"):
         raise UnusableArray("is a masked array, whose mask would be lost; pass its filled(value)")
     if isinstance(array, np.ndarray):
-        return NUMPY.view
+        return NUMPY.describe
     if isinstance(array, np.generic):
         return view_of_scalar
     if isinstance(array, int | float | list | tuple | range):
         return view_of_numbers
     if isinstance(array, DeviceArray):
-        return DEVICE.view
+        return DEVICE.describe
     if is_instance(array, "cupy", "ndarray"):
         from .cupy_arrays import CUPY
 
-        return CUPY.view
+        return CUPY.describe
     if is_instance(array, "torch", "Tensor"):
         from .torch_arrays import TORCH
 
-        return TORCH.view
+        return TORCH.describe
     if hasattr(type(array), "__dlpack__"):
-        return lambda producer: _on_loan(dlpack.borrow(producer, NUMPY, DEVICE))
+        return lambda producer: _kept_for_stream(dlpack.borrow(producer, NUMPY, DEVICE))
     if hasattr(array, "__cuda_array_interface__"):
-        return lambda producer: _on_loan(cuda_interface.borrow(producer, DEVICE))
+        return lambda producer: _kept_for_stream(cuda_interface.borrow(producer, DEVICE))
     if hasattr(array, "dequantize"):
         raise UnusableArray("is a Quantized; pass its dequantize() for the values, or its data for the codes")
     raise UnusableArray(f"has type {type(array).__name__}; pass a NumPy, CuPy, PyTorch or other DLPack array")
 
 
-def view_of(function: str, name: str, array: Array) -> View:
-    try:
-        adapter = _adapters.get(type(array))
-        if adapter is None:
-            with importing:
-                adapter = _adapters[type(array)] = _adapter_for(array)
-        view = adapter(array)
-    except UnusableArray as refusal:
-        raise TypeError(f"{function}: {name} {refusal}") from None
-    if view.device != _device.CPU:
-        _device.require_gpu(function, name, view.device)
-    return view
+def _adapter_for(array: Array) -> Adapter:
+    """The extension calls this for a type that it does not find in `_adapters`."""
+    with importing:
+        return _adapters.setdefault(type(array), _find_adapter(array))
 
 
 def numpy_dtype(dtype: object) -> NumPyDType | None:
@@ -112,3 +94,19 @@ def numpy_dtype(dtype: object) -> NumPyDType | None:
         return np.dtype(dtype) if isinstance(dtype, np.dtype | type) else None
     except TypeError:
         return None
+
+
+_native.connect(
+    NUMPY,
+    DEVICE,
+    adapters=_adapters,
+    adapter_for=_adapter_for,
+    unusable_array=UnusableArray,
+    require_gpu=_device.require_gpu,
+    named_device=_device.named_device,
+    pending_frees=keepalive.pending_frees,
+    parked_frees=keepalive.parked_frees,
+    poll_frees=keepalive.poll_frees,
+    deferred_free=keepalive.deferred_free,
+    call_site=CallSite,
+)

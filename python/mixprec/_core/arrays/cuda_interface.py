@@ -5,9 +5,10 @@ import operator
 from typing import Any
 
 from ... import _native
+from ..._native import View
 from .. import device as _device
 from .dlpack import CODES, LEGACY_STREAM_CODE
-from .view import Array, Library, UnusableArray, View, c_strides
+from .library import Array, Library, UnusableArray
 
 VERSION = 3
 
@@ -23,9 +24,9 @@ def export(view: View) -> dict[str, Any]:
     return {
         "version": VERSION,
         "shape": view.shape,
-        "strides": None if view.layout.contiguous else view.strides,
+        "strides": None if view.is_contiguous else view.strides,
         "typestr": view.dtype.str,
-        "data": (view.pointer if view.layout.size else 0, not view.writable),
+        "data": (view.pointer if view.size else 0, not view.writable),
         "stream": LEGACY_STREAM_CODE,
     }
 
@@ -38,13 +39,12 @@ def borrow(array: Array, library: Library) -> View:
         raise UnusableArray(f"has no valid __cuda_array_interface__ ({error!r}); pass another array") from None
     if not _device.cuda_available():
         return view  # The caller refuses it, and says why there is no GPU.
-    device = _native.device_of(view.pointer) if view.layout.size else _native.current_device()
+    device = _native.device_of(view.pointer) if view.size else _native.current_device()
     if device is None:
         raise UnusableArray("has a __cuda_array_interface__ whose data no GPU can reach; pass an array on a GPU")
-    view.device = device
     if stream is not None and stream != LEGACY_STREAM_CODE:
         _native.order_streams((device, stream), LEGACY_STREAM_CODE)
-    return view
+    return View(library, array, view.pointer, view.shape, view.strides, view.dtype, device, view.writable)
 
 
 def _read(interface: dict[str, Any], owner: object, library: Library) -> tuple[View, int | None]:
@@ -57,7 +57,9 @@ def _read(interface: dict[str, Any], owner: object, library: Library) -> tuple[V
     if dtype is None:
         raise UnusableArray(f"has the typestr {interface['typestr']!r}; pass it by DLPack, or convert it to float32")
     shape, strides = tuple(map(operator.index, interface["shape"])), interface.get("strides")
-    strides = c_strides(shape, dtype.itemsize) if strides is None else tuple(map(operator.index, strides))
+    strides = (
+        _native.contiguous_strides(shape, dtype.itemsize) if strides is None else tuple(map(operator.index, strides))
+    )
     if len(strides) != len(shape) or min(shape, default=0) < 0:
         raise ValueError(f"the shape is {shape} and the strides are {strides}")
     pointer, read_only = interface["data"]

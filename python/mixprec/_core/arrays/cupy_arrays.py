@@ -1,50 +1,33 @@
 """CuPy arrays. This module is imported only once one has been seen."""
 
-import math
-import operator
-
 import cupy
 
-from .view import GLANCES, Allocator, Array, Library, NumPyDType, Shape, View, c_strides
-
-
-def _allocate(nbytes: int, device: int) -> Array:
-    if device == cupy.cuda.runtime.getDevice():
-        return cupy.cuda.alloc(nbytes)
-    with cupy.cuda.Device(device):
-        return cupy.cuda.alloc(nbytes)
+from ..._native import View
+from .library import Array, Description, Library, NumPyDType, Shape
 
 
 class CuPy(Library):
     name = "CuPy"
     reuses_captured_memory = True
 
-    def view(self, array: Array) -> View:
+    def describe(self, array: Array) -> Description:
         memory = array.data
-        return View(self, array, memory.ptr, array.shape, array.strides, array.dtype, memory.device_id)
+        return self, array, memory.ptr, array.shape, array.strides, array.dtype, memory.device_id, True, False
 
-    def empty(self, shape: Shape, dtype: NumPyDType, device: int) -> View:
+    def allocate(
+        self, shape: Shape, strides: Shape | None, dtype: NumPyDType, nbytes: int, device: int
+    ) -> tuple[Array, int]:
+        if device != cupy.cuda.runtime.getDevice():
+            with cupy.cuda.Device(device):
+                return self.allocate(shape, strides, dtype, nbytes, device)
         # Given its memory, an array may have an fp8 dtype, which cupy.empty refuses.
-        memory = _allocate(math.prod(shape) * dtype.itemsize, device)
-        array = cupy.ndarray(shape, dtype, memory)
-        return View(self, array, memory.ptr, shape, array.strides, dtype, device)
-
-    def allocator(self, like: View, shown: View | None) -> Allocator:
-        nbytes, device, dtype = like.layout.high, like.device, like.dtype
-        shape = shown.shape if shown else None
-        # Given strides, CuPy takes longer.
-        strides = shown.strides if shown and shown.strides != c_strides(shown.shape, dtype.itemsize) else None
-
-        def allocate() -> tuple[Array, int]:
-            memory = _allocate(nbytes, device)
-            return memory if shape is None else cupy.ndarray(shape, dtype, memory, strides), memory.ptr
-
-        return allocate
+        memory = cupy.cuda.alloc(nbytes)
+        return cupy.ndarray(shape, dtype, memory, strides), memory.ptr
 
     def wrap(self, view: View) -> Array:
-        _, _, low, high, _ = view.layout
+        low, high = view.span
         if high == low:
-            return self.empty(view.shape, view.dtype, view.device).owner
+            return self.allocate(view.shape, None, view.dtype, 0, view.device)[0]
         if isinstance(view.owner, cupy.ndarray):
             start = view.owner.data
             return cupy.ndarray(view.shape, view.dtype, start + (view.pointer - start.ptr), view.strides)
@@ -65,4 +48,3 @@ class CuPy(Library):
 
 
 CUPY = CuPy()
-GLANCES[cupy.ndarray] = operator.attrgetter("data.ptr", "data.device_id", "shape", "strides", "dtype")

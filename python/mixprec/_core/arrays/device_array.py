@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import math
-import operator
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from ... import _native
+from ..._native import View
 from ..arguments import is_integer
 from ..device import CPU
 from . import cuda_interface, dlpack
-from .memory import packed, transfer
+from .library import Array, Library, NumPyDType, Shape
+from .memory import indexed, reshaped, resolve_shape
 from .numpy_arrays import NUMPY
-from .view import GLANCES, Array, Library, NumPyDType, Shape, View, c_strides
 
 
 class DeviceArray:
@@ -54,7 +53,7 @@ class DeviceArray:
 
     @property
     def size(self) -> int:
-        return self._view.layout.size
+        return self._view.size
 
     @property
     def nbytes(self) -> int:
@@ -74,11 +73,11 @@ class DeviceArray:
 
     def reshape(self, *shape: int | Shape) -> DeviceArray:
         """The same elements in C order: a view where the strides allow, else a copy. One length may be -1."""
-        return DEVICE.wrap(packed(self._view, self._view.resolve_shape("DeviceArray.reshape", shape)))
+        return DEVICE.wrap(reshaped(self._view, resolve_shape("DeviceArray.reshape", self._view, shape)))
 
     def __getitem__(self, key: object) -> DeviceArray:
         """A view, by integers, slices, None and ``...``."""
-        return DEVICE.wrap(self._view.indexed(key))
+        return DEVICE.wrap(indexed(self._view, key))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -127,13 +126,13 @@ class DeviceArray:
             raise BufferError(f"DeviceArray: copy is False, but this array must be copied {reason}; pass copy=None")
         if copied:
             if waiting:  # The copy takes its place in the consumer's stream.
-                _native.order_streams((view.device, waiting), view.where[1])
-            view = transfer(view, NUMPY, CPU) if to_host else packed(view, view.shape, always_copy=True)
+                _native.order_streams((view.device, waiting), view.stream[1])
+            view = _native.transfer(view, NUMPY, CPU, False) if to_host else _native.clone(view, view.shape)
         versioned = max_version is not None and max_version[0] >= 1
         if not (view.writable or versioned):
             raise BufferError("DeviceArray: this array is read-only; pass max_version=(1, 0) or copy=True")
         if waiting and not to_host:
-            _native.order_streams(view.where, waiting)
+            _native.order_streams(view.stream, waiting)
         return dlpack.export(view, view.dtype, versioned, copied)
 
 
@@ -156,27 +155,26 @@ def _waiting_stream(stream: int | None) -> int | None:
 class Device(Library):
     name = "DeviceArray"
 
-    def view(self, array: Array) -> View:
+    def describe(self, array: Array) -> View:
         view: View = array._view
         return view
 
-    def empty(self, shape: Shape, dtype: NumPyDType, device: int) -> View:
-        memory = _native.Allocation(device, math.prod(shape) * dtype.itemsize)
-        return View(self, memory, memory.pointer, shape, c_strides(shape, dtype.itemsize), dtype, device)
+    def allocate(
+        self, shape: Shape, strides: Shape | None, dtype: NumPyDType, nbytes: int, device: int
+    ) -> tuple[Array, int]:
+        memory, strides = (
+            _native.Allocation(device, nbytes),
+            strides or _native.contiguous_strides(shape, dtype.itemsize),
+        )
+        return self.wrap(View(self, memory, memory.pointer, shape, strides, dtype, device)), memory.pointer
 
     def wrap(self, view: View) -> DeviceArray:
         array = DeviceArray.__new__(DeviceArray)
         array._view = view
         return array
 
-    def is_view_of(self, view: View, array: Array) -> bool:
-        return isinstance(array, DeviceArray) and array._view is view
-
-    def array_of(self, view: View) -> DeviceArray:
-        return self.wrap(view)
+    def array_for(self, view: View, original: Array) -> Array:
+        return original if isinstance(original, DeviceArray) and original._view is view else self.wrap(view)
 
 
 DEVICE = Device()
-GLANCES[DeviceArray] = operator.attrgetter(
-    *(f"_view.{name}" for name in ("pointer", "device", "shape", "strides", "dtype", "writable"))
-)

@@ -4,8 +4,9 @@ import ml_dtypes
 import numpy as np
 
 from ... import _native
+from ..._native import View
 from ..device import CPU
-from .view import Array, Library, NumPyDType, UnusableArray, View, c_strides
+from .library import Array, Library, NumPyDType, UnusableArray
 
 HOST, CUDA, PINNED, MANAGED = 1, 2, 3, 13
 NO_STREAM_CODE, LEGACY_STREAM_CODE = -1, 1
@@ -57,5 +58,9 @@ def borrow(array: Array, on_host: Library, on_gpu: Library) -> View:
     if item not in _DTYPES:
         raise UnusableArray(f"has the DLPack type (code, bits, lanes) = {item}; convert it to float32")
     dtype, shape = _DTYPES[item], tuple(lengths)
-    strides = c_strides(shape, dtype.itemsize) if steps is None else tuple(step * dtype.itemsize for step in steps)
+    strides = (
+        _native.contiguous_strides(shape, dtype.itemsize)
+        if steps is None
+        else tuple(step * dtype.itemsize for step in steps)
+    )
     return View(library, owner, pointer, shape, strides, dtype, device, writable)

@@ -4,18 +4,16 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from ..._native import View
 from ..device import CPU
-from . import dlpack
-from .view import GLANCES, PLAIN_KINDS, Allocator, Array, Library, NumPyDType, Shape, UnusableArray, View, c_strides
+from . import dlpack, torch_autograd
+from .library import Array, Description, Library, NumPyDType, Shape, UnusableArray
 
 _TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dlpack.CODES}
 NUMPY_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in _TORCH_DTYPES.items()}
 
 
-def _device(device: int) -> str | int:
-    return "cpu" if device == CPU else device
-
-
+_CPU = torch.device("cpu")
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _TRACING_MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("PROXY", "FAKE", "FUNCTIONAL")]
 _is_jit_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
@@ -43,56 +41,47 @@ def _refuse_watched(array: Array) -> None:
 
 class Torch(Library):
     name = "PyTorch"
+    counts_strides_in_items = True
 
-    def view(self, array: Array) -> View:
+    def describe(self, array: Array) -> Description:
         if _may_be_watched():
             _refuse_watched(array)
         dtype = NUMPY_DTYPES.get(array.dtype)
         if dtype is None:
             raise UnusableArray(f"has dtype {array.dtype}; convert it to torch.float32")
-        if not (array.is_cuda or array.is_cpu):
+        if not ((is_cpu := array.is_cpu) or array.is_cuda):
             raise UnusableArray(f"is on the device {array.device}; move it to the CPU or a CUDA GPU")
         if array.layout is not torch.strided or array.is_nested:
             raise UnusableArray("is a sparse or nested tensor; pass a dense one")
         # Such a tensor's memory holds other values than it shows.
-        lazy = array.is_neg() or array.is_conj()
+        lazy = array.is_neg() or (dtype.kind == "c" and array.is_conj())
         if lazy:
             array = array.resolve_neg().resolve_conj()
-        size = dtype.itemsize
-        strides = tuple([stride * size for stride in array.stride()])
         try:
             pointer = array.data_ptr()
         except RuntimeError:
             raise UnusableArray(
                 "has no memory of its own, as under torch.func's transforms; call this function outside them"
             ) from None
-        view = View(self, array, pointer, tuple(array.shape), strides, dtype, array.get_device(), not lazy)
-        if view.layout.size and not view.pointer:
+        if not pointer and array.numel():
             raise UnusableArray(
                 f"is a {type(array).__name__} with no memory of its own; pass a plain tensor, such as x.to_local()"
             )
-        return view
+        device, is_recorded = CPU if is_cpu else array.get_device(), array.requires_grad and torch.is_grad_enabled()
+        return self, array, pointer, array.shape, array.stride(), dtype, device, not lazy, is_recorded
 
-    def empty(self, shape: Shape, dtype: NumPyDType, device: int) -> View:
-        array = torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device=_device(device))
-        return View(self, array, array.data_ptr(), shape, c_strides(shape, dtype.itemsize), dtype, device)
-
-    def allocator(self, like: View, shown: View | None) -> Allocator:
-        if shown and (shown.shape, shown.strides) != (like.shape, like.strides):
-            return super().allocator(like, shown)
-        shape, dtype, device = like.shape, _TORCH_DTYPES[like.dtype], _device(like.device)
-
-        def allocate() -> tuple[Array, int]:
-            array = torch.empty(shape, dtype=dtype, device=device)
-            return array, array.data_ptr()
-
-        return allocate
+    def allocate(
+        self, shape: Shape, strides: Shape | None, dtype: NumPyDType, nbytes: int, device: int
+    ) -> tuple[Array, int]:
+        size = shape if strides is None else nbytes // dtype.itemsize
+        array = torch.empty(size, dtype=_TORCH_DTYPES[dtype], device=_CPU if device == CPU else device)
+        return array if strides is None else array.as_strided_(shape, strides), array.data_ptr()
 
     def wrap(self, view: View) -> Array:
-        if view.layout.size == 0:
-            return self.empty(view.shape, view.dtype, view.device).owner
+        if view.size == 0:
+            return self.allocate(view.shape, None, view.dtype, 0, view.device)[0]
         owner = view.owner
-        if isinstance(owner, torch.Tensor):
+        if isinstance(owner, torch.Tensor) and owner.dtype is _TORCH_DTYPES[view.dtype]:
             offset = owner.storage_offset() + (view.pointer - owner.data_ptr()) // view.dtype.itemsize
             shown = owner.as_strided(view.shape, view.element_strides, offset)
             # As a view, it passes the history of a later write on to its owner. One made under no_grad refuses to.
@@ -116,18 +105,9 @@ class Torch(Library):
     def mark_written(self, array: Array) -> None:
         torch.autograd.graph.increment_version(array)
 
-
-def _glance(array: Array) -> tuple[object, ...] | None:
-    if not array.is_cuda or array.layout is not torch.strided or array.is_nested or array.is_neg():
-        return None
-    if (array.requires_grad and torch.is_grad_enabled()) or _may_be_watched():
-        return None
-    try:
-        return array.data_ptr(), array.get_device(), array.shape, array.stride(), array.dtype
-    except RuntimeError:  # The View says why.
-        return None
+    # The extension calls these two only for a call that autograd is recording.
+    check_recordable = staticmethod(torch_autograd.check_recordable)
+    refuse_backward = staticmethod(torch_autograd.refuse_backward)
 
 
 TORCH = Torch()
-GLANCES[torch.Tensor] = GLANCES[torch.nn.Parameter] = _glance
-PLAIN_KINDS.add(torch.dtype)

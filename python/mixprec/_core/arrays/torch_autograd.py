@@ -1,10 +1,13 @@
-"""The node that stands in PyTorch's graph for a function with no gradient. See mixprec/_core/autograd.py."""
+"""The core functions have no gradients, and PyTorch's autograd must not mistake their results for constants.
+
+So a result that depends on a tensor which requires grad gets a `grad_fn` that raises in backward.
+"""
 
 from typing import Any, NoReturn
 
 import torch
 
-from .view import Array
+from .library import Array
 
 no_grad = torch.no_grad
 
@@ -45,9 +48,9 @@ def _can_record_write(tensor: torch.Tensor) -> bool:
     return not (is_odd_view or _is_parameter(tensor) or tensor.is_inference())
 
 
-def check_targets(function: str, targets: list[Array]) -> None:
+def check_recordable(function: str, target: torch.Tensor) -> None:
     """For a call with an input that requires grad."""
-    if not all(_can_record_write(target) for target in targets if isinstance(target, torch.Tensor)):
+    if not _can_record_write(target):
         raise ValueError(
             f"{function}: an input requires grad, and out is a parameter or another tensor that autograd does not let "
             "be changed in place; make the call under torch.no_grad()"

@@ -1,11 +1,10 @@
 """The tensor-core models that `emulate` names, and the GPUs that each one fits."""
 
-from ... import _native
-from ..._core.arguments import choice, listing
-from ..._core.device import gpu_count
+from .. import _native
+from .._core.arguments import choice, listing
+from .._core.device import gpu_count
 
-# The values of the Gpu enum in csrc/.
-GPUS = {"v100": 0, "a100": 1, "ada": 2, "h100": 3, "b200": 4}
+GPUS = dict(_native.TensorCoreModel.__members__)
 
 _BY_CAPABILITY = {70: "v100", 80: "a100", 86: "a100", 87: "a100", 89: "ada", 90: "h100", 100: "b200"}
 _NAMES = {name: name for name in (*GPUS, "auto")}

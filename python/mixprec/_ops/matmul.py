@@ -1,21 +1,17 @@
-"""Matrix products: the public functions, and their shapes."""
+"""Matrix products."""
 
 import numpy as np
 
-from ..._core.arrays import Array, Shape
-from ..._core.call import Call
-from ..._core.formats import FormatLike
-from ..._core.repeats import repeatable
-from ..quantized import Quantized
-from .groups import check_offsets, offsets_of
-from .operands import operand_of, views_of
-from .product import bias_of, compute_product
-from .task import Options
-
-__all__ = ["grouped_matmul", "matmul"]
+from .. import _native
+from .._core.arguments import flag, integer, is_integer
+from .._core.arrays import Array
+from .._core.autocast import autocast_type
+from .._core.formats import FP64, HALVES, TF32, WIDE, FormatLike, find_type, named_type
+from . import blas
+from .quantized import Quantized
+from .tensor_core_models import GPUS, named_model
 
 
-@repeatable
 def matmul(
     a: Array | Quantized,
     b: Array | Quantized,
@@ -53,16 +49,10 @@ def matmul(
             the model of this machine's current GPU, and raises if there is no GPU or no model of it.
         device: ``"cuda"`` sends host arrays through the GPU.
     """
-    inputs, blocks = views_of("matmul", a, b, bias)
-    call = Call("matmul", inputs, device)
-    options = Options(out, out_dtype, accumulate, compute, promote_every, split_k, emulate)
-    (left, a_shape), (right, b_shape) = operand_of(call, "a", blocks[0]), operand_of(call, "b", blocks[1])
-    _check_depth("matmul", a_shape, b_shape)
-    stack, shape = _result_shapes(a_shape, b_shape)
-    return compute_product(call, left, right, bias_of(call, [stack[-1:]]), None, stack, shape, options)
+    options = _options("matmul", out_dtype, compute, accumulate, promote_every, split_k, emulate)
+    return _native.matmul("matmul", _operand(a), _operand(b), None, False, bias, options, out, device)
 
 
-@repeatable
 def grouped_matmul(
     a: Array | Quantized,
     b: Array | Quantized,
@@ -92,35 +82,41 @@ def grouped_matmul(
         bias: Of shape (N,), or (G, N) for one in each group.
     """
     function = "grouped_matmul"
-    inputs, blocks = views_of(function, a, b, bias)
-    ends = offsets_of(offsets, inputs)
-    call = Call(function, inputs, device)
-    options = Options(out, out_dtype, accumulate, compute, promote_every, split_k, emulate)
-    (left, a_shape), (right, b_shape) = operand_of(call, "a", blocks[0]), operand_of(call, "b", blocks[1])
-    if (len(a_shape), len(b_shape)) != (2, 3):
-        raise ValueError(f"{function}: a has shape {a_shape} and b has shape {b_shape}; pass (M, K) and (G, K, N)")
-    _check_depth(function, a_shape, b_shape)
-    (rows, _), (groups, _, columns) = a_shape, b_shape
-    check_offsets(ends, groups, rows)
-    biases, shape = bias_of(call, [(columns,), (groups, columns)]), (rows, columns)
-    return compute_product(call, left, right, biases, ends, shape, shape, options)
+    is_listed = isinstance(offsets, list | tuple | range)
+    if is_listed or offsets is None:
+        if offsets is None or not all(is_integer(end) and abs(int(end)) < 2**63 for end in offsets):
+            raise TypeError(
+                f"{function}: offsets holds something other than 64-bit integers; pass each group's end row"
+            )
+        offsets = np.array(offsets, np.int64)
+    options = _options(function, out_dtype, compute, accumulate, promote_every, split_k, emulate)
+    return _native.matmul(function, _operand(a), _operand(b), offsets, is_listed, bias, options, out, device)
 
 
-def _check_depth(function: str, a: Shape, b: Shape) -> None:
-    if a[-1] != b[-2 if len(b) > 1 else 0]:
-        raise ValueError(
-            f"{function}: a has shape {a} and b has shape {b}; b needs {a[-1]} rows, so pass a weight of shape "
-            f"(outputs, inputs) as {'w.mT' if len(b) > 2 else 'w.T'}"
-        )
+def _operand(x: Array | Quantized) -> "_native.MatmulOperand":
+    return (x._data, x._scale, x._block) if isinstance(x, Quantized) else (x, None, None)
 
 
-def _result_shapes(a: Shape, b: Shape) -> tuple[Shape, Shape]:
-    """As a stack of matrices, and as the caller gets it: without the axis of an operand that is a vector."""
-    try:
-        batch = np.broadcast_shapes(a[:-2], b[:-2]) if len(b) > 2 else a[:-2]
-    except ValueError:
-        raise ValueError(
-            f"matmul: a has shape {a} and b has shape {b}; make each leading axis equal in both, or 1 in one"
-        ) from None
-    rows, columns = a[-2:-1], b[-1:] if len(b) > 1 else ()
-    return (*batch, *(rows or (1,)), *(columns or (1,))), (*batch, *rows, *columns)
+def _options(
+    function: str,
+    out_dtype: object,
+    compute: object,
+    accumulate: object,
+    promote_every: object,
+    split_k: object,
+    emulate: object,
+) -> "_native.MatmulOptions":
+    output = None if out_dtype is None else find_type(out_dtype)
+    if out_dtype is not None and output is not FP64 and output not in WIDE:  # Only float64 operands allow float64.
+        named_type(function, "out_dtype", out_dtype, WIDE)
+    ambient = autocast_type(function)
+    return (
+        output and output.code,
+        None if compute is None else named_type(function, "compute", compute, (TF32, *HALVES)).code,
+        ambient and ambient.code,
+        flag(function, "accumulate", accumulate),
+        promote_every,
+        integer(function, "split_k", split_k, 1, 2**31 - 1),
+        None if emulate is None else (GPUS[named_model(function, emulate)], emulate),
+        blas,
+    )

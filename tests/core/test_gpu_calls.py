@@ -1,4 +1,4 @@
-"""A GPU call that repeats an earlier one on other arrays skips Python's checks, and must behave as if it had not."""
+"""GPU calls in a row: none depends on what an earlier one was given, and none leaks."""
 
 import gc
 import sys
@@ -9,9 +9,6 @@ import numpy as np
 import pytest
 
 import mixprec as mxp
-from mixprec._core import arrays as _arrays
-from mixprec._core import call, repeats
-from mixprec._core import device as _device
 from support import backends
 
 BF16 = ml_dtypes.bfloat16
@@ -20,23 +17,7 @@ ROWS = (1, 128)
 
 @pytest.fixture(params=backends.cases(backends.Device, backends.CuPy, backends.TorchCuda))
 def gpu(request):
-    library = request.param()
-    mxp.amax(library.put(np.ones(1, np.float32)))  # The first call of all loads the library's adapter.
-    repeats._known.clear()
-    return library
-
-
-@pytest.fixture
-def checked_calls(monkeypatch):
-    """The functions that went the long way."""
-    names, begin = [], call.Call.__init__
-
-    def noted(self, function, *arguments):
-        names.append(function)
-        begin(self, function, *arguments)
-
-    monkeypatch.setattr(call.Call, "__init__", noted)
-    return names
+    return request.param()
 
 
 def fetched(gpu, result):
@@ -94,13 +75,10 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_repeat_gives_what_a_first_call_gives(gpu, checked_calls, name):
+def test_a_call_is_not_changed_by_one_on_other_arrays(gpu, name):
     first, second, again = (arrays(gpu, np.random.default_rng(seed)) for seed in (1, 2, 1))
-    repeats._known.clear()
     expected = CALLS[name](**first)
-    checked_calls.clear()
     results = CALLS[name](**second), CALLS[name](**again)
-    assert not checked_calls
     assert fetched(gpu, results[1]) == fetched(gpu, expected)
     assert (fetched(gpu, results[0]) == fetched(gpu, expected)) == ("no depth" in name)
 
@@ -127,7 +105,7 @@ def test_arguments_may_stop_and_start_sharing_memory(gpu):
         assert gpu.get(mxp.mse_loss(x, y)) == loss
 
 
-def test_alignment_is_part_of_the_key(gpu, rng):
+def test_operands_may_start_anywhere(gpu, rng):
     x = rng.integers(-4, 5, 16 * 32 + 8).astype(BF16)
     memory = gpu.put(x)
     for start in (0, 8, 1, 4, 0):
@@ -153,7 +131,7 @@ def test_values_on_the_host_are_read_each_time(gpu):
 
 
 @pytest.mark.parametrize("size", [0, 300])
-def test_each_repeat_draws_from_the_generator_that_it_is_given(gpu, rng, size):
+def test_each_call_draws_from_the_generator_that_it_is_given(gpu, rng, size):
     x = rng.standard_normal(size, np.float32)
     for seed in (1, 2):
         ours, hosts = mxp.Generator(seed), mxp.Generator(seed)
@@ -163,14 +141,14 @@ def test_each_repeat_draws_from_the_generator_that_it_is_given(gpu, rng, size):
         assert ours.state_dict()["call"] == 3
 
 
-def test_autocast_is_part_of_the_key(gpu):
+def test_each_call_follows_autocast(gpu):
     x = gpu.put(np.ones(8, BF16))
     for enabled in (False, True, False, True):
         with mxp.autocast(enabled=enabled):
             assert gpu.get(mxp.exp(x)).dtype == (np.float32 if enabled else BF16)
 
 
-def test_threads_record_apart(gpu):
+def test_threads_do_not_disturb_each_other(gpu):
     sums = {}
 
     def work(size):
@@ -183,28 +161,8 @@ def test_threads_record_apart(gpu):
     assert sums == {size: [size] * 4 for size in range(100, 108)}
 
 
-def test_an_interrupted_recording_leaves_nothing_behind(gpu, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    x = gpu.put(np.ones(16, np.float32))
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(call.Call, "finish", interrupt)
-        mxp.sum(x)
-    assert (call.noting.notes, len(repeats._known)) == (None, 0)
-    assert [gpu.get(mxp.sum(x)) for _ in range(2)] == [16, 16]
-
-
-def test_the_store_is_bounded(gpu, monkeypatch):
-    monkeypatch.setattr(repeats, "_MOST_KNOWN", 4)
-    x = gpu.put(np.ones(16, np.float32))
-    for size in range(1, 12):
-        mxp.amax(x[:size])
-        assert len(repeats._known) == min(size, 4)
-
-
 @pytest.mark.gpu
-def test_a_repeat_follows_the_current_stream_and_can_be_captured():
+def test_a_call_follows_the_current_stream_and_can_be_captured():
     library = backends.CuPy()
     cupy, values = library.cupy, np.arange(64, dtype=np.float32)
     x, out = library.put(values), library.put(np.zeros(64, np.float16))
@@ -222,20 +180,8 @@ def test_a_repeat_follows_the_current_stream_and_can_be_captured():
         np.testing.assert_array_equal(library.get(out), values + 2)
 
 
-@pytest.mark.parametrize(("shape", "strides"), [((3, 8), (16, 2)), ((5, 3), (2, 16))])
-def test_pytorchs_allocator_gives_new_tensors_laid_out_like_the_first(shape, strides):
-    torch = pytest.importorskip("torch")
-    library = _arrays.view_of("", "", torch.empty(0)).library
-    like = library.empty((3, 8), np.dtype(BF16), _device.CPU)
-    allocate = library.allocator(like, like.restrided(shape, strides))
-    (first, pointer), (second, _) = allocate(), allocate()
-    assert (first.shape, first.stride(), first.dtype) == (shape, tuple(s // 2 for s in strides), torch.bfloat16)
-    assert (first.data_ptr(), first.untyped_storage().nbytes()) == (pointer, 48)
-    assert len({like.pointer, pointer, second.data_ptr()}) == 3
-
-
 @pytest.mark.counts_memory
-def test_repeats_leak_no_python_objects(gpu, rng):
+def test_calls_leak_no_python_objects(gpu, rng):
     x, generator = gpu.put(rng.standard_normal((2, 128), np.float32)), mxp.Generator(1)
     q = mxp.quantize(x, block=ROWS)
 

@@ -1,0 +1,114 @@
+#include "bindings/call.hpp"
+
+namespace mixprec::bindings {
+
+using ops::TensorView;
+
+TensorView Call::keep(View view) {
+  constexpr size_t kUsualArrays = 12;
+  kept_.reserve(std::max(kUsualArrays, kept_.capacity()));
+  kept_.push_back(std::move(view.keeper));
+  return std::move(view);
+}
+
+TensorView Call::input(std::string_view name, py::handle array) {
+  View found = view_of(function(), name, array);
+  if (inputs_.empty() || found.device != device()) require_gpu(function(), name, found.device);
+  if (found.is_recorded) recorded_inputs_.push_back(found.keeper);
+  add_input(name, found);
+  return keep(std::move(found));
+}
+
+std::optional<TensorView> Call::optional_input(std::string_view name, py::handle array_or_none) {
+  return array_or_none.is_none() ? std::nullopt : std::optional(input(name, array_or_none));
+}
+
+ops::Out Call::out(py::handle array_or_none, std::string_view name) {
+  if (array_or_none.is_none()) return std::nullopt;
+  View found = view_of(function(), name, array_or_none);
+  has_recorded_output_ |= found.is_recorded;
+  return keep(std::move(found));
+}
+
+void Call::choose_device(py::handle device_or_none) {
+  if (device_or_none.is_none()) return;
+  const int asked = called(hooks().named_device, py::str(function()), device_or_none).cast<int>();
+  if (asked == device()) return;
+  if (!on_gpu()) return run_on(device_array_adapter(), asked);
+  if (py::str(device_or_none).attr("lower")().equal(py::str("cuda"))) return;  // Without a number, any GPU will do.
+  const std::string& first = inputs_[0].name;
+  fail("device is ", std::string(py::repr(device_or_none)), " but ", first, " is on ", ops::device_name(device()),
+       "; leave device out, or move ", first, " with to_host or to_device");
+}
+
+void Call::run_at(py::handle site) { run_on(adapter_of(site.attr("library")), site.attr("device").cast<int>()); }
+
+void Call::run_on(const ops::Library& library, int device) {
+  OpContext::run_on(library, device);
+  // Freeing GPU memory can spoil a capture, and a forked child, which stays on the CPU, must not touch CUDA.
+  if (on_gpu() && (py::len(hooks().pending_frees) || py::len(hooks().parked_frees)) && !is_capturing())
+    called(hooks().poll_frees, py::cast(stream()));
+}
+
+py::list Call::recorded_inputs() const {
+  py::list arrays;
+  for (const py::handle array : recorded_inputs_) arrays.append(array);
+  return arrays;
+}
+
+void Call::before_write(const TensorView& out) {
+  if (!recorded_inputs_.empty())
+    called(adapter_of(*out.library).self.attr("check_recordable"), py::str(function()), owner_of(out));
+}
+
+void Call::mark_written(const TensorView& view) {
+  if (view.library != &numpy()) called(adapter_of(*view.library).self.attr("mark_written"), owner_of(view));
+}
+
+py::object Call::result(const TensorView& output, py::handle out) {
+  if (!out.is_none()) mark_written(output);
+  if (!recorded_inputs_.empty() || has_recorded_output_)
+    called(adapter_of(*output.library).self.attr("refuse_backward"), py::str(function()), owner_of(output),
+           recorded_inputs());
+  return py::reinterpret_borrow<py::object>(out.is_none() ? owner_of(output) : out);
+}
+
+py::object Call::site() {
+  return called(hooks().call_site, py::str(function()), adapter_of(*library_).self, py::int_(device()),
+                py::cast(stream()), py::bool_(is_capturing()));
+}
+
+char* Call::address_of(ops::Handle state) {
+  return pointer(called(py::handle(static_cast<PyObject*>(state)).attr("address"), site()).cast<Address>());
+}
+
+TensorView Call::allocate(const ops::Library& library, int device, const ops::Dims& shape, const ops::Dims* strides,
+                          const ops::ItemType& item, int64_t bytes) {
+  const Adapter& adapter = adapter_of(library);
+  View made = bindings::allocate(adapter, device, shape, strides, item, bytes);
+  // Each replay of a graph will write this memory, even if its array has been dropped by then.
+  if (adapter.reuses_captured_memory)
+    if (const cuda::Stream stream = stream_of(library, device); is_capturing(stream))
+      called(hooks().deferred_free, py::cast(stream), made.keeper);
+  return keep(std::move(made));
+}
+
+void Call::run_unlocked(void (*body)(void*), void* argument) {
+  const ReleasedGil released;
+  body(argument);
+}
+
+CUstream_st* Call::current_stream(const ops::Library& library, int device) {
+  return pointer<CUstream_st>(called(adapter_of(library).stream, py::int_(device)).cast<Address>());
+}
+
+bool Call::shares_memory(const TensorView& a, const TensorView& b) { return bindings::shares_memory(a, b); }
+
+PhiloxState Call::next_philox_state() {
+  const auto [seed, subsequence, offset] =
+      called(generator_.attr("_draw"), site()).cast<std::tuple<uint64_t, uint64_t, py::object>>();
+  if (PyLong_Check(offset.ptr())) return {seed, subsequence, offset.cast<uint64_t>()};
+  return {seed, subsequence, 0, keep(offset.cast<View>()).as<uint64_t>()};
+}
+
+}  // namespace mixprec::bindings

@@ -1,0 +1,58 @@
+// The OpContext of a call from Python. A binding makes one, takes its arguments through it, runs the operator, and
+// returns `result`.
+#pragma once
+
+#include "bindings/arrays.hpp"
+
+namespace mixprec::bindings {
+
+// What mixprec._core.random.rounding_of gives: the mode, and the Generator.
+using RoundingArguments = std::pair<Rounding, py::object>;
+
+class Call final : public ops::OpContext {
+ public:
+  using OpContext::OpContext;
+
+  // An array, or a View, that takes part in the call. The first one decides where the call runs.
+  ops::TensorView input(std::string_view name, py::handle array);
+  std::optional<ops::TensorView> optional_input(std::string_view name, py::handle array_or_none);
+  // An array that may be in any library and on any device, such as one made from a list.
+  ops::TensorView view(std::string_view name, py::handle array) { return keep(view_of(function(), name, array)); }
+  ops::Out out(py::handle array_or_none, std::string_view name = "out");
+
+  // The `device` argument, which can send host arrays through a GPU. Take it after the inputs.
+  void choose_device(py::handle device_or_none);
+  // For a call that has no input: it runs where a CallSite says.
+  void run_at(py::handle site);
+  Rounding rounding(const RoundingArguments& arguments) { return generator_ = arguments.second, arguments.first; }
+
+  // The array of an output: `out` if that is not None. It tells the library of the write, and autograd of the call.
+  py::object result(const ops::TensorView& output, py::handle out = py::none());
+  void mark_written(const ops::TensorView& view);
+  py::object site();  // A CallSite, for Python's stateful objects.
+
+  char* address_of(ops::Handle state) override;
+  ops::TensorView allocate(const ops::Library& library, int device, const ops::Dims& shape, const ops::Dims* strides,
+                           const ops::ItemType& item, int64_t bytes) override;
+  const ops::Library& numpy() const override { return numpy_adapter(); }
+
+ private:
+  ops::TensorView keep(View view);
+  py::list recorded_inputs() const;
+
+  void run_on(const ops::Library& library, int device) override;
+  void run_unlocked(void (*body)(void*), void* argument) override;
+  CUstream_st* current_stream(const ops::Library& library, int device) override;
+  bool shares_memory(const ops::TensorView& a, const ops::TensorView& b) override;
+  void before_write(const ops::TensorView& out) override;
+  PhiloxState next_philox_state() override;
+  size_t kept_count() const override { return kept_.size(); }
+  void release_after(size_t count) override { kept_.resize(count); }
+
+  std::vector<py::object> kept_;
+  std::vector<py::handle> recorded_inputs_;
+  bool has_recorded_output_ = false;
+  py::handle generator_;
+};
+
+}  // namespace mixprec::bindings

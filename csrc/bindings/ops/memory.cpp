@@ -1,0 +1,33 @@
+// Copies and new memory for Views.
+#include "ops/memory.hpp"
+
+#include "bindings/call.hpp"
+#include "cuda/cuda.hpp"
+
+namespace mixprec::bindings {
+
+void bind_memory(py::module_& module) {
+  module.def("copy", [](const View& source, const View& target) {
+    Call call("copy");
+    ops::copy(call, source, target, ops::CtrlC::kWaits);
+  });
+  module.def("clone", [](const View& view, const ops::Dims& shape) {
+    Call call("clone");
+    return View(ops::clone(call, view, shape));
+  });
+  module.def("transfer", [](const View& view, py::handle library, int device, bool keep_gaps) {
+    Call call("transfer");
+    return View(ops::transfer(call, view, adapter_of(library), device, keep_gaps));
+  });
+  // A kernel moves the counter's value to new memory, and advances the counter.
+  module.def("next_philox_offset", [](py::handle site, Address counter) {
+    Call call("Generator");
+    call.run_at(site);
+    const ops::TensorView offset = call.scratch({}, ops::kInt64Item);
+    call.with_gpu(call.device(),
+                  [&] { cuda::next_philox_offset(pointer<uint64_t>(counter), offset.as<uint64_t>(), call.stream()); });
+    return View(offset);
+  });
+}
+
+}  // namespace mixprec::bindings

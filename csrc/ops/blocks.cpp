@@ -1,0 +1,77 @@
+#include "ops/blocks.hpp"
+
+namespace mixprec::ops {
+namespace {
+
+constexpr int64_t kScaleBytes = sizeof(float);
+
+bool has_axes_for(Block block, const Dims& shape) { return !block || shape.size() >= (block->rows == 1 ? 1 : 2); }
+
+int64_t clamped_side(int64_t side, int64_t length) {
+  return side == BlockShape::kWholeAxis ? length : std::min(side, length);
+}
+
+int64_t blocks_along(int64_t side, int64_t length) {
+  return side == BlockShape::kWholeAxis ? 1 : length ? (length - 1) / side + 1 : 0;
+}
+
+}  // namespace
+
+void check_block(const OpContext& ctx, Block block, std::string_view name, const Dims& shape) {
+  if (!has_axes_for(block, shape))
+    ctx.fail("block ", *block, " covers two axes but ", name, " has shape ", shape, "; reshape ", name,
+             " to a matrix, or pass block=None");
+}
+
+Tiling::Tiling(const Dims& shape, Block block, bool merges_rows) {
+  if (!block && merges_rows) {
+    grid = {1, 1, shape.product(), 1, shape.product()};
+    return;
+  }
+  const Dims batch = shape.without_last(2);
+  const bool is_vector = shape.size() < 2;
+  const int64_t batches = batch.product(), rows = is_vector ? 1 : shape[-2], columns = shape[-1];
+  if (!block) {
+    grid = {batches, rows, columns, rows, columns};
+    return;
+  }
+  const int64_t down = blocks_along(block->rows, rows), across = blocks_along(block->columns, columns);
+  grid = {batches, rows, columns, clamped_side(block->rows, rows), clamped_side(block->columns, columns)};
+  stacked_scales_ = {batches, down, across};
+  scale_shape = is_vector ? Dims{across} : batch + Dims{down, across};
+  if (block->rows != 1) {
+    const Dims padded = batch + Dims{down, round_up(across, kScalePitchMultiple)};
+    scale_strides = contiguous_strides(padded, kScaleBytes);
+    scale_count = padded.product();
+    return;
+  }
+  // The scales of all the stack's rows lie column by column.
+  const int64_t pitch = is_vector ? 1 : round_up(batches * rows, kScalePitchMultiple);
+  scale_strides = contiguous_strides(scale_shape.without_last(1), kScaleBytes) + Dims{pitch * kScaleBytes};
+  scale_count = pitch * across;
+  grid.block_rows = 1;
+  if (merges_rows) {
+    grid.batches = 1, grid.rows = batches * rows;
+    stacked_scales_ = {1, grid.rows, across};
+  }
+}
+
+std::optional<BlockGrid> Tiling::grid_of(const TensorView& scales) const {
+  const auto stacked = scale_shape.empty() ? scales.restrided({1, 1, 1}, {0, 0, 0}) : scales.reshaped(stacked_scales_);
+  if (!stacked || !stacked->is_aligned()) return std::nullopt;
+  BlockGrid result = grid;
+  result.scales = stacked->as<float>();
+  result.batch_stride = stacked->strides[0] / kScaleBytes;
+  result.row_stride = stacked->strides[1] / kScaleBytes;
+  result.column_stride = stacked->strides[2] / kScaleBytes;
+  return result;
+}
+
+void check_unchanged(const OpContext& ctx, std::string_view name, const QuantizedView& quantized) {
+  const auto& [codes, scales, block] = quantized;
+  if (!codes.item->dtype || !is_fp8(codes.dtype()) || scales.item->dtype != DType::kFp32 ||
+      !has_axes_for(block, codes.shape) || scales.shape != Tiling(codes.shape, block).scale_shape)
+    ctx.fail(name, "'s data or scale was changed in shape or dtype; make a new Quantized");
+}
+
+}  // namespace mixprec::ops

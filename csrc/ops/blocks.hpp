@@ -1,0 +1,53 @@
+// How a scale block cuts an array, and where the scales go.
+#pragma once
+
+#include "ops/context.hpp"
+
+namespace mixprec::ops {
+
+// TMA and cuBLAS want each row or column of scales to start on 16 bytes.
+constexpr int kScalePitchMultiple = kVectorBytes / sizeof(float);
+
+// Its sides over the last two axes.
+struct BlockShape {
+  static constexpr int64_t kWholeAxis = -1;
+  int64_t rows, columns;
+
+  friend void append(std::string& text, BlockShape block) { append(text, Dims{block.rows, block.columns}); }
+};
+
+// Empty where the tensor has one scale.
+using Block = std::optional<BlockShape>;
+
+inline Block transposed(Block block) { return block ? Block({block->columns, block->rows}) : block; }
+
+// Raises if `name` has too few axes for the block.
+void check_block(const OpContext& ctx, Block block, std::string_view name, const Dims& shape);
+
+// An array as the quantising kernels see it: a stack of matrices, with a stack of scales.
+struct Tiling {
+  // With `merges_rows`, a stack is seen as one matrix, or one row, where the block allows that.
+  Tiling(const Dims& shape, Block block, bool merges_rows = true);
+
+  // The kernels' description, or nothing if they cannot address these scales.
+  std::optional<BlockGrid> grid_of(const TensorView& scales) const;
+
+  BlockGrid grid{};  // Without the scales.
+  Dims scale_shape;
+  Dims scale_strides;       // Those that the GEMM loads fastest.
+  int64_t scale_count = 1;  // With the padding.
+
+ private:
+  Dims stacked_scales_{1, 1, 1};  // Matrices, blocks down and blocks across.
+};
+
+// fp8 codes with a float32 scale for each block.
+struct QuantizedView {
+  TensorView codes, scales;
+  Block block;
+};
+
+// Arrays can be resized in place, so a Quantized is checked at each use.
+void check_unchanged(const OpContext& ctx, std::string_view name, const QuantizedView& quantized);
+
+}  // namespace mixprec::ops

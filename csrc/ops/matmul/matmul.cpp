@@ -1,0 +1,228 @@
+// The checks of a product, its types, and the choice of back end.
+#include "ops/matmul/matmul.hpp"
+
+#include "ops/matmul/problem.hpp"
+
+namespace mixprec::ops {
+namespace {
+
+TensorView with_row_axis(const TensorView& view) {
+  return view.restrided(view.shape.without_last(1) + Dims{1, view.shape[-1]},
+                        view.strides.without_last(1) + Dims{0, view.strides[-1]});
+}
+
+GemmOperand operand_of(const OpContext& ctx, const char* name, const MatmulInput& input, bool is_b) {
+  const auto& [data, scales, block] = input;
+  if (scales) check_unchanged(ctx, name, {data, *scales, block});
+  const DType dtype = ctx.dtype_of(name, data);
+  if (data.ndim() == 0) ctx.fail(name, " has no axes; pass a vector or a matrix");
+  if (data.ndim() == 1) return {name, with_row_axis(data), dtype, block ? with_row_axis(*scales) : scales, block};
+  GemmOperand operand{name, data, dtype, scales, block};
+  return is_b ? operand.transposed() : operand;
+}
+
+void check_k(const OpContext& ctx, const Dims& a, const Dims& b) {
+  if (a[-1] != b[b.size() > 1 ? -2 : 0])
+    ctx.fail("a has shape ", a, " and b has shape ", b, "; b needs ", a[-1],
+             " rows, so pass a weight of shape (outputs, inputs) as ", b.size() > 2 ? "w.mT" : "w.T");
+}
+
+Dims broadcast_batch(const OpContext& ctx, const Dims& a, const Dims& b) {
+  Dims batch = (a.size() > b.size() ? a : b).without_last(2);
+  for (int from_end = 1; from_end <= std::min(a.size(), b.size()) - 2; ++from_end) {
+    const int64_t left = a[-2 - from_end], right = b[-2 - from_end];
+    if (left != right && left != 1 && right != 1)
+      ctx.fail("a has shape ", a, " and b has shape ", b, "; make each leading axis equal in both, or 1 in one");
+    batch[-from_end] = left == 1 ? right : left;
+  }
+  return batch;
+}
+
+// `groups` is set for a grouped product, which also takes a bias for each group.
+std::optional<TensorView> bias_of(const OpContext& ctx, const std::optional<TensorView>& bias, int64_t n,
+                                  std::optional<int64_t> groups) {
+  if (!bias) return bias;
+  if (bias->shape != Dims{n} && !(groups && bias->shape == Dims{*groups, n}))
+    ctx.fail("bias has shape ", bias->shape, "; pass one for each column, in shape ", Dims{n},
+             groups ? concat(" or ", Dims{*groups, n}) : "");
+  ctx.dtype_of("bias", *bias);
+  return with_row_axis(*bias);
+}
+
+// As far as that needs no wait for a GPU.
+void check_offsets(OpContext& ctx, const TensorView& offsets, int64_t groups, int64_t rows) {
+  if (*offsets.item != kInt32Item && *offsets.item != kInt64Item)
+    ctx.fail<TypeError>("offsets has dtype ", *offsets.item, "; pass int32 or int64");
+  if (offsets.shape != Dims{groups})
+    ctx.fail("offsets has shape ", offsets.shape, " but b has ", groups,
+             " matrices; pass each group's end row, with no leading 0");
+  if (offsets.device != kCpu) return;
+  for (int64_t group = 0, begin = 0; group < groups; ++group) {
+    const int64_t end = read_integer(offsets.data + group * offsets.strides[0], *offsets.item);
+    if (end < begin || end > rows)
+      ctx.fail("offsets[", group, "] is ", end, ", outside ", begin, " to ", rows,
+               "; pass each group's end row, which is the cumulative sum of the groups' lengths");
+    begin = end;
+  }
+}
+
+// The type that both operands take before they are multiplied, or nothing if they stay fp8.
+std::optional<DType> compute_type(const OpContext& ctx, const GemmOperand& a, const GemmOperand& b,
+                                  std::optional<DType> asked, bool on_tensor_cores) {
+  if (asked) {
+    if (a.scales && b.scales) ctx.fail("compute rounds plain operands, but a and b are both Quantized; leave it out");
+    return asked;
+  }
+  for (const DType wide : {DType::kFp64, DType::kFp32})
+    if (a.dtype == wide || b.dtype == wide) {
+      if (on_tensor_cores)
+        ctx.fail<TypeError>(a.dtype == wide ? "a" : "b", " is ", item_type(wide),
+                            ", which tensor cores must round; allow that with compute='bf16', 'fp16' or 'tf32'");
+      return wide;
+    }
+  if (is_half(a.dtype) && is_half(b.dtype) && a.dtype != b.dtype)
+    ctx.fail<TypeError>("a is ", name_of(a.dtype), " and b is ", name_of(b.dtype),
+                        "; pass compute='bf16', 'fp16' or 'tf32'");
+  if (is_fp8(a.dtype) && is_fp8(b.dtype)) return std::nullopt;
+  return is_fp8(a.dtype) ? b.dtype : a.dtype;
+}
+
+// The narrowest type that holds both operands' as they were passed, and bf16 if both are fp8.
+DType natural_output_type(DType a, DType b, bool are_rounded) {
+  if (a == DType::kFp64 || b == DType::kFp64) return are_rounded ? DType::kFp32 : DType::kFp64;
+  if (is_fp8(a)) return is_fp8(b) ? DType::kBf16 : b;
+  return is_fp8(b) || a == b ? a : DType::kFp32;
+}
+
+bool scales_vary_along_k(const OpContext& ctx, const GemmOperand& operand, const char* cure) {
+  const int64_t block_k = operand.block ? operand.block->columns : BlockShape::kWholeAxis;
+  if (block_k == kScaleBlockK) return true;
+  if (block_k == BlockShape::kWholeAxis || block_k >= operand.data.shape[-1]) return false;
+  ctx.fail("the scales of ", operand.name, " change every ", block_k,
+           " elements of K, but tensor cores take one for each ", kScaleBlockK, " or for all; pass ", cure);
+}
+
+// For fp8 by fp8 on tensor cores.
+void choose_promotion(const OpContext& ctx, GemmProblem& problem, const MatmulOptions& options) {
+  const auto& [kind, asked, repr] = options.promote_every;
+  const int64_t step = options.emulate ? 32 : kScaleBlockK, every = kind == PromoteEvery::kAuto ? kScaleBlockK : asked;
+  if (kind != PromoteEvery::kNever && (every <= 0 || every % step)) {
+    const std::string message = concat("promote_every is ", repr, "; pass 'auto', None or a multiple of ", step);
+    if (kind == PromoteEvery::kOtherType) ctx.fail<TypeError>(message);
+    ctx.fail(message);
+  }
+  const bool a_varies = scales_vary_along_k(ctx, problem.a, "quantize(a, block=(1, 128))");
+  const bool b_varies = scales_vary_along_k(
+      ctx, problem.b, "quantize(w, block=(128, 128)).T for a weight, or quantize(b, block=(128, 1))");
+  if ((a_varies || b_varies) && every != kScaleBlockK)
+    ctx.fail("promote_every is ", repr, ", but scales that change along K are applied every ", kScaleBlockK,
+             " products; leave it out, or quantize with block=None");
+  problem.promote_every = every;
+  problem.accumulation = a_varies || b_varies ? Accumulation::kBlockScaled
+                         : every              ? Accumulation::kPromoted
+                                              : Accumulation::kChained;
+}
+
+// `stack` is the result's shape as a stack of matrices, and `shape` is the one that the caller gets.
+TensorView check_and_multiply(OpContext& ctx, GemmProblem& problem, const Dims& stack, const Dims& shape,
+                              const MatmulOptions& options, const Out& out) {
+  GemmOperand &a = problem.a, &b = problem.b;
+  const int64_t k = a.data.shape[-1];
+  if (options.emulate && ctx.on_gpu())
+    ctx.fail("emulate=", options.emulate->repr, " runs on the CPU; leave it out, or pass host arrays and no device");
+  const bool on_tensor_cores = options.emulate || ctx.on_gpu();
+
+  const auto rounding_type =
+      options.compute || (is_fp8(a.dtype) && is_fp8(b.dtype)) ? options.compute : options.autocast;
+  const auto compute = problem.compute = compute_type(ctx, a, b, rounding_type, on_tensor_cores);
+  if (options.emulate && options.emulate->gpu == cpu::Gpu::kV100 &&
+      (compute == DType::kBf16 || compute == DType::kTf32))
+    ctx.fail("emulate is 'v100', which has no ", name_of(*compute), "; pass compute='fp16' or a later GPU");
+
+  problem.k_per_split = k_per_split(k, options.split_k);
+  if (!compute && on_tensor_cores)
+    choose_promotion(ctx, problem, options);
+  else if (options.promote_every.kind != PromoteEvery::kAuto)
+    ctx.fail("promote_every is ", options.promote_every.repr, ", but ",
+             compute ? "it applies only to fp8 by fp8" : "BLAS has no such step without emulate='h100'",
+             "; leave it out");
+
+  problem.accumulate = options.accumulate;
+  if (options.accumulate && !out) ctx.fail("accumulate is True but there is no out; pass the array to add to as out");
+  const auto is_allowed = [&](DType dtype) {
+    return WideTypes::contains(dtype) || (dtype == DType::kFp64 && compute == dtype);
+  };
+  const auto checked_type = [&](const char* name, const TensorView& view) {
+    if (!is_allowed(ctx.dtype_of(name, view)))
+      ctx.fail<TypeError>(name, " has dtype ", *view.item, "; pass an array of float32, bfloat16 or float16");
+    return view.dtype();
+  };
+  if (problem.bias) checked_type("bias", *problem.bias);
+  const int64_t longest = ctx.on_gpu() ? std::max({stack[-2], stack[-1], k}) : 0;
+  if (on_tensor_cores && std::max(stack.without_last(2).product(), longest) > kMostGemmLength)
+    ctx.fail("an axis of a or b has about 2^31 elements or more; split the product");
+  if (options.out_dtype && !is_allowed(*options.out_dtype))
+    ctx.fail("out_dtype is '", name_of(*options.out_dtype), "'; pass 'fp32', 'bf16' or 'fp16', or the dtype");
+  const DType out_type =
+      options.out_dtype ? *options.out_dtype
+      : out             ? checked_type("out", *out)
+                        : options.autocast.value_or(natural_output_type(a.dtype, b.dtype, rounding_type.has_value()));
+  TensorView target = ctx.output(out, shape, out_type);
+  if (target.size() == 0) return target;
+
+  problem.out = *target.reshaped(stack);  // That only adds axes of length 1.
+  if (problem.ends && problem.ends->size() == 0) problem.ends = problem.bias = std::nullopt;
+  if (b.data.size() == 0) {  // There is nothing to sum, and one product of zeros gives the same.
+    const ItemType& half = item_type(DType::kFp16);
+    a = {"a", ctx.zeros(stack.without_last(1) + Dims{1}, half), DType::kFp16};
+    b = {"b", ctx.zeros({stack[-1], 1}, half), DType::kFp16};
+    problem.compute = compute == DType::kFp64 ? DType::kFp64 : DType::kFp16;
+    problem.accumulation = Accumulation::kChained;
+    problem.promote_every = problem.k_per_split = 0;
+  }
+  a.fetch(ctx);
+  b.fetch(ctx);
+  if (problem.bias) problem.bias = ctx.fetch(*problem.bias);
+  if (problem.ends) problem.ends = ctx.dense(*problem.ends);
+  if (on_tensor_cores)
+    multiply_on_tensor_cores(ctx, problem, options.emulate ? std::optional(options.emulate->gpu) : std::nullopt);
+  else
+    multiply_by_blas(ctx, problem, *options.blas);
+  return target;
+}
+
+}  // namespace
+
+int64_t k_per_split(int64_t k, int64_t split_k) {
+  const int64_t length = kScaleBlockK * ceil_div(k, kScaleBlockK * split_k);
+  return length < k ? length : 0;
+}
+
+TensorView matmul(OpContext& ctx, const MatmulInput& a, const MatmulInput& b, const std::optional<TensorView>& bias,
+                  const MatmulOptions& options, const Out& out) {
+  GemmProblem problem{operand_of(ctx, "a", a, false), operand_of(ctx, "b", b, true)};
+  check_k(ctx, a.data.shape, b.data.shape);
+  const int64_t m = problem.a.data.shape[-2], n = problem.b.data.shape[-2];
+  const Dims batch = broadcast_batch(ctx, a.data.shape, b.data.shape);
+  Dims shape = batch;  // An operand that is a vector gives the result no axis.
+  if (a.data.ndim() > 1) shape.push_back(m);
+  if (b.data.ndim() > 1) shape.push_back(n);
+  problem.bias = bias_of(ctx, bias, n, std::nullopt);
+  return check_and_multiply(ctx, problem, batch + Dims{m, n}, shape, options, out);
+}
+
+TensorView grouped_matmul(OpContext& ctx, const MatmulInput& a, const MatmulInput& b, const TensorView& offsets,
+                          const std::optional<TensorView>& bias, const MatmulOptions& options, const Out& out) {
+  GemmProblem problem{operand_of(ctx, "a", a, false), operand_of(ctx, "b", b, true)};
+  const Dims &a_shape = a.data.shape, &b_shape = b.data.shape;
+  if (a_shape.size() != 2 || b_shape.size() != 3)
+    ctx.fail("a has shape ", a_shape, " and b has shape ", b_shape, "; pass (M, K) and (G, K, N)");
+  check_k(ctx, a_shape, b_shape);
+  const int64_t groups = b_shape[0], m = a_shape[0], n = b_shape[2];
+  check_offsets(ctx, offsets, groups, m);
+  problem.ends = offsets;
+  problem.bias = bias_of(ctx, bias, n, groups);
+  return check_and_multiply(ctx, problem, {m, n}, {m, n}, options, out);
+}
+
+}  // namespace mixprec::ops

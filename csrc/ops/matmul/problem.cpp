@@ -1,0 +1,51 @@
+#include "ops/matmul/problem.hpp"
+
+#include "ops/cast.hpp"
+#include "ops/quantize.hpp"
+
+namespace mixprec::ops {
+
+GemmOperand GemmOperand::transposed() const {
+  return {name, data.transposed(), dtype, block ? scales->transposed() : scales, ops::transposed(block)};
+}
+
+GemmOperand GemmOperand::of_group(int64_t group) const {
+  if (data.ndim() == 2) return *this;
+  return {name, data.at(group), dtype, block ? scales->at(group) : scales, block};
+}
+
+void GemmOperand::fetch(OpContext& ctx) {
+  if (data.device == ctx.device()) return;
+  data = ctx.fetch(data);
+  if (scales) scales = ctx.fetch(*scales);
+}
+
+void GemmOperand::recode(OpContext& ctx, DType to) {
+  data = once_per_matrix(data, [&](const TensorView& distinct) { return convert(ctx, distinct, to); });
+  dtype = to;
+}
+
+void GemmOperand::decode(OpContext& ctx, DType to) {
+  if (dtype == to && !scales) return;
+  if (!data.is_contiguous() && data.transposed().is_contiguous()) {
+    GemmOperand as_stored = transposed();
+    as_stored.decode(ctx, to);
+    *this = as_stored.transposed();
+  } else if (scales) {
+    const TensorView decoded = ctx.scratch(data.shape, to);
+    dequantize_into(ctx, {data, *scales, block}, to, decoded);
+    *this = {name, decoded, decoded.dtype()};
+    decode(ctx, to);  // Only tf32 is left to round.
+  } else {
+    recode(ctx, to);
+  }
+}
+
+Dims batch_strides(const TensorView& stack, int axes) {
+  Dims strides = Dims::zeros(axes);
+  for (int from_end = 1; from_end <= stack.ndim() - 2; ++from_end)
+    if (stack.shape[-2 - from_end] > 1) strides[-from_end] = stack.strides[-2 - from_end];
+  return strides;
+}
+
+}  // namespace mixprec::ops

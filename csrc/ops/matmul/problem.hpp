@@ -1,0 +1,61 @@
+// A product that has passed every check, as the back ends get it.
+#pragma once
+
+#include "ops/matmul/matmul.hpp"
+
+namespace mixprec::ops {
+
+// A stack of matrices whose rows run along K: `a` as given, or `b` transposed.
+struct GemmOperand {
+  const char* name;
+  TensorView data;
+  DType dtype;  // That of `data`, or tf32.
+  std::optional<TensorView> scales;
+  Block block;
+
+  GemmOperand transposed() const;
+  GemmOperand of_group(int64_t group) const;  // Indexed along its leading axis, if it has one.
+  void fetch(OpContext& ctx);
+
+  // Rounds its elements to another type, and keeps its scales.
+  void recode(OpContext& ctx, DType to);
+  // Makes it plain values of another type: scales are applied, and the values are rounded to nearest.
+  void decode(OpContext& ctx, DType to);
+};
+
+// No length is zero, and all but `out` are on the device that computes.
+struct GemmProblem {
+  GemmOperand a, b;
+  std::optional<DType> compute;  // What both operands become before they are multiplied. Empty if they stay fp8.
+  Accumulation accumulation = Accumulation::kChained;
+  int64_t promote_every = 0, k_per_split = 0;
+  std::optional<TensorView> bias;  // As matrices of one row.
+  bool accumulate = false;
+  std::optional<TensorView> ends;  // With groups, the leading axis of b and of the bias counts them, if there is one.
+  TensorView out;
+};
+
+// Decodes the operands, and calls NumPy's BLAS.
+void multiply_by_blas(OpContext& ctx, const GemmProblem& problem, Blas& blas);
+
+// Gives a tensor core's bits: on the call's GPU or, with a model, on the CPU.
+void multiply_on_tensor_cores(OpContext& ctx, GemmProblem& problem, std::optional<cpu::Gpu> model);
+
+// Tiles are placed with 32 bits, and the last may overhang.
+constexpr int64_t kMostGemmLength = (int64_t(1) << 31) - 1024;
+
+// The strides of a stack's leading axes, broadcast to `axes` of them.
+Dims batch_strides(const TensorView& stack, int axes);
+
+// change(stack), without repeating the work for a matrix that is broadcast.
+template <class Change>
+TensorView once_per_matrix(const TensorView& stack, Change change) {
+  const int axes = stack.ndim() - 2;
+  TensorView distinct = stack;
+  for (int axis = 0; axis < axes; ++axis)
+    if (stack.strides[axis] == 0) distinct.shape[axis] = 1;
+  const TensorView changed = change(distinct);
+  return changed.restrided(stack.shape, batch_strides(changed, axes) + changed.strides.without_first(axes));
+}
+
+}  // namespace mixprec::ops

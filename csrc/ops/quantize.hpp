@@ -1,0 +1,32 @@
+// Measuring, scaling and casting to fp8, and back.
+#pragma once
+
+#include <array>
+
+#include "ops/blocks.hpp"
+
+namespace mixprec::ops {
+
+struct QuantizeOptions {
+  DType dtype;
+  Block block;
+  ScaleRule scale_rule;
+  Rounding rounding;
+  Handle history = nullptr;  // For delayed scaling, the DeviceState that holds an AmaxHistory.
+  int steps_ago = 0;         // Above 0, the cast takes the scale of a closed step, and records no amax.
+  int history_length = 0;
+};
+
+using QuantizedOut = std::optional<QuantizedView>;
+
+TensorView amax(OpContext& ctx, const TensorView& x, const Out& out);
+QuantizedView quantize(OpContext& ctx, const TensorView& x, const QuantizeOptions& options, const QuantizedOut& out);
+std::array<QuantizedView, 2> quantize_with_transpose(OpContext& ctx, const TensorView& x,
+                                                     const QuantizeOptions& options,
+                                                     const std::array<QuantizedOut, 2>& out);
+TensorView dequantize(OpContext& ctx, const QuantizedView& x, DType to, const Out& out);
+
+// For other operators. `target` is dense, and on the device that computes.
+void dequantize_into(OpContext& ctx, const QuantizedView& x, DType to, const TensorView& target);
+
+}  // namespace mixprec::ops
