@@ -9,7 +9,7 @@ from .records import Report
 def updated(text: str, report: Report) -> str:
     if report["tiny"] or report.get("brief"):
         raise ValueError("--publish needs a run of --all, without --tiny")
-    start, end = f"<!-- bench/publish.py: {report['device']} -->", "<!-- end -->"
+    start, end = f"<!-- published: {report['device']} -->", "<!-- end -->"
     found = re.search(f"{re.escape(start)}(.*?){end}", text, re.DOTALL)
     if not found or "<!--" in found[1]:
         raise ValueError(f"the page needs a line {start} and, after it, a line {end}")
