@@ -49,7 +49,7 @@ def matmul(
             the model of this machine's current GPU, and raises if there is no GPU or no model of it.
         device: ``"cuda"`` sends host arrays through the GPU.
     """
-    options = _options("matmul", out_dtype, compute, accumulate, promote_every, split_k, emulate)
+    options = matmul_options("matmul", out_dtype, compute, accumulate, promote_every, split_k, emulate)
     return _native.matmul("matmul", _operand(a), _operand(b), None, False, bias, options, out, device)
 
 
@@ -89,7 +89,7 @@ def grouped_matmul(
                 f"{function}: offsets holds something other than 64-bit integers; pass each group's end row"
             )
         offsets = np.array(offsets, np.int64)
-    options = _options(function, out_dtype, compute, accumulate, promote_every, split_k, emulate)
+    options = matmul_options(function, out_dtype, compute, accumulate, promote_every, split_k, emulate)
     return _native.matmul(function, _operand(a), _operand(b), offsets, is_listed, bias, options, out, device)
 
 
@@ -97,7 +97,7 @@ def _operand(x: Array | Quantized) -> "_native.MatmulOperand":
     return (x._data, x._scale, x._block) if isinstance(x, Quantized) else (x, None, None)
 
 
-def _options(
+def matmul_options(
     function: str,
     out_dtype: object,
     compute: object,

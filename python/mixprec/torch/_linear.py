@@ -124,7 +124,8 @@ class _LinearFunction(torch.autograd.Function):
             input_t = unpack(for_wgrad, recipe, "input") if is_direct else for_wgrad
             dw = gemm(gradients[1], input_t, recipe, "gradient", "input", None, dw_dtype, emulate)
         if wants_dbias:
-            dbias = column_sums(rows).to(dbias_dtype)
+            sums = column_sums(rows)
+            dbias = sums if dbias_dtype == torch.float32 else sums.to(dbias_dtype)
         return dx, dw, dbias, None, None, None, None, None, None, None, None
 
 

@@ -4,6 +4,7 @@ In plain eager mode an operand is a Quantized or a bf16 matrix. Otherwise each s
 only tensors, so an operand is packed into a list: its fp8 codes as bytes and its scales, or the one bf16 matrix.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -11,9 +12,10 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from .. import Quantized, matmul, sum
+from .. import Quantized, _native, sum
 from .._core.blocks import Block, ceil_div, round_up
 from .._native import SCALE_PITCH_MULTIPLE as PITCH_MULTIPLE
+from .._ops.matmul import matmul_options
 from .._ops.quantized import assemble
 from ._dispatch import custom_op
 from ._histories import Histories
@@ -56,16 +58,30 @@ def gemm(
     """``a @ b.T + bias``, as a matrix or in `shape`. Packed operands go through the custom operator."""
     if isinstance(a, list):
         return product(a, b, recipe, a_role, b_role, bias, dtype, emulate, shape)
-    # Naming the type keeps an enclosing mixprec.autocast from choosing another.
-    result = matmul(a, b.mT, bias=bias, out_dtype=dtype, compute="bf16" if recipe == "bf16" else None, emulate=emulate)
+    result = _native.matmul("Linear", *_sides(a, b), None, False, bias, _gemm_options(dtype, emulate), None, None)
     # If the result were a view, an operation in place on it would drop its hooks, FSDP's among them.
     return result if shape is None or len(shape) == 2 else torch.ops.aten._unsafe_view.default(result, shape)
+
+
+def _sides(a: Any, b: Any) -> tuple["_native.MatmulOperand", "_native.MatmulOperand"]:
+    """`a` and ``b.T``, as the extension takes them."""
+    if not isinstance(a, Quantized):
+        return (a, None, None), (b.mT, None, None)
+    if b._block is None:
+        return (a._data, a._scale, None), (b._data.mT, b._scale, None)
+    return (a._data, a._scale, a._block), (b._data.mT, b._scale.mT, b._block[::-1])
+
+
+@functools.cache
+def _gemm_options(dtype: torch.dtype, emulate: str | None) -> "_native.MatmulOptions":
+    """They can be cached, since `mixprec.autocast` has no rule for "Linear"."""
+    return matmul_options("Linear", dtype, None, False, "auto", 1, emulate)
 
 
 def pack(operand: Operand | Packed) -> Packed:
     if isinstance(operand, list):
         return operand
-    return [operand] if isinstance(operand, torch.Tensor) else [operand.data.view(torch.uint8), operand.scale]
+    return [operand._data.view(torch.uint8), operand._scale] if isinstance(operand, Quantized) else [operand]
 
 
 def unpack(tensors: Packed, recipe: str, role: str) -> Operand:
