@@ -31,6 +31,7 @@ class Call final : public ops::OpContext {
   void mark_written(const ops::TensorView& view);
   py::object site();  // A CallSite, for Python's stateful objects.
 
+  std::string repr(ops::Handle object) const override { return py::repr(static_cast<PyObject*>(object)); }
   char* address_of(ops::Handle state) override;
   ops::TensorView allocate(const ops::Library& library, int device, const ops::Dims& shape, const ops::Dims* strides,
                            const ops::ItemType& item, int64_t bytes) override;

@@ -6,6 +6,12 @@
 
 namespace mixprec::bindings {
 
+// Python's or NumPy's, but not a bool.
+inline bool is_integer(py::handle value) {
+  return PyLong_Check(value.ptr()) ? !PyBool_Check(value.ptr())
+                                   : py::isinstance(value, py::module_::import("numpy").attr("integer"));
+}
+
 // An integer past int64 becomes the nearest int64.
 inline int64_t saturated_integer(py::handle number) {
   int overflow;
@@ -49,6 +55,17 @@ struct type_caster<mixprec::ops::BlockShape> {
   bool load(handle source, bool) {
     const mixprec::ops::Dims sides = mixprec::bindings::dims_of(source);
     return sides.size() == 2 && (value = {sides[0], sides[1]}, true);
+  }
+};
+
+template <>
+struct type_caster<mixprec::ops::IntegerArgument> {
+  PYBIND11_TYPE_CASTER(mixprec::ops::IntegerArgument, const_name("object"));
+
+  bool load(handle source, bool) {
+    value = {std::nullopt, source.ptr()};
+    if (mixprec::bindings::is_integer(source)) value.value = mixprec::bindings::saturated_integer(source);
+    return true;
   }
 };
 

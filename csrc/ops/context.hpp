@@ -20,6 +20,12 @@ constexpr bool kHasCuda = false;
 // The caller's `out` argument, if there is one.
 using Out = std::optional<TensorView>;
 
+// An integer argument that the operator checks, because its range depends on the arrays.
+struct IntegerArgument {
+  std::optional<int64_t> value;  // It is absent if the caller passed something else.
+  Handle source;
+};
+
 // Results belong to the library and device of the first input. Kernels run there too, unless the caller has sent host
 // arrays through a GPU. An operator checks everything, then lays its arrays out, then launches, so that a call which
 // raises has changed nothing.
@@ -50,6 +56,11 @@ class OpContext {
   void allow_overlap_with(std::string_view input_name);
   DType dtype_of(std::string_view name, const TensorView& view) const;  // Raises unless it is a float type.
   void check_writable(std::string_view name, const TensorView& view) const;
+  // `meaning` tells the user where the wanted shape comes from.
+  void check_shape(std::string_view name, const TensorView& view, const Dims& shape, std::string_view meaning) const;
+  void check_min_axes(std::string_view name, const TensorView& view, int count, std::string_view pattern) const;
+  int64_t integer(std::string_view name, const IntegerArgument& argument, int64_t low, int64_t high) const;
+  virtual std::string repr(Handle object) const = 0;
   bool overlaps(const TensorView& a, const TensorView& b) { return a.spans_meet(b) && shares_memory(a, b); }
 
   // Memory. Whatever these allocate lives until the call returns.
@@ -64,7 +75,7 @@ class OpContext {
   // Contiguous memory on the device that computes.
   TensorView scratch(const Dims& shape, const ItemType& item);
   TensorView scratch(const Dims& shape, DType dtype) { return scratch(shape, item_type(dtype)); }
-  char* workspace(int64_t bytes) { return scratch({bytes}, kByteItem).data; }
+  char* workspace(int64_t bytes) { return bytes ? scratch({bytes}, kByteItem).data : nullptr; }
   TensorView zeros(const Dims& shape, const ItemType& item);  // One zero, broadcast.
   void clear(const TensorView& contiguous);
 

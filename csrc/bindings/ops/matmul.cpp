@@ -41,10 +41,7 @@ ops::PromoteEvery promote_every_of(py::handle value) {
   if (is_text && PyUnicode_CompareWithASCIIString(value.ptr(), "auto") == 0) return {};
   const std::string repr = py::repr(value);
   if (value.is_none()) return {ops::PromoteEvery::kNever, 0, repr};
-  const bool is_integer = PyLong_Check(value.ptr())
-                              ? !PyBool_Check(value.ptr())
-                              : py::isinstance(value, py::module_::import("numpy").attr("integer"));
-  if (!is_integer) return {is_text ? ops::PromoteEvery::kOtherText : ops::PromoteEvery::kOtherType, 0, repr};
+  if (!is_integer(value)) return {is_text ? ops::PromoteEvery::kOtherText : ops::PromoteEvery::kOtherType, 0, repr};
   return {ops::PromoteEvery::kInteger, std::min(saturated_integer(value), int64_t(1) << 62), repr};
 }
 
