@@ -33,9 +33,10 @@ PYBIND11_MODULE(_native, module) {
   bindings::bind_cast(module);
   bindings::bind_quantize(module);
   bindings::bind_matmul(module);
-  bindings::bind_islands(module);
+  bindings::bind_rowwise(module);
+  bindings::bind_reduce(module);
+  bindings::bind_stats(module);
   bindings::bind_training(module);
-  bindings::bind_diagnosis(module);
   bindings::bind_dlpack(module);
   bindings::bind_testing(module);
   py::dict build("compiler"_a = MIXPREC_COMPILER, "cuda"_a = py::none(), "architectures"_a = py::none());

@@ -1,7 +1,6 @@
-// Sums, passes over lists of tensors, and the loss scaler. A list is a NumPy array of records with the C++ layout.
+// Passes over lists of tensors, and the loss scaler. A list is a NumPy array of records with the C++ layout.
 #include "bindings/run.hpp"
 #include "numerics/adamw.hpp"
-#include "numerics/summation.hpp"
 
 namespace mixprec::bindings {
 namespace {
@@ -11,14 +10,6 @@ using ListTuple = std::pair<Address, int>;
 template <class Tensor>
 TensorList<Tensor> unpack_list(ListTuple list) {
   return {pointer<Tensor>(list.first), list.second};
-}
-
-void sum(Where where, ElementsTuple source, ElementsTuple target, std::array<int64_t, 3> shape, int method, int result,
-         ValueRuleTuple accumulator, bool in_float32, NoiseTuple noise, Address workspace) {
-  const SumOp op{
-      unpack(source),        unpack(target),      shape[0],   shape[1],      shape[2],          SumOp::Method(method),
-      SumOp::Result(result), unpack(accumulator), in_float32, unpack(noise), pointer(workspace)};
-  MIXPREC_RUN(sum, where, op);
 }
 
 void unscale_check_norm(Where where, ListTuple list, Address scale, std::tuple<Address, int, Address> listeners,
@@ -71,9 +62,10 @@ void bind_training(py::module_& module) {
                                                               {"AdamCoefficients", sizeof(AdamCoefficients)},
                                                               {"GradStats", sizeof(GradStats)},
                                                               {"ScalerState", sizeof(ScalerState)}};
-  module.def("sum_workspace_bytes",
-             [](int64_t outer, int64_t length, int64_t inner) { return sum_workspace_bytes(outer, length, inner); });
-  def_launch(module, "sum", sum);
+  def_launch(module, "launch_cast", [](Where where, ElementsTuple source, ElementsTuple target, int64_t count) {
+    const CastOp op{unpack(source), unpack(target), count, {}, {}};
+    MIXPREC_RUN(cast, where, op);
+  });
   def_launch(module, "unscale_check_norm", unscale_check_norm);
   def_launch(module, "multi_tensor_scale", multi_tensor_scale);
   def_launch(module, "adamw", adamw);

@@ -1,7 +1,7 @@
 import enum
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -143,6 +143,91 @@ def matmul(
     /,
 ) -> Array: ...
 
+# Softmax, norms, losses and elementwise functions. A `dtype` of None stands for `out`'s, or else the default.
+
+class ElementwiseFunction(enum.Enum): ...
+class Reduction(enum.Enum): ...
+
+class NormKind(enum.Enum):
+    layer = ...
+    rms = ...
+    group = ...
+
+Targets: TypeAlias = tuple[Array, bool, int]  # With whether they were made from a list, and ignore_index.
+Dloss: TypeAlias = tuple[Array, float | None]  # With its value, if it counts as a number.
+
+def elementwise(
+    name: str, function: ElementwiseFunction, x: Array, exponent: float, out: Array, dtype: DType | None, /
+) -> Array: ...
+def softmax(is_log: bool, x: Array, axis: object, out: Array, dtype: DType | None, /) -> Array: ...
+def softmax_backward(is_log: bool, dy: Array, y: Array, axis: object, out: Array, dtype: DType | None, /) -> Array: ...
+def normalize(
+    function: str,
+    kind: NormKind,
+    x: Array,
+    groups: object,
+    weight: Array,
+    bias: Array,
+    eps: float,
+    out: Array,
+    dtype: DType | None,
+    /,
+) -> Array: ...
+def normalize_backward(
+    function: str,
+    kind: NormKind,
+    dy: Array,
+    x: Array,
+    groups: object,
+    weight: Array,
+    eps: float,
+    out: Array,
+    dtype: DType | None,
+    /,
+) -> tuple[Array, ...]: ...
+def cross_entropy(
+    logits: Array, targets: Targets, reduction: Reduction, out: Array, dtype: DType | None, /
+) -> Array: ...
+def cross_entropy_backward(
+    dloss: Dloss, logits: Array, targets: Targets, reduction: Reduction, out: Array, dtype: DType | None, /
+) -> Array: ...
+def mse_loss(x: Array, target: Array, reduction: Reduction, out: Array, dtype: DType | None, /) -> Array: ...
+def mse_loss_backward(
+    dloss: Dloss, x: Array, target: Array, reduction: Reduction, out: Array, dtype: DType | None, /
+) -> Array: ...
+
+# Sums and statistics
+
+class SumMethod(enum.Enum): ...
+class SumResult(enum.Enum): ...
+
+class Histogram(TypedDict):
+    """csrc/ops/stats.hpp describes the fields."""
+
+    reaching: list[int]
+    smallest: int
+    largest: int
+    nonfinite: int
+    bins: Array
+
+HistogramInput: TypeAlias = tuple[str, View, list[int], list[int]]  # Its name, the array, the thresholds and the cuts.
+
+def sum(
+    function: str,
+    result: SumResult,
+    x: Array,
+    axis: int | Sequence[int] | None,
+    keepdims: bool,
+    accumulator: DType | Format | None,
+    method: SumMethod,
+    rounding: RoundingArguments,
+    out: Array,
+    /,
+) -> Array: ...
+def exponent_histograms(inputs: list[HistogramInput], /) -> list[Histogram]: ...
+def lost_updates(weights: dict[str, View], updates: dict[str, View] | float, format: Format, /) -> tuple[int, int]: ...
+def magnitudes(x: View, /) -> View: ...
+
 # For tests and benchmarks
 
 class Accumulation(enum.Enum):
@@ -161,18 +246,10 @@ def exchange_interrupt_interval(ns: int, /) -> int: ...
 # Kernels by their raw arguments
 
 Elements: TypeAlias = tuple[int, int]  # Pointer and type code.
-Noise: TypeAlias = tuple[int, int, int, int]  # Seed, subsequence, call, and a device pointer that replaces call.
-ValueRule: TypeAlias = tuple[int, int, bool, float, int, bool]  # The format, its largest value, rounding, saturate.
 List: TypeAlias = tuple[int, int]  # The address of records, and their count.
-
-LossGradient: TypeAlias = tuple[int, bool, float]  # The fields of LossGradient.
-# Those of RowsOp: the function; x, dy and out; rows; columns; NormArguments; CrossEntropyArguments.
-Rows: TypeAlias = tuple[int, Sequence[Elements], int, int, tuple[object, ...] | None, tuple[object, ...] | None]
 
 HAS_CUDA: bool
 BUILD: dict[str, str | None]  # The compiler, nvcc's version as "cuda", and its architectures.
-HISTOGRAM_WORDS: dict[str, int]  # For float32 and float64, with the bins.
-TOTAL_WORKSPACE_BYTES: int
 TILE_ELEMENTS: int
 MOST_THREADS: int
 RECORD_BYTES: dict[str, int]  # Of the structures that Python lays out too.
@@ -183,33 +260,7 @@ def set_num_threads(count: int, /) -> None: ...
 def cpu_isas() -> list[str]: ...
 def get_cpu_isa() -> str: ...
 def set_cpu_isa(name: str, /) -> None: ...
-def rowwise_workspace_bytes(where: DeviceStream, op: Rows, /) -> int: ...
-def rowwise(where: DeviceStream, op: Rows, workspace: int, /) -> None: ...
-def elementwise(
-    where: DeviceStream,
-    function: int,
-    arrays: Sequence[Elements],
-    count: int,
-    exponent: float,
-    reduction: int,
-    dloss: LossGradient,
-    workspace: int,
-    /,
-) -> None: ...
-def sum_workspace_bytes(outer: int, length: int, inner: int, /) -> int: ...
-def sum(
-    where: DeviceStream,
-    source: Elements,
-    target: Elements,
-    shape: Sequence[int],
-    method: int,
-    result: int,
-    accumulator: ValueRule,
-    in_float32: bool,
-    noise: Noise,
-    workspace: int,
-    /,
-) -> None: ...
+def launch_cast(where: DeviceStream, source: Elements, target: Elements, count: int, /) -> None: ...
 def unscale_check_norm(
     where: DeviceStream,
     tensors: List,
@@ -228,13 +279,6 @@ def adamw(
 def store_word(where: DeviceStream, target: int, word: int, /) -> None: ...
 def update_scale(where: DeviceStream, state: int, found: int, found_bytes: int, mailbox: int, /) -> None: ...
 def scale_loss(where: DeviceStream, state: int, losses: int, target: int, count: int, /) -> None: ...
-def exponent_histogram(
-    where: DeviceStream, source: Elements, count: int, limits: Sequence[int], result: int, /
-) -> None: ...
-def lost_updates(
-    where: DeviceStream, weights: Elements, updates: Elements, count: int, to: ValueRule, counts: int, /
-) -> None: ...
-def elementwise_abs(where: DeviceStream, source: Elements, target: int, count: int, /) -> None: ...
 def export_dlpack(
     owner: object,
     pointer: int,

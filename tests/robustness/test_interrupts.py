@@ -74,15 +74,15 @@ LONG_CALLS = {
     "wide blocks": ("quantize", lambda: mxp.quantize(ones(2, COUNT // 2), block=(1, -1))),
     "tall blocks": ("quantize", lambda: mxp.quantize(ones(COUNT // 64, 64), block=(-1, 1))),
     "wide codes": ("dequantize", lambda: one_row().dequantize()),
-    "long rows": ("rowwise", lambda: mxp.softmax(ones(2, COUNT // 2))),
-    "many groups": ("rowwise", lambda: mxp.group_norm_backward(x := ones(32, 2**15, 16), x, 2**14)),
+    "long rows": ("softmax", lambda: mxp.softmax(ones(2, COUNT // 2))),
+    "many groups": ("normalize_backward", lambda: mxp.group_norm_backward(x := ones(32, 2**15, 16), x, 2**14)),
     "cast": ("cast", lambda: mxp.cast(ones(COUNT), "e4m3", rounding="stochastic")),
     "copy": ("cast", lambda: mxp.cast(ones(4096, 4096)[:, ::-1], "bf16")),
     "round_to": ("round_to", lambda: mxp.round_to(ones(COUNT), "e4m3")),
     "both ways": ("quantize_with_transpose", lambda: mxp.quantize_with_transpose(ones(4096, 4096), block=(1, 128))),
     "pairwise": ("sum", lambda: mxp.cumsum(ones(4096, 4096), 0)),
     "pow": ("elementwise", lambda: mxp.pow(ones(COUNT), 0.3)),
-    "analyze": ("exponent_histogram", lambda: mxp.analyze(ones(COUNT), "fp16")),
+    "analyze": ("exponent_histograms", lambda: mxp.analyze(ones(COUNT), "fp16")),
 }
 
 
@@ -111,10 +111,10 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("kernel", ["rowwise", "emulate_matmul", "sum", "quantize_with_transpose"])
+@pytest.mark.parametrize("kernel", ["softmax", "emulate_matmul", "sum", "quantize_with_transpose"])
 def test_a_handler_that_calls_the_same_kernel_disturbs_nothing(rng, kernel, threads):
     call, shape = {
-        "rowwise": (mxp.softmax, (1, 2**18)),  # Threads share the row, whose exponentials wait in the caller's buffer.
+        "softmax": (mxp.softmax, (1, 2**18)),  # Threads share the row, whose exponentials wait in the caller's buffer.
         "emulate_matmul": (lambda x: mxp.matmul(x, x.T, compute="bf16", emulate="a100"), (100, 4096)),
         "sum": (lambda x: mxp.sum(x, 1, method="kahan"), (3, 2**18 + 5)),
         "quantize_with_transpose": (lambda x: mxp.quantize_with_transpose(x, block=(1, 128))[1].data, (1024, 1024)),

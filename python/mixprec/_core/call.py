@@ -21,12 +21,6 @@ def empty(library, shape, dtype, device):
     return View(library, array, pointer, shape, _native.contiguous_strides(shape, dtype.itemsize), dtype, device)
 
 
-def value_rule(format_, storage, rounding, saturate):
-    limit = min(format_.max, storage.max)
-    step = math.ldexp(max(format_.eps, storage.eps), math.frexp(limit)[1] - 1)
-    return format_.exponent_bits, format_.mantissa_bits, format_.has_infinity, limit - limit % step, rounding, saturate
-
-
 def converted(call, source, source_type, target_type, target=None):
     source = call.read(source)
     target = target or call.scratch(source.shape, target_type.dtype)

@@ -16,7 +16,7 @@ from .locks import Locked
 from .site import CallSite
 from .state import DeviceState
 
-NEAREST, _STOCHASTIC = _native.Rounding.nearest, _native.Rounding.stochastic
+_STOCHASTIC = _native.Rounding.stochastic
 
 _ROUNDINGS = dict(_native.Rounding.__members__)
 _LIMITS = {"seed": 1 << 64, "subsequence": 1 << 24, "call": 1 << 40}
@@ -217,14 +217,3 @@ def rounding_of(function: str, rounding: object, rng: object) -> tuple[_native.R
     if mode != _STOCHASTIC:
         raise ValueError(f"{function}: rng is given but rounding is {rounding!r}; pass rounding='stochastic'")
     return mode, rng
-
-
-class LegacyRounding:
-    def __init__(self, function, rounding, rng):
-        self.code, self._generator = rounding_of(function, rounding, rng)
-
-    def draw(self, call):
-        if self.code != _STOCHASTIC:
-            return 0, 0, 0, 0
-        seed, subsequence, self._offset = self._generator._draw(call)
-        return (seed, subsequence, *((self._offset, 0) if isinstance(self._offset, int) else (0, self._offset.pointer)))

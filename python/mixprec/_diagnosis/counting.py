@@ -1,4 +1,4 @@
-"""What the counting kernels share: their arguments, and their results on the host."""
+"""The arguments of `analyze` and `lost_updates`, which may be whole models."""
 
 from collections import Counter
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
@@ -6,10 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.arrays import NUMPY, Array, Library, View, numpy_dtype
-from .._core.arrays.memory import moved
-from .._core.call import Call
-from .._core.device import CPU
+from .._core.arrays import Library, View, numpy_dtype
 from .._core.tensors import Tensors
 
 
@@ -60,13 +57,3 @@ def by_place(views: dict[str, View]) -> list[dict[str, View]]:
     for label, view in views.items():
         places.setdefault((view.library, view.device), {})[label] = view
     return list(places.values())
-
-
-def zeroed_counts(call: Call, rows: int, words: int) -> View:
-    counts = call.scratch((rows, words), np.dtype(np.int64))
-    call.clear(counts)
-    return counts
-
-
-def on_host(counts: View) -> Array:
-    return moved(counts, NUMPY, CPU).as_numpy()

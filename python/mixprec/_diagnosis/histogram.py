@@ -8,9 +8,8 @@ import numpy as np
 from .. import _native
 from .._core.arguments import number
 from .._core.arrays import Array, View
-from .._core.call import Call
-from .._core.formats import FP32, FP64, Format, FormatLike, format_of, stored_type
-from .counting import by_place, keep_floats, on_host, tensors_of, zeroed_counts
+from .._core.formats import FP32, FP64, Format, FormatLike, format_of
+from .counting import by_place, keep_floats, tensors_of
 from .limits import FLOAT32, FLOAT64, Encoding, limits_of
 from .report import SCALE_EXPONENTS, Counts, Report
 
@@ -30,7 +29,7 @@ def analyze(x: Any, fmt: FormatLike, *, scale: float = 1.0) -> Report:
     scale = number("analyze", "scale", scale, FP32.format.smallest_subnormal)
     keep_floats(tensors)
     views = tensors.views()
-    by_label = {label: part for place in by_place(views) for label, part in _take_census(place, format_, scale).items()}
+    by_label = {label: part for place in by_place(views) for label, part in _count(place, format_, scale).items()}
     counts = [by_label[label] for label in views]
     if tensors.kind is None:
         return Report(format_, scale, counts[0], {})
@@ -38,21 +37,15 @@ def analyze(x: Any, fmt: FormatLike, *, scale: float = 1.0) -> Report:
     return Report(format_, scale, Counts.total(counts), each)
 
 
-def _take_census(views: dict[str, View], format_: Format, scale: float) -> dict[str, Counts]:
-    types = [stored_type("analyze", label, view) for label, view in views.items()]
-    encodings = [FLOAT64 if type_ is FP64 else FLOAT32 for type_ in types]
-    call = Call("analyze", views)
-    results = zeroed_counts(call, len(views), max(_native.HISTOGRAM_WORDS[each.name] for each in encodings))
-    for row, (view, type_, encoding) in enumerate(zip(views.values(), types, encodings, strict=True)):
-        if size := view.size:
-            source = call.read(view.in_any_order())
-            limits = [*map(encoding.bits, limits_of(format_, scale, encoding)), *_cuts(format_, encoding)]
-            result = results.pointer + row * results.strides[0]
-            _native.exponent_histogram(call.stream, (source.pointer, type_.code), size, limits, result)
-
+def _count(views: dict[str, View], format_: Format, scale: float) -> dict[str, Counts]:
+    encodings = {label: FLOAT64 if view.dtype == FP64.dtype else FLOAT32 for label, view in views.items()}
+    inputs = [
+        (label, views[label], [*map(encoding.bits, limits_of(format_, scale, encoding))], _cuts(format_, encoding))
+        for label, encoding in encodings.items()
+    ]
     return {
-        label: _counts(words[: _native.HISTOGRAM_WORDS[encoding.name]], view.size, format_, encoding)
-        for words, (label, view), encoding in zip(on_host(results), views.items(), encodings, strict=True)
+        label: _counts(histogram, views[label].size, format_, encodings[label])
+        for label, histogram in zip(views, _native.exponent_histograms(inputs), strict=True)
     }
 
 
@@ -62,12 +55,9 @@ def _cuts(format_: Format, encoding: Encoding) -> list[int]:
     return [encoding.split(limit)[1] for limit in (limits.kept, limits.overflowing)]
 
 
-def _counts(words: Array, size: int, format_: Format, encoding: Encoding) -> Counts:
-    """From a Census of csrc/numerics/stats.hpp."""
-    kept, normal, overflowing, largest, least_negated = words[:5].tolist()
-    cuts = _cuts(format_, encoding)
-    bins = words[5:].reshape(-1, len(cuts) + 1)
-    nonfinite, bins = int(bins[-1].sum()), bins[1:-1]
+def _counts(histogram: "_native.Histogram", size: int, format_: Format, encoding: Encoding) -> Counts:
+    kept, normal, overflowing = histogram["reaching"]
+    bins, nonfinite, cuts = histogram["bins"], histogram["nonfinite"], _cuts(format_, encoding)
     from_bin = np.append(bins.ravel()[::-1].cumsum()[::-1], 0)
     nonzero = int(from_bin[0])
 
@@ -79,7 +69,6 @@ def _counts(words: Array, size: int, format_: Format, encoding: Encoding) -> Cou
 
     limits, by_binade = limits_of(format_, 1.0, encoding), bins.sum(axis=1)
     (occupied,) = by_binade.nonzero()
-    sign_bit = 2 * (encoding.bias + 1) << encoding.mantissa_bits
     return Counts(
         size=size,
         zeros=size - nonzero - nonfinite,
@@ -87,8 +76,8 @@ def _counts(words: Array, size: int, format_: Format, encoding: Encoding) -> Cou
         subnormal=kept - normal,
         overflowed=overflowing - nonfinite,
         nonfinite=nonfinite,
-        amin=encoding.value(sign_bit - least_negated) if nonzero else 0.0,
-        amax=encoding.value(largest),
+        amin=encoding.value(histogram["smallest"]) if nonzero else 0.0,
+        amax=encoding.value(histogram["largest"]),
         histogram=Counter(
             dict(zip((occupied + encoding.least_exponent).tolist(), by_binade[occupied].tolist(), strict=True))
         ),

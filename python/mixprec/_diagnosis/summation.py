@@ -9,11 +9,10 @@ import numpy as np
 from .. import _native
 from .._core.arguments import choice, number
 from .._core.arrays import Array, view_of
-from .._core.call import Call
-from .._core.formats import FP32, FP64, NAMED, Format, FormatLike, format_of, stored_type
+from .._core.formats import FP32, FP64, NAMED, Format, FormatLike, format_of, named_type, stored_type
 from .._ops.cast import round_to
 from .._ops.quantize import amax
-from .._ops.reduce import accumulator_format
+from .._ops.reduce import ACCUMULATOR_TYPES
 from .._ops.reduce import sum as pairwise_sum
 from .._ops.transfer import to_host
 
@@ -43,6 +42,13 @@ class _Accumulator(NamedTuple):
 _FLOAT64 = _Accumulator(2.0**-53, math.ulp(0.0), sys.float_info.max)
 
 
+def _accumulator(function: str, fmt: FormatLike) -> Format | _Accumulator:
+    if isinstance(fmt, Format):
+        return fmt
+    named = named_type(function, "fmt", fmt, ACCUMULATOR_TYPES)
+    return _FLOAT64 if named is FP64 else named.format
+
+
 def sum_error_bound(x: Array, fmt: FormatLike, method: str = "pairwise") -> float:
     """A bound on how far ``sum(x, accumulator=fmt, method=method)`` is from the exact sum, in any order of `x`.
 
@@ -52,20 +58,17 @@ def sum_error_bound(x: Array, fmt: FormatLike, method: str = "pairwise") -> floa
     function = "sum_error_bound"
     source = view_of(function, "x", x)
     source_type, additions = stored_type(function, "x", source), choice(function, "method", method, _METHODS)
-    accumulator: Format | _Accumulator = accumulator_format(function, "fmt", fmt) or _FLOAT64
+    accumulator = _accumulator(function, fmt)
     terms_are_exact = not isinstance(accumulator, Format) or (
         source_type is not FP64
         and source_type.format.mantissa_bits <= accumulator.mantissa_bits
         and source_type.format.smallest_subnormal >= accumulator.smallest_subnormal
     )
-    call, n, u = Call(function, {"x": source}), source.size, accumulator.unit_roundoff
+    n, u = source.size, accumulator.unit_roundoff
     if n == 0:
         return 0.0
 
-    source = call.read(source.in_any_order())
-    magnitudes = call.output(None, source.shape, source.dtype)
-    _native.elementwise_abs(call.stream, (source.pointer, source_type.code), magnitudes.pointer, n)
-    array = magnitudes.owner
+    array = _native.magnitudes(source).owner
     summed_in = FP64 if source_type is FP64 or accumulator is _FLOAT64 else FP32
     total, largest = float(to_host(pairwise_sum(array, accumulator=summed_in.name))), float(to_host(amax(array)))
     if total == 0 or not math.isfinite(total):

@@ -6,14 +6,10 @@ import numpy as np
 
 from .. import _native
 from .._core.arguments import is_number, number
-from .._core.arrays import Array, View, view_of
-from .._core.arrays.memory import moved
-from .._core.call import Call, converted, value_rule
-from .._core.formats import FP32, FP64, WIDE, Format, FormatLike, format_of, stored_type
-from .._core.random import NEAREST
+from .._core.arrays import View
+from .._core.formats import Format, FormatLike, format_of
 from .._core.tensors import check_shapes
-from .._ops.cast import round_to
-from .counting import by_place, keep_floats, on_host, tensors_of, zeroed_counts
+from .counting import by_place, keep_floats, tensors_of
 
 
 def lost_updates(weights: Any, updates: Any, fmt: FormatLike) -> float:
@@ -46,34 +42,7 @@ def lost_updates(weights: Any, updates: Any, fmt: FormatLike) -> float:
     return float(lost / max(nonzero, 1))
 
 
-def _count(weight_views: dict[str, View], given: float | dict[str, tuple[str, View]], format_: Format) -> Array:
+def _count(weights: dict[str, View], given: float | dict[str, tuple[str, View]], format_: Format) -> tuple[int, int]:
     """The updates that are not zero, and those that are lost. `given` has each weight's update with its own label."""
-    function = "lost_updates"
-    if isinstance(given, dict):
-        update_views = dict(given[label] for label in weight_views)
-        call = Call(function, weight_views | update_views)
-    else:
-        call = Call(function, weight_views)
-        one = view_of(function, "updates", np.array(given))
-        one = converted(call, moved(one, call.library, call.device), FP64, FP32)
-        update_views = {label: one.restrided(w.shape, (0,) * len(w.shape)) for label, w in weight_views.items()}
-
-    counts, rule = zeroed_counts(call, 1, 2), value_rule(format_, format_, NEAREST, False)
-    for weight, update in zip(weight_views.values(), update_views.values(), strict=True):
-        if size := weight.size:
-            wide = _wide(call, _rounded_once(weight, format_)), _wide(call, update)
-            first, second = ((view.pointer, stored_type(function, "x", view).code) for view in wide)
-            _native.lost_updates(call.stream, first, second, size, rule, counts.pointer)
-    return on_host(counts)[0]
-
-
-def _rounded_once(weight: View, format_: Format) -> View:
-    """Narrowing float64 to float32 first would round it twice."""
-    if weight.dtype != FP64.dtype:
-        return weight
-    return view_of("lost_updates", "weights", round_to(weight.as_array(), format_))
-
-
-def _wide(call: Call, view: View) -> View:
-    type_ = stored_type(call.function, "x", view)
-    return call.read(view) if type_ in WIDE else converted(call, view, type_, FP32)
+    updates = dict(given[label] for label in weights) if isinstance(given, dict) else given
+    return _native.lost_updates(weights, updates, format_)

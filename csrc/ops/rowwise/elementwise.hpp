@@ -1,0 +1,12 @@
+// Functions of each element of one array, such as exp.
+#pragma once
+
+#include "ops/rowwise/float32_kernels.hpp"
+
+namespace mixprec::ops {
+
+// Only kPow reads `exponent`.
+TensorView elementwise(OpContext& ctx, ElementwiseFunction function, const TensorView& x, double exponent,
+                       const OutputOptions& options);
+
+}  // namespace mixprec::ops
