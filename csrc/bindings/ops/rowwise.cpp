@@ -44,18 +44,18 @@ void bind_elementwise(py::module_& module) {
   });
 }
 
-void bind_softmax(py::module_& module) {
-  module.def("softmax", [](bool is_log, py::handle x, ops::IntegerArgument axis, py::handle out, OutDType dtype) {
-    Call call(is_log ? "log_softmax" : "softmax");
+void bind_softmax(py::module_& module, bool is_log, const char* name, const char* backward_name) {
+  module.def(name, [=](py::handle x, ops::IntegerArgument axis, py::handle out, OutDType dtype) {
+    Call call(name);
     const auto source = call.input("x", x);
     return call.result(ops::softmax(call, is_log, source, axis, {call.out(out), dtype}), out);
   });
-  module.def("softmax_backward", [](bool is_log, py::handle dy, py::handle y, ops::IntegerArgument axis, py::handle out,
-                                    OutDType dtype) {
-    Call call(is_log ? "log_softmax_backward" : "softmax_backward");
-    const auto output = call.input("y", y), gradient = call.input("dy", dy);
-    return call.result(ops::softmax_backward(call, is_log, gradient, output, axis, {call.out(out), dtype}), out);
-  });
+  module.def(
+      backward_name, [=](py::handle dy, py::handle y, ops::IntegerArgument axis, py::handle out, OutDType dtype) {
+        Call call(backward_name);
+        const auto output = call.input("y", y), gradient = call.input("dy", dy);
+        return call.result(ops::softmax_backward(call, is_log, gradient, output, axis, {call.out(out), dtype}), out);
+      });
 }
 
 void bind_norms(py::module_& module) {
@@ -121,7 +121,8 @@ void bind_losses(py::module_& module) {
 
 void bind_rowwise(py::module_& module) {
   bind_elementwise(module);
-  bind_softmax(module);
+  bind_softmax(module, false, "softmax", "softmax_backward");
+  bind_softmax(module, true, "log_softmax", "log_softmax_backward");
   bind_norms(module);
   bind_losses(module);
 }

@@ -64,4 +64,4 @@ def result_type(function: str, out: object, out_dtype: FormatLike | None) -> _na
     if out_dtype is not None:
         return named_type(function, "out_dtype", out_dtype, _RESULT_TYPES).code
     ambient = autocast_type(function) if out is None else None
-    return ambient and ambient.code
+    return ambient.code if ambient else None
