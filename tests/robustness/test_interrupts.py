@@ -111,11 +111,11 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("kernel", ["softmax", "emulate_matmul", "sum", "quantize_with_transpose"])
+@pytest.mark.parametrize("kernel", ["softmax", "matmul", "sum", "quantize_with_transpose"])
 def test_a_handler_that_calls_the_same_kernel_disturbs_nothing(rng, kernel, threads):
     call, shape = {
         "softmax": (mxp.softmax, (1, 2**18)),  # Threads share the row, whose exponentials wait in the caller's buffer.
-        "emulate_matmul": (lambda x: mxp.matmul(x, x.T, compute="bf16", emulate="a100"), (100, 4096)),
+        "matmul": (lambda x: mxp.matmul(x, x.T, compute="bf16", emulate="a100"), (100, 4096)),
         "sum": (lambda x: mxp.sum(x, 1, method="kahan"), (3, 2**18 + 5)),
         "quantize_with_transpose": (lambda x: mxp.quantize_with_transpose(x, block=(1, 128))[1].data, (1024, 1024)),
     }[kernel]
