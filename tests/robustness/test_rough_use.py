@@ -108,16 +108,21 @@ def test_kernels_release_the_gil(rng):
         "cast",
         "quantize",
         "dequantize",
-        "emulate_matmul",
+        "matmul",
         "sum",
-        "rowwise",
+        "softmax",
+        "normalize_backward",
+        "cross_entropy",
         "elementwise",
-        "exponent_histogram",
+        "exponent_histograms",
+        "lost_updates",
         "unscale_check_norm",
         "adamw",
         "copy",
     }
     calls, ticks, started, done = every_kernel(normal(rng, (600, 4000))), 0, 0, threading.Event()
+    source, target = (_native.view_of("test", "x", np.ones((600, 4000))) for _ in range(2))
+    calls.append(lambda: _native.copy(source, target))
 
     def tick():
         nonlocal ticks
