@@ -29,6 +29,7 @@ void bind_memory(py::module_& module);
 void bind_cast(py::module_& module);
 void bind_quantize(py::module_& module);
 void bind_matmul(py::module_& module);
+void bind_linear(py::module_& module);
 void bind_rowwise(py::module_& module);
 void bind_reduce(py::module_& module);
 void bind_stats(py::module_& module);

@@ -33,6 +33,7 @@ PYBIND11_MODULE(_native, module) {
   bindings::bind_cast(module);
   bindings::bind_quantize(module);
   bindings::bind_matmul(module);
+  bindings::bind_linear(module);
   bindings::bind_rowwise(module);
   bindings::bind_reduce(module);
   bindings::bind_stats(module);

@@ -2,6 +2,7 @@
 
 #include "cpu/cpu.hpp"
 #include "ops/matmul/matmul.hpp"
+#include "ops/memory.hpp"
 
 namespace mixprec::bindings {
 namespace {
@@ -47,6 +48,7 @@ void bind_testing(py::module_& module) {
       .value("promoted", Accumulation::kPromoted)
       .value("block_scaled", Accumulation::kBlockScaled);
   module.def("launch_counts", [] { return py::dict(py::cast(ops::launch_counts())); });
+  module.def("host_copy_count", ops::host_copy_count);
   module.def("k_per_split", ops::k_per_split);
   module.def("emulate_matmul", emulate_matmul, WithoutGil());
   module.def("force_capability", ops::force_capability);

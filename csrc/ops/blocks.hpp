@@ -45,6 +45,10 @@ struct Tiling {
 struct QuantizedView {
   TensorView codes, scales;
   Block block;
+
+  QuantizedView transposed() const {
+    return {codes.transposed(), block ? scales.transposed() : scales, ops::transposed(block)};
+  }
 };
 
 // Arrays can be resized in place, so a Quantized is checked at each use.

@@ -1,5 +1,6 @@
 #include "ops/memory.hpp"
 
+#include <atomic>
 #include <new>
 
 #include "cpu/cpu.hpp"
@@ -35,7 +36,11 @@ void copy(OpContext& ctx, const TensorView& source, const TensorView& target, Ct
   });
 }
 
+static std::atomic<int64_t> host_copies;
+int64_t host_copy_count() { return host_copies; }
+
 void copy_bytes(OpContext& ctx, const TensorView& source, const TensorView& target, int64_t bytes) {
+  ++host_copies;
   const TensorView& on_gpu = source.device == kCpu ? target : source;
   const cuda::Stream stream = ctx.stream_of(*on_gpu.library, on_gpu.device);
   ctx.with_gpu(stream.device, [&] {

@@ -17,6 +17,8 @@ void copy(OpContext& ctx, const TensorView& source, const TensorView& target, Ct
 // From the host to a GPU, or back. The host's memory is ready for use on return.
 void copy_bytes(OpContext& ctx, const TensorView& source, const TensorView& target, int64_t bytes);
 
+int64_t host_copy_count();  // For tests, since each such copy may wait for the GPU.
+
 // A contiguous copy in the view's own library, with a new shape of the same size.
 TensorView clone(OpContext& ctx, const TensorView& view, const Dims& shape);
 

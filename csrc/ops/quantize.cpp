@@ -10,14 +10,9 @@ namespace {
 
 QuantizedView quantized_output(OpContext& ctx, const QuantizedOut& out, const Dims& shape,
                                const QuantizeOptions& options, const std::string& name) {
-  const Tiling tiling(shape, options.block);
-  if (out)
-    return {ctx.output(out->codes, shape, options.dtype, name + ".data"),
-            ctx.output(out->scales, tiling.scale_shape, DType::kFp32, name + ".scale"), options.block};
-  return {ctx.output({}, shape, options.dtype),
-          options.block ? ctx.strided_output(tiling.scale_shape, tiling.scale_strides, item_type(DType::kFp32),
-                                             tiling.scale_count * sizeof(float))
-                        : ctx.output({}, {}, DType::kFp32),
+  if (!out) return new_quantized(ctx, shape, item_type(options.dtype), options.block);
+  return {ctx.output(out->codes, shape, options.dtype, name + ".data"),
+          ctx.output(out->scales, Tiling(shape, options.block).scale_shape, DType::kFp32, name + ".scale"),
           options.block};
 }
 
@@ -107,8 +102,21 @@ QuantizedView quantize(OpContext& ctx, const TensorView& x, const QuantizeOption
   ctx.dtype_of("x", x);
   check_block(ctx, options.block, "x", x.shape);
   QuantizedView result = quantized_output(ctx, out, x.shape, options, "out");
-  run_quantize(ctx, Source(ctx, x, options, ctx.on_gpu()), result);
+  quantize_into(ctx, x, options, result);
   return result;
+}
+
+QuantizedView new_quantized(OpContext& ctx, const Dims& shape, const ItemType& codes, Block block) {
+  const Tiling tiling(shape, block);
+  return {ctx.output({}, shape, codes),
+          block ? ctx.strided_output(tiling.scale_shape, tiling.scale_strides, item_type(DType::kFp32),
+                                     tiling.scale_count * sizeof(float))
+                : ctx.output({}, {}, DType::kFp32),
+          block};
+}
+
+void quantize_into(OpContext& ctx, const TensorView& x, const QuantizeOptions& options, const QuantizedView& target) {
+  run_quantize(ctx, Source(ctx, x, options, ctx.on_gpu()), target);
 }
 
 std::array<QuantizedView, 2> quantize_with_transpose(OpContext& ctx, const TensorView& x,
@@ -119,17 +127,18 @@ std::array<QuantizedView, 2> quantize_with_transpose(OpContext& ctx, const Tenso
   if (x.ndim() < 2) ctx.fail("x has shape ", x.shape, "; reshape it to two axes or more");
   std::array results{quantized_output(ctx, out[0], x.shape, options, "out[0]"),
                      quantized_output(ctx, out[1], x.transposed().shape, options, "out[1]")};
-  const auto& [direct, second] = results;
-  // The second result in x's coordinates.
-  const QuantizedView turned{second.codes.transposed(), options.block ? second.scales.transposed() : second.scales,
-                             transposed(options.block)};
+  quantize_with_transpose_into(ctx, x, options, results[0], results[1]);
+  return results;
+}
 
+void quantize_with_transpose_into(OpContext& ctx, const TensorView& x, const QuantizeOptions& options,
+                                  const QuantizedView& direct, const QuantizedView& second) {
+  const QuantizedView turned = second.transposed();  // The second result in x's coordinates.
   const std::optional<TileBlocks> blocks = tile_blocks_of(options.block);
   const Source source(ctx, x, options, blocks || ctx.on_gpu());
   if (!blocks || x.size() == 0) {
     run_quantize(ctx, source, direct);
-    run_quantize(ctx, source, turned);
-    return results;
+    return run_quantize(ctx, source, turned);
   }
   const TensorView codes = ctx.stage(direct.codes), second_codes = ctx.stage(second.codes);
   const StagedScales scales(ctx, direct.scales, Tiling(x.shape, direct.block, false));
@@ -143,7 +152,6 @@ std::array<QuantizedView, 2> quantize_with_transpose(OpContext& ctx, const Tenso
   ctx.deliver(scales.view, direct.scales);
   ctx.deliver(second_codes, second.codes);
   ctx.deliver(turned_scales.view, turned.scales);
-  return results;
 }
 
 TensorView dequantize(OpContext& ctx, const QuantizedView& x, DType to, const Out& out) {

@@ -26,7 +26,14 @@ std::array<QuantizedView, 2> quantize_with_transpose(OpContext& ctx, const Tenso
                                                      const std::array<QuantizedOut, 2>& out);
 TensorView dequantize(OpContext& ctx, const QuantizedView& x, DType to, const Out& out);
 
-// For other operators. `target` is dense, and on the device that computes.
+// The rest are for other operators, and check nothing.
+
+// New arrays, with the scales laid out as the GEMM loads them fastest.
+QuantizedView new_quantized(OpContext& ctx, const Dims& shape, const ItemType& codes, Block block);
+void quantize_into(OpContext& ctx, const TensorView& x, const QuantizeOptions& options, const QuantizedView& target);
+void quantize_with_transpose_into(OpContext& ctx, const TensorView& x, const QuantizeOptions& options,
+                                  const QuantizedView& direct, const QuantizedView& second);
+// `target` is dense, and on the device that computes.
 void dequantize_into(OpContext& ctx, const QuantizedView& x, DType to, const TensorView& target);
 
 }  // namespace mixprec::ops

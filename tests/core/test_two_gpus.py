@@ -144,12 +144,14 @@ def test_an_optimizer_steps_on_the_second_gpu(library, rng):
 def test_state_goes_back_and_forth_without_a_wait(library, monkeypatch):
     scaling, scaler, results = mxp.DelayedScaling(history=1), mxp.LossScaler(1, growth_interval=1), []
     inputs = [library.put_on(step % 2, np.float32([amax])) for step, amax in enumerate((1, 4, 2, 8, 1))]
+    copies = _native.host_copy_count()
     with monkeypatch.context() as patch:
         for name in ("synchronize_device", "download", "upload"):
             patch.delattr(_native, name)
         for x in inputs:
             results.append((scaling.quantize(x).scale, scaler.scale_loss(x), scaler.scale_array))
             scaling.update(), scaler.update(False)
+    assert _native.host_copy_count() == copies
     assert [round(1 / float(library.get(each[0]))) for each in results] == [448, 448, 112, 224, 56]
     assert [library.get(each[1]).item() for each in results] == [1, 8, 8, 64, 16]
     assert_values(np.stack([library.get(each[2]) for each in results[-2:]]), [np.nan, 32])

@@ -58,8 +58,10 @@ def no_waiting():
             patch.setattr(_native, name, refuse)
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
         torch.cuda.set_sync_debug_mode("error")
+        copies = _native.host_copy_count()
         try:
             yield
+            assert _native.host_copy_count() == copies, "mixprec copied to or from the host"
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

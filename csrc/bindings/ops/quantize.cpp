@@ -3,29 +3,14 @@
 
 #include <pybind11/numpy.h>
 
-#include "bindings/call.hpp"
+#include "bindings/ops/options.hpp"
 #include "numerics/amax_history.hpp"
 #include "ops/amax_history.hpp"
-#include "ops/cast.hpp"
 
 namespace mixprec::bindings {
 namespace {
 
 using QuantizedParts = std::optional<std::pair<py::object, py::object>>;
-// The dtype, the margin, amax_floor and power_of_two.
-using ScalingArguments = std::tuple<DType, int, double, bool>;
-// The DeviceState, the length of its history, and how many steps ago.
-using HistoryArguments = std::optional<std::tuple<py::object, int, int>>;
-
-ops::QuantizeOptions quantize_options(const ScalingArguments& scaling, ops::Block block, Rounding rounding,
-                                      const HistoryArguments& history) {
-  const auto [dtype, margin, amax_floor, power_of_two] = scaling;
-  const ScaleRule rule{std::ldexp(format_of(dtype).max(), -margin), ops::to_float32(amax_floor), power_of_two};
-  if (!history) return {dtype, block, rule, rounding};
-  const auto& [state, length, steps_ago] = *history;
-  return {dtype, block, rule, rounding, state.ptr(), steps_ago, length};
-}
-
 ops::QuantizedOut quantized_out(Call& call, const QuantizedParts& out, ops::Block block, const char* name) {
   if (!out) return std::nullopt;
   return {

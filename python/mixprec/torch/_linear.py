@@ -11,13 +11,19 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 
 from .._core.arguments import choice
+from .._core.device import require_gpu
+from .._native import linear_backward, linear_forward
 from .._ops.tensor_core_models import named_model
 from ._checks import DTYPES, check_dtypes, check_places
 from ._dispatch import is_plain_eager
 from ._histories import Histories
-from ._linear_ops import cast_operand, column_sums, gemm, pack, unpack
+from ._linear_ops import cast_operand, column_sums, find_code, fused_options, gemm, pack, unpack
 from ._recipes import RECIPES
 from ._transforms import autocast_dtype, is_exporting, is_forward_mode, is_func_transform
+from ._weight_cache import is_caching
+
+# With fewer products than this, computing an unwanted gradient is no slower than asking whether it is wanted.
+_FEW_PRODUCTS = 2**18
 
 
 def checked_options(function: str, recipe: object, emulate: object) -> tuple[str, str | None]:
@@ -32,6 +38,10 @@ def _gradient_dtype(tensor: torch.Tensor) -> torch.dtype:
     """A leaf may ask for gradients of another dtype with `grad_dtype`, which torch.compile cannot read."""
     asked = None if torch.compiler.is_compiling() or not tensor.is_leaf else tensor.grad_dtype
     return asked if asked in DTYPES else tensor.dtype
+
+
+def _as_dtype(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def _rows(x: torch.Tensor) -> torch.Tensor:
@@ -71,6 +81,16 @@ def _check_transforms(*tensors: torch.Tensor | None) -> None:
     raise NotImplementedError(f"Linear: {transform} not supported; leave such layers unconverted")
 
 
+def _is_usual(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    """A quick test, for dense tensors, that none of a layer's checks would raise."""
+    device, dtype = x.get_device(), weight.dtype
+    if device != weight.get_device() or (bias is not None and (bias.get_device(), bias.dtype) != (device, dtype)):
+        return False
+    if device >= 0:
+        require_gpu("Linear", "input", device)
+    return dtype in DTYPES and x.dtype in DTYPES and x.shape[-1:] == weight.shape[1:]
+
+
 class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -79,14 +99,21 @@ class _LinearFunction(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         handle: torch.Tensor | None,
-        recipe: str,
-        emulate: str | None,
-        dtype: torch.dtype,
-        needs_dx: bool,
-        needs_dw: bool,
-        is_sharded: bool,
-        is_direct: bool,
+        options: tuple[str, str | None, torch.dtype, bool, bool, bool, bool],
     ) -> torch.Tensor:
+        recipe, emulate, dtype, needs_dx, needs_dw, is_sharded, is_direct = options
+        # A whole pass is one call, unless a cast needs a history, the cache, or to be repeated in the backward pass.
+        can_fuse = recipe != "bf16" and handle is None and not is_sharded
+        ctx.options = handle, recipe, emulate, is_sharded, can_fuse, needs_dw * (1 if recipe == "bf16" else 2)
+        ctx.dtypes = x.dtype, _gradient_dtype(weight), None if bias is None else _gradient_dtype(bias)
+        ctx.is_tiny = is_direct and x.numel() * weight.size(0) < _FEW_PRODUCTS
+        if is_direct and can_fuse and not is_caching(weight):
+            y, *saved = linear_forward(
+                fused_options(recipe, emulate), x, weight, bias, find_code(dtype), needs_dx, needs_dw
+            )
+            ctx.save_for_backward(*saved)
+            return y
+
         inputs = cast_operand(_rows(x), recipe, "input", needs_dw, handle, is_direct)
         # FSDP frees a gathered weight until the backward pass, and a saved or cached cast would keep a copy of it.
         # So dgrad casts it again, and it is detached here, since only a Parameter is cached.
@@ -96,21 +123,27 @@ class _LinearFunction(torch.autograd.Function):
         for_wgrad = pack(inputs[1]) if needs_dw else []
         for_dgrad = [] if not needs_dx else [weight] if is_sharded else pack(weights[1])
         ctx.save_for_backward(*for_wgrad, *for_dgrad)
-        ctx.options = handle, recipe, emulate, is_sharded, len(for_wgrad)
-        ctx.dtypes = x.dtype, _gradient_dtype(weight), None if bias is None else _gradient_dtype(bias)
         return gemm(inputs[0], weights[0], recipe, "input", "weight", bias, dtype, emulate, _output_shape(x, weight))
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("Linear: create_graph=True needs a second derivative; leave such layers unconverted")
-        handle, recipe, emulate, is_sharded, wgrad_tensors = ctx.options
+        handle, recipe, emulate, is_sharded, can_fuse, wgrad_tensors = ctx.options
         dx_dtype, dw_dtype, dbias_dtype = ctx.dtypes
-        saved = list(ctx.saved_tensors)
-        for_wgrad, for_dgrad = saved[:wgrad_tensors], saved[wgrad_tensors:]
-        wants_dx, wants_dw, wants_dbias = _wanted_gradients(ctx)
-        is_direct, rows = is_plain_eager(dy, *saved), _rows(dy)
-        dx = dw = dbias = None
+        saved = ctx.saved_tensors
+        is_direct = is_plain_eager(dy, *saved)
+        is_fused = is_direct and can_fuse
+        wants_dx, wants_dw, wants_dbias = (
+            ctx.needs_input_grad[:3] if is_fused and ctx.is_tiny else _wanted_gradients(ctx)
+        )
+        if is_fused:
+            dx_code, dw_code = find_code(dx_dtype) if wants_dx else None, find_code(dw_dtype) if wants_dw else None
+            dx, dw, sums = linear_backward(fused_options(recipe, emulate), dy, saved, dx_code, dw_code, wants_dbias)
+            return dx, dw, _as_dtype(sums, dbias_dtype) if wants_dbias else None, None, None
+
+        rows, for_wgrad, for_dgrad = _rows(dy), list(saved[:wgrad_tensors]), list(saved[wgrad_tensors:])
+        dx = dw = None
         if wants_dx or wants_dw:
             gradients = cast_operand(rows, recipe, "gradient", wants_dw, handle, is_direct)
         if wants_dx:
@@ -123,10 +156,11 @@ class _LinearFunction(torch.autograd.Function):
         if wants_dw:
             input_t = unpack(for_wgrad, recipe, "input") if is_direct else for_wgrad
             dw = gemm(gradients[1], input_t, recipe, "gradient", "input", None, dw_dtype, emulate)
-        if wants_dbias:
-            sums = column_sums(rows)
-            dbias = sums if dbias_dtype == torch.float32 else sums.to(dbias_dtype)
-        return dx, dw, dbias, None, None, None, None, None, None, None, None
+        return dx, dw, _as_dtype(column_sums(rows), dbias_dtype) if wants_dbias else None, None, None
+
+
+# In plain eager mode, this skips the Python that Function.apply runs for torch.func.
+_apply_directly = super(torch.autograd.Function, _LinearFunction).apply
 
 
 class Linear(torch.nn.Linear):
@@ -180,11 +214,8 @@ class Linear(torch.nn.Linear):
             return bool(self.training and weight.requires_grad)
         return self.training and any(p.requires_grad for name, p in self.named_parameters() if name != "bias")
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight, bias = self.weight, self.bias
-        is_direct = is_plain_eager(input, weight, bias)
-        if not is_direct:
-            _check_transforms(input, weight, bias)
+    def _check(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        _check_transforms(input, weight, bias)
         check_places("Linear", input, weight=weight, bias=bias)
         if input.shape[-1:] != weight.shape[1:]:
             raise ValueError(f"Linear: input has shape {tuple(input.shape)}; pass {weight.shape[1]} features last")
@@ -194,6 +225,12 @@ class Linear(torch.nn.Linear):
                 f"Linear: emulate={self._emulate!r} runs on the CPU, but the layer is on {input.device}; move it to "
                 f"the CPU, or take emulate off with convert(model, {self._recipe!r})"
             )
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight, bias = self.weight, self.bias
+        is_direct = is_plain_eager(input, weight, bias)
+        if not (is_direct and _is_usual(input, weight, bias) and self._emulate is None):
+            self._check(input, weight, bias)
         dtype = autocast_dtype(input) or input.dtype
         if not is_direct and is_exporting():
             # An exported program must not depend on this process's histories. A backward pass through it raises.
@@ -206,9 +243,8 @@ class Linear(torch.nn.Linear):
         records = torch.is_grad_enabled()
         needs_dx, needs_dw = records and input.requires_grad, records and weight.requires_grad
         is_sharded = "_is_fsdp_managed_module" in self.__dict__
-        return _LinearFunction.apply(
-            input, weight, bias, handle, self._recipe, self._emulate, dtype, needs_dx, needs_dw, is_sharded, is_direct
-        )
+        options = self._recipe, self._emulate, dtype, needs_dx, needs_dw, is_sharded, is_direct
+        return (_apply_directly if is_direct else _LinearFunction.apply)(input, weight, bias, handle, options)
 
     def extra_repr(self) -> str:
         emulate = "" if self._emulate is None else f", emulate={self._emulate!r}"

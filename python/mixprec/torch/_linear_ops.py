@@ -14,6 +14,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from .. import Quantized, _native, sum
 from .._core.blocks import Block, ceil_div, round_up
+from .._core.formats import named_type
 from .._native import SCALE_PITCH_MULTIPLE as PITCH_MULTIPLE
 from .._ops.matmul import matmul_options
 from .._ops.quantized import assemble
@@ -76,6 +77,18 @@ def _sides(a: Any, b: Any) -> tuple["_native.MatmulOperand", "_native.MatmulOper
 def _gemm_options(dtype: torch.dtype, emulate: str | None) -> "_native.MatmulOptions":
     """They can be cached, since `mixprec.autocast` has no rule for "Linear"."""
     return matmul_options("Linear", dtype, None, False, "auto", 1, emulate)
+
+
+@functools.cache
+def fused_options(recipe: str, emulate: str | None) -> _native.LinearOptions:
+    """For csrc/ops/linear.hpp, which runs a whole pass in one call."""
+    input, weight, gradient = ((find_code(fmt), block) for fmt, block in RECIPES[recipe].values())
+    return _native.LinearOptions(input, weight, gradient, _gemm_options(torch.float32, emulate))
+
+
+@functools.cache
+def find_code(fmt: object) -> _native.DType:
+    return named_type("Linear", "dtype", fmt).code
 
 
 def pack(operand: Operand | Packed) -> Packed:

@@ -1,0 +1,72 @@
+#include "ops/linear.hpp"
+
+#include "bindings/ops/options.hpp"
+
+namespace mixprec::bindings {
+namespace {
+
+// The options that a layer's passes share. Python makes one for each recipe and `emulate`, and keeps it.
+struct LinearOptions {
+  using Storage = std::pair<DType, ops::Block>;
+
+  LinearOptions(const Storage& input, const Storage& weight, const Storage& gradient, const MatmulArguments& arguments)
+      : recipe{quantized_as(input), quantized_as(weight), quantized_as(gradient)}, gemm(arguments) {}
+
+  static ops::QuantizeOptions quantized_as(const Storage& storage) {
+    return quantize_options({storage.first, 0, 0.0, false}, storage.second, Rounding::kNearest, {});
+  }
+
+  ops::MatmulOptions gemm_to(DType dtype) const {
+    ops::MatmulOptions options = gemm.options;
+    options.out_dtype = dtype;
+    return options;
+  }
+
+  const ops::LinearRecipe recipe;
+  const ParsedMatmulOptions gemm;
+};
+
+// Returns y, and then the codes and scales for wgrad and for dgrad, where those are needed.
+py::list forward(const LinearOptions& options, py::handle x, py::handle weight, py::handle bias, DType dtype,
+                 bool needs_dx, bool needs_dw) {
+  Call call("Linear");
+  const auto input = call.input("input", x), matrix = call.input("weight", weight);
+  if (input.ndim() < 1 || matrix.ndim() != 2) call.fail("weight has shape ", matrix.shape, "; give the layer a matrix");
+  ops::LinearSaved saved;
+  py::list results;
+  results.append(call.result(ops::linear_forward(call, input, matrix, call.optional_input("bias", bias), options.recipe,
+                                                 options.gemm_to(dtype), needs_dx, needs_dw, saved)));
+  for (const auto* operand : {&saved.input_t, &saved.weight_t})
+    if (*operand) results.append(call.result((*operand)->codes)), results.append(call.result((*operand)->scales));
+  return results;
+}
+
+// `saved` is what `forward` gave after y. A gradient's dtype is None if it is not wanted.
+py::tuple backward(const LinearOptions& options, py::handle dy, const py::tuple& saved, std::optional<DType> dx_dtype,
+                   std::optional<DType> dw_dtype, bool wants_dbias) {
+  Call call("Linear");
+  const auto gradient = call.input("the gradient", dy);
+  const auto saved_at = [&](size_t first, ops::Block block) -> ops::QuantizedView {
+    return {call.input("saved codes", saved[first]), call.input("saved scales", saved[first + 1]), block};
+  };
+  ops::LinearSaved operands;
+  std::optional<ops::MatmulOptions> dgrad, wgrad;
+  if (dw_dtype) operands.input_t = saved_at(0, options.recipe.input.block), wgrad = options.gemm_to(*dw_dtype);
+  if (dx_dtype)
+    operands.weight_t = saved_at(saved.size() - 2, options.recipe.weight.block), dgrad = options.gemm_to(*dx_dtype);
+  const auto [dx, dw, dbias] = ops::linear_backward(call, gradient, operands, options.recipe, dgrad ? &*dgrad : nullptr,
+                                                    wgrad ? &*wgrad : nullptr, wants_dbias);
+  const auto array = [&](const std::optional<ops::TensorView>& view) { return view ? call.result(*view) : py::none(); };
+  return py::make_tuple(array(dx), array(dw), array(dbias));
+}
+
+}  // namespace
+
+void bind_linear(py::module_& module) {
+  using Storage = const LinearOptions::Storage&;
+  py::class_<LinearOptions>(module, "LinearOptions").def(py::init<Storage, Storage, Storage, const MatmulArguments&>());
+  module.def("linear_forward", forward);
+  module.def("linear_backward", backward);
+}
+
+}  // namespace mixprec::bindings
