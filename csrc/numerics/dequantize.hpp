@@ -29,7 +29,7 @@ MIXPREC_INLINE Real dequantized(Real code, Real scale, float largest) {
 
   const Real product = code * scale;
   const Bits magnitude = magnitude_bits(product), sign = bit_cast<Bits>(product) ^ magnitude;
-  const Bits clamped = sign | lesser(magnitude, splat<Bits>(bit_cast<int32_t>(largest)));
+  const Bits clamped = sign | min(magnitude, splat<Bits>(bit_cast<int32_t>(largest)));
   return excess <= 0.0f ? bit_cast<Real>(clamped) : product;  // A factor that is not finite fails the comparison.
 }
 

@@ -45,7 +45,7 @@ MIXPREC_INLINE Real scale_add(Real a, float b, float c) {
 // NaN stays NaN.
 template <class Real>
 MIXPREC_INLINE Real clamped(Real x, float low, float high) {
-  return lesser(splat<Real>(high), greater(splat<Real>(low), x));
+  return min(splat<Real>(high), max(splat<Real>(low), x));
 }
 
 MIXPREC_INLINE float inverse_square_root(float x) {
@@ -161,7 +161,7 @@ MIXPREC_INLINE Real probability(Real x) {
   return ptx::ex2_approx_ftz(x * kLog2E);
 #else
   constexpr float kBiasedRounder = detail::kRounder + 127;
-  const Real power = greater(splat<Real>(-127.0f), x * kLog2E);  // There the biased exponent is 0, as is the scale.
+  const Real power = max(splat<Real>(-127.0f), x * kLog2E);  // There the biased exponent is 0, as is the scale.
   const Real rounded = power + kBiasedRounder, scale = bit_cast<Real>(bit_cast<BitsOf<Real>>(rounded) << 23);
   return detail::exp2_near_zero(power - (rounded - kBiasedRounder)) * scale;
 #endif

@@ -100,8 +100,8 @@ struct UnscaleCheckNormOp {
     if (others) squares += *others;
     const bool found = magnitude_bits(squares) >= Ieee<double>::kInfinity;
     const double norm = square_root(squares), nan = bit_cast<double>(Ieee<double>::kMagnitudeMask);
-    const double clip = found ? 1.0 : lesser(max_norm / (norm + 1e-6), 1.0);
-    *stats = {found ? nan : squares, settle_nan(float(found ? nan : norm)), unscale(), float(clip), found};
+    const double clip = found ? 1.0 : min(max_norm / (norm + 1e-6), 1.0);
+    *stats = {found ? nan : squares, canonicalize_nan(float(found ? nan : norm)), unscale(), float(clip), found};
   }
 };
 

@@ -27,12 +27,12 @@ MIXPREC_INLINE To bit_cast(From from) {
 }
 
 template <class T>
-MIXPREC_INLINE constexpr T lesser(T a, T b) {
+MIXPREC_INLINE constexpr T min(T a, T b) {
   return a < b ? a : b;
 }
 
 template <class T>
-MIXPREC_INLINE constexpr T greater(T a, T b) {
+MIXPREC_INLINE constexpr T max(T a, T b) {
   return a > b ? a : b;
 }
 
@@ -78,7 +78,7 @@ MIXPREC_INLINE BitsOf<Real> magnitude_bits(Real x) {
 
 // Any NaN becomes the one with the sign clear and every other bit set.
 template <class Real>
-MIXPREC_INLINE Real settle_nan(Real x) {
+MIXPREC_INLINE Real canonicalize_nan(Real x) {
   const Real nan = bit_cast<Real>(splat<BitsOf<Real>>(Ieee<Real>::kMagnitudeMask));
   return x != x ? nan : x;
 }
@@ -98,7 +98,7 @@ MIXPREC_INLINE Real square_root(Real x) {
 }
 
 // log2 of the least power of two that is `count` or more.
-MIXPREC_INLINE constexpr int covering_shift(int64_t count) {
+MIXPREC_INLINE constexpr int ceil_log2(int64_t count) {
   int shift = 0;
   while (int64_t(1) << shift < count) ++shift;
   return shift;

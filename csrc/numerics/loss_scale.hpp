@@ -40,9 +40,9 @@ struct ScalerState {
     const float before = scale;
     Alarm alarm = kQuiet;
     if (found) {
-      scale = greater(float(before * backoff_factor), min_scale);
+      scale = max(float(before * backoff_factor), min_scale);
       growth_tracker = 0;
-      skipped_in_a_row = lesser(skipped_in_a_row + 1, kLongFall);
+      skipped_in_a_row = min(skipped_in_a_row + 1, kLongFall);
       alarm = loss_not_finite                 ? kLossNotFinite
               : before <= min_scale           ? kAtFloor
               : skipped_in_a_row == kLongFall ? kFalling
@@ -112,7 +112,7 @@ struct ScaleLossOp {
 
   // Returns whether the loss is finite.
   MIXPREC_INLINE bool run(int64_t i) const {
-    target[i] = settle_nan(losses[i] * state->scale);
+    target[i] = canonicalize_nan(losses[i] * state->scale);
     return magnitude_bits(losses[i]) < Ieee<float>::kInfinity;
   }
 };

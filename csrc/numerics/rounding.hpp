@@ -35,19 +35,19 @@ MIXPREC_INLINE Bits round_and_rebias(Bits magnitude, Format format, Bits noise) 
   constexpr int kMantissa = Source::kMantissaBits;
   const int dropped = kMantissa - format.mantissa_bits;
   const Bits smallest_normal = splat<Bits>(Word(Source::kBias + format.min_exponent()) << kMantissa);
-  magnitude = lesser(magnitude, splat<Bits>(Word(Source::kBias + format.max_exponent() + 1) << kMantissa));
+  magnitude = min(magnitude, splat<Bits>(Word(Source::kBias + format.max_exponent() + 1) << kMantissa));
 
   if constexpr (kNearest) {
     // Adding a power of two whose last place is the format's makes the adder do the rounding.
-    const Bits binade = greater(magnitude & Source::kInfinity, smallest_normal);
+    const Bits binade = max(magnitude & Source::kInfinity, smallest_normal);
     const Bits shifter = binade + (Word(dropped) << kMantissa);
     const Bits significand = bit_cast<Bits>(bit_cast<Real>(magnitude) + bit_cast<Real>(shifter)) - shifter;
     return significand + ((binade - smallest_normal) >> dropped);
   } else {
     // The code in fixed point, cut to kRandomBits of fraction.
-    const Bits binade = lesser(magnitude & Source::kInfinity, smallest_normal);
+    const Bits binade = min(magnitude & Source::kInfinity, smallest_normal);
     const Bits rebiased = magnitude - binade + (Word(1) << kMantissa);
-    const Bits below_normal = lesser((smallest_normal - binade) >> kMantissa, splat<Bits>(Word(Source::kWidth - 1)));
+    const Bits below_normal = min((smallest_normal - binade) >> kMantissa, splat<Bits>(Word(Source::kWidth - 1)));
     const Bits fixed =
         dropped >= kRandomBits ? rebiased >> (dropped - kRandomBits) : rebiased << (kRandomBits - dropped);
     return ((fixed >> below_normal) + noise) >> kRandomBits;
@@ -86,12 +86,12 @@ MIXPREC_INLINE BitsOf<Real> encode(Real x, Format format, RoundingRule rule, Bit
   const Bits overflow = largest + Word(!rule.saturate);
 
   Bits code = format.bias() == Source::kBias
-                  ? detail::round_mantissa<kNearest>(lesser(magnitude, splat<Bits>(Source::kInfinity)),
+                  ? detail::round_mantissa<kNearest>(min(magnitude, splat<Bits>(Source::kInfinity)),
                                                      Source::kMantissaBits - format.mantissa_bits, noise)
                   : detail::round_and_rebias<kNearest, Real>(magnitude, format, noise);
-  code = lesser(code, overflow);
+  code = min(code, overflow);
   if (!kNearest && rule.rounding == Rounding::kTowardZero)
-    code = magnitude < Source::kInfinity ? lesser(code, largest) : code;
+    code = magnitude < Source::kInfinity ? min(code, largest) : code;
 
   const Bits nan = splat<Bits>(Word(format.nan_code()));
   Bits signed_code = code | ((bit_cast<Bits>(x) >> (Source::kWidth - 1)) & Word(format.sign_bit()));
@@ -117,7 +117,7 @@ MIXPREC_INLINE Real round_value(Real x, const ValueRule& to, BitsOf<Real> noise 
   const auto power = [](int exponent)
                          MIXPREC_INLINE_LAMBDA { return splat<Bits>(Word(Source::kBias + exponent) << kMantissa); };
   const Bits magnitude = magnitude_bits(x), sign = bit_cast<Bits>(x) ^ magnitude;
-  const Bits capped = kInRange ? magnitude : lesser(magnitude, power(to.format.max_exponent() + 1));
+  const Bits capped = kInRange ? magnitude : min(magnitude, power(to.format.max_exponent() + 1));
   const int dropped = kMantissa - to.format.mantissa_bits;
 
   Bits rounded;
@@ -125,8 +125,8 @@ MIXPREC_INLINE Real round_value(Real x, const ValueRule& to, BitsOf<Real> noise 
     rounded = detail::round_mantissa<kNearest>(capped, dropped, noise) << dropped;
   } else {
     // Count the format's steps in x's binade, and round that count to a whole number. All of it is exact.
-    const Bits step = greater(capped & Source::kInfinity, power(to.format.min_exponent())) -
-                      (Word(to.format.mantissa_bits) << kMantissa);
+    const Bits step =
+        max(capped & Source::kInfinity, power(to.format.min_exponent())) - (Word(to.format.mantissa_bits) << kMantissa);
     const Real steps = bit_cast<Real>(capped) * bit_cast<Real>(power(0) + (power(0) - step));
     rounded = bit_cast<Bits>(detail::round_to_whole<kNearest>(steps, noise) * bit_cast<Real>(step));
   }
@@ -138,7 +138,7 @@ MIXPREC_INLINE Real round_value(Real x, const ValueRule& to, BitsOf<Real> noise 
   if (!kNearest && to.rule.rounding == Rounding::kTowardZero)
     overflow = magnitude < Source::kInfinity ? largest : overflow;
   rounded = rounded > largest ? overflow : rounded;
-  return bit_cast<Real>(greater(magnitude, rounded) > Source::kInfinity ? nan : rounded | sign);
+  return bit_cast<Real>(max(magnitude, rounded) > Source::kInfinity ? nan : rounded | sign);
 }
 
 // The float32 value of a code. A NaN comes out as some NaN.
@@ -166,7 +166,7 @@ MIXPREC_INLINE Real unit_in_last_place(Real x, Format format) {
   using Bits = BitsOf<Real>;
   const Bits smallest_normal = splat<Bits>(Word(Source::kBias + format.min_exponent()) << Source::kMantissaBits);
   const Bits epsilon = splat<Bits>(Word(Source::kBias - format.mantissa_bits) << Source::kMantissaBits);
-  const Bits binade = greater(bit_cast<Bits>(x) & Source::kInfinity, smallest_normal);
+  const Bits binade = max(bit_cast<Bits>(x) & Source::kInfinity, smallest_normal);
   const Bits gap = bit_cast<Bits>(bit_cast<Real>(binade) * bit_cast<Real>(epsilon));
   return bit_cast<Real>(binade == Source::kInfinity ? splat<Bits>(Source::kMagnitudeMask) : gap);
 }

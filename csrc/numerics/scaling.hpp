@@ -16,9 +16,9 @@ struct ScaleRule {
 template <class Real>
 MIXPREC_INLINE Real multiplier_for(BitsOf<Real> amax_bits, ScaleRule rule) {
   using Bits = BitsOf<Real>;
-  const Real amax = greater(bit_cast<Real>(amax_bits), splat<Real>(rule.amax_floor));
+  const Real amax = max(bit_cast<Real>(amax_bits), splat<Real>(rule.amax_floor));
   // Only a margin can reach the lower limit, which keeps the scale finite.
-  const Real limited = greater(lesser(rule.largest / amax, splat<Real>(0x1p126f)), splat<Real>(0x1p-126f));
+  const Real limited = max(min(rule.largest / amax, splat<Real>(0x1p126f)), splat<Real>(0x1p-126f));
   const Real ratio = amax > 0.0f ? limited : splat<Real>(1.0f);
   const Bits bits = bit_cast<Bits>(ratio) & (rule.power_of_two ? Ieee<float>::kInfinity : -1);
   return bit_cast<Real>(amax_bits < Ieee<float>::kInfinity ? bits : splat<Bits>(Ieee<float>::kMagnitudeMask));
@@ -26,7 +26,7 @@ MIXPREC_INLINE Real multiplier_for(BitsOf<Real> amax_bits, ScaleRule rule) {
 
 template <class Real>
 MIXPREC_INLINE Real scale_for(Real multiplier) {
-  return settle_nan(1.0f / multiplier);
+  return canonicalize_nan(1.0f / multiplier);
 }
 
 // `product` where x is finite, and NaN elsewhere. A delayed multiplier is finite whatever x holds, and the saturating
@@ -53,7 +53,7 @@ struct AmaxHistory {
   // The largest of the amaxes first, first + stride, ..., but for the oldest.
   MIXPREC_INLINE int32_t largest_staying(int first, int stride) {
     int32_t bits = 0;
-    for (int i = first, leaving = oldest; i < length; i += stride) bits = greater(bits, i == leaving ? 0 : ring()[i]);
+    for (int i = first, leaving = oldest; i < length; i += stride) bits = max(bits, i == leaving ? 0 : ring()[i]);
     return bits;
   }
 
@@ -61,7 +61,7 @@ struct AmaxHistory {
     if (current >= 0 && current < Ieee<float>::kInfinity) {
       ring()[oldest] = current;
       oldest = (oldest + 1) % length;
-      largest = greater(staying, current);
+      largest = max(staying, current);
     }
     current = kNothing;
   }

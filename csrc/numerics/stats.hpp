@@ -50,13 +50,13 @@ struct Tally {
     const Bits magnitude = magnitude_bits(x);
     for (int i = 0; i < HistogramLimits::kThresholds; ++i)
       reaching[i] += magnitude > Word(limits.thresholds[i] - 1) ? splat<Bits>(times) : Bits{};
-    largest = greater(largest, magnitude < Source::kInfinity ? magnitude : Bits{});
-    least_negated = greater(least_negated, -magnitude & Source::kMagnitudeMask);
+    largest = max(largest, magnitude < Source::kInfinity ? magnitude : Bits{});
+    least_negated = max(least_negated, -magnitude & Source::kMagnitudeMask);
 
     // A subnormal's mantissa, read as a whole number, is a normal value with the same significant bits.
     const Bits shifter = splat<Bits>((Source::kBias + kMantissa) * kUnit);
     const Bits whole = bit_cast<Bits>(bit_cast<Real>(magnitude | shifter) - bit_cast<Real>(shifter));
-    const Bits subnormal = greater(whole - (shifter - kUnit), splat<Bits>(-kMantissa * kUnit));
+    const Bits subnormal = max(whole - (shifter - kUnit), splat<Bits>(-kMantissa * kUnit));
     const Bits normalised = magnitude < kUnit ? subnormal : magnitude;
     Bits bin = ((normalised >> kMantissa) + kMantissa) * (HistogramLimits::kCuts + 1);
     for (const int64_t cut : limits.cuts) bin += (normalised & (kUnit - 1)) > Word(cut - 1) ? splat<Bits>(1) : Bits{};
@@ -84,7 +84,7 @@ MIXPREC_INLINE auto is_lost(Real weight, Real update, const ValueRule& to) {
   const Bits magnitude = magnitude_bits(weight);
   // Below a power of two the gap is half as wide.
   const Bits inward = (bit_cast<Bits>(weight) ^ bit_cast<Bits>(update)) >> 31;
-  const Real gap = unit_in_last_place(bit_cast<Real>(greater(magnitude + inward, Bits{})), to.format);
+  const Real gap = unit_in_last_place(bit_cast<Real>(max(magnitude + inward, Bits{})), to.format);
   const Real twice = 2 * bit_cast<Real>(magnitude_bits(update));
   // Only at a tie is the float32 sum sure to round as the exact one does.
   const auto stays = (twice < gap) | ((twice == gap) & (round_value<true>(weight + update, to) == weight));

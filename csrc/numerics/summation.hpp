@@ -121,7 +121,7 @@ struct ScalarDraw {
 // A sum as it is returned. One of zeros is +0, whatever padding it met.
 template <class Real>
 MIXPREC_INLINE Real settled_sum(Real sum) {
-  return settle_nan(sum + 0);
+  return canonicalize_nan(sum + 0);
 }
 
 template <class Scalar>
@@ -222,7 +222,7 @@ MIXPREC_INLINE void merge_subtrees(const SumPass& scan, const Adder adder, int64
   using Scalar = typename Adder::Scalar;
   Scalar* const line = (Scalar*)scan.subtrees + slab * scan.segments() * scan.op.inner + column;
   const int64_t first = group * kCount * stride;
-  const int count = lesser<int64_t>((scan.segments() - first) / stride, kCount);
+  const int count = min<int64_t>((scan.segments() - first) / stride, kCount);
   const auto at = [&](int i)
                       MIXPREC_INLINE_LAMBDA -> Scalar& { return line[(first + (i + 1) * stride - 1) * scan.op.inner]; };
   Scalar totals[kCount];

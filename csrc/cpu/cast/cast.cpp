@@ -19,23 +19,23 @@ void cast_range(const CastOp& op, int64_t begin, int64_t end) {
   constexpr int kSourceBytes = size_of(kSource), kTargetBytes = size_of(kTarget);
   NoiseBuffer buffer(kNearest ? Rounding::kNearest : op.rule.rounding, op.noise);
   for_each_run(op.target, begin, end, [&](int64_t first, int64_t count) {
-    const auto cast_group = [=, rule = op.rule, noise = buffer.fill(first, count)](const char* from, GroupWriter writer,
+    const auto cast_group = [=, rule = op.rule, noise = buffer.fill(first, count)](const char* from, QuadWriter writer,
                                                                                    int64_t i) {
       if constexpr (kSource == DType::kFp64) {
-        I32 codes[kGroupVectors];
+        I32 codes[kQuadVectors];
         MIXPREC_UNROLL
-        for (int v = 0; v < kGroupVectors; ++v)
+        for (int v = 0; v < kQuadVectors; ++v)
           codes[v] = encode_doubles<kTarget, kNearest>(from + v * kLanes * kSourceBytes, rule, noise + i + v * kLanes);
         writer.put_codes<kTarget>(codes);
       } else {
-        F32 values[kGroupVectors];
+        F32 values[kQuadVectors];
         MIXPREC_UNROLL
-        for (int v = 0; v < kGroupVectors; ++v) values[v] = load_values<kSource>(from + v * kLanes * kSourceBytes);
+        for (int v = 0; v < kQuadVectors; ++v) values[v] = load_values<kSource>(from + v * kLanes * kSourceBytes);
         writer.put_values<kTarget, kNearest>(values, rule, noise + i);
       }
     };
-    map_groups<kSourceBytes, kTargetBytes>(op.source.data + first * kSourceBytes, op.target.data + first * kTargetBytes,
-                                           count, is_worth_streaming(op.count, kTarget), cast_group);
+    map_quads<kSourceBytes, kTargetBytes>(op.source.data + first * kSourceBytes, op.target.data + first * kTargetBytes,
+                                          count, is_worth_streaming(op.count, kTarget), cast_group);
   });
 }
 

@@ -6,9 +6,9 @@ namespace mixprec::cpu::MIXPREC_ISA {
 
 void ulp(const UlpOp& op) {
   StoredTypes::visit(op.source.type, [&]<DType kSource>() {
-    constexpr int kSourceBytes = size_of(kSource), kTargetBytes = greater(kSourceBytes, 4);
-    const auto measure_group = [format = op.format](const char* from, GroupWriter writer, int64_t) {
-      for (int v = 0; v < kGroup * kTargetBytes / kVectorBytes; ++v) {
+    constexpr int kSourceBytes = size_of(kSource), kTargetBytes = max(kSourceBytes, 4);
+    const auto measure_group = [format = op.format](const char* from, QuadWriter writer, int64_t) {
+      for (int v = 0; v < kQuadElements * kTargetBytes / kVectorBytes; ++v) {
         if constexpr (kSource == DType::kFp64)
           writer.put(v, I32(unit_in_last_place(load<F64>(from + v * kVectorBytes), format)));
         else
@@ -16,8 +16,8 @@ void ulp(const UlpOp& op) {
       }
     };
     parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) {
-      map_groups<kSourceBytes, kTargetBytes>(op.source.data + begin * kSourceBytes, op.target + begin * kTargetBytes,
-                                             end - begin, false, measure_group);
+      map_quads<kSourceBytes, kTargetBytes>(op.source.data + begin * kSourceBytes, op.target + begin * kTargetBytes,
+                                            end - begin, false, measure_group);
     });
   });
 }

@@ -9,17 +9,17 @@ namespace {
 
 template <DType kType>
 MIXPREC_INLINE void round_group(Group& values) {
-  char codes[kGroup * size_of(kType)];
-  GroupWriter{codes, false}.put_values<kType, true>(values, {}, nullptr);
+  char codes[kQuadElements * size_of(kType)];
+  QuadWriter{codes, false}.put_values<kType, true>(values, {}, nullptr);
   MIXPREC_UNROLL
-  for (int v = 0; v < kGroupVectors; ++v) values[v] = load_values<kType>(codes + v * kLanes * size_of(kType));
+  for (int v = 0; v < kQuadVectors; ++v) values[v] = load_values<kType>(codes + v * kLanes * size_of(kType));
 }
 
 // Whether every value lies within `reach` float32 steps of its weight, and none is NaN.
 MIXPREC_INLINE bool are_near(const Group& values, const Group& weights, uint32_t reach) {
   U32 farthest{};
   MIXPREC_UNROLL
-  for (int v = 0; v < kGroupVectors; ++v) farthest = greater(farthest, U32(values[v]) - U32(weights[v]) + reach);
+  for (int v = 0; v < kQuadVectors; ++v) farthest = max(farthest, U32(values[v]) - U32(weights[v]) + reach);
   // A true comparison has every bit set, which is a NaN.
   return !any_nan(F32(farthest > 2 * reach), values[0] + values[1] + (values[2] + values[3]));
 }
@@ -30,17 +30,17 @@ MIXPREC_INLINE void widen_weights(const Parameter& p, Place place, Group& weight
   Group extra, values;
   place.load(p.extra, kMaster ? DType::kFp32 : DType::kBf16, extra);
   MIXPREC_UNROLL
-  for (int v = 0; v < kGroupVectors; ++v) values[v] = kMaster ? extra[v] : weights[v] + extra[v];
+  for (int v = 0; v < kQuadVectors; ++v) values[v] = kMaster ? extra[v] : weights[v] + extra[v];
   // Half an ulp of bf16 is 0x8000 steps, so the usual case needs no rounding. A master's tie may round either way.
   if (p.target_type != DType::kBf16 || !are_near(values, weights, kMaster ? 0x7FFF : 0x8000)) {
     MIXPREC_UNROLL
-    for (int v = 0; v < kGroupVectors; ++v) values[v] = implied_weight(kMaster, weights[v], extra[v]);
+    for (int v = 0; v < kQuadVectors; ++v) values[v] = implied_weight(kMaster, weights[v], extra[v]);
     p.target_type == DType::kBf16 ? round_group<DType::kBf16>(values) : round_group<DType::kFp16>(values);
     MIXPREC_UNROLL
-    for (int v = 0; v < kGroupVectors; ++v) values[v] = full_weight(kMaster, weights[v], extra[v], values[v]);
+    for (int v = 0; v < kQuadVectors; ++v) values[v] = full_weight(kMaster, weights[v], extra[v], values[v]);
   }
   MIXPREC_UNROLL
-  for (int v = 0; v < kGroupVectors; ++v) weights[v] = values[v];
+  for (int v = 0; v < kQuadVectors; ++v) weights[v] = values[v];
 }
 
 // The usual forms, with bf16 weights and gradients, are compiled apart, which spares each group its branches on them.
@@ -75,7 +75,7 @@ template <class Form>
   NoiseBuffer buffers[] = {buffer(Parameter::kWeights), buffer(Parameter::kFirstMoment),
                            buffer(Parameter::kSecondMoment)};
   for (int done = 0; done < tile.count; done += kRun) {
-    const int count = lesser(kRun, tile.count - done);
+    const int count = min(kRun, tile.count - done);
     const uint16_t* noise[3] = {};
     for (int slot = 0; slot < 3; ++slot)
       if (slot == Parameter::kWeights ? p.update == Parameter::kStochastic : p.moment_type != DType::kFp32)
@@ -95,7 +95,7 @@ template <class Form>
       place.load(p.first_moment, p.moment_type, first);
       place.load(p.second_moment, p.moment_type, second);
       MIXPREC_UNROLL
-      for (int v = 0; v < kGroupVectors; ++v)
+      for (int v = 0; v < kQuadVectors; ++v)
         adamw_update(coefficients, gradients[v] * stats.clip, weights[v], first[v], second[v]);
 
       place.store(p.first_moment, p.moment_type, first, noise_of(Parameter::kFirstMoment));
@@ -105,7 +105,7 @@ template <class Form>
       if (p.update == Parameter::kKahan) {
         place.load(p.target, p.target_type, rest);
         MIXPREC_UNROLL
-        for (int v = 0; v < kGroupVectors; ++v) rest[v] = weights[v] - rest[v];
+        for (int v = 0; v < kQuadVectors; ++v) rest[v] = weights[v] - rest[v];
         place.store(p.extra, DType::kBf16, rest);
       }
     });

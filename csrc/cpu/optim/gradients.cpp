@@ -27,7 +27,7 @@ void unscale_check_norm(const UnscaleCheckNormOp& op) {
     const int lane_count = kSurveyBytes / size_of(tensor.gradient_type);
     alignas(64) double lanes[kSurveyBytes / 2];
     // A short tile leaves lanes of zeros, which add nothing.
-    const int used = lesser(lane_count, greater(1 << covering_shift(tile.count), kGroup));
+    const int used = min(lane_count, max(1 << ceil_log2(tile.count), kQuadElements));
     memset(lanes, 0, used * sizeof(double));
     for_each_group(tile.first, tile.count, [&](auto place, int i) {
       Group values;
@@ -65,7 +65,7 @@ void multi_tensor_scale(const MultiTensorScaleOp& op) {
                      place.load(tensor.gradient, tensor.gradient_type, values);
                      if (adds) place.load(tensor.target, DType::kFp32, totals);
                      MIXPREC_UNROLL
-                     for (int v = 0; v < kGroupVectors; ++v)
+                     for (int v = 0; v < kQuadVectors; ++v)
                        values[v] = adds ? totals[v] + values[v] * factor : values[v] * factor;
                      place.store(tensor.target, tensor.target_type, values);
                    });

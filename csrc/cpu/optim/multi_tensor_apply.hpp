@@ -20,12 +20,12 @@ void parallel_tiles(const TensorList<Tensor>& list, Body body) {
     for (int64_t tile = begin; tile < end; ++tile) {
       const int index = find_tensor(list.tensors, list.count, tile);
       const int64_t first = (tile - list.tensors[index].first_tile) * kTileElements;
-      body(ListTile{tile, index, first, int(lesser<int64_t>(list.tensors[index].count - first, kTileElements))});
+      body(ListTile{tile, index, first, int(min<int64_t>(list.tensors[index].count - first, kTileElements))});
     }
   });
 }
 
-using Group = F32[kGroupVectors];
+using Group = F32[kQuadVectors];
 
 // The group at one place in each of a tensor's arrays. A short one goes through a buffer, and reads as if padded with
 // zeros. The branches on the type go the same way for a whole tensor.
@@ -39,12 +39,12 @@ struct GroupPlace {
     char padded[kWhole ? 1 : sizeof values] = {};
     if constexpr (!kWhole) from = static_cast<char*>(memcpy(padded, from, count * size_of(type)));
     MIXPREC_UNROLL
-    for (int v = 0; v < kGroupVectors; ++v)
+    for (int v = 0; v < kQuadVectors; ++v)
       values[v] = type == DType::kFp32   ? load_values<DType::kFp32>(from + v * kLanes * 4)
                   : type == DType::kBf16 ? load_values<DType::kBf16>(from + v * kLanes * 2)
                                          : load_values<DType::kFp16>(from + v * kLanes * 2);
     if constexpr (kWhole) {
-      for (int line = 0; line < kGroup * size_of(type); line += 64)
+      for (int line = 0; line < kQuadElements * size_of(type); line += 64)
         __builtin_prefetch(from + kPrefetchBytes + line, 0, 2);
     }
   }
@@ -54,7 +54,7 @@ struct GroupPlace {
     constexpr RoundingRule kStochastic{Rounding::kStochastic};
     char padded[kWhole ? 1 : sizeof values];
     char* const to = data + first * size_of(type);
-    const GroupWriter writer{kWhole ? to : padded, false};
+    const QuadWriter writer{kWhole ? to : padded, false};
     if (type == DType::kFp32)
       writer.put_values<DType::kFp32, true>(values, {}, nullptr);
     else if (noise)
@@ -74,7 +74,7 @@ struct GroupPlace {
 template <class Body>
 MIXPREC_INLINE void for_each_group(int64_t first, int count, Body body) {
   int i = 0;
-  for (; i + kGroup <= count; i += kGroup) body(GroupPlace<true>{first + i}, i);
+  for (; i + kQuadElements <= count; i += kQuadElements) body(GroupPlace<true>{first + i}, i);
   if (i < count) body(GroupPlace<false>{first + i, count - i}, i);
 }
 

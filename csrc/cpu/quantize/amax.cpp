@@ -13,7 +13,7 @@ void amax(const AmaxOp& op) {
       atomic_max(largest, largest_magnitude<kSource>(op.source.data + begin * size_of(kSource), end - begin));
     });
   });
-  *op.result = settle_nan(bit_cast<float>(largest));
+  *op.result = canonicalize_nan(bit_cast<float>(largest));
 }
 
 }  // namespace mixprec::cpu::MIXPREC_ISA

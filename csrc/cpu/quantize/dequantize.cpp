@@ -43,13 +43,13 @@ class Dequantizer {
 
   template <class Rescale>
   void map_run(int64_t position, int64_t count, Rescale rescale) {
-    const auto rescale_group = [factors = &factors_, rescale](const char* from, GroupWriter writer, int64_t i) {
-      F32 values[kGroupVectors];
+    const auto rescale_group = [factors = &factors_, rescale](const char* from, QuadWriter writer, int64_t i) {
+      F32 values[kQuadVectors];
       factors->template load_group<kCodes>(from, i, values, rescale);
       writer.put_values<kTarget, true>(values, {}, nullptr);
     };
-    map_groups<1, size_of(kTarget)>(op_.codes.data + position, op_.target.data + position * size_of(kTarget), count,
-                                    is_worth_streaming(op_.grid.count(), kTarget), rescale_group);
+    map_quads<1, size_of(kTarget)>(op_.codes.data + position, op_.target.data + position * size_of(kTarget), count,
+                                   is_worth_streaming(op_.grid.count(), kTarget), rescale_group);
   }
 
   const DequantizeOp& op_;

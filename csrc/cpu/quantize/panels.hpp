@@ -19,7 +19,7 @@ template <class Worker, class Op>
 void parallel_strips(const Op& op) {
   const BlockGrid& grid = op.grid;
   const int64_t down = grid.blocks_down(), across = grid.blocks_across();
-  const int64_t strip_blocks = lesser(greater<int64_t>(kRun / grid.block_columns, 1), across);
+  const int64_t strip_blocks = min(max<int64_t>(kRun / grid.block_columns, 1), across);
   const int64_t strips_across = ceil_div(across, strip_blocks);
   const int64_t grain = ceil_div(kTaskElements, grid.block_rows * grid.block_columns * strip_blocks);
   parallel_for(grid.batches * down * strips_across, grain, [&](int64_t begin, int64_t end) {
@@ -27,10 +27,10 @@ void parallel_strips(const Op& op) {
     Strip strip{begin / strips_across / down, begin / strips_across % down, begin % strips_across * strip_blocks};
     for (int64_t index = begin; index < end; ++index) {
       const int64_t row = strip.down * grid.block_rows, column = strip.across * grid.block_columns;
-      strip.blocks = lesser(strip_blocks, across - strip.across);
+      strip.blocks = min(strip_blocks, across - strip.across);
       strip.position = grid.position(strip.batch, row, column);
-      strip.rows = lesser(grid.block_rows, grid.rows - row);
-      strip.columns = lesser(strip.blocks * grid.block_columns, grid.columns - column);
+      strip.rows = min(grid.block_rows, grid.rows - row);
+      strip.columns = min(strip.blocks * grid.block_columns, grid.columns - column);
       worker(strip);
       if ((strip.across += strip_blocks) < across) continue;
       strip.across = 0;
@@ -45,33 +45,33 @@ class RunFactors {
  public:
   void spread(const float* factors, int64_t blocks, int64_t block_columns) {
     // A single block may be wider than a run, or end inside a group.
-    if (blocks == 1) block_columns = round_up(lesser<int64_t>(block_columns, kRun), kGroup);
-    per_element_ = block_columns % kGroup != 0;
-    const int64_t repeats = per_element_ ? block_columns : block_columns / kGroup;
+    if (blocks == 1) block_columns = round_up(min<int64_t>(block_columns, kRun), kQuadElements);
+    per_element_ = block_columns % kQuadElements != 0;
+    const int64_t repeats = per_element_ ? block_columns : block_columns / kQuadElements;
     for (int64_t block = 0; block < blocks; ++block)
       for (int64_t i = 0; i < repeats; ++i) values_[block * repeats + i] = factors[block];
-    if (per_element_) memset(values_ + blocks * repeats, 0, kGroup * sizeof(float));
+    if (per_element_) memset(values_ + blocks * repeats, 0, kQuadElements * sizeof(float));
   }
 
   // Loads the group at element i and passes each vector, with its factors, through `apply`.
   template <DType kSource, class Apply>
-  MIXPREC_INLINE void load_group(const char* from, int64_t i, F32 (&values)[kGroupVectors], Apply apply) const {
-    F32 factors[kGroupVectors];
+  MIXPREC_INLINE void load_group(const char* from, int64_t i, F32 (&values)[kQuadVectors], Apply apply) const {
+    F32 factors[kQuadVectors];
     if (per_element_) {
       MIXPREC_UNROLL
-      for (int v = 0; v < kGroupVectors; ++v) factors[v] = load<F32>(values_ + i + v * kLanes);
+      for (int v = 0; v < kQuadVectors; ++v) factors[v] = load<F32>(values_ + i + v * kLanes);
     } else {
       MIXPREC_UNROLL
-      for (F32& factor : factors) factor = splat<F32>(values_[uint64_t(i) / kGroup]);
+      for (F32& factor : factors) factor = splat<F32>(values_[uint64_t(i) / kQuadElements]);
     }
     MIXPREC_UNROLL
-    for (int v = 0; v < kGroupVectors; ++v)
+    for (int v = 0; v < kQuadVectors; ++v)
       values[v] = apply(load_values<kSource>(from + v * kLanes * size_of(kSource)), factors[v]);
   }
 
  private:
   bool per_element_;
-  alignas(64) float values_[kRun + kGroup];
+  alignas(64) float values_[kRun + kQuadElements];
 };
 
 // Calls body(position, count) for each run of a strip.
@@ -80,7 +80,7 @@ MIXPREC_INLINE void for_each_run(const BlockGrid& grid, const Strip& strip, Body
   for (int64_t row = 0, runs = 0; row < strip.rows; ++row)
     for (int64_t column = 0; column < strip.columns; column += kRun) {
       poll_interrupt_in_round(runs++);  // One block can be as large as the array.
-      body(strip.position + row * grid.columns + column, lesser<int64_t>(kRun, strip.columns - column));
+      body(strip.position + row * grid.columns + column, min<int64_t>(kRun, strip.columns - column));
     }
 }
 

@@ -23,7 +23,7 @@ template <class Body>
 void parallel_tiles(const QuantizeWithTransposeOp& op, Body body) {
   const BlockGrid& grid = op.direct.grid;
   const int64_t down = ceil_div(grid.rows, kTileRows), across = ceil_div(grid.columns, kTileColumns);
-  const int64_t tile_elements = lesser(grid.rows, kTileRows) * lesser(grid.columns, kTileColumns);
+  const int64_t tile_elements = min(grid.rows, kTileRows) * min(grid.columns, kTileColumns);
   parallel_for(grid.batches * down * across, ceil_div(kTaskElements, tile_elements), [&](int64_t begin, int64_t end) {
     const Scratch<Quantizer> rooms[2];
     Quantizer& direct = *new (&*rooms[0]) Quantizer(op.direct, grid);
@@ -31,8 +31,8 @@ void parallel_tiles(const QuantizeWithTransposeOp& op, Body body) {
     for (int64_t index = begin; index < end; ++index) {
       const int64_t row = index / across % down * kTileRows, column = index % across * kTileColumns;
       body(direct, transposed,
-           Tile{index / across / down, row, column, lesser(kTileRows, grid.rows - row),
-                lesser(kTileColumns, grid.columns - column)});
+           Tile{index / across / down, row, column, min(kTileRows, grid.rows - row),
+                min(kTileColumns, grid.columns - column)});
     }
   });
 }
@@ -45,7 +45,7 @@ void for_each_strip(const BlockGrid& grid, const Tile& tile, Body body) {
   strip.columns = tile.columns;
   for (int64_t row = 0; row < tile.rows; row += grid.block_rows, ++strip.down) {
     strip.position = grid.position(tile.batch, tile.row + row, tile.column);
-    strip.rows = lesser(grid.block_rows, tile.rows - row);
+    strip.rows = min(grid.block_rows, tile.rows - row);
     body(strip, row);
   }
 }

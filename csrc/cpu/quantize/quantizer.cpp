@@ -29,19 +29,19 @@ void Quantizer::measure_as(Quantizer& self, const Strip& strip) {
     if (width == 1) {
       for (int64_t i = 0, left = strip.columns; left > 0; i += kLanes, left -= kLanes) {
         const F32 values = left >= kLanes ? load_values<kSource>(from + i * kBytes)
-                                          : load_some_values<kSource>(from + i * kBytes, left);
-        store(amaxes + i, greater(load<I32>(amaxes + i), magnitude_bits(values)));
+                                          : load_partial_values<kSource>(from + i * kBytes, left);
+        store(amaxes + i, max(load<I32>(amaxes + i), magnitude_bits(values)));
       }
     } else if (width > kTaskElements) {  // The strip is one block, which can be as large as the array.
       for (int64_t i = 0; i < strip.columns; i += kTaskElements) {
         poll_interrupt();
-        const int64_t count = lesser(kTaskElements, strip.columns - i);
-        amaxes[0] = greater(amaxes[0], largest_magnitude<kSource>(from + i * kBytes, count));
+        const int64_t count = min(kTaskElements, strip.columns - i);
+        amaxes[0] = max(amaxes[0], largest_magnitude<kSource>(from + i * kBytes, count));
       }
     } else {
       for (int64_t block = 0, i = 0; block < strip.blocks; ++block, i += width)
         amaxes[block] =
-            greater(amaxes[block], largest_magnitude<kSource>(from + i * kBytes, lesser(width, strip.columns - i)));
+            max(amaxes[block], largest_magnitude<kSource>(from + i * kBytes, min(width, strip.columns - i)));
     }
   }
 }
@@ -53,7 +53,7 @@ void Quantizer::choose_scales(const Strip& strip, bool store_scales) {
     store(all + block, multipliers);
     if (!store_scales) continue;
     const F32 scales = scale_for(multipliers);
-    for (int i = 0; i < lesser<int64_t>(kLanes, strip.blocks - block); ++i)
+    for (int i = 0; i < min<int64_t>(kLanes, strip.blocks - block); ++i)
       grid_.scale(strip.batch, strip.down, strip.across + block + i) = scales[i];
   }
   factors_.spread(all, strip.blocks, grid_.block_columns);
@@ -65,14 +65,15 @@ void Quantizer::cast_run_as(Quantizer& self, int64_t position, int64_t count, ch
   // Every overflow saturates, so toward-zero differs from stochastic only in its noise.
   constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic, true};
   const auto cast_group = [=, factors = &self.factors_, noise = self.noise_.fill(position, count)](
-                              const char* from, GroupWriter writer, int64_t i) {
-    for (int line = 0; line < kGroup * kBytes; line += 64) __builtin_prefetch(from + ahead * kBytes + line, 0, 2);
-    F32 values[kGroupVectors];
+                              const char* from, QuadWriter writer, int64_t i) {
+    for (int line = 0; line < kQuadElements * kBytes; line += 64)
+      __builtin_prefetch(from + ahead * kBytes + line, 0, 2);
+    F32 values[kQuadVectors];
     factors->template load_group<kSource>(from, i, values,
                                           [](F32 x, F32 multiplier) { return unless_non_finite(x * multiplier, x); });
     writer.put_values<kCodes, kNearest>(values, kRule, noise + i);
   };
-  map_groups<kBytes, 1>(self.op_.source.data + position * kBytes, codes, count, false, cast_group);
+  map_quads<kBytes, 1>(self.op_.source.data + position * kBytes, codes, count, false, cast_group);
 }
 
 void Quantizer::record(const Strip& strip) {

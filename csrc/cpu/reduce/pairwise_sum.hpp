@@ -38,7 +38,7 @@ struct Adding {
 
   // The first `count` elements at `from`, then zeros.
   template <DType kSource>
-  MIXPREC_INLINE static Vector load_some(const char* from, int64_t count) {
+  MIXPREC_INLINE static Vector load_partial(const char* from, int64_t count) {
     // A vector of float64 has half the lanes that load_values fills.
     constexpr bool kWidens = sizeof(Scalar) == 8 && kSource != DType::kFp64;
     char padded[kLanes * size_of(kSource)];
@@ -64,7 +64,7 @@ struct Adding {
   MIXPREC_INLINE void put_running(int64_t position, Vector sums, int64_t count) const {
     if (count >= kWidth && size_of(pass.target.type) == sizeof(Scalar))
       return store(pass.target.data + position * sizeof(Scalar), settled_sum(sums));
-    for (int lane = 0; lane < lesser<int64_t>(count, kWidth); ++lane)
+    for (int lane = 0; lane < min<int64_t>(count, kWidth); ++lane)
       store_number(pass.target, position + lane, sums[lane]);
   }
 
@@ -79,14 +79,12 @@ class RangeWatch {
  public:
   MIXPREC_INLINE void see(F32 x) {
     const I32 bits = magnitude_bits(x);
-    most_ = greater(most_, bits);
-    least_ = lesser(least_, (bits - 1) & Ieee<float>::kMagnitudeMask);
+    most_ = max(most_, bits);
+    least_ = min(least_, (bits - 1) & Ieee<float>::kMagnitudeMask);
   }
   MIXPREC_INLINE void see(F64) {}
 
-  MIXPREC_INLINE bool is_ordinary() const {
-    return WideAdder::is_needless(-greatest_lane(-least_), greatest_lane(most_));
-  }
+  MIXPREC_INLINE bool is_ordinary() const { return WideAdder::is_needless(-max_lane(-least_), max_lane(most_)); }
 
  private:
   I32 least_ = splat<I32>(Ieee<float>::kMagnitudeMask), most_{};

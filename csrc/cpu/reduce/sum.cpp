@@ -16,7 +16,7 @@ void parallel_lines(const SumOp& op, int64_t items, int64_t terms_per_item, Body
 
 struct Backend {
   int segment_shift(const SumPass& pass) const {
-    return lesser(covering_shift(pass.length), pass.op.inner == 1 ? kRowShift : kColumnShift);
+    return min(ceil_log2(pass.length), pass.op.inner == 1 ? kRowShift : kColumnShift);
   }
 
   void run(const SumPass& pass) const { pass.op.inner == 1 ? sum_rows(pass) : sum_columns(pass); }
@@ -34,7 +34,7 @@ void long_serial_sum(const SumOp& op, int64_t slab, int64_t column) {
   SerialCarry carry;
   for (int64_t begin = 0; begin < op.length; begin += kTaskElements) {
     poll_interrupt();
-    carry = serial_sum(op, slab, column, begin, lesser(begin + kTaskElements, op.length), carry);
+    carry = serial_sum(op, slab, column, begin, min(begin + kTaskElements, op.length), carry);
   }
 }
 

@@ -22,7 +22,7 @@ bool sum_patch(const Adding<Adder> adding, const Patch patch) {
   const SumPass& pass = adding.pass;
   const bool squares = pass.op.result == SumOp::kNorm && pass.shift == 0;
   const int64_t inner = pass.op.inner, start = patch.segment << pass.segment_shift;
-  const int rows = lesser<int64_t>(pass.length - start, 1 << pass.segment_shift);
+  const int rows = min<int64_t>(pass.length - start, 1 << pass.segment_shift);
   const Scratch<Scalar[kColumnShift + 2][kBand]> room;
   auto& stack = *room;
   Scalar* const running = stack[kColumnShift + 1];
@@ -44,7 +44,7 @@ bool sum_patch(const Adding<Adder> adding, const Patch patch) {
     Scalar* sums = stack[height];
     for (int i = 0; i < patch.columns; i += kWidth) {
       __builtin_prefetch(from + (2 * inner + i) * kBytes, 0, 2);
-      const Vector x = adding.template load_some<kSource>(from + i * kBytes, patch.columns - i);
+      const Vector x = adding.template load_partial<kSource>(from + i * kBytes, patch.columns - i);
       if (kWatched) range.see(x);
       const Vector term = adding.term(x, squares, counters(start + row, i));
       store(sums + i, height ? adding.add(load<Vector>(stack[0] + i), term, counters(start + row, i)) : term);
@@ -63,7 +63,8 @@ bool sum_patch(const Adding<Adder> adding, const Patch patch) {
       Vector sum = load<Vector>(sums + i);
       pass.for_each_subtree(patch.slab, patch.segment, patch.column + i, [&](int64_t at, int64_t right_row) {
         constexpr DType kTotals = sizeof(Scalar) == 4 ? DType::kFp32 : DType::kFp64;
-        const Vector left = adding.template load_some<kTotals>(pass.subtrees + at * sizeof(Scalar), patch.columns - i);
+        const Vector left =
+            adding.template load_partial<kTotals>(pass.subtrees + at * sizeof(Scalar), patch.columns - i);
         sum = adding.add(left, sum, counters(right_row, i));
       });
       adding.put_running(position + i, sum, patch.columns - i);
@@ -76,12 +77,12 @@ bool sum_patch(const Adding<Adder> adding, const Patch patch) {
 
 void sum_columns(const SumPass& pass) {
   const int64_t inner = pass.op.inner, bands = ceil_div(inner, kBand), segments = pass.segments();
-  const int64_t grain = ceil_div(kTaskElements, lesser<int64_t>(inner, kBand) << pass.segment_shift);
+  const int64_t grain = ceil_div(kTaskElements, min<int64_t>(inner, kBand) << pass.segment_shift);
   parallel_for(pass.op.outer * segments * bands, grain, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
       const int64_t column = index % bands * kBand;
       const Patch patch{index / bands / segments, index / bands % segments, column,
-                        int(lesser<int64_t>(kBand, inner - column))};
+                        int(min<int64_t>(kBand, inner - column))};
       visit_adder(pass, [&]<DType kSource, bool kWatched>(auto adder) {
         return sum_patch<kSource, kWatched>(Adding<decltype(adder)>{pass, adder}, patch);
       });

@@ -67,10 +67,10 @@ class RowBatch : Adding<Adder> {
       int i = 0;
       for (; i < whole; i += kWidth) {
         __builtin_prefetch(from + (i + kBuffered) * kBytes, 0, 2);
-        put(i, this->template load_some<kSource>(from + i * kBytes, kLanes));
+        put(i, this->template load_partial<kSource>(from + i * kBytes, kLanes));
       }
       for (; i < pitch; i += kWidth) {
-        const Vector x = this->template load_some<kSource>(from + i * kBytes, (end - from) / kBytes - i);
+        const Vector x = this->template load_partial<kSource>(from + i * kBytes, (end - from) / kBytes - i);
         put(i, lanes < length - i ? x : Vector{});
       }
     }
@@ -127,7 +127,7 @@ class RowBatch : Adding<Adder> {
   const int64_t first_;
   const int count_;
   const int64_t row_, segment_, start_ = segment_ << this->pass.segment_shift;
-  const int pitch_ = 1 << this->pass.segment_shift, length_ = lesser<int64_t>(pitch_, this->pass.length - start_);
+  const int pitch_ = 1 << this->pass.segment_shift, length_ = min<int64_t>(pitch_, this->pass.length - start_);
   alignas(64) Scalar buffer_[kBuffered + 2 * kWidth];
 };
 
@@ -142,7 +142,7 @@ void sum_batch(const SumPass& pass, int64_t first, int count) {
 void sum_rows(const SumPass& pass) {
   const int64_t batch = kBuffered >> pass.segment_shift;
   parallel_for(pass.op.outer * pass.segments(), kTaskElements >> pass.segment_shift, [&](int64_t begin, int64_t end) {
-    for (int64_t first = begin; first < end; first += batch) sum_batch(pass, first, lesser(batch, end - first));
+    for (int64_t first = begin; first < end; first += batch) sum_batch(pass, first, min(batch, end - first));
   });
 }
 

@@ -48,7 +48,7 @@ void map_each(const ElementwiseOp& op, F function) {
     const F f = function;  // Stores of floats could otherwise alias what it captured.
     for_each_run(op.out, begin, end, [&](int64_t run, int64_t run_count) {
       for (int64_t first = run; first < run + run_count; first += kStretch) {
-        const int count = lesser<int64_t>(kStretch, run + run_count - first);
+        const int count = min<int64_t>(kStretch, run + run_count - first);
         Inputs<kInputs> inputs(op, first, count);
         float* out = inputs.first();
         for (int i = 0; i < count; i += kLanes) {
@@ -76,7 +76,7 @@ void total_squared_error(const ElementwiseOp& op) {
   parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) __attribute__((flatten)) {
     double sum = 0;
     for (int64_t first = begin; first < end; first += kStretch) {
-      const int count = lesser<int64_t>(kStretch, end - first);
+      const int count = min<int64_t>(kStretch, end - first);
       const Inputs<2> inputs(op, first, count);
       const auto error = [](F32 x, F32 target) { return squared_error(x, target); };
       sum += fold<Sum>(count, [&](int i) { return terms(inputs.apply(error, i)); }, inputs)[0];
@@ -86,7 +86,7 @@ void total_squared_error(const ElementwiseOp& op) {
   parallel_for(1, 1, [&](int64_t, int64_t) {  // For a task's floating-point environment.
     double total = 0;
     for (int64_t task = 0; task < tasks; ++task) total += sums[task];
-    store(op.out.data, settle_nan(float(op.reduction == Reduction::kMean ? total / op.count : total)));
+    store(op.out.data, canonicalize_nan(float(op.reduction == Reduction::kMean ? total / op.count : total)));
   });
 }
 
@@ -103,7 +103,7 @@ void to_float64(const ElementwiseOp& op) {
   const float* from = reinterpret_cast<const float*>(op.x.data);
   double* to = reinterpret_cast<double*>(op.out.data);
   parallel_for(op.count, kTaskElements, [=](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) to[i] = settle_nan<double>(from[i]);
+    for (int64_t i = begin; i < end; ++i) to[i] = canonicalize_nan<double>(from[i]);
   });
 }
 

@@ -9,7 +9,7 @@ void widen_from(const char* from, int64_t count, float* to) {
   const int64_t whole = count / kLanes * kLanes;
   MIXPREC_UNROLL
   for (int64_t i = 0; i < whole; i += kLanes) store(to + i, load_values<kType>(from + i * kSize));
-  if (whole < count) store(to + whole, load_some_values<kType>(from + whole * kSize, count - whole));
+  if (whole < count) store(to + whole, load_partial_values<kType>(from + whole * kSize, count - whole));
   store(to + count, F32{});
 }
 

@@ -25,17 +25,17 @@ void populate(char*, int64_t) {}
 template <DType kType>
 void narrow_to(const float* from, char* to, int count, bool streaming) {
   constexpr int kSize = size_of(kType);
-  const auto narrow_group = [](const char* group, GroupWriter writer, int64_t) {
-    F32 values[kGroupVectors];
+  const auto narrow_group = [](const char* group, QuadWriter writer, int64_t) {
+    F32 values[kQuadVectors];
     MIXPREC_UNROLL
-    for (int v = 0; v < kGroupVectors; ++v) values[v] = load<F32>(group + v * kVectorBytes);
+    for (int v = 0; v < kQuadVectors; ++v) values[v] = load<F32>(group + v * kVectorBytes);
     writer.put_values<kType, true>(values, {}, nullptr);
   };
   // Streaming starts with a cache line.
-  const int head = streaming ? lesser<int>(count, -reinterpret_cast<uintptr_t>(to) % 64 / kSize) : 0;
+  const int head = streaming ? min<int>(count, -reinterpret_cast<uintptr_t>(to) % 64 / kSize) : 0;
   const char* source = reinterpret_cast<const char*>(from);
-  if (head) map_groups<4, kSize>(source, to, head, false, narrow_group);
-  map_groups<4, kSize>(source + 4 * head, to + kSize * head, count - head, streaming, narrow_group);
+  if (head) map_quads<4, kSize>(source, to, head, false, narrow_group);
+  map_quads<4, kSize>(source + 4 * head, to + kSize * head, count - head, streaming, narrow_group);
 }
 
 }  // namespace
@@ -51,13 +51,13 @@ char* Output::prepare(int64_t first, int count) const {
   char* to = array_.data + first * size;
   const int64_t to_batch = -reinterpret_cast<uintptr_t>(to) % kBatchBytes;
   if (untouched_ && to_batch < count * size)
-    populate(to + to_batch, lesser(kBatchBytes, bytes_ - first * size - to_batch));
+    populate(to + to_batch, min(kBatchBytes, bytes_ - first * size - to_batch));
   return to;
 }
 
-GroupWriter Output::direct(int64_t first, int count) const {
+QuadWriter Output::direct(int64_t first, int count) const {
   const bool starts_line = reinterpret_cast<uintptr_t>(array_.data + 2 * first) % 64 == 0;
-  if (array_.type != DType::kBf16 || count % kGroup || (streaming_ && !starts_line)) return {};
+  if (array_.type != DType::kBf16 || count % kQuadElements || (streaming_ && !starts_line)) return {};
   return {prepare(first, count), streaming_};
 }
 

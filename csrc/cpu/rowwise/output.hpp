@@ -16,7 +16,7 @@ class Output {
   void write(const float* values, int64_t first, int count) const;
 
   // Lets the caller write those elements itself, as whole groups of bf16. The address is null if it must use `write`.
-  GroupWriter direct(int64_t first, int count) const;
+  QuadWriter direct(int64_t first, int count) const;
 
  private:
   // The address of those elements, after asking for their pages.

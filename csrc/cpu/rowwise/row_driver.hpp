@@ -36,7 +36,7 @@ struct PieceData {
   Values<kType> x, dy;        // A program that has no dy gets anything here.
   float *kept, *out;          // `kept` may be null. Any two of x, kept and out may be the same.
   Lookahead next_x, next_dy;  // The one is fetched while summing and the other while writing, to spread the load.
-  GroupWriter direct = {};    // Unless its address is null, it takes the place of `out`.
+  QuadWriter direct = {};     // Unless its address is null, it takes the place of `out`.
 
   static constexpr bool kIsInPlace = kType == DType::kBf16;
 };
@@ -115,7 +115,7 @@ struct LongPieces {
       const int64_t at = first + piece.first, next = at + (results || op.columns > kMostKept ? kTile : op.columns);
       FloatBuffer<kRun> x, dy;
       const bool in_place = needs.x && reads_bf16(op) && piece.count % kLanes == 0;
-      const GroupWriter direct = in_place && needs.takes_direct ? output.direct(at, piece.count) : GroupWriter{};
+      const QuadWriter direct = in_place && needs.takes_direct ? output.direct(at, piece.count) : QuadWriter{};
       const auto run = [&]<DType kType>(Values<kType> xs, Values<kType> dys) {
         float* room = kept ? kept + piece.first : nullptr;
         return local(i, piece, PieceData<kType>{xs, dys, room, x.values, {op.x, next}, {op.dy, next}, direct});
@@ -185,18 +185,18 @@ class Row {
   MIXPREC_INLINE void write(F f) const {
     pass<Sum>({true, Program::kReadsDy, true, true}, [f](int count, const auto& data, auto, auto cell_at) {
       int i = 0;
-      for (; data.kIsInPlace && i + kGroup <= count; i += kGroup) {
-        F32 values[kGroupVectors];
+      for (; data.kIsInPlace && i + kQuadElements <= count; i += kQuadElements) {
+        F32 values[kQuadVectors];
         MIXPREC_UNROLL
-        for (int v = 0; v < kGroupVectors; ++v) {
+        for (int v = 0; v < kQuadVectors; ++v) {
           if (Program::kReadsDy && v * kLanes % 32 == 0) data.next_dy.fetch(i + v * kLanes);
           values[v] = f(cell_at(i + v * kLanes));
         }
-        if (const GroupWriter writer = data.direct; writer.to) {
-          GroupWriter{writer.to + 2 * i, writer.streaming}.put_values<DType::kBf16, true>(values, {}, nullptr);
+        if (const QuadWriter writer = data.direct; writer.to) {
+          QuadWriter{writer.to + 2 * i, writer.streaming}.put_values<DType::kBf16, true>(values, {}, nullptr);
         } else {
           MIXPREC_UNROLL
-          for (int v = 0; v < kGroupVectors; ++v) store(data.out + i + v * kLanes, values[v]);
+          for (int v = 0; v < kQuadVectors; ++v) store(data.out + i + v * kLanes, values[v]);
         }
       }
       for (; i < count; i += kLanes) {
@@ -237,7 +237,8 @@ class Row {
   MIXPREC_INLINE auto pass(Needs needs, Body body) const {
     return pieces_.template pass<Fold>(needs, [this, body](int64_t number, Piece piece, auto data) {
       const auto part = pieces_.weights.part(task_, index_, number);
-      const I32 to_mark = int32_t(greater<int64_t>(-1, lesser<int64_t>(marked_ - piece.first, kRun))) - lane_indices();
+      const I32 to_mark =
+          int32_t(mixprec::max<int64_t>(-1, min<int64_t>(marked_ - piece.first, kRun))) - lane_indices();
       return body(piece.count, data, part, [&](int i) {
         Cell<F32> cell{data.x[i], Program::kReadsDy ? data.dy[i] : F32{}, {}, {}, to_mark == i};
         part.fill(cell, i);
@@ -254,14 +255,14 @@ class Row {
 template <class Program, DType kType, class Weights>
 [[gnu::noinline, gnu::flatten]] void run_short_rows(const RowwiseOp& op, const Weights& weights, const Output& output,
                                                     int64_t begin, int64_t end) {
-  const int64_t tile_rows = greater<int64_t>(1, kRun / op.columns), task = begin / weights.task_rows();
+  const int64_t tile_rows = max<int64_t>(1, kRun / op.columns), task = begin / weights.task_rows();
   const Scratch<FloatBuffer<kTile>[3]> room;
   auto &x = (*room)[0], &dy = (*room)[1], &spare = (*room)[2];
   // Results replace x, which spares L1, unless a piece's last vector would run into the next piece.
   float* out = weights.has_whole_vectors() || (tile_rows == 1 && op.norm.spatial <= 1) ? x.values : spare.values;
   for (int64_t row = begin, tiles = 0; row < end;) {
     poll_interrupt_in_round(tiles++);
-    const int64_t first = row * op.columns, count = lesser(tile_rows, end - row) * op.columns;
+    const int64_t first = row * op.columns, count = min(tile_rows, end - row) * op.columns;
     Values<kType> xs(x.values, 0), dys(dy.values, 0);
     if constexpr (kType == DType::kBf16) {
       xs = {op.x.data, first}, dys = {op.dy.data, first};

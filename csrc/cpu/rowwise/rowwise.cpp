@@ -29,7 +29,7 @@ void cross_entropy(RowwiseOp op) {
   parallel_for(1, 1, [&](int64_t, int64_t) {  // For a task's floating-point environment.
     double total = 0;
     for (int64_t row = 0; row < op.rows; ++row) total += losses[row];
-    *loss.loss = settle_nan(float(loss.reduction == Reduction::kMean ? total / count_rows(op) : total));
+    *loss.loss = canonicalize_nan(float(loss.reduction == Reduction::kMean ? total / count_rows(op) : total));
   });
 }
 

@@ -26,7 +26,7 @@ class NoWeights {
   int64_t task_rows() const { return ceil_div(kTaskElements, columns_); }
   bool has_whole_vectors() const { return columns_ % kLanes == 0; }
   MIXPREC_INLINE int64_t pieces() const { return ceil_div(columns_, kRun); }
-  MIXPREC_INLINE Piece piece(int64_t i) const { return {i * kRun, int(lesser<int64_t>(kRun, columns_ - i * kRun))}; }
+  MIXPREC_INLINE Piece piece(int64_t i) const { return {i * kRun, int(min<int64_t>(kRun, columns_ - i * kRun))}; }
   MIXPREC_INLINE Part part(int64_t, int64_t, int64_t) const { return {}; }
 
  private:
@@ -60,7 +60,7 @@ inline void add_up(const float* sums, int64_t outer, int64_t stride, int64_t cha
         for (int64_t c = 0; c < end - begin; ++c)
           for (int64_t i = 0; i < inner; ++i) totals[c] += from[c * inner + i];
     }
-    for (int64_t c = begin; c < end; ++c) gradient[c] = settle_nan(float(totals[c - begin]));
+    for (int64_t c = begin; c < end; ++c) gradient[c] = canonicalize_nan(float(totals[c - begin]));
   });
 }
 
@@ -92,7 +92,7 @@ class ColumnWeights : public NoWeights {
       : NoWeights(op, gathers),
         op_(op),
         stride_(round_up(op.norm.groups * op.columns, 16) + 16),
-        task_rows_(greater(NoWeights::task_rows(), gathers ? slab_rows() : 0)),
+        task_rows_(max(NoWeights::task_rows(), gathers ? slab_rows() : 0)),
         slabs_(gathers ? ceil_div(op.rows, task_rows_) : 0),
         weight_(op.norm.weight, 1, op.channels(), op.norm.spatial),
         bias_(op.norm.bias, 0, op.channels(), op.norm.spatial),
@@ -114,7 +114,7 @@ class ColumnWeights : public NoWeights {
  private:
   // Enough that the slabs stay small beside the data, and few unless they are narrow.
   int64_t slab_rows() const {
-    return greater(32 * op_.norm.groups, ceil_div(op_.rows, greater<int64_t>(64, (1 << 18) / stride_)));
+    return max(32 * op_.norm.groups, ceil_div(op_.rows, max<int64_t>(64, (1 << 18) / stride_)));
   }
 
   const RowwiseOp& op_;
@@ -158,7 +158,7 @@ class ChannelWeights {
 
   MIXPREC_INLINE Piece piece(int64_t i) const {
     const int64_t channel = channel_of(i), within = (i - channel * channel_pieces_) * kRun;
-    return {channel * op_.norm.spatial + within, int(lesser<int64_t>(kRun, op_.norm.spatial - within))};
+    return {channel * op_.norm.spatial + within, int(min<int64_t>(kRun, op_.norm.spatial - within))};
   }
 
   MIXPREC_INLINE Part part(int64_t, int64_t row, int64_t piece) const {

@@ -33,7 +33,7 @@ class NoiseBuffer {
     U64 counters;
     for (int i = 0; i < kCounters; ++i) counters[i] = position / kElementsPerCounter + i / 2 + i % 2 * kCounters / 2;
 
-    for (int i = 0; i < skipped + round_up(count, kGroup); i += kStep, counters += kCounters) {
+    for (int i = 0; i < skipped + round_up(count, kQuadElements); i += kStep, counters += kCounters) {
       U64 words[4] = {counters, counters >> 32, splat<U64>(draw), splat<U64>(draw >> 32)};
       philox(words, seed, [](U64 a, uint32_t b) { return multiply_low_words(a, b); });
       const U64 low = U64(shuffle<pair_low_words>(U32(words[0]), U32(words[1])));

@@ -195,11 +195,11 @@ MIXPREC_INLINE I32 pack_words(I64 a, I64 b) {
 }
 
 template <int kDistance = kLanes / 2>
-MIXPREC_INLINE int32_t greatest_lane(I32 vector) {
+MIXPREC_INLINE int32_t max_lane(I32 vector) {
   if constexpr (kDistance == 0)
     return vector[0];
   else
-    return greatest_lane<kDistance / 2>(greater(vector, shuffle<opposite_lane<kDistance>>(vector, vector)));
+    return max_lane<kDistance / 2>(max(vector, shuffle<opposite_lane<kDistance>>(vector, vector)));
 }
 
 }  // namespace mixprec::cpu::MIXPREC_ISA

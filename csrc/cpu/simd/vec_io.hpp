@@ -6,8 +6,8 @@
 
 namespace mixprec::cpu::MIXPREC_ISA {
 
-constexpr int kGroupVectors = 4;
-constexpr int kGroup = kGroupVectors * kLanes;
+constexpr int kQuadVectors = 4;
+constexpr int kQuadElements = kQuadVectors * kLanes;
 
 // Elements per run: what a kernel handles between two refills of its noise and scales, which stay in L1.
 constexpr int kRun = 2048;
@@ -34,7 +34,7 @@ MIXPREC_INLINE F32 load_values(const char* from) {
 }
 
 // Where a group's results go. Streaming spares a large output the read that a cached write begins with.
-struct GroupWriter {
+struct QuadWriter {
   char* to;
   bool streaming;
 
@@ -43,7 +43,7 @@ struct GroupWriter {
   }
 
   template <DType kType>
-  MIXPREC_INLINE void put_codes(const I32 (&codes)[kGroupVectors]) const {
+  MIXPREC_INLINE void put_codes(const I32 (&codes)[kQuadVectors]) const {
     if constexpr (size_of(kType) == 1) {
       put(0, pack_bytes(codes[0], codes[1], codes[2], codes[3]));
     } else if constexpr (size_of(kType) == 2) {
@@ -51,36 +51,36 @@ struct GroupWriter {
       put(1, pack_halves(codes[2], codes[3]));
     } else {
       MIXPREC_UNROLL
-      for (int v = 0; v < kGroupVectors; ++v) put(v, codes[v] << padding_bits(kType));
+      for (int v = 0; v < kQuadVectors; ++v) put(v, codes[v] << padding_bits(kType));
     }
   }
 
   // Rounds and writes a group. `noise` is read only if !kNearest.
   template <DType kType, bool kNearest>
-  MIXPREC_INLINE void put_values(const F32 (&values)[kGroupVectors], RoundingRule rule, const uint16_t* noise) const {
+  MIXPREC_INLINE void put_values(const F32 (&values)[kQuadVectors], RoundingRule rule, const uint16_t* noise) const {
 #ifdef MIXPREC_HAS_FP16_CONVERSIONS
     if constexpr (kType == DType::kFp16 && kNearest) {
       if (!rule.saturate) {
-        put(0, pack_fp16(settle_nan(values[0]), settle_nan(values[1])));
-        put(1, pack_fp16(settle_nan(values[2]), settle_nan(values[3])));
+        put(0, pack_fp16(canonicalize_nan(values[0]), canonicalize_nan(values[1])));
+        put(1, pack_fp16(canonicalize_nan(values[2]), canonicalize_nan(values[3])));
         return;
       }
     }
 #endif
-    I32 codes[kGroupVectors];
+    I32 codes[kQuadVectors];
     if constexpr (kType == DType::kBf16 && kNearest) {
       // A third of encode's instructions: with neither NaN nor saturation, the carry may run into the exponent.
       if (__builtin_expect(!rule.saturate && !any_nan(values[0], values[1]) && !any_nan(values[2], values[3]), true)) {
         MIXPREC_UNROLL
-        for (int v = 0; v < kGroupVectors; ++v)
+        for (int v = 0; v < kQuadVectors; ++v)
           codes[v] = I32((U32(values[v]) + 0x7FFF + (U32(values[v]) >> 16 & 1)) >> 16);
         return put_codes<kType>(codes);
       }
     }
     MIXPREC_UNROLL
-    for (int v = 0; v < kGroupVectors; ++v) {
+    for (int v = 0; v < kQuadVectors; ++v) {
       if (kType == DType::kFp32 && !rule.saturate)
-        codes[v] = I32(settle_nan(values[v]));
+        codes[v] = I32(canonicalize_nan(values[v]));
       else
         codes[v] =
             encode<kNearest>(values[v], format_of(kType), rule, kNearest ? I32{} : load_halves(noise + v * kLanes));
@@ -95,17 +95,18 @@ MIXPREC_INLINE bool is_worth_streaming(int64_t count, DType type) { return count
 // Calls body(from, writer, i) for the group at each element i of a run. A short last group goes
 // through buffers, so nothing outside the run is read or written.
 template <int kSourceBytes, int kTargetBytes, class Body>
-MIXPREC_INLINE void map_groups(const char* source, char* target, int64_t count, bool streaming, Body body) {
-  const auto sweep = [body](const char* from, GroupWriter writer, int64_t begin,
+MIXPREC_INLINE void map_quads(const char* source, char* target, int64_t count, bool streaming, Body body) {
+  const auto sweep = [body](const char* from, QuadWriter writer, int64_t begin,
                             int64_t end) __attribute__((noinline, flatten)) {
     const Body local = body;  // Stores through char* could otherwise alias what the body captured.
-    for (int64_t i = begin; i < end; i += kGroup, from += kGroup * kSourceBytes, writer.to += kGroup * kTargetBytes)
+    for (int64_t i = begin; i < end;
+         i += kQuadElements, from += kQuadElements * kSourceBytes, writer.to += kQuadElements * kTargetBytes)
       local(from, writer, i);
   };
-  const int64_t whole = count / kGroup * kGroup;
+  const int64_t whole = count / kQuadElements * kQuadElements;
   sweep(source, {target, streaming && reinterpret_cast<uintptr_t>(target) % kVectorBytes == 0}, 0, whole);
   if (whole == count) return;
-  char in[kGroup * kSourceBytes] = {}, out[kGroup * kTargetBytes];
+  char in[kQuadElements * kSourceBytes] = {}, out[kQuadElements * kTargetBytes];
   memcpy(in, source + whole * kSourceBytes, (count - whole) * kSourceBytes);
   sweep(in, {out, false}, whole, count);
   memcpy(target + whole * kTargetBytes, out, (count - whole) * kTargetBytes);
@@ -118,13 +119,13 @@ MIXPREC_INLINE void for_each_run(Elements target, int64_t begin, int64_t end, Bo
   const int size = size_of(target.type);
   const int64_t head = -reinterpret_cast<uintptr_t>(target.data + begin * size) % 64 / size;
   for (int64_t count = head && end - begin > kRun ? head : kRun; begin < end; begin += count, count = kRun)
-    body(begin, lesser(count, end - begin));
+    body(begin, min(count, end - begin));
   finish_streaming();
 }
 
 // The first `count` elements at `from`, which are fewer than kLanes, then zeros.
 template <DType kType>
-MIXPREC_INLINE F32 load_some_values(const char* from, int64_t count) {
+MIXPREC_INLINE F32 load_partial_values(const char* from, int64_t count) {
   char padded[kLanes * size_of(kType)] = {};
   memcpy(padded, from, count * size_of(kType));
   return load_values<kType>(padded);

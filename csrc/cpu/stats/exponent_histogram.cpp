@@ -39,7 +39,7 @@ void count_values(const ExponentHistogramOp& op, const char* from, int64_t count
     constexpr int kBatch = 256;
     Word bins[kBatch];
     for (int64_t done = 0; done < length; done += kBatch) {
-      const int size = lesser<int64_t>(kBatch, length - done);
+      const int size = min<int64_t>(kBatch, length - done);
       for (int i = 0; i < size; i += kWidth, vectors += kBytes) {
         __builtin_prefetch(vectors + kBatch * size_of(kSource));
         if constexpr (kSource == DType::kFp64)
@@ -47,18 +47,18 @@ void count_values(const ExponentHistogramOp& op, const char* from, int64_t count
         else
           store(bins + i, kTables * tally.add(load_values<kSource>(vectors), limits));
       }
-      for (int i = 0; i < size; i += kGroup) {
+      for (int i = 0; i < size; i += kQuadElements) {
 
 #pragma GCC unroll 64
-        for (int j = 0; j < kGroup; ++j) ++tables[size_t(bins[i + j]) + j % kTables];
+        for (int j = 0; j < kQuadElements; ++j) ++tables[size_t(bins[i + j]) + j % kTables];
       }
     }
   };
-  const int64_t whole = count / kGroup * kGroup;
-  char last[kGroup * size_of(kSource)] = {};
+  const int64_t whole = count / kQuadElements * kQuadElements;
+  char last[kQuadElements * size_of(kSource)] = {};
   memcpy(last, from + whole * size_of(kSource), (count - whole) * size_of(kSource));
   count_vectors(from, whole);
-  count_vectors(last, kGroup);
+  count_vectors(last, kQuadElements);
 
   publish(tally, *op.histogram);
   for (int bin = 0; bin < kHistogramBins<Real>; ++bin) {
@@ -103,7 +103,7 @@ void count_codes(const ExponentHistogramOp& op, const char* from, int64_t count)
 void exponent_histogram(const ExponentHistogramOp& op) {
   const int64_t share = round_up(ceil_div(op.count, 4 * get_num_threads()), kLeastTask);
   StoredTypes::visit(op.source.type, [&]<DType kSource>() {
-    parallel_for(op.count, greater(kLeastTask, lesser(share, kLargestTask)), [&](int64_t begin, int64_t end) {
+    parallel_for(op.count, max(kLeastTask, min(share, kLargestTask)), [&](int64_t begin, int64_t end) {
       if constexpr (size_of(kSource) <= 2) {
         const int64_t coded = (end - begin) / kLeastTask * kLeastTask;
         if (coded) count_codes<kSource>(op, op.source.data + begin * size_of(kSource), coded);

@@ -18,7 +18,7 @@ void lost_updates(const LostUpdatesOp& op) {
           nonzero -= update != 0, lost -= is_lost(weight, update, to);  // True is -1 in a vector.
         };
         for (; i + kLanes <= end; i += kLanes) add(load_values<kWeight>(weights()), load_values<kUpdate>(updates()));
-        add(load_some_values<kWeight>(weights(), end - i), load_some_values<kUpdate>(updates(), end - i));
+        add(load_partial_values<kWeight>(weights(), end - i), load_partial_values<kUpdate>(updates(), end - i));
 
         UpdateCounts counts{};
         for (int lane = 0; lane < kLanes; ++lane) counts.nonzero += nonzero[lane], counts.lost += lost[lane];

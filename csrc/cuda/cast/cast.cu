@@ -9,31 +9,31 @@ namespace {
 constexpr int kThreads = 256, kChunks = 4;
 
 template <DType kSource, DType kTarget>
-using CastTile = FlatTile<kThreads, kChunks, chunk_elements(kSource, kTarget)>;
+using CastTile = FlatTile<kThreads, kChunks, vec_elements(kSource, kTarget)>;
 
 // The target starts on a chunk, or is shorter than one.
 template <DType kSource, DType kTarget, bool kNearest>
 __global__ void __launch_bounds__(kThreads) cast_kernel(const CastOp op, bool source_aligned, int skipped) {
-  constexpr int kCount = chunk_elements(kSource, kTarget);
-  using Source = Chunk<kSource, kCount>;
+  constexpr int kCount = vec_elements(kSource, kTarget);
+  using Source = Vec<kSource, kCount>;
   const CastTile<kSource, kTarget> tile(blockIdx.x, op.count);
   Source chunks[kChunks];
-  load_chunks(chunks, op.source.data, source_aligned && tile.whole_chunks, tile);
+  load_vecs(chunks, op.source.data, source_aligned && tile.whole_chunks, tile);
 
-  ChunkNoise<kCount> noise[kChunks] = {};
+  VecRandomBits<kCount> noise[kChunks] = {};
   if (!kNearest) NoiseSource(op.rule.rounding, op.noise).fill(noise, tile, skipped);
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {
     typename Source::Real values[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = chunks[c][i];
-    store_chunk(narrow<kTarget, kNearest>(values, op.rule, noise[c]), op.target.data, tile.whole_chunks, tile(c));
+    store_vec(convert<kTarget, kNearest>(values, op.rule, noise[c]), op.target.data, tile.whole_chunks, tile(c));
   }
 }
 
 template <DType kSource, DType kTarget>
 void launch_cast(CastOp op, Stream stream) {
-  constexpr int kCount = chunk_elements(kSource, kTarget);
+  constexpr int kCount = vec_elements(kSource, kTarget);
   if (is_exact(kSource, kTarget)) op.rule.rounding = Rounding::kNearest;
   const auto kernel = op.rule.rounding == Rounding::kNearest
                           ? cast_kernel<kSource, kTarget, true>
@@ -48,7 +48,7 @@ void launch_cast(CastOp op, Stream stream) {
   };
   // L1 gathers narrow loads, but every narrow store goes to L2 by itself. So the target is the side to align.
   const int head = -reinterpret_cast<uintptr_t>(op.target.data) / size_of(kTarget) % kCount;
-  cast_range(0, lesser<int64_t>(head, op.count));
+  cast_range(0, min<int64_t>(head, op.count));
   cast_range(head, op.count);
 }
 

@@ -11,19 +11,19 @@ namespace {
 constexpr int kThreads = 256, kChunks = 4;
 
 template <DType kType>
-using RoundTile = FlatTile<kThreads, kChunks, chunk_elements(kType, kType)>;
+using RoundTile = FlatTile<kThreads, kChunks, vec_elements(kType, kType)>;
 
 template <DType kType, bool kNearest>
 __global__ void __launch_bounds__(kThreads)
     round_to_kernel(const RoundOp op, bool source_aligned, bool target_aligned) {
-  constexpr int kCount = chunk_elements(kType, kType);
-  using Values = Chunk<kType, kCount>;
+  constexpr int kCount = vec_elements(kType, kType);
+  using Values = Vec<kType, kCount>;
   const RoundTile<kType> tile(blockIdx.x, op.count);
   const bool vectorised = target_aligned && tile.whole_chunks;
   Values chunks[kChunks];
-  load_chunks(chunks, op.source.data, source_aligned && tile.whole_chunks, tile);
+  load_vecs(chunks, op.source.data, source_aligned && tile.whole_chunks, tile);
 
-  ChunkNoise<kCount> noise[kChunks] = {};
+  VecRandomBits<kCount> noise[kChunks] = {};
   if (!kNearest) NoiseSource(op.to.rule.rounding, op.noise).fill(noise, tile);
   const auto round_all = [&]<bool kInRange>(bool vectorised) {
 #pragma unroll
@@ -35,9 +35,9 @@ __global__ void __launch_bounds__(kThreads)
       for (int i = 0; i < kCount; ++i)
         rounded.values[i] = round_value<kNearest, kInRange>(chunks[c][i], op.to, noise[c][i]);
       if constexpr (size_of(kType) >= 4)
-        store_chunk(bit_cast<Values>(rounded), op.target, vectorised, tile(c));
+        store_vec(bit_cast<Values>(rounded), op.target, vectorised, tile(c));
       else
-        store_chunk(narrow<kType, true>(rounded.values, {}), op.target, vectorised, tile(c));
+        store_vec(convert<kType, true>(rounded.values, {}), op.target, vectorised, tile(c));
     }
   };
 
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kThreads)
 
 void round_to(const RoundOp& op, Stream stream) {
   StoredTypes::visit(op.source.type, [&]<DType kType>() {
-    constexpr int kBytes = chunk_elements(kType, kType) * size_of(kType);
+    constexpr int kBytes = vec_elements(kType, kType) * size_of(kType);
     launch(op.to.rule.rounding == Rounding::kNearest ? round_to_kernel<kType, true> : round_to_kernel<kType, false>,
            {ceil_div(op.count, RoundTile<kType>::kElements), kThreads}, stream, op, is_aligned(op.source.data, kBytes),
            is_aligned(op.target, kBytes));

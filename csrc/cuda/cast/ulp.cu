@@ -11,16 +11,16 @@ constexpr int kThreads = 256, kChunks = 4;
 template <DType kSource, DType kTarget, int kCount>
 __global__ void __launch_bounds__(kThreads) ulp_kernel(const UlpOp op, bool aligned) {
   const FlatTile<kThreads, kChunks, kCount> tile(blockIdx.x, op.count);
-  Chunk<kSource, kCount> chunks[kChunks];
-  load_chunks(chunks, op.source.data, aligned && tile.whole_chunks, tile);
+  Vec<kSource, kCount> chunks[kChunks];
+  load_vecs(chunks, op.source.data, aligned && tile.whole_chunks, tile);
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {
     struct {
-      typename Chunk<kTarget, kCount>::Real values[kCount];
+      typename Vec<kTarget, kCount>::Real values[kCount];
     } gaps;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) gaps.values[i] = unit_in_last_place(chunks[c][i], op.format);
-    store_chunk(bit_cast<Chunk<kTarget, kCount>>(gaps), op.target, aligned && tile.whole_chunks, tile(c));
+    store_vec(bit_cast<Vec<kTarget, kCount>>(gaps), op.target, aligned && tile.whole_chunks, tile(c));
   }
 }
 
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kThreads) ulp_kernel(const UlpOp op, bool alig
 void ulp(const UlpOp& op, Stream stream) {
   StoredTypes::visit(op.source.type, [&]<DType kSource>() {
     constexpr DType kTarget = kSource == DType::kFp64 ? DType::kFp64 : DType::kFp32;
-    constexpr int kCount = chunk_elements(kSource, kTarget);
+    constexpr int kCount = vec_elements(kSource, kTarget);
     launch(ulp_kernel<kSource, kTarget, kCount>, {ceil_div(op.count, kThreads * kChunks * kCount), kThreads}, stream,
            op, is_aligned(op.source.data, kCount * size_of(kSource)) && is_aligned(op.target, 16));
   });

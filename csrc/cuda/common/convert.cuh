@@ -10,7 +10,7 @@ namespace mixprec::cuda {
 
 // The noise of a chunk, two elements to a word.
 template <int kCount>
-struct ChunkNoise {
+struct VecRandomBits {
   uint32_t words[kCount / 2];
   __device__ __forceinline__ int32_t operator[](int i) const {
     return i % 2 ? words[i / 2] >> 16 : words[i / 2] & 0xFFFF;
@@ -34,7 +34,7 @@ class NoiseSource {
   // Of all of a thread's chunks. It needs no data, so it can run while they load. `skipped` elements come before
   // the array.
   template <int kCount, int kChunks, class Place>
-  __device__ __forceinline__ void fill(ChunkNoise<kCount> (&noise)[kChunks], Place place, int skipped = 0) const {
+  __device__ __forceinline__ void fill(VecRandomBits<kCount> (&noise)[kChunks], Place place, int skipped = 0) const {
     if (!random_) return;
     if (skipped) {
       mark_unusual();
@@ -48,8 +48,8 @@ class NoiseSource {
 
   // `aligned` says that `position` is a multiple of kCount, so that one counter covers the chunk.
   template <int kCount>
-  __device__ __forceinline__ ChunkNoise<kCount> at(int64_t position, bool aligned) const {
-    ChunkNoise<kCount> noise{};
+  __device__ __forceinline__ VecRandomBits<kCount> at(int64_t position, bool aligned) const {
+    VecRandomBits<kCount> noise{};
     if (!random_) return noise;
     const uint64_t counter = uint64_t(position) / kElementsPerCounter;
     uint32_t words[8] = {};
@@ -91,7 +91,7 @@ namespace detail {
 // Scaling down toward zero lines the format's subnormals up with float32's, so one mask serves every binade.
 // The noise can carry out of a NaN. Adding a speck of x brings that back, and is lost on any number.
 template <DType kType, int kCount>
-__device__ __forceinline__ float round_directed(float x, ChunkNoise<kCount> noise, int i) {
+__device__ __forceinline__ float round_directed(float x, VecRandomBits<kCount> noise, int i) {
   constexpr Format kFormat = format_of(kType);
   constexpr int kDropped = 23 - kFormat.mantissa_bits;
   const auto rounded = [&](float value) {
@@ -115,7 +115,7 @@ __device__ __forceinline__ float add_fp16_noise(float x, int32_t noise, Rounding
 
 // `cvt` to fp8 always saturates. This undoes it for what overflows.
 template <DType kType, int kCount>
-__device__ __forceinline__ void mark_overflows(Chunk<kType, kCount>& chunk, const float (&values)[kCount],
+__device__ __forceinline__ void mark_overflows(Vec<kType, kCount>& chunk, const float (&values)[kCount],
                                                Rounding rounding) {
   constexpr Format kFormat = format_of(kType);
   uint32_t carries = 0;  // Into a byte's top bit, from the largest code or above.
@@ -140,15 +140,15 @@ __device__ __forceinline__ void mark_overflows(Chunk<kType, kCount>& chunk, cons
 }  // namespace detail
 
 template <DType kType, bool kNearest, class Real, int kCount>
-__device__ __forceinline__ Chunk<kType, kCount> narrow(const Real (&values)[kCount], RoundingRule rule,
-                                                       ChunkNoise<kCount> noise = {}) {
+__device__ __forceinline__ Vec<kType, kCount> convert(const Real (&values)[kCount], RoundingRule rule,
+                                                      VecRandomBits<kCount> noise = {}) {
   constexpr bool kFromFloat = std::is_same_v<Real, float>;
 #ifdef MIXPREC_HAS_FP8_CONVERSIONS
   constexpr bool kConvertsFp8 = kFromFloat && size_of(kType) == 1;
 #else
   constexpr bool kConvertsFp8 = false;
 #endif
-  Chunk<kType, kCount> chunk{};
+  Vec<kType, kCount> chunk{};
   if constexpr (kConvertsFp8) {
     float rounded[kCount];
 #pragma unroll
@@ -188,11 +188,11 @@ __device__ __forceinline__ Chunk<kType, kCount> narrow(const Real (&values)[kCou
 
 // To nearest even. A float32 NaN keeps its bits.
 template <DType kType, int kCount>
-__device__ __forceinline__ Chunk<kType, kCount> rounded(const float (&values)[kCount]) {
+__device__ __forceinline__ Vec<kType, kCount> convert_rn(const float (&values)[kCount]) {
   if constexpr (kType != DType::kFp32) {
-    return narrow<kType, true>(values, {});
+    return convert<kType, true>(values, {});
   } else {
-    Chunk<kType, kCount> chunk;
+    Vec<kType, kCount> chunk;
     memcpy(chunk.words, values, sizeof values);
     return chunk;
   }

@@ -7,9 +7,9 @@ namespace mixprec::cuda {
 
 // Division of a number that is not negative by a multiplication (Granlund and Montgomery, 1994).
 // The 32-bit form takes a quarter of the instructions; its divisor must fit 32 bits too.
-class Divisor {
+class FastDivmod {
  public:
-  Divisor(int64_t value = 1) : value_(value), shift_(std::bit_width(uint64_t(value) - 1)) {
+  FastDivmod(int64_t value = 1) : value_(value), shift_(std::bit_width(uint64_t(value) - 1)) {
     fraction_ = uint64_t((((unsigned __int128)((1ull << shift_) - value)) << 64) / value);
   }
 
@@ -18,7 +18,7 @@ class Divisor {
 
   // Returns n % value, and leaves n / value in n.
   template <class Index>
-  __device__ Index peel(Index& n) const {
+  __device__ Index divmod(Index& n) const {
     const Index whole = n;
     n = quotient(whole);
     return whole - n * Index(value_);

@@ -10,9 +10,7 @@ namespace mixprec::cuda {
 __device__ __forceinline__ void mark_unusual() { __prof_trigger(0); }
 
 // Elements per chunk: 16 bytes of the wider side, so that a warp's accesses are contiguous on both.
-__host__ __device__ constexpr int chunk_elements(DType a, DType b) {
-  return lesser(8, 16 / greater(size_of(a), size_of(b)));
-}
+__host__ __device__ constexpr int vec_elements(DType a, DType b) { return min(8, 16 / max(size_of(a), size_of(b))); }
 
 template <int kBytes>
 using Unit = std::conditional_t<
@@ -21,19 +19,19 @@ using Unit = std::conditional_t<
                        std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 8, uint2, uint4>>>>;
 
 template <DType kType, int kCount>
-struct Chunk {
+struct Vec {
   static constexpr int kElementBytes = size_of(kType), kBytes = kCount * kElementBytes, kWords = (kBytes + 3) / 4;
   using Real = std::conditional_t<kType == DType::kFp64, double, float>;
 
   uint32_t words[kWords];
 
   // `data` + `first` elements is aligned to kBytes.
-  __device__ __forceinline__ static Chunk load(const char* data, int64_t first) {
+  __device__ __forceinline__ static Vec load(const char* data, int64_t first) {
     const Unit<kBytes> unit = *reinterpret_cast<const Unit<kBytes>*>(data + first * kElementBytes);
     if constexpr (kBytes < 4)
       return {unit};
     else
-      return bit_cast<Chunk>(unit);
+      return bit_cast<Vec>(unit);
   }
 
   __device__ __forceinline__ void store(char* data, int64_t first) const {
@@ -45,16 +43,16 @@ struct Chunk {
   }
 
   // At any alignment, and no more than `count` elements, which may be negative. The rest are zero.
-  __device__ __forceinline__ static Chunk load_some(const char* data, int64_t first, int count) {
+  __device__ __forceinline__ static Vec load_partial(const char* data, int64_t first, int count) {
     const Piece* from = reinterpret_cast<const Piece*>(data + first * kElementBytes);
-    Chunk chunk{};
+    Vec chunk{};
 #pragma unroll
     for (int i = 0; i < kBytes / kPieceBytes; ++i)
       if (i * kPieceBytes / kElementBytes < count) chunk.words[i / kPiecesPerWord] |= uint32_t(from[i]) << shift_of(i);
     return chunk;
   }
 
-  __device__ __forceinline__ void store_some(char* data, int64_t first, int count) const {
+  __device__ __forceinline__ void store_partial(char* data, int64_t first, int count) const {
     Piece* to = reinterpret_cast<Piece*>(data + first * kElementBytes);
 #pragma unroll
     for (int i = 0; i < kBytes / kPieceBytes; ++i)
@@ -86,7 +84,7 @@ struct Chunk {
   }
 
  private:
-  static constexpr int kPieceBytes = lesser(kElementBytes, 4), kPiecesPerWord = 4 / kPieceBytes;
+  static constexpr int kPieceBytes = min(kElementBytes, 4), kPiecesPerWord = 4 / kPieceBytes;
   using Piece = Unit<kPieceBytes>;
   __device__ __forceinline__ static constexpr int shift_of(int i) { return i % kPiecesPerWord * kPieceBytes * 8; }
 };
@@ -94,28 +92,26 @@ struct Chunk {
 // kChunks chunks of one thread. `place(i)` says where chunk i is. All loads are issued before any
 // is used. `vectorised` means that every chunk is aligned, and is either whole or absent; it is the
 // same for the whole block.
-struct ChunkPlace {
+struct VecRange {
   int64_t first;
   int count;  // How many of its elements exist; anything above the chunk's length or below zero is fine.
 };
 
-template <class ChunkType, int kChunks, class Place>
-__device__ __forceinline__ void load_chunks(ChunkType (&chunks)[kChunks], const char* data, bool vectorised,
-                                            Place place) {
+template <class VecType, int kChunks, class Place>
+__device__ __forceinline__ void load_vecs(VecType (&chunks)[kChunks], const char* data, bool vectorised, Place place) {
   if (vectorised) {
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i)
-      chunks[i] = place(i).count > 0 ? ChunkType::load(data, place(i).first) : ChunkType{};
+    for (int i = 0; i < kChunks; ++i) chunks[i] = place(i).count > 0 ? VecType::load(data, place(i).first) : VecType{};
   } else {
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) chunks[i] = ChunkType::load_some(data, place(i).first, place(i).count);
+    for (int i = 0; i < kChunks; ++i) chunks[i] = VecType::load_partial(data, place(i).first, place(i).count);
   }
 }
 
-template <class ChunkType>
-__device__ __forceinline__ void store_chunk(const ChunkType& chunk, char* data, bool vectorised, ChunkPlace place) {
+template <class VecType>
+__device__ __forceinline__ void store_vec(const VecType& chunk, char* data, bool vectorised, VecRange place) {
   if (!vectorised)
-    chunk.store_some(data, place.first, place.count);
+    chunk.store_partial(data, place.first, place.count);
   else if (place.count > 0)
     chunk.store(data, place.first);
 }
@@ -123,10 +119,10 @@ __device__ __forceinline__ void store_chunk(const ChunkType& chunk, char* data, 
 // The same for bytes. Each store of a warp goes to L2 by itself, so an unaligned chunk goes in the widest pieces it
 // can.
 template <DType kType, int kCount>
-__device__ __forceinline__ void store_codes(const Chunk<kType, kCount>& chunk, char* data, bool vectorised,
-                                            ChunkPlace place) {
+__device__ __forceinline__ void store_codes(const Vec<kType, kCount>& chunk, char* data, bool vectorised,
+                                            VecRange place) {
   static_assert(size_of(kType) == 1 && kCount % 4 == 0);
-  if (vectorised || place.count < kCount) return store_chunk(chunk, data, vectorised, place);
+  if (vectorised || place.count < kCount) return store_vec(chunk, data, vectorised, place);
   constexpr int kLast = kCount / 4 - 1;
   char* const to = data + place.first;
   const uint32_t head = -uint32_t(reinterpret_cast<uintptr_t>(to)) % 4;  // Bytes before the first aligned word.
@@ -165,12 +161,12 @@ struct FlatTile {
   bool whole_chunks, is_whole;
 
   __device__ __forceinline__ FlatTile(int64_t tile, int64_t count) : first(tile * kElements + threadIdx.x * kCount) {
-    const int in_tile = lesser<int64_t>(count - tile * kElements, kElements);
+    const int in_tile = min<int64_t>(count - tile * kElements, kElements);
     left = in_tile - int(threadIdx.x) * kCount;
     whole_chunks = in_tile % kCount == 0, is_whole = in_tile == kElements;
   }
 
-  __device__ __forceinline__ ChunkPlace operator()(int i) const {
+  __device__ __forceinline__ VecRange operator()(int i) const {
     return {first + i * kThreads * kCount, left - i * kThreads * kCount};
   }
 };

@@ -17,7 +17,7 @@ template <DType kType>
 class RunningAmax {
  public:
   template <int kCount>
-  __device__ __forceinline__ void add(const Chunk<kType, kCount>& chunk) {
+  __device__ __forceinline__ void add(const Vec<kType, kCount>& chunk) {
     if constexpr (kPacked) {
 #pragma unroll
       for (uint32_t word : chunk.words) word_ = ptx::max_nan_abs<kType>(word_, word);
@@ -29,8 +29,8 @@ class RunningAmax {
 
   __device__ __forceinline__ int32_t bits() const {
     if constexpr (!kPacked) return word_;
-    const Chunk<kPacked ? kType : DType::kBf16, 2> pair{word_};
-    return greater(magnitude_bits(pair[0]), magnitude_bits(pair[1]));
+    const Vec<kPacked ? kType : DType::kBf16, 2> pair{word_};
+    return max(magnitude_bits(pair[0]), magnitude_bits(pair[1]));
   }
 
  private:
@@ -43,7 +43,7 @@ class RunningAmax {
 __device__ __forceinline__ int32_t group_max(int32_t bits, int threads, int32_t (&scratch)[32]) {
   if (threads < 32) {
     for (int distance = threads / 2; distance > 0; distance /= 2)
-      bits = greater(bits, __shfl_xor_sync(kAllLanes, bits, distance));
+      bits = max(bits, __shfl_xor_sync(kAllLanes, bits, distance));
     return bits;
   }
   bits = __reduce_max_sync(kAllLanes, bits);

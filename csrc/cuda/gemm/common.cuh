@@ -9,13 +9,13 @@
 
 namespace mixprec::cuda::gemm {
 
-using ptx::SharedAddress;
+using ptx::SmemAddress;
 
 // A tile in shared memory, as TMA lays it out: boxes of kLines lines, each at most 128 bytes wide, side by
 // side. In each line, 16-byte chunks are permuted so that eight lines' same chunk covers all the banks.
 template <int kLines, int kLineBytes>
 struct Swizzled {
-  static constexpr int kWidth = lesser(kLineBytes, 128), kBoxes = kLineBytes / kWidth, kBoxBytes = kLines * kWidth;
+  static constexpr int kWidth = min(kLineBytes, 128), kBoxes = kLineBytes / kWidth, kBoxBytes = kLines * kWidth;
 
   __device__ __forceinline__ static uint32_t offset(uint32_t line, uint32_t byte) {
     const uint32_t plain = line * kWidth + byte % kWidth;
@@ -56,7 +56,7 @@ __device__ const float kUnitScale = 1;
 // The first scale that a tile needs for one of an operand's `rows`. A row past the edge borrows the last one's.
 __device__ __forceinline__ const char* first_scale(const Operand& operand, const Tile& tile, int row, int rows) {
   if (!operand.scales.data || !tile.depth) return reinterpret_cast<const char*>(&kUnitScale);
-  return operand.scale_address(tile.place, unsigned(lesser(row, rows - 1)), tile.k);
+  return operand.scale_address(tile.place, unsigned(min(row, rows - 1)), tile.k);
 }
 
 // Scales that are constant along K, for rows `step` apart. Likewise at the edge.
@@ -64,7 +64,7 @@ template <int kCount>
 __device__ __forceinline__ void load_scales(float (&values)[kCount], const Operand& operand, const BatchCoord& place,
                                             int row, int step, int rows) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = operand.scale(place, unsigned(lesser(row + i * step, rows - 1)));
+  for (int i = 0; i < kCount; ++i) values[i] = operand.scale(place, unsigned(min(row + i * step, rows - 1)));
 }
 
 template <int kCount>
@@ -73,7 +73,7 @@ __device__ __forceinline__ void load_bias(float (&values)[kCount], const MatmulO
   visit_wide(op.bias.type, [&]<DType kType>() {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      values[i] = Chunk<kType, 1>::load(op.bias.address(place, 0, lesser<int>(column + i * step, op.n - 1)), 0)[0];
+      values[i] = Vec<kType, 1>::load(op.bias.address(place, 0, min<int>(column + i * step, op.n - 1)), 0)[0];
   });
 }
 

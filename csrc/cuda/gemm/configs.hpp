@@ -71,7 +71,7 @@ struct Kernel {
   constexpr int consumers() const { return split_m * teams; }
   constexpr int slabs() const { return tile_m / split_m / kSlabRows; }
   // The stages that a lone consumer multiplies before it waits to promote any.
-  constexpr int batch() const { return sums != Sums::kChained && consumers() == 1 ? lesser(4, 128 / tile_n) : 1; }
+  constexpr int batch() const { return sums != Sums::kChained && consumers() == 1 ? min(4, 128 / tile_n) : 1; }
   constexpr int store_bytes() const { return consumers() * store_buffers * kBoxBytes; }
   constexpr int vector_bytes() const { return 4 * (tile_m + 2 * tile_n); }  // Both sides' scales, and the bias.
   constexpr int unswizzled_bytes() const {
@@ -93,7 +93,7 @@ struct Kernel {
 };
 
 // The width of a box of Hopper's output or addend.
-constexpr int output_box_bytes(const Kernel& kernel, DType type) { return lesser(128, kernel.tile_n * size_of(type)); }
+constexpr int output_box_bytes(const Kernel& kernel, DType type) { return min(128, kernel.tile_n * size_of(type)); }
 
 // How many of those boxes lie across a tile.
 constexpr int boxes_across(const Kernel& kernel, DType type) {

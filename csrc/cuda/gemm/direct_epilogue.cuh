@@ -35,22 +35,22 @@ class Finisher {
     const auto count = [&](int i) { return row + i * step < tile_.row_end ? columns_ : 0; };
     visit_wide(op_.out.type, [&]<DType kOut>() {
       if (op_.c.data) {
-        Chunk<kOut, 4> terms[kRows];
+        Vec<kOut, 4> terms[kRows];
         const int64_t pitch = op_.c.row_stride / size_of(kOut);
-        load_chunks(terms, op_.c.address(tile_.place, row, column_), columns_ >= 4,
-                    [&](int i) { return ChunkPlace{i * step * pitch, count(i)}; });
+        load_vecs(terms, op_.c.address(tile_.place, row, column_), columns_ >= 4,
+                  [&](int i) { return VecRange{i * step * pitch, count(i)}; });
         update(totals, [&](float total, int i, int j) { return add_term(total, terms[i][j]); });
       }
       char* const first = op_.out.address(tile_.place, row, column_);
       if (columns_ >= 4 && op_.out.has_aligned_rows(4 * size_of(kOut))) {
 #pragma unroll
         for (int i = 0; i < kRows; ++i)
-          if (count(i)) rounded<kOut>(totals[i]).store(first + i * step * op_.out.row_stride, 0);
+          if (count(i)) convert_rn<kOut>(totals[i]).store(first + i * step * op_.out.row_stride, 0);
       } else {
 #pragma unroll
         for (int i = 0; i < kRows; ++i) {
           using Element = Unit<size_of(kOut)>;
-          const auto elements = bit_cast<std::array<Element, 4>>(rounded<kOut>(totals[i]));
+          const auto elements = bit_cast<std::array<Element, 4>>(convert_rn<kOut>(totals[i]));
 #pragma unroll
           for (int j = 0; j < 4; ++j)
             if (j < count(i))

@@ -41,14 +41,14 @@ struct TileOrder {
     const unsigned patches_m = patches_down(row_end - row), matrix = patch / (patches_m * patches_n);
     patch -= matrix * patches_m * patches_n;
     const unsigned band = patch / (band_width * patches_m), within = patch - band * band_width * patches_m;
-    const unsigned width = lesser<int>(band_width, patches_n - band * band_width);
+    const unsigned width = min<int>(band_width, patches_n - band * band_width);
     const int down = within / width, across = within % width;
     const int m = band % 2 ? patches_m - 1 - down : down, n = band * band_width + across;
     const BatchCoord place = matrix ? op.place(matrix) : BatchCoord{};
     const int k = place.index[kSplitAxis] * op.k_per_split;
-    return {row + (m * cluster.m + (cluster.m > 1 ? rank : 0)) * tile_m,   row_end,
-            (n * cluster.n + (cluster.n > 1 ? rank : 0)) * tile_n,         k,
-            int(op.k_per_split ? lesser(op.k_per_split, op.k - k) : op.k), place};
+    return {row + (m * cluster.m + (cluster.m > 1 ? rank : 0)) * tile_m, row_end,
+            (n * cluster.n + (cluster.n > 1 ? rank : 0)) * tile_n,       k,
+            int(op.k_per_split ? min(op.k_per_split, op.k - k) : op.k),  place};
   }
 };
 

@@ -13,7 +13,7 @@ constexpr int kRows = 4, kColumns = 128;  // A warp for each row.
 
 __global__ void __launch_bounds__(32 * kRows)
     add_parts_kernel(const __grid_constant__ MatmulOp op, const __grid_constant__ TileOrder order, int parts) {
-  await_earlier_kernels();
+  pdl_wait();
   const Tile tile = TileFinder(op, order).find(blockIdx.x, 0);
   const int row = tile.row + threadIdx.x / 32, column = tile.column + threadIdx.x % 32 * 4;
   if (!tile.exists() || row >= tile.row_end || column >= op.n) return;
@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(32 * kRows)
   const char* from = op.partials.address(tile.place, row, column);
   float totals[1][4];
   const auto add = [&](int part, auto combine) {
-    const auto terms = Chunk<DType::kFp32, 4>::load(from + part * op.partials.batch_strides[kSplitAxis], 0);
+    const auto terms = Vec<DType::kFp32, 4>::load(from + part * op.partials.batch_strides[kSplitAxis], 0);
 #pragma unroll
     for (int i = 0; i < 4; ++i) totals[0][i] = combine(totals[0][i], terms[i]);
   };
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(32 * kRows)
 void split_k_reduce(const MatmulOp& op, Stream stream) {
   const DeviceInfo& device = device_info(stream.device);
   const TileOrder order = make_order(op, kRows, kColumns, {}, device.sms);
-  launch_early(add_parts_kernel, {order.patches, 32 * kRows}, stream, op, order, ceil_div(op.k, op.k_per_split));
+  launch_pdl(add_parts_kernel, {order.patches, 32 * kRows}, stream, op, order, ceil_div(op.k, op.k_per_split));
 }
 
 }  // namespace mixprec::cuda::gemm

@@ -37,8 +37,8 @@ class TileFinder {
   __device__ __forceinline__ bool find_group(int& patch, int& group, int& row, int& row_end) {
     const int lane = threadIdx.x % 32;
     for (; first_group_ <= op_.groups.count; first_group_ += 32) {
-      const int given = greater<int>(op_.groups.end(first_group_ + lane, op_.m), first_row_);
-      int end = scan(given, [](int a, int b) { return greater(a, b); });
+      const int given = max<int>(op_.groups.end(first_group_ + lane, op_.m), first_row_);
+      int end = scan(given, [](int a, int b) { return max(a, b); });
       const int previous_end = __shfl_up_sync(ptx::kAllLanes, end, 1), start = lane ? previous_end : first_row_;
       const int patches = order_.patches_down(end - start) * order_.patches_n * op_.batch[kSplitAxis];
       int patch_end = first_patch_ + scan(patches, [](int a, int b) { return a + b; });

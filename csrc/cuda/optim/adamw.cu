@@ -19,7 +19,7 @@ template <int kCount>
 struct ParameterChunk {
   AnyChunk<kCount> gradients, weights, first, second, extra;
 
-  __device__ __forceinline__ void load(const Parameter& p, bool vectorised, ChunkPlace place) {
+  __device__ __forceinline__ void load(const Parameter& p, bool vectorised, VecRange place) {
     gradients.load(p.gradient, p.gradient_type, vectorised, place);
     weights.load(p.target, p.target_type, vectorised, place);
     first.load(p.first_moment, p.moment_type, vectorised, place);
@@ -41,7 +41,7 @@ struct ParameterChunk {
   }
 
   __device__ __forceinline__ void update(const AdamOp& op, const Parameter& p, const AdamCoefficients& coefficients,
-                                         float unscale, float clip, bool vectorised, ChunkPlace place) const {
+                                         float unscale, float clip, bool vectorised, VecRange place) const {
     const auto put = [&](char* data, DType type, const float (&values)[kCount], bool stochastic, Parameter::Slot slot) {
       AnyChunk<kCount> chunk;
       if (stochastic) {

@@ -46,9 +46,9 @@ __device__ __forceinline__ double survey_chunks(const ListTile<TensorEntry>& til
 #pragma unroll
     for (int first = 0; first < kCount; first += 4) {
       const float four[] = {values[first], values[first + 1], values[first + 2], values[first + 3]};
-      const ChunkPlace place = tile.place<kCount>(c);
-      store_chunk(narrow<DType::kFp32, true>(four, {}), tensor.target, vectorised,
-                  {place.first + first, place.count - first});
+      const VecRange place = tile.place<kCount>(c);
+      store_vec(convert<DType::kFp32, true>(four, {}), tensor.target, vectorised,
+                {place.first + first, place.count - first});
     }
   }
 #pragma unroll

@@ -27,7 +27,7 @@ template <class Tensor, class Body>
 void for_each_batch(const TensorList<Tensor>& list, Body body) {
   Batch<Tensor> batch;
   for (batch.first = 0; batch.first < list.count; batch.first += batch.kCapacity) {
-    batch.count = lesser(list.count - batch.first, batch.kCapacity);
+    batch.count = min(list.count - batch.first, batch.kCapacity);
     std::copy_n(list.tensors + batch.first, batch.count, batch.tensors);
     body(batch);
   }
@@ -47,11 +47,11 @@ struct ListTile {
         index(find_tensor(batch.tensors, batch.count, number)),
         tensor(batch.tensors[index]),
         first((number - tensor.first_tile) * kTileElements),
-        count(lesser<int64_t>(tensor.count - first, kTileElements)) {}
+        count(min<int64_t>(tensor.count - first, kTileElements)) {}
 
   // Of this thread's chunk c.
   template <int kCount>
-  __device__ __forceinline__ ChunkPlace place(int c) const {
+  __device__ __forceinline__ VecRange place(int c) const {
     const int offset = (c * kListThreads + threadIdx.x) * kCount;
     return {first + offset, count - offset};
   }
@@ -70,19 +70,18 @@ struct ListTile {
 // 16-bit.
 template <int kCount>
 struct AnyChunk {
-  using Halves = Chunk<DType::kBf16, kCount>;
-  using Words = Chunk<DType::kFp32, 4>;
+  using Halves = Vec<DType::kBf16, kCount>;
+  using Words = Vec<DType::kFp32, 4>;
   uint32_t words[4] = {};
 
   __device__ __forceinline__ static bool is_wide(DType type) { return kCount == 4 && type == DType::kFp32; }
 
-  __device__ __forceinline__ void load(const char* data, DType type, bool vectorised, ChunkPlace place) {
+  __device__ __forceinline__ void load(const char* data, DType type, bool vectorised, VecRange place) {
     is_wide(type) ? load_as<Words>(data, vectorised, place) : load_as<Halves>(data, vectorised, place);
   }
 
-  __device__ __forceinline__ void store(char* data, DType type, bool vectorised, ChunkPlace place) const {
-    is_wide(type) ? store_chunk(as<Words>(), data, vectorised, place)
-                  : store_chunk(as<Halves>(), data, vectorised, place);
+  __device__ __forceinline__ void store(char* data, DType type, bool vectorised, VecRange place) const {
+    is_wide(type) ? store_vec(as<Words>(), data, vectorised, place) : store_vec(as<Halves>(), data, vectorised, place);
   }
 
   __device__ __forceinline__ void decode(DType type, float (&values)[kCount]) const {
@@ -93,20 +92,20 @@ struct AnyChunk {
     if (type == DType::kBf16)
       from(as<Halves>());
     else if (!is_wide(type))
-      from(as<Chunk<DType::kFp16, kCount>>());
+      from(as<Vec<DType::kFp16, kCount>>());
     else if constexpr (kCount == 4)
       from(as<Words>());
   }
 
   template <bool kNearest = true>
-  __device__ __forceinline__ void encode(DType type, const float (&values)[kCount], ChunkNoise<kCount> noise = {}) {
+  __device__ __forceinline__ void encode(DType type, const float (&values)[kCount], VecRandomBits<kCount> noise = {}) {
     constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic};
     if (type == DType::kBf16)
-      set(narrow<DType::kBf16, kNearest>(values, kRule, noise));
+      set(convert<DType::kBf16, kNearest>(values, kRule, noise));
     else if (!is_wide(type))
-      set(narrow<DType::kFp16, kNearest>(values, kRule, noise));
+      set(convert<DType::kFp16, kNearest>(values, kRule, noise));
     else if constexpr (kCount == 4)
-      set(narrow<DType::kFp32, true>(values, {}));
+      set(convert<DType::kFp32, true>(values, {}));
   }
 
  private:
@@ -123,9 +122,9 @@ struct AnyChunk {
   }
 
   template <class Typed>
-  __device__ __forceinline__ void load_as(const char* data, bool vectorised, ChunkPlace place) {
+  __device__ __forceinline__ void load_as(const char* data, bool vectorised, VecRange place) {
     Typed chunks[1];
-    load_chunks(chunks, data, vectorised, [&](int) { return place; });
+    load_vecs(chunks, data, vectorised, [&](int) { return place; });
     set(chunks[0]);
   }
 };

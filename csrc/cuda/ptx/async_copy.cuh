@@ -12,15 +12,14 @@ __device__ __forceinline__ void prefetch_tensormap(const CUtensorMap& map) {
 }
 
 // A box's first element, innermost axis first.
-struct Corner {
+struct TmaCoord {
   int x, y, outer[3];
 };
 
 #define MIXPREC_CORNER(c) "r"(c.x), "r"(c.y), "r"(c.outer[0]), "r"(c.outer[1]), "r"(c.outer[2])
 
 // What lies outside the tensor arrives as zeros, and still counts toward the barrier's bytes.
-__device__ __forceinline__ void tma_load(SharedAddress to, const CUtensorMap& map, Corner corner,
-                                         SharedAddress barrier) {
+__device__ __forceinline__ void tma_load(SmemAddress to, const CUtensorMap& map, TmaCoord corner, SmemAddress barrier) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
@@ -30,8 +29,8 @@ __device__ __forceinline__ void tma_load(SharedAddress to, const CUtensorMap& ma
 }
 
 // Writes the same offset, and signals the same barrier offset, in each block of the mask.
-__device__ __forceinline__ void tma_load_multicast(SharedAddress to, const CUtensorMap& map, Corner corner,
-                                                   SharedAddress barrier, uint16_t blocks) {
+__device__ __forceinline__ void tma_load_multicast(SmemAddress to, const CUtensorMap& map, TmaCoord corner,
+                                                   SmemAddress barrier, uint16_t blocks) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
@@ -41,7 +40,7 @@ __device__ __forceinline__ void tma_load_multicast(SharedAddress to, const CUten
 }
 
 // Brings a box as far as L2.
-__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Corner corner) {
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, TmaCoord corner) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
                :
                : "l"(&map), MIXPREC_CORNER(corner)
@@ -49,7 +48,7 @@ __device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Corner corn
 }
 
 // Clipped to the tensor only in whole 16-byte pieces, so a row must end on such a boundary.
-__device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner corner, SharedAddress from) {
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, TmaCoord corner, SmemAddress from) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];"
                :
                : "l"(&map), MIXPREC_CORNER(corner), "r"(from.bytes)
@@ -67,12 +66,12 @@ __device__ __forceinline__ void bulk_wait_group_read() {
 // Every thread that wrote shared memory runs this before TMA or wgmma may read it.
 __device__ __forceinline__ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
 
-__device__ __forceinline__ void cp_async_4(SharedAddress to, const void* from) {
+__device__ __forceinline__ void cp_async_4(SmemAddress to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" : : "r"(to.bytes), "l"(from) : "memory");
 }
 
 // Predicated, so that it stays in one basic block with the products around it.
-__device__ __forceinline__ void cp_async_16_if(bool wanted, SharedAddress to, const void* from) {
+__device__ __forceinline__ void cp_async_16_if(bool wanted, SmemAddress to, const void* from) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
                :
                : "r"(to.bytes), "l"(from), "r"(uint32_t(wanted))
@@ -80,7 +79,7 @@ __device__ __forceinline__ void cp_async_16_if(bool wanted, SharedAddress to, co
 }
 
 // Reads only `bytes`, and writes zeros after them.
-__device__ __forceinline__ void cp_async_16_padded(SharedAddress to, const void* from, uint32_t bytes) {
+__device__ __forceinline__ void cp_async_16_padded(SmemAddress to, const void* from, uint32_t bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(to.bytes), "l"(from), "r"(bytes) : "memory");
 }
 
@@ -92,13 +91,13 @@ __device__ __forceinline__ void cp_async_wait_group() {
 }
 
 // One of the barrier's counted arrivals, made when this thread's cp.async copies so far have landed.
-__device__ __forceinline__ void cp_async_mbarrier_arrive_noinc(SharedAddress barrier) {
+__device__ __forceinline__ void cp_async_mbarrier_arrive_noinc(SmemAddress barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" : : "r"(barrier.bytes) : "memory");
 }
 
 // Of 8 or 16 bytes. Only the wider can bypass L1.
 template <int kBytes>
-__device__ __forceinline__ void cp_async(SharedAddress to, const void* from) {
+__device__ __forceinline__ void cp_async(SmemAddress to, const void* from) {
   if constexpr (kBytes == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(to.bytes), "l"(from) : "memory");
   else
@@ -106,7 +105,7 @@ __device__ __forceinline__ void cp_async(SharedAddress to, const void* from) {
 }
 
 // Reads only `bytes`, and writes zeros after them.
-__device__ __forceinline__ void cp_async_8_padded(SharedAddress to, const void* from, uint32_t bytes) {
+__device__ __forceinline__ void cp_async_8_padded(SmemAddress to, const void* from, uint32_t bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" : : "r"(to.bytes), "l"(from), "r"(bytes) : "memory");
 }
 

@@ -19,7 +19,7 @@ __device__ __forceinline__ uint32_t fresh_thread_index() {
 }
 
 // `value`, in a form that keeps what is derived from it from being hoisted out of a rare branch.
-__device__ __forceinline__ int here(int value) {
+__device__ __forceinline__ int no_hoist(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }

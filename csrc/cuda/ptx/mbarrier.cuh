@@ -5,7 +5,7 @@
 
 namespace mixprec::ptx {
 
-__device__ __forceinline__ void mbarrier_init(SharedAddress barrier, uint32_t arrivals) {
+__device__ __forceinline__ void mbarrier_init(SmemAddress barrier, uint32_t arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(barrier.bytes), "r"(arrivals) : "memory");
 }
 
@@ -16,27 +16,27 @@ __device__ __forceinline__ void fence_mbarrier_init() {
 
 // Arrivals are predicated: after a branch around one, ptxas may doubt that the warp is whole, and give up its
 // uniform registers.
-__device__ __forceinline__ void mbarrier_arrive_if(bool wanted, SharedAddress barrier) {
+__device__ __forceinline__ void mbarrier_arrive_if(bool wanted, SmemAddress barrier) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
                :
                : "r"(barrier.bytes), "r"(uint32_t(wanted))
                : "memory");
 }
 
-__device__ __forceinline__ void mbarrier_arrive_expect_tx(SharedAddress barrier, uint32_t bytes) {
+__device__ __forceinline__ void mbarrier_arrive_expect_tx(SmemAddress barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" : : "r"(barrier.bytes), "r"(bytes) : "memory");
 }
 
 // The same shared-memory offset in block `rank` of this cluster.
-__device__ __forceinline__ SharedAddress mapa(SharedAddress local, uint32_t rank) {
-  SharedAddress remote;
+__device__ __forceinline__ SmemAddress mapa(SmemAddress local, uint32_t rank) {
+  SmemAddress remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote.bytes) : "r"(local.bytes), "r"(rank));
   return remote;
 }
 
 // `barrier` comes from mapa. The default scope is on purpose: giving a stage back publishes nothing,
 // and .release.cluster would cost a GPU-wide memory barrier each time.
-__device__ __forceinline__ void mbarrier_arrive_cluster_if(bool wanted, SharedAddress barrier) {
+__device__ __forceinline__ void mbarrier_arrive_cluster_if(bool wanted, SmemAddress barrier) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
                :
                : "r"(barrier.bytes), "r"(uint32_t(wanted))
@@ -44,7 +44,7 @@ __device__ __forceinline__ void mbarrier_arrive_cluster_if(bool wanted, SharedAd
 }
 
 // Returns once the phase of this parity has ended. A fresh barrier counts as having ended phase 1.
-__device__ __forceinline__ void mbarrier_wait(SharedAddress barrier, uint32_t parity) {
+__device__ __forceinline__ void mbarrier_wait(SmemAddress barrier, uint32_t parity) {
   asm volatile(
       "{ .reg .pred done;\n"
       "  retry:\n"

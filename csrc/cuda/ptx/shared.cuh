@@ -5,18 +5,18 @@
 
 namespace mixprec::ptx {
 
-struct SharedAddress {
+struct SmemAddress {
   uint32_t bytes;
-  __device__ __forceinline__ SharedAddress operator+(uint32_t offset) const { return {bytes + offset}; }
+  __device__ __forceinline__ SmemAddress operator+(uint32_t offset) const { return {bytes + offset}; }
 };
 
-__device__ __forceinline__ SharedAddress shared_address(const void* pointer) {
+__device__ __forceinline__ SmemAddress smem_address(const void* pointer) {
   return {uint32_t(__cvta_generic_to_shared(pointer))};
 }
 
 // T has 2, 4, 8 or 16 bytes, and the address is aligned to them.
 template <class T>
-__device__ __forceinline__ T ld_shared(SharedAddress from) {
+__device__ __forceinline__ T ld_shared(SmemAddress from) {
   if constexpr (sizeof(T) == 2) {
     uint16_t half;
     asm volatile("ld.shared.b16 %0, [%1];" : "=h"(half) : "r"(from.bytes) : "memory");
@@ -39,15 +39,15 @@ __device__ __forceinline__ T ld_shared(SharedAddress from) {
   }
 }
 
-__device__ __forceinline__ void st_shared(SharedAddress to, float value) {
+__device__ __forceinline__ void st_shared(SmemAddress to, float value) {
   asm volatile("st.shared.f32 [%0], %1;" : : "r"(to.bytes), "f"(value) : "memory");
 }
 
-__device__ __forceinline__ void st_shared(SharedAddress to, float first, float second) {
+__device__ __forceinline__ void st_shared(SmemAddress to, float first, float second) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" : : "r"(to.bytes), "f"(first), "f"(second) : "memory");
 }
 
-__device__ __forceinline__ void st_shared(SharedAddress to, int4 words) {
+__device__ __forceinline__ void st_shared(SmemAddress to, int4 words) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
                :
                : "r"(to.bytes), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
@@ -55,7 +55,7 @@ __device__ __forceinline__ void st_shared(SharedAddress to, int4 words) {
 }
 
 // Four 8x8 matrices of 16-bit elements. Lanes 8j to 8j + 7 give the row addresses of matrix j.
-__device__ __forceinline__ void stmatrix_x4(SharedAddress row, const uint32_t (&matrices)[4]) {
+__device__ __forceinline__ void stmatrix_x4(SmemAddress row, const uint32_t (&matrices)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :
                : "r"(row.bytes), "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
@@ -63,7 +63,7 @@ __device__ __forceinline__ void stmatrix_x4(SharedAddress row, const uint32_t (&
 }
 
 template <bool kTransposed = false>
-__device__ __forceinline__ void ldmatrix_x4(uint32_t (&matrices)[4], SharedAddress row) {
+__device__ __forceinline__ void ldmatrix_x4(uint32_t (&matrices)[4], SmemAddress row) {
 #define MIXPREC_LDMATRIX(form)                                                              \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];"   \
                : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3]) \

@@ -15,7 +15,7 @@ __device__ __forceinline__ uint64_t matrix_descriptor(uint32_t sixteenths) {
 }
 
 // An address as a descriptor holds it.
-__device__ __forceinline__ uint32_t sixteenths(SharedAddress address) { return (address.bytes & 0x3FFFF) / 16; }
+__device__ __forceinline__ uint32_t sixteenths(SmemAddress address) { return (address.bytes & 0x3FFFF) / 16; }
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
 __device__ __forceinline__ void wgmma_commit_group() {

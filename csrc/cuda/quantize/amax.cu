@@ -16,12 +16,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   RunningAmax<kSource> largest;
   for (int64_t index = blockIdx.x; index < tiles; index += gridDim.x) {
     const FlatTile<kThreads, kChunks, kCount> tile(index, op.count);
-    Chunk<kSource, kCount> chunks[kChunks];
-    load_chunks(chunks, op.source.data, aligned && tile.whole_chunks, tile);
+    Vec<kSource, kCount> chunks[kChunks];
+    load_vecs(chunks, op.source.data, aligned && tile.whole_chunks, tile);
 #pragma unroll
     for (const auto& chunk : chunks) largest.add(chunk);
   }
-  const float result = settle_nan(__int_as_float(group_max(largest.bits(), kThreads, scratch)));
+  const float result = canonicalize_nan(__int_as_float(group_max(largest.bits(), kThreads, scratch)));
   if (threadIdx.x == 0) atomicMax(reinterpret_cast<int32_t*>(op.result), __float_as_int(result));
 }
 
@@ -35,9 +35,8 @@ void amax_unless_remembered(const AmaxOp& op, const AmaxHistory* history, Stream
   StoredTypes::visit(op.source.type, [&]<DType kSource>() {
     constexpr int kCount = 16 / size_of(kSource);
     const int64_t tiles = ceil_div(op.count, kThreads * kChunks * kCount);
-    launch(amax_kernel<kSource, kCount>,
-           {lesser<int64_t>(tiles, kBlocksPerSm * device_info(stream.device).sms), kThreads}, stream, op, history,
-           tiles, is_aligned(op.source.data, 16));
+    launch(amax_kernel<kSource, kCount>, {min<int64_t>(tiles, kBlocksPerSm * device_info(stream.device).sms), kThreads},
+           stream, op, history, tiles, is_aligned(op.source.data, 16));
   });
 }
 

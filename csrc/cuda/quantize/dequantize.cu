@@ -15,12 +15,12 @@ enum class Lookups { kOnce, kPerColumn, kPerElement };
 
 // Finds an element's scale from its position.
 struct ScaleFinder {
-  Divisor columns, rows, block_rows, block_columns;
+  FastDivmod columns, rows, block_rows, block_columns;
   bool positions_fit_32_bits;
 
   __device__ __forceinline__ const float* find(const BlockGrid& grid, int64_t position) const {
     const auto at = [&](auto index) {
-      const auto column = columns.peel(index), row = rows.peel(index);
+      const auto column = columns.divmod(index), row = rows.divmod(index);
       return &grid.scale(index, block_rows.quotient(row), block_columns.quotient(column));
     };
     if (positions_fit_32_bits) return at(int32_t(position));
@@ -32,15 +32,15 @@ struct ScaleFinder {
 template <DType kCodes, DType kTarget, Lookups kLookups>
 __global__ void __launch_bounds__(kThreads) dequantize_kernel(const DequantizeOp op, const ScaleFinder finder,
                                                               float largest, bool source_aligned, bool target_aligned) {
-  constexpr int kCount = chunk_elements(kCodes, kTarget), kScales = kLookups == Lookups::kOnce ? 1 : kCount;
+  constexpr int kCount = vec_elements(kCodes, kTarget), kScales = kLookups == Lookups::kOnce ? 1 : kCount;
   const FlatTile<kThreads, kChunks, kCount> tile(blockIdx.x, op.grid.count());
-  Chunk<kCodes, kCount> chunks[kChunks];
-  load_chunks(chunks, op.codes.data, source_aligned && tile.whole_chunks, tile);
+  Vec<kCodes, kCount> chunks[kChunks];
+  load_vecs(chunks, op.codes.data, source_aligned && tile.whole_chunks, tile);
 
   float scales[kChunks][kScales] = {};
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {
-    const ChunkPlace place = tile(c);
+    const VecRange place = tile(c);
     if (place.count <= 0) continue;
     const float* first = finder.find(op.grid, place.first);
     if (kLookups == Lookups::kPerColumn && op.grid.column_stride == 1 && reinterpret_cast<uintptr_t>(first) % 16 == 0) {
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const DequantizeOp
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] = dequantized(chunks[c][i], scales[c][i % kScales], largest);
     }
-    store_chunk(narrow<kTarget, true>(values, {}), op.target.data, target_aligned && tile.whole_chunks, tile(c));
+    store_vec(convert<kTarget, true>(values, {}), op.target.data, target_aligned && tile.whole_chunks, tile(c));
   }
 }
 
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const DequantizeOp
 
 void dequantize(const DequantizeOp& op, Stream stream) {
   const BlockGrid& grid = op.grid;
-  const int count = chunk_elements(op.codes.type, op.target.type);
+  const int count = vec_elements(op.codes.type, op.target.type);
   const bool whole_rows = grid.columns % count == 0;
   const bool once = grid.is_one_block() || (whole_rows && grid.block_columns % count == 0);
   const ScaleFinder finder{grid.columns, grid.rows, grid.block_rows, grid.block_columns, grid.count() <= INT32_MAX};

@@ -16,14 +16,14 @@ bool quantize_tiles(const QuantizeOp& op, Stream stream);
 void quantize_blocks(const QuantizeOp& op, Stream stream);
 
 template <DType kSource>
-using SourceChunk = Chunk<kSource, 16 / size_of(kSource)>;
+using SourceChunk = Vec<kSource, 16 / size_of(kSource)>;
 
 // Scales, rounds and stores chunks. `kDelayed` allows for a multiplier that was not made from these values.
 template <DType kSource, bool kNearest, bool kDelayed = false>
 class CodeWriter {
  public:
   static constexpr int kCount = 16 / size_of(kSource);
-  using Codes = Chunk<DType::kE4m3, kCount>;
+  using Codes = Vec<DType::kE4m3, kCount>;
 
   __device__ __forceinline__ CodeWriter(const QuantizeOp& op, bool vectorised)
       : codes_(op.codes), noise_(kNearest ? Rounding::kNearest : op.rounding, op.noise), vectorised_(vectorised) {}
@@ -55,13 +55,13 @@ class CodeWriter {
     }
   }
 
-  __device__ __forceinline__ ChunkNoise<kCount> noise_at(ChunkPlace place) const {
+  __device__ __forceinline__ VecRandomBits<kCount> noise_at(VecRange place) const {
     return noise_.at<kCount>(place.first, vectorised_);
   }
 
   // `multiplier(i)` is that of the chunk's element i.
   template <class Multiplier>
-  __device__ __forceinline__ Codes encode(const SourceChunk<kSource>& chunk, ChunkNoise<kCount> noise,
+  __device__ __forceinline__ Codes encode(const SourceChunk<kSource>& chunk, VecRandomBits<kCount> noise,
                                           Multiplier multiplier) const {
     // Every overflow saturates, so toward-zero differs from stochastic only in its noise.
     constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic, true};
@@ -71,11 +71,11 @@ class CodeWriter {
       values[i] = chunk[i] * multiplier(i);
       if (kDelayed) values[i] = unless_non_finite(values[i], chunk[i]);
     }
-    return codes_.type == DType::kE4m3 ? narrow<DType::kE4m3, kNearest>(values, kRule, noise)
-                                       : bit_cast<Codes>(narrow<DType::kE5m2, kNearest>(values, kRule, noise));
+    return codes_.type == DType::kE4m3 ? convert<DType::kE4m3, kNearest>(values, kRule, noise)
+                                       : bit_cast<Codes>(convert<DType::kE5m2, kNearest>(values, kRule, noise));
   }
 
-  __device__ __forceinline__ void store(const Codes& codes, ChunkPlace place) const {
+  __device__ __forceinline__ void store(const Codes& codes, VecRange place) const {
     if (all_exist_) return codes.store(codes_.data, place.first);
     store_codes(codes, codes_.data, vectorised_, place);
     // Or ptxas works out the noise or the byte addresses of every chunk at once, and runs out of registers.
@@ -83,7 +83,7 @@ class CodeWriter {
   }
 
   template <class Multiplier>
-  __device__ __forceinline__ Codes write(const SourceChunk<kSource>& chunk, ChunkPlace place,
+  __device__ __forceinline__ Codes write(const SourceChunk<kSource>& chunk, VecRange place,
                                          Multiplier multiplier) const {
     const Codes codes = encode(chunk, noise_at(place), multiplier);
     store(codes, place);

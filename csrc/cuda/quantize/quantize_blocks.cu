@@ -9,7 +9,7 @@ namespace {
 constexpr int kChunks = 8, kFewestThreads = 256, kMostThreads = 1024;
 
 struct BlockPlan {
-  Divisor across, down, chunks_per_row;
+  FastDivmod across, down, chunks_per_row;
   int64_t blocks, chunks_per_block;
   int group_shift;  // log2 of the threads that share a block.
   bool vectorised;
@@ -24,18 +24,18 @@ __global__ void __launch_bounds__(kMostThreads) quantize_blocks_kernel(const Qua
   const int group = 1 << plan.group_shift, member = threadIdx.x & (group - 1);
   const int64_t block = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) >> plan.group_shift;
   int64_t batch = block;
-  const int64_t across = plan.across.peel(batch), down = plan.down.peel(batch);
+  const int64_t across = plan.across.divmod(batch), down = plan.down.divmod(batch);
   const int64_t origin = grid.position(batch, down * grid.block_rows, across * grid.block_columns);
-  const int64_t rows = block < plan.blocks ? lesser(grid.block_rows, grid.rows - down * grid.block_rows) : 0;
-  const int64_t columns = lesser(grid.block_columns, grid.columns - across * grid.block_columns);
+  const int64_t rows = block < plan.blocks ? min(grid.block_rows, grid.rows - down * grid.block_rows) : 0;
+  const int64_t columns = min(grid.block_columns, grid.columns - across * grid.block_columns);
   float* const scale = member == 0 && rows > 0 ? &grid.scale(batch, down, across) : nullptr;
 
   const auto place_of = [&](int64_t chunk) {
     int64_t row = 0;
-    if (grid.block_rows > 1) row = chunk, chunk = plan.chunks_per_row.peel(row);
+    if (grid.block_rows > 1) row = chunk, chunk = plan.chunks_per_row.divmod(row);
     const int64_t column = chunk * kCount;
-    return ChunkPlace{origin + row * grid.columns + column,
-                      row < rows && column < columns ? int(lesser<int64_t>(columns - column, kCount)) : 0};
+    return VecRange{origin + row * grid.columns + column,
+                    row < rows && column < columns ? int(min<int64_t>(columns - column, kCount)) : 0};
   };
   const auto held_place = [&](int c) { return place_of(member + c * group); };
 
@@ -45,22 +45,22 @@ __global__ void __launch_bounds__(kMostThreads) quantize_blocks_kernel(const Qua
     for (int64_t chunk = member + kChunks * group; chunk < plan.chunks_per_block; chunk += 2 * group) {
       const auto place = [&](int c) { return place_of(chunk + c * group); };
       SourceChunk<kSource> pair[2];
-      load_chunks(pair, op.source.data, plan.vectorised, place);
+      load_vecs(pair, op.source.data, plan.vectorised, place);
       use(pair[0], place(0));
       use(pair[1], place(1));
     }
   };
-  for_excess([&](const auto& chunk, ChunkPlace) { largest.add(chunk); });
+  for_excess([&](const auto& chunk, VecRange) { largest.add(chunk); });
 
   SourceChunk<kSource> held[kChunks];
-  load_chunks(held, op.source.data, plan.vectorised, held_place);
+  load_vecs(held, op.source.data, plan.vectorised, held_place);
 #pragma unroll
   for (const auto& chunk : held) largest.add(chunk);
   const float multiplier = multiplier_for<float>(group_max(largest.bits(), group, scratch), op.scale_rule);
   if (scale) *scale = scale_for(multiplier);
 
   const Writer writer(op, plan.vectorised);
-  const auto write = [&](const auto& chunk, ChunkPlace place) {
+  const auto write = [&](const auto& chunk, VecRange place) {
     if (place.count > 0) writer.write(chunk, place, [&](int) { return multiplier; });
   };
 #pragma unroll
@@ -77,21 +77,21 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows_kernel(const Quant
   const int group = 1 << plan.group_shift, member = threadIdx.x & (group - 1);
   const uint32_t block = blockIdx.x * (blockDim.x >> plan.group_shift) + (threadIdx.x >> plan.group_shift);
   int32_t row = block;
-  const int32_t across = plan.across.peel(row), start = member * Writer::kCount, step = group * Writer::kCount;
+  const int32_t across = plan.across.divmod(row), start = member * Writer::kCount, step = group * Writer::kCount;
   const int64_t first_column = int64_t(across) * int32_t(grid.block_columns);
   const int64_t first = uint32_t(row) * grid.columns + first_column + start;
-  const int left = block < uint32_t(plan.blocks) ? lesser(grid.block_columns, grid.columns - first_column) - start : 0;
+  const int left = block < uint32_t(plan.blocks) ? min(grid.block_columns, grid.columns - first_column) - start : 0;
 
   SourceChunk<kSource> held[kChunks];
-  load_chunks(held, op.source.data + first * size_of(kSource), true,
-              [&](int c) { return ChunkPlace{c * step, left > c * step}; });
+  load_vecs(held, op.source.data + first * size_of(kSource), true,
+            [&](int c) { return VecRange{c * step, left > c * step}; });
   const Writer writer(op, true);
   RunningAmax<kSource> largest;
 #pragma unroll
   for (const auto& chunk : held) largest.add(chunk);
   const float multiplier = multiplier_for<float>(group_max(largest.bits(), group, scratch), op.scale_rule);
   if (member == 0 && left > 0) {
-    const int32_t down = plan.down.peel(row);
+    const int32_t down = plan.down.divmod(row);
     grid.scale(row, down, across) = scale_for(multiplier);
   }
 
@@ -112,9 +112,8 @@ void quantize_blocks(const QuantizeOp& op, Stream stream) {
   const int64_t chunks = grid.block_rows * chunks_per_row,
                 blocks = grid.batches * grid.blocks_down() * grid.blocks_across();
   // Up to 8 threads side by side, for whole cache lines; beyond that, as few as can hold the block.
-  const int64_t wanted = greater(ceil_div(chunks, kChunks), lesser<int64_t>(chunks_per_row, 8));
-  const int group = std::bit_ceil(uint64_t(lesser<int64_t>(wanted, kMostThreads))),
-            threads = greater(group, kFewestThreads);
+  const int64_t wanted = max(ceil_div(chunks, kChunks), min<int64_t>(chunks_per_row, 8));
+  const int group = std::bit_ceil(uint64_t(min<int64_t>(wanted, kMostThreads))), threads = max(group, kFewestThreads);
   const BlockPlan plan{grid.blocks_across(),
                        grid.blocks_down(),
                        chunks_per_row,

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       for (int c = 0; c < kChunks; ++c) chunks[c] = SourceChunk<kSource>::load(op.source.data, tile(c).first);
     } else {
       mark_unusual();
-      load_chunks(chunks, op.source.data, aligned && tile.whole_chunks, tile);
+      load_vecs(chunks, op.source.data, aligned && tile.whole_chunks, tile);
     }
   };
   int32_t bits = remembered_amax(op.history);
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     bits = group_max(largest.bits(), kThreads, scratch);
     if (threadIdx.x == 0) block_amax[blockIdx.x] = bits;
     cooperative_groups::this_grid().sync();
-    for (int i = threadIdx.x; i < gridDim.x; i += kThreads) bits = greater(bits, __ldcg(block_amax + i));
+    for (int i = threadIdx.x; i < gridDim.x; i += kThreads) bits = max(bits, __ldcg(block_amax + i));
     bits = group_max(bits, kThreads, scratch);
   }
   const float multiplier = multiplier_for<float>(bits, op.scale_rule);
@@ -110,13 +110,13 @@ void launch_tensor(const QuantizeOp& op, Stream stream) {
   const Context context = context_of(stream);
   thread_local PerContext resident_blocks;
   int resident = resident_blocks.get(context, [&] {  // nvcc 13.0 crashes if this is const.
-    allow_shared_bytes(kernel, room * kTileBytes);
+    allow_smem_bytes(kernel, room * kTileBytes);
     int per_sm;
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, kernel, kThreads, room * kTileBytes), "sizing a grid");
-    return lesser(per_sm * context.sms, kMostBlocks);
+    return min(per_sm * context.sms, kMostBlocks);
   });
-  const int64_t blocks = lesser<int64_t>(tiles, resident);
-  const int kept_tiles = lesser<int64_t>(room, ceil_div(tiles, blocks) - 1);  // The last stays in registers.
+  const int64_t blocks = min<int64_t>(tiles, resident);
+  const int kept_tiles = min<int64_t>(room, ceil_div(tiles, blocks) - 1);  // The last stays in registers.
   cudaLaunchAttribute cooperative{cudaLaunchAttributeCooperative};
   cooperative.val.cooperative = 1;
   launch(kernel, {blocks, kThreads, kept_tiles * kTileBytes, &cooperative, 1}, stream, op, tiles, kept_tiles,

@@ -73,7 +73,7 @@ bool quantize_tiles(const QuantizeOp& op, Stream stream) {
   const BlockGrid& grid = op.grid;
   // A block has been cut to the matrix.
   const auto block_is = [&](int64_t rows, int64_t columns) {
-    return grid.block_rows == lesser(rows, grid.rows) && grid.block_columns == lesser(columns, grid.columns);
+    return grid.block_rows == min(rows, grid.rows) && grid.block_columns == min(columns, grid.columns);
   };
   for (int side = kTileSide; side >= TileBlocks::kSmallestSide; side /= 2) {
     // Rows narrower than a tile are better served a group of threads each.

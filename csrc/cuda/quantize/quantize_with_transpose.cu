@@ -28,7 +28,7 @@ struct alignas(16) Destination {
 // thread that wrote it, so that neither the writes nor the reads conflict.
 template <DType kSource>
 struct Turntable {
-  using Codes = Chunk<DType::kE4m3, Tile<kSource>::kCount>;
+  using Codes = Vec<DType::kE4m3, Tile<kSource>::kCount>;
   uint2 units[kTileSide][kThreadsDown];
 
   // Four rows' codes are four bytes of each of this thread's units.
@@ -57,7 +57,7 @@ struct Turntable {
         const unsigned row = first + step;
         const int left = int(row) < to.rows ? to.columns - int(unit) * kThreadRows : 0;
         store_codes(
-            bit_cast<Chunk<DType::kE4m3, kThreadRows>>(units[row][unit ^ row / Tile<kSource>::kCount % kThreadsDown]),
+            bit_cast<Vec<DType::kE4m3, kThreadRows>>(units[row][unit ^ row / Tile<kSource>::kCount % kThreadsDown]),
             codes, whole || job.transposed_vectorised, {step * pitch, whole ? kThreadRows : left});
       }
     };

@@ -23,7 +23,7 @@ constexpr int kRoomyBlocksPerSm = kSource == DType::kFp32 ? 2 : 3;
 
 // The tiles of a stack of matrices.
 struct TileGrid {
-  Divisor across, down;
+  FastDivmod across, down;
   int64_t count;
   bool vectorised;
   bool backwards;  // After a pass that measured, the last tiles are the ones still in L2.
@@ -48,9 +48,9 @@ struct Tile {
 
   __device__ __forceinline__ Tile(const QuantizeOp& op, const TileGrid& tiles)
       : batch(tiles.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x), pitch(op.grid.columns) {
-    across = tiles.across.peel(batch), down = tiles.down.peel(batch);
-    rows = lesser<int64_t>(op.grid.rows - first_row(), kTileSide);
-    columns = lesser<int64_t>(op.grid.columns - first_column(), kTileSide);
+    across = tiles.across.divmod(batch), down = tiles.down.divmod(batch);
+    rows = min<int64_t>(op.grid.rows - first_row(), kTileSide);
+    columns = min<int64_t>(op.grid.columns - first_column(), kTileSide);
     locate(op);
     if (tiles.vectorised && is_whole()) {
       const char* from = op.source.data + origin * size_of(kSource);
@@ -59,7 +59,7 @@ struct Tile {
     } else {
       mark_unusual();
       locate(op);
-      load_chunks(chunks, op.source.data, tiles.vectorised, [&](int row) { return place(row); });
+      load_vecs(chunks, op.source.data, tiles.vectorised, [&](int row) { return place(row); });
     }
   }
 
@@ -75,7 +75,7 @@ struct Tile {
   __device__ __forceinline__ int64_t first_row() const { return int64_t(down) * kTileSide; }
   __device__ __forceinline__ int64_t first_column() const { return int64_t(across) * kTileSide; }
 
-  __device__ __forceinline__ ChunkPlace place(int row) const {
+  __device__ __forceinline__ VecRange place(int row) const {
     return {origin + row * pitch, y * kThreadRows + row < rows ? columns - x * kCount : 0};
   }
 
@@ -128,7 +128,7 @@ struct ColumnMaxima {
   }
 
   __device__ __forceinline__ int32_t get(int line, int i) const {
-    return magnitude_bits(Chunk<kSource, 1>::load(reinterpret_cast<const char*>(maxima[i]), line)[0]);
+    return magnitude_bits(Vec<kSource, 1>::load(reinterpret_cast<const char*>(maxima[i]), line)[0]);
   }
 };
 
@@ -138,7 +138,7 @@ __device__ __forceinline__ int32_t line_amax(const Maxima& maxima, int line, int
   int32_t bits = 0;
   const auto take = [&](int from, int elements) {
 #pragma unroll
-    for (int i = 0; i < elements / Maxima::kSpan; ++i) bits = greater(bits, maxima.get(line, from / Maxima::kSpan + i));
+    for (int i = 0; i < elements / Maxima::kSpan; ++i) bits = max(bits, maxima.get(line, from / Maxima::kSpan + i));
   };
   if (count == kTileSide) {
     take(0, kTileSide);
@@ -226,7 +226,7 @@ __device__ __forceinline__ float square_multiplier(const QuantizeOp& op, int sid
     maxima[tile.y][tile.x] = bits = group_max(bits, side / tile.kCount, scratch);
     __syncthreads();
 #pragma unroll 1
-    for (int other = 1; other < side / kThreadRows; ++other) bits = greater(bits, maxima[tile.y ^ other][tile.x]);
+    for (int other = 1; other < side / kThreadRows; ++other) bits = max(bits, maxima[tile.y ^ other][tile.x]);
   }
   const float multiplier = multiplier_for<float>(bits, op.scale_rule);
   const int row = tile.y * kThreadRows, column = tile.x * tile.kCount, shift = __ffs(side) - 1;

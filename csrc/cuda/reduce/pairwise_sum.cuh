@@ -58,7 +58,7 @@ __device__ __forceinline__ void scan_values(const Adder& adder, Scalar (&values)
 
 // Whether FloatAdder will do for the squares of these chunks, in every thread of the block.
 template <DType kSource, int kCount, int kChunks>
-__device__ __forceinline__ bool are_ordinary(const Chunk<kSource, kCount> (&chunks)[kChunks]) {
+__device__ __forceinline__ bool are_ordinary(const Vec<kSource, kCount> (&chunks)[kChunks]) {
   if constexpr (kSource == DType::kFp16) return true;  // Infinity and NaN come out the same either way.
   RunningAmax<kSource> most;
   uint32_t least = UINT32_MAX;
@@ -66,14 +66,14 @@ __device__ __forceinline__ bool are_ordinary(const Chunk<kSource, kCount> (&chun
   for (const auto& chunk : chunks) {
     most.add(chunk);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) least = lesser(least, __float_as_uint(chunk[i]) * 2 - 2);
+    for (int i = 0; i < kCount; ++i) least = min(least, __float_as_uint(chunk[i]) * 2 - 2);
   }
   return __syncthreads_and(WideAdder::is_needless(least / 2, most.bits()));
 }
 
 // Calls body(adder, squares) with the adder that the pass and these chunks need.
 template <SumPass::Adder kAdder, bool kScan, DType kSource, int kCount, int kChunks, class Body>
-__device__ __forceinline__ void with_adder(const SumPass& pass, const Chunk<kSource, kCount> (&chunks)[kChunks],
+__device__ __forceinline__ void with_adder(const SumPass& pass, const Vec<kSource, kCount> (&chunks)[kChunks],
                                            Body body) {
   if constexpr (kAdder == SumPass::kFloat) {
     body(FloatAdder{}, false);
@@ -109,8 +109,8 @@ __device__ __forceinline__ void put_sums(const SumPass& pass, Sum sum, Place pla
           } piece;
 #pragma unroll
           for (int i = 0; i < kPiece; ++i) piece.values[i] = settled_sum(sum(c, first + i));
-          store_chunk(bit_cast<Chunk<sizeof(Scalar) == 4 ? DType::kFp32 : DType::kFp64, kPiece>>(piece),
-                      pass.target.data, true, {place(c).first + first, place(c).count});
+          store_vec(bit_cast<Vec<sizeof(Scalar) == 4 ? DType::kFp32 : DType::kFp64, kPiece>>(piece), pass.target.data,
+                    true, {place(c).first + first, place(c).count});
         }
       }
       return;
@@ -118,7 +118,7 @@ __device__ __forceinline__ void put_sums(const SumPass& pass, Sum sum, Place pla
   }
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {
-    const ChunkPlace to = place(c);
+    const VecRange to = place(c);
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       if (i < to.count)
@@ -144,6 +144,6 @@ void visit_pass(const SumPass& pass, Body body) {
 
 // A scan writes 16 bytes a thread, so that a warp's stores are contiguous; totals read as many.
 template <DType kSource, bool kScan>
-constexpr int kSumChunk = chunk_elements(kSource, kScan ? DType::kFp32 : kSource);
+constexpr int kSumChunk = vec_elements(kSource, kScan ? DType::kFp32 : kSource);
 
 }  // namespace mixprec::cuda

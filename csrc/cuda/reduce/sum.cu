@@ -9,7 +9,7 @@ constexpr int kThreads = 128;
 
 // A thread for each of `items` on each line.
 struct LineItems {
-  Divisor inner, items;
+  FastDivmod inner, items;
   int64_t count;
 
   LineItems(const SumOp& op, int64_t items) : inner(op.inner), items(items), count(op.outer * items * op.inner) {}
@@ -19,7 +19,7 @@ struct LineItems {
   __device__ __forceinline__ void run(Body body) const {
     int64_t slab = int64_t(blockIdx.x) * kThreads + threadIdx.x;
     if (slab >= count) return;
-    const int64_t column = inner.peel(slab), item = items.peel(slab);
+    const int64_t column = inner.divmod(slab), item = items.divmod(slab);
     body(slab, column, item);
   }
 };
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads) serial_sum_kernel(const __grid_const
 
 __global__ void __launch_bounds__(kThreads)
     merge_subtrees_kernel(const __grid_constant__ SumPass scan, const LineItems groups, int64_t stride) {
-  await_earlier_kernels();
+  pdl_wait();
   groups.run([&](int64_t slab, int64_t column, int64_t group) {
     scan.adder == SumPass::kFloat ? merge_subtrees(scan, FloatAdder{}, slab, column, group, stride)
                                   : merge_subtrees(scan, CalledAdder{scan.op}, slab, column, group, stride);
@@ -41,7 +41,7 @@ struct Backend {
   Stream stream;
 
   int segment_shift(const SumPass& pass) const {
-    return lesser(covering_shift(pass.length), pass.op.inner == 1 ? row_shift(pass.source.type) : kColumnShift);
+    return min(ceil_log2(pass.length), pass.op.inner == 1 ? row_shift(pass.source.type) : kColumnShift);
   }
 
   // A scan along rows finds its subtrees itself, and only needs them cleared.
@@ -57,7 +57,7 @@ struct Backend {
   void merge(const SumPass& scan, int64_t groups, int64_t stride) const {
     if (scan.op.inner == 1) return;
     const LineItems items(scan.op, groups);
-    launch_early(merge_subtrees_kernel, items.shape(), stream, scan, items, stride);
+    launch_pdl(merge_subtrees_kernel, items.shape(), stream, scan, items, stride);
   }
 };
 

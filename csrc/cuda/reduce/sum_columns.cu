@@ -9,7 +9,7 @@ namespace {
 constexpr int kRows = 1 << kColumnRowsShift;
 
 struct ColumnPlan {
-  Divisor chunks_across, segments;
+  FastDivmod chunks_across, segments;
   int down_shift;  // log2 of the threads that share a segment.
   bool vectorised;
 };
@@ -22,19 +22,19 @@ __global__ void __launch_bounds__(kSumThreads)
   const int y = threadIdx.x * down / kSumThreads;
   const uint32_t block = kScan ? gridDim.x - 1 - blockIdx.x : blockIdx.x;  // A scan starts with what is still in L2.
   int64_t slab = int64_t(block) * across + (threadIdx.x & (across - 1));
-  const int64_t column = plan.chunks_across.peel(slab) * kCount, segment = plan.segments.peel(slab);
+  const int64_t column = plan.chunks_across.divmod(slab) * kCount, segment = plan.segments.divmod(slab);
   const int64_t inner = pass.op.inner, start = segment << pass.segment_shift, first_row = start + y * kRows;
-  const int columns = slab < pass.op.outer ? lesser<int64_t>(inner - column, kCount) : 0;
-  const int rows = lesser<int64_t>(pass.length - first_row, kRows);
+  const int columns = slab < pass.op.outer ? min<int64_t>(inner - column, kCount) : 0;
+  const int rows = min<int64_t>(pass.length - first_row, kRows);
   const int64_t origin = (slab * pass.length + first_row) * inner + column;
 
-  const auto place = [&](int row) { return ChunkPlace{origin + row * inner, row < rows ? columns : 0}; };
+  const auto place = [&](int row) { return VecRange{origin + row * inner, row < rows ? columns : 0}; };
   const auto draw = [&](int64_t row, int i) {
     return ScalarDraw{pass.op.noise, pass.counter_of(slab, row, column + i)};
   };
-  await_earlier_kernels();
-  Chunk<kSource, kCount> chunks[kRows];
-  load_chunks(chunks, pass.source.data, plan.vectorised, place);
+  pdl_wait();
+  Vec<kSource, kCount> chunks[kRows];
+  load_vecs(chunks, pass.source.data, plan.vectorised, place);
 
   with_adder<kAdder, kScan>(pass, chunks, [&]<class Adder>(const Adder adder, bool squares) {
     using Scalar = typename Adder::Scalar;
@@ -73,18 +73,18 @@ __global__ void __launch_bounds__(kSumThreads)
 
     if constexpr (kScan) {
       pass.for_each_subtree(slab, segment, column, [&](int64_t position, int64_t right_row) {
-        Chunk<sizeof(Scalar) == 4 ? DType::kFp32 : DType::kFp64, kCount> left[1];
+        Vec<sizeof(Scalar) == 4 ? DType::kFp32 : DType::kFp64, kCount> left[1];
         if constexpr (sizeof left > 16)
-          left[0] = left[0].load_some(pass.subtrees, position, columns);
+          left[0] = left[0].load_partial(pass.subtrees, position, columns);
         else
-          load_chunks(left, pass.subtrees, plan.vectorised, [&](int) { return ChunkPlace{position, columns}; });
+          load_vecs(left, pass.subtrees, plan.vectorised, [&](int) { return VecRange{position, columns}; });
 #pragma unroll
         for (int i = 0; i < kCount; ++i) add_left(i, left[0][i], right_row);
       });
       put_sums<true, kRows, kCount>(pass, [&](int row, int i) { return sums[i][row]; }, place, plan.vectorised);
     } else if (y == down - 1) {
       using Total = std::conditional_t<kAdder == SumPass::kSquares, double, Scalar>;  // As the next pass takes it.
-      const ChunkPlace to{(slab * pass.segments() + segment) * inner + column, columns};
+      const VecRange to{(slab * pass.segments() + segment) * inner + column, columns};
       put_sums<false, 1, kCount>(
           pass, [&](int, int i) { return Total(sums[i][kRows - 1]); }, [&](int) { return to; }, plan.vectorised);
     }
@@ -97,12 +97,12 @@ void sum_columns(const SumPass& pass, Stream stream) {
   visit_pass(pass, [&]<DType kSource, SumPass::Adder kAdder, bool kScan>() {
     constexpr int kCount = kSumChunk<kSource, kScan>;
     const int64_t chunks_across = ceil_div(pass.op.inner, kCount);
-    const int down_shift = greater(pass.segment_shift - kColumnRowsShift, 0);
+    const int down_shift = max(pass.segment_shift - kColumnRowsShift, 0);
     const bool vectorised = is_aligned(pass.source.data, kCount * size_of(kSource)) &&
                             is_aligned(pass.target.data, 16) && pass.op.inner % kCount == 0;
-    launch_early(sum_columns_kernel<kSource, kAdder, kScan>,
-                 {ceil_div(pass.op.outer * pass.segments() * chunks_across, kSumThreads >> down_shift), kSumThreads},
-                 stream, pass, {chunks_across, pass.segments(), down_shift, vectorised});
+    launch_pdl(sum_columns_kernel<kSource, kAdder, kScan>,
+               {ceil_div(pass.op.outer * pass.segments() * chunks_across, kSumThreads >> down_shift), kSumThreads},
+               stream, pass, {chunks_across, pass.segments(), down_shift, vectorised});
   });
 }
 

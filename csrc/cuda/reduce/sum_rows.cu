@@ -10,9 +10,9 @@ namespace {
 constexpr int kWarps = kSumThreads / 32;
 
 struct RowPlan {
-  Divisor segments;  // Of a row. Where there are several, a block has one.
-  int slot_shift;    // log2 of a segment's chunks.
-  bool aligned;      // Every row starts on a chunk, in the source and in a scan's target.
+  FastDivmod segments;  // Of a row. Where there are several, a block has one.
+  int slot_shift;       // log2 of a segment's chunks.
+  bool aligned;         // Every row starts on a chunk, in the source and in a scan's target.
 };
 
 __device__ __forceinline__ ScalarDraw draw_at_segment(const SumPass& pass, int64_t row, uint32_t segment) {
@@ -58,26 +58,26 @@ __global__ void __launch_bounds__(kSumThreads, !kScan                       ? 0
   const uint32_t most_rows = kSlots >> plan.slot_shift;
   int32_t block = blockIdx.x;
   const int64_t first_segment = uint64_t(blockIdx.x) * most_rows;
-  const uint32_t segment = plan.segments.peel(block);
+  const uint32_t segment = plan.segments.divmod(block);
   const int64_t first_row = uint64_t(uint32_t(block)) * most_rows, start = int64_t(segment) << row_shift(kSource);
-  const int rows = lesser<int64_t>(pass.op.outer - first_row, most_rows);
-  const int length = lesser<int64_t>(pass.length - start, slots * kCount);
+  const int rows = min<int64_t>(pass.op.outer - first_row, most_rows);
+  const int length = min<int64_t>(pass.length - start, slots * kCount);
   const bool vectorised = kLong || (plan.aligned && length % kCount == 0);
 
   const auto slot_of = [&](int c) { return (warp * kChunks + c) * 32 + lane; };
   const auto place = [&](int c) {
     const int slot = slot_of(kLong ? 0 : c), further = kLong ? c * 32 * kCount : 0;
     const int row = slot >> plan.slot_shift, offset = (slot & (slots - 1)) * kCount;
-    return ChunkPlace{first_row * pass.length + start + (row * length + offset) + further,
-                      (row < rows ? length - offset : 0) - further};
+    return VecRange{first_row * pass.length + start + (row * length + offset) + further,
+                    (row < rows ? length - offset : 0) - further};
   };
   const auto draw = [&](int slot, int i = 0) {
     const int64_t index = start + (slot & (slots - 1)) * kCount + i;
     return ScalarDraw{pass.op.noise, pass.counter_of(first_row + (slot >> plan.slot_shift), index, 0)};
   };
-  await_earlier_kernels();
-  Chunk<kSource, kCount> chunks[kChunks];
-  load_chunks(chunks, pass.source.data, vectorised, place);
+  pdl_wait();
+  Vec<kSource, kCount> chunks[kChunks];
+  load_vecs(chunks, pass.source.data, vectorised, place);
 
   with_adder<kAdder, kScan>(pass, chunks, [&]<class Adder>(const Adder adder, bool squares) {
     using Scalar = typename Adder::Scalar;
@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(kSumThreads, !kScan                       ? 0
 void sum_rows(const SumPass& pass, Stream stream) {
   visit_pass(pass, [&]<DType kSource, SumPass::Adder kAdder, bool kScan>() {
     constexpr int kCount = kSumChunk<kSource, kScan>;
-    const int chunk_shift = covering_shift(kCount), slot_shift = greater(pass.segment_shift - chunk_shift, 0);
+    const int chunk_shift = ceil_log2(kCount), slot_shift = max(pass.segment_shift - chunk_shift, 0);
     const bool aligned = is_aligned(pass.source.data, kCount * size_of(kSource)) &&
                          (!kScan || is_aligned(pass.target.data, 16)) &&
                          (pass.op.outer == 1 || pass.length % kCount == 0);
@@ -177,7 +177,7 @@ void sum_rows(const SumPass& pass, Stream stream) {
     constexpr bool kHasLong = !kScan || kAdder != SumPass::kFormat;
     const auto kernel =
         is_long ? sum_rows_kernel<kSource, kAdder, kScan, kHasLong> : sum_rows_kernel<kSource, kAdder, kScan, false>;
-    launch_early(kernel, {blocks, kSumThreads}, stream, pass, {pass.segments(), slot_shift, aligned});
+    launch_pdl(kernel, {blocks, kSumThreads}, stream, pass, {pass.segments(), slot_shift, aligned});
   });
 }
 

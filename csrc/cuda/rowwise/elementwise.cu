@@ -27,7 +27,7 @@ class Input {
 
   __device__ __forceinline__ void read(int c, float (&values)[kCount]) const {
     with_type<kStorage>(type_, [&]<DType kType>() {
-      Chunk<kType, kCount> chunk;
+      Vec<kType, kCount> chunk;
       memcpy(chunk.words, words_[c], sizeof chunk.words);
       widen(chunk, values);
     });
@@ -36,8 +36,8 @@ class Input {
  private:
   template <DType kType>
   __device__ __forceinline__ void load_as(const char* data, const Tile<kStorage>& tile) {
-    Chunk<kType, kCount> chunks[kChunks];
-    load_chunks(chunks, data, tile.whole_chunks, tile);
+    Vec<kType, kCount> chunks[kChunks];
+    load_vecs(chunks, data, tile.whole_chunks, tile);
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) memcpy(words_[c], chunks[c].words, sizeof chunks[c].words);
   }
@@ -67,7 +67,7 @@ __device__ __forceinline__ void write_tile(const ElementwiseOp& op, const Tile<k
       for (int i = 0; i < kCount; ++i) results[i] = f(values.of[i]...);
     }(read(inputs)...);
     with_type<kStorage>(op.out.type, [&]<DType kType>() {
-      store_chunk(rounded<kType>(results), op.out.data, tile.whole_chunks, tile(c));
+      store_vec(convert_rn<kType>(results), op.out.data, tile.whole_chunks, tile(c));
     });
   }
 }
@@ -131,12 +131,12 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 __global__ void __launch_bounds__(kThreads) to_float64_kernel(const ElementwiseOp op) {
   const FlatTile<kThreads, kChunks, 2> tile(blockIdx.x, op.count);
-  Chunk<DType::kFp32, 2> chunks[kChunks];
-  load_chunks(chunks, op.x.data, tile.whole_chunks, tile);
+  Vec<DType::kFp32, 2> chunks[kChunks];
+  load_vecs(chunks, op.x.data, tile.whole_chunks, tile);
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {
     const double2 wide{chunks[c][0], chunks[c][1]};
-    store_chunk(bit_cast<Chunk<DType::kFp64, 2>>(wide), op.out.data, tile.whole_chunks, tile(c));
+    store_vec(bit_cast<Vec<DType::kFp64, 2>>(wide), op.out.data, tile.whole_chunks, tile(c));
   }
 }
 
@@ -145,8 +145,7 @@ void total_squared_error(const ElementwiseOp& op, Stream stream) {
                     reinterpret_cast<Tally*>(op.workspace)};
   WideTypes::visit(storage_of({op.x, op.target}), [&]<DType kStorage>() {
     const int64_t tiles = ceil_div(op.count, Tile<kStorage>::kElements);
-    const int blocks =
-        lesser<int64_t>(greater<int64_t>(tiles, 1), lesser(4 * device_info(stream.device).sms, kMostTotalBlocks));
+    const int blocks = min<int64_t>(max<int64_t>(tiles, 1), min(4 * device_info(stream.device).sms, kMostTotalBlocks));
     launch(squared_error_kernel<kStorage>, {blocks, kThreads}, stream, op, tiles, total);
     total.finish(blocks, stream);
   });

@@ -11,18 +11,18 @@ int64_t shares_of(const GradientSums& shape) { return ceil_div(shape.outer * sha
 
 // Writes spare[share][channel] if there is a `spare`, else the gradients.
 __global__ void __launch_bounds__(kAcross* kDown)
-    gradient_sums_kernel(const float2* sums, const GradientSums shape, int64_t share_length, const Divisor by_inner,
-                         const Divisor by_tiles, float2* spare, float* dweight, float* dbias) {
+    gradient_sums_kernel(const float2* sums, const GradientSums shape, int64_t share_length, const FastDivmod by_inner,
+                         const FastDivmod by_tiles, float2* spare, float* dweight, float* dbias) {
   __shared__ float2 partial[kDown][kAcross];
   const int across = threadIdx.x % kAcross, down = threadIdx.x / kAcross;
   int64_t share = blockIdx.x;
-  const int64_t channel = by_tiles.peel(share) * kAcross + across;
-  const int64_t end = channel < shape.channels ? lesser((share + 1) * share_length, shape.outer * shape.inner) : 0;
+  const int64_t channel = by_tiles.divmod(share) * kAcross + across;
+  const int64_t end = channel < shape.channels ? min((share + 1) * share_length, shape.outer * shape.inner) : 0;
   float2 total{};
 #pragma unroll 4
   for (int64_t i = share * share_length + down; i < end; i += kDown) {
     int64_t outer = i;
-    const int64_t inner = by_inner.peel(outer);
+    const int64_t inner = by_inner.divmod(outer);
     const float2 pair = sums[(outer * shape.channels + channel) * shape.inner + inner];
     total.x += pair.x, total.y += pair.y;
   }

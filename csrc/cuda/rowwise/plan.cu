@@ -30,14 +30,14 @@ struct KernelInContext {
 int prepare_kernel(const KernelInContext& of) {
   const ContextGuard guard(of.context);
   const DeviceInfo& info = device_info(of.context.device);
-  allow_shared_bytes(of.kernel, shared_bytes_among(info, 1));
+  allow_smem_bytes(of.kernel, shared_bytes_among(info, 1));
   if (info.capability != 90) return 1;  // Later GPUs run sm_89's code, which has no clusters.
   check(cudaFuncSetAttribute(of.kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "sizing a cluster");
   const cudaLaunchConfig_t config =
       LaunchShape{kMostClusterBlocks, 32 * kMostRowWarps, shared_bytes_among(info, 1)}.on({of.context.device});
   int blocks;
   check(cudaOccupancyMaxPotentialClusterSize(&blocks, of.kernel, &config), "sizing a cluster");
-  return std::bit_floor(unsigned(greater(1, lesser(blocks, kMostClusterBlocks))));
+  return std::bit_floor(unsigned(max(1, min(blocks, kMostClusterBlocks))));
 }
 
 int largest_cluster(RowKernel kernel, const Context& context) {
@@ -96,8 +96,8 @@ class Planner {
     if (keeps_columns() && (plan.blocks == 1 || plan.clustered)) {
       const int64_t period =
           std::lcm(is_norm() ? op_.norm.groups : 1, length_ / std::gcd<int64_t>(op_.columns, length_));
-      plan.teams = lesser(op_.rows, greater(period, resident_teams() / period * period));
-      plan.teams = lesser(plan.teams, round_up(ceil_div(op_.rows, ceil_div(op_.rows, plan.teams)), period));
+      plan.teams = min(op_.rows, max(period, resident_teams() / period * period));
+      plan.teams = min(plan.teams, round_up(ceil_div(op_.rows, ceil_div(op_.rows, plan.teams)), period));
     }
     plan.turns = ceil_div(op_.rows, plan.teams);
     plan.turn_elements = plan.teams * op_.columns;
@@ -122,7 +122,7 @@ class Planner {
   // An SM with little shared memory has room for the ring of fewer warps.
   int most_held_threads() const {
     const int warp_bytes = 32 * held_stages() * kHeldColumns / length_ * chunk_bytes_;
-    return 32 * lesser(kMostRowWarps, shared_bytes_among(1) / warp_bytes);
+    return 32 * min(kMostRowWarps, shared_bytes_among(1) / warp_bytes);
   }
 
   // The most that a row can touch, if parts start at multiples of `alignment`.
@@ -147,7 +147,7 @@ class Planner {
     const int64_t held_blocks = ceil_div(chunks(length_) * length_, most_held_threads() * kHeldColumns);
     if (op_.norm.spatial >= (held_blocks == 1 ? 512 : 64)) return take_norm(RowKind::kStagedByChannel);
     take_norm(RowKind::kHeld);
-    if (held_blocks > lesser(largest_cluster_, kMostHeldBlocks)) take_norm(RowKind::kStagedByColumn);
+    if (held_blocks > min(largest_cluster_, kMostHeldBlocks)) take_norm(RowKind::kStagedByColumn);
   }
 
   void take(RowKernel kernel) {
@@ -166,8 +166,8 @@ class Planner {
   void shape_held_team() {
     RowPlan& plan = launch_.plan;
     const int row_chunks = chunks(length_), threads = ceil_div(row_chunks, kHeldColumns / length_);
-    plan.lane_bits = lesser(5, covering_shift(greater(threads, lesser(row_chunks, 4))));
-    plan.blocks = 1 << covering_shift(ceil_div(threads, most_held_threads()));
+    plan.lane_bits = min(5, ceil_log2(max(threads, min(row_chunks, 4))));
+    plan.blocks = 1 << ceil_log2(ceil_div(threads, most_held_threads()));
     plan.clustered = plan.blocks > 1;
     set_warps(ceil_div(threads, 32 * plan.blocks));
     plan.steps = ceil_div(row_chunks, plan.lanes() * plan.warps * plan.blocks);
@@ -179,7 +179,7 @@ class Planner {
     shape_held_team();
     plan.strands = plan.lanes(), plan.lane_bits = 0;
     plan.steps = chunks(length_), plan.inverse_pitch = ceil_div(1 << 20, plan.pitch());
-    plan.block_teams = 32 * lesser(4, kMostLaneChunks / plan.pitch());
+    plan.block_teams = 32 * min(4, kMostLaneChunks / plan.pitch());
     launch_.shared_bytes = plan.threads() * plan.pitch() * chunk_bytes_;
   }
 
@@ -198,7 +198,7 @@ class Planner {
     int room = shared_bytes_among(1), most_warps = kMostRowWarps / 2;
     if (leaves_sms_idle()) {
       // Blocks that meet in global memory must all be resident: two to an SM, of at most half the largest size.
-      plan.blocks = lesser(kCooperativeBlocksPerSm * context_.sms / op_.rows, row_bytes / kSmallestSlice);
+      plan.blocks = min(kCooperativeBlocksPerSm * context_.sms / op_.rows, row_bytes / kSmallestSlice);
       plan.clustered = false;
       room = shared_bytes_among(kCooperativeBlocksPerSm);
     } else if (row_bytes > 2 * int64_t(room) * plan.blocks) {
@@ -209,11 +209,11 @@ class Planner {
 
     // A small array is done sooner by more threads.
     const int64_t plenty = op_.rows * row_chunks / (context_.sms * 32 * kMostRowWarps);
-    const int wanted_steps = lesser<int64_t>(greater<int64_t>(plenty, 2), kThreadBytes / chunk_bytes_);
+    const int wanted_steps = min<int64_t>(max<int64_t>(plenty, 2), kThreadBytes / chunk_bytes_);
     const int64_t threads = ceil_div(row_chunks, plan.blocks * wanted_steps);
-    plan.lane_bits = lesser(5, covering_shift(greater(threads, lesser<int64_t>(row_chunks, 4))));
+    plan.lane_bits = min(5, ceil_log2(max(threads, min<int64_t>(row_chunks, 4))));
     if (launch_.kind == RowKind::kStagedByChannel) plan.lane_bits = 5;  // Lanes of a warp keep step over the channels.
-    set_warps(lesser<int64_t>(ceil_div(threads, 32), most_warps));
+    set_warps(min<int64_t>(ceil_div(threads, 32), most_warps));
     const int64_t steps = ceil_div(row_chunks, plan.lanes() * plan.warps * plan.blocks);
     plan.windows = ceil_div(steps, room / (plan.threads() * chunk_bytes_));
     plan.steps = ceil_div(steps, plan.windows);

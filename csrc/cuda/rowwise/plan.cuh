@@ -31,7 +31,7 @@ struct RowPlan {
   int lane_bits;      // A team has 2^lane_bits lanes in each of its warps...
   int warps, blocks;  // ...and this many warps in each of this many blocks.
   int block_teams;    // More than 1 where each is no more than a warp.
-  Divisor by_blocks;
+  FastDivmod by_blocks;
   bool clustered;  // Otherwise several blocks meet in global memory.
   int steps, windows;
   int shift_mask;  // Parts start at multiples of shift_mask + 1 elements.
@@ -51,7 +51,7 @@ struct RowPlan {
   float2* sums;
   int slots;
   int64_t group_channels;
-  Divisor by_spatial, by_part, by_groups;
+  FastDivmod by_spatial, by_part, by_groups;
 
   MIXPREC_INLINE int lanes() const { return 1 << lane_bits; }
   MIXPREC_INLINE int pitch() const { return steps | 1; }

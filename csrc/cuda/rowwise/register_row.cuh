@@ -216,7 +216,7 @@ class HeldRow {
   int turn_, turns_;
   int stage_;  // The first slot of this turn's row.
   int64_t row_;
-  Chunk<kStorage, kCount> raw_[kSteps] = {};  // A 16-bit x as it is stored.
+  Vec<kStorage, kCount> raw_[kSteps] = {};  // A 16-bit x as it is stored.
   Cells<kCount> cells_[kSteps] = {};
   float2 sums_[kSteps][kCount] = {};
 };

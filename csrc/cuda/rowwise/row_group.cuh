@@ -65,7 +65,7 @@ class Team {
 
   __device__ __forceinline__ Team(const RowPlan& plan, Shared& shared) : plan_(plan), shared_(shared) {
     int block = blockIdx.x;
-    rank_ = plan.by_blocks.peel(block);
+    rank_ = plan.by_blocks.divmod(block);
     index_ = block * int64_t(plan.block_teams) + (plan.shares_blocks() ? threadIdx.x >> plan.lane_bits : 0);
     warp_ = plan.shares_blocks() ? 0 : rank_ * plan.warps + threadIdx.x / 32;
   }
@@ -79,7 +79,7 @@ class Team {
 #if __CUDA_ARCH__ >= 900
     if (!plan_.clustered) return;
     if (threadIdx.x == 0) {
-      for (uint64_t& barrier : shared_.barriers) ptx::mbarrier_init(ptx::shared_address(&barrier), plan_.blocks);
+      for (uint64_t& barrier : shared_.barriers) ptx::mbarrier_init(ptx::smem_address(&barrier), plan_.blocks);
       ptx::fence_mbarrier_init();
     }
     __syncwarp();
@@ -145,8 +145,8 @@ class Team {
 #if __CUDA_ARCH__ >= 900
     // A block waits for every message to it, so none is sent to a block that has gone.
     if (plan_.clustered) {
-      const ptx::SharedAddress barrier = ptx::shared_address(&shared_.barriers[side]);
-      const ptx::SharedAddress slot = ptx::shared_address(&shared_.from_blocks[side][rank_]);
+      const ptx::SmemAddress barrier = ptx::smem_address(&shared_.barriers[side]);
+      const ptx::SmemAddress slot = ptx::smem_address(&shared_.from_blocks[side][rank_]);
       if (threadIdx.x < plan_.blocks) {
         // The arrival also tells that block that this one has read the last round.
         ptx::mbarrier_arrive_expect_tx_cluster(ptx::mapa(barrier, threadIdx.x), sizeof(float4));

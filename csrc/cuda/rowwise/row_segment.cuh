@@ -14,10 +14,10 @@ template <int kCount>
 struct Spot {
   int at, length;
   bool is_whole;  // Where this is known to be true as it is compiled, all masking drops out.
-  uint32_t bits = ((1 << lesser(length - at, kCount)) - 1) & (-1 << greater(-at, 0));
+  uint32_t bits = ((1 << min(length - at, kCount)) - 1) & (-1 << max(-at, 0));
 
   // Bit i says whether element i lies in the stretch. The bits are not tested until a partial chunk needs them.
-  __device__ __forceinline__ uint32_t mask() const { return ptx::here(bits); }
+  __device__ __forceinline__ uint32_t mask() const { return ptx::no_hoist(bits); }
 };
 
 // Some consecutive columns of one part, and the first of this thread's chunks that is not before them.
@@ -31,10 +31,10 @@ struct Stretch {
   __device__ __forceinline__ static Stretch of(const RowPlan& plan, int64_t part, int shift, int lane, int64_t begin,
                                                int64_t end) {
     const int stride = kCount << plan.lane_bits, span = plan.steps * stride;
-    const int64_t start = part * span - shift, first = greater(start, begin);
+    const int64_t start = part * span - shift, first = max(start, begin);
     const int at = int(start - first) + lane * kCount,
               step = ((stride - kCount - at) / unsigned(kCount)) >> plan.lane_bits;
-    const int length = lesser(start + span, end) > first ? lesser(start + span, end) - first : -kCount;
+    const int length = min(start + span, end) > first ? min(start + span, end) - first : -kCount;
     return {first, length, at + step * stride, step};
   }
 };
@@ -66,35 +66,35 @@ class Slots {
 
   __device__ __forceinline__ void read(int step, float (&values)[kCount]) const {
     with_type<kStorage>(array_.type,
-                        [&]<DType kType>() { widen(Chunk<kType, kCount>::load(slot<kType>(step), 0), values); });
+                        [&]<DType kType>() { widen(Vec<kType, kCount>::load(slot<kType>(step), 0), values); });
   }
 
   // As it is stored, where that is known.
-  __device__ __forceinline__ Chunk<kStorage, kCount> raw(int step) const {
-    return Chunk<kStorage, kCount>::load(slot<kStorage>(step), 0);
+  __device__ __forceinline__ Vec<kStorage, kCount> raw(int step) const {
+    return Vec<kStorage, kCount>::load(slot<kStorage>(step), 0);
   }
 
  private:
   template <DType kType>
   __device__ __forceinline__ char* slot(int step) const {
-    return mine_ + step * 32 * Chunk<kType, kCount>::kBytes;
+    return mine_ + step * 32 * Vec<kType, kCount>::kBytes;
   }
 
   template <DType kType>
   __device__ __forceinline__ void fetch_as(int step, int64_t element, Spot<kCount> spot, bool alone) const {
     constexpr int kSize = size_of(kType), kBytes = kCount * kSize;
     const Unit<kSize>* from = reinterpret_cast<const Unit<kSize>*>(array_.data) + element;
-    const ptx::SharedAddress to = ptx::shared_address(slot<kType>(step));
+    const ptx::SmemAddress to = ptx::smem_address(slot<kType>(step));
     if (spot.is_whole) return ptx::cp_async<kBytes>(to, from);
     if (alone && spot.at < 0) {
-      Chunk<kType, kCount> chunk{};
+      Vec<kType, kCount> chunk{};
       const uint32_t mask = spot.mask();
 #pragma unroll
       for (int i = 1; i < kCount; ++i)
         if (mask >> i & 1) chunk.insert(i, from[i]);
       return chunk.store(slot<kType>(step), 0);
     }
-    const int bytes = lesser(spot.length - ptx::here(spot.at), kCount) * kSize;
+    const int bytes = min(spot.length - ptx::no_hoist(spot.at), kCount) * kSize;
     kBytes == 16 ? ptx::cp_async_16_padded(to, from, bytes) : ptx::cp_async_8_padded(to, from, bytes);
   }
 
@@ -152,7 +152,7 @@ constexpr uint32_t kLeastWord = kType == DType::kFp32   ? 0xFF80'0000
 template <DType kType>
 class ChunkMax {
  public:
-  __device__ __forceinline__ void add(const Chunk<kType, chunk_length(kType)>& chunk) {
+  __device__ __forceinline__ void add(const Vec<kType, chunk_length(kType)>& chunk) {
 #pragma unroll
     for (uint32_t word : chunk.words) {
       if constexpr (kType == DType::kFp32)
@@ -165,7 +165,7 @@ class ChunkMax {
   __device__ __forceinline__ float result() const {
     constexpr int kCount = 4 / size_of(kType);
     float values[kCount];
-    widen(Chunk<kType, kCount>{most_}, values);
+    widen(Vec<kType, kCount>{most_}, values);
     return fold_values<Max, kCount>(values);
   }
 
@@ -181,7 +181,7 @@ __device__ __forceinline__ void write_chunk(Elements out, int64_t element, Spot<
   for (int i = 0; i < kCount; ++i) values[i] = value_at(i);
   with_type<kStorage>(out.type, [&]<DType kType>() {
     constexpr int kSize = size_of(kType);
-    const Chunk<kType, kCount> chunk = rounded<kType>(values);
+    const Vec<kType, kCount> chunk = convert_rn<kType>(values);
     Unit<kSize>* to = reinterpret_cast<Unit<kSize>*>(out.data) + element;
     if (spot.is_whole) return chunk.store(reinterpret_cast<char*>(to), 0);
     const uint32_t mask = spot.mask();

@@ -187,7 +187,7 @@ class StagedRow {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) cells.weight[i] = weight, cells.bias[i] = bias;
     }
-    const int marked = greater<int64_t>(lesser<int64_t>(marked_ - stretch.first, INT32_MAX / 2), -kCount);
+    const int marked = mixprec::max<int64_t>(min<int64_t>(marked_ - stretch.first, INT32_MAX / 2), -kCount);
     for_each_spot<kKind == RowKind::kStaged ? 2 : 1>(stretch, [&](int step, Spot<kCount> spot) {
       if constexpr (kWeighted && kKind == RowKind::kStagedByColumn) {
         load_parameters(op_, plan_, op_.norm.weight, 1, channel, stretch.first + spot.at, cells.weight);

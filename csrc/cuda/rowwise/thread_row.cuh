@@ -55,7 +55,7 @@ class LaneRow {
 
  private:
   static constexpr int kCount = chunk_length(kStorage), kSize = size_of(kStorage);
-  using Stored = Chunk<kStorage, kCount>;
+  using Stored = Vec<kStorage, kCount>;
 
   __device__ __forceinline__ static int lane() { return threadIdx.x % 32; }
   __device__ __forceinline__ int columns() const { return op_.columns; }
@@ -64,15 +64,15 @@ class LaneRow {
   // Lanes take consecutive slots. A chunk that two rows share is copied for both, mostly by one instruction.
   __device__ __forceinline__ void fetch() const {
     const int64_t first_row = index_ - lane();
-    const int row_bytes = columns() * kSize, bytes = int(lesser<int64_t>(op_.rows - first_row, 32)) * row_bytes;
+    const int row_bytes = columns() * kSize, bytes = int(min<int64_t>(op_.rows - first_row, 32)) * row_bytes;
     const char* from = op_.x.data + first_row * row_bytes;
-    const ptx::SharedAddress to = ptx::shared_address(mine_ - lane() * plan_.pitch() * 16);
+    const ptx::SmemAddress to = ptx::smem_address(mine_ - lane() * plan_.pitch() * 16);
     const auto source_of = [&](int slot) {
       return (slot * 16 + (slot * plan_.inverse_pitch >> 20) * (row_bytes - plan_.pitch() * 16)) & -16;
     };
     if (bytes % 16 == 0) {
       const auto copy = [&](int slot) {
-        ptx::cp_async<16>(to + slot * 16, from + unsigned(lesser(source_of(slot), bytes - 16)));
+        ptx::cp_async<16>(to + slot * 16, from + unsigned(min(source_of(slot), bytes - 16)));
       };
       copy(lane());
 #pragma unroll 1
@@ -81,7 +81,7 @@ class LaneRow {
 #pragma unroll 1
       for (int slot = lane(); slot < 32 * plan_.pitch(); slot += 32)
         if (const int at = source_of(slot); at < bytes)
-          ptx::cp_async_16_padded(to + slot * 16, from + at, lesser(bytes - at, 16));
+          ptx::cp_async_16_padded(to + slot * 16, from + at, min(bytes - at, 16));
     }
     ptx::cp_async_commit_group();
   }
@@ -90,9 +90,9 @@ class LaneRow {
   __device__ __forceinline__ void hide_neighbours() const {
     const int shift = lane() * columns() % unsigned(kCount);
 #pragma unroll 1
-    for (int step = 0; step < plan_.steps; step = greater(step + 1, columns() / kCount)) {
+    for (int step = 0; step < plan_.steps; step = mixprec::max(step + 1, columns() / kCount)) {
       const int at = step * kCount - shift;
-      const uint32_t mask = Spot<kCount>{at, greater(columns(), at), false}.mask();
+      const uint32_t mask = Spot<kCount>{at, mixprec::max(columns(), at), false}.mask();
       Stored chunk = Stored::load(slot(step), 0);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
@@ -115,7 +115,7 @@ class LaneRow {
       float total = 0;
 #pragma unroll 1
       do total += sum_in_pairs<kStrands / 2>(strand, sum_of_strand);
-      while (strand & kStrands / 2 && strand < lesser(plan_.strands, plan_.steps));
+      while (strand & kStrands / 2 && strand < min(plan_.strands, plan_.steps));
       return total;
     }
   }

@@ -31,7 +31,7 @@ void Total::finish(int blocks, Stream stream) const {
 }
 
 void total_rows(const CrossEntropyArguments& loss, int64_t rows, const Total& total, Stream stream) {
-  const int blocks = lesser<int64_t>(ceil_div(rows, kTotalThreads * kRowsPerThread), kMostTotalBlocks);
+  const int blocks = min<int64_t>(ceil_div(rows, kTotalThreads * kRowsPerThread), kMostTotalBlocks);
   launch(total_rows_kernel, {blocks, kTotalThreads}, stream, loss, rows, total);
   total.finish(blocks, stream);
 }

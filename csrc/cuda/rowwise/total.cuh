@@ -36,8 +36,8 @@ struct Total {
     if (gridDim.x > 1)
       tallies[blockIdx.x] = mine;
     else
-      *result =
-          settle_nan(float(kind == Kind::kCount ? mine.count : mine.sum / (kind == Kind::kMean ? mine.count : 1)));
+      *result = canonicalize_nan(
+          float(kind == Kind::kCount ? mine.count : mine.sum / (kind == Kind::kMean ? mine.count : 1)));
   }
 
   // Follows the launch whose blocks called `add`.

@@ -23,7 +23,7 @@ __device__ __forceinline__ int element_bytes(DType type) {
 }
 
 template <DType kType, int kCount>
-__device__ __forceinline__ void widen(const Chunk<kType, kCount>& chunk, float (&values)[kCount]) {
+__device__ __forceinline__ void widen(const Vec<kType, kCount>& chunk, float (&values)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) values[i] = chunk[i];
 }

@@ -6,7 +6,7 @@
 namespace mixprec::cuda {
 
 __device__ __forceinline__ int64_t first_channel(const RowPlan& plan, int64_t row) {
-  return plan.by_groups.peel(row) * plan.group_channels;
+  return plan.by_groups.divmod(row) * plan.group_channels;
 }
 
 // The weights or biases of the chunk at `column`, in a row whose group starts with `channel`.
@@ -19,16 +19,16 @@ __device__ __forceinline__ void load_parameters(const RowwiseOp& op, const RowPl
     for (float& value : values) value = otherwise;
   } else if (op.norm.spatial == 1 && op.columns % kCount == 0) {
     with_type<kAnyType>(parameters.type, [&]<DType kType>() {
-      constexpr int kAtOnce = lesser(kCount, 16 / size_of(kType));
+      constexpr int kAtOnce = min(kCount, 16 / size_of(kType));
 #pragma unroll
       for (int i = 0; i < kCount; i += kAtOnce)
-        widen(Chunk<kType, kAtOnce>::load(parameters.data, channel + column + i),
+        widen(Vec<kType, kAtOnce>::load(parameters.data, channel + column + i),
               reinterpret_cast<float (&)[kAtOnce]>(values[i]));
     });
   } else {
-    int64_t quotient = greater<int64_t>(column, 0);
-    int within = plan.by_spatial.peel(quotient) + lesser<int64_t>(column, 0);
-    const int size = element_bytes<kAnyType>(parameters.type), last = lesser<int64_t>(op.columns - column, kCount) - 1;
+    int64_t quotient = max<int64_t>(column, 0);
+    int within = plan.by_spatial.divmod(quotient) + min<int64_t>(column, 0);
+    const int size = element_bytes<kAnyType>(parameters.type), last = min<int64_t>(op.columns - column, kCount) - 1;
     const char* from = parameters.data + (channel + quotient) * size;
     uint32_t words[kCount];
 #pragma unroll
@@ -38,7 +38,7 @@ __device__ __forceinline__ void load_parameters(const RowwiseOp& op, const RowPl
     }
     with_type<kAnyType>(parameters.type, [&]<DType kType>() {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = Chunk<kType, 4 / size_of(kType)>{words[i]}[0];
+      for (int i = 0; i < kCount; ++i) values[i] = Vec<kType, 4 / size_of(kType)>{words[i]}[0];
     });
   }
 }

@@ -17,7 +17,7 @@ struct Offsets {
 // From a flat index to byte offsets.
 struct Axes {
   struct {
-    Divisor extent;
+    FastDivmod extent;
     int64_t source_stride, target_stride;
   } fastest_first[kMostAxes];
   int count = 0;
@@ -35,7 +35,7 @@ struct Axes {
       if (i >= count) break;
       if (i == 2) mark_unusual();
       int64_t position = index;  // The slowest axis needs no division.
-      if (i + 1 < count) position = fastest_first[i].extent.peel(index);
+      if (i + 1 < count) position = fastest_first[i].extent.divmod(index);
       offsets.source += position * fastest_first[i].source_stride;
       offsets.target += position * fastest_first[i].target_stride;
     }
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const char* source, ch
   int64_t targets[kUnitsPerThread];
 #pragma unroll
   for (int i = 0; i < kUnitsPerThread; ++i) {
-    const Offsets offsets = axes[lesser(first + i * kThreads, axes.size - 1)];
+    const Offsets offsets = axes[min(first + i * kThreads, axes.size - 1)];
     units[i] = *reinterpret_cast<const Unit<kUnit>*>(source + offsets.source);
     targets[i] = offsets.target;
   }
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const char* source, ch
 // Rows of `length` bytes, from any address to 16-byte boundaries. The last axis counts their chunks of 16 bytes.
 __global__ void __launch_bounds__(kThreads)
     realign_kernel(const char* source, char* target, const Axes axes, int64_t length) {
-  using Bytes = Chunk<DType::kE4m3, 16>;
+  using Bytes = Vec<DType::kE4m3, 16>;
   const int64_t first = int64_t(blockIdx.x) * kThreads * kUnitsPerThread + threadIdx.x;
   constexpr int kSpan = 20;  // Five aligned words hold a chunk. The end of a row goes by bytes, lest they overrun.
   uint32_t words[kUnitsPerThread][kSpan / 4];
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < kUnitsPerThread; ++i) {
     int64_t index = first + i * kThreads;
     offsets[i] = axes[index];
-    left[i] = index < axes.size ? lesser<int64_t>(length - 16 * axes.fastest_first[0].extent.peel(index), kSpan) : 0;
+    left[i] = index < axes.size ? min<int64_t>(length - 16 * axes.fastest_first[0].extent.divmod(index), kSpan) : 0;
 #pragma unroll
     for (int j = 0; j < kSpan / 4; ++j)
       if (left[i] == kSpan)
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads)
       for (int j = 0; j < 4; ++j) chunk.words[j] = __funnelshift_r(words[i][j], words[i][j + 1], 8 * skew(offsets[i]));
       chunk.store(target, offsets[i].target);
     } else if (left[i]) {
-      Bytes::load_some(source, offsets[i].source, left[i]).store_some(target, offsets[i].target, left[i]);
+      Bytes::load_partial(source, offsets[i].source, left[i]).store_partial(target, offsets[i].target, left[i]);
     }
   }
 }
@@ -121,16 +121,16 @@ constexpr int kTransposeThreads = 128;
 // of kPack words; squares are turned in registers, and the tile in shared memory.
 template <int kUnit, int kPack>
 __global__ void __launch_bounds__(kTransposeThreads)
-    transpose_kernel(const char* source, char* target, const Transposition plane, const Divisor across,
-                     const Divisor down, const Axes batches) {
+    transpose_kernel(const char* source, char* target, const Transposition plane, const FastDivmod across,
+                     const FastDivmod down, const Axes batches) {
   using Word = Unit<kUnit * kPack>;
   constexpr int kSide = 32 * kPack, kWarps = kTransposeThreads / 32, kTurns = 32 / kWarps;
   __shared__ Word tile[kPack][32][33];
   int32_t batch = blockIdx.x;
-  const int64_t column = int64_t(across.peel(batch)) * kSide, row = int64_t(down.peel(batch)) * kSide;
+  const int64_t column = int64_t(across.divmod(batch)) * kSide, row = int64_t(down.divmod(batch)) * kSide;
   const Offsets offsets = batches[batch];
-  const int rows = lesser<int64_t>(plane.rows - row, kSide) / kPack,
-            columns = lesser<int64_t>(plane.columns - column, kSide) / kPack;
+  const int rows = min<int64_t>(plane.rows - row, kSide) / kPack,
+            columns = min<int64_t>(plane.columns - column, kSide) / kPack;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   source += offsets.source + row * plane.source_stride + (column + lane * kPack) * kUnit;
   target += offsets.target + column * plane.target_stride + (row + lane * kPack) * kUnit;
@@ -161,7 +161,7 @@ template <int kUnit>
 void copy_units(const CopyOp& op, Stream stream) {
   constexpr int kNarrowest = 8;  // Below this most of a tile would be idle.
   const int transposed = op.transposed_axis();
-  if (transposed < 0 || lesser(op.axes[transposed].extent, op.axes.back().extent) < kNarrowest) {
+  if (transposed < 0 || min(op.axes[transposed].extent, op.axes.back().extent) < kNarrowest) {
     const Axes axes(op.axes);
     return launch(gather_kernel<kUnit>, {ceil_div(axes.size, kThreads * kUnitsPerThread), kThreads}, stream, op.source,
                   op.target, axes);
@@ -176,7 +176,7 @@ void copy_units(const CopyOp& op, Stream stream) {
                       plane.source_stride | plane.target_stride | plane.rows * kUnit | plane.columns * kUnit;
   for (const CopyAxis& axis : others) low_bits |= axis.source_stride | axis.target_stride;
 
-  constexpr int kPack = greater(4 / kUnit, 1);
+  constexpr int kPack = max(4 / kUnit, 1);
   const bool packs = low_bits % 4 == 0;
   const int64_t side = packs ? 32 * kPack : 32, across = ceil_div(plane.columns, side),
                 down = ceil_div(plane.rows, side);

@@ -7,15 +7,15 @@
 namespace mixprec::cuda {
 
 struct LaunchShape {
-  int64_t blocks;
+  int64_t ctas;
   int threads;
-  int shared_bytes = 0;
+  int smem_bytes = 0;
   cudaLaunchAttribute* attributes = nullptr;
   unsigned attribute_count = 0;
 
   cudaLaunchConfig_t on(Stream stream) const {
-    if (blocks > INT32_MAX) throw std::runtime_error("the array is too large for one CUDA launch");
-    return {dim3(blocks), dim3(threads), size_t(shared_bytes), stream.handle, attributes, attribute_count};
+    if (ctas > INT32_MAX) throw std::runtime_error("the array is too large for one CUDA launch");
+    return {dim3(ctas), dim3(threads), size_t(smem_bytes), stream.handle, attributes, attribute_count};
   }
 };
 
@@ -29,7 +29,7 @@ void launch(void (*kernel)(Parameters...), const LaunchShape& shape, Stream stre
 }
 
 template <class Kernel>
-void allow_shared_bytes(Kernel kernel, int bytes) {
+void allow_smem_bytes(Kernel kernel, int bytes) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "reserving shared memory");
 }
 

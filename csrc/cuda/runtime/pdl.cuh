@@ -6,15 +6,15 @@
 
 namespace mixprec::cuda {
 
-__device__ __forceinline__ void await_earlier_kernels() {
+__device__ __forceinline__ void pdl_wait() {
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
 }
 
-// Every thread of the kernel must begin with await_earlier_kernels.
+// Every thread of the kernel must begin with pdl_wait.
 template <class... Parameters>
-void launch_early(void (*kernel)(Parameters...), LaunchShape shape, Stream stream,
-                  const std::type_identity_t<Parameters>&... arguments) {
+void launch_pdl(void (*kernel)(Parameters...), LaunchShape shape, Stream stream,
+                const std::type_identity_t<Parameters>&... arguments) {
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
   shape.attributes = &early, shape.attribute_count = device_info(stream.device).capability == 90;

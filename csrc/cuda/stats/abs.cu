@@ -11,14 +11,14 @@ constexpr int kThreads = 256, kChunks = 4;
 template <DType kSource, int kCount>
 __global__ void __launch_bounds__(kThreads) absolute_kernel(const AbsOp op, bool aligned) {
   const FlatTile<kThreads, kChunks, kCount> tile(blockIdx.x, op.count);
-  Chunk<kSource, kCount> chunks[kChunks];
-  load_chunks(chunks, op.source.data, aligned && tile.whole_chunks, tile);
+  Vec<kSource, kCount> chunks[kChunks];
+  load_vecs(chunks, op.source.data, aligned && tile.whole_chunks, tile);
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       if (kSource != DType::kFp64 || i % 2) chunks[c].words[i] &= magnitude_mask(kSource);
-    store_chunk(chunks[c], op.target, aligned && tile.whole_chunks, tile(c));
+    store_vec(chunks[c], op.target, aligned && tile.whole_chunks, tile(c));
   }
 }
 

@@ -11,7 +11,7 @@ constexpr int kCountingThreads = 512, kCountingBlocksPerSm = 2;
 // No block sees 2^31 elements, so its own counts fit 32 bits.
 inline LaunchShape counting_shape(int64_t count, int tile_elements, Stream stream) {
   const int64_t resident = kCountingBlocksPerSm * device_info(stream.device).sms;
-  return {lesser(ceil_div(count, tile_elements), greater(resident, ceil_div(count, 1 << 30))), kCountingThreads};
+  return {min(ceil_div(count, tile_elements), max(resident, ceil_div(count, 1 << 30))), kCountingThreads};
 }
 
 __device__ __forceinline__ void add_count(int64_t& total, uint32_t count) {

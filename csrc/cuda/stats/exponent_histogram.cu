@@ -9,7 +9,7 @@ constexpr int kChunks = 4;
 
 template <class Word>
 __device__ __forceinline__ void raise_to_warp_max(int64_t& largest, Word bits) {
-  for (int distance = 16; distance > 0; distance /= 2) bits = greater(bits, __shfl_xor_sync(kAllLanes, bits, distance));
+  for (int distance = 16; distance > 0; distance /= 2) bits = max(bits, __shfl_xor_sync(kAllLanes, bits, distance));
   if (threadIdx.x % 32 == 0) atomicMax(reinterpret_cast<long long*>(&largest), bits);
 }
 
@@ -19,7 +19,7 @@ template <DType kSource, int kCount>
 __global__ void __launch_bounds__(kCountingThreads, kCountingBlocksPerSm)
     census_kernel(const ExponentHistogramOp op, bool aligned) {
   using Tile = FlatTile<kCountingThreads, kChunks, kCount>;
-  using Real = typename Chunk<kSource, kCount>::Real;
+  using Real = typename Vec<kSource, kCount>::Real;
   __shared__ uint32_t bins[kHistogramBins<Real>];
   for (int bin = threadIdx.x; bin < kHistogramBins<Real>; bin += kCountingThreads) bins[bin] = 0;
   __syncthreads();
@@ -27,8 +27,8 @@ __global__ void __launch_bounds__(kCountingThreads, kCountingBlocksPerSm)
   Tally<Real> tally{};
   for (int64_t index = blockIdx.x; index * Tile::kElements < op.count; index += gridDim.x) {
     const Tile tile(index, op.count);
-    Chunk<kSource, kCount> chunks[kChunks];
-    load_chunks(chunks, op.source.data, aligned && tile.whole_chunks, tile);
+    Vec<kSource, kCount> chunks[kChunks];
+    load_vecs(chunks, op.source.data, aligned && tile.whole_chunks, tile);
 #pragma unroll
     for (const auto& chunk : chunks) {
 #pragma unroll
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kCountingThreads, kCountingBlocksPerSm)
 
 void exponent_histogram(const ExponentHistogramOp& op, Stream stream) {
   StoredTypes::visit(op.source.type, [&]<DType kSource>() {
-    constexpr int kCount = chunk_elements(kSource, kSource);
+    constexpr int kCount = vec_elements(kSource, kSource);
     launch(census_kernel<kSource, kCount>, counting_shape(op.count, kCountingThreads * kChunks * kCount, stream),
            stream, op, is_aligned(op.source.data, kCount * size_of(kSource)));
   });

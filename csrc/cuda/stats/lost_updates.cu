@@ -14,10 +14,10 @@ __global__ void __launch_bounds__(kCountingThreads, kCountingBlocksPerSm)
   uint32_t nonzero = 0, lost = 0;
   for (int64_t index = blockIdx.x; index * Tile::kElements < op.count; index += gridDim.x) {
     const Tile tile(index, op.count);
-    Chunk<kWeight, kCount> weights[kChunks];
-    Chunk<kUpdate, kCount> updates[kChunks];
-    load_chunks(weights, op.weights.data, aligned && tile.whole_chunks, tile);
-    load_chunks(updates, op.updates.data, aligned && tile.whole_chunks, tile);
+    Vec<kWeight, kCount> weights[kChunks];
+    Vec<kUpdate, kCount> updates[kChunks];
+    load_vecs(weights, op.weights.data, aligned && tile.whole_chunks, tile);
+    load_vecs(updates, op.updates.data, aligned && tile.whole_chunks, tile);
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
 #pragma unroll
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kCountingThreads, kCountingBlocksPerSm)
 void lost_updates(const LostUpdatesOp& op, Stream stream) {
   WideTypes::visit(op.weights.type, [&]<DType kWeight>() {
     WideTypes::visit(op.updates.type, [&]<DType kUpdate>() {
-      constexpr int kCount = chunk_elements(kWeight, kUpdate);
+      constexpr int kCount = vec_elements(kWeight, kUpdate);
       launch(lost_updates_kernel<kWeight, kUpdate, kCount>,
              counting_shape(op.count, kCountingThreads * kChunks * kCount, stream), stream, op,
              is_aligned(op.weights.data, kCount * size_of(kWeight)) &&

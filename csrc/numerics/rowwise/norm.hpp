@@ -25,7 +25,7 @@ class Moments {
           return terms(offset, offset * offset);
       });
       rest_ = op.norm.centered ? average(sums[0], count) : 0;
-      const float variance = greater(0.0f, average(sums[1], count) - rest_ * rest_);
+      const float variance = max(0.0f, average(sums[1], count) - rest_ * rest_);
 
       const bool overflowed = !(sums[1] < kInfinity);
       const bool underflowed = variance + op.norm.eps < 0x1p-100f && !recentered && rest_ * rest_ < 0x1p-60f;

@@ -64,7 +64,7 @@ struct Max {
 #ifdef __CUDA_ARCH__
     return fmaxf(a, b);
 #else
-    return greater(a, b);
+    return max(a, b);
 #endif
   }
 };

@@ -48,7 +48,7 @@ struct LogSoftmaxBackward : RowProgram {
   MIXPREC_INLINE static void run(const RowwiseOp&, Row& row) {
     const float total = row.sum([](auto cell) { return terms(cell.dy); })[0];
     row.write([=](auto cell) {
-      return multiply_add(probability(lesser(splat<decltype(cell.x)>(89.0f), cell.x)), -total, cell.dy);
+      return multiply_add(probability(min(splat<decltype(cell.x)>(89.0f), cell.x)), -total, cell.dy);
     });
   }
 };
@@ -64,7 +64,8 @@ struct CrossEntropy : RowProgram {
     const bool is_class = uint64_t(target) < uint64_t(op.columns);
     const float chosen = is_class && row.leads() ? value_at(op.x, row.index() * op.columns + target) : kNan;
     const float max = row.max(), log = log_of_sum(row, max);
-    if (row.leads()) loss.row_losses[row.index()] = target == loss.ignore_index ? 0 : settle_nan(log - (chosen - max));
+    if (row.leads())
+      loss.row_losses[row.index()] = target == loss.ignore_index ? 0 : canonicalize_nan(log - (chosen - max));
   }
 };
 

@@ -65,7 +65,7 @@ struct Groups {
     if (group >= count) return rows;
     const int64_t given =
         end_bytes == 4 ? reinterpret_cast<const int32_t*>(ends)[group] : reinterpret_cast<const int64_t*>(ends)[group];
-    return lesser(greater<int64_t>(given, 0), rows);
+    return min(max<int64_t>(given, 0), rows);
   }
 };
 

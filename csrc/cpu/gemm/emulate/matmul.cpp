@@ -13,7 +13,7 @@ namespace {
 constexpr int kStep = 32;  // Every block length and promotion interval divides it or is a multiple.
 constexpr int kTileRows = 96, kTileColumns = 64, kTileVectors = kTileColumns / kLanes;
 constexpr int kStepsPerPoll = 32;
-static_assert(kTileColumns % kGroup == 0);
+static_assert(kTileColumns % kQuadElements == 0);
 
 struct SplitRow {
   alignas(64) float significands[kStep];
@@ -49,8 +49,8 @@ class Tile {
         place_(place),
         row_(row),
         column_(column),
-        rows_(lesser<int64_t>(kTileRows, row_end - row)),
-        columns_(lesser<int64_t>(kTileColumns, op.n - column)) {
+        rows_(min<int64_t>(kTileRows, row_end - row)),
+        columns_(min<int64_t>(kTileColumns, op.n - column)) {
     memset(totals_, 0, rows_ * sizeof totals_[0]);
   }
 
@@ -59,7 +59,7 @@ class Tile {
     sum_part(0, depth, start);
     for (int64_t k = depth; k < op_.k; k += depth) {
       memcpy(earlier_, totals_, rows_ * sizeof totals_[0]);
-      sum_part(k, lesser(depth, op_.k - k), nullptr);
+      sum_part(k, min(depth, op_.k - k), nullptr);
       for (int i = 0; i < rows_; ++i)
         for (int v = 0; v < kTileVectors; ++v) totals_[i][v] = add_term(earlier_[i][v], totals_[i][v]);
     }
@@ -82,7 +82,7 @@ class Tile {
     const bool chained = op_.accumulation == Accumulation::kChained;
     for (int64_t k = 0; k < depth; k += kStep) {
       if (++steps_ % kStepsPerPoll == 0) poll_interrupt();
-      multiply_step(first + k, lesser<int64_t>(kStep, depth - k));
+      multiply_step(first + k, min<int64_t>(kStep, depth - k));
       if (!chained && ((k + kStep) % op_.promote_every == 0 || k + kStep >= depth)) promote_chains(first + k);
     }
     if (chained) memcpy(totals_, chains_, rows_ * sizeof totals_[0]);
@@ -94,7 +94,7 @@ class Tile {
     for (int v = 0; v * kLanes < columns_; ++v) {
       SplitRow rows[kLanes];
       for (int lane = 0; lane < kLanes; ++lane)  // Lanes past the edge repeat its last column, and are not written.
-        split_row(b.address(place_, column_ + lesser(v * kLanes + lane, columns_ - 1), k), b.type, count, core_,
+        split_row(b.address(place_, column_ + min(v * kLanes + lane, columns_ - 1), k), b.type, count, core_,
                   rows[lane]);
       Split panel[kStep];
       for (int i = 0; i < kStep; ++i)
@@ -160,10 +160,10 @@ class Tile {
     constexpr int kBytes = size_of(kOut);
     for (int i = 0; i < rows_; ++i) {
       char rounded[kTileColumns * kBytes];
-      for (int j = 0; j < kTileColumns; j += kGroup) {
-        F32 values[kGroupVectors];
+      for (int j = 0; j < kTileColumns; j += kQuadElements) {
+        F32 values[kQuadVectors];
         memcpy(values, &totals_[i][j / kLanes], sizeof values);
-        GroupWriter{rounded + j * kBytes, false}.put_values<kOut, true>(values, {}, nullptr);
+        QuadWriter{rounded + j * kBytes, false}.put_values<kOut, true>(values, {}, nullptr);
       }
       char* to = op_.out.address(place_, row_ + i, column_);
       for (int j = 0; j < columns_; ++j) memcpy(to + j * op_.out.column_stride, rounded + j * kBytes, kBytes);
@@ -187,7 +187,7 @@ class Tile {
 void matmul(const MatmulOp& op, const TensorCore& core, const float* start) {
   const int64_t across = ceil_div(op.n, kTileColumns);
   for (int64_t group = 0, row = 0; row < op.m; ++group) {
-    const int64_t row_end = greater(row, op.groups.end(group, op.m));
+    const int64_t row_end = max(row, op.groups.end(group, op.m));
     const int64_t tiles = ceil_div(row_end - row, kTileRows) * across;
     const bool in_group = group < op.groups.count;
     parallel_for(tiles * op.matrices(), 1, [&](int64_t index, int64_t) {

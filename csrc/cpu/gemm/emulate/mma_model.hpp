@@ -17,15 +17,15 @@ struct Split {
 
 MIXPREC_INLINE Split split(F32 x, int min_exponent) {
   constexpr int kExponentOfZero = -1000;
-  const I32 exponent = greater((magnitude_bits(x) >> 23) - 127, splat<I32>(min_exponent));
+  const I32 exponent = max((magnitude_bits(x) >> 23) - 127, splat<I32>(min_exponent));
   // 2^(1 - exponent) is normal for every finite x; 2^-exponent is not.
-  const F32 twice_inverse = F32(greater(128 - exponent, splat<I32>(1)) << 23);
+  const F32 twice_inverse = F32(max(128 - exponent, splat<I32>(1)) << 23);
   return {x * twice_inverse * 0.5f, x == 0.0f ? splat<I32>(kExponentOfZero) : exponent};
 }
 
 // significand * 2^(biased_exponent - 127), cut toward zero to an integer.
 MIXPREC_INLINE U32 align(F32 significand, I32 biased_exponent) {
-  return U32(__builtin_convertvector(significand * F32(greater(biased_exponent, I32{}) << 23), I32));
+  return U32(__builtin_convertvector(significand * F32(max(biased_exponent, I32{}) << 23), I32));
 }
 
 // The float32 value of (products + carried) * 2^exponent, cut toward zero to `result_bits`.
@@ -41,7 +41,7 @@ MIXPREC_INLINE F32 cut_sum(U32 products, U32 carried, I32 exponent, int result_b
 
   const I32 biased = (bits >> 23) + exponent - halved;
   const I32 significand = (bits & 0x7F'FFFF) | 0x80'0000;
-  const I32 subnormal = significand >> lesser(greater(1 - biased, I32{}), splat<I32>(31));
+  const I32 subnormal = significand >> min(max(1 - biased, I32{}), splat<I32>(31));
   I32 result = biased > 0 ? (bits & 0x7F'FFFF) | biased << 23 : subnormal;
   result = biased < 255 ? result & -(1 << (23 - result_bits)) : splat<I32>(Ieee<float>::kInfinity);
   result = magnitude == 0 ? I32{} : result;
@@ -53,9 +53,9 @@ template <int kProducts>
 MIXPREC_INLINE F32 add_block(F32 sum, const float* a_significands, const int32_t* a_exponents, const Split* b,
                              const TensorCore& core) {
   const Split carried = split(sum, -126);
-  I32 largest = greater(carried.exponent, splat<I32>(core.min_exponent));
+  I32 largest = max(carried.exponent, splat<I32>(core.min_exponent));
   MIXPREC_UNROLL
-  for (int k = 0; k < kProducts; ++k) largest = greater(largest, a_exponents[k] + b[k].exponent);
+  for (int k = 0; k < kProducts; ++k) largest = max(largest, a_exponents[k] + b[k].exponent);
 
   const I32 bias = 127 + core.kept_bits - largest;
   U32 products{};

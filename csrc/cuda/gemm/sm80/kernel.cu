@@ -24,14 +24,14 @@ struct Arguments {
 // Each warp turns 16 rows at a time through shared memory, so that its stores are whole lines.
 template <Kernel kKernel>
 __device__ __forceinline__ void store(const MatmulOp& op, const Tile& tile, const WarpTile<kKernel>& totals,
-                                      SharedAddress shared) {
+                                      SmemAddress shared) {
   using Warp = WarpTile<kKernel>;
   constexpr int kPitch = 4 * (Warp::kColumns + 8), kLanesAcross = Warp::kColumns / 4, kRowStep = 32 / kLanesAcross;
   static_assert(kKernel.threads() / 2 * kPitch <= kKernel.shared_bytes());
   const int lane = threadIdx.x % 32, x = lane % kLanesAcross * 4;
   // Where eight lanes span two rows, those are two apart, and so in other banks.
   const int y = kLanesAcross > 4 ? lane / kLanesAcross : lane / 16 * 4 + lane / 8 % 2 + lane / 4 % 2 * 2;
-  const SharedAddress buffer = shared + threadIdx.x / 32 * 16 * kPitch, to = buffer + lane / 4 * kPitch + lane % 4 * 8;
+  const SmemAddress buffer = shared + threadIdx.x / 32 * 16 * kPitch, to = buffer + lane / 4 * kPitch + lane % 4 * 8;
   const Finisher finisher(op, tile, tile.column + Warp::first_column() + x);
 
   // A rolled loop, to keep the code small.
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kKernels[kIndex].threads())
   constexpr Kernel kKernel = kKernels[kIndex];
   static_assert(kKernel.shared_bytes() <= 99 * 1024, "all that sm_86 and sm_89 have");
   extern __shared__ __align__(128) char memory[];
-  const SharedAddress shared = ptx::shared_address(memory);
+  const SmemAddress shared = ptx::smem_address(memory);
   const Tile tile = TileFinder(arguments.op, arguments.order).find(blockIdx.x, 0);
   if (!tile.exists()) return;
 
@@ -82,7 +82,7 @@ struct Entry {
     constexpr Kernel kKernel = kKernels[kIndex];
     thread_local PerContext shared_bytes;
     const int bytes = shared_bytes.get(context, [&] {
-      allow_shared_bytes(sm80_gemm_kernel<kIndex>, kKernel.shared_bytes());
+      allow_smem_bytes(sm80_gemm_kernel<kIndex>, kKernel.shared_bytes());
       return kKernel.shared_bytes();
     });
     cuda::launch(sm80_gemm_kernel<kIndex>, {plan.order.patches, kKernel.threads(), bytes}, stream,

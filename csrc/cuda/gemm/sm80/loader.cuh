@@ -17,7 +17,7 @@ class Loader {
 
   __device__ __forceinline__ Loader(const Matrices& values, const Tile& tile, int first_row, int rows)
       : line_stride_(kTransposed ? values.column_stride : values.row_stride),
-        rows_(lesser(rows - first_row, kRows)),
+        rows_(min(rows - first_row, kRows)),
         to_(Layout::offset(line(), byte())),
         from_(values.address(tile.place, first_row, tile.k) + line() * line_stride_ + byte()),
         copies_(kTransposed ? (byte() < 2 * rows_ ? kCopies : 0) : (rows_ - line() + kLineStep - 1) / kLineStep) {}
@@ -27,7 +27,7 @@ class Loader {
 
   // Share `share` of kShares of such a stage.
   template <int kShares>
-  __device__ __forceinline__ void copy_if(bool wanted, SharedAddress stage, int share) const {
+  __device__ __forceinline__ void copy_if(bool wanted, SmemAddress stage, int share) const {
     const int copies = wanted ? copies_ : 0;
 #pragma unroll
     for (int i = share * kCopies / kShares; i < (share + 1) * kCopies / kShares; ++i)
@@ -35,11 +35,11 @@ class Loader {
   }
 
   // Any stage, with zeros after `depth` elements of K.
-  __device__ __forceinline__ void copy_padded(SharedAddress stage, int depth) const {
-    const int bytes = (kTransposed ? rows_ : lesser(depth, kKernel.row_bytes)) * kElementBytes - byte();
+  __device__ __forceinline__ void copy_padded(SmemAddress stage, int depth) const {
+    const int bytes = (kTransposed ? rows_ : min(depth, kKernel.row_bytes)) * kElementBytes - byte();
 #pragma unroll 1
     for (int i = 0; i < copies_; ++i) {
-      const int size = kTransposed && line() + i * kLineStep >= depth ? 0 : lesser(greater(bytes, 0), 16);
+      const int size = kTransposed && line() + i * kLineStep >= depth ? 0 : min(max(bytes, 0), 16);
       ptx::cp_async_16_padded(target(stage, i), source(i), size);
     }
   }
@@ -52,7 +52,7 @@ class Loader {
 
   __device__ __forceinline__ static int line() { return threadIdx.x / kChunksAcross; }
   __device__ __forceinline__ static int byte() { return threadIdx.x % kChunksAcross * 16; }
-  __device__ __forceinline__ SharedAddress target(SharedAddress stage, int i) const {
+  __device__ __forceinline__ SmemAddress target(SmemAddress stage, int i) const {
     return stage + Layout::moved(to_, i * kLineStep, 0);
   }
   __device__ __forceinline__ const char* source(int i) const { return from_ + i * kLineStep * line_stride_; }
@@ -76,7 +76,7 @@ class FragmentReader {
   }
 
   template <int kCount>
-  __device__ __forceinline__ void read(uint32_t (&fragments)[kCount][4], SharedAddress stage, int step) const {
+  __device__ __forceinline__ void read(uint32_t (&fragments)[kCount][4], SmemAddress stage, int step) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       ptx::ldmatrix_x4<kTransposed>(fragments[i], stage + (kTransposed ? Layout::moved(offset_, 16 * step, 32 * i)
@@ -101,7 +101,7 @@ class ScaleLoader {
     step_ = operand.scales.column_stride;
   }
 
-  __device__ __forceinline__ void copy_next(SharedAddress slot) {
+  __device__ __forceinline__ void copy_next(SmemAddress slot) {
     static_assert(!kKernel.scales_along_k() || kKernel.tile_m + kKernel.tile_n <= kKernel.threads());
     if (threadIdx.x < kKernel.tile_m + kKernel.tile_n) ptx::cp_async_4(slot + 4 * threadIdx.x, from_);
     from_ += step_;

@@ -27,7 +27,7 @@ class Multiplier {
  public:
   using Warp = WarpTile<kKernel>;
 
-  __device__ __forceinline__ Multiplier(const MatmulOp& op, const Tile& tile, SharedAddress shared)
+  __device__ __forceinline__ Multiplier(const MatmulOp& op, const Tile& tile, SmemAddress shared)
       : op_(op),
         shared_(shared),
         depth_(tile.depth),
@@ -49,7 +49,7 @@ class Multiplier {
     read(fragments[0], 0, 0);
 
     Warp partial;
-    const int promote_every = lesser<int64_t>(op_.promote_every, depth_);
+    const int promote_every = min<int64_t>(op_.promote_every, depth_);
     uint32_t reading = 0, writing = (kStages - 1) * kStageBytes;
 #pragma unroll 1
     for (int k = 0, chained = 0; k < depth_; k += kStageDepth) {
@@ -84,7 +84,7 @@ class Multiplier {
     uint32_t a[Warp::kDown][4], b[Warp::kAcross / 2][4];
   };
 
-  __device__ __forceinline__ SharedAddress scale_slot(unsigned k) const {
+  __device__ __forceinline__ SmemAddress scale_slot(unsigned k) const {
     return shared_ + kStages * kStageBytes + k / kScaleBlockK % kScaleSlots * kKernel.scale_bytes();
   }
 
@@ -129,9 +129,8 @@ class Multiplier {
 
   __device__ __forceinline__ void promote_chains(Warp& totals, Warp& partial, int k) const {
     float rows[Warp::kDown][2];
-    const SharedAddress first_row = scale_slot(k) + 4 * (Warp::first_row() + threadIdx.x % 32 / 4);
-    const SharedAddress first_column =
-        scale_slot(k) + 4 * (kKernel.tile_m + Warp::first_column() + threadIdx.x % 4 * 2);
+    const SmemAddress first_row = scale_slot(k) + 4 * (Warp::first_row() + threadIdx.x % 32 / 4);
+    const SmemAddress first_column = scale_slot(k) + 4 * (kKernel.tile_m + Warp::first_column() + threadIdx.x % 4 * 2);
     if constexpr (kKernel.scales_along_k()) {
 #pragma unroll
       for (int i = 0; i < 2 * Warp::kDown; ++i) rows[i / 2][i % 2] = ptx::ld_shared<float>(first_row + 32 * i);
@@ -153,7 +152,7 @@ class Multiplier {
   }
 
   const MatmulOp& op_;
-  SharedAddress shared_;
+  SmemAddress shared_;
   int depth_;
   Loader<kKernel, kKernel.tile_m, kElementBytes, kInstruction.a_transposed> a_;
   Loader<kKernel, kKernel.tile_n, kElementBytes, kInstruction.b_transposed> b_;

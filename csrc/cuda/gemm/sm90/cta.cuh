@@ -16,7 +16,7 @@ struct Arguments {
   TileOrder order;
   int instruction;
   int stages;  // In use, of those that there is room for.
-  Divisor by_stages;
+  FastDivmod by_stages;
   bool a_transposed, b_transposed, stores_by_tma;
   bool has_vectors;     // Constant scales, or a bias.
   int stage_shift;      // A stage is 1 << stage_shift elements of K.
@@ -27,7 +27,7 @@ struct Arguments {
   int stages_promoted;  // Together.
 
   // An empty stretch of K takes one stage, of zeros.
-  __device__ __forceinline__ int k_stages(int depth) const { return (greater(depth - 1, 0) >> stage_shift) + 1; }
+  __device__ __forceinline__ int k_stages(int depth) const { return (max(depth - 1, 0) >> stage_shift) + 1; }
 };
 
 // The addend's boxes are as tall as the tile. Two share a stage where they fit, which leaves more to the next tile.
@@ -36,15 +36,15 @@ constexpr int addend_boxes(const Kernel& kernel, DType type) {
 }
 
 // Where one matrix starts in a tensor map.
-__device__ __forceinline__ ptx::Corner corner_of(const Matrices& matrices, const BatchCoord& place) {
-  ptx::Corner corner{};
+__device__ __forceinline__ ptx::TmaCoord corner_of(const Matrices& matrices, const BatchCoord& place) {
+  ptx::TmaCoord corner{};
 #pragma unroll
   for (int axis = 0; axis < kBatchAxes; ++axis)
     corner.outer[kBatchAxes - 1 - axis] = matrices.batch_strides[axis] ? place.index[axis] : 0;
   return corner;
 }
 
-__device__ __forceinline__ ptx::Corner at(ptx::Corner corner, int x, int y) {
+__device__ __forceinline__ ptx::TmaCoord at(ptx::TmaCoord corner, int x, int y) {
   corner.x = x, corner.y = y;
   return corner;
 }
@@ -60,22 +60,22 @@ struct SharedLayout {
   static_assert(kStages >= 3 && kRingsStart + (kTurn + 1) * kRingSlotBytes <= kKernel.unswizzled_bytes());
   static_assert(sizeof(Tile) == kTileBytes);
 
-  SharedAddress base;
+  SmemAddress base;
 
-  __device__ __forceinline__ SharedAddress store_buffers(const Arguments& arguments, int consumer) const {
+  __device__ __forceinline__ SmemAddress store_buffers(const Arguments& arguments, int consumer) const {
     return a(arguments.stages) + consumer * arguments.store_buffers * kBoxBytes;
   }
-  __device__ __forceinline__ SharedAddress a(int stage) const {
+  __device__ __forceinline__ SmemAddress a(int stage) const {
     return base + kKernel.unswizzled_bytes() + stage * kKernel.operand_bytes();
   }
-  __device__ __forceinline__ SharedAddress b(int stage) const { return a(stage) + kKernel.a_bytes(); }
+  __device__ __forceinline__ SmemAddress b(int stage) const { return a(stage) + kKernel.a_bytes(); }
   // A's scales, then B's.
-  __device__ __forceinline__ SharedAddress scales(int stage) const { return base + stage * kKernel.scale_bytes(); }
+  __device__ __forceinline__ SmemAddress scales(int stage) const { return base + stage * kKernel.scale_bytes(); }
   // A's constant scales, then B's, then the bias.
-  __device__ __forceinline__ SharedAddress vectors(int team) const {
+  __device__ __forceinline__ SmemAddress vectors(int team) const {
     return base + kVectorsStart + team * kKernel.vector_bytes();
   }
-  __device__ __forceinline__ SharedAddress tile(int slot) const { return base + kTilesStart + slot * kTileBytes; }
+  __device__ __forceinline__ SmemAddress tile(int slot) const { return base + kTilesStart + slot * kTileBytes; }
 
   __device__ __forceinline__ Ring stage_ring(const Arguments& arguments) const { return ring(0, arguments.stages); }
   __device__ __forceinline__ Ring mailbox() const { return ring(kMailbox, kMailboxSlots); }

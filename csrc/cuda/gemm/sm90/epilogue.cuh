@@ -32,7 +32,7 @@ struct Boxes {
         first(kSize == 4 ? Layout::offset(thread.row(), 4 * thread.column() + swaps * kWidth / 2)
                          : Layout::offset(thread.index / 32 * 16 + thread.index % 16, thread.index % 32 / 16 * 16)) {}
 
-  __device__ __forceinline__ void write(SharedAddress box, Totals<kKernel>& totals, int index) const {
+  __device__ __forceinline__ void write(SmemAddress box, Totals<kKernel>& totals, int index) const {
     for_each_piece(totals[index / kAcross], index % kAcross, [&](int i, const float* values) {
       if constexpr (kSize == 4) {
         const float2 left{values[0], values[1]}, right{values[kHalf], values[kHalf + 1]};
@@ -47,10 +47,10 @@ struct Boxes {
     });
   }
 
-  __device__ __forceinline__ void add(SharedAddress box, float* slab, int across) const {
+  __device__ __forceinline__ void add(SmemAddress box, float* slab, int across) const {
     for_each_piece(slab, across, [&](int i, float* values) {
       if constexpr (kSize == 4) {
-        using Pair = Chunk<kOut, 2>;
+        using Pair = Vec<kOut, 2>;
         const Pair one = ptx::ld_shared<Pair>(piece(box, i)), other = ptx::ld_shared<Pair>(piece(box, i + kHalf));
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
@@ -58,7 +58,7 @@ struct Boxes {
           values[kHalf + j] = add_term(values[kHalf + j], swaps ? one[j] : other[j]);
         }
       } else {
-        Chunk<kOut, 8> terms;
+        Vec<kOut, 8> terms;
         ptx::ldmatrix_x4(terms.words, piece(box, i));
 #pragma unroll
         for (int j = 0; j < 8; ++j) values[j] = add_term(values[j], terms[j]);
@@ -69,7 +69,7 @@ struct Boxes {
  private:
   static constexpr int kHalf = kColumns / 4;  // Of a thread's totals in a box.
 
-  __device__ __forceinline__ SharedAddress piece(SharedAddress box, int i) const {
+  __device__ __forceinline__ SmemAddress piece(SmemAddress box, int i) const {
     return box + Layout::moved(first, (i & 2) * 4, i / 4 * 8 * kSize);
   }
 
@@ -89,8 +89,8 @@ class Epilogue {
       : arguments_(arguments), op_(arguments.op), shared_(shared), warp_(warp), first_row_(first_row) {}
 
   __device__ __forceinline__ void scale_and_add_bias(Totals<kKernel>& totals, int team) const {
-    const SharedAddress rows = shared_.vectors(team) + 4 * (first_row_ + Thread().row());
-    const SharedAddress columns = shared_.vectors(team) + 4 * (kKernel.tile_m + Thread().column());
+    const SmemAddress rows = shared_.vectors(team) + 4 * (first_row_ + Thread().row());
+    const SmemAddress columns = shared_.vectors(team) + 4 * (kKernel.tile_m + Thread().column());
     if (!kKernel.scales_along_k() && op_.scales_at_end()) {
       float scales[2 * kSlabs];
 #pragma unroll
@@ -159,7 +159,7 @@ class Epilogue {
   __device__ __forceinline__ bool issues() const { return warp_ % 4 == 0 && ptx::elect_sync(); }
   __device__ __forceinline__ void synchronize() const { ptx::bar_sync(1 + warp_ / 4, 128); }
   __device__ __forceinline__ bool reuses_buffers() const { return arguments_.store_buffers == kBuffers; }
-  __device__ __forceinline__ SharedAddress buffer(unsigned index) const {
+  __device__ __forceinline__ SmemAddress buffer(unsigned index) const {
     return shared_.store_buffers(arguments_, warp_ / 4) + (reuses_buffers() ? index % kBuffers : index) * kBoxBytes;
   }
 
@@ -181,7 +181,7 @@ class Epilogue {
   template <class Cut>
   __device__ __forceinline__ void store_by_tma(Totals<kKernel>& totals, const Tile& tile) const {
     const Cut cut;
-    ptx::Corner matrix = corner_of(op_.out, tile.place);
+    ptx::TmaCoord matrix = corner_of(op_.out, tile.place);
 #pragma unroll
     for (int& index : matrix.outer) index = ptx::uniform(index);
 #pragma unroll
@@ -219,13 +219,13 @@ class Epilogue {
   }
 
   template <class Cut, int kUnit>
-  __device__ __forceinline__ void copy_out(SharedAddress box, char* to, int rows, int columns) const {
+  __device__ __forceinline__ void copy_out(SmemAddress box, char* to, int rows, int columns) const {
     constexpr int kUnits = Cut::kWidth / kUnit, kRowStep = 128 / kUnits;
     constexpr int kBatch = kUnit == 16 ? 1 : 4;  // Loads in flight.
     const uint32_t thread = Thread().index;
     const int x = thread % kUnits * (kUnit / Cut::kSize), first = thread / kUnits;
     to += first * op_.out.row_stride + x * op_.out.column_stride;
-    rows = lesser(rows, kSlabRows);
+    rows = min(rows, kSlabRows);
     const int own_rows = x < columns ? rows - first : 0;
 #pragma unroll 1
     for (int y = 0; y < rows; y += kBatch * kRowStep) {

@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kKernels[kIndex].threads(), 1)
     sm90_gemm_kernel(const __grid_constant__ Arguments arguments) {
   constexpr Kernel kKernel = kKernels[kIndex];
   extern __shared__ __align__(1024) char memory[];
-  const SharedLayout<kKernel> shared{{ptx::uniform(ptx::shared_address(memory).bytes)}};
+  const SharedLayout<kKernel> shared{{ptx::uniform(ptx::smem_address(memory).bytes)}};
   const int warp = ptx::uniform(threadIdx.x / 32);
 
   if (warp == 0 && ptx::elect_sync()) {
@@ -125,15 +125,15 @@ Arguments make_arguments(const MatmulOp& op, const Plan& plan, int device) {
   arguments.stores_by_tma = can_store_by_tma(op);
   arguments.has_vectors = op.scales_at_end() || op.bias.data;
   arguments.stage_shift = std::countr_zero(128u / size_of(op.a.values.type));
-  arguments.stages_promoted = lesser<int64_t>(op.promote_every / kScaleBlockK, INT32_MAX);
+  arguments.stages_promoted = min<int64_t>(op.promote_every / kScaleBlockK, INT32_MAX);
 
   // A short A leaves the rest of its stage as it was: those rows of the product are never stored.
   const bool whole = arguments.a_transposed || order.cluster.n > 1;
-  const int a_rows = whole ? kernel.tile_m : lesser<int64_t>(kernel.tile_m, round_up(op.m, 8));
+  const int a_rows = whole ? kernel.tile_m : min<int64_t>(kernel.tile_m, round_up(op.m, 8));
   arguments.stage_bytes = (a_rows + kernel.tile_n) * 128;
   const auto map_operand = [&](const Matrices& values, int64_t rows, int box_rows, int sharers) {
     if (values.has_contiguous_rows()) return make_tensor_map(device, op, values, {rows, op.k}, box_rows / sharers, 128);
-    return make_tensor_map(device, op, values, {rows, op.k}, 64 / sharers, lesser(128, 2 * box_rows));
+    return make_tensor_map(device, op, values, {rows, op.k}, 64 / sharers, min(128, 2 * box_rows));
   };
   arguments.a = map_operand(op.a.values, op.m, a_rows, order.cluster.n);
   arguments.b = map_operand(op.b.values, op.n, kernel.tile_n, order.cluster.m);
@@ -162,7 +162,7 @@ void launch_kernel(void (*entry)(Arguments), const MatmulOp& op, Plan plan, cons
   // partition of a GPU none may, and the blocks then work alone.
   thread_local PerContext resident_clusters[kKernelCount][2];
   const int resident = resident_clusters[plan.kernel][cluster_size - 1].get(context, [&] {
-    allow_shared_bytes(entry, kernel.shared_bytes());
+    allow_smem_bytes(entry, kernel.shared_bytes());
     int clusters = context.sms / cluster_size;
     if (cluster_size == 1) return clusters;
     const LaunchShape shape{clusters * cluster_size, kernel.threads(), kernel.shared_bytes(), attributes, 1};
@@ -174,7 +174,7 @@ void launch_kernel(void (*entry)(Arguments), const MatmulOp& op, Plan plan, cons
     plan.order = make_order(op, kernel.tile_m, kernel.tile_n, {}, context.sms);
     return launch_kernel(entry, op, plan, context, stream);
   }
-  const int blocks = lesser(resident, plan.order.patches) * cluster_size;
+  const int blocks = min(resident, plan.order.patches) * cluster_size;
   const Arguments arguments = make_arguments(op, plan, stream.device);
   // A plan that is forced to few stages leaves room for the next kernel's block beside this one.
   const int bytes = kernel.unswizzled_bytes() + plan.stages * kernel.operand_bytes() +

@@ -107,7 +107,7 @@ class Multiplier {
       if constexpr (kKernel.scales_along_k()) {
         __syncwarp();  // Or ptxas moves the reads in among the wgmmas, and holds those up.
         const int offset = stage * kKernel.scale_bytes();
-        const SharedAddress a = from.a_scales_ + offset, b = from.b_scales_ + offset;
+        const SmemAddress a = from.a_scales_ + offset, b = from.b_scales_ + offset;
 #pragma unroll
         for (int i = 0; i < 2 * kSlabs; ++i)
           rows[i / 2][i % 2] = ptx::ld_shared<float>(a + 4 * (i / 2 * kSlabRows + i % 2 * 8));
@@ -206,8 +206,8 @@ class Multiplier {
   }
 
   const Arguments& arguments_;
-  uint32_t a_, b_;                     // Stage 0, for descriptors.
-  SharedAddress a_scales_, b_scales_;  // Likewise, from this thread's first row and column.
+  uint32_t a_, b_;                   // Stage 0, for descriptors.
+  SmemAddress a_scales_, b_scales_;  // Likewise, from this thread's first row and column.
 };
 
 }  // namespace mixprec::cuda::gemm::sm90

@@ -11,10 +11,10 @@ namespace mixprec::cuda::gemm::sm90 {
 // Each party keeps its own place in the ring, which carries on from one tile to the next.
 class Ring {
  public:
-  __device__ __forceinline__ Ring(SharedAddress barriers, int slots) : barriers_(barriers), slots_(slots) {}
+  __device__ __forceinline__ Ring(SmemAddress barriers, int slots) : barriers_(barriers), slots_(slots) {}
 
-  __device__ __forceinline__ SharedAddress full(int slot) const { return barriers_ + slot * kRingSlotBytes; }
-  __device__ __forceinline__ SharedAddress empty(int slot) const { return full(slot) + 8; }
+  __device__ __forceinline__ SmemAddress full(int slot) const { return barriers_ + slot * kRingSlotBytes; }
+  __device__ __forceinline__ SmemAddress empty(int slot) const { return full(slot) + 8; }
 
   // With the arrivals that each side makes on a slot.
   __device__ __forceinline__ void init(int writers, int readers) const {
@@ -36,26 +36,28 @@ class Ring {
   // filled before the next is awaited.
   __device__ __forceinline__ void skip(unsigned count) { move(count, (slot_ + count) / slots_); }
   // Likewise, where the ring's length is not a constant.
-  __device__ __forceinline__ void skip(int count, const Divisor& slots) { move(count, slots.quotient(slot_ + count)); }
+  __device__ __forceinline__ void skip(int count, const FastDivmod& slots) {
+    move(count, slots.quotient(slot_ + count));
+  }
 
  private:
   __device__ __forceinline__ void move(unsigned count, unsigned laps) {
     slot_ += count - laps * slots_, parity_ ^= laps % 2;
   }
 
-  __device__ __forceinline__ int next(SharedAddress barrier, uint32_t parity) {
+  __device__ __forceinline__ int next(SmemAddress barrier, uint32_t parity) {
     ptx::mbarrier_wait(barrier, parity);
     const int slot = slot_;
     if (++slot_ == slots_) slot_ = 0, parity_ ^= 1;
     return slot;
   }
 
-  __device__ __forceinline__ static void arrive(SharedAddress barrier) {
+  __device__ __forceinline__ static void arrive(SmemAddress barrier) {
     __syncwarp();
     ptx::mbarrier_arrive_if(threadIdx.x % 32 == 0, barrier);
   }
 
-  SharedAddress barriers_;
+  SmemAddress barriers_;
   int slots_, slot_ = 0;
   uint32_t parity_ = 0;
 };
@@ -77,7 +79,7 @@ class StageReader : public Ring {
 
  private:
   bool signals_;
-  SharedAddress empty_;
+  SmemAddress empty_;
 };
 
 }  // namespace mixprec::cuda::gemm::sm90

@@ -40,10 +40,10 @@ __device__ __forceinline__ void for_each_tile(SharedLayout<kKernel> shared, Body
 
 // Loads kRows rows of an operand or, for both blocks of a cluster, this block's half of each box.
 template <int kRows>
-__device__ __forceinline__ void load_operand(SharedAddress to, const CUtensorMap& map, ptx::Corner matrix, int row,
-                                             int k, bool transposed, bool shared_by_two, SharedAddress full) {
+__device__ __forceinline__ void load_operand(SmemAddress to, const CUtensorMap& map, ptx::TmaCoord matrix, int row,
+                                             int k, bool transposed, bool shared_by_two, SmemAddress full) {
   const int half = shared_by_two ? blockIdx.x % 2 : 0;
-  const auto load = [&](SharedAddress box, int box_bytes, int x, int y) {
+  const auto load = [&](SmemAddress box, int box_bytes, int x, int y) {
     if (shared_by_two)
       ptx::tma_load_multicast(box + half * (box_bytes / 2), map, at(matrix, x, y), full, 0b11);
     else
@@ -69,7 +69,7 @@ __device__ __forceinline__ void load_stages(const Arguments& arguments, SharedLa
     const auto addend_corner = [&](int box) {
       return at(corner_of(op.c, tile.place), tile.column + box * (op.out.type == DType::kFp32 ? 32 : 64), tile.row);
     };
-    const ptx::Corner a = corner_of(op.a.values, tile.place), b = corner_of(op.b.values, tile.place);
+    const ptx::TmaCoord a = corner_of(op.a.values, tile.place), b = corner_of(op.b.values, tile.place);
     int k = tile.depth ? tile.k : -kScaleBlockK;  // Zeros come from outside the operands.
 #pragma unroll 1
     for (int left = arguments.k_stages(tile.depth); left > 0; --left, k += 1 << arguments.stage_shift) {
@@ -108,7 +108,7 @@ class ScaleCopier {
     for (int i = 0; i < kPerLane; ++i) from_[i] = first_scale(operand, tile, first_row + index(i) * kRowsApart, rows);
   }
 
-  __device__ __forceinline__ void copy_next(SharedAddress to) {
+  __device__ __forceinline__ void copy_next(SmemAddress to) {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       if (kScales >= 32 || index(i) < kScales) ptx::cp_async_4(to + 4 * index(i), from_[i]);
@@ -151,7 +151,7 @@ template <int kLength>
 struct Vector {
   float values[ceil_div(kLength, 32)];
 
-  __device__ __forceinline__ void store(SharedAddress to) const {
+  __device__ __forceinline__ void store(SmemAddress to) const {
 #pragma unroll
     for (int i = 0; 32 * i < kLength; ++i)
       if (const int index = 32 * i + threadIdx.x % 32; index < kLength) ptx::st_shared(to + 4 * index, values[i]);
