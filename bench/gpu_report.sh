@@ -123,7 +123,7 @@ stage_sanitize() {
   local gemms="(main_loop and ragged) or test_groups" roundings="types_and_roundings and bf16 and nearest"
   local others="alignment or test_shapes or test_dequantize or test_amax or views_match or test_steps_give or add_in_pairs"
   local files=(tests/gemm/test_gemm_kernels.py tests/ops/test_{quantize,quantize_with_transpose}.py)
-  sanitize memcheck "$gemms or (addend and fp16) or $others" "${files[@]}" \
+  sanitize memcheck "$gemms or (bias_and_c and fp16) or $others" "${files[@]}" \
     tests/ops/test_{cast,quantized,transfer,sums}.py tests/training/test_{adamw,delayed}.py
   sanitize racecheck "test_groups or (columns_add and bf16) or ($roundings)" "${files[@]}" tests/ops/test_sums.py
   sanitize synccheck "$gemms or ($roundings)" "${files[@]}"

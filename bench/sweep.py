@@ -1,4 +1,4 @@
-"""Time each tile and cluster on each GPU product, then stages and bands, to show what the cost model's choice loses."""
+"""Time each tile and cluster of a GEMM, then stages and raster widths, to show what the cost model loses."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,20 +12,20 @@ from .harness.accuracy import bits
 from .harness.gpu import Gpu
 
 Plan = dict[str, Any]
-BANDS = (1, 2, 4, 8, 16, 32, 1024)  # The widths to try, in clusters of tiles.
+RASTER_WIDTHS = (1, 2, 4, 8, 16, 32, 1024)  # In cluster tiles.
 
 
 def _name(plan: Plan) -> str:
-    return f"{gemms.plan_name(plan)} s{plan['stages']} b{plan['band']}"
+    return f"{gemms.plan_name(plan)} s{plan['stages']} r{plan['raster_width']}"
 
 
 def _variants(plan: Plan, columns: int) -> Iterator[Plan]:
     """Those that differ from the plan in one setting. Only Hopper's kernels can use fewer stages."""
     for stages in range(2, plan["stages"]) if plan["family"] == "sm90" else ():
         yield {**plan, "stages": stages}
-    across = -(-columns // (plan["tile"][1] * plan["cluster"][1]))
-    for band in sorted({min(band, across) for band in BANDS} - {plan["band"]}):
-        yield {**plan, "band": band}
+    cluster_tiles_n = -(-columns // (plan["tile"][1] * plan["cluster"][1]))
+    for width in sorted({min(width, cluster_tiles_n) for width in RASTER_WIDTHS} - {plan["raster_width"]}):
+        yield {**plan, "raster_width": width}
 
 
 class Trials:
@@ -41,7 +41,7 @@ class Trials:
 
     def _sampler(self, plan: Plan) -> Sampler:
         """A graph keeps the plan that was forced while it was captured."""
-        _native.force_gemm_plan(plan["kernel"], plan["cluster"], plan["stages"], plan["band"])
+        _native.force_gemm_plan(plan["kernel"], plan["cluster"], plan["stages"], plan["raster_width"])
         try:
             self._case.reset()
             self._case.ours.runs[0]()
@@ -75,7 +75,10 @@ def sweep(gpu: Gpu, gemm: gemms.Gemm, rounds: int) -> Result:
     choice, fastest = trials.timed([choice, _fastest(settings)], 2 * rounds)
 
     def kept(plan: Plan) -> Plan:
-        return {"plan": _name(plan), **{key: plan[key] for key in ("kernel", "cluster", "stages", "band", "seconds")}}
+        return {
+            "plan": _name(plan),
+            **{key: plan[key] for key in ("kernel", "cluster", "stages", "raster_width", "seconds")},
+        }
 
     return {
         "choice": kept(choice),

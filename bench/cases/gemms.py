@@ -231,14 +231,14 @@ def plans(gemm: Gemm, capability: int, sms: int) -> list[dict[str, Any]]:
     out = matrices(kind.out)
     arrays = (x, None, w, None, out, None, out if kind.accumulate else None, matrices("fp32"))
     rows_per_scale = (1, kind.blocks[1][0] if kind.blocks[1] else gemm.n)
-    sums = Accumulation(accumulation, SCALE_BLOCK_K, k_per_split("bench", gemm.k, gemm.split_k))
+    rule = Accumulation(accumulation, SCALE_BLOCK_K, k_per_split("bench", gemm.k, gemm.split_k))
     groups = (256 if gemm.groups else 0, 4, gemm.groups)
-    return _native.gemm_plans((arrays, rows_per_scale, (1, 1, gemm.batch, *gemm[1:4]), sums, groups), capability, sms)
+    return _native.gemm_plans((arrays, rows_per_scale, (1, 1, gemm.batch, *gemm[1:4]), rule, groups), capability, sms)
 
 
 def plan_name(plan: dict[str, Any]) -> str:
     """The tile, the cluster, and "p" for ping-pong or "c" for a scale in each column."""
-    suffix = "p" * (plan["teams"] > 1) + "c" * (plan["sums"] == "fully-scaled")
+    suffix = "p" * plan["ping_pong"] + "c" * (plan["accum_mode"] == "block-scaled-1d1d")
     return "{}x{}{}/{}x{}".format(*plan["tile"], suffix, *plan["cluster"])
 
 

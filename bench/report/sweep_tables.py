@@ -42,7 +42,11 @@ def _settings(results: list[Result]) -> Rows:
             if variant["stages"] != plain["stages"]:
                 change = f"{variant['stages']} stages"
             else:
-                change = "a wider band" if variant["band"] > plain["band"] else "a narrower band"
+                change = (
+                    "a wider raster group"
+                    if variant["raster_width"] > plain["raster_width"]
+                    else "a narrower raster group"
+                )
             speeds[change].append(plain["seconds"] / variant["seconds"])
     rows = [["Speed of the fastest tile", "Trials", "Mean", "Best"]]
     for change, each in sorted(speeds.items(), key=lambda item: (len(item[0]), item[0])):

@@ -10,13 +10,13 @@ using namespace py::literals;
 using Pair = std::pair<int, int>;
 
 py::dict describe_kernel(int index, int stages) {
-  const Kernel& kernel = kKernels[index];
-  constexpr const char* kSums[] = {"chained", "promoted", "row-scaled", "fully-scaled"};
+  const KernelConfig& kernel = kKernels[index];
+  constexpr const char* kAccumModes[] = {"chained", "promoted", "block-scaled-1d2d", "block-scaled-1d1d"};
   return py::dict("kernel"_a = index, "family"_a = kernel.family == Family::kSm90 ? "sm90" : "sm80",
-                  "sums"_a = kSums[int(kernel.sums)], "tile"_a = Pair(kernel.tile_m, kernel.tile_n),
-                  "stages"_a = stages, "row_bytes"_a = kernel.row_bytes, "threads"_a = kernel.threads(),
-                  "split"_a = Pair(kernel.split_m, kernel.split_n), "teams"_a = kernel.teams,
-                  "shared_bytes"_a = kernel.shared_bytes());
+                  "accum_mode"_a = kAccumModes[int(kernel.accum_mode)], "tile"_a = Pair(kernel.tile_m, kernel.tile_n),
+                  "stages"_a = stages, "tile_k_bytes"_a = kernel.tile_k_bytes, "threads"_a = kernel.threads(),
+                  "atom_layout"_a = Pair(kernel.atoms_m, kernel.atoms_n), "ping_pong"_a = kernel.ping_pong,
+                  "smem_bytes"_a = kernel.smem_bytes());
 }
 
 py::list describe_kernels() {
@@ -30,25 +30,27 @@ py::list describe_plans(const ProductTuple& product, int capability, int sms) {
   for (const Plan& plan : candidate_plans(main_pass(unpack(product)), {capability, sms}))
     plans.append(py::dict(**describe_kernel(plan.kernel, plan.stages),
                           "cluster"_a = Pair(plan.order.cluster.m, plan.order.cluster.n),
-                          "band"_a = plan.order.band_width, "patches"_a = plan.order.patches,
+                          "raster_width"_a = plan.order.raster_width, "cluster_tiles"_a = plan.order.cluster_tiles,
                           "wave_efficiency"_a = plan.wave_efficiency, "clocks"_a = plan.clocks));
   return plans;
 }
 
 // Where one tile of the cheapest plan lies, and the addresses at which it starts to read and write.
-py::dict locate_tile(const ProductTuple& product, int capability, int sms, int patch, int rank) {
+py::dict locate_tile(const ProductTuple& product, int capability, int sms, int cluster_tile, int rank) {
   const MatmulOp op = main_pass(unpack(product));
-  const Tile tile = choose_plan(op, {capability, sms}).order.tile(op, 0, op.m, patch, rank);
-  const BatchCoord& place = tile.place;
-  return py::dict("place"_a = std::to_array(place.index), "row"_a = tile.row, "column"_a = tile.column, "k"_a = tile.k,
-                  "depth"_a = tile.depth, "a"_a = uintptr_t(op.a.values.address(place, tile.row, tile.k)),
-                  "b"_a = uintptr_t(op.b.values.address(place, tile.column, tile.k)),
-                  "a_scale"_a = uintptr_t(op.a.scale_address(place, unsigned(tile.row), tile.k)),
-                  "out"_a = uintptr_t(op.out.address(place, tile.row, tile.column)));
+  const WorkTile tile = choose_plan(op, {capability, sms}).order.tile(op, 0, op.m, cluster_tile, rank);
+  const BatchCoord& batch_coord = tile.batch_coord;
+  return py::dict("batch_coord"_a = std::to_array(batch_coord.index), "row"_a = tile.row, "column"_a = tile.column,
+                  "k"_a = tile.k, "k_size"_a = tile.k_size,
+                  "a"_a = uintptr_t(op.a.values.address(batch_coord, tile.row, tile.k)),
+                  "b"_a = uintptr_t(op.b.values.address(batch_coord, tile.column, tile.k)),
+                  "a_scale"_a = uintptr_t(op.a.scale_address(batch_coord, unsigned(tile.row), tile.k)),
+                  "out"_a = uintptr_t(op.out.address(batch_coord, tile.row, tile.column)));
 }
 
-void force_plan(std::optional<int> kernel, Pair cluster, int stages, int band) {
-  force_choice(kernel ? std::optional(Choice{*kernel, {cluster.first, cluster.second}, stages, band}) : std::nullopt);
+void force_plan(std::optional<int> kernel, Pair cluster, int stages, int raster_width) {
+  force_choice(kernel ? std::optional(Choice{*kernel, {cluster.first, cluster.second}, stages, raster_width})
+                      : std::nullopt);
 }
 
 }  // namespace
@@ -57,7 +59,7 @@ void bind_plans(py::module_& module) {
   module.def("gemm_kernels", describe_kernels);
   module.def("gemm_plans", describe_plans);
   module.def("gemm_tile", locate_tile);
-  module.def("force_gemm_plan", force_plan, "kernel"_a, "cluster"_a = Pair(1, 1), "stages"_a = 0, "band"_a = 0);
+  module.def("force_gemm_plan", force_plan, "kernel"_a, "cluster"_a = Pair(1, 1), "stages"_a = 0, "raster_width"_a = 0);
 }
 
 }  // namespace mixprec::bindings

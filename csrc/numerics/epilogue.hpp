@@ -21,30 +21,29 @@ MIXPREC_INLINE Real combine_scales(Real a, Real b) {
 }
 
 template <class Real>
-MIXPREC_INLINE Real promote(Real total, Real partial) {
-  return total + partial;
+MIXPREC_INLINE Real promote(Real acc, Real partial) {
+  return acc + partial;
 }
 
 template <class Real>
-MIXPREC_INLINE Real promote_scaled(Real total, Real partial, Real scale) {
+MIXPREC_INLINE Real promote_scaled(Real acc, Real partial, Real scale) {
   if constexpr (std::is_same_v<Real, float>) {
-    return __builtin_fmaf(partial, scale, total);
+    return __builtin_fmaf(partial, scale, acc);
   } else {
-    for (unsigned i = 0; i < sizeof(Real) / sizeof(float); ++i)
-      total[i] = promote_scaled(total[i], partial[i], scale[i]);
-    return total;
+    for (unsigned i = 0; i < sizeof(Real) / sizeof(float); ++i) acc[i] = promote_scaled(acc[i], partial[i], scale[i]);
+    return acc;
   }
 }
 
 template <class Real>
-MIXPREC_INLINE Real apply_scale(Real total, Real scale) {
-  return total * scale;
+MIXPREC_INLINE Real apply_scale(Real acc, Real scale) {
+  return acc * scale;
 }
 
 // A later part of K, the bias, or what the output held: in that order, with the scale after the parts.
 template <class Real>
-MIXPREC_INLINE Real add_term(Real total, Real term) {
-  return total + term;
+MIXPREC_INLINE Real add_term(Real acc, Real term) {
+  return acc + term;
 }
 
 }  // namespace mixprec

@@ -54,9 +54,11 @@ def verdicts(checks):
     return [each["verdict"] for each in checks.values()]
 
 
-def small_kernels(count, sums="promoted"):
+def small_kernels(count, accum_mode="promoted"):
     """The last of this GPU's list, as the names of their checks and the names that planted.py knows them by."""
-    kernels = [(name, f"kernel{each['kernel']}") for name, each in kernels_of(0).items() if each["sums"] == sums]
+    kernels = [
+        (name, f"kernel{each['kernel']}") for name, each in kernels_of(0).items() if each["accum_mode"] == accum_mode
+    ]
     return zip(*kernels[-count:], strict=True)
 
 
@@ -117,7 +119,7 @@ def test_each_kernel_meets_every_main_loop_in_every_cluster_and_fills_the_gpu():
     checks, sms = {each.name: each.cases for each in checks_for(0, quick=False)}, _native.device_info(0)[2]
     for name, kernel in kernels_of(0).items():
         loops = {(pair, (False, False)) for pair in itertools.product(("e4m3", "e5m2"), repeat=2)}
-        if kernel["sums"] == "chained":
+        if kernel["accum_mode"] == "chained":
             loops |= {(("fp32", "fp32"), (False, False))}
             loops |= set(itertools.product([("bf16",) * 2, ("fp16",) * 2], itertools.product((False, True), repeat=2)))
         clusters = [(1, 1), (2, 1), (1, 2)] if kernel["family"] == "sm90" and sms > 1 else [(1, 1)]
@@ -127,17 +129,28 @@ def test_each_kernel_meets_every_main_loop_in_every_cluster_and_fills_the_gpu():
             assert {case.kernel for case in cases} == {kernel["kernel"]}
             met = {((case.formats, case.transposed), case.cluster) for case in cases}
             assert met == set(itertools.product(loops, clusters))
-            assert max(case.shape[2] for case in cases) > 2 * kernel["stages"] * kernel["row_bytes"]
+            assert max(case.shape[2] for case in cases) > 2 * kernel["stages"] * kernel["tile_k_bytes"]
             outputs = max(case.shape[0] * case.shape[1] * (case.batch or [1])[0] for case in cases)
             assert outputs > 2 * sms * kernel["tile"][0] * kernel["tile"][1]
 
 
 def test_kernels_that_share_a_tile_have_names_of_their_own():
-    first = {"kernel": 0, "family": "sm90", "sums": "chained", "tile": (64, 32), "split": (2, 1), "teams": 1}
-    kernels = [first, {**first, "kernel": 1, "split": (1, 1), "teams": 2}, {**first, "kernel": 2, "tile": (64, 16)}]
+    first = {
+        "kernel": 0,
+        "family": "sm90",
+        "accum_mode": "chained",
+        "tile": (64, 32),
+        "atom_layout": (2, 1),
+        "ping_pong": False,
+    }
+    kernels = [
+        first,
+        {**first, "kernel": 1, "atom_layout": (1, 1), "ping_pong": True},
+        {**first, "kernel": 2, "tile": (64, 16)},
+    ]
     assert list(named_kernels(kernels)) == [
-        "sm90-chained-64x32-split2x1-teams1",
-        "sm90-chained-64x32-split1x1-teams2",
+        "sm90-chained-64x32-atom_layout2x1-ping_pongFalse",
+        "sm90-chained-64x32-atom_layout1x1-ping_pongTrue",
         "sm90-chained-64x16",
     ]
     assert len(named_kernels([first, {**first, "kernel": 1}])) == 2

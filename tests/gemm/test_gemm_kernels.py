@@ -29,12 +29,12 @@ pytestmark = pytest.mark.gpu
 
 OUTPUTS = ("fp32", "bf16", "fp16")
 FP8_PAIRS = list(itertools.product(("e4m3", "e5m2"), repeat=2))
-# For each way of summing: the blocks of a and w, and promote_every.
+# For each accumulation mode: the blocks of a and w, and promote_every.
 SCALES = {
     "chained": [((1, -1), (1, -1), None), (None, None, None)],
     "promoted": [(None, None, 128), ((1, -1), (1, -1), 128), ((3, -1), None, 128)],
-    "row-scaled": [((1, 128), (128, 128), 128), ((128, 128), None, 128), (None, (256, 128), 128)],
-    "fully-scaled": [((1, 128), (1, 128), 128), ((1, -1), (24, 128), 128), ((1, 128), (128, 128), 128)],
+    "block-scaled-1d2d": [((1, 128), (128, 128), 128), ((128, 128), None, 128), (None, (256, 128), 128)],
+    "block-scaled-1d1d": [((1, 128), (1, 128), 128), ((1, -1), (24, 128), 128), ((1, 128), (128, 128), 128)],
 }
 
 
@@ -87,8 +87,8 @@ def numbers(rng):
 
 
 @contextlib.contextmanager
-def forced(kernel, cluster, stages=0, band=0):
-    _native.force_gemm_plan(kernel["kernel"], cluster, stages, band)
+def forced(kernel, cluster, stages=0, raster_width=0):
+    _native.force_gemm_plan(kernel["kernel"], cluster, stages, raster_width)
     try:
         yield
     finally:
@@ -125,23 +125,23 @@ class Case:
         self.numbers, self.host, self.options = numbers, (a, w.mT), options
         self.device = placed(a, transposed[0]), placed(w, transposed[1]).mT
 
-    def check(self, kernel, cluster, dtype, ends=None, bias=None, before=None, stages=0, band=0, **options):
+    def check(self, kernel, cluster, dtype, ends=None, bias=None, before=None, stages=0, raster_width=0, **options):
         options = {**self.options, **options, "out_dtype": dtype, "accumulate": before is not None}
         function, extra = (mxp.matmul, ()) if ends is None else (mxp.grouped_matmul, (ends,))
         out = None if before is None else cast(before, dtype)
         on_device = {name: x if x is None else mxp.to_device(x) for name, x in (("out", out), ("bias", bias))}
-        with forced(kernel, cluster, stages, band):
+        with forced(kernel, cluster, stages, raster_width):
             result = function(*self.device, *extra, **on_device, **options)
         self.numbers.compare(result, self.numbers.on_cpu(function, *self.host, *extra, out=out, bias=bias, **options))
 
 
 def cases(kernel, numbers, a, w):
     """One for each main loop, the commonest first."""
-    if kernel["sums"] == "chained":
+    if kernel["accum_mode"] == "chained":
         for fmt, *transposed in itertools.product(("bf16", "fp16"), (False, True), (False, True)):
             yield Case(numbers, cast(a, fmt), cast(w, fmt), transposed)
         yield Case(numbers, a, w, compute="tf32")
-    for formats, (*blocks, every) in zip(FP8_PAIRS, itertools.cycle(SCALES[kernel["sums"]])):
+    for formats, (*blocks, every) in zip(FP8_PAIRS, itertools.cycle(SCALES[kernel["accum_mode"]])):
         yield Case(numbers, *map(numbers.quantize, (a, w), formats, blocks), promote_every=every)
 
 
@@ -174,24 +174,24 @@ def test_every_main_loop(kernel, numbers, size):
 
 
 def test_transposes_in_every_cluster(kernel, numbers):
-    if kernel["sums"] != "chained":
+    if kernel["accum_mode"] != "chained":
         pytest.skip("takes no transposes")
     a, w = (numbers.draw((2 * side - 8, 100), "bf16") for side in kernel["tile"])
     for cluster in clusters(kernel):
         Case(numbers, a, w, (True, True)).check(kernel, cluster, "fp32")
 
 
-def test_the_ring_of_stages_wraps(kernel, numbers):
+def test_the_pipeline_of_stages_wraps(kernel, numbers):
     k = 128 * (2 * kernel["stages"] + 1) + 16
     *_, case = random_cases(kernel, numbers, (9, k), (kernel["tile"][1] + 8, k))
     case.check(kernel, clusters(kernel)[-1], "fp32")
     case.check(kernel, (1, 1), "bf16", split_k=3, bias=numbers.draw(kernel["tile"][1] + 8))
-    if kernel["sums"] == "promoted" and kernel["tile"][0] <= 128:
+    if kernel["accum_mode"] == "promoted" and kernel["tile"][0] <= 128:
         case.check(kernel, (1, 1), "fp32", promote_every=384)
 
 
-def test_whole_batches_of_stages_and_every_remainder(kernel, numbers):
-    if (kernel["family"], kernel["tile"][0]) != ("sm90", 64) or kernel["sums"] == "chained":
+def test_several_stages_in_flight_and_every_remainder(kernel, numbers):
+    if (kernel["family"], kernel["tile"][0]) != ("sm90", 64) or kernel["accum_mode"] == "chained":
         pytest.skip("promotes one stage at a time")
     for k in range(512, 1025, 128):
         next(random_cases(kernel, numbers, (20, k), (24, k))).check(kernel, (1, 1), "fp32")
@@ -199,7 +199,7 @@ def test_whole_batches_of_stages_and_every_remainder(kernel, numbers):
 
 @pytest.mark.parametrize("rows", [64, 128, 192])
 def test_a_tile_spans_several_blocks_of_scales(kernel, numbers, rows):
-    if (kernel["sums"], kernel["tile"][1]) != ("row-scaled", 192):
+    if (kernel["accum_mode"], kernel["tile"][1]) != ("block-scaled-1d2d", 192):
         pytest.skip("has one scale of B in a tile, or one in each column")
     a = numbers.quantize(numbers.draw((9, 300), spread=2), "e4m3", (1, 128))
     w = numbers.quantize(numbers.draw((600, 300), spread=2), "e4m3", (rows, 128))
@@ -208,7 +208,7 @@ def test_a_tile_spans_several_blocks_of_scales(kernel, numbers, rows):
 
 @pytest.mark.parametrize("dtype", OUTPUTS)
 @pytest.mark.parametrize("spare", [24, 21], ids=["aligned", "masked"])
-def test_each_output_type_with_bias_and_addend(kernel, numbers, dtype, spare):
+def test_each_output_type_with_bias_and_c(kernel, numbers, dtype, spare):
     m, n = kernel["tile"][0] + 70, kernel["tile"][1] + spare
     *_, first, second = random_cases(kernel, numbers, (m, 32), (n, 32))
     first.check(kernel, (1, 1), dtype, bias=numbers.draw(n, dtype))
@@ -233,15 +233,20 @@ def test_several_tiles_for_each_sm(kernel, numbers):
         case.check(kernel, cluster, "bf16", bias=numbers.draw(w_shape[1]), before=before if accumulate else None)
 
 
-def test_fewer_stages_and_other_bands(kernel, numbers):
+def test_fewer_stages_and_other_raster_widths(kernel, numbers):
     (tile_m, tile_n), sms = kernel["tile"], _native.device_info(0)[2]
     m, n = tile_m + 8, 2 * tile_n + 8
     *_, case = random_cases(kernel, numbers, (sms // 4 + 1, m, 400), (n, 400))
-    depths = (2, 3) if kernel["family"] == "sm90" else (0, kernel["stages"])
+    stage_counts = (2, 3) if kernel["family"] == "sm90" else (0, kernel["stages"])
     case.check(
-        kernel, clusters(kernel)[-1], "bf16", stages=depths[0], band=1, before=numbers.draw((sms // 4 + 1, m, n))
+        kernel,
+        clusters(kernel)[-1],
+        "bf16",
+        stages=stage_counts[0],
+        raster_width=1,
+        before=numbers.draw((sms // 4 + 1, m, n)),
     )
-    case.check(kernel, (1, 1), "fp16", stages=depths[1], band=2)
+    case.check(kernel, (1, 1), "fp16", stages=stage_counts[1], raster_width=2)
 
 
 @pytest.mark.full
@@ -251,7 +256,7 @@ def test_every_number_of_stages(kernel, numbers):
     k = 128 * (kernel["stages"] + 2)
     *_, case = random_cases(kernel, numbers, (9, k), (kernel["tile"][1] * (_native.device_info(0)[2] + 1), k))
     for stages, (cluster, dtype) in zip(range(2, kernel["stages"] + 1), in_turn(kernel), strict=False):
-        case.check(kernel, cluster, dtype, stages=stages, band=stages)
+        case.check(kernel, cluster, dtype, stages=stages, raster_width=stages)
 
 
 def test_views_of_one_address_do_not_share_a_tensor_map(numbers):
@@ -348,7 +353,7 @@ def test_hopper_runs_the_mma_sync_kernels_from_ptx(monkeypatch, numbers, fmt):
     monkeypatch.setattr(repeats, "_known", type(repeats._known)())
     a, w = (numbers.draw(shape, fmt) for shape in ((150, 200), (264, 200)))
     for kernel in _native.gemm_kernels():
-        if (kernel["family"], kernel["sums"]) == ("sm80", "chained"):
+        if (kernel["family"], kernel["accum_mode"]) == ("sm80", "chained"):
             for transposed in (False, True):
                 Case(numbers, a, w, (transposed, transposed)).check(kernel, (1, 1), fmt)
 

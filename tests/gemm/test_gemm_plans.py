@@ -30,7 +30,7 @@ def test_every_kernel_is_the_choice_for_some_product():
 
 def test_kernels_fit_their_gpus_shared_memory():
     for kernel in _native.gemm_kernels():
-        assert kernel["shared_bytes"] <= {"sm90": 227, "sm80": 99}[kernel["family"]] * 1024
+        assert kernel["smem_bytes"] <= {"sm90": 227, "sm80": 99}[kernel["family"]] * 1024
 
 
 @pytest.mark.parametrize("capability", [80, 86, 89, 90, 100, 120])
@@ -53,11 +53,11 @@ def test_large_products_take_the_large_tile_and_multicast(kind):
 @pytest.mark.parametrize("m", [1, 16, 64, 128])
 def test_few_rows_stream_b_from_most_sms(kind, m, n):
     plan = best(kind, m, n, 8192)
-    assert plan["patches"] * plan["cluster"][0] * plan["cluster"][1] >= 0.8 * 132
+    assert plan["cluster_tiles"] * plan["cluster"][0] * plan["cluster"][1] >= 0.8 * 132
 
 
 def test_short_k_hides_its_epilogue():
-    assert best("bf16", 4096, 16384, 512)["teams"] == 2
+    assert best("bf16", 4096, 16384, 512)["ping_pong"] is True
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_no_large_benchmark_wastes_much_of_an_h100():
 
 def test_split_k_makes_more_and_shorter_tiles():
     whole, split = best("bf16", 128, 128, 32768), best("bf16", 128, 128, 32768, split_k=32)
-    assert split["patches"] > 4 * whole["patches"]
+    assert split["cluster_tiles"] > 4 * whole["cluster_tiles"]
     assert split["clocks"] < whole["clocks"] / 4
 
 
@@ -113,9 +113,9 @@ def dense_product(batch, m, n, k, k_per_split=0):
 
     a, b = dense(formats.E4M3, m, k, batch), dense(formats.E4M3, n, k, (*batch[:2], 1))
     scales, out = dense(formats.FP32, m, k // 128, batch), dense(formats.FP32, m, n, batch)
-    parts = dense(formats.FP32, m, n, (2, *batch[1:]))
+    partials = dense(formats.FP32, m, n, (2, *batch[1:]))
     return (
-        (a, scales, b, None, out, None, None, parts),
+        (a, scales, b, None, out, None, None, partials),
         (1, n),
         (*batch, m, n, k),
         Accumulation(BLOCK_SCALED, 128, k_per_split),
@@ -123,11 +123,11 @@ def dense_product(batch, m, n, k, k_per_split=0):
     )
 
 
-def tiles(product, gpu, patches=None):
+def tiles(product, gpu, cluster_tiles=None):
     plan = _native.gemm_plans(product, *gpu)[0]
     ranks = range(plan["cluster"][0] * plan["cluster"][1])
-    chosen = range(plan["patches"]) if patches is None else patches(plan["patches"])
-    return plan, [_native.gemm_tile(product, *gpu, patch, rank) for patch in chosen for rank in ranks]
+    chosen = range(plan["cluster_tiles"]) if cluster_tiles is None else cluster_tiles(plan["cluster_tiles"])
+    return plan, [_native.gemm_tile(product, *gpu, cluster_tile, rank) for cluster_tile in chosen for rank in ranks]
 
 
 @pytest.mark.parametrize("gpu", [H100, ADA, (90, 6)], ids=str)
@@ -136,7 +136,9 @@ def tiles(product, gpu, patches=None):
 )
 def test_the_order_visits_every_tile_once(gpu, batch, m, n):
     plan, found = tiles(dense_product(batch, m, n, 4096), gpu)
-    inside = [(*tile["place"], tile["row"], tile["column"]) for tile in found if tile["row"] < m and tile["column"] < n]
+    inside = [
+        (*tile["batch_coord"], tile["row"], tile["column"]) for tile in found if tile["row"] < m and tile["column"] < n
+    ]
     corners = itertools.product(*map(range, batch), range(0, m, plan["tile"][0]), range(0, n, plan["tile"][1]))
     assert sorted(inside) == list(corners)
 
@@ -158,9 +160,9 @@ def test_addresses_past_2_to_the_32(gpu, batch, m, n, k, k_per_split):
         dense_product(batch, m, n, k, k_per_split), gpu, lambda count: range(count - 1, -1, -(count // 500 + 1))
     )
     for tile in found:
-        (first, second, third), row, column = tile["place"], tile["row"], tile["column"]
+        (first, second, third), row, column = tile["batch_coord"], tile["row"], tile["column"]
         start, outer = (first * k_per_split, second) if k_per_split else (0, first * batch[1] + second)
-        assert (tile["k"], tile["depth"]) == (start, min(k_per_split or k, k - start))
+        assert (tile["k"], tile["k_size"]) == (start, min(k_per_split or k, k - start))
         assert min(row, column) >= 0
         assert tile["a"] == ((outer * batch[2] + third) * m + row) * k + start
         assert tile["a_scale"] == tile["a"] // 128 * 4
@@ -179,12 +181,12 @@ def first_corners(product, count, gpu=H100):
     return [(tile["row"], tile["column"]) for tile in (_native.gemm_tile(product, *gpu, i, 0) for i in range(count))]
 
 
-@pytest.mark.parametrize("band", [1, 3, 8, 1000])
-def test_a_forced_band_holds_on_its_thread_until_cleared(force, band):
+@pytest.mark.parametrize("raster_width", [1, 3, 8, 1000])
+def test_a_forced_raster_width_holds_on_its_thread_until_cleared(force, raster_width):
     product = dense_product((1, 1, 1), 4096, 1024, 4096)
     free, plan = first_corners(product, 16), _native.gemm_plans(product, *H100)[-1]
-    force(plan["kernel"], band=band)
-    (tile_m, tile_n), width = plan["tile"], min(band, 1024 // plan["tile"][1])
+    force(plan["kernel"], raster_width=raster_width)
+    (tile_m, tile_n), width = plan["tile"], min(raster_width, 1024 // plan["tile"][1])
     assert first_corners(product, 16) == [(i // width * tile_m, i % width * tile_n) for i in range(16)]
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(first_corners, product, 16).result() == free
@@ -197,7 +199,7 @@ def test_remembered_plans_are_the_cheapest():
     for m, k, gpu in 2 * list(itertools.product(range(600, 9000, 11), (128, 4096), (H100, (90, 114), ADA))):
         product = dense_product((1, 1, 1), m, 8192, k)
         plan = _native.gemm_plans(product, *gpu)[0]
-        corner = first_corners(product, plan["band"] + 1, gpu)[-1]
+        corner = first_corners(product, plan["raster_width"] + 1, gpu)[-1]
         assert corner == (plan["tile"][0] * plan["cluster"][0], 0)
 
 
@@ -211,7 +213,7 @@ def test_remembered_plans_are_the_cheapest():
         ("sm90", {"stages": 1}, "stages must be from 2 to 4, got 1"),
         ("sm90", {"stages": 5}, "stages must be from 2 to 4, got 5"),
         ("sm80", {"stages": 3}, "stages must be from 4 to 4, got 3"),
-        ("sm90", {"band": -1}, "band must be from 0"),
+        ("sm90", {"raster_width": -1}, "raster_width must be from 0"),
     ],
     ids=str,
 )

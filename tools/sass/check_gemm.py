@@ -46,9 +46,9 @@ def banned(loop: Listing, name: str, *others: str) -> Iterator[str]:
 
 def promotion_faults(loop: Listing, kernel: Kernel, accumulators: int) -> Iterator[str]:
     additions = count(loop, "FFMA|FADD")
-    if additions != (0 if kernel["sums"] == "chained" else accumulators):
+    if additions != (0 if kernel["accum_mode"] == "chained" else accumulators):
         yield f"{additions} additions promote {accumulators} accumulators"
-    if count(loop, "FMUL") > {"fully-scaled": accumulators, "row-scaled": 6}.get(kernel["sums"], 0):
+    if count(loop, "FMUL") > {"block-scaled-1d1d": accumulators, "block-scaled-1d2d": 6}.get(kernel["accum_mode"], 0):
         yield "the main loop multiplies more scales than it needs"
 
 
@@ -57,7 +57,7 @@ def in_order(loop: Listing, letters: dict[str, str]) -> str:
     return "".join(next((v for k, v in letters.items() if re.match(k, text)), "") for _, text in loop)
 
 
-def hopper_faults(listing: Listing, kernel: Kernel) -> Iterator[str]:
+def sm90_faults(listing: Listing, kernel: Kernel) -> Iterator[str]:
     needed = ["UTMALDG.5D.MULTICAST", "F2FP", "STSM", "UTMASTG"]
     needed += ["USETMAXREG.TRY_ALLOC", "USETMAXREG.DEALLOC"] * (kernel["threads"] == 384)
     yield from (f"no {opcode}" for opcode in needed if not count(listing, opcode))
@@ -68,7 +68,7 @@ def hopper_faults(listing: Listing, kernel: Kernel) -> Iterator[str]:
 
     loops = loops_around(listing, "[HQ]GMMA")
     # A lone consumer that promotes has a second loop, which takes several stages at once.
-    if len(loops) != (13 if kernel["sums"] == "chained" else 4 if kernel["threads"] == 384 else 8):
+    if len(loops) != (13 if kernel["accum_mode"] == "chained" else 4 if kernel["threads"] == 384 else 8):
         yield f"{len(loops)} main loops"
     for loop in loops:
         yield from banned(loop, "a main loop", "BAR")
@@ -88,17 +88,17 @@ def hopper_faults(listing: Listing, kernel: Kernel) -> Iterator[str]:
             yield f"a main loop has {overhead} other instructions"
 
 
-def ampere_faults(listing: Listing, kernel: Kernel, has_fp8: bool) -> Iterator[str]:
-    (rows, columns), (down, across), steps = kernel["tile"], kernel["split"], kernel["row_bytes"] // 32
-    rows, columns = rows // down, columns // across
+def sm80_faults(listing: Listing, kernel: Kernel, has_fp8: bool) -> Iterator[str]:
+    (rows, columns), (warps_m, warps_n), steps = kernel["tile"], kernel["atom_layout"], kernel["tile_k_bytes"] // 32
+    rows, columns = rows // warps_m, columns // warps_n
     expected = {
         "[HQ]MMA": steps * rows * columns // 128,
         "LDSM": steps * (rows + columns) // 16,
         "BAR": 1,
-        r"LDGSTS\S*\.128 ": sum(kernel["tile"]) * kernel["row_bytes"] // (16 * kernel["threads"]),
+        r"LDGSTS\S*\.128 ": sum(kernel["tile"]) * kernel["tile_k_bytes"] // (16 * kernel["threads"]),
     }
     loops = loops_around(listing, "[HQ]MMA")
-    if len(loops) != (9 + 4 * has_fp8 if kernel["sums"] == "chained" else 4 if has_fp8 else 1):
+    if len(loops) != (9 + 4 * has_fp8 if kernel["accum_mode"] == "chained" else 4 if has_fp8 else 1):
         yield f"{len(loops)} main loops"
     for loop in loops:
         yield from banned(loop, "a main loop")
@@ -115,7 +115,7 @@ def kernel_faults(arch: str, kernel: Kernel, messages: str, listing: Listing) ->
         yield "local memory is used"
     if kernel["threads"] == 384 and "Used 168 registers" not in messages:
         yield "it does not start with 168 registers"
-    yield from hopper_faults(listing, kernel) if arch == "sm_90a" else ampere_faults(listing, kernel, arch == "sm_89")
+    yield from sm90_faults(listing, kernel) if arch == "sm_90a" else sm80_faults(listing, kernel, arch == "sm_89")
 
 
 def dearest_loop(arch: str, kernel: Kernel, listing: Listing) -> Cost:

@@ -43,121 +43,132 @@ inline int instruction_of(const MatmulOp& op) {
 
 enum class Family : int { kSm90, kSm80 };  // wgmma on Hopper, and mma.sync on every other GPU.
 
-// In each stage, kRowScaled has one scale of B for 64 or 128 columns; kFullyScaled has one for each column.
-enum class Sums : int { kChained, kPromoted, kRowScaled, kFullyScaled };
+// In each stage, kBlockScaled1D2D has one scale of B for 64 or 128 columns; kBlockScaled1D1D has one for each column.
+enum class AccumMode : int { kChained, kPromoted, kBlockScaled1D2D, kBlockScaled1D1D };
 
-constexpr int kSlabRows = 64;               // One wgmma's.
-constexpr int kBoxBytes = kSlabRows * 128;  // One buffer of Hopper's epilogue.
-constexpr int kMailboxSlots = 4, kTileBytes = 32, kRingSlotBytes = 16;
+constexpr int kSubtileRows = 64;               // One wgmma's.
+constexpr int kBoxBytes = kSubtileRows * 128;  // One buffer of Hopper's epilogue.
+constexpr int kTileQueueSlots = 4, kWorkTileBytes = 32, kBarrierPairBytes = 16;
 constexpr int kScaleSlots = 8;  // Of an sm80 kernel: more than its stages.
 
-struct Kernel {
+struct KernelConfig {
   Family family;
-  Sums sums;
+  AccumMode accum_mode;
   int tile_m, tile_n;
-  int row_bytes;  // Of K in a stage.
+  int tile_k_bytes;  // Of K in a stage.
   int stages;
-  int split_m, split_n;   // The warpgroups (sm90) or warps (sm80) that share a tile.
-  int teams = 1;          // sm90: with two, each takes every other tile, and stores while the other multiplies.
-  int store_buffers = 0;  // sm90: boxes for each consumer.
+  int atoms_m, atoms_n;    // The warpgroups (sm90) or warps (sm80) that share a tile.
+  bool ping_pong = false;  // sm90: with two, each takes every other tile, and stores while the other multiplies.
+  int store_buffers = 0;   // sm90: boxes for each consumer.
 
-  constexpr bool scales_along_k() const { return sums >= Sums::kRowScaled; }
-  constexpr int a_bytes() const { return tile_m * row_bytes; }
-  constexpr int operand_bytes() const { return (tile_m + tile_n) * row_bytes; }
-  constexpr int columns_per_scale() const { return sums == Sums::kFullyScaled ? 1 : std::gcd(tile_n, 128); }
+  constexpr bool scales_along_k() const { return accum_mode >= AccumMode::kBlockScaled1D2D; }
+  constexpr int a_bytes() const { return tile_m * tile_k_bytes; }
+  constexpr int operand_bytes() const { return (tile_m + tile_n) * tile_k_bytes; }
+  constexpr int columns_per_scale() const {
+    return accum_mode == AccumMode::kBlockScaled1D1D ? 1 : std::gcd(tile_n, 128);
+  }
   constexpr int column_scales() const { return tile_n / columns_per_scale(); }
   constexpr int scale_bytes() const { return scales_along_k() ? round_up(4 * (tile_m + column_scales()), 16) : 0; }
 
-  constexpr int consumers() const { return split_m * teams; }
-  constexpr int slabs() const { return tile_m / split_m / kSlabRows; }
+  constexpr int tiles_in_flight() const { return ping_pong ? 2 : 1; }
+  constexpr int consumers() const { return atoms_m * tiles_in_flight(); }
+  constexpr int subtiles() const { return tile_m / atoms_m / kSubtileRows; }
   // The stages that a lone consumer multiplies before it waits to promote any.
-  constexpr int batch() const { return sums != Sums::kChained && consumers() == 1 ? min(4, 128 / tile_n) : 1; }
+  constexpr int stages_in_flight() const {
+    return accum_mode != AccumMode::kChained && consumers() == 1 ? min(4, 128 / tile_n) : 1;
+  }
   constexpr int store_bytes() const { return consumers() * store_buffers * kBoxBytes; }
   constexpr int vector_bytes() const { return 4 * (tile_m + 2 * tile_n); }  // Both sides' scales, and the bias.
   constexpr int unswizzled_bytes() const {
-    const int rings = (stages + kMailboxSlots + teams + 1) * kRingSlotBytes;
-    return round_up(stages * scale_bytes() + teams * vector_bytes() + kMailboxSlots * kTileBytes + rings, 1024);
+    const int barriers = (stages + kTileQueueSlots + tiles_in_flight() + 1) * kBarrierPairBytes;
+    return round_up(
+        stages * scale_bytes() + tiles_in_flight() * vector_bytes() + kTileQueueSlots * kWorkTileBytes + barriers,
+        1024);
   }
 
-  constexpr int threads() const { return family == Family::kSm90 ? 128 * (1 + consumers()) : 32 * split_m * split_n; }
-  constexpr int shared_bytes() const {
+  constexpr int threads() const { return family == Family::kSm90 ? 128 * (1 + consumers()) : 32 * atoms_m * atoms_n; }
+  constexpr int smem_bytes() const {
     if (family == Family::kSm80) return stages * operand_bytes() + kScaleSlots * scale_bytes();
     return unswizzled_bytes() + stages * operand_bytes() + store_bytes();
   }
 
   // A GPU with no fp8 tensor cores gets fp8 widened to fp16, and promotes that instead.
-  constexpr bool runs(Instruction instruction, bool has_fp8) const {
+  constexpr bool has_mainloop_for(Instruction instruction, bool has_fp8) const {
     if (size_of(instruction.a) == 1) return has_fp8;
-    return sums == Sums::kChained || (!has_fp8 && instruction == Instruction{DType::kFp16, DType::kFp16});
+    return accum_mode == AccumMode::kChained || (!has_fp8 && instruction == Instruction{DType::kFp16, DType::kFp16});
   }
 };
 
 // The width of a box of Hopper's output or addend.
-constexpr int output_box_bytes(const Kernel& kernel, DType type) { return min(128, kernel.tile_n * size_of(type)); }
+constexpr int output_box_bytes(const KernelConfig& config, DType type) {
+  return min(128, config.tile_n * size_of(type));
+}
 
 // How many of those boxes lie across a tile.
-constexpr int boxes_across(const Kernel& kernel, DType type) {
-  return kernel.tile_n * size_of(type) / output_box_bytes(kernel, type);
+constexpr int boxes_n(const KernelConfig& config, DType type) {
+  return config.tile_n * size_of(type) / output_box_bytes(config, type);
 }
 
 // A consumer's boxes that must wait for an earlier one's buffer. None do if unused stages make room for them all.
-constexpr int waiting_boxes(const Kernel& kernel, DType type, int stages) {
-  const int extra = kernel.slabs() * boxes_across(kernel, type) - kernel.store_buffers;
-  return kernel.consumers() * extra * kBoxBytes <= (kernel.stages - stages) * kernel.operand_bytes() ? 0 : extra;
+constexpr int waiting_boxes(const KernelConfig& config, DType type, int stages) {
+  const int extra = config.subtiles() * boxes_n(config, type) - config.store_buffers;
+  return config.consumers() * extra * kBoxBytes <= (config.stages - stages) * config.operand_bytes() ? 0 : extra;
 }
 
 // Stages take whatever shared memory is left.
-constexpr Kernel hopper(Sums sums, int tile_m, int tile_n, int store_buffers = 2, int teams = 1) {
-  const int split_m = tile_m > kSlabRows ? 2 / teams : 1;
-  Kernel kernel{Family::kSm90, sums, tile_m, tile_n, 128, 20, split_m, 1, teams, store_buffers};
-  while (kernel.shared_bytes() > 227 * 1024) --kernel.stages;
-  return kernel;
+constexpr KernelConfig hopper(AccumMode accum_mode, int tile_m, int tile_n, int store_buffers = 2,
+                              bool ping_pong = false) {
+  const int atoms_m = tile_m > kSubtileRows ? (ping_pong ? 1 : 2) : 1;
+  KernelConfig config{Family::kSm90, accum_mode, tile_m, tile_n, 128, 20, atoms_m, 1, ping_pong, store_buffers};
+  while (config.smem_bytes() > 227 * 1024) --config.stages;
+  return config;
 }
 
-constexpr Kernel ampere(Sums sums, int tile_m, int tile_n, int warps_m, int warps_n, int row_bytes, int stages) {
-  return {Family::kSm80, sums, tile_m, tile_n, row_bytes, stages, warps_m, warps_n};
+constexpr KernelConfig ampere(AccumMode accum_mode, int tile_m, int tile_n, int warps_m, int warps_n, int tile_k_bytes,
+                              int stages) {
+  return {Family::kSm80, accum_mode, tile_m, tile_n, tile_k_bytes, stages, warps_m, warps_n};
 }
 
 // Promotion needs scratch registers beside the totals, so its largest tile is tall, not wide.
 // clang-format off
-constexpr Kernel kKernels[] = {
-    hopper(Sums::kChained,     128, 256),
-    hopper(Sums::kChained,     128, 192, 3, 2),
-    hopper(Sums::kChained,     128, 128, 3, 2),
-    hopper(Sums::kChained,     128,  64),
-    hopper(Sums::kChained,      64,  64),
-    hopper(Sums::kChained,      64,  32),
-    hopper(Sums::kChained,      64,  16),
-    hopper(Sums::kPromoted,    256, 128),
-    hopper(Sums::kPromoted,    128, 192, 3),
-    hopper(Sums::kPromoted,    128, 128),
-    hopper(Sums::kPromoted,    128,  64),
-    hopper(Sums::kPromoted,     64,  64),
-    hopper(Sums::kPromoted,     64,  32),
-    hopper(Sums::kPromoted,     64,  16),
-    hopper(Sums::kRowScaled,   256, 128, 4),
-    hopper(Sums::kRowScaled,   128, 192, 3),
-    hopper(Sums::kRowScaled,   128, 128, 3),
-    hopper(Sums::kRowScaled,   128,  64),
-    hopper(Sums::kFullyScaled, 128, 128, 3),
-    hopper(Sums::kFullyScaled, 128,  64),
-    hopper(Sums::kFullyScaled,  64,  64),
-    hopper(Sums::kFullyScaled,  64,  32),
-    hopper(Sums::kFullyScaled,  64,  16),
+constexpr KernelConfig kKernels[] = {
+    hopper(AccumMode::kChained,     128, 256),
+    hopper(AccumMode::kChained,     128, 192, 3, true),
+    hopper(AccumMode::kChained,     128, 128, 3, true),
+    hopper(AccumMode::kChained,     128,  64),
+    hopper(AccumMode::kChained,      64,  64),
+    hopper(AccumMode::kChained,      64,  32),
+    hopper(AccumMode::kChained,      64,  16),
+    hopper(AccumMode::kPromoted,    256, 128),
+    hopper(AccumMode::kPromoted,    128, 192, 3),
+    hopper(AccumMode::kPromoted,    128, 128),
+    hopper(AccumMode::kPromoted,    128,  64),
+    hopper(AccumMode::kPromoted,     64,  64),
+    hopper(AccumMode::kPromoted,     64,  32),
+    hopper(AccumMode::kPromoted,     64,  16),
+    hopper(AccumMode::kBlockScaled1D2D,   256, 128, 4),
+    hopper(AccumMode::kBlockScaled1D2D,   128, 192, 3),
+    hopper(AccumMode::kBlockScaled1D2D,   128, 128, 3),
+    hopper(AccumMode::kBlockScaled1D2D,   128,  64),
+    hopper(AccumMode::kBlockScaled1D1D, 128, 128, 3),
+    hopper(AccumMode::kBlockScaled1D1D, 128,  64),
+    hopper(AccumMode::kBlockScaled1D1D,  64,  64),
+    hopper(AccumMode::kBlockScaled1D1D,  64,  32),
+    hopper(AccumMode::kBlockScaled1D1D,  64,  16),
 
-    ampere(Sums::kChained,     128, 256, 2, 4,  64, 4),
-    ampere(Sums::kChained,     128, 128, 2, 2,  64, 3),
-    ampere(Sums::kChained,      64, 128, 2, 2,  64, 4),
-    ampere(Sums::kChained,      64,  32, 2, 2, 128, 4),
-    ampere(Sums::kChained,      16,  32, 1, 2, 128, 7),
-    ampere(Sums::kPromoted,    128, 128, 2, 4,  64, 5),
-    ampere(Sums::kPromoted,     64, 128, 2, 4,  64, 5),
-    ampere(Sums::kPromoted,     64,  64, 2, 2,  64, 5),
-    ampere(Sums::kPromoted,     16,  32, 1, 2, 128, 7),
-    ampere(Sums::kFullyScaled, 128, 128, 2, 4,  64, 5),
-    ampere(Sums::kFullyScaled,  64, 128, 2, 4,  64, 5),
-    ampere(Sums::kFullyScaled,  64,  64, 2, 2,  64, 5),
-    ampere(Sums::kFullyScaled,  16,  32, 1, 2, 128, 7),
+    ampere(AccumMode::kChained,     128, 256, 2, 4,  64, 4),
+    ampere(AccumMode::kChained,     128, 128, 2, 2,  64, 3),
+    ampere(AccumMode::kChained,      64, 128, 2, 2,  64, 4),
+    ampere(AccumMode::kChained,      64,  32, 2, 2, 128, 4),
+    ampere(AccumMode::kChained,      16,  32, 1, 2, 128, 7),
+    ampere(AccumMode::kPromoted,    128, 128, 2, 4,  64, 5),
+    ampere(AccumMode::kPromoted,     64, 128, 2, 4,  64, 5),
+    ampere(AccumMode::kPromoted,     64,  64, 2, 2,  64, 5),
+    ampere(AccumMode::kPromoted,     16,  32, 1, 2, 128, 7),
+    ampere(AccumMode::kBlockScaled1D1D, 128, 128, 2, 4,  64, 5),
+    ampere(AccumMode::kBlockScaled1D1D,  64, 128, 2, 4,  64, 5),
+    ampere(AccumMode::kBlockScaled1D1D,  64,  64, 2, 2,  64, 5),
+    ampere(AccumMode::kBlockScaled1D1D,  16,  32, 1, 2, 128, 7),
 };
 // clang-format on
 constexpr int kKernelCount = std::size(kKernels);

@@ -14,10 +14,11 @@ namespace {
 struct Rates {
   double tensor;  // Outputs times bytes of K.
   double l2_bytes, memory_bytes;
-  int shared_capacity;
+  int smem_capacity;
 };
 constexpr Rates kHopper{4096, 46, 14, 228 * 1024}, kA100{2048, 28, 12, 164 * 1024}, kOthers{1024, 16, 4, 100 * 1024};
-constexpr double kSharedBytes = 128, kFetchBytes = 48;  // What one SM gets from shared memory, and from L2 at best.
+constexpr double kSmemBytesPerClock = 128,
+                 kFetchBytes = 48;  // What one SM gets from shared memory, and from L2 at best.
 
 // Estimates. What is not the limit still costs a little: it draws power, and never overlaps perfectly.
 constexpr double kEpilogueOutputs = 16, kLoadClocks = 1500, kDrainClocks = 130, kClusterLaunchClocks = 1000;
@@ -43,7 +44,7 @@ struct Problem : Shape {
   int instruction;
   DType output;
   Accumulation accumulation;
-  bool long_chains, grouped, aligned, accumulates;
+  bool long_partials, grouped, aligned, accumulates;
   Gpu gpu;
 };
 
@@ -61,100 +62,111 @@ Problem problem_of(const MatmulOp& op, Gpu gpu) {
           gpu};
 }
 
-TileOrder order_of(const Shape& shape, int tile_m, int tile_n, Cluster cluster, int sms) {
-  const int patch_m = tile_m * cluster.m, patch_n = tile_n * cluster.n;
-  const int64_t patches_n = ceil_div(shape.n, patch_n);
-  const int64_t patches = (ceil_div(shape.m, patch_m) + shape.groups) * patches_n * shape.matrices;
-  if (patches >= 1 << 30) throw std::invalid_argument("matmul: the product is too large for one launch; split it");
+RasterOrder order_of(const Shape& shape, int tile_m, int tile_n, Cluster cluster, int sms) {
+  const int cluster_tile_m = tile_m * cluster.m, cluster_tile_n = tile_n * cluster.n;
+  const int64_t cluster_tiles_n = ceil_div(shape.n, cluster_tile_n);
+  const int64_t cluster_tiles = (ceil_div(shape.m, cluster_tile_m) + shape.groups) * cluster_tiles_n * shape.matrices;
+  if (cluster_tiles >= 1 << 30)
+    throw std::invalid_argument("matmul: the product is too large for one launch; split it");
   // The width that makes a wave square in elements, and so touches the fewest rows of A and B.
-  const int64_t width = std::lround(std::sqrt(double(sms / cluster.size()) * patch_m / patch_n));
-  return {tile_m, tile_n, cluster, int(patches_n), int(std::clamp<int64_t>(width, 1, patches_n)), int(patches)};
+  const int64_t width = std::lround(std::sqrt(double(sms / cluster.size()) * cluster_tile_m / cluster_tile_n));
+  return {tile_m,
+          tile_n,
+          cluster,
+          int(cluster_tiles_n),
+          int(std::clamp<int64_t>(width, 1, cluster_tiles_n)),
+          int(cluster_tiles)};
 }
 
-bool serves(const Kernel& kernel, const Problem& problem) {
-  if (kernel.family != problem.gpu.family() || problem.instruction == kInstructionCount) return false;
-  if (!kernel.runs(kInstructions[problem.instruction], problem.gpu.has_fp8())) return false;
-  if (problem.accumulation == Accumulation::kChained) return kernel.sums == Sums::kChained;
+bool supports(const KernelConfig& config, const Problem& problem) {
+  if (config.family != problem.gpu.family() || problem.instruction == kInstructionCount) return false;
+  if (!config.has_mainloop_for(kInstructions[problem.instruction], problem.gpu.has_fp8())) return false;
+  if (problem.accumulation == Accumulation::kChained) return config.accum_mode == AccumMode::kChained;
   // Slabs take turns in one scratch accumulator, so none can hold it past a stage.
   if (problem.accumulation == Accumulation::kPromoted)
-    return kernel.sums == Sums::kPromoted && (!problem.long_chains || kernel.slabs() < 2);
-  return kernel.scales_along_k() &&
-         (problem.columns_per_scale >= problem.n || problem.columns_per_scale % kernel.columns_per_scale() == 0);
+    return config.accum_mode == AccumMode::kPromoted && (!problem.long_partials || config.subtiles() < 2);
+  return config.scales_along_k() &&
+         (problem.columns_per_scale >= problem.n || problem.columns_per_scale % config.columns_per_scale() == 0);
 }
 
 // The rows of one matrix or, with groups, of an average one; and how many such there are.
-struct Stack {
+struct Batch {
   int64_t rows, count;
 };
 
-Stack stack_of(const Shape& shape) {
+Batch batch_of(const Shape& shape) {
   const int64_t groups = std::clamp<int64_t>(shape.groups, 1, shape.m);
   return {ceil_div(shape.m, groups), shape.matrices * groups};
 }
 
 // One tile's kStepBytes of K, with `busy` the share of the SMs that are at work.
-double step_clocks(const Kernel& kernel, Cluster cluster, int rows, const Rates& rates, double busy, int resident) {
-  const bool hopper = kernel.family == Family::kSm90;
-  const double tensor = double(kernel.tile_m) * kernel.tile_n * kStepBytes / rates.tensor;
-  const int loaded = rows + kernel.tile_n, b_readers = hopper ? kernel.tile_m / kSlabRows : kernel.split_m;
-  const double shared =
-      (loaded + kernel.split_n * kernel.tile_m + b_readers * kernel.tile_n) * kStepBytes / kSharedBytes;
-  const double l2 = busy * (rows / cluster.n + kernel.tile_n / cluster.m) * kStepBytes / rates.l2_bytes;
-  const double latency = kLoadClocks * kStepBytes / (kernel.row_bytes * (kernel.stages - 1) * resident);
+double step_clocks(const KernelConfig& config, Cluster cluster, int rows, const Rates& rates, double busy,
+                   int resident) {
+  const bool hopper = config.family == Family::kSm90;
+  const double tensor = double(config.tile_m) * config.tile_n * kStepBytes / rates.tensor;
+  const int loaded = rows + config.tile_n, b_readers = hopper ? config.tile_m / kSubtileRows : config.atoms_m;
+  const double smem =
+      (loaded + config.atoms_n * config.tile_m + b_readers * config.tile_n) * kStepBytes / kSmemBytesPerClock;
+  const double l2 = busy * (rows / cluster.n + config.tile_n / cluster.m) * kStepBytes / rates.l2_bytes;
+  const double latency = kLoadClocks * kStepBytes / (config.tile_k_bytes * (config.stages - 1) * resident);
   // A consumer that promotes waits for its products, then adds.
-  const double additions = kernel.sums == Sums::kFullyScaled ? 0.75 * kernel.tile_n : 0.5 * kernel.tile_n;
-  const double serial = hopper && kernel.sums != Sums::kChained
-                            ? tensor / kernel.split_m + kernel.slabs() * (kDrainClocks / kernel.batch() + additions)
-                            : 0;
-  return std::max({tensor, shared, l2, loaded * kStepBytes / kFetchBytes, latency, serial}) +
+  const double additions =
+      config.accum_mode == AccumMode::kBlockScaled1D1D ? 0.75 * config.tile_n : 0.5 * config.tile_n;
+  const double serial =
+      hopper && config.accum_mode != AccumMode::kChained
+          ? tensor / config.atoms_m + config.subtiles() * (kDrainClocks / config.stages_in_flight() + additions)
+          : 0;
+  return std::max({tensor, smem, l2, loaded * kStepBytes / kFetchBytes, latency, serial}) +
          kHiddenWeight * (l2 + serial);
 }
 
 // All of them, or one fewer if that frees the consumers from waiting for their stores before the next tile.
-int stages_for(const Kernel& kernel, const Problem& problem, double sum_clocks) {
-  const int fewer = kernel.stages - 1;
-  if (kernel.family != Family::kSm90 || kernel.teams > 1 || !problem.aligned) return kernel.stages;
-  if (fewer < (problem.accumulates ? 4 : 3) || waiting_boxes(kernel, problem.output, fewer)) return kernel.stages;
-  const int waiting_bytes = kernel.consumers() * waiting_boxes(kernel, problem.output, kernel.stages) * kBoxBytes;
-  return waiting_bytes / kStoreBytes > kStageWorth * sum_clocks ? fewer : kernel.stages;
+int stages_for(const KernelConfig& config, const Problem& problem, double mainloop_clocks) {
+  const int fewer = config.stages - 1;
+  if (config.family != Family::kSm90 || config.ping_pong || !problem.aligned) return config.stages;
+  if (fewer < (problem.accumulates ? 4 : 3) || waiting_boxes(config, problem.output, fewer)) return config.stages;
+  const int waiting_bytes = config.consumers() * waiting_boxes(config, problem.output, config.stages) * kBoxBytes;
+  return waiting_bytes / kStoreBytes > kStageWorth * mainloop_clocks ? fewer : config.stages;
 }
 
 Plan make_plan(const Problem& problem, int index, Cluster cluster) {
   const Gpu gpu = problem.gpu;
-  const Kernel& kernel = kKernels[index];
+  const KernelConfig& config = kKernels[index];
   const Rates& rates = gpu.capability == 90 ? kHopper : gpu.capability == 80 ? kA100 : kOthers;
-  const TileOrder order = order_of(problem, kernel.tile_m, kernel.tile_n, cluster, gpu.sms);
-  const Stack stack = stack_of(problem);
+  const RasterOrder order = order_of(problem, config.tile_m, config.tile_n, cluster, gpu.sms);
+  const Batch batch = batch_of(problem);
   // Groups differ in length, so each wastes half a patch on average.
-  const int patch_m = kernel.tile_m * cluster.m;
-  const double down =
-      problem.grouped ? std::max(1.0, double(stack.rows) / patch_m + 0.5) : order.patches_down(problem.m);
-  const int64_t patches = std::ceil(down * order.patches_n * stack.count), slots = gpu.sms / cluster.size();
-  const int64_t waves = ceil_div(patches, slots);
-  const double busy = double(std::min(patches, slots)) * cluster.size() / gpu.sms;
-  const int resident = std::min<int64_t>({waves, 2, rates.shared_capacity / (kernel.shared_bytes() + 1024)});
+  const int cluster_tile_m = config.tile_m * cluster.m;
+  const double tiles_m =
+      problem.grouped ? std::max(1.0, double(batch.rows) / cluster_tile_m + 0.5) : order.cluster_tiles_m(problem.m);
+  const int64_t cluster_tiles = std::ceil(tiles_m * order.cluster_tiles_n * batch.count),
+                slots = gpu.sms / cluster.size();
+  const int64_t waves = ceil_div(cluster_tiles, slots);
+  const double busy = double(std::min(cluster_tiles, slots)) * cluster.size() / gpu.sms;
+  const int resident = std::min<int64_t>({waves, 2, rates.smem_capacity / (config.smem_bytes() + 1024)});
 
   const int64_t k_bytes = problem.k_bytes;
-  const int rows = std::min<int64_t>(kernel.tile_m, problem.m);
-  const double sum = ceil_div(k_bytes, kStepBytes) * step_clocks(kernel, cluster, rows, rates, busy, resident);
+  const int rows = std::min<int64_t>(config.tile_m, problem.m);
+  const double mainloop = ceil_div(k_bytes, kStepBytes) * step_clocks(config, cluster, rows, rates, busy, resident);
   const double outputs = problem.aligned ? kEpilogueOutputs : kEpilogueOutputs / 2;
-  const double store = kernel.teams * kernel.tile_m * kernel.tile_n / outputs;
-  const bool overlaps = (kernel.teams > 1 && !problem.accumulates) || resident > 1;
-  const double work = overlaps ? waves * std::max(sum, (sum + store) / 2) + store : waves * (sum + store);
+  const double store = config.tiles_in_flight() * config.tile_m * config.tile_n / outputs;
+  const bool overlaps = (config.ping_pong && !problem.accumulates) || resident > 1;
+  const double work =
+      overlaps ? waves * std::max(mainloop, (mainloop + store) / 2) + store : waves * (mainloop + store);
   const double bytes =
-      double(stack.count) * ((stack.rows + problem.n) * k_bytes + stack.rows * problem.n * size_of(problem.output));
+      double(batch.count) * ((batch.rows + problem.n) * k_bytes + batch.rows * problem.n * size_of(problem.output));
   const double memory = bytes / (rates.memory_bytes * gpu.sms);
   const double clocks =
       std::max(work, memory) + kHiddenWeight * std::min(work, memory) + (cluster.size() > 1 ? kClusterLaunchClocks : 0);
-  const int stages = waves > 1 ? stages_for(kernel, problem, sum) : kernel.stages;
-  return {index, stages, order, double(patches) * cluster.size() / (waves * gpu.sms), clocks};
+  const int stages = waves > 1 ? stages_for(config, problem, mainloop) : config.stages;
+  return {index, stages, order, double(cluster_tiles) * cluster.size() / (waves * gpu.sms), clocks};
 }
 
 std::vector<Plan> plans_for(const Problem& problem) {
   std::vector<Plan> plans;
   const int largest_cluster = problem.gpu.family() == Family::kSm90 ? problem.gpu.sms : 1;
   for (int index = 0; index < kKernelCount; ++index)
-    if (serves(kKernels[index], problem))
+    if (supports(kKernels[index], problem))
       for (const Cluster cluster : kClusters)
         if (cluster.size() <= largest_cluster) plans.push_back(make_plan(problem, index, cluster));
   std::ranges::stable_sort(plans, {}, &Plan::clocks);
@@ -171,7 +183,7 @@ Plan plan_for(const Request& request) {
   for (Plan plan : plans_for(request)) {
     if (choice.kernel >= 0 && (plan.kernel != choice.kernel || plan.order.cluster != choice.cluster)) continue;
     if (choice.stages) plan.stages = choice.stages;
-    if (choice.band_width) plan.order.band_width = std::min(choice.band_width, plan.order.patches_n);
+    if (choice.raster_width) plan.order.raster_width = std::min(choice.raster_width, plan.order.cluster_tiles_n);
     return plan;
   }
   throw std::invalid_argument("matmul: no GPU kernel serves these operands");
@@ -195,7 +207,7 @@ MatmulOp main_pass(const MatmulOp& op) {
   return pass;
 }
 
-TileOrder make_order(const MatmulOp& op, int tile_m, int tile_n, Cluster cluster, int sms) {
+RasterOrder make_order(const MatmulOp& op, int tile_m, int tile_n, Cluster cluster, int sms) {
   return order_of(shape_of(op), tile_m, tile_n, cluster, sms);
 }
 
@@ -209,13 +221,13 @@ Plan choose_plan(const MatmulOp& op, Gpu gpu) {
 void force_choice(std::optional<Choice> choice) {
   if (choice) {
     require_within("kernel", choice->kernel, 0, kKernelCount - 1);
-    const Kernel& kernel = kKernels[choice->kernel];
-    const bool hopper = kernel.family == Family::kSm90;
+    const KernelConfig& config = kKernels[choice->kernel];
+    const bool hopper = config.family == Family::kSm90;
     if (hopper ? !std::ranges::count(kClusters, choice->cluster) : choice->cluster != Cluster{})
       throw std::invalid_argument("force_gemm_plan: cluster must be (1, 1) or, for an sm90 kernel, (2, 1) or (1, 2)");
     if (choice->stages)
-      require_within("this kernel's stages", choice->stages, hopper ? 2 : kernel.stages, kernel.stages);
-    require_within("band", choice->band_width, 0, INT32_MAX);
+      require_within("this kernel's stages", choice->stages, hopper ? 2 : config.stages, config.stages);
+    require_within("raster_width", choice->raster_width, 0, INT32_MAX);
   }
   forced = choice.value_or(kFreeChoice);
 }

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cuda/gemm/configs.hpp"
-#include "cuda/gemm/scheduler.hpp"
+#include "cuda/gemm/raster_order.hpp"
 
 namespace mixprec::cuda::gemm {
 
@@ -19,7 +19,7 @@ struct Gpu {
 struct Plan {
   int kernel;  // Into kKernels.
   int stages;
-  TileOrder order;
+  RasterOrder order;
   double wave_efficiency;  // Tiles, over the SMs times the rounds that they take.
   double clocks;           // Estimated; only good for comparing plans.
 };
@@ -27,7 +27,7 @@ struct Plan {
 // What the tensor cores are asked for: `op` itself or, if K is split, each part's totals as a batch.
 MatmulOp main_pass(const MatmulOp& op);
 
-TileOrder make_order(const MatmulOp& op, int tile_m, int tile_n, Cluster cluster, int sms);
+RasterOrder make_order(const MatmulOp& op, int tile_m, int tile_n, Cluster cluster, int sms);
 
 // Every way to run a main pass, cheapest first. All of them give the same bits.
 std::vector<Plan> candidate_plans(const MatmulOp& op, Gpu gpu);
@@ -39,8 +39,8 @@ Plan choose_plan(const MatmulOp& op, Gpu gpu);
 struct Choice {
   int kernel;
   Cluster cluster;
-  int stages;      // 0 for the model's.
-  int band_width;  // Likewise. A band is no wider than the output.
+  int stages;        // 0 for the model's.
+  int raster_width;  // Likewise. A band is no wider than the output.
 };
 void force_choice(std::optional<Choice> choice);
 

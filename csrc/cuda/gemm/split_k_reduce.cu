@@ -1,7 +1,7 @@
 // The second kernel of a split K. Each thread adds four columns of every part, in K order, so no atomics are needed.
 #include "cuda/gemm/direct_epilogue.cuh"
 #include "cuda/gemm/launchers.hpp"
-#include "cuda/gemm/tile_finder.cuh"
+#include "cuda/gemm/tile_scheduler.cuh"
 #include "cuda/ptx/control.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/runtime/pdl.cuh"
@@ -12,31 +12,32 @@ namespace {
 constexpr int kRows = 4, kColumns = 128;  // A warp for each row.
 
 __global__ void __launch_bounds__(32 * kRows)
-    add_parts_kernel(const __grid_constant__ MatmulOp op, const __grid_constant__ TileOrder order, int parts) {
+    split_k_reduce_kernel(const __grid_constant__ MatmulOp op, const __grid_constant__ RasterOrder order, int splits) {
   pdl_wait();
-  const Tile tile = TileFinder(op, order).find(blockIdx.x, 0);
+  const WorkTile tile = TileScheduler(op, order).find(blockIdx.x, 0);
   const int row = tile.row + threadIdx.x / 32, column = tile.column + threadIdx.x % 32 * 4;
-  if (!tile.exists() || row >= tile.row_end || column >= op.n) return;
+  if (!tile.is_valid() || row >= tile.row_end || column >= op.n) return;
 
-  const char* from = op.partials.address(tile.place, row, column);
-  float totals[1][4];
-  const auto add = [&](int part, auto combine) {
-    const auto terms = Vec<DType::kFp32, 4>::load(from + part * op.partials.batch_strides[kSplitAxis], 0);
+  const char* from = op.partials.address(tile.batch_coord, row, column);
+  float acc[1][4];
+  const auto add = [&](int split, auto combine) {
+    const auto terms = Vec<DType::kFp32, 4>::load(from + split * op.partials.batch_strides[kSplitAxis], 0);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) totals[0][i] = combine(totals[0][i], terms[i]);
+    for (int i = 0; i < 4; ++i) acc[0][i] = combine(acc[0][i], terms[i]);
   };
   add(0, [](float, float first) { return first; });
 #pragma unroll 4
-  for (int part = 1; part < parts; ++part) add(part, add_term<float>);
-  Finisher(op, tile, column).finish(totals, row, 0);
+  for (int split = 1; split < splits; ++split) add(split, add_term<float>);
+  DirectEpilogue(op, tile, column).store(acc, row, 0);
 }
 
 }  // namespace
 
 void split_k_reduce(const MatmulOp& op, Stream stream) {
   const DeviceInfo& device = device_info(stream.device);
-  const TileOrder order = make_order(op, kRows, kColumns, {}, device.sms);
-  launch_pdl(add_parts_kernel, {order.patches, 32 * kRows}, stream, op, order, ceil_div(op.k, op.k_per_split));
+  const RasterOrder order = make_order(op, kRows, kColumns, {}, device.sms);
+  launch_pdl(split_k_reduce_kernel, {order.cluster_tiles, 32 * kRows}, stream, op, order,
+             ceil_div(op.k, op.k_per_split));
 }
 
 }  // namespace mixprec::cuda::gemm

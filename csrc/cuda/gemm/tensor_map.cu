@@ -12,7 +12,7 @@ constexpr int kRank = 2 + kBatchAxes;
 struct Description {
   char* data;
   cuuint64_t sizes[kRank], strides[kRank - 1];
-  int box_lines, box_bytes;
+  int box_rows, box_bytes;
   DType type;
   int device;
 };
@@ -27,7 +27,7 @@ CUtensorMap encode(const Description& of) {
   const CUtensorMapSwizzle swizzle = of.box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : of.box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                           : CU_TENSOR_MAP_SWIZZLE_32B;
-  const cuuint32_t box[kRank] = {cuuint32_t(of.box_bytes / bytes), cuuint32_t(of.box_lines), 1, 1, 1};
+  const cuuint32_t box[kRank] = {cuuint32_t(of.box_bytes / bytes), cuuint32_t(of.box_rows), 1, 1, 1};
   const cuuint32_t steps[kRank] = {1, 1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =
@@ -40,14 +40,14 @@ CUtensorMap encode(const Description& of) {
 
 }  // namespace
 
-CUtensorMap make_tensor_map(int device, const MatmulOp& op, const Matrices& matrices, Extent extent, int box_lines,
+CUtensorMap make_tensor_map(int device, const MatmulOp& op, const Matrices& matrices, Extent extent, int box_rows,
                             int box_bytes) {
   const bool by_rows = matrices.has_contiguous_rows();
   Description description{
       matrices.data,
       {cuuint64_t(by_rows ? extent.columns : extent.rows), cuuint64_t(by_rows ? extent.rows : extent.columns)},
       {cuuint64_t(by_rows ? matrices.row_stride : matrices.column_stride)},
-      box_lines,
+      box_rows,
       box_bytes,
       matrices.type,
       device};

@@ -11,9 +11,9 @@ struct Extent {
   int64_t rows, columns;
 };
 
-// The map's lines are the matrices' rows, or their columns if those are what is contiguous. A box is `box_lines`
+// The map's lines are the matrices' rows, or their columns if those are what is contiguous. A box is `box_rows`
 // lines of `box_bytes`, swizzled at that width. Loads of tf32 round it to nearest even. Maps are remembered.
-CUtensorMap make_tensor_map(int device, const MatmulOp& op, const Matrices& matrices, Extent extent, int box_lines,
+CUtensorMap make_tensor_map(int device, const MatmulOp& op, const Matrices& matrices, Extent extent, int box_rows,
                             int box_bytes);
 
 }  // namespace mixprec::cuda::gemm

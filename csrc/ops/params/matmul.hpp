@@ -20,9 +20,9 @@ struct Matrices {
   DType type;
   int64_t batch_strides[kBatchAxes], row_stride, column_stride;
 
-  MIXPREC_INLINE char* address(const BatchCoord& place, int64_t row, int64_t column) const {
+  MIXPREC_INLINE char* address(const BatchCoord& batch_coord, int64_t row, int64_t column) const {
     int64_t offset = row * row_stride + column * column_stride;
-    for (int axis = 0; axis < kBatchAxes; ++axis) offset += place.index[axis] * batch_strides[axis];
+    for (int axis = 0; axis < kBatchAxes; ++axis) offset += batch_coord.index[axis] * batch_strides[axis];
     return data + offset;
   }
 
@@ -44,13 +44,13 @@ struct Operand {
 
   // A GPU passes a 32-bit row, which is much the quicker to divide.
   template <class Row>
-  MIXPREC_INLINE const char* scale_address(const BatchCoord& place, Row row, int64_t k) const {
-    return scales.address(place, row / Row(rows_per_scale), k / kScaleBlockK);
+  MIXPREC_INLINE const char* scale_address(const BatchCoord& batch_coord, Row row, int64_t k) const {
+    return scales.address(batch_coord, row / Row(rows_per_scale), k / kScaleBlockK);
   }
 
   template <class Row>
-  MIXPREC_INLINE float scale(const BatchCoord& place, Row row, int64_t k = 0) const {
-    return scales.data ? *reinterpret_cast<const float*>(scale_address(place, row, k)) : 1.0f;
+  MIXPREC_INLINE float scale(const BatchCoord& batch_coord, Row row, int64_t k = 0) const {
+    return scales.data ? *reinterpret_cast<const float*>(scale_address(batch_coord, row, k)) : 1.0f;
   }
 };
 
@@ -85,7 +85,7 @@ struct MatmulOp {
 
   MIXPREC_INLINE int64_t matrices() const { return int64_t(batch[0]) * batch[1] * batch[2]; }
 
-  MIXPREC_INLINE BatchCoord place(unsigned matrix) const {
+  MIXPREC_INLINE BatchCoord batch_coord(unsigned matrix) const {
     const unsigned outer = matrix / batch[2];
     return {{int(outer / batch[1]), int(outer % batch[1]), int(matrix % batch[2])}};
   }

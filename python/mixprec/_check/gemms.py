@@ -31,12 +31,12 @@ def named_kernels(kernels: list[Kernel]) -> dict[str, Kernel]:
     """Each as "sm90-chained-128x256". Kernels that share that much also get the fields in which they differ."""
 
     def stem(kernel: Kernel) -> str:
-        return "{}-{}-{}x{}".format(kernel["family"], kernel["sums"], *kernel["tile"])
+        return "{}-{}-{}x{}".format(kernel["family"], kernel["accum_mode"], *kernel["tile"])
 
     def name(kernel: Kernel) -> str:
         twins = [each for each in kernels if stem(each) == stem(kernel)]
         keys = [key for key in kernel if any(each[key] != kernel[key] for each in twins)]
-        keys = [key for key in keys if key not in ("kernel", "shared_bytes", "threads")] or keys
+        keys = [key for key in keys if key not in ("kernel", "smem_bytes", "threads")] or keys
         values = ("x".join(map(str, kernel[key])) if isinstance(kernel[key], tuple) else kernel[key] for key in keys)
         return "-".join([stem(kernel), *map("{}{}".format, keys, values)])
 
@@ -55,11 +55,14 @@ def _main_loops(kernel: Kernel) -> list[Options]:
     scales: dict[str, list[tuple[Block, Block]]] = {
         "chained": [(_ROWS, _ROWS), (None, None)],
         "promoted": [(None, None), (_ROWS, _ROWS), ((3, -1), None)],
-        "row-scaled": [(_TILES, _SQUARES), (_SQUARES, None), (None, (256, 128)), (_TILES, narrowest)],
-        "fully-scaled": [(_TILES, _TILES), (_ROWS, (24, 128)), (_TILES, _SQUARES)],
+        "block-scaled-1d2d": [(_TILES, _SQUARES), (_SQUARES, None), (None, (256, 128)), (_TILES, narrowest)],
+        "block-scaled-1d1d": [(_TILES, _TILES), (_ROWS, (24, 128)), (_TILES, _SQUARES)],
     }
-    fp8 = [{"formats": pair, "blocks": each} for pair, each in zip(_FP8_PAIRS, itertools.cycle(scales[kernel["sums"]]))]
-    if kernel["sums"] != "chained":
+    fp8 = [
+        {"formats": pair, "blocks": each}
+        for pair, each in zip(_FP8_PAIRS, itertools.cycle(scales[kernel["accum_mode"]]))
+    ]
+    if kernel["accum_mode"] != "chained":
         return fp8
     halves = itertools.product(("bf16", "fp16"), itertools.product((False, True), repeat=2))
     return [
@@ -96,11 +99,11 @@ def kernel_cases(kernel: Kernel, sms: int, quick: bool, integers: bool) -> Itera
         yield case((tile_m + 8, tile_n + 8, long_k), first, cluster=cluster, out="fp32")
         yield case((3 * tile_m, 3 * tile_n, 144), last, cluster=cluster, ends=(1, 2 * tile_m + 5, 3 * tile_m - 9))
     yield case((9, tile_n + 8, long_k), last, split_k=3, bias="fp32")
-    if kernel["sums"] != "chained":
+    if kernel["accum_mode"] != "chained":
         # A lone consumer promotes several stages at a time, and then what is left over.
         for k in range(512, 1025, 128):
             yield case((20, 24, k), first, out="fp32")
-    if kernel["sums"] == "promoted" and tile_m // kernel["split"][0] <= 64:
+    if kernel["accum_mode"] == "promoted" and tile_m // kernel["atom_layout"][0] <= 64:
         yield case((9, tile_n + 8, long_k), first, promote_every=384, out="fp32")
     for out, aligned, accumulate in itertools.product(_OUTPUTS, (True, False), (False, True)):
         options = {"out": out, "aligned": aligned, "accumulate": accumulate, "bias": "fp32" if accumulate else out}

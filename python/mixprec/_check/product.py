@@ -93,7 +93,9 @@ class Product(Case):
             return [self]
         kernels = _native.gemm_kernels()
         ours = kernels[self.kernel]
-        alike = [each for each in kernels if (each["family"], each["sums"]) == (ours["family"], ours["sums"])]
+        alike = [
+            each for each in kernels if (each["family"], each["accum_mode"]) == (ours["family"], ours["accum_mode"])
+        ]
         return [replace(self, kernel=each["kernel"], cluster=(1, 1)) for each in alike]
 
     def _operand(self, data: Data, side: int, shape: Shape) -> Array | Quantized:

@@ -38,7 +38,7 @@ def _gpu_checks(device: int, quick: bool) -> Iterator[Check]:
         return _check(group, name, processor, cases(quick, True), modelled)
 
     for name, kernel in gemms.kernels_of(device).items():
-        yield products(f"GEMM kernels, {kernel['sums']}", name, partial(gemms.kernel_cases, kernel, sms))
+        yield products(f"GEMM kernels, {kernel['accum_mode']}", name, partial(gemms.kernel_cases, kernel, sms))
     yield products("planned products", "matmul", partial(gemms.planned_cases, sms))
     yield from _operation_checks(processor, sms, quick)
 

@@ -10,20 +10,20 @@
 namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
-constexpr int kStep = 32;  // Every block length and promotion interval divides it or is a multiple.
+constexpr int kTileK = 32;  // Every block length and promotion interval divides it or is a multiple.
 constexpr int kTileRows = 96, kTileColumns = 64, kTileVectors = kTileColumns / kLanes;
-constexpr int kStepsPerPoll = 32;
+constexpr int kTilesPerPoll = 32;
 static_assert(kTileColumns % kQuadElements == 0);
 
-struct SplitRow {
-  alignas(64) float significands[kStep];
-  alignas(64) int32_t exponents[kStep];
+struct DecomposedRow {
+  alignas(64) float significands[kTileK];
+  alignas(64) int32_t exponents[kTileK];
 };
 
-// Up to kStep elements of one row, padded with zeros, in the order that the core takes them.
-void split_row(const char* from, DType type, int64_t count, const TensorCore& core, SplitRow& to) {
-  char staged[kStep * 4];
-  if (count < kStep || core.adds_sum_last) {
+// Up to kTileK elements of one row, padded with zeros, in the order that the core takes them.
+void decompose_row(const char* from, DType type, int64_t count, const TensorCore& core, DecomposedRow& to) {
+  char staged[kTileK * 4];
+  if (count < kTileK || core.adds_sum_last) {
     memset(staged, 0, sizeof staged);
     if (core.adds_sum_last)
       for (int i = 0; i < count; ++i) staged[i / 4 * 2 + i % 2 + (i & 2) * 8] = from[i];
@@ -33,37 +33,38 @@ void split_row(const char* from, DType type, int64_t count, const TensorCore& co
   }
   const int min_exponent = format_of(core.widens_fp8 ? DType::kFp16 : type).min_exponent();
   CastTargets::visit(type, [&]<DType kType>() {
-    for (int i = 0; i < kStep; i += kLanes) {
-      const Split parts = split(load_values<kType>(from + i * size_of(kType)), min_exponent);
-      store(to.significands + i, parts.significand);
-      store(to.exponents + i, parts.exponent);
+    for (int i = 0; i < kTileK; i += kLanes) {
+      const Decomposed decomposed = decompose(load_values<kType>(from + i * size_of(kType)), min_exponent);
+      store(to.significands + i, decomposed.significand);
+      store(to.exponents + i, decomposed.exponent);
     }
   });
 }
 
-class Tile {
+class EmulatedTile {
  public:
-  Tile(const MatmulOp& op, const TensorCore& core, BatchCoord place, int64_t row, int64_t row_end, int64_t column)
+  EmulatedTile(const MatmulOp& op, const TensorCore& core, BatchCoord batch_coord, int64_t row, int64_t row_end,
+               int64_t column)
       : op_(op),
         core_(core),
-        place_(place),
+        batch_coord_(batch_coord),
         row_(row),
         column_(column),
         rows_(min<int64_t>(kTileRows, row_end - row)),
         columns_(min<int64_t>(kTileColumns, op.n - column)) {
-    memset(totals_, 0, rows_ * sizeof totals_[0]);
+    memset(acc_, 0, rows_ * sizeof acc_[0]);
   }
 
   void multiply(const float* start) {
-    const int64_t depth = op_.k_per_split ? op_.k_per_split : op_.k;
-    sum_part(0, depth, start);
-    for (int64_t k = depth; k < op_.k; k += depth) {
-      memcpy(earlier_, totals_, rows_ * sizeof totals_[0]);
-      sum_part(k, min(depth, op_.k - k), nullptr);
+    const int64_t k_size = op_.k_per_split ? op_.k_per_split : op_.k;
+    run_split(0, k_size, start);
+    for (int64_t k = k_size; k < op_.k; k += k_size) {
+      memcpy(earlier_splits_, acc_, rows_ * sizeof acc_[0]);
+      run_split(k, min(k_size, op_.k - k), nullptr);
       for (int i = 0; i < rows_; ++i)
-        for (int v = 0; v < kTileVectors; ++v) totals_[i][v] = add_term(earlier_[i][v], totals_[i][v]);
+        for (int v = 0; v < kTileVectors; ++v) acc_[i][v] = add_term(earlier_splits_[i][v], acc_[i][v]);
     }
-    if (op_.scales_at_end()) with_scales(0, [](F32& total, F32&, F32 scale) { total = apply_scale(total, scale); });
+    if (op_.scales_at_end()) with_scales(0, [](F32& acc, F32&, F32 scale) { acc = apply_scale(acc, scale); });
     if (op_.bias.data) add_terms(op_.bias);
   }
 
@@ -73,34 +74,34 @@ class Tile {
   }
 
  private:
-  void sum_part(int64_t first, int64_t depth, const float* start) {
-    memset(chains_, 0, rows_ * sizeof chains_[0]);
-    memset(totals_, 0, rows_ * sizeof totals_[0]);
+  void run_split(int64_t first, int64_t k_size, const float* start) {
+    memset(partials_, 0, rows_ * sizeof partials_[0]);
+    memset(acc_, 0, rows_ * sizeof acc_[0]);
     for (int i = 0; start && i < rows_; ++i)
-      memcpy(chains_[i], start + (row_ + i) * op_.n + column_, columns_ * sizeof(float));
+      memcpy(partials_[i], start + (row_ + i) * op_.n + column_, columns_ * sizeof(float));
 
     const bool chained = op_.accumulation == Accumulation::kChained;
-    for (int64_t k = 0; k < depth; k += kStep) {
-      if (++steps_ % kStepsPerPoll == 0) poll_interrupt();
-      multiply_step(first + k, min<int64_t>(kStep, depth - k));
-      if (!chained && ((k + kStep) % op_.promote_every == 0 || k + kStep >= depth)) promote_chains(first + k);
+    for (int64_t k = 0; k < k_size; k += kTileK) {
+      if (++k_tiles_ % kTilesPerPoll == 0) poll_interrupt();
+      multiply_k_tile(first + k, min<int64_t>(kTileK, k_size - k));
+      if (!chained && ((k + kTileK) % op_.promote_every == 0 || k + kTileK >= k_size)) promote_partials(first + k);
     }
-    if (chained) memcpy(totals_, chains_, rows_ * sizeof totals_[0]);
+    if (chained) memcpy(acc_, partials_, rows_ * sizeof acc_[0]);
   }
 
-  void multiply_step(int64_t k, int64_t count) {
+  void multiply_k_tile(int64_t k, int64_t count) {
     const Matrices &a = op_.a.values, &b = op_.b.values;
-    for (int i = 0; i < rows_; ++i) split_row(a.address(place_, row_ + i, k), a.type, count, core_, a_[i]);
+    for (int i = 0; i < rows_; ++i) decompose_row(a.address(batch_coord_, row_ + i, k), a.type, count, core_, a_[i]);
     for (int v = 0; v * kLanes < columns_; ++v) {
-      SplitRow rows[kLanes];
+      DecomposedRow rows[kLanes];
       for (int lane = 0; lane < kLanes; ++lane)  // Lanes past the edge repeat its last column, and are not written.
-        split_row(b.address(place_, column_ + min(v * kLanes + lane, columns_ - 1), k), b.type, count, core_,
-                  rows[lane]);
-      Split panel[kStep];
-      for (int i = 0; i < kStep; ++i)
+        decompose_row(b.address(batch_coord_, column_ + min(v * kLanes + lane, columns_ - 1), k), b.type, count, core_,
+                      rows[lane]);
+      Decomposed panel[kTileK];
+      for (int i = 0; i < kTileK; ++i)
         for (int lane = 0; lane < kLanes; ++lane)
           panel[i].significand[lane] = rows[lane].significands[i], panel[i].exponent[lane] = rows[lane].exponents[i];
-      switch (core_.block_products) {
+      switch (core_.products_per_step) {
         case 4: multiply_panel<4>(v, panel); break;
         case 8: multiply_panel<8>(v, panel); break;
         case 16: multiply_panel<16>(v, panel); break;
@@ -111,33 +112,33 @@ class Tile {
 
   // Rows are the inner loop: their chains are independent, so they hide each other's latency.
   template <int kProducts>
-  [[gnu::noinline]] void multiply_panel(int v, const Split* b) {
+  [[gnu::noinline]] void multiply_panel(int v, const Decomposed* b) {
     const TensorCore core = core_;
     F32 sums[kTileRows];
-    for (int i = 0; i < rows_; ++i) sums[i] = core.adds_sum_last ? F32{} : chains_[i][v];
-    for (int k = 0; k < kStep; k += kProducts)
+    for (int i = 0; i < rows_; ++i) sums[i] = core.adds_sum_last ? F32{} : partials_[i][v];
+    for (int k = 0; k < kTileK; k += kProducts)
       for (int i = 0; i < rows_; ++i)
-        sums[i] = add_block<kProducts>(sums[i], a_[i].significands + k, a_[i].exponents + k, b + k, core);
-    for (int i = 0; i < rows_; ++i) chains_[i][v] = core.adds_sum_last ? chains_[i][v] + sums[i] : sums[i];
+        sums[i] = mma_step<kProducts>(sums[i], a_[i].significands + k, a_[i].exponents + k, b + k, core);
+    for (int i = 0; i < rows_; ++i) partials_[i][v] = core.adds_sum_last ? partials_[i][v] + sums[i] : sums[i];
   }
 
-  void promote_chains(int64_t k) {
+  void promote_partials(int64_t k) {
     if (op_.accumulation == Accumulation::kBlockScaled)
-      with_scales(k, [](F32& total, F32& chain, F32 scale) { total = promote_scaled(total, chain, scale); });
+      with_scales(k, [](F32& acc, F32& partial, F32 scale) { acc = promote_scaled(acc, partial, scale); });
     else
       for (int i = 0; i < rows_; ++i)
-        for (int v = 0; v < kTileVectors; ++v) totals_[i][v] = promote(totals_[i][v], chains_[i][v]);
-    memset(chains_, 0, rows_ * sizeof chains_[0]);
+        for (int v = 0; v < kTileVectors; ++v) acc_[i][v] = promote(acc_[i][v], partials_[i][v]);
+    memset(partials_, 0, rows_ * sizeof partials_[0]);
   }
 
   // Calls body(total, chain, sa * sb) for each vector of the tile.
   template <class Body>
   void with_scales(int64_t k, Body body) {
     F32 b_scales[kTileVectors] = {};
-    for (int j = 0; j < columns_; ++j) b_scales[j / kLanes][j % kLanes] = op_.b.scale(place_, column_ + j, k);
+    for (int j = 0; j < columns_; ++j) b_scales[j / kLanes][j % kLanes] = op_.b.scale(batch_coord_, column_ + j, k);
     for (int i = 0; i < rows_; ++i) {
-      const F32 a_scale = splat<F32>(op_.a.scale(place_, row_ + i, k));
-      for (int v = 0; v < kTileVectors; ++v) body(totals_[i][v], chains_[i][v], combine_scales(a_scale, b_scales[v]));
+      const F32 a_scale = splat<F32>(op_.a.scale(batch_coord_, row_ + i, k));
+      for (int v = 0; v < kTileVectors; ++v) body(acc_[i][v], partials_[i][v], combine_scales(a_scale, b_scales[v]));
     }
   }
 
@@ -148,9 +149,9 @@ class Tile {
       char row[kTileColumns * kBytes] = {};
       for (int i = 0; i < rows_; ++i) {
         for (int j = 0; j < columns_; ++j)
-          memcpy(row + j * kBytes, terms.address(place_, row_ + i, column_ + j), kBytes);
+          memcpy(row + j * kBytes, terms.address(batch_coord_, row_ + i, column_ + j), kBytes);
         for (int v = 0; v < kTileVectors; ++v)
-          totals_[i][v] = add_term(totals_[i][v], load_values<kType>(row + v * kLanes * kBytes));
+          acc_[i][v] = add_term(acc_[i][v], load_values<kType>(row + v * kLanes * kBytes));
       }
     });
   }
@@ -162,40 +163,40 @@ class Tile {
       char rounded[kTileColumns * kBytes];
       for (int j = 0; j < kTileColumns; j += kQuadElements) {
         F32 values[kQuadVectors];
-        memcpy(values, &totals_[i][j / kLanes], sizeof values);
+        memcpy(values, &acc_[i][j / kLanes], sizeof values);
         QuadWriter{rounded + j * kBytes, false}.put_values<kOut, true>(values, {}, nullptr);
       }
-      char* to = op_.out.address(place_, row_ + i, column_);
+      char* to = op_.out.address(batch_coord_, row_ + i, column_);
       for (int j = 0; j < columns_; ++j) memcpy(to + j * op_.out.column_stride, rounded + j * kBytes, kBytes);
     }
   }
 
   const MatmulOp& op_;
   const TensorCore& core_;
-  const BatchCoord place_;
+  const BatchCoord batch_coord_;
   const int64_t row_, column_;
   const int rows_, columns_;
-  int64_t steps_ = 0;
-  SplitRow a_[kTileRows];
-  F32 chains_[kTileRows][kTileVectors], totals_[kTileRows][kTileVectors];
-  F32 earlier_[kTileRows][kTileVectors];  // The sum of the parts of K before this one.
+  int64_t k_tiles_ = 0;
+  DecomposedRow a_[kTileRows];
+  F32 partials_[kTileRows][kTileVectors], acc_[kTileRows][kTileVectors];
+  F32 earlier_splits_[kTileRows][kTileVectors];  // The sum of the parts of K before this one.
 };
 
 }  // namespace
 
 // An ordinary product has no groups, so its rows are all "after the last", where a grouped one has only zeros.
 void matmul(const MatmulOp& op, const TensorCore& core, const float* start) {
-  const int64_t across = ceil_div(op.n, kTileColumns);
+  const int64_t tiles_n = ceil_div(op.n, kTileColumns);
   for (int64_t group = 0, row = 0; row < op.m; ++group) {
     const int64_t row_end = max(row, op.groups.end(group, op.m));
-    const int64_t tiles = ceil_div(row_end - row, kTileRows) * across;
+    const int64_t tiles = ceil_div(row_end - row, kTileRows) * tiles_n;
     const bool in_group = group < op.groups.count;
     parallel_for(tiles * op.matrices(), 1, [&](int64_t index, int64_t) {
-      BatchCoord place = op.place(index / tiles);
-      if (in_group) place.index[kGroupAxis] = group;
-      const Scratch<Tile> room;
-      Tile& tile = *new (&*room) Tile(op, core, place, row + index % tiles / across * kTileRows, row_end,
-                                      index % across * kTileColumns);
+      BatchCoord batch_coord = op.batch_coord(index / tiles);
+      if (in_group) batch_coord.index[kGroupAxis] = group;
+      const Scratch<EmulatedTile> scratch;
+      EmulatedTile& tile = *new (&*scratch) EmulatedTile(
+          op, core, batch_coord, row + index % tiles / tiles_n * kTileRows, row_end, index % tiles_n * kTileColumns);
       if (in_group || !op.groups.ends) tile.multiply(start);
       tile.store();
     });

@@ -10,12 +10,12 @@ namespace mixprec::cpu::MIXPREC_ISA {
 // A value as significand * 2^exponent, with the exponent that its encoding holds. Products of bf16
 // can leave float32's range, so the two parts are kept apart. Infinities and NaN are their own
 // significand. Zero's exponent is so low that it never leads a block.
-struct Split {
+struct Decomposed {
   F32 significand;
   I32 exponent;
 };
 
-MIXPREC_INLINE Split split(F32 x, int min_exponent) {
+MIXPREC_INLINE Decomposed decompose(F32 x, int min_exponent) {
   constexpr int kExponentOfZero = -1000;
   const I32 exponent = max((magnitude_bits(x) >> 23) - 127, splat<I32>(min_exponent));
   // 2^(1 - exponent) is normal for every finite x; 2^-exponent is not.
@@ -29,7 +29,7 @@ MIXPREC_INLINE U32 align(F32 significand, I32 biased_exponent) {
 }
 
 // The float32 value of (products + carried) * 2^exponent, cut toward zero to `result_bits`.
-MIXPREC_INLINE F32 cut_sum(U32 products, U32 carried, I32 exponent, int result_bits) {
+MIXPREC_INLINE F32 truncate_sum(U32 products, U32 carried, I32 exponent, int result_bits) {
   // The sum can need 33 bits. Where the two agree in sign it has theirs; elsewhere it cannot overflow.
   const U32 wrapped = products + carried;
   const U32 negative = U32(I32((products & carried) | ((products | carried) & wrapped)) >> 31);
@@ -50,9 +50,9 @@ MIXPREC_INLINE F32 cut_sum(U32 products, U32 carried, I32 exponent, int result_b
 
 // `sum` plus the products of kProducts scalars of A with as many vectors of B.
 template <int kProducts>
-MIXPREC_INLINE F32 add_block(F32 sum, const float* a_significands, const int32_t* a_exponents, const Split* b,
-                             const TensorCore& core) {
-  const Split carried = split(sum, -126);
+MIXPREC_INLINE F32 mma_step(F32 sum, const float* a_significands, const int32_t* a_exponents, const Decomposed* b,
+                            const TensorCore& core) {
+  const Decomposed carried = decompose(sum, -126);
   I32 largest = max(carried.exponent, splat<I32>(core.min_exponent));
   MIXPREC_UNROLL
   for (int k = 0; k < kProducts; ++k) largest = max(largest, a_exponents[k] + b[k].exponent);
@@ -68,8 +68,8 @@ MIXPREC_INLINE F32 add_block(F32 sum, const float* a_significands, const int32_t
   }
   special += carried.significand;
 
-  const F32 result = cut_sum(products, align(carried.significand, carried.exponent + bias), largest - core.kept_bits,
-                             core.result_bits);
+  const F32 result = truncate_sum(products, align(carried.significand, carried.exponent + bias),
+                                  largest - core.kept_bits, core.result_bits);
   return magnitude_bits(special) < Ieee<float>::kInfinity ? result : special;
 }
 

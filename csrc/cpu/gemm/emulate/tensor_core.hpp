@@ -8,7 +8,7 @@ namespace mixprec::cpu {
 enum class Gpu : int { kV100, kA100, kAda, kH100, kB200 };
 
 struct TensorCore {
-  int block_products;       // Added in one step, with the running sum.
+  int products_per_step;    // Added in one step, with the running sum.
   int kept_bits;            // Fraction bits that each term keeps, counted from the largest exponent.
   int result_bits;          // Fraction bits that the sum keeps.
   int min_exponent;         // Floor of that largest exponent.

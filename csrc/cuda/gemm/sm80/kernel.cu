@@ -2,7 +2,7 @@
 #include "cuda/gemm/direct_epilogue.cuh"
 #include "cuda/gemm/launchers.hpp"
 #include "cuda/gemm/sm80/mainloop.cuh"
-#include "cuda/gemm/tile_finder.cuh"
+#include "cuda/gemm/tile_scheduler.cuh"
 #include "cuda/runtime/launch.cuh"
 
 namespace mixprec::cuda::gemm {
@@ -17,32 +17,33 @@ constexpr bool kHasFp8 = false;
 
 struct Arguments {
   MatmulOp op;
-  TileOrder order;
+  RasterOrder order;
   int instruction;
 };
 
 // Each warp turns 16 rows at a time through shared memory, so that its stores are whole lines.
-template <Kernel kKernel>
-__device__ __forceinline__ void store(const MatmulOp& op, const Tile& tile, const WarpTile<kKernel>& totals,
-                                      SmemAddress shared) {
-  using Warp = WarpTile<kKernel>;
+template <KernelConfig kConfig>
+__device__ __forceinline__ void store(const MatmulOp& op, const WorkTile& tile, const WarpTile<kConfig>& acc,
+                                      SmemAddress smem) {
+  using Warp = WarpTile<kConfig>;
   constexpr int kPitch = 4 * (Warp::kColumns + 8), kLanesAcross = Warp::kColumns / 4, kRowStep = 32 / kLanesAcross;
-  static_assert(kKernel.threads() / 2 * kPitch <= kKernel.shared_bytes());
+  static_assert(kConfig.threads() / 2 * kPitch <= kConfig.smem_bytes());
   const int lane = threadIdx.x % 32, x = lane % kLanesAcross * 4;
   // Where eight lanes span two rows, those are two apart, and so in other banks.
   const int y = kLanesAcross > 4 ? lane / kLanesAcross : lane / 16 * 4 + lane / 8 % 2 + lane / 4 % 2 * 2;
-  const SmemAddress buffer = shared + threadIdx.x / 32 * 16 * kPitch, to = buffer + lane / 4 * kPitch + lane % 4 * 8;
-  const Finisher finisher(op, tile, tile.column + Warp::first_column() + x);
+  const SmemAddress buffer = smem + threadIdx.x / 32 * 16 * kPitch, to = buffer + lane / 4 * kPitch + lane % 4 * 8;
+  const DirectEpilogue epilogue(op, tile, tile.column + Warp::first_column() + x);
 
   // A rolled loop, to keep the code small.
 #pragma unroll 1
-  for (int down = 0, row = tile.row + Warp::first_row(); down < Warp::kDown && row < tile.row_end; ++down, row += 16) {
+  for (int mma_m = 0, row = tile.row + Warp::first_row(); mma_m < Warp::kMmasM && row < tile.row_end;
+       ++mma_m, row += 16) {
 #pragma unroll
-    for (int i = 0; i < Warp::kDown; ++i) {
-      if (i != down) continue;
+    for (int i = 0; i < Warp::kMmasM; ++i) {
+      if (i != mma_m) continue;
 #pragma unroll
-      for (int j = 0; j < 2 * Warp::kAcross; ++j) {
-        const float* pair = totals.sums[i][j / 2] + j % 2 * 2;
+      for (int j = 0; j < 2 * Warp::kMmasN; ++j) {
+        const float* pair = acc.regs[i][j / 2] + j % 2 * 2;
         ptx::st_shared(to + j % 2 * 8 * kPitch + j / 2 * 32, pair[0], pair[1]);
       }
     }
@@ -53,7 +54,7 @@ __device__ __forceinline__ void store(const MatmulOp& op, const Tile& tile, cons
       const float4 four = ptx::ld_shared<float4>(buffer + (y + i * kRowStep) * kPitch + 4 * x);
       memcpy(values[i], &four, sizeof four);
     }
-    finisher.finish(values, row + y, kRowStep);
+    epilogue.store(values, row + y, kRowStep);
     __syncwarp();
   }
 }
@@ -61,31 +62,31 @@ __device__ __forceinline__ void store(const MatmulOp& op, const Tile& tile, cons
 template <int kIndex>
 __global__ void __launch_bounds__(kKernels[kIndex].threads())
     sm80_gemm_kernel(const __grid_constant__ Arguments arguments) {
-  constexpr Kernel kKernel = kKernels[kIndex];
-  static_assert(kKernel.shared_bytes() <= 99 * 1024, "all that sm_86 and sm_89 have");
+  constexpr KernelConfig kConfig = kKernels[kIndex];
+  static_assert(kConfig.smem_bytes() <= 99 * 1024, "all that sm_86 and sm_89 have");
   extern __shared__ __align__(128) char memory[];
-  const SmemAddress shared = ptx::smem_address(memory);
-  const Tile tile = TileFinder(arguments.op, arguments.order).find(blockIdx.x, 0);
-  if (!tile.exists()) return;
+  const SmemAddress smem = ptx::smem_address(memory);
+  const WorkTile tile = TileScheduler(arguments.op, arguments.order).find(blockIdx.x, 0);
+  if (!tile.is_valid()) return;
 
-  WarpTile<kKernel> totals;
-  visit_instruction<kKernel, kHasFp8>(arguments.instruction, [&]<Instruction kInstruction>() {
-    Multiplier<kKernel, kInstruction>(arguments.op, tile, shared).multiply(totals);
+  WarpTile<kConfig> acc;
+  visit_instruction<kConfig, kHasFp8>(arguments.instruction, [&]<Instruction kInstruction>() {
+    Mainloop<kConfig, kInstruction>(arguments.op, tile, smem).run(acc);
   });
   __syncthreads();
-  store(arguments.op, tile, totals, shared);
+  store(arguments.op, tile, acc, smem);
 }
 
 template <int kIndex>
 struct Entry {
   static void launch(const MatmulOp& op, const Plan& plan, const Context& context, Stream stream) {
-    constexpr Kernel kKernel = kKernels[kIndex];
-    thread_local PerContext shared_bytes;
-    const int bytes = shared_bytes.get(context, [&] {
-      allow_smem_bytes(sm80_gemm_kernel<kIndex>, kKernel.shared_bytes());
-      return kKernel.shared_bytes();
+    constexpr KernelConfig kConfig = kKernels[kIndex];
+    thread_local PerContext smem_bytes;
+    const int bytes = smem_bytes.get(context, [&] {
+      allow_smem_bytes(sm80_gemm_kernel<kIndex>, kConfig.smem_bytes());
+      return kConfig.smem_bytes();
     });
-    cuda::launch(sm80_gemm_kernel<kIndex>, {plan.order.patches, kKernel.threads(), bytes}, stream,
+    cuda::launch(sm80_gemm_kernel<kIndex>, {plan.order.cluster_tiles, kConfig.threads(), bytes}, stream,
                  Arguments{op, plan.order, instruction_of(op)});
   }
 };

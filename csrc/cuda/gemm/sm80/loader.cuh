@@ -6,58 +6,61 @@
 
 namespace mixprec::cuda::gemm::sm80 {
 
-// One operand's rows of a tile. A thread copies the same 16 bytes of every kLineStep-th line of a stage.
+// One operand's rows of a tile. A thread copies the same 16 bytes of every kSmemRowStep-th line of a stage.
 // Rows past the edge are left as they were in shared memory: their products are never stored.
-template <Kernel kKernel, int kRows, int kElementBytes, bool kTransposed>
+template <KernelConfig kConfig, int kRows, int kElementBytes, bool kTransposed>
 class Loader {
  public:
-  static constexpr int kLines = kTransposed ? kKernel.row_bytes / 2 : kRows;
-  static constexpr int kChunksAcross = kRows * kKernel.row_bytes / kLines / 16;
-  static constexpr int kLineStep = kKernel.threads() / kChunksAcross, kCopies = kLines / kLineStep;
+  static constexpr int kSmemRows = kTransposed ? kConfig.tile_k_bytes / 2 : kRows;
+  static constexpr int kVecsPerSmemRow = kRows * kConfig.tile_k_bytes / kSmemRows / 16;
+  static constexpr int kSmemRowStep = kConfig.threads() / kVecsPerSmemRow, kCopies = kSmemRows / kSmemRowStep;
 
-  __device__ __forceinline__ Loader(const Matrices& values, const Tile& tile, int first_row, int rows)
-      : line_stride_(kTransposed ? values.column_stride : values.row_stride),
+  __device__ __forceinline__ Loader(const Matrices& values, const WorkTile& tile, int first_row, int rows)
+      : leading_stride_(kTransposed ? values.column_stride : values.row_stride),
         rows_(min(rows - first_row, kRows)),
-        to_(Layout::offset(line(), byte())),
-        from_(values.address(tile.place, first_row, tile.k) + line() * line_stride_ + byte()),
-        copies_(kTransposed ? (byte() < 2 * rows_ ? kCopies : 0) : (rows_ - line() + kLineStep - 1) / kLineStep) {}
+        to_(Layout::offset(smem_row(), byte())),
+        from_(values.address(tile.batch_coord, first_row, tile.k) + smem_row() * leading_stride_ + byte()),
+        copies_(kTransposed ? (byte() < 2 * rows_ ? kCopies : 0)
+                            : (rows_ - smem_row() + kSmemRowStep - 1) / kSmemRowStep) {}
 
   // Whether a stage that lies within K is all whole chunks.
-  __device__ __forceinline__ bool has_whole_chunks() const { return !kTransposed || rows_ % 8 == 0; }
+  __device__ __forceinline__ bool has_whole_vecs() const { return !kTransposed || rows_ % 8 == 0; }
 
-  // Share `share` of kShares of such a stage.
-  template <int kShares>
-  __device__ __forceinline__ void copy_if(bool wanted, SmemAddress stage, int share) const {
+  // Share `share` of kSlices of such a stage.
+  template <int kSlices>
+  __device__ __forceinline__ void copy_if(bool wanted, SmemAddress stage, int slice) const {
     const int copies = wanted ? copies_ : 0;
 #pragma unroll
-    for (int i = share * kCopies / kShares; i < (share + 1) * kCopies / kShares; ++i)
+    for (int i = slice * kCopies / kSlices; i < (slice + 1) * kCopies / kSlices; ++i)
       ptx::cp_async_16_if(i < copies, target(stage, i), source(i));
   }
 
   // Any stage, with zeros after `depth` elements of K.
-  __device__ __forceinline__ void copy_padded(SmemAddress stage, int depth) const {
-    const int bytes = (kTransposed ? rows_ : min(depth, kKernel.row_bytes)) * kElementBytes - byte();
+  __device__ __forceinline__ void copy_padded(SmemAddress stage, int k_size) const {
+    const int bytes = (kTransposed ? rows_ : min(k_size, kConfig.tile_k_bytes)) * kElementBytes - byte();
 #pragma unroll 1
     for (int i = 0; i < copies_; ++i) {
-      const int size = kTransposed && line() + i * kLineStep >= depth ? 0 : min(max(bytes, 0), 16);
+      const int size = kTransposed && smem_row() + i * kSmemRowStep >= k_size ? 0 : min(max(bytes, 0), 16);
       ptx::cp_async_16_padded(target(stage, i), source(i), size);
     }
   }
 
-  __device__ __forceinline__ void advance() { from_ += kTransposed ? kLines * line_stride_ : kKernel.row_bytes; }
+  __device__ __forceinline__ void advance() {
+    from_ += kTransposed ? kSmemRows * leading_stride_ : kConfig.tile_k_bytes;
+  }
 
  private:
-  using Layout = StageLayout<kRows, kKernel.row_bytes, kTransposed>;
-  static_assert(kLineStep % 8 == 0 && kLines % kLineStep == 0);
+  using Layout = StageLayout<kRows, kConfig.tile_k_bytes, kTransposed>;
+  static_assert(kSmemRowStep % 8 == 0 && kSmemRows % kSmemRowStep == 0);
 
-  __device__ __forceinline__ static int line() { return threadIdx.x / kChunksAcross; }
-  __device__ __forceinline__ static int byte() { return threadIdx.x % kChunksAcross * 16; }
+  __device__ __forceinline__ static int smem_row() { return threadIdx.x / kVecsPerSmemRow; }
+  __device__ __forceinline__ static int byte() { return threadIdx.x % kVecsPerSmemRow * 16; }
   __device__ __forceinline__ SmemAddress target(SmemAddress stage, int i) const {
-    return stage + Layout::moved(to_, i * kLineStep, 0);
+    return stage + Layout::moved(to_, i * kSmemRowStep, 0);
   }
-  __device__ __forceinline__ const char* source(int i) const { return from_ + i * kLineStep * line_stride_; }
+  __device__ __forceinline__ const char* source(int i) const { return from_ + i * kSmemRowStep * leading_stride_; }
 
-  const int64_t& line_stride_;
+  const int64_t& leading_stride_;
   int rows_;
   uint32_t to_;
   const char* from_;
@@ -65,7 +68,7 @@ class Loader {
 };
 
 // Reads 16 rows by 32 bytes of K at a time, from a warp's first row: one fragment of A, or two of B.
-template <Kernel kKernel, int kRows, bool kTransposed, bool kIsB>
+template <KernelConfig kConfig, int kRows, bool kTransposed, bool kIsB>
 class FragmentReader {
  public:
   __device__ __forceinline__ explicit FragmentReader(int first_row) {
@@ -84,26 +87,26 @@ class FragmentReader {
   }
 
  private:
-  using Layout = StageLayout<kRows, kKernel.row_bytes, kTransposed>;
+  using Layout = StageLayout<kRows, kConfig.tile_k_bytes, kTransposed>;
   uint32_t offset_;
 };
 
 // Scales that change along K: each thread copies one, of A's or then of B's, for every kScaleBlockK of K.
-template <Kernel kKernel>
+template <KernelConfig kConfig>
 class ScaleLoader {
  public:
-  __device__ __forceinline__ ScaleLoader(const MatmulOp& op, const Tile& tile) {
+  __device__ __forceinline__ ScaleLoader(const MatmulOp& op, const WorkTile& tile) {
     const int index = threadIdx.x;
-    const bool of_a = index < kKernel.tile_m;
+    const bool of_a = index < kConfig.tile_m;
     const Operand& operand = of_a ? op.a : op.b;
     from_ =
-        first_scale(operand, tile, of_a ? tile.row + index : tile.column + index - kKernel.tile_m, of_a ? op.m : op.n);
+        first_scale(operand, tile, of_a ? tile.row + index : tile.column + index - kConfig.tile_m, of_a ? op.m : op.n);
     step_ = operand.scales.column_stride;
   }
 
   __device__ __forceinline__ void copy_next(SmemAddress slot) {
-    static_assert(!kKernel.scales_along_k() || kKernel.tile_m + kKernel.tile_n <= kKernel.threads());
-    if (threadIdx.x < kKernel.tile_m + kKernel.tile_n) ptx::cp_async_4(slot + 4 * threadIdx.x, from_);
+    static_assert(!kConfig.scales_along_k() || kConfig.tile_m + kConfig.tile_n <= kConfig.threads());
+    if (threadIdx.x < kConfig.tile_m + kConfig.tile_n) ptx::cp_async_4(slot + 4 * threadIdx.x, from_);
     from_ += step_;
   }
 

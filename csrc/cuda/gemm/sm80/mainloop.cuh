@@ -11,49 +11,49 @@
 namespace mixprec::cuda::gemm::sm80 {
 
 // A warp's share of the tile, in fragments of 16 rows by 8 columns.
-template <Kernel kKernel>
+template <KernelConfig kConfig>
 struct WarpTile {
-  static constexpr int kRows = kKernel.tile_m / kKernel.split_m, kColumns = kKernel.tile_n / kKernel.split_n;
-  static constexpr int kDown = kRows / 16, kAcross = kColumns / 8;
+  static constexpr int kRows = kConfig.tile_m / kConfig.atoms_m, kColumns = kConfig.tile_n / kConfig.atoms_n;
+  static constexpr int kMmasM = kRows / 16, kMmasN = kColumns / 8;
 
-  float sums[kDown][kAcross][4] = {};
+  float regs[kMmasM][kMmasN][4] = {};
 
-  __device__ __forceinline__ static int first_row() { return threadIdx.x / 32 / kKernel.split_n * kRows; }
-  __device__ __forceinline__ static int first_column() { return threadIdx.x / 32 % kKernel.split_n * kColumns; }
+  __device__ __forceinline__ static int first_row() { return threadIdx.x / 32 / kConfig.atoms_n * kRows; }
+  __device__ __forceinline__ static int first_column() { return threadIdx.x / 32 % kConfig.atoms_n * kColumns; }
 };
 
-template <Kernel kKernel, Instruction kInstruction>
-class Multiplier {
+template <KernelConfig kConfig, Instruction kInstruction>
+class Mainloop {
  public:
-  using Warp = WarpTile<kKernel>;
+  using Warp = WarpTile<kConfig>;
 
-  __device__ __forceinline__ Multiplier(const MatmulOp& op, const Tile& tile, SmemAddress shared)
+  __device__ __forceinline__ Mainloop(const MatmulOp& op, const WorkTile& tile, SmemAddress smem)
       : op_(op),
-        shared_(shared),
-        depth_(tile.depth),
+        smem_(smem),
+        k_size_(tile.k_size),
         a_(op.a.values, tile, tile.row, tile.row_end),
         b_(op.b.values, tile, tile.column, op.n),
         scales_(op, tile),
         a_reader_(Warp::first_row()),
         b_reader_(Warp::first_column()),
-        whole_depth_(a_.has_whole_chunks() && b_.has_whole_chunks() ? depth_ / kStageDepth * kStageDepth : 0) {}
+        unpadded_k_(a_.has_whole_vecs() && b_.has_whole_vecs() ? k_size_ / kTileK * kTileK : 0) {}
 
-  __device__ __forceinline__ void multiply(Warp& totals) {
+  __device__ __forceinline__ void run(Warp& acc) {
 #pragma unroll 1
     for (int stage = 0; stage < kStages - 1; ++stage) {
-      copy_share<1>(stage * kStageBytes, stage * kStageDepth, 0);
-      end_copies(stage * kStageBytes, stage * kStageDepth);
+      copy_slice<1>(stage * kStageBytes, stage * kTileK, 0);
+      end_copies(stage * kStageBytes, stage * kTileK);
     }
     await_stage();
     Fragments fragments[2];
     read(fragments[0], 0, 0);
 
     Warp partial;
-    const int promote_every = min<int64_t>(op_.promote_every, depth_);
+    const int promote_every = min<int64_t>(op_.promote_every, k_size_);
     uint32_t reading = 0, writing = (kStages - 1) * kStageBytes;
 #pragma unroll 1
-    for (int k = 0, chained = 0; k < depth_; k += kStageDepth) {
-      const int ahead = k + (kStages - 1) * kStageDepth;
+    for (int k = 0, since_promotion = 0; k < k_size_; k += kTileK) {
+      const int ahead = k + (kStages - 1) * kTileK;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         if (step == kSteps - 1) {
@@ -63,45 +63,45 @@ class Multiplier {
           reading = reading == (kStages - 1) * kStageBytes ? 0 : reading + kStageBytes;
         }
         read(fragments[(step + 1) % 2], reading, (step + 1) % kSteps);
-        if (step < kSteps - 1) copy_share<kSteps - 1>(writing, ahead, step);
-        multiply_step(kKernel.sums == Sums::kChained ? totals : partial, fragments[step % 2]);
+        if (step < kSteps - 1) copy_slice<kSteps - 1>(writing, ahead, step);
+        mma_step(kConfig.accum_mode == AccumMode::kChained ? acc : partial, fragments[step % 2]);
       }
-      if constexpr (kKernel.sums != Sums::kChained) {
-        if ((chained += kStageDepth) < promote_every && k + kStageDepth < depth_) continue;
-        chained = 0;
-        promote_chains(totals, partial, k);
+      if constexpr (kConfig.accum_mode != AccumMode::kChained) {
+        if ((since_promotion += kTileK) < promote_every && k + kTileK < k_size_) continue;
+        since_promotion = 0;
+        promote_partials(acc, partial, k);
       }
     }
   }
 
  private:
-  static constexpr int kStages = kKernel.stages, kStageBytes = kKernel.operand_bytes();
+  static constexpr int kStages = kConfig.stages, kStageBytes = kConfig.operand_bytes();
   static constexpr int kElementBytes = size_of(kInstruction.a);
-  static constexpr int kSteps = kKernel.row_bytes / 32, kStageDepth = kKernel.row_bytes / kElementBytes;
+  static constexpr int kSteps = kConfig.tile_k_bytes / 32, kTileK = kConfig.tile_k_bytes / kElementBytes;
   static_assert(kStages < kScaleSlots && kSteps % 2 == 0);
 
   struct Fragments {
-    uint32_t a[Warp::kDown][4], b[Warp::kAcross / 2][4];
+    uint32_t a[Warp::kMmasM][4], b[Warp::kMmasN / 2][4];
   };
 
   __device__ __forceinline__ SmemAddress scale_slot(unsigned k) const {
-    return shared_ + kStages * kStageBytes + k / kScaleBlockK % kScaleSlots * kKernel.scale_bytes();
+    return smem_ + kStages * kStageBytes + k / kScaleBlockK % kScaleSlots * kConfig.scale_bytes();
   }
 
   // `stage` is an offset in shared memory, and `k` counts from the tile's start.
-  template <int kShares>
-  __device__ __forceinline__ void copy_share(uint32_t stage, int k, int share) const {
-    a_.template copy_if<kShares>(k < whole_depth_, shared_ + stage, share);
-    b_.template copy_if<kShares>(k < whole_depth_, shared_ + stage + kKernel.a_bytes(), share);
+  template <int kSlices>
+  __device__ __forceinline__ void copy_slice(uint32_t stage, int k, int slice) const {
+    a_.template copy_if<kSlices>(k < unpadded_k_, smem_ + stage, slice);
+    b_.template copy_if<kSlices>(k < unpadded_k_, smem_ + stage + kConfig.a_bytes(), slice);
   }
 
   __device__ __forceinline__ void end_copies(uint32_t stage, int k) {
-    if (__builtin_expect(k >= whole_depth_ && k < depth_, false)) {
-      a_.copy_padded(shared_ + stage, depth_ - k);
-      b_.copy_padded(shared_ + stage + kKernel.a_bytes(), depth_ - k);
+    if (__builtin_expect(k >= unpadded_k_ && k < k_size_, false)) {
+      a_.copy_padded(smem_ + stage, k_size_ - k);
+      b_.copy_padded(smem_ + stage + kConfig.a_bytes(), k_size_ - k);
     }
-    if constexpr (kKernel.scales_along_k())
-      if (k % kScaleBlockK == 0 && k < depth_) scales_.copy_next(scale_slot(k));
+    if constexpr (kConfig.scales_along_k())
+      if (k % kScaleBlockK == 0 && k < k_size_) scales_.copy_next(scale_slot(k));
     a_.advance(), b_.advance();
     ptx::cp_async_commit_group();
   }
@@ -112,54 +112,54 @@ class Multiplier {
   }
 
   __device__ __forceinline__ void read(Fragments& fragments, uint32_t stage, int step) const {
-    a_reader_.read(fragments.a, shared_ + stage, step);
-    b_reader_.read(fragments.b, shared_ + stage + kKernel.a_bytes(), step);
+    a_reader_.read(fragments.a, smem_ + stage, step);
+    b_reader_.read(fragments.b, smem_ + stage + kConfig.a_bytes(), step);
   }
 
   // Back and forth, so that each product shares an operand register with the last.
-  __device__ __forceinline__ static void multiply_step(Warp& warp, const Fragments& fragments) {
+  __device__ __forceinline__ static void mma_step(Warp& warp, const Fragments& fragments) {
 #pragma unroll
-    for (int j = 0; j < Warp::kAcross; ++j)
+    for (int j = 0; j < Warp::kMmasN; ++j)
 #pragma unroll
-      for (int down = 0; down < Warp::kDown; ++down) {
-        const int i = j % 2 ? Warp::kDown - 1 - down : down;
-        ptx::mma<kInstruction.a, kInstruction.b>(warp.sums[i][j], fragments.a[i], fragments.b[j / 2] + j % 2 * 2);
+      for (int mma_m = 0; mma_m < Warp::kMmasM; ++mma_m) {
+        const int i = j % 2 ? Warp::kMmasM - 1 - mma_m : mma_m;
+        ptx::mma<kInstruction.a, kInstruction.b>(warp.regs[i][j], fragments.a[i], fragments.b[j / 2] + j % 2 * 2);
       }
   }
 
-  __device__ __forceinline__ void promote_chains(Warp& totals, Warp& partial, int k) const {
-    float rows[Warp::kDown][2];
+  __device__ __forceinline__ void promote_partials(Warp& acc, Warp& partial, int k) const {
+    float rows[Warp::kMmasM][2];
     const SmemAddress first_row = scale_slot(k) + 4 * (Warp::first_row() + threadIdx.x % 32 / 4);
-    const SmemAddress first_column = scale_slot(k) + 4 * (kKernel.tile_m + Warp::first_column() + threadIdx.x % 4 * 2);
-    if constexpr (kKernel.scales_along_k()) {
+    const SmemAddress first_column = scale_slot(k) + 4 * (kConfig.tile_m + Warp::first_column() + threadIdx.x % 4 * 2);
+    if constexpr (kConfig.scales_along_k()) {
 #pragma unroll
-      for (int i = 0; i < 2 * Warp::kDown; ++i) rows[i / 2][i % 2] = ptx::ld_shared<float>(first_row + 32 * i);
+      for (int i = 0; i < 2 * Warp::kMmasM; ++i) rows[i / 2][i % 2] = ptx::ld_shared<float>(first_row + 32 * i);
     }
 #pragma unroll
-    for (int j = 0; j < Warp::kAcross; ++j) {
+    for (int j = 0; j < Warp::kMmasN; ++j) {
       float2 columns;
-      if constexpr (kKernel.scales_along_k()) columns = ptx::ld_shared<float2>(first_column + 32 * j);
+      if constexpr (kConfig.scales_along_k()) columns = ptx::ld_shared<float2>(first_column + 32 * j);
 #pragma unroll
-      for (int i = 0; i < 4 * Warp::kDown; ++i) {
-        float &total = totals.sums[i / 4][j][i % 4], &chain = partial.sums[i / 4][j][i % 4];
-        if constexpr (kKernel.scales_along_k())
-          total = promote_scaled(total, chain, combine_scales(rows[i / 4][i / 2 % 2], i % 2 ? columns.y : columns.x));
+      for (int i = 0; i < 4 * Warp::kMmasM; ++i) {
+        float &value = acc.regs[i / 4][j][i % 4], &term = partial.regs[i / 4][j][i % 4];
+        if constexpr (kConfig.scales_along_k())
+          value = promote_scaled(value, term, combine_scales(rows[i / 4][i / 2 % 2], i % 2 ? columns.y : columns.x));
         else
-          total = promote(total, chain);
-        chain = 0;
+          value = promote(value, term);
+        term = 0;
       }
     }
   }
 
   const MatmulOp& op_;
-  SmemAddress shared_;
-  int depth_;
-  Loader<kKernel, kKernel.tile_m, kElementBytes, kInstruction.a_transposed> a_;
-  Loader<kKernel, kKernel.tile_n, kElementBytes, kInstruction.b_transposed> b_;
-  ScaleLoader<kKernel> scales_;
-  FragmentReader<kKernel, kKernel.tile_m, kInstruction.a_transposed, false> a_reader_;
-  FragmentReader<kKernel, kKernel.tile_n, kInstruction.b_transposed, true> b_reader_;
-  int whole_depth_;  // How much of K is copied without padding.
+  SmemAddress smem_;
+  int k_size_;
+  Loader<kConfig, kConfig.tile_m, kElementBytes, kInstruction.a_transposed> a_;
+  Loader<kConfig, kConfig.tile_n, kElementBytes, kInstruction.b_transposed> b_;
+  ScaleLoader<kConfig> scales_;
+  FragmentReader<kConfig, kConfig.tile_m, kInstruction.a_transposed, false> a_reader_;
+  FragmentReader<kConfig, kConfig.tile_n, kInstruction.b_transposed, true> b_reader_;
+  int unpadded_k_;  // How much of K is copied without padding.
 };
 
 }  // namespace mixprec::cuda::gemm::sm80

@@ -11,54 +11,55 @@
 namespace mixprec::cuda::gemm::sm90 {
 
 struct Arguments {
-  CUtensorMap a, b, out, addend;
+  CUtensorMap a, b, out, c;
   MatmulOp op;
-  TileOrder order;
+  RasterOrder order;
   int instruction;
   int stages;  // In use, of those that there is room for.
-  FastDivmod by_stages;
+  FastDivmod stages_divmod;
   bool a_transposed, b_transposed, stores_by_tma;
-  bool has_vectors;     // Constant scales, or a bias.
-  int stage_shift;      // A stage is 1 << stage_shift elements of K.
-  int stage_bytes;      // What TMA brings to one.
-  int addend_stages;    // They follow a tile's operands through the ring.
-  int addend_boxes;     // In each of those.
-  int store_buffers;    // For each consumer.
-  int stages_promoted;  // Together.
+  bool has_vectors;          // Constant scales, or a bias.
+  int stage_shift;           // A stage is 1 << stage_shift elements of K.
+  int stage_bytes;           // What TMA brings to one.
+  int c_stages;              // They follow a tile's operands through the ring.
+  int c_boxes;               // In each of those.
+  int store_buffers;         // For each consumer.
+  int stages_per_promotion;  // Together.
 
   // An empty stretch of K takes one stage, of zeros.
-  __device__ __forceinline__ int k_stages(int depth) const { return (max(depth - 1, 0) >> stage_shift) + 1; }
+  __device__ __forceinline__ int k_stages(int k_size) const { return (max(k_size - 1, 0) >> stage_shift) + 1; }
 };
 
 // The addend's boxes are as tall as the tile. Two share a stage where they fit, which leaves more to the next tile.
-constexpr int addend_boxes(const Kernel& kernel, DType type) {
-  return kernel.tile_n >= kernel.tile_m && boxes_across(kernel, type) % 2 == 0 ? 2 : 1;
+constexpr int c_boxes(const KernelConfig& config, DType type) {
+  return config.tile_n >= config.tile_m && boxes_n(config, type) % 2 == 0 ? 2 : 1;
 }
 
 // Where one matrix starts in a tensor map.
-__device__ __forceinline__ ptx::TmaCoord corner_of(const Matrices& matrices, const BatchCoord& place) {
-  ptx::TmaCoord corner{};
+__device__ __forceinline__ ptx::TmaCoord tma_coord_of(const Matrices& matrices, const BatchCoord& batch_coord) {
+  ptx::TmaCoord coord{};
 #pragma unroll
   for (int axis = 0; axis < kBatchAxes; ++axis)
-    corner.outer[kBatchAxes - 1 - axis] = matrices.batch_strides[axis] ? place.index[axis] : 0;
-  return corner;
+    coord.outer[kBatchAxes - 1 - axis] = matrices.batch_strides[axis] ? batch_coord.index[axis] : 0;
+  return coord;
 }
 
-__device__ __forceinline__ ptx::TmaCoord at(ptx::TmaCoord corner, int x, int y) {
-  corner.x = x, corner.y = y;
-  return corner;
+__device__ __forceinline__ ptx::TmaCoord at(ptx::TmaCoord coord, int x, int y) {
+  coord.x = x, coord.y = y;
+  return coord;
 }
 
 // Everything swizzled comes last, in multiples of 1024 bytes: the stages in use, then the store buffers.
-template <Kernel kKernel>
-struct SharedLayout {
-  static constexpr int kStages = kKernel.stages;
-  static constexpr int kVectorsStart = kStages * kKernel.scale_bytes();
-  static constexpr int kTilesStart = kVectorsStart + kKernel.teams * kKernel.vector_bytes();
-  static constexpr int kRingsStart = kTilesStart + kMailboxSlots * kTileBytes;
-  static constexpr int kMailbox = kStages, kVectors = kMailbox + kMailboxSlots, kTurn = kVectors + kKernel.teams;
-  static_assert(kStages >= 3 && kRingsStart + (kTurn + 1) * kRingSlotBytes <= kKernel.unswizzled_bytes());
-  static_assert(sizeof(Tile) == kTileBytes);
+template <KernelConfig kConfig>
+struct SmemLayout {
+  static constexpr int kStages = kConfig.stages;
+  static constexpr int kVectorsStart = kStages * kConfig.scale_bytes();
+  static constexpr int kTilesStart = kVectorsStart + kConfig.tiles_in_flight() * kConfig.vector_bytes();
+  static constexpr int kBarriersStart = kTilesStart + kTileQueueSlots * kWorkTileBytes;
+  static constexpr int kTileQueue = kStages, kVectors = kTileQueue + kTileQueueSlots,
+                       kOrderBarrier = kVectors + kConfig.tiles_in_flight();
+  static_assert(kStages >= 3 && kBarriersStart + (kOrderBarrier + 1) * kBarrierPairBytes <= kConfig.unswizzled_bytes());
+  static_assert(sizeof(WorkTile) == kWorkTileBytes);
 
   SmemAddress base;
 
@@ -66,44 +67,48 @@ struct SharedLayout {
     return a(arguments.stages) + consumer * arguments.store_buffers * kBoxBytes;
   }
   __device__ __forceinline__ SmemAddress a(int stage) const {
-    return base + kKernel.unswizzled_bytes() + stage * kKernel.operand_bytes();
+    return base + kConfig.unswizzled_bytes() + stage * kConfig.operand_bytes();
   }
-  __device__ __forceinline__ SmemAddress b(int stage) const { return a(stage) + kKernel.a_bytes(); }
+  __device__ __forceinline__ SmemAddress b(int stage) const { return a(stage) + kConfig.a_bytes(); }
   // A's scales, then B's.
-  __device__ __forceinline__ SmemAddress scales(int stage) const { return base + stage * kKernel.scale_bytes(); }
+  __device__ __forceinline__ SmemAddress scales(int stage) const { return base + stage * kConfig.scale_bytes(); }
   // A's constant scales, then B's, then the bias.
-  __device__ __forceinline__ SmemAddress vectors(int team) const {
-    return base + kVectorsStart + team * kKernel.vector_bytes();
+  __device__ __forceinline__ SmemAddress vectors(int ping_pong_id) const {
+    return base + kVectorsStart + ping_pong_id * kConfig.vector_bytes();
   }
-  __device__ __forceinline__ SmemAddress tile(int slot) const { return base + kTilesStart + slot * kTileBytes; }
+  __device__ __forceinline__ SmemAddress tile(int slot) const { return base + kTilesStart + slot * kWorkTileBytes; }
 
-  __device__ __forceinline__ Ring stage_ring(const Arguments& arguments) const { return ring(0, arguments.stages); }
-  __device__ __forceinline__ Ring mailbox() const { return ring(kMailbox, kMailboxSlots); }
-  __device__ __forceinline__ Ring vector_ring() const { return ring(kVectors, kKernel.teams); }
-  __device__ __forceinline__ Ring vector_slot(int team) const { return ring(kVectors + team, 1); }
+  __device__ __forceinline__ Pipeline stage_pipeline(const Arguments& arguments) const {
+    return pipeline(0, arguments.stages);
+  }
+  __device__ __forceinline__ Pipeline tile_queue() const { return pipeline(kTileQueue, kTileQueueSlots); }
+  __device__ __forceinline__ Pipeline vector_pipeline() const { return pipeline(kVectors, kConfig.tiles_in_flight()); }
+  __device__ __forceinline__ Pipeline vector_slot(int ping_pong_id) const {
+    return pipeline(kVectors + ping_pong_id, 1);
+  }
   // The right to the next stages. The first team holds it as a writer, and the second as a reader.
-  __device__ __forceinline__ Ring turn() const { return ring(kTurn, 1); }
+  __device__ __forceinline__ Pipeline order_barrier() const { return pipeline(kOrderBarrier, 1); }
 
   // By one thread, ahead of a cluster barrier.
   __device__ __forceinline__ void init_barriers(const Arguments& arguments) const {
-    constexpr int kTeamWarps = 4 * kKernel.split_m;
-    ring(0, kStages).init(kKernel.scales_along_k() ? 33 : 1, kTeamWarps * arguments.order.cluster.size());
-    mailbox().init(1, kKernel.teams * kTeamWarps + 1 + kKernel.scales_along_k() + arguments.has_vectors);
-    vector_ring().init(1, kTeamWarps);
-    turn().init(kTeamWarps, kTeamWarps);
+    constexpr int kTileWarps = 4 * kConfig.atoms_m;
+    pipeline(0, kStages).init(kConfig.scales_along_k() ? 33 : 1, kTileWarps * arguments.order.cluster.size());
+    tile_queue().init(1, kConfig.tiles_in_flight() * kTileWarps + 1 + kConfig.scales_along_k() + arguments.has_vectors);
+    vector_pipeline().init(1, kTileWarps);
+    order_barrier().init(kTileWarps, kTileWarps);
     ptx::fence_mbarrier_init();
   }
 
-  __device__ __forceinline__ void write_tile(int slot, const Tile& value) const {
+  __device__ __forceinline__ void write_tile(int slot, const WorkTile& value) const {
     const Halves halves = bit_cast<Halves>(value);
     ptx::st_shared(tile(slot), halves.first);
     ptx::st_shared(tile(slot) + 16, halves.second);
   }
-  __device__ __forceinline__ Tile read_tile(int slot) const {
-    return bit_cast<Tile>(Halves{ptx::ld_shared<int4>(tile(slot)), ptx::ld_shared<int4>(tile(slot) + 16)});
+  __device__ __forceinline__ WorkTile read_tile(int slot) const {
+    return bit_cast<WorkTile>(Halves{ptx::ld_shared<int4>(tile(slot)), ptx::ld_shared<int4>(tile(slot) + 16)});
   }
-  __device__ __forceinline__ int read_depth(int slot) const {
-    return ptx::ld_shared<int>(tile(slot) + offsetof(Tile, depth));
+  __device__ __forceinline__ int read_k_size(int slot) const {
+    return ptx::ld_shared<int>(tile(slot) + offsetof(WorkTile, k_size));
   }
 
  private:
@@ -111,8 +116,8 @@ struct SharedLayout {
     int4 first, second;
   };
 
-  __device__ __forceinline__ Ring ring(int first_slot, int slots) const {
-    return Ring(base + kRingsStart + first_slot * kRingSlotBytes, slots);
+  __device__ __forceinline__ Pipeline pipeline(int first_slot, int slots) const {
+    return Pipeline(base + kBarriersStart + first_slot * kBarrierPairBytes, slots);
   }
 };
 

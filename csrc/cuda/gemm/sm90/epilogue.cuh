@@ -16,24 +16,24 @@ inline bool can_store_by_tma(const MatmulOp& op) {
 }
 
 // How a slab's totals are cut into boxes, and those into the pieces that one instruction moves.
-template <Kernel kKernel, DType kOut>
-struct Boxes {
-  static constexpr int kSize = size_of(kOut), kWidth = output_box_bytes(kKernel, kOut), kColumns = kWidth / kSize;
-  static constexpr int kAcross = boxes_across(kKernel, kOut), kCount = kKernel.slabs() * kAcross;
-  using Layout = Swizzled<kSlabRows, kWidth>;
+template <KernelConfig kConfig, DType kOut>
+struct OutputBoxes {
+  static constexpr int kSize = size_of(kOut), kWidth = output_box_bytes(kConfig, kOut), kColumns = kWidth / kSize;
+  static constexpr int kBoxesN = boxes_n(kConfig, kOut), kCount = kConfig.subtiles() * kBoxesN;
+  using Layout = Swizzled<kSubtileRows, kWidth>;
 
   // In float32, four rows are moved at once, and the swizzle puts them two by two in the same banks. So one row of each
   // such two takes the halves of a box in the other order.
   bool swaps;
   uint32_t first;  // Where this thread's first piece lies in a box.
 
-  __device__ __forceinline__ explicit Boxes(bool may_swap = true, Thread thread = {})
+  __device__ __forceinline__ explicit OutputBoxes(bool may_swap = true, ConsumerThread thread = {})
       : swaps(may_swap && thread.row() & 128 / kWidth),
         first(kSize == 4 ? Layout::offset(thread.row(), 4 * thread.column() + swaps * kWidth / 2)
                          : Layout::offset(thread.index / 32 * 16 + thread.index % 16, thread.index % 32 / 16 * 16)) {}
 
-  __device__ __forceinline__ void write(SmemAddress box, Totals<kKernel>& totals, int index) const {
-    for_each_piece(totals[index / kAcross], index % kAcross, [&](int i, const float* values) {
+  __device__ __forceinline__ void write(SmemAddress box, Accumulators<kConfig>& acc, int index) const {
+    for_each_piece(acc[index / kBoxesN], index % kBoxesN, [&](int i, const float* values) {
       if constexpr (kSize == 4) {
         const float2 left{values[0], values[1]}, right{values[kHalf], values[kHalf + 1]};
         ptx::st_shared(piece(box, i), swaps ? right.x : left.x, swaps ? right.y : left.y);
@@ -47,8 +47,8 @@ struct Boxes {
     });
   }
 
-  __device__ __forceinline__ void add(SmemAddress box, float* slab, int across) const {
-    for_each_piece(slab, across, [&](int i, float* values) {
+  __device__ __forceinline__ void add(SmemAddress box, float* subtile, int box_n) const {
+    for_each_piece(subtile, box_n, [&](int i, float* values) {
       if constexpr (kSize == 4) {
         using Pair = Vec<kOut, 2>;
         const Pair one = ptx::ld_shared<Pair>(piece(box, i)), other = ptx::ld_shared<Pair>(piece(box, i + kHalf));
@@ -75,173 +75,174 @@ struct Boxes {
 
   // Calls body(i, totals from the box's i-th): for two float32 in each half, else for eight, as ldmatrix moves them.
   template <class Body>
-  __device__ __forceinline__ static void for_each_piece(float* slab, int across, Body body) {
+  __device__ __forceinline__ static void for_each_piece(float* subtile, int box_n, Body body) {
 #pragma unroll
     for (int i = 0; i < (kSize == 4 ? kHalf : 2 * kHalf); i += kSize == 4 ? 2 : 8)
-      body(i, slab + across * 2 * kHalf + i);
+      body(i, subtile + box_n * 2 * kHalf + i);
   }
 };
 
-template <Kernel kKernel>
+template <KernelConfig kConfig>
 class Epilogue {
  public:
-  __device__ __forceinline__ Epilogue(const Arguments& arguments, SharedLayout<kKernel> shared, int warp, int first_row)
-      : arguments_(arguments), op_(arguments.op), shared_(shared), warp_(warp), first_row_(first_row) {}
+  __device__ __forceinline__ Epilogue(const Arguments& arguments, SmemLayout<kConfig> smem, int warp, int first_row)
+      : arguments_(arguments), op_(arguments.op), smem_(smem), warp_(warp), first_row_(first_row) {}
 
-  __device__ __forceinline__ void scale_and_add_bias(Totals<kKernel>& totals, int team) const {
-    const SmemAddress rows = shared_.vectors(team) + 4 * (first_row_ + Thread().row());
-    const SmemAddress columns = shared_.vectors(team) + 4 * (kKernel.tile_m + Thread().column());
-    if (!kKernel.scales_along_k() && op_.scales_at_end()) {
-      float scales[2 * kSlabs];
+  __device__ __forceinline__ void scale_and_add_bias(Accumulators<kConfig>& acc, int ping_pong_id) const {
+    const SmemAddress rows = smem_.vectors(ping_pong_id) + 4 * (first_row_ + ConsumerThread().row());
+    const SmemAddress columns = smem_.vectors(ping_pong_id) + 4 * (kConfig.tile_m + ConsumerThread().column());
+    if (!kConfig.scales_along_k() && op_.scales_at_end()) {
+      float scales[2 * kSubtiles];
 #pragma unroll
-      for (int i = 0; i < 2 * kSlabs; ++i)
-        scales[i] = ptx::ld_shared<float>(rows + 4 * (i / 2 * kSlabRows + i % 2 * 8));
-      const auto scale = [&](float total, int row, float column) {
-        return apply_scale(total, combine_scales(scales[row], column));
+      for (int i = 0; i < 2 * kSubtiles; ++i)
+        scales[i] = ptx::ld_shared<float>(rows + 4 * (i / 2 * kSubtileRows + i % 2 * 8));
+      const auto scale = [&](float value, int row, float column) {
+        return apply_scale(value, combine_scales(scales[row], column));
       };
       if (op_.b.rows_per_scale >= op_.n) {
         const float only = ptx::ld_shared<float>(columns);
-        update(totals, [&](int) { return float2{only, only}; }, scale);
+        update(acc, [&](int) { return float2{only, only}; }, scale);
       } else {
-        update(totals, [&](int offset) { return ptx::ld_shared<float2>(columns + offset); }, scale);
+        update(acc, [&](int offset) { return ptx::ld_shared<float2>(columns + offset); }, scale);
       }
     }
     if (op_.bias.data)
       update(
-          totals, [&](int offset) { return ptx::ld_shared<float2>(columns + 4 * kKernel.tile_n + offset); },
-          [](float total, int, float bias) { return add_term(total, bias); });
+          acc, [&](int offset) { return ptx::ld_shared<float2>(columns + 4 * kConfig.tile_n + offset); },
+          [](float value, int, float bias) { return add_term(value, bias); });
   }
 
-  __device__ __forceinline__ void add_addend(Totals<kKernel>& totals, StageReader& stages) const {
+  __device__ __forceinline__ void add_c(Accumulators<kConfig>& acc, StageConsumer& stages) const {
     visit_wide(op_.out.type, [&]<DType kOut>() {
-      using Cut = Boxes<kKernel, kOut>;
-      const Cut cut(sizeof totals < 192 * sizeof(float));  // So many totals leave no registers to swap in.
-      constexpr int kBoxes = addend_boxes(kKernel, kOut);
+      using Boxes = OutputBoxes<kConfig, kOut>;
+      const Boxes boxes(sizeof acc < 192 * sizeof(float));  // So many totals leave no registers to swap in.
+      constexpr int kBoxes = c_boxes(kConfig, kOut);
 #pragma unroll
-      for (int across = 0; across < Cut::kAcross; across += kBoxes) {
-        const int stage = stages.acquire();
+      for (int box_n = 0; box_n < Boxes::kBoxesN; box_n += kBoxes) {
+        const int stage = stages.consumer_wait();
 #pragma unroll
-        for (int i = 0; i < kBoxes * kSlabs; ++i) {
-          const int box = i / kSlabs, slab = i % kSlabs, row = box * kKernel.tile_m + first_row_ + slab * kSlabRows;
-          cut.add(shared_.a(stage) + row * Cut::kWidth, totals[slab], across + box);
-          ptx::pin(totals[slab]);
+        for (int i = 0; i < kBoxes * kSubtiles; ++i) {
+          const int box = i / kSubtiles, subtile = i % kSubtiles,
+                    row = box * kConfig.tile_m + first_row_ + subtile * kSubtileRows;
+          boxes.add(smem_.a(stage) + row * Boxes::kWidth, acc[subtile], box_n + box);
+          ptx::pin(acc[subtile]);
         }
         ptx::fence_proxy_async();  // These reads come before TMA's next write.
-        stages.release(stage);
+        stages.consumer_release(stage);
       }
     });
   }
 
-  __device__ __forceinline__ void store(Totals<kKernel>& totals, Tile tile) const {
+  __device__ __forceinline__ void store(Accumulators<kConfig>& acc, WorkTile tile) const {
     tile.row = ptx::uniform(tile.row + first_row_);
     tile.row_end = ptx::uniform(tile.row_end), tile.column = ptx::uniform(tile.column);
     if (tile.row >= tile.row_end || tile.column >= op_.n) return;
-    const bool ends_group = tile.row_end < op_.m && tile.row + kSlabs * kSlabRows > tile.row_end;
-    const bool ends_in_chunk = tile.column + kKernel.tile_n > op_.n && op_.n * size_of(op_.out.type) % 16;
-    const bool by_chunks = arguments_.stores_by_tma && !ends_in_chunk;
-    if (issues()) ptx::bulk_wait_group_read<0>();
+    const bool ends_group = tile.row_end < op_.m && tile.row + kSubtiles * kSubtileRows > tile.row_end;
+    const bool ends_inside_vec = tile.column + kConfig.tile_n > op_.n && op_.n * size_of(op_.out.type) % 16;
+    const bool by_vecs = arguments_.stores_by_tma && !ends_inside_vec;
+    if (is_store_thread()) ptx::bulk_wait_group_read<0>();
     synchronize();
-    if (by_chunks && !ends_group)
-      visit_wide(op_.out.type, [&]<DType kOut>() { store_by_tma<Boxes<kKernel, kOut>>(totals, tile); });
+    if (by_vecs && !ends_group)
+      visit_wide(op_.out.type, [&]<DType kOut>() { store_by_tma<OutputBoxes<kConfig, kOut>>(acc, tile); });
     else
-      visit_wide(op_.out.type, [&]<DType kOut>() { store_masked<Boxes<kKernel, kOut>>(totals, tile, by_chunks); });
+      visit_wide(op_.out.type, [&]<DType kOut>() { store_masked<OutputBoxes<kConfig, kOut>>(acc, tile, by_vecs); });
   }
 
   // The block's memory must outlive its stores' reads of it.
   __device__ __forceinline__ void drain() const {
-    if (issues()) ptx::bulk_wait_group_read<0>();
+    if (is_store_thread()) ptx::bulk_wait_group_read<0>();
   }
 
  private:
-  static constexpr int kSlabs = kKernel.slabs(), kBuffers = kKernel.store_buffers;
+  static constexpr int kSubtiles = kConfig.subtiles(), kBuffers = kConfig.store_buffers;
   static_assert(kBuffers >= 2);
 
-  __device__ __forceinline__ bool issues() const { return warp_ % 4 == 0 && ptx::elect_sync(); }
+  __device__ __forceinline__ bool is_store_thread() const { return warp_ % 4 == 0 && ptx::elect_sync(); }
   __device__ __forceinline__ void synchronize() const { ptx::bar_sync(1 + warp_ / 4, 128); }
   __device__ __forceinline__ bool reuses_buffers() const { return arguments_.store_buffers == kBuffers; }
   __device__ __forceinline__ SmemAddress buffer(unsigned index) const {
-    return shared_.store_buffers(arguments_, warp_ / 4) + (reuses_buffers() ? index % kBuffers : index) * kBoxBytes;
+    return smem_.store_buffers(arguments_, warp_ / 4) + (reuses_buffers() ? index % kBuffers : index) * kBoxBytes;
   }
 
   // total = change(total, which of this thread's rows, its column's value), with values from pair_at(byte offset).
   template <class PairAt, class Change>
-  __device__ __forceinline__ static void update(Totals<kKernel>& totals, PairAt pair_at, Change change) {
+  __device__ __forceinline__ static void update(Accumulators<kConfig>& acc, PairAt pair_at, Change change) {
 #pragma unroll
-    for (int i = 0; i < kKernel.tile_n / 2; i += 4) {
+    for (int i = 0; i < kConfig.tile_n / 2; i += 4) {
       const float2 pair = pair_at(8 * i);
 #pragma unroll
-      for (int j = 0; j < 4 * kSlabs; ++j) {
-        float& total = totals[j / 4][i + j % 4];
-        total = change(total, j / 2, j % 2 ? pair.y : pair.x);
+      for (int j = 0; j < 4 * kSubtiles; ++j) {
+        float& value = acc[j / 4][i + j % 4];
+        value = change(value, j / 2, j % 2 ? pair.y : pair.x);
       }
     }
   }
 
   // One barrier says both that a box is written and that the next one's buffer is free again.
-  template <class Cut>
-  __device__ __forceinline__ void store_by_tma(Totals<kKernel>& totals, const Tile& tile) const {
-    const Cut cut;
-    ptx::TmaCoord matrix = corner_of(op_.out, tile.place);
+  template <class Boxes>
+  __device__ __forceinline__ void store_by_tma(Accumulators<kConfig>& acc, const WorkTile& tile) const {
+    const Boxes boxes;
+    ptx::TmaCoord matrix = tma_coord_of(op_.out, tile.batch_coord);
 #pragma unroll
     for (int& index : matrix.outer) index = ptx::uniform(index);
 #pragma unroll
-    for (int box = 0; box < Cut::kCount; ++box) {
-      cut.write(buffer(box), totals, box);
+    for (int box = 0; box < Boxes::kCount; ++box) {
+      boxes.write(buffer(box), acc, box);
       ptx::fence_proxy_async();
-      if (box + 1 >= kBuffers && box + 1 < Cut::kCount && reuses_buffers() && issues())
+      if (box + 1 >= kBuffers && box + 1 < Boxes::kCount && reuses_buffers() && is_store_thread())
         ptx::bulk_wait_group_read<kBuffers - 2>();
       synchronize();
-      if (issues()) {
-        const int column = tile.column + box % Cut::kAcross * Cut::kColumns;
-        ptx::tma_store(arguments_.out, at(matrix, column, tile.row + box / Cut::kAcross * kSlabRows), buffer(box));
+      if (is_store_thread()) {
+        const int column = tile.column + box % Boxes::kBoxesN * Boxes::kColumns;
+        ptx::tma_store(arguments_.out, at(matrix, column, tile.row + box / Boxes::kBoxesN * kSubtileRows), buffer(box));
         ptx::bulk_commit_group();
       }
     }
   }
 
   // A rolled loop, to keep rare code small.
-  template <class Cut>
-  __device__ __forceinline__ void store_masked(Totals<kKernel>& totals, const Tile& tile, bool by_chunks) const {
+  template <class Boxes>
+  __device__ __forceinline__ void store_masked(Accumulators<kConfig>& acc, const WorkTile& tile, bool by_vecs) const {
 #pragma unroll 1
-    for (unsigned box = 0; box < Cut::kCount; ++box) {
+    for (unsigned box = 0; box < Boxes::kCount; ++box) {
 #pragma unroll
-      for (int i = 0; i < Cut::kCount; ++i)
-        if (i == box) Cut().write(buffer(i), totals, i);
+      for (int i = 0; i < Boxes::kCount; ++i)
+        if (i == box) Boxes().write(buffer(i), acc, i);
       synchronize();
-      const int row = tile.row + box / Cut::kAcross * kSlabRows,
-                column = tile.column + box % Cut::kAcross * Cut::kColumns;
-      char* to = op_.out.address(tile.place, row, column);
-      if (by_chunks)
-        copy_out<Cut, 16>(buffer(box), to, tile.row_end - row, op_.n - column);
+      const int row = tile.row + box / Boxes::kBoxesN * kSubtileRows,
+                column = tile.column + box % Boxes::kBoxesN * Boxes::kColumns;
+      char* to = op_.out.address(tile.batch_coord, row, column);
+      if (by_vecs)
+        copy_out<Boxes, 16>(buffer(box), to, tile.row_end - row, op_.n - column);
       else
-        copy_out<Cut, Cut::kSize>(buffer(box), to, tile.row_end - row, op_.n - column);
+        copy_out<Boxes, Boxes::kSize>(buffer(box), to, tile.row_end - row, op_.n - column);
     }
   }
 
-  template <class Cut, int kUnit>
+  template <class Boxes, int kUnit>
   __device__ __forceinline__ void copy_out(SmemAddress box, char* to, int rows, int columns) const {
-    constexpr int kUnits = Cut::kWidth / kUnit, kRowStep = 128 / kUnits;
-    constexpr int kBatch = kUnit == 16 ? 1 : 4;  // Loads in flight.
-    const uint32_t thread = Thread().index;
-    const int x = thread % kUnits * (kUnit / Cut::kSize), first = thread / kUnits;
+    constexpr int kUnits = Boxes::kWidth / kUnit, kRowStep = 128 / kUnits;
+    constexpr int kLoadsInFlight = kUnit == 16 ? 1 : 4;  // Loads in flight.
+    const uint32_t thread = ConsumerThread().index;
+    const int x = thread % kUnits * (kUnit / Boxes::kSize), first = thread / kUnits;
     to += first * op_.out.row_stride + x * op_.out.column_stride;
-    rows = min(rows, kSlabRows);
+    rows = min(rows, kSubtileRows);
     const int own_rows = x < columns ? rows - first : 0;
 #pragma unroll 1
-    for (int y = 0; y < rows; y += kBatch * kRowStep) {
-      Unit<kUnit> units[kBatch];
+    for (int y = 0; y < rows; y += kLoadsInFlight * kRowStep) {
+      Unit<kUnit> units[kLoadsInFlight];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        units[i] = ptx::ld_shared<Unit<kUnit>>(box + Cut::Layout::offset(y + i * kRowStep + first, x * Cut::kSize));
+      for (int i = 0; i < kLoadsInFlight; ++i)
+        units[i] = ptx::ld_shared<Unit<kUnit>>(box + Boxes::Layout::offset(y + i * kRowStep + first, x * Boxes::kSize));
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i, to += kRowStep * op_.out.row_stride)
+      for (int i = 0; i < kLoadsInFlight; ++i, to += kRowStep * op_.out.row_stride)
         if (y + i * kRowStep < own_rows) *reinterpret_cast<Unit<kUnit>*>(to) = units[i];
     }
   }
 
   const Arguments& arguments_;
   const MatmulOp& op_;
-  SharedLayout<kKernel> shared_;
+  SmemLayout<kConfig> smem_;
   unsigned warp_;  // Among the consumers.
   int first_row_;
 };

@@ -21,53 +21,54 @@ namespace {
 // A block of three warpgroups starts with 168 registers a thread; these add up to no more.
 constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
 
-__device__ __forceinline__ Ring after(Ring ring, unsigned count) {
-  ring.skip(count);
-  return ring;
+__device__ __forceinline__ Pipeline after(Pipeline pipeline, unsigned count) {
+  pipeline.skip(count);
+  return pipeline;
 }
 
-template <Kernel kKernel>
-__device__ __forceinline__ void consume(const Arguments& arguments, SharedLayout<kKernel> shared, int warp) {
+template <KernelConfig kConfig>
+__device__ __forceinline__ void consume(const Arguments& arguments, SmemLayout<kConfig> smem, int warp) {
   const int consumer = warp / 4;
-  const int team = kKernel.teams > 1 ? consumer : 0;
-  const int first_row = kKernel.split_m > 1 ? consumer * kKernel.slabs() * kSlabRows : 0;
-  const Multiplier<kKernel> multiplier(arguments, shared, first_row);
-  const Epilogue<kKernel> epilogue(arguments, shared, warp, first_row);
-  StageReader stages(shared.stage_ring(arguments), arguments.order.cluster);
-  const auto pass_turn = [&] {
-    if constexpr (kKernel.teams > 1) team ? shared.turn().release(0) : shared.turn().publish(0);
+  const int ping_pong_id = kConfig.ping_pong ? consumer : 0;
+  const int first_row = kConfig.atoms_m > 1 ? consumer * kConfig.subtiles() * kSubtileRows : 0;
+  const Mainloop<kConfig> mainloop(arguments, smem, first_row);
+  const Epilogue<kConfig> epilogue(arguments, smem, warp, first_row);
+  StageConsumer stages(smem.stage_pipeline(arguments), arguments.order.cluster);
+  const auto signal_order_barrier = [&] {
+    if constexpr (kConfig.ping_pong)
+      ping_pong_id ? smem.order_barrier().consumer_release(0) : smem.order_barrier().producer_commit(0);
   };
   // Outside the loop: a chain overwrites them unread, and registers that are never set would be live everywhere.
-  Totals<kKernel> totals = {};
+  Accumulators<kConfig> acc = {};
 
   // The places in the small rings follow from the count of tiles, which saves registers.
   for (unsigned count = 0;; ++count) {
-    auto mailbox = after(shared.mailbox(), count);
-    auto turn = after(shared.turn(), count / kKernel.teams);
-    auto vectors = after(shared.vector_slot(team), count / kKernel.teams);
-    const int slot = mailbox.acquire(), depth = ptx::uniform(shared.read_depth(slot));
-    if (depth < 0) break;
-    if (count % kKernel.teams != team) {
-      mailbox.release(slot);
-      stages.skip(arguments.k_stages(depth) + arguments.addend_stages, arguments.by_stages);
+    auto tile_queue = after(smem.tile_queue(), count);
+    auto order_barrier = after(smem.order_barrier(), count / kConfig.tiles_in_flight());
+    auto vectors = after(smem.vector_slot(ping_pong_id), count / kConfig.tiles_in_flight());
+    const int slot = tile_queue.consumer_wait(), k_size = ptx::uniform(smem.read_k_size(slot));
+    if (k_size < 0) break;
+    if (count % kConfig.tiles_in_flight() != ping_pong_id) {
+      tile_queue.consumer_release(slot);
+      stages.skip(arguments.k_stages(k_size) + arguments.c_stages, arguments.stages_divmod);
       continue;
     }
-    if constexpr (kKernel.teams > 1) team ? turn.acquire() : turn.reserve();
-    multiplier.multiply(totals, stages, arguments.k_stages(depth), [&] {
-      if (!arguments.addend_stages) pass_turn();
+    if constexpr (kConfig.ping_pong) ping_pong_id ? order_barrier.consumer_wait() : order_barrier.producer_acquire();
+    mainloop.run(acc, stages, arguments.k_stages(k_size), [&] {
+      if (!arguments.c_stages) signal_order_barrier();
     });
     if (arguments.has_vectors) {
-      vectors.acquire();
-      if (depth) epilogue.scale_and_add_bias(totals, team);
-      vectors.release(0);
+      vectors.consumer_wait();
+      if (k_size) epilogue.scale_and_add_bias(acc, ping_pong_id);
+      vectors.consumer_release(0);
     }
-    if (arguments.addend_stages) {
-      epilogue.add_addend(totals, stages);
-      pass_turn();
+    if (arguments.c_stages) {
+      epilogue.add_c(acc, stages);
+      signal_order_barrier();
     }
-    const Tile tile = shared.read_tile(slot);
-    mailbox.release(slot);
-    epilogue.store(totals, tile);
+    const WorkTile tile = smem.read_tile(slot);
+    tile_queue.consumer_release(slot);
+    epilogue.store(acc, tile);
   }
   epilogue.drain();
 }
@@ -75,83 +76,85 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SharedLayout
 template <int kIndex>
 __global__ void __launch_bounds__(kKernels[kIndex].threads(), 1)
     sm90_gemm_kernel(const __grid_constant__ Arguments arguments) {
-  constexpr Kernel kKernel = kKernels[kIndex];
+  constexpr KernelConfig kConfig = kKernels[kIndex];
   extern __shared__ __align__(1024) char memory[];
-  const SharedLayout<kKernel> shared{{ptx::uniform(ptx::smem_address(memory).bytes)}};
+  const SmemLayout<kConfig> smem{{ptx::uniform(ptx::smem_address(memory).bytes)}};
   const int warp = ptx::uniform(threadIdx.x / 32);
 
   if (warp == 0 && ptx::elect_sync()) {
     ptx::prefetch_tensormap(arguments.a);
     ptx::prefetch_tensormap(arguments.b);
     if (arguments.stores_by_tma) ptx::prefetch_tensormap(arguments.out);
-    if (arguments.addend_stages) ptx::prefetch_tensormap(arguments.c);
+    if (arguments.c_stages) ptx::prefetch_tensormap(arguments.c);
   }
-  if (warp == 1 && ptx::elect_sync()) shared.init_barriers(arguments);
+  if (warp == 1 && ptx::elect_sync()) smem.init_barriers(arguments);
   __syncwarp();
   ptx::barrier_cluster_sync_relaxed();
   if (warp != 1) ptx::griddepcontrol_wait();
 
   if (warp >= 4) {
-    if constexpr (kKernel.consumers() > 1) ptx::setmaxnreg_inc<kConsumerRegisters>();
-    return consume(arguments, shared, warp - 4);
+    if constexpr (kConfig.consumers() > 1) ptx::setmaxnreg_inc<kConsumerRegisters>();
+    return consume(arguments, smem, warp - 4);
   }
-  if constexpr (kKernel.consumers() > 1) ptx::setmaxnreg_dec<kProducerRegisters>();
+  if constexpr (kConfig.consumers() > 1) ptx::setmaxnreg_dec<kProducerRegisters>();
   if (warp == 0) {
     if (ptx::elect_sync()) {
-      load_stages(arguments, shared);
+      load_stages(arguments, smem);
       ptx::griddepcontrol_launch_dependents();  // Any sooner, and the next kernel would idle on SMs that others could
                                                 // use.
     }
   } else if (warp == 1) {
-    schedule(arguments, shared);
+    schedule(arguments, smem);
   } else if (warp == 2) {
-    if (arguments.has_vectors) load_vectors(arguments, shared);
-  } else if constexpr (kKernel.scales_along_k()) {
-    load_stage_scales(arguments, shared);
+    if (arguments.has_vectors) load_vectors(arguments, smem);
+  } else if constexpr (kConfig.scales_along_k()) {
+    load_stage_scales(arguments, smem);
   }
 }
 
 Arguments make_arguments(const MatmulOp& op, const Plan& plan, int device) {
-  const Kernel& kernel = kKernels[plan.kernel];
-  const TileOrder& order = plan.order;
+  const KernelConfig& config = kKernels[plan.kernel];
+  const RasterOrder& order = plan.order;
   Arguments arguments{};
   arguments.op = op;
   arguments.order = order;
   arguments.stages = plan.stages;
-  arguments.by_stages = plan.stages;
+  arguments.stages_divmod = plan.stages;
   arguments.instruction = instruction_of(op);
   arguments.a_transposed = kInstructions[arguments.instruction].a_transposed;
   arguments.b_transposed = kInstructions[arguments.instruction].b_transposed;
   arguments.stores_by_tma = can_store_by_tma(op);
   arguments.has_vectors = op.scales_at_end() || op.bias.data;
   arguments.stage_shift = std::countr_zero(128u / size_of(op.a.values.type));
-  arguments.stages_promoted = min<int64_t>(op.promote_every / kScaleBlockK, INT32_MAX);
+  arguments.stages_per_promotion = min<int64_t>(op.promote_every / kScaleBlockK, INT32_MAX);
 
   // A short A leaves the rest of its stage as it was: those rows of the product are never stored.
   const bool whole = arguments.a_transposed || order.cluster.n > 1;
-  const int a_rows = whole ? kernel.tile_m : min<int64_t>(kernel.tile_m, round_up(op.m, 8));
-  arguments.stage_bytes = (a_rows + kernel.tile_n) * 128;
-  const auto map_operand = [&](const Matrices& values, int64_t rows, int box_rows, int sharers) {
-    if (values.has_contiguous_rows()) return make_tensor_map(device, op, values, {rows, op.k}, box_rows / sharers, 128);
-    return make_tensor_map(device, op, values, {rows, op.k}, 64 / sharers, min(128, 2 * box_rows));
+  const int a_rows = whole ? config.tile_m : min<int64_t>(config.tile_m, round_up(op.m, 8));
+  arguments.stage_bytes = (a_rows + config.tile_n) * 128;
+  const auto map_operand = [&](const Matrices& values, int64_t rows, int box_rows, int multicast_ctas) {
+    if (values.has_contiguous_rows())
+      return make_tensor_map(device, op, values, {rows, op.k}, box_rows / multicast_ctas, 128);
+    return make_tensor_map(device, op, values, {rows, op.k}, 64 / multicast_ctas, min(128, 2 * box_rows));
   };
   arguments.a = map_operand(op.a.values, op.m, a_rows, order.cluster.n);
-  arguments.b = map_operand(op.b.values, op.n, kernel.tile_n, order.cluster.m);
+  arguments.b = map_operand(op.b.values, op.n, config.tile_n, order.cluster.m);
 
-  const int box_bytes = output_box_bytes(kernel, op.out.type);
-  if (arguments.stores_by_tma) arguments.out = make_tensor_map(device, op, op.out, {op.m, op.n}, kSlabRows, box_bytes);
+  const int box_bytes = output_box_bytes(config, op.out.type);
+  if (arguments.stores_by_tma)
+    arguments.out = make_tensor_map(device, op, op.out, {op.m, op.n}, kSubtileRows, box_bytes);
   if (op.c.data) {
-    arguments.c = make_tensor_map(device, op, op.c, {op.m, op.n}, kernel.tile_m, box_bytes);
-    arguments.addend_boxes = addend_boxes(kernel, op.out.type);
-    arguments.addend_stages = boxes_across(kernel, op.out.type) / arguments.addend_boxes;
+    arguments.c = make_tensor_map(device, op, op.c, {op.m, op.n}, config.tile_m, box_bytes);
+    arguments.c_boxes = c_boxes(config, op.out.type);
+    arguments.c_stages = boxes_n(config, op.out.type) / arguments.c_boxes;
   }
   arguments.store_buffers =
-      kernel.slabs() * boxes_across(kernel, op.out.type) - waiting_boxes(kernel, op.out.type, plan.stages);
+      config.subtiles() * boxes_n(config, op.out.type) - waiting_boxes(config, op.out.type, plan.stages);
   return arguments;
 }
 
 void launch_kernel(void (*entry)(Arguments), const MatmulOp& op, Plan plan, const Context& context, Stream stream) {
-  const Kernel& kernel = kKernels[plan.kernel];
+  const KernelConfig& config = kKernels[plan.kernel];
   const int cluster_size = plan.order.cluster.size();
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeClusterDimension},
                                       {cudaLaunchAttributeProgrammaticStreamSerialization}};
@@ -162,25 +165,25 @@ void launch_kernel(void (*entry)(Arguments), const MatmulOp& op, Plan plan, cons
   // partition of a GPU none may, and the blocks then work alone.
   thread_local PerContext resident_clusters[kKernelCount][2];
   const int resident = resident_clusters[plan.kernel][cluster_size - 1].get(context, [&] {
-    allow_smem_bytes(entry, kernel.shared_bytes());
+    allow_smem_bytes(entry, config.smem_bytes());
     int clusters = context.sms / cluster_size;
     if (cluster_size == 1) return clusters;
-    const LaunchShape shape{clusters * cluster_size, kernel.threads(), kernel.shared_bytes(), attributes, 1};
-    const cudaLaunchConfig_t config = shape.on(stream);
-    check(cudaOccupancyMaxActiveClusters(&clusters, entry, &config), "sizing a grid");
+    const LaunchShape shape{clusters * cluster_size, config.threads(), config.smem_bytes(), attributes, 1};
+    const cudaLaunchConfig_t launch_config = shape.on(stream);
+    check(cudaOccupancyMaxActiveClusters(&clusters, entry, &launch_config), "sizing a grid");
     return clusters;
   });
   if (resident == 0) {
-    plan.order = make_order(op, kernel.tile_m, kernel.tile_n, {}, context.sms);
+    plan.order = make_order(op, config.tile_m, config.tile_n, {}, context.sms);
     return launch_kernel(entry, op, plan, context, stream);
   }
-  const int blocks = min(resident, plan.order.patches) * cluster_size;
+  const int ctas = min(resident, plan.order.cluster_tiles) * cluster_size;
   const Arguments arguments = make_arguments(op, plan, stream.device);
   // A plan that is forced to few stages leaves room for the next kernel's block beside this one.
-  const int bytes = kernel.unswizzled_bytes() + plan.stages * kernel.operand_bytes() +
-                    kernel.consumers() * arguments.store_buffers * kBoxBytes;
+  const int bytes = config.unswizzled_bytes() + plan.stages * config.operand_bytes() +
+                    config.consumers() * arguments.store_buffers * kBoxBytes;
   const unsigned alone = cluster_size == 1;
-  launch(entry, {blocks, kernel.threads(), bytes, attributes + alone, 2 - alone}, stream, arguments);
+  launch(entry, {ctas, config.threads(), bytes, attributes + alone, 2 - alone}, stream, arguments);
 }
 
 template <int kIndex>

@@ -9,28 +9,28 @@
 namespace mixprec::cuda::gemm::sm90 {
 
 // Each party keeps its own place in the ring, which carries on from one tile to the next.
-class Ring {
+class Pipeline {
  public:
-  __device__ __forceinline__ Ring(SmemAddress barriers, int slots) : barriers_(barriers), slots_(slots) {}
+  __device__ __forceinline__ Pipeline(SmemAddress barriers, int slots) : barriers_(barriers), slots_(slots) {}
 
-  __device__ __forceinline__ SmemAddress full(int slot) const { return barriers_ + slot * kRingSlotBytes; }
+  __device__ __forceinline__ SmemAddress full(int slot) const { return barriers_ + slot * kBarrierPairBytes; }
   __device__ __forceinline__ SmemAddress empty(int slot) const { return full(slot) + 8; }
 
   // With the arrivals that each side makes on a slot.
-  __device__ __forceinline__ void init(int writers, int readers) const {
+  __device__ __forceinline__ void init(int producer_arrivals, int consumer_arrivals) const {
     for (int slot = 0; slot < slots_; ++slot) {
-      ptx::mbarrier_init(full(slot), writers);
-      ptx::mbarrier_init(empty(slot), readers);
+      ptx::mbarrier_init(full(slot), producer_arrivals);
+      ptx::mbarrier_init(empty(slot), consumer_arrivals);
     }
   }
 
   // Each waits for the next slot, to be empty or to be full, and returns it.
-  __device__ __forceinline__ int reserve() { return next(empty(slot_), parity_ ^ 1); }
-  __device__ __forceinline__ int acquire() { return next(full(slot_), parity_); }
+  __device__ __forceinline__ int producer_acquire() { return next(empty(slot_), phase_ ^ 1); }
+  __device__ __forceinline__ int consumer_wait() { return next(full(slot_), phase_); }
 
   // Each is one arrival for the whole warp.
-  __device__ __forceinline__ void publish(int slot) const { arrive(full(slot)); }
-  __device__ __forceinline__ void release(int slot) const { arrive(empty(slot)); }
+  __device__ __forceinline__ void producer_commit(int slot) const { arrive(full(slot)); }
+  __device__ __forceinline__ void consumer_release(int slot) const { arrive(empty(slot)); }
 
   // Passes slots that other readers take. A barrier tells only two laps apart, so all of those slots must have
   // filled before the next is awaited.
@@ -42,13 +42,13 @@ class Ring {
 
  private:
   __device__ __forceinline__ void move(unsigned count, unsigned laps) {
-    slot_ += count - laps * slots_, parity_ ^= laps % 2;
+    slot_ += count - laps * slots_, phase_ ^= laps % 2;
   }
 
-  __device__ __forceinline__ int next(SmemAddress barrier, uint32_t parity) {
-    ptx::mbarrier_wait(barrier, parity);
+  __device__ __forceinline__ int next(SmemAddress barrier, uint32_t phase) {
+    ptx::mbarrier_wait(barrier, phase);
     const int slot = slot_;
-    if (++slot_ == slots_) slot_ = 0, parity_ ^= 1;
+    if (++slot_ == slots_) slot_ = 0, phase_ ^= 1;
     return slot;
   }
 
@@ -59,22 +59,22 @@ class Ring {
 
   SmemAddress barriers_;
   int slots_, slot_ = 0;
-  uint32_t parity_ = 0;
+  uint32_t phase_ = 0;
 };
 
 // A consumer warp's view of the stages. Multicast fills a stage in every block of the cluster, so all must hear
 // that it is free.
-class StageReader : public Ring {
+class StageConsumer : public Pipeline {
  public:
-  __device__ __forceinline__ StageReader(Ring ring, Cluster cluster)
-      : Ring(ring),
+  __device__ __forceinline__ StageConsumer(Pipeline pipeline, Cluster cluster)
+      : Pipeline(pipeline),
         signals_(threadIdx.x % 32 < cluster.size()),
-        empty_(ptx::mapa(ring.empty(0), signals_ ? threadIdx.x % 32 : 0)) {}
+        empty_(ptx::mapa(pipeline.empty(0), signals_ ? threadIdx.x % 32 : 0)) {}
 
   // Lane r tells block r.
-  __device__ __forceinline__ void release(int slot) const {
+  __device__ __forceinline__ void consumer_release(int slot) const {
     __syncwarp();
-    ptx::mbarrier_arrive_cluster_if(signals_, empty_ + slot * kRingSlotBytes);
+    ptx::mbarrier_arrive_cluster_if(signals_, empty_ + slot * kBarrierPairBytes);
   }
 
  private:

@@ -2,38 +2,38 @@
 #pragma once
 
 #include "cuda/gemm/sm90/cta.cuh"
-#include "cuda/gemm/tile_finder.cuh"
+#include "cuda/gemm/tile_scheduler.cuh"
 #include "cuda/ptx/async_copy.cuh"
 
 namespace mixprec::cuda::gemm::sm90 {
 
 // Posts this block's tiles to every other warp, so that none of them divides or searches the groups.
-template <Kernel kKernel>
-__device__ __forceinline__ void schedule(const Arguments& arguments, SharedLayout<kKernel> shared) {
+template <KernelConfig kConfig>
+__device__ __forceinline__ void schedule(const Arguments& arguments, SmemLayout<kConfig> smem) {
   if (arguments.op.groups.ends) ptx::griddepcontrol_wait();
   const int shift = arguments.order.cluster.size() / 2;
-  TileFinder finder(arguments.op, arguments.order);
-  auto mailbox = shared.mailbox();
-  for (int patch = blockIdx.x >> shift;; patch += gridDim.x >> shift) {
-    const Tile tile = finder.find(patch, blockIdx.x & shift);
-    const int slot = mailbox.reserve();
-    if (threadIdx.x % 32 == 0) shared.write_tile(slot, tile);
-    mailbox.publish(slot);
-    if (!tile.exists()) return;
+  TileScheduler scheduler(arguments.op, arguments.order);
+  auto tile_queue = smem.tile_queue();
+  for (int cluster_tile = blockIdx.x >> shift;; cluster_tile += gridDim.x >> shift) {
+    const WorkTile tile = scheduler.find(cluster_tile, blockIdx.x & shift);
+    const int slot = tile_queue.producer_acquire();
+    if (threadIdx.x % 32 == 0) smem.write_tile(slot, tile);
+    tile_queue.producer_commit(slot);
+    if (!tile.is_valid()) return;
   }
 }
 
 // Calls body(tile) for each tile that is posted, in a whole warp or in one thread.
-template <bool kWholeWarp, Kernel kKernel, class Body>
-__device__ __forceinline__ void for_each_tile(SharedLayout<kKernel> shared, Body body) {
-  for (auto mailbox = shared.mailbox();;) {
-    const int slot = mailbox.acquire();
-    const Tile tile = shared.read_tile(slot);
-    if (!tile.exists()) return;
+template <bool kWholeWarp, KernelConfig kConfig, class Body>
+__device__ __forceinline__ void for_each_tile(SmemLayout<kConfig> smem, Body body) {
+  for (auto tile_queue = smem.tile_queue();;) {
+    const int slot = tile_queue.consumer_wait();
+    const WorkTile tile = smem.read_tile(slot);
+    if (!tile.is_valid()) return;
     if constexpr (kWholeWarp)
-      mailbox.release(slot);
+      tile_queue.consumer_release(slot);
     else
-      ptx::mbarrier_arrive_if(true, mailbox.empty(slot));
+      ptx::mbarrier_arrive_if(true, tile_queue.empty(slot));
     body(tile);
   }
 }
@@ -41,10 +41,10 @@ __device__ __forceinline__ void for_each_tile(SharedLayout<kKernel> shared, Body
 // Loads kRows rows of an operand or, for both blocks of a cluster, this block's half of each box.
 template <int kRows>
 __device__ __forceinline__ void load_operand(SmemAddress to, const CUtensorMap& map, ptx::TmaCoord matrix, int row,
-                                             int k, bool transposed, bool shared_by_two, SmemAddress full) {
-  const int half = shared_by_two ? blockIdx.x % 2 : 0;
+                                             int k, bool transposed, bool multicast, SmemAddress full) {
+  const int half = multicast ? blockIdx.x % 2 : 0;
   const auto load = [&](SmemAddress box, int box_bytes, int x, int y) {
-    if (shared_by_two)
+    if (multicast)
       ptx::tma_load_multicast(box + half * (box_bytes / 2), map, at(matrix, x, y), full, 0b11);
     else
       ptx::tma_load(box, map, at(matrix, x, y), full);
@@ -57,52 +57,54 @@ __device__ __forceinline__ void load_operand(SmemAddress to, const CUtensorMap& 
 }
 
 // One thread. After a tile's operands it sends the addend, in their place.
-template <Kernel kKernel>
-__device__ __forceinline__ void load_stages(const Arguments& arguments, SharedLayout<kKernel> shared) {
+template <KernelConfig kConfig>
+__device__ __forceinline__ void load_stages(const Arguments& arguments, SmemLayout<kConfig> smem) {
   constexpr int kStagesPerPrefetch = 4;
-  constexpr bool kTransposes = kKernel.sums == Sums::kChained;
+  constexpr bool kTransposes = kConfig.accum_mode == AccumMode::kChained;
   const MatmulOp& op = arguments.op;
   const Cluster cluster = arguments.order.cluster;
-  const int boxes = arguments.addend_stages * arguments.addend_boxes;
-  auto ring = shared.stage_ring(arguments);
-  for_each_tile<false>(shared, [&](const Tile& tile) {
-    const auto addend_corner = [&](int box) {
-      return at(corner_of(op.c, tile.place), tile.column + box * (op.out.type == DType::kFp32 ? 32 : 64), tile.row);
+  const int boxes = arguments.c_stages * arguments.c_boxes;
+  auto pipeline = smem.stage_pipeline(arguments);
+  for_each_tile<false>(smem, [&](const WorkTile& tile) {
+    const auto c_coord = [&](int box) {
+      return at(tma_coord_of(op.c, tile.batch_coord), tile.column + box * (op.out.type == DType::kFp32 ? 32 : 64),
+                tile.row);
     };
-    const ptx::TmaCoord a = corner_of(op.a.values, tile.place), b = corner_of(op.b.values, tile.place);
-    int k = tile.depth ? tile.k : -kScaleBlockK;  // Zeros come from outside the operands.
+    const ptx::TmaCoord a = tma_coord_of(op.a.values, tile.batch_coord),
+                        b = tma_coord_of(op.b.values, tile.batch_coord);
+    int k = tile.k_size ? tile.k : -kScaleBlockK;  // Zeros come from outside the operands.
 #pragma unroll 1
-    for (int left = arguments.k_stages(tile.depth); left > 0; --left, k += 1 << arguments.stage_shift) {
-      const int stage = ring.reserve();
+    for (int left = arguments.k_stages(tile.k_size); left > 0; --left, k += 1 << arguments.stage_shift) {
+      const int stage = pipeline.producer_acquire();
       // A block expects what it receives, whoever sends it.
-      ptx::mbarrier_arrive_expect_tx(ring.full(stage), arguments.stage_bytes);
-      load_operand<kKernel.tile_m>(shared.a(stage), arguments.a, a, tile.row, k, kTransposes && arguments.a_transposed,
-                                   cluster.n > 1, ring.full(stage));
-      load_operand<kKernel.tile_n>(shared.b(stage), arguments.b, b, tile.column, k,
-                                   kTransposes && arguments.b_transposed, cluster.m > 1, ring.full(stage));
+      ptx::mbarrier_arrive_expect_tx(pipeline.full(stage), arguments.stage_bytes);
+      load_operand<kConfig.tile_m>(smem.a(stage), arguments.a, a, tile.row, k, kTransposes && arguments.a_transposed,
+                                   cluster.n > 1, pipeline.full(stage));
+      load_operand<kConfig.tile_n>(smem.b(stage), arguments.b, b, tile.column, k, kTransposes && arguments.b_transposed,
+                                   cluster.m > 1, pipeline.full(stage));
       // Every SM wants its addend at the same moment, so that is drawn into L2 little by little beforehand.
       if (left <= kStagesPerPrefetch * boxes && left % kStagesPerPrefetch == 0)
-        ptx::tma_prefetch(arguments.c, addend_corner(boxes - left / kStagesPerPrefetch));
+        ptx::tma_prefetch(arguments.c, c_coord(boxes - left / kStagesPerPrefetch));
     }
 #pragma unroll 1
-    for (int box = 0; box < boxes; box += arguments.addend_boxes) {
-      const int stage = ring.reserve(), bytes = kKernel.tile_m * output_box_bytes(kKernel, op.out.type);
-      ptx::mbarrier_arrive_expect_tx(ring.full(stage), arguments.addend_boxes * bytes);
+    for (int box = 0; box < boxes; box += arguments.c_boxes) {
+      const int stage = pipeline.producer_acquire(), bytes = kConfig.tile_m * output_box_bytes(kConfig, op.out.type);
+      ptx::mbarrier_arrive_expect_tx(pipeline.full(stage), arguments.c_boxes * bytes);
 #pragma unroll 1
-      for (int i = 0; i < arguments.addend_boxes; ++i)
-        ptx::tma_load(shared.a(stage) + i * bytes, arguments.c, addend_corner(box + i), ring.full(stage));
+      for (int i = 0; i < arguments.c_boxes; ++i)
+        ptx::tma_load(smem.a(stage) + i * bytes, arguments.c, c_coord(box + i), pipeline.full(stage));
     }
   });
   // One more lap: the other block's consumers must be done with these barriers before they go away.
 #pragma unroll 1
-  for (int i = 0; cluster.size() > 1 && i < arguments.stages; ++i) ring.reserve();
+  for (int i = 0; cluster.size() > 1 && i < arguments.stages; ++i) pipeline.producer_acquire();
 }
 
 // A lane's share of one operand's scales, which may have any strides.
 template <int kScales, int kRowsApart = 1>
 class ScaleCopier {
  public:
-  __device__ __forceinline__ ScaleCopier(const Operand& operand, const Tile& tile, int first_row, int rows)
+  __device__ __forceinline__ ScaleCopier(const Operand& operand, const WorkTile& tile, int first_row, int rows)
       : step_(operand.scales.column_stride) {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) from_[i] = first_scale(operand, tile, first_row + index(i) * kRowsApart, rows);
@@ -125,21 +127,21 @@ class ScaleCopier {
 };
 
 // Scales that change along K travel with their stage.
-template <Kernel kKernel>
-__device__ __forceinline__ void load_stage_scales(const Arguments& arguments, SharedLayout<kKernel> shared) {
+template <KernelConfig kConfig>
+__device__ __forceinline__ void load_stage_scales(const Arguments& arguments, SmemLayout<kConfig> smem) {
   const MatmulOp& op = arguments.op;
-  auto ring = shared.stage_ring(arguments);
-  for_each_tile<true>(shared, [&](const Tile& tile) {
-    ScaleCopier<kKernel.tile_m> a(op.a, tile, tile.row, op.m);
-    ScaleCopier<kKernel.column_scales(), kKernel.columns_per_scale()> b(op.b, tile, tile.column, op.n);
+  auto pipeline = smem.stage_pipeline(arguments);
+  for_each_tile<true>(smem, [&](const WorkTile& tile) {
+    ScaleCopier<kConfig.tile_m> a(op.a, tile, tile.row, op.m);
+    ScaleCopier<kConfig.column_scales(), kConfig.columns_per_scale()> b(op.b, tile, tile.column, op.n);
 #pragma unroll 1
-    for (int left = arguments.k_stages(tile.depth); left > -arguments.addend_stages; --left) {
-      const int stage = ring.reserve();
+    for (int left = arguments.k_stages(tile.k_size); left > -arguments.c_stages; --left) {
+      const int stage = pipeline.producer_acquire();
       if (left > 0) {
-        a.copy_next(shared.scales(stage));
-        b.copy_next(shared.scales(stage) + 4 * kKernel.tile_m);
+        a.copy_next(smem.scales(stage));
+        b.copy_next(smem.scales(stage) + 4 * kConfig.tile_m);
       }
-      ptx::cp_async_mbarrier_arrive_noinc(ring.full(stage));
+      ptx::cp_async_mbarrier_arrive_noinc(pipeline.full(stage));
     }
   });
   ptx::cp_async_commit_group();
@@ -159,26 +161,26 @@ struct Vector {
 };
 
 // Constant scales and the bias reach shared memory while their tile is multiplied.
-template <Kernel kKernel>
-__device__ __forceinline__ void load_vectors(const Arguments& arguments, SharedLayout<kKernel> shared) {
+template <KernelConfig kConfig>
+__device__ __forceinline__ void load_vectors(const Arguments& arguments, SmemLayout<kConfig> smem) {
   const MatmulOp& op = arguments.op;
   const int lane = threadIdx.x % 32;
-  auto ring = shared.vector_ring();
-  for_each_tile<true>(shared, [&](const Tile& tile) {
-    const int team = ring.reserve();
-    Vector<kKernel.tile_m> rows;
-    Vector<kKernel.tile_n> columns;
-    if (!kKernel.scales_along_k() && op.scales_at_end() && tile.depth) {
-      load_scales(rows.values, op.a, tile.place, tile.row + lane, 32, op.m);
-      rows.store(shared.vectors(team));
-      load_scales(columns.values, op.b, tile.place, tile.column + lane, 32, op.n);
-      columns.store(shared.vectors(team) + 4 * kKernel.tile_m);
+  auto pipeline = smem.vector_pipeline();
+  for_each_tile<true>(smem, [&](const WorkTile& tile) {
+    const int ping_pong_id = pipeline.producer_acquire();
+    Vector<kConfig.tile_m> rows;
+    Vector<kConfig.tile_n> columns;
+    if (!kConfig.scales_along_k() && op.scales_at_end() && tile.k_size) {
+      load_scales(rows.values, op.a, tile.batch_coord, tile.row + lane, 32, op.m);
+      rows.store(smem.vectors(ping_pong_id));
+      load_scales(columns.values, op.b, tile.batch_coord, tile.column + lane, 32, op.n);
+      columns.store(smem.vectors(ping_pong_id) + 4 * kConfig.tile_m);
     }
-    if (op.bias.data && tile.depth) {
-      load_bias(columns.values, op, tile.place, tile.column + lane, 32);
-      columns.store(shared.vectors(team) + 4 * (kKernel.tile_m + kKernel.tile_n));
+    if (op.bias.data && tile.k_size) {
+      load_bias(columns.values, op, tile.batch_coord, tile.column + lane, 32);
+      columns.store(smem.vectors(ping_pong_id) + 4 * (kConfig.tile_m + kConfig.tile_n));
     }
-    ring.publish(team);
+    pipeline.producer_commit(ping_pong_id);
   });
 }
 
