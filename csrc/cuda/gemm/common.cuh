@@ -1,4 +1,5 @@
-// What the kernels of both families use.
+// Device helpers that the GEMM kernels of every family use: smem layouts, mainloop dispatch, and loads of scales and
+// bias.
 #pragma once
 
 #include "cuda/common/convert.cuh"
@@ -11,8 +12,9 @@ namespace mixprec::cuda::gemm {
 
 using ptx::SmemAddress;
 
-// A tile in shared memory, as TMA lays it out: boxes of kSmemRows lines, each at most 128 bytes wide, side by
-// side. In each line, 16-byte chunks are permuted so that eight lines' same chunk covers all the banks.
+// A tile in smem, in TMA's swizzled layout. The tile is cut into boxes that lie one after another; each box has
+// kSmemRows rows and is at most 128 bytes wide. The 16-byte units of each row are permuted, so that reading the same
+// unit of eight rows touches every bank once.
 template <int kSmemRows, int kSmemRowBytes>
 struct Swizzled {
   static constexpr int kWidth = min(kSmemRowBytes, 128), kBoxes = kSmemRowBytes / kWidth,
@@ -23,13 +25,15 @@ struct Swizzled {
     return byte / kWidth * kBoxBytes + (plain ^ plain / 128 % (kWidth / 16) * 16);
   }
 
-  // `lines` is a multiple of 8, and `bytes` has no bit in common with the byte that `offset` stands for.
+  // Moves a swizzled offset by whole rows and bytes without swizzling it again. `smem_rows` must be a multiple of 8,
+  // and `bytes` must have no bit in common with the byte position that `offset` was made from.
   __device__ __forceinline__ static uint32_t moved(uint32_t offset, int smem_rows, int bytes) {
     return (offset ^ bytes % kWidth) + bytes / kWidth * kBoxBytes + smem_rows * kWidth;
   }
 };
 
-// A stage of an operand. The lines of a transposed one, which has 16-bit elements, are values of k.
+// The layout of one operand in one stage. A K-major operand has one smem row for each row of the matrix. A transposed
+// (MN-major) operand, whose elements are always 16 bits wide, has one smem row for each k.
 template <int kRows, int kTileKBytes, bool kTransposed>
 using StageLayout = Swizzled<kTransposed ? kTileKBytes / 2 : kRows, kTransposed ? 2 * kRows : kTileKBytes>;
 
@@ -45,22 +49,23 @@ __device__ __forceinline__ void visit_instruction_from(int index, Body& body) {
   }
 }
 
-// Calls body.template operator()<kInstructions[index]>(), which the kernel must be able to run.
+// Calls body.template operator()<kInstructions[index]>(). The kernel must have a mainloop for that instruction.
 template <KernelConfig kConfig, bool kHasFp8, class Body>
 __device__ __forceinline__ void visit_instruction(int index, Body body) {
   visit_instruction_from<kConfig, kHasFp8, 0>(index, body);
 }
 
-// Stands in for scales that change along K, where an operand has none or a tile has nothing to sum.
+// A block-scaled mainloop always loads scales. It loads this one if the operand has no scales or the tile's K is empty.
 __device__ const float kUnitScale = 1;
 
-// The first scale that a tile needs for one of an operand's `rows`. A row past the edge borrows the last one's.
+// The address of the scale for `row` at the start of the tile's K range. A row past the edge uses the last row's scale.
 __device__ __forceinline__ const char* first_scale(const Operand& operand, const WorkTile& tile, int row, int rows) {
   if (!operand.scales.data || !tile.k_size) return reinterpret_cast<const char*>(&kUnitScale);
   return operand.scale_address(tile.batch_coord, unsigned(min(row, rows - 1)), tile.k);
 }
 
-// Scales that are constant along K, for rows `step` apart. Likewise at the edge.
+// Loads the scales of kCount rows that are `step` apart, for an operand whose scales are constant along K. A row past
+// the edge uses the last row's scale.
 template <int kCount>
 __device__ __forceinline__ void load_scales(float (&values)[kCount], const Operand& operand,
                                             const BatchCoord& batch_coord, int row, int step, int rows) {

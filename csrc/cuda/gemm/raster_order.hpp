@@ -1,42 +1,46 @@
-// The order in which a grid visits the output's tiles.
+// The order in which a grid visits the output tiles. The host and the device share this code.
 #pragma once
 
 #include "ops/params/matmul.hpp"
 
 namespace mixprec::cuda::gemm {
 
-// The blocks of a cluster take neighbouring tiles, a patch: along M they share B, along N they share A.
+// The shape of a cluster, in CTAs. Its CTAs compute neighbouring tiles, which together form a cluster tile. Neighbours
+// along M share their tile of B, and neighbours along N share their tile of A.
 struct Cluster {
   int m = 1, n = 1;
   MIXPREC_INLINE constexpr int size() const { return m * n; }
   constexpr bool operator==(const Cluster&) const = default;
 };
 
-// At a ragged edge a tile may lie outside the output; its block still keeps step with its partner.
+// One CTA's unit of work. At a ragged edge a tile may lie outside the output. Its CTA still runs the mainloop, because
+// the other CTA of the cluster needs its multicast loads.
 struct alignas(16) WorkTile {
-  int row, row_end;  // Rows from `row_end` on belong to another group, or to nothing.
+  int row, row_end;  // Rows from `row_end` on belong to another group, or lie outside the output.
   int column;
-  int k, k_size;  // The stretch of K to sum. It is empty in the rows after the last group.
+  int k, k_size;  // The range of K to sum. It is empty for the rows after the last group.
   BatchCoord batch_coord;
 
   MIXPREC_INLINE static WorkTile invalid() { return {0, 0, 0, 0, -1}; }
   MIXPREC_INLINE bool is_valid() const { return k_size >= 0; }
 };
 
-// Patches go down bands a few columns wide, so that those in flight at once form a rough square and
-// reuse each other's operands in L2. Every other band runs upward, and starts on the rows of A that
-// the last one left there. One matrix or group is finished before the next begins.
+// The output is cut along N into raster groups that are `raster_width` cluster tiles wide (CUTLASS's swizzle), and the
+// grid works through one raster group at a time. The tiles in flight then form a rough square, and reuse each other's
+// operands in L2. Odd raster groups run from the bottom up, to start on the rows of A that the previous one left in L2.
+// Each matrix of a batch, or group of a grouped GEMM, is finished before the next begins.
 struct RasterOrder {
   int tile_m, tile_n;
   Cluster cluster;
   int cluster_tiles_n, raster_width;
-  int cluster_tiles;  // With groups, the most that there can be.
+  int cluster_tiles;  // For a grouped GEMM this is an upper bound, since only the device knows the groups' sizes.
 
   MIXPREC_INLINE unsigned cluster_tiles_m(unsigned rows) const {
     return (rows + tile_m * cluster.m - 1) / (tile_m * cluster.m);
   }
 
-  // Among the patches that cover rows [row, row_end) of every matrix. `rank` is the block's in its cluster.
+  // The tile that CTA `rank` of a cluster computes. `cluster_tile` counts among the cluster tiles that cover rows [row,
+  // row_end) of every matrix in the batch.
   MIXPREC_INLINE WorkTile tile(const MatmulOp& op, int row, int row_end, unsigned cluster_tile, int rank) const {
     const unsigned tiles_m = cluster_tiles_m(row_end - row), matrix = cluster_tile / (tiles_m * cluster_tiles_n);
     cluster_tile -= matrix * tiles_m * cluster_tiles_n;

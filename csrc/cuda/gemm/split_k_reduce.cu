@@ -1,4 +1,5 @@
-// The second kernel of a split K. Each thread adds four columns of every part, in K order, so no atomics are needed.
+// The second kernel of split-K. Each thread adds four columns of every split's result and runs the epilogue on them.
+// The splits are added in K order, without atomics, so results repeat bit for bit.
 #include "cuda/gemm/direct_epilogue.cuh"
 #include "cuda/gemm/launchers.hpp"
 #include "cuda/gemm/tile_scheduler.cuh"
@@ -9,7 +10,7 @@
 namespace mixprec::cuda::gemm {
 namespace {
 
-constexpr int kRows = 4, kColumns = 128;  // A warp for each row.
+constexpr int kRows = 4, kColumns = 128;  // A CTA's tile. Each warp takes one row.
 
 __global__ void __launch_bounds__(32 * kRows)
     split_k_reduce_kernel(const __grid_constant__ MatmulOp op, const __grid_constant__ RasterOrder order, int splits) {

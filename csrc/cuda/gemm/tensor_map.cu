@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kRank = 2 + kBatchAxes;
 
-// All that the driver is told, and the device that it is told on. Axes run from the innermost.
+// The cache key: every argument of cuTensorMapEncodeTiled that varies, and the device. Axes are listed innermost first.
 struct Description {
   char* data;
   cuuint64_t sizes[kRank], strides[kRank - 1];

@@ -1,4 +1,4 @@
-// TMA descriptors for stacks of matrices.
+// TMA descriptors for batches of matrices.
 #pragma once
 
 #include <cuda.h>
@@ -11,8 +11,9 @@ struct Extent {
   int64_t rows, columns;
 };
 
-// The map's lines are the matrices' rows, or their columns if those are what is contiguous. A box is `box_rows`
-// lines of `box_bytes`, swizzled at that width. Loads of tf32 round it to nearest even. Maps are remembered.
+// The map's innermost axis is whichever axis of the matrices is contiguous. A box is `box_bytes` long on that axis and
+// `box_rows` long on the other, and is swizzled at a width of `box_bytes`. Loads of tf32 round to nearest even. Maps
+// are cached for each thread.
 CUtensorMap make_tensor_map(int device, const MatmulOp& op, const Matrices& matrices, Extent extent, int box_rows,
                             int box_bytes);
 

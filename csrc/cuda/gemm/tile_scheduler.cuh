@@ -1,4 +1,4 @@
-// From a patch's number to its tile, with the groups' offsets read on the device.
+// Maps the index of a cluster tile to a WorkTile. For a grouped GEMM it reads the groups' ends on the device.
 #pragma once
 
 #include "cuda/gemm/raster_order.hpp"
@@ -6,7 +6,8 @@
 
 namespace mixprec::cuda::gemm {
 
-// Used by a whole warp, on rising patch numbers. Lanes look at 32 groups at a time.
+// A whole warp must call find() together, and with rising indices, because the search resumes where it last stopped.
+// The lanes examine 32 groups at a time.
 class TileScheduler {
  public:
   __device__ __forceinline__ TileScheduler(const MatmulOp& op, const RasterOrder& order) : op_(op), order_(order) {}
@@ -34,7 +35,8 @@ class TileScheduler {
     return value;
   }
 
-  // Leaves `patch` counted from its group's first. The rows after the last group are one more group.
+  // Finds the group that holds `cluster_tile`, and makes `cluster_tile` relative to that group's first tile. The rows
+  // after the last group count as one more group.
   __device__ __forceinline__ bool find_group(int& cluster_tile, int& group, int& row, int& row_end) {
     const int lane = threadIdx.x % 32;
     for (; first_group_ <= op_.groups.count; first_group_ += 32) {

@@ -6,17 +6,18 @@
 
 namespace mixprec {
 
-// With a matrix's own two, as many axes as TMA has. The parts of a split K take the first, and groups the last.
+// TMA has five axes: a matrix takes two, and the batch the other three. Split-K uses the first batch axis for its
+// splits, and a grouped GEMM uses the last for its groups.
 constexpr int kBatchAxes = 3, kSplitAxis = 0, kGroupAxis = kBatchAxes - 1;
 
-// One matrix of a stack.
+// The position of one matrix in a batch.
 struct BatchCoord {
   int index[kBatchAxes];
 };
 
-// A stack of matrices. Strides are in bytes, and 0 along an axis that is broadcast.
+// A batch of matrices. Strides are in bytes, and are 0 along an axis that is broadcast.
 struct Matrices {
-  char* data;  // Null where the product has no such thing.
+  char* data;  // Null if the GEMM does not have this operand.
   DType type;
   int64_t batch_strides[kBatchAxes], row_stride, column_stride;
 
@@ -28,7 +29,7 @@ struct Matrices {
 
   MIXPREC_INLINE bool has_contiguous_rows() const { return column_stride == size_of(type); }
 
-  // Whether rows are contiguous, and each starts on a multiple of `bytes`, a power of two.
+  // Whether rows are contiguous, and each row starts on a multiple of `bytes`, which is a power of two.
   MIXPREC_INLINE bool has_aligned_rows(int bytes) const {
     uint64_t bits = reinterpret_cast<uintptr_t>(data) | row_stride;
     for (const int64_t stride : batch_strides) bits |= stride;
@@ -36,13 +37,13 @@ struct Matrices {
   }
 };
 
-// One side of the product. Its columns run along K.
+// A or B. The columns of both run along K.
 struct Operand {
   Matrices values;
-  Matrices scales;  // A column for each kScaleBlockK of K.
+  Matrices scales;  // Float32, with one column for each kScaleBlockK elements of K.
   int64_t rows_per_scale;
 
-  // A GPU passes a 32-bit row, which is much the quicker to divide.
+  // The row's type is a parameter because a GPU divides a 32-bit integer much faster than a 64-bit one.
   template <class Row>
   MIXPREC_INLINE const char* scale_address(const BatchCoord& batch_coord, Row row, int64_t k) const {
     return scales.address(batch_coord, row / Row(rows_per_scale), k / kScaleBlockK);
@@ -54,13 +55,14 @@ struct Operand {
   }
 };
 
-// Runs of rows, each with its own B and bias. The rows after the last run have neither.
+// A grouped GEMM cuts M into runs of rows, and each run has its own B and bias. Rows after the last group have neither.
 struct Groups {
-  const char* ends;  // Null for an ordinary product.
-  int end_bytes;     // 4 or 8.
+  const char* ends;  // The row at which each group ends. Null for a dense GEMM.
+  int end_bytes;     // The size of an element of `ends`: 4 or 8.
   int count;
 
-  // Clamped to the matrix. A group also ends no earlier than those before it, which is the caller's to keep.
+  // The end of a group, clamped to [0, rows]. The caller must also clamp it to be no less than the previous group's
+  // end.
   MIXPREC_INLINE int64_t end(int group, int64_t rows) const {
     if (group >= count) return rows;
     const int64_t given =
@@ -69,19 +71,19 @@ struct Groups {
   }
 };
 
-// Every length is positive.
+// out = scale * (A * B^T) + bias + C, for A [m, k] and B [n, k]. Every length is positive.
 struct MatmulOp {
   Operand a, b;
   Matrices out;
-  Matrices bias;  // Its row stride is 0.
-  Matrices c;     // What the output held, to accumulate: `out` itself, or a copy.
+  Matrices bias;  // One row, with a row stride of 0.
+  Matrices c;     // The values to accumulate into: `out` itself, or a copy of it.
   int batch[kBatchAxes];
   int64_t m, n, k;
   Accumulation accumulation;
-  int64_t promote_every;  // Products per partial sum, unless chained.
+  int64_t promote_every;  // The elements of K in each partial sum. kChained ignores it.
   Groups groups;
   int64_t k_per_split;  // A multiple of kScaleBlockK below k, or 0 if K is not split.
-  Matrices partials;    // On a GPU, float32 scratch for each part's totals, with rows aligned to 16 bytes.
+  Matrices partials;    // On a GPU, float32 scratch for each split's result, with rows aligned to 16 bytes.
 
   MIXPREC_INLINE int64_t matrices() const { return int64_t(batch[0]) * batch[1] * batch[2]; }
 

@@ -1,5 +1,5 @@
-// D = A * B^T with a GPU's bits. Each task owns a tile of D and walks K in steps of 32, decoding
-// both operands as it goes, so its buffers have a fixed size and no result depends on the tiling.
+// Computes D = A * B^T on the CPU with the same bits as a GPU. Each task owns one tile of D and walks K in steps of 32,
+// decoding both operands as it goes. Its buffers therefore have a fixed size, and no result depends on the tiling.
 #include <new>
 
 #include "cpu/gemm/emulate/mma_model.hpp"
@@ -10,7 +10,8 @@
 namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
-constexpr int kTileK = 32;  // Every block length and promotion interval divides it or is a multiple.
+// Every tensor core's products_per_step divides kTileK, and every promotion interval is a multiple of it.
+constexpr int kTileK = 32;
 constexpr int kTileRows = 96, kTileColumns = 64, kTileVectors = kTileColumns / kLanes;
 constexpr int kTilesPerPoll = 32;
 static_assert(kTileColumns % kQuadElements == 0);
@@ -20,7 +21,7 @@ struct DecomposedRow {
   alignas(64) int32_t exponents[kTileK];
 };
 
-// Up to kTileK elements of one row, padded with zeros, in the order that the core takes them.
+// Decomposes up to kTileK elements of one row, padded with zeros, in the order in which the tensor core takes them.
 void decompose_row(const char* from, DType type, int64_t count, const TensorCore& core, DecomposedRow& to) {
   char staged[kTileK * 4];
   if (count < kTileK || core.adds_sum_last) {
@@ -94,7 +95,8 @@ class EmulatedTile {
     for (int i = 0; i < rows_; ++i) decompose_row(a.address(batch_coord_, row_ + i, k), a.type, count, core_, a_[i]);
     for (int v = 0; v * kLanes < columns_; ++v) {
       DecomposedRow rows[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane)  // Lanes past the edge repeat its last column, and are not written.
+      // Lanes past the edge repeat the last column, and their results are never stored.
+      for (int lane = 0; lane < kLanes; ++lane)
         decompose_row(b.address(batch_coord_, column_ + min(v * kLanes + lane, columns_ - 1), k), b.type, count, core_,
                       rows[lane]);
       Decomposed panel[kTileK];
@@ -110,7 +112,7 @@ class EmulatedTile {
     }
   }
 
-  // Rows are the inner loop: their chains are independent, so they hide each other's latency.
+  // Rows are the inner loop, because their sums are independent and so hide each other's latency.
   template <int kProducts>
   [[gnu::noinline]] void multiply_panel(int v, const Decomposed* b) {
     const TensorCore core = core_;
@@ -131,7 +133,7 @@ class EmulatedTile {
     memset(partials_, 0, rows_ * sizeof partials_[0]);
   }
 
-  // Calls body(total, chain, sa * sb) for each vector of the tile.
+  // Calls body(accumulator, partial sum, product of the two scales) for each vector of the tile.
   template <class Body>
   void with_scales(int64_t k, Body body) {
     F32 b_scales[kTileVectors] = {};
@@ -179,12 +181,13 @@ class EmulatedTile {
   int64_t k_tiles_ = 0;
   DecomposedRow a_[kTileRows];
   F32 partials_[kTileRows][kTileVectors], acc_[kTileRows][kTileVectors];
-  F32 earlier_splits_[kTileRows][kTileVectors];  // The sum of the parts of K before this one.
+  F32 earlier_splits_[kTileRows][kTileVectors];  // The sum of the splits before the current one.
 };
 
 }  // namespace
 
-// An ordinary product has no groups, so its rows are all "after the last", where a grouped one has only zeros.
+// The loop visits each group and then the rows after the last group, whose product is zero. A dense GEMM has no groups,
+// so it takes one pass, over all of its rows.
 void matmul(const MatmulOp& op, const TensorCore& core, const float* start) {
   const int64_t tiles_n = ceil_div(op.n, kTileColumns);
   for (int64_t group = 0, row = 0; row < op.m; ++group) {

@@ -1,5 +1,5 @@
-// One step of a tensor core, for kLanes neighbouring outputs: align a block of exact products and
-// the running sum to their largest exponent, cut each toward zero, add, and cut the result.
+// A model of one tensor-core step, for kLanes neighbouring outputs. The step aligns several exact products and the
+// running sum to their largest exponent, truncates each term toward zero, adds the terms, and truncates the result.
 #pragma once
 
 #include "cpu/gemm/emulate/tensor_core.hpp"
@@ -7,9 +7,9 @@
 
 namespace mixprec::cpu::MIXPREC_ISA {
 
-// A value as significand * 2^exponent, with the exponent that its encoding holds. Products of bf16
-// can leave float32's range, so the two parts are kept apart. Infinities and NaN are their own
-// significand. Zero's exponent is so low that it never leads a block.
+// A value as significand * 2^exponent, with the exponent that its encoding holds. Products of bf16 can leave float32's
+// range, so the two are kept apart. An infinity or NaN is its own significand. Zero gets an exponent so low that it is
+// never the largest in a step.
 struct Decomposed {
   F32 significand;
   I32 exponent;
@@ -23,20 +23,20 @@ MIXPREC_INLINE Decomposed decompose(F32 x, int min_exponent) {
   return {x * twice_inverse * 0.5f, x == 0.0f ? splat<I32>(kExponentOfZero) : exponent};
 }
 
-// significand * 2^(biased_exponent - 127), cut toward zero to an integer.
+// Returns significand * 2^(biased_exponent - 127), truncated toward zero to an integer.
 MIXPREC_INLINE U32 align(F32 significand, I32 biased_exponent) {
   return U32(__builtin_convertvector(significand * F32(max(biased_exponent, I32{}) << 23), I32));
 }
 
-// The float32 value of (products + carried) * 2^exponent, cut toward zero to `result_bits`.
+// Returns (products + carried) * 2^exponent as float32, truncated toward zero to `result_bits` fraction bits.
 MIXPREC_INLINE F32 truncate_sum(U32 products, U32 carried, I32 exponent, int result_bits) {
-  // The sum can need 33 bits. Where the two agree in sign it has theirs; elsewhere it cannot overflow.
+  // The sum can need 33 bits. If the two terms agree in sign, the sum has that sign; if not, it cannot overflow.
   const U32 wrapped = products + carried;
   const U32 negative = U32(I32((products & carried) | ((products | carried) & wrapped)) >> 31);
   U32 magnitude = (wrapped ^ negative) - negative;
   const I32 halved = I32(magnitude) < 0;
   magnitude = halved ? magnitude >> 1 : magnitude;
-  // With the first bit past the 24 cleared, converting to nearest cuts.
+  // Clearing the first bit after the leading 24 makes the conversion, which rounds to nearest, truncate instead.
   const I32 bits = I32(__builtin_convertvector(I32(magnitude & ~(magnitude >> 24)), F32));
 
   const I32 biased = (bits >> 23) + exponent - halved;
@@ -48,7 +48,7 @@ MIXPREC_INLINE F32 truncate_sum(U32 products, U32 carried, I32 exponent, int res
   return F32(result == 0 ? result : result | I32(negative << 31));
 }
 
-// `sum` plus the products of kProducts scalars of A with as many vectors of B.
+// Returns `sum` plus the products of kProducts scalars of A with as many vectors of B.
 template <int kProducts>
 MIXPREC_INLINE F32 mma_step(F32 sum, const float* a_significands, const int32_t* a_exponents, const Decomposed* b,
                             const TensorCore& core) {
@@ -59,7 +59,7 @@ MIXPREC_INLINE F32 mma_step(F32 sum, const float* a_significands, const int32_t*
 
   const I32 bias = 127 + core.kept_bits - largest;
   U32 products{};
-  F32 special{};  // Significands are small, so this is finite unless an operand is not.
+  F32 special{};  // Significands are small, so this sum is finite unless an operand is infinite or NaN.
   MIXPREC_UNROLL
   for (int k = 0; k < kProducts; ++k) {
     const F32 product = a_significands[k] * b[k].significand;

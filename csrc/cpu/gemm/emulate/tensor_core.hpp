@@ -8,17 +8,17 @@ namespace mixprec::cpu {
 enum class Gpu : int { kV100, kA100, kAda, kH100, kB200 };
 
 struct TensorCore {
-  int products_per_step;    // Added in one step, with the running sum.
+  int products_per_step;    // The products that one step adds to the running sum.
   int kept_bits;            // Fraction bits that each term keeps, counted from the largest exponent.
   int result_bits;          // Fraction bits that the sum keeps.
-  int min_exponent;         // Floor of that largest exponent.
+  int min_exponent;         // That largest exponent is raised to at least this value.
   bool widens_fp8 = false;  // fp8 operands run on the fp16 unit, where e4m3's subnormals are normal.
-  // mma.sync's fp8: each 32 products are two blocks from zero, k % 4 < 2 first, and the running sum
-  // is added afterwards by an ordinary addition.
+  // Models fp8 mma.sync on GPUs that run it on the fp16 unit. Each 32 products are summed from zero in two steps, those
+  // with k % 4 < 2 first. The running sum is then added by an ordinary float32 addition.
   bool adds_sum_last = false;
 };
 
-// V100 has no bf16 or tf32; the caller refuses those.
+// The V100 has no bf16 or tf32, and the caller must refuse those types for it.
 constexpr TensorCore tensor_core_of(Gpu gpu, DType operands) {
   constexpr int kNoFloor = -200;
   const bool fp8 = size_of(operands) == 1;

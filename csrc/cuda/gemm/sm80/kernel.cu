@@ -1,4 +1,5 @@
-// D = A * B^T with mma.sync, for every GPU but Hopper. A block takes one tile, in the order that Hopper's do.
+// D = A * B^T with mma.sync, for every GPU but Hopper. Each CTA computes one tile: all its warps fill a multistage
+// pipeline by cp.async, read fragments by ldmatrix, and then run the epilogue.
 #include "cuda/gemm/direct_epilogue.cuh"
 #include "cuda/gemm/launchers.hpp"
 #include "cuda/gemm/sm80/mainloop.cuh"
@@ -21,7 +22,8 @@ struct Arguments {
   int instruction;
 };
 
-// Each warp turns 16 rows at a time through shared memory, so that its stores are whole lines.
+// Each warp passes its accumulators through smem, 16 rows at a time. That rearranges mma's layout into four consecutive
+// columns for each thread, so that the global stores are coalesced.
 template <KernelConfig kConfig>
 __device__ __forceinline__ void store(const MatmulOp& op, const WorkTile& tile, const WarpTile<kConfig>& acc,
                                       SmemAddress smem) {
@@ -29,12 +31,12 @@ __device__ __forceinline__ void store(const MatmulOp& op, const WorkTile& tile, 
   constexpr int kPitch = 4 * (Warp::kColumns + 8), kLanesAcross = Warp::kColumns / 4, kRowStep = 32 / kLanesAcross;
   static_assert(kConfig.threads() / 2 * kPitch <= kConfig.smem_bytes());
   const int lane = threadIdx.x % 32, x = lane % kLanesAcross * 4;
-  // Where eight lanes span two rows, those are two apart, and so in other banks.
+  // If eight lanes span two rows, they take rows that are two apart, because those rows lie in different banks.
   const int y = kLanesAcross > 4 ? lane / kLanesAcross : lane / 16 * 4 + lane / 8 % 2 + lane / 4 % 2 * 2;
   const SmemAddress buffer = smem + threadIdx.x / 32 * 16 * kPitch, to = buffer + lane / 4 * kPitch + lane % 4 * 8;
   const DirectEpilogue epilogue(op, tile, tile.column + Warp::first_column() + x);
 
-  // A rolled loop, to keep the code small.
+  // This loop stays rolled to keep the code small.
 #pragma unroll 1
   for (int mma_m = 0, row = tile.row + Warp::first_row(); mma_m < Warp::kMmasM && row < tile.row_end;
        ++mma_m, row += 16) {

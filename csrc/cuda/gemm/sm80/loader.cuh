@@ -1,4 +1,4 @@
-// From global memory to the stages by cp.async, and from the stages to mma.sync's fragments by ldmatrix.
+// Copies operands from global memory to smem stages by cp.async, and from the stages to mma.sync fragments by ldmatrix.
 #pragma once
 
 #include "cuda/gemm/common.cuh"
@@ -6,8 +6,8 @@
 
 namespace mixprec::cuda::gemm::sm80 {
 
-// One operand's rows of a tile. A thread copies the same 16 bytes of every kSmemRowStep-th line of a stage.
-// Rows past the edge are left as they were in shared memory: their products are never stored.
+// Copies one operand's tile, a stage at a time. Each thread copies the same 16 bytes of every kSmemRowStep-th smem row.
+// Rows past the matrix's edge keep whatever smem held, which is harmless because their outputs are never stored.
 template <KernelConfig kConfig, int kRows, int kElementBytes, bool kTransposed>
 class Loader {
  public:
@@ -23,10 +23,11 @@ class Loader {
         copies_(kTransposed ? (byte() < 2 * rows_ ? kCopies : 0)
                             : (rows_ - smem_row() + kSmemRowStep - 1) / kSmemRowStep) {}
 
-  // Whether a stage that lies within K is all whole chunks.
+  // Whether every copy is a full 16 bytes, in a stage that does not cross the end of K.
   __device__ __forceinline__ bool has_whole_vecs() const { return !kTransposed || rows_ % 8 == 0; }
 
-  // Share `share` of kSlices of such a stage.
+  // Issues one of kSlices slices of this thread's copies for a stage, so that the mainloop can spread the copies among
+  // its MMAs. Every copy must be a full 16 bytes.
   template <int kSlices>
   __device__ __forceinline__ void copy_if(bool wanted, SmemAddress stage, int slice) const {
     const int copies = wanted ? copies_ : 0;
@@ -35,7 +36,7 @@ class Loader {
       ptx::cp_async_16_if(i < copies, target(stage, i), source(i));
   }
 
-  // Any stage, with zeros after `depth` elements of K.
+  // The slow path, which can copy any stage. It writes zeros after `k_size` elements of K.
   __device__ __forceinline__ void copy_padded(SmemAddress stage, int k_size) const {
     const int bytes = (kTransposed ? rows_ : min(k_size, kConfig.tile_k_bytes)) * kElementBytes - byte();
 #pragma unroll 1
@@ -67,7 +68,7 @@ class Loader {
   int copies_;
 };
 
-// Reads 16 rows by 32 bytes of K at a time, from a warp's first row: one fragment of A, or two of B.
+// Reads a warp's fragments from a stage. Each ldmatrix reads 16 rows by 32 bytes of K: one fragment of A, or two of B.
 template <KernelConfig kConfig, int kRows, bool kTransposed, bool kIsB>
 class FragmentReader {
  public:
@@ -91,7 +92,8 @@ class FragmentReader {
   uint32_t offset_;
 };
 
-// Scales that change along K: each thread copies one, of A's or then of B's, for every kScaleBlockK of K.
+// Copies block scales to smem. For every kScaleBlockK elements of K, the first tile_m threads each copy one scale of A,
+// and the next tile_n threads each copy one scale of B.
 template <KernelConfig kConfig>
 class ScaleLoader {
  public:

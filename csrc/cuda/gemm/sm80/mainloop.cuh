@@ -1,7 +1,8 @@
-// A block's walk along K with mma.sync.
+// The mma.sync mainloop, which sums one tile over K.
 //
-// Copies run all but one stage ahead, and fragments one step of 32 bytes ahead, so the only barrier of a stage comes
-// before its last step's products, which then cover the first fragments of the next.
+// The cp.async copies run `stages - 1` stages ahead of the MMAs, and the fragment reads run one step (32 bytes of K)
+// ahead. Each stage has one barrier. It comes before the MMAs of the stage's last step, so that those MMAs hide the
+// latency of reading the next stage's first fragments.
 #pragma once
 
 #include "cuda/gemm/sm80/loader.cuh"
@@ -10,7 +11,7 @@
 
 namespace mixprec::cuda::gemm::sm80 {
 
-// A warp's share of the tile, in fragments of 16 rows by 8 columns.
+// A warp's accumulators, as MMA fragments of 16 rows by 8 columns.
 template <KernelConfig kConfig>
 struct WarpTile {
   static constexpr int kRows = kConfig.tile_m / kConfig.atoms_m, kColumns = kConfig.tile_n / kConfig.atoms_n;
@@ -88,7 +89,7 @@ class Mainloop {
     return smem_ + kStages * kStageBytes + k / kScaleBlockK % kScaleSlots * kConfig.scale_bytes();
   }
 
-  // `stage` is an offset in shared memory, and `k` counts from the tile's start.
+  // `stage` is a byte offset in smem, and `k` counts from the start of the tile's K range.
   template <int kSlices>
   __device__ __forceinline__ void copy_slice(uint32_t stage, int k, int slice) const {
     a_.template copy_if<kSlices>(k < unpadded_k_, smem_ + stage, slice);
@@ -116,7 +117,7 @@ class Mainloop {
     b_reader_.read(fragments.b, smem_ + stage + kConfig.a_bytes(), step);
   }
 
-  // Back and forth, so that each product shares an operand register with the last.
+  // The MMAs run in serpentine order, so that each MMA reuses an operand register of the previous one.
   __device__ __forceinline__ static void mma_step(Warp& warp, const Fragments& fragments) {
 #pragma unroll
     for (int j = 0; j < Warp::kMmasN; ++j)
@@ -159,7 +160,7 @@ class Mainloop {
   ScaleLoader<kConfig> scales_;
   FragmentReader<kConfig, kConfig.tile_m, kInstruction.a_transposed, false> a_reader_;
   FragmentReader<kConfig, kConfig.tile_n, kInstruction.b_transposed, true> b_reader_;
-  int unpadded_k_;  // How much of K is copied without padding.
+  int unpadded_k_;  // The elements of K that the fast path copies. Later stages need padding.
 };
 
 }  // namespace mixprec::cuda::gemm::sm80

@@ -1,4 +1,4 @@
-// What the warps of a block share: the kernel's arguments, and shared memory.
+// The state that all warps of a CTA share: the kernel's arguments, and the layout of smem.
 #pragma once
 
 #include <cstddef>
@@ -15,27 +15,28 @@ struct Arguments {
   MatmulOp op;
   RasterOrder order;
   int instruction;
-  int stages;  // In use, of those that there is room for.
+  int stages;  // The stages in use, which may be fewer than the config has room for.
   FastDivmod stages_divmod;
   bool a_transposed, b_transposed, stores_by_tma;
-  bool has_vectors;          // Constant scales, or a bias.
-  int stage_shift;           // A stage is 1 << stage_shift elements of K.
-  int stage_bytes;           // What TMA brings to one.
-  int c_stages;              // They follow a tile's operands through the ring.
-  int c_boxes;               // In each of those.
-  int store_buffers;         // For each consumer.
-  int stages_per_promotion;  // Together.
+  bool has_vectors;   // Whether the epilogue has row or column vectors: scales that are constant along K, or a bias.
+  int stage_shift;    // A stage holds 1 << stage_shift elements of K.
+  int stage_bytes;    // The bytes that TMA writes to one stage.
+  int c_stages;       // The stages that carry a tile of C. They follow the tile's operands through the pipeline.
+  int c_boxes;        // The boxes of C in each of those stages.
+  int store_buffers;  // The output buffers of each consumer warpgroup.
+  int stages_per_promotion;  // The stages that one partial sum covers.
 
-  // An empty stretch of K takes one stage, of zeros.
+  // An empty K range still takes one stage, which TMA fills with zeros.
   __device__ __forceinline__ int k_stages(int k_size) const { return (max(k_size - 1, 0) >> stage_shift) + 1; }
 };
 
-// The addend's boxes are as tall as the tile. Two share a stage where they fit, which leaves more to the next tile.
+// The boxes of C in one stage. Each box is as tall as the tile. Two boxes share a stage if they fit, which leaves more
+// stages for loading the next tile's operands.
 constexpr int c_boxes(const KernelConfig& config, DType type) {
   return config.tile_n >= config.tile_m && boxes_n(config, type) % 2 == 0 ? 2 : 1;
 }
 
-// Where one matrix starts in a tensor map.
+// The TMA coordinate at which one matrix of the batch starts.
 __device__ __forceinline__ ptx::TmaCoord tma_coord_of(const Matrices& matrices, const BatchCoord& batch_coord) {
   ptx::TmaCoord coord{};
 #pragma unroll
@@ -49,7 +50,8 @@ __device__ __forceinline__ ptx::TmaCoord at(ptx::TmaCoord coord, int x, int y) {
   return coord;
 }
 
-// Everything swizzled comes last, in multiples of 1024 bytes: the stages in use, then the store buffers.
+// Smem holds, in order: each stage's block scales, the epilogue's vectors, the tile queue, the barriers, the operand
+// stages in use, and the store buffers. The last two are swizzled, so they start on multiples of 1024 bytes.
 template <KernelConfig kConfig>
 struct SmemLayout {
   static constexpr int kStages = kConfig.stages;
@@ -70,9 +72,9 @@ struct SmemLayout {
     return base + kConfig.unswizzled_bytes() + stage * kConfig.operand_bytes();
   }
   __device__ __forceinline__ SmemAddress b(int stage) const { return a(stage) + kConfig.a_bytes(); }
-  // A's scales, then B's.
+  // A stage's block scales: those of A, then those of B.
   __device__ __forceinline__ SmemAddress scales(int stage) const { return base + stage * kConfig.scale_bytes(); }
-  // A's constant scales, then B's, then the bias.
+  // The epilogue's vectors: the scales of A, the scales of B, then the bias.
   __device__ __forceinline__ SmemAddress vectors(int ping_pong_id) const {
     return base + kVectorsStart + ping_pong_id * kConfig.vector_bytes();
   }
@@ -86,10 +88,11 @@ struct SmemLayout {
   __device__ __forceinline__ Pipeline vector_slot(int ping_pong_id) const {
     return pipeline(kVectors + ping_pong_id, 1);
   }
-  // The right to the next stages. The first team holds it as a writer, and the second as a reader.
+  // Ping-pong order barrier: only one consumer warpgroup runs its mainloop at a time. Warpgroup 0 uses the producer
+  // side of this one-slot pipeline, and warpgroup 1 the consumer side.
   __device__ __forceinline__ Pipeline order_barrier() const { return pipeline(kOrderBarrier, 1); }
 
-  // By one thread, ahead of a cluster barrier.
+  // One thread must call this, before a cluster-wide barrier.
   __device__ __forceinline__ void init_barriers(const Arguments& arguments) const {
     constexpr int kTileWarps = 4 * kConfig.atoms_m;
     pipeline(0, kStages).init(kConfig.scales_along_k() ? 33 : 1, kTileWarps * arguments.order.cluster.size());

@@ -1,31 +1,33 @@
-// From a consumer's totals to the output: scales, bias and addend in registers, then swizzled boxes of 64 rows.
+// Hopper's side of the epilogue. A consumer applies the scales, the bias and C to its accumulators in registers, and
+// then writes them to smem as swizzled boxes of 64 rows.
 //
-// A box leaves by TMA, which drains while the next tile is multiplied. An output that TMA cannot describe, or
-// would overrun, leaves the same boxes by masked stores, as do the last rows of a group.
+// TMA stores each box to global memory while the next tile's mainloop runs. Masked stores copy the boxes instead if TMA
+// cannot describe the output, if it would write past the end of a row, or if the tile holds the last rows of a group.
 #pragma once
 
 #include "cuda/gemm/sm90/mainloop.cuh"
 
 namespace mixprec::cuda::gemm::sm90 {
 
-// TMA clips stores only to 16 bytes, so tiles at the end of other rows still take masked stores.
+// Whether TMA can describe the output. TMA clips stores only at multiples of 16 bytes, so if the rows' length is not
+// such a multiple, the last tile of each row still takes masked stores.
 inline bool can_store_by_tma(const MatmulOp& op) {
   bool forward = op.out.row_stride > 0 || op.m == 1;
   for (const int64_t stride : op.out.batch_strides) forward &= stride >= 0;
   return forward && op.out.has_aligned_rows(16);
 }
 
-// How a slab's totals are cut into boxes, and those into the pieces that one instruction moves.
+// Maps a thread's accumulators to smem boxes, and cuts each box into pieces that one instruction moves.
 template <KernelConfig kConfig, DType kOut>
 struct OutputBoxes {
   static constexpr int kSize = size_of(kOut), kWidth = output_box_bytes(kConfig, kOut), kColumns = kWidth / kSize;
   static constexpr int kBoxesN = boxes_n(kConfig, kOut), kCount = kConfig.subtiles() * kBoxesN;
   using Layout = Swizzled<kSubtileRows, kWidth>;
 
-  // In float32, four rows are moved at once, and the swizzle puts them two by two in the same banks. So one row of each
-  // such two takes the halves of a box in the other order.
+  // A float32 access covers four rows at once, and the swizzle puts pairs of those rows in the same banks. To avoid the
+  // conflict, one row of each pair swaps the order in which it takes the two halves of the box.
   bool swaps;
-  uint32_t first;  // Where this thread's first piece lies in a box.
+  uint32_t first;  // The offset of this thread's first piece in a box.
 
   __device__ __forceinline__ explicit OutputBoxes(bool may_swap = true, ConsumerThread thread = {})
       : swaps(may_swap && thread.row() & 128 / kWidth),
@@ -67,13 +69,14 @@ struct OutputBoxes {
   }
 
  private:
-  static constexpr int kHalf = kColumns / 4;  // Of a thread's totals in a box.
+  static constexpr int kHalf = kColumns / 4;  // Half of the accumulators that a thread has in one box.
 
   __device__ __forceinline__ SmemAddress piece(SmemAddress box, int i) const {
     return box + Layout::moved(first, (i & 2) * 4, i / 4 * 8 * kSize);
   }
 
-  // Calls body(i, totals from the box's i-th): for two float32 in each half, else for eight, as ldmatrix moves them.
+  // Calls body(i, pointer to the box's i-th accumulator) for each piece. A float32 piece is two values from each half
+  // of the box. A 16-bit piece is the eight values that one ldmatrix or stmatrix moves.
   template <class Body>
   __device__ __forceinline__ static void for_each_piece(float* subtile, int box_n, Body body) {
 #pragma unroll
@@ -115,7 +118,8 @@ class Epilogue {
   __device__ __forceinline__ void add_c(Accumulators<kConfig>& acc, StageConsumer& stages) const {
     visit_wide(op_.out.type, [&]<DType kOut>() {
       using Boxes = OutputBoxes<kConfig, kOut>;
-      const Boxes boxes(sizeof acc < 192 * sizeof(float));  // So many totals leave no registers to swap in.
+      // With 192 accumulators there are no registers to spare for swapping halves.
+      const Boxes boxes(sizeof acc < 192 * sizeof(float));
       constexpr int kBoxes = c_boxes(kConfig, kOut);
 #pragma unroll
       for (int box_n = 0; box_n < Boxes::kBoxesN; box_n += kBoxes) {
@@ -127,7 +131,7 @@ class Epilogue {
           boxes.add(smem_.a(stage) + row * Boxes::kWidth, acc[subtile], box_n + box);
           ptx::pin(acc[subtile]);
         }
-        ptx::fence_proxy_async();  // These reads come before TMA's next write.
+        ptx::fence_proxy_async();  // Orders these reads before TMA's next write to the stage.
         stages.consumer_release(stage);
       }
     });
@@ -148,7 +152,7 @@ class Epilogue {
       visit_wide(op_.out.type, [&]<DType kOut>() { store_masked<OutputBoxes<kConfig, kOut>>(acc, tile, by_vecs); });
   }
 
-  // The block's memory must outlive its stores' reads of it.
+  // The CTA must not exit while TMA is still reading its store buffers.
   __device__ __forceinline__ void drain() const {
     if (is_store_thread()) ptx::bulk_wait_group_read<0>();
   }
@@ -164,7 +168,8 @@ class Epilogue {
     return smem_.store_buffers(arguments_, warp_ / 4) + (reuses_buffers() ? index % kBuffers : index) * kBoxBytes;
   }
 
-  // total = change(total, which of this thread's rows, its column's value), with values from pair_at(byte offset).
+  // Sets each accumulator to change(accumulator, index among this thread's rows, value for its column). pair_at(byte
+  // offset) gives the values for two neighbouring columns.
   template <class PairAt, class Change>
   __device__ __forceinline__ static void update(Accumulators<kConfig>& acc, PairAt pair_at, Change change) {
 #pragma unroll
@@ -178,7 +183,7 @@ class Epilogue {
     }
   }
 
-  // One barrier says both that a box is written and that the next one's buffer is free again.
+  // The barrier after each box signals both that the box is written and that the next box's buffer is free again.
   template <class Boxes>
   __device__ __forceinline__ void store_by_tma(Accumulators<kConfig>& acc, const WorkTile& tile) const {
     const Boxes boxes;
@@ -200,7 +205,7 @@ class Epilogue {
     }
   }
 
-  // A rolled loop, to keep rare code small.
+  // This path is rare, so its loop stays rolled to keep the code small.
   template <class Boxes>
   __device__ __forceinline__ void store_masked(Accumulators<kConfig>& acc, const WorkTile& tile, bool by_vecs) const {
 #pragma unroll 1
@@ -222,7 +227,7 @@ class Epilogue {
   template <class Boxes, int kUnit>
   __device__ __forceinline__ void copy_out(SmemAddress box, char* to, int rows, int columns) const {
     constexpr int kUnits = Boxes::kWidth / kUnit, kRowStep = 128 / kUnits;
-    constexpr int kLoadsInFlight = kUnit == 16 ? 1 : 4;  // Loads in flight.
+    constexpr int kLoadsInFlight = kUnit == 16 ? 1 : 4;
     const uint32_t thread = ConsumerThread().index;
     const int x = thread % kUnits * (kUnit / Boxes::kSize), first = thread / kUnits;
     to += first * op_.out.row_stride + x * op_.out.column_stride;
@@ -243,7 +248,7 @@ class Epilogue {
   const Arguments& arguments_;
   const MatmulOp& op_;
   SmemLayout<kConfig> smem_;
-  unsigned warp_;  // Among the consumers.
+  unsigned warp_;  // Counted from the first consumer warp.
   int first_row_;
 };
 

@@ -1,12 +1,14 @@
-// D = A * B^T on Hopper. One persistent block per SM:
+// D = A * B^T on Hopper. The kernel is persistent and warp-specialised, with one CTA on each SM:
 //
-//   producers   A warpgroup in which one thread fills a ring of stages by TMA, 128 bytes of K at a time, and runs on
-//               into the next tile during the epilogue. In a cluster of two, each block loads half of the operand
-//               that they share and multicasts it. The other warps find tiles, and fetch scales and the bias.
-//   consumers   One or two warpgroups that multiply and store. Two either share a tile's rows or, as two teams,
-//               take alternate tiles.
+//   producer    One warpgroup. One of its threads fills a pipeline of stages by TMA, 128 bytes of K at a time, and
+//               runs ahead into the next tile during the epilogue. In a cluster of two, each CTA loads half of the
+//               operand that both need and multicasts it. The other three warps schedule tiles, load block scales,
+//               and load the epilogue's constant scales and bias.
+//   consumers   One or two warpgroups that run the mainloop and the epilogue. Two consumers are either cooperative
+//               (each takes half of a tile's rows) or ping-pong (they take alternate tiles, and one runs its
+//               epilogue while the other runs its mainloop).
 //
-// K is summed in order whatever the tile, so results repeat bit for bit. TMA fills ragged edges with zeros.
+// K is summed in the same order whatever the tile size, so results repeat bit for bit. TMA zero-fills ragged edges.
 #include "cuda/gemm/launchers.hpp"
 #include "cuda/gemm/sm90/epilogue.cuh"
 #include "cuda/gemm/sm90/producers.cuh"
@@ -18,7 +20,8 @@ namespace mixprec::cuda::gemm {
 namespace sm90 {
 namespace {
 
-// A block of three warpgroups starts with 168 registers a thread; these add up to no more.
+// A CTA of three warpgroups starts with 168 registers for each thread. One producer and two consumers must together ask
+// for no more than 3 * 168.
 constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
 
 __device__ __forceinline__ Pipeline after(Pipeline pipeline, unsigned count) {
@@ -38,10 +41,11 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SmemLayout<k
     if constexpr (kConfig.ping_pong)
       ping_pong_id ? smem.order_barrier().consumer_release(0) : smem.order_barrier().producer_commit(0);
   };
-  // Outside the loop: a chain overwrites them unread, and registers that are never set would be live everywhere.
+  // The accumulators are initialised once, outside the loop. The first wgmma overwrites them without reading them, but
+  // ptxas would treat registers that are never initialised as live throughout the kernel.
   Accumulators<kConfig> acc = {};
 
-  // The places in the small rings follow from the count of tiles, which saves registers.
+  // The position in each small pipeline is recomputed from the tile count, because keeping it would cost registers.
   for (unsigned count = 0;; ++count) {
     auto tile_queue = after(smem.tile_queue(), count);
     auto order_barrier = after(smem.order_barrier(), count / kConfig.tiles_in_flight());
@@ -100,8 +104,8 @@ __global__ void __launch_bounds__(kKernels[kIndex].threads(), 1)
   if (warp == 0) {
     if (ptx::elect_sync()) {
       load_stages(arguments, smem);
-      ptx::griddepcontrol_launch_dependents();  // Any sooner, and the next kernel would idle on SMs that others could
-                                                // use.
+      // The next kernel is released only now. Any sooner, its CTAs would wait on SMs that other streams could use.
+      ptx::griddepcontrol_launch_dependents();
     }
   } else if (warp == 1) {
     schedule(arguments, smem);
@@ -128,7 +132,8 @@ Arguments make_arguments(const MatmulOp& op, const Plan& plan, int device) {
   arguments.stage_shift = std::countr_zero(128u / size_of(op.a.values.type));
   arguments.stages_per_promotion = min<int64_t>(op.promote_every / kScaleBlockK, INT32_MAX);
 
-  // A short A leaves the rest of its stage as it was: those rows of the product are never stored.
+  // If A has fewer rows than the tile, TMA loads only those rows. The rest of the stage keeps stale data, which is
+  // harmless because those rows of the output are never stored.
   const bool whole = arguments.a_transposed || order.cluster.n > 1;
   const int a_rows = whole ? config.tile_m : min<int64_t>(config.tile_m, round_up(op.m, 8));
   arguments.stage_bytes = (a_rows + config.tile_n) * 128;
@@ -161,8 +166,8 @@ void launch_kernel(void (*entry)(Arguments), const MatmulOp& op, Plan plan, cons
   attributes[0].val.clusterDim = {unsigned(cluster_size), 1, 1};
   attributes[1].val.programmaticStreamSerializationAllowed = 1;
 
-  // A cluster lives in one group of SMs, and a group may have an odd number: ask how many fit. In a small
-  // partition of a GPU none may, and the blocks then work alone.
+  // A cluster must fit in one GPC, and a GPC may have an odd number of SMs, so the driver is asked how many clusters
+  // fit. In a small partition of a GPU the answer can be zero, and the kernel then runs without clusters.
   thread_local PerContext resident_clusters[kKernelCount][2];
   const int resident = resident_clusters[plan.kernel][cluster_size - 1].get(context, [&] {
     allow_smem_bytes(entry, config.smem_bytes());
@@ -179,7 +184,7 @@ void launch_kernel(void (*entry)(Arguments), const MatmulOp& op, Plan plan, cons
   }
   const int ctas = min(resident, plan.order.cluster_tiles) * cluster_size;
   const Arguments arguments = make_arguments(op, plan, stream.device);
-  // A plan that is forced to few stages leaves room for the next kernel's block beside this one.
+  // Only the stages in use are allocated, so a plan with few stages leaves room on the SM for the next kernel's CTA.
   const int bytes = config.unswizzled_bytes() + plan.stages * config.operand_bytes() +
                     config.consumers() * arguments.store_buffers * kBoxBytes;
   const unsigned alone = cluster_size == 1;

@@ -1,4 +1,4 @@
-// A consumer warpgroup's walk along K.
+// The wgmma mainloop, in which a consumer warpgroup sums its rows of one tile over K.
 #pragma once
 
 #include <utility>
@@ -8,14 +8,15 @@
 
 namespace mixprec::cuda::gemm::sm90 {
 
-// A thread's float32 totals, in wgmma's layout.
+// A thread's float32 accumulators for each m64 subtile, in wgmma's layout.
 template <KernelConfig kConfig>
 using Accumulators = float[kConfig.subtiles()][kConfig.tile_n / 2];
 
 struct ConsumerThread {
-  uint32_t index = ptx::fresh_thread_index() % 128;  // In its warpgroup.
+  uint32_t index = ptx::fresh_thread_index() % 128;  // Within the warpgroup.
 
-  // Of its first total in a slab. The others are 8 rows and 1 column further, then every 8 columns.
+  // The position of the thread's first accumulator in a subtile. The thread also holds the next column and the row 8
+  // below, and that pattern repeats every 8 columns.
   __device__ __forceinline__ uint32_t row() const { return index / 32 * 16 + index % 32 / 4; }
   __device__ __forceinline__ uint32_t column() const { return index % 4 * 2; }
 };
@@ -32,7 +33,7 @@ class Mainloop {
                   4 * (kConfig.tile_m +
                        (kConfig.accum_mode == AccumMode::kBlockScaled1D1D ? ConsumerThread().column() : 0))) {}
 
-  // Calls issued() once the last stage is in the tensor core's hands.
+  // Calls issued() as soon as the wgmmas of the last stage have been issued, before they finish.
   template <class Issued>
   __device__ __forceinline__ void run(Accumulators<kConfig>& acc, StageConsumer& stages, int k_stages,
                                       Issued issued) const {
@@ -53,7 +54,7 @@ class Mainloop {
   static constexpr int kSubtiles = kConfig.subtiles(), kRegs = kConfig.tile_n / 2;
   static_assert(!kConfig.ping_pong || kConfig.accum_mode == AccumMode::kChained);
 
-  // 32 bytes of K, `step` such into a stage.
+  // The wgmma descriptor for step `step` of a stage, where each step is 32 bytes of K.
   template <int kRows, bool kTransposed>
   __device__ __forceinline__ static uint64_t smem_descriptor(uint32_t sixteenths, int step) {
     using Layout = StageLayout<kRows, 128, kTransposed>;
@@ -62,7 +63,7 @@ class Mainloop {
                                                                                         step * (kStepBytes / 16));
   }
 
-  // Issues one slab's products for a stage. The first overwrites `regs` unless `accumulate`.
+  // Issues the four wgmmas of one subtile and one stage. The first overwrites `regs` unless `accumulate` is set.
   template <Instruction kInstruction>
   __device__ __forceinline__ void issue(float (&regs)[kRegs], int stage, int subtile, bool accumulate) const {
     constexpr bool kTransposeA = kInstruction.a_transposed, kTransposeB = kInstruction.b_transposed;
@@ -74,7 +75,7 @@ class Mainloop {
           smem_descriptor<kConfig.tile_n, kTransposeB>(b_ + offset, step), accumulate || step > 0);
   }
 
-  // All of K in the tensor core. One stage's products stay in flight while the next one's are issued.
+  // Accumulates all of K in the tensor core. One stage's wgmmas stay in flight while the next stage's are issued.
   template <Instruction kInstruction, class Issued>
   __device__ __forceinline__ void run_chained(Accumulators<kConfig>& acc, StageConsumer& stages, int k_stages,
                                               Issued issued) const {
@@ -99,7 +100,8 @@ class Mainloop {
     stages.consumer_release(previous);
   }
 
-  // The scales of a stage that this thread needs, if any. They are read under its products, before it is released.
+  // The block scales that this thread needs for one stage, if the kernel has any. They are read while the stage's
+  // wgmmas run, and must be read before the stage is released.
   struct Scales {
     static constexpr int kPairs =
         kConfig.accum_mode == AccumMode::kBlockScaled1D1D ? kRegs / 4 : kConfig.column_scales();
@@ -108,7 +110,7 @@ class Mainloop {
 
     __device__ __forceinline__ void read(const Mainloop& from, int stage) {
       if constexpr (kConfig.scales_along_k()) {
-        __syncwarp();  // Or ptxas moves the reads in among the wgmmas, and holds those up.
+        __syncwarp();  // Without this, ptxas moves the loads in between the wgmmas, which stalls the wgmmas.
         const int offset = stage * kConfig.scale_bytes();
         const SmemAddress a = from.a_scales_ + offset, b = from.b_scales_ + offset;
 #pragma unroll
@@ -148,13 +150,14 @@ class Mainloop {
     ptx::wgmma_commit_group();
   }
 
-  // The tensor core keeps only 13 fraction bits of an fp8 sum, so short chains start from zero and are added to
-  // their totals in float32. One warpgroup's additions run under the other's products.
+  // The tensor core keeps only 13 fraction bits of an fp8 sum. So each partial sum starts from zero, and is then
+  // promoted: added to the accumulators in float32. One warpgroup promotes while the other's wgmmas run.
   template <Instruction kInstruction>
   __device__ __forceinline__ void run_promoted(Accumulators<kConfig>& acc, StageConsumer& stages, int k_stages) const {
     constexpr bool kLongPartials = kConfig.accum_mode == AccumMode::kPromoted && kSubtiles == 1;
     float partial[kRegs];
-    if constexpr (kLongPartials) {  // Or ptxas 12.8 gives them a value inside the loop, and serialises the wgmmas.
+    // Unless `partial` is zeroed here, ptxas 12.8 initialises it inside the loop and serialises the wgmmas.
+    if constexpr (kLongPartials) {
 #pragma unroll
       for (float& sum : partial) sum = 0;
       ptx::pin(partial);
@@ -178,8 +181,8 @@ class Mainloop {
     } while (--k_stages > 0);
   }
 
-  // A lone warpgroup has no other to cover its waits, so it keeps the chains of several stages in flight. Returns
-  // the stages that are left over.
+  // With one consumer warpgroup, no other hides the wait for a wgmma, so this loop keeps the partial sums of several
+  // stages in flight. Returns the number of stages left over for run_promoted.
   template <Instruction kInstruction>
   __device__ __forceinline__ int promote_pipelined(Accumulators<kConfig>& acc, StageConsumer& stages,
                                                    int k_stages) const {
@@ -211,8 +214,8 @@ class Mainloop {
   }
 
   const Arguments& arguments_;
-  uint32_t a_, b_;                   // Stage 0, for descriptors.
-  SmemAddress a_scales_, b_scales_;  // Likewise, from this thread's first row and column.
+  uint32_t a_, b_;                   // The addresses of stage 0, in the descriptors' units of 16 bytes.
+  SmemAddress a_scales_, b_scales_;  // The scales in stage 0 for this thread's first row and column.
 };
 
 }  // namespace mixprec::cuda::gemm::sm90

@@ -1,4 +1,4 @@
-// A ring of slots in shared memory between writers and readers. A slot has a barrier for full and one for empty.
+// A producer-consumer pipeline: a circular buffer of slots in smem, each guarded by a full and an empty mbarrier.
 #pragma once
 
 #include "cuda/common/fast_divmod.cuh"
@@ -8,7 +8,7 @@
 
 namespace mixprec::cuda::gemm::sm90 {
 
-// Each party keeps its own place in the ring, which carries on from one tile to the next.
+// Every producer and consumer has its own Pipeline object, which holds its slot and phase from one tile to the next.
 class Pipeline {
  public:
   __device__ __forceinline__ Pipeline(SmemAddress barriers, int slots) : barriers_(barriers), slots_(slots) {}
@@ -16,7 +16,7 @@ class Pipeline {
   __device__ __forceinline__ SmemAddress full(int slot) const { return barriers_ + slot * kBarrierPairBytes; }
   __device__ __forceinline__ SmemAddress empty(int slot) const { return full(slot) + 8; }
 
-  // With the arrivals that each side makes on a slot.
+  // Sets how many arrivals complete each slot's full barrier and empty barrier.
   __device__ __forceinline__ void init(int producer_arrivals, int consumer_arrivals) const {
     for (int slot = 0; slot < slots_; ++slot) {
       ptx::mbarrier_init(full(slot), producer_arrivals);
@@ -24,18 +24,18 @@ class Pipeline {
     }
   }
 
-  // Each waits for the next slot, to be empty or to be full, and returns it.
+  // The producer waits until the next slot is empty, and the consumer until it is full. Both return the slot's index.
   __device__ __forceinline__ int producer_acquire() { return next(empty(slot_), phase_ ^ 1); }
   __device__ __forceinline__ int consumer_wait() { return next(full(slot_), phase_); }
 
-  // Each is one arrival for the whole warp.
+  // A whole warp calls either of these, and counts as one arrival.
   __device__ __forceinline__ void producer_commit(int slot) const { arrive(full(slot)); }
   __device__ __forceinline__ void consumer_release(int slot) const { arrive(empty(slot)); }
 
-  // Passes slots that other readers take. A barrier tells only two laps apart, so all of those slots must have
-  // filled before the next is awaited.
+  // Skips slots that another consumer takes. An mbarrier's phase is a single bit, so all the skipped slots must have
+  // been filled before this consumer waits for its next slot.
   __device__ __forceinline__ void skip(unsigned count) { move(count, (slot_ + count) / slots_); }
-  // Likewise, where the ring's length is not a constant.
+  // The same, for a pipeline whose length is not a compile-time constant.
   __device__ __forceinline__ void skip(int count, const FastDivmod& slots) {
     move(count, slots.quotient(slot_ + count));
   }
@@ -62,8 +62,8 @@ class Pipeline {
   uint32_t phase_ = 0;
 };
 
-// A consumer warp's view of the stages. Multicast fills a stage in every block of the cluster, so all must hear
-// that it is free.
+// The consumer side of the operand pipeline. A multicast load fills a stage in every CTA of the cluster, so a consumer
+// must release the stage to every CTA's producer.
 class StageConsumer : public Pipeline {
  public:
   __device__ __forceinline__ StageConsumer(Pipeline pipeline, Cluster cluster)
@@ -71,7 +71,7 @@ class StageConsumer : public Pipeline {
         signals_(threadIdx.x % 32 < cluster.size()),
         empty_(ptx::mapa(pipeline.empty(0), signals_ ? threadIdx.x % 32 : 0)) {}
 
-  // Lane r tells block r.
+  // Lane r arrives on the empty barrier of CTA r.
   __device__ __forceinline__ void consumer_release(int slot) const {
     __syncwarp();
     ptx::mbarrier_arrive_cluster_if(signals_, empty_ + slot * kBarrierPairBytes);

@@ -1,4 +1,4 @@
-// The four warps of the producer warpgroup. Each runs as far ahead of the consumers as its ring allows.
+// The four warps of the producer warpgroup. Each warp runs as far ahead of the consumers as its pipeline allows.
 #pragma once
 
 #include "cuda/gemm/sm90/cta.cuh"
@@ -7,7 +7,8 @@
 
 namespace mixprec::cuda::gemm::sm90 {
 
-// Posts this block's tiles to every other warp, so that none of them divides or searches the groups.
+// The scheduler warp. It finds this CTA's tiles and posts them to the tile queue, so that no other warp has to divide
+// or search the groups.
 template <KernelConfig kConfig>
 __device__ __forceinline__ void schedule(const Arguments& arguments, SmemLayout<kConfig> smem) {
   if (arguments.op.groups.ends) ptx::griddepcontrol_wait();
@@ -23,7 +24,7 @@ __device__ __forceinline__ void schedule(const Arguments& arguments, SmemLayout<
   }
 }
 
-// Calls body(tile) for each tile that is posted, in a whole warp or in one thread.
+// Calls body(tile) for each tile in the tile queue. The caller is a whole warp if kWholeWarp, and otherwise one thread.
 template <bool kWholeWarp, KernelConfig kConfig, class Body>
 __device__ __forceinline__ void for_each_tile(SmemLayout<kConfig> smem, Body body) {
   for (auto tile_queue = smem.tile_queue();;) {
@@ -38,7 +39,8 @@ __device__ __forceinline__ void for_each_tile(SmemLayout<kConfig> smem, Body bod
   }
 }
 
-// Loads kRows rows of an operand or, for both blocks of a cluster, this block's half of each box.
+// Loads kRows rows of an operand into a stage. With multicast, each CTA of the cluster loads half of every box, and TMA
+// writes that half to both CTAs.
 template <int kRows>
 __device__ __forceinline__ void load_operand(SmemAddress to, const CUtensorMap& map, ptx::TmaCoord matrix, int row,
                                              int k, bool transposed, bool multicast, SmemAddress full) {
@@ -56,7 +58,7 @@ __device__ __forceinline__ void load_operand(SmemAddress to, const CUtensorMap& 
     load(to + box * Layout::kBoxBytes, Layout::kBoxBytes, row + box * 64, k + half * 32);
 }
 
-// One thread. After a tile's operands it sends the addend, in their place.
+// The TMA thread. It loads each tile's operands, and then sends the tile of C through the same stages.
 template <KernelConfig kConfig>
 __device__ __forceinline__ void load_stages(const Arguments& arguments, SmemLayout<kConfig> smem) {
   constexpr int kStagesPerPrefetch = 4;
@@ -72,17 +74,18 @@ __device__ __forceinline__ void load_stages(const Arguments& arguments, SmemLayo
     };
     const ptx::TmaCoord a = tma_coord_of(op.a.values, tile.batch_coord),
                         b = tma_coord_of(op.b.values, tile.batch_coord);
-    int k = tile.k_size ? tile.k : -kScaleBlockK;  // Zeros come from outside the operands.
+    // A tile with an empty K range loads from a negative k, for which TMA writes zeros.
+    int k = tile.k_size ? tile.k : -kScaleBlockK;
 #pragma unroll 1
     for (int left = arguments.k_stages(tile.k_size); left > 0; --left, k += 1 << arguments.stage_shift) {
       const int stage = pipeline.producer_acquire();
-      // A block expects what it receives, whoever sends it.
+      // A CTA's barrier counts all the bytes that arrive in its smem, including those that the other CTA multicasts.
       ptx::mbarrier_arrive_expect_tx(pipeline.full(stage), arguments.stage_bytes);
       load_operand<kConfig.tile_m>(smem.a(stage), arguments.a, a, tile.row, k, kTransposes && arguments.a_transposed,
                                    cluster.n > 1, pipeline.full(stage));
       load_operand<kConfig.tile_n>(smem.b(stage), arguments.b, b, tile.column, k, kTransposes && arguments.b_transposed,
                                    cluster.m > 1, pipeline.full(stage));
-      // Every SM wants its addend at the same moment, so that is drawn into L2 little by little beforehand.
+      // All SMs need C at about the same time, so it is prefetched into L2 one box at a time during the last stages.
       if (left <= kStagesPerPrefetch * boxes && left % kStagesPerPrefetch == 0)
         ptx::tma_prefetch(arguments.c, c_coord(boxes - left / kStagesPerPrefetch));
     }
@@ -95,12 +98,14 @@ __device__ __forceinline__ void load_stages(const Arguments& arguments, SmemLayo
         ptx::tma_load(smem.a(stage) + i * bytes, arguments.c, c_coord(box + i), pipeline.full(stage));
     }
   });
-  // One more lap: the other block's consumers must be done with these barriers before they go away.
+  // Producer tail: wait for every stage to be released. The other CTA's consumers arrive on this CTA's barriers, so
+  // this CTA must not exit before they have done so.
 #pragma unroll 1
   for (int i = 0; cluster.size() > 1 && i < arguments.stages; ++i) pipeline.producer_acquire();
 }
 
-// A lane's share of one operand's scales, which may have any strides.
+// Copies one operand's block scales to smem, with each lane taking every 32nd. It uses cp.async instead of TMA because
+// the scales may have any strides.
 template <int kScales, int kRowsApart = 1>
 class ScaleCopier {
  public:
@@ -126,7 +131,7 @@ class ScaleCopier {
   const int64_t& step_;
 };
 
-// Scales that change along K travel with their stage.
+// The scale warp. It copies the block scales of each stage, and arrives on the same full barrier as the operands do.
 template <KernelConfig kConfig>
 __device__ __forceinline__ void load_stage_scales(const Arguments& arguments, SmemLayout<kConfig> smem) {
   const MatmulOp& op = arguments.op;
@@ -148,7 +153,8 @@ __device__ __forceinline__ void load_stage_scales(const Arguments& arguments, Sm
   ptx::cp_async_wait_group<0>();
 }
 
-// kLength floats on their way to shared memory. A lane holds every 32nd, and loads all before it stores any.
+// Holds kLength floats between their loads and their stores to smem. Each lane has every 32nd, and issues all of its
+// loads before any store, so that the loads overlap.
 template <int kLength>
 struct Vector {
   float values[ceil_div(kLength, 32)];
@@ -160,7 +166,7 @@ struct Vector {
   }
 };
 
-// Constant scales and the bias reach shared memory while their tile is multiplied.
+// The vector warp. It copies the constant scales and the bias to smem while the consumers run the tile's mainloop.
 template <KernelConfig kConfig>
 __device__ __forceinline__ void load_vectors(const Arguments& arguments, SmemLayout<kConfig> smem) {
   const MatmulOp& op = arguments.op;
