@@ -20,8 +20,8 @@ def _name(plan: Plan) -> str:
 
 
 def _variants(plan: Plan, columns: int) -> Iterator[Plan]:
-    """Those that differ from the plan in one setting. Only Hopper's kernels can use fewer stages."""
-    for stages in range(2, plan["stages"]) if plan["family"] == "sm90" else ():
+    """The plans that differ from this one in their stages or in their raster width."""
+    for stages in range(plan["min_stages"], plan["stages"]):
         yield {**plan, "stages": stages}
     cluster_tiles_n = -(-columns // (plan["tile"][1] * plan["cluster"][1]))
     for width in sorted({min(width, cluster_tiles_n) for width in RASTER_WIDTHS} - {plan["raster_width"]}):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mixprec._core.device import HOPPER
+from mixprec import _native
 
 from ..cases.gemms import KINDS, Arrays, Gemm, Kind
 from ..harness import Unserved, Work, rival_module
@@ -16,7 +16,7 @@ def offers(gemm: Gemm) -> bool:
 def require_served(gemm: Gemm, capability: int) -> None:
     if not hasattr(rival_module("deep_gemm"), "fp8_gemm_nt"):
         raise Unserved("it has no fp8_gemm_nt; install version 2 or later")
-    if capability != HOPPER:
+    if _native.arch_of(capability).name != "hopper":
         raise Unserved("it takes float32 scales only on Hopper")
     if gemm.n % 8 or gemm.k % 16:
         raise Unserved("it needs rows whose bytes are a multiple of 16")

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from mixprec._core.device import ADA, HOPPER
+from mixprec import _native
 
 from ..cases.gemms import KINDS, Arrays, Gemm, Kind
 from ..harness import Unserved, Work
@@ -18,9 +18,10 @@ def offers(gemm: Gemm) -> bool:
 
 def require_served(gemm: Gemm, capability: int) -> None:
     kind = KINDS[gemm.kind]
-    if kind.is_fp8 and capability < ADA:
+    arch = _native.arch_of(capability)
+    if kind.is_fp8 and not arch.has_fp8_mma:
         raise Unserved("it has no fp8 products on this GPU")
-    if kind.has_block_scales and capability != HOPPER:
+    if kind.has_block_scales and arch.name != "hopper":
         raise Unserved("it takes these block scales only on Hopper")
     if kind.is_fp8 and (gemm.n % 16 or gemm.k % 16):
         raise Unserved("its fp8 products need N and K in multiples of 16")

@@ -227,7 +227,8 @@ def plans(gemm: Gemm, capability: int, sms: int) -> list[dict[str, Any]]:
             *(gemm.n * type_.dtype.itemsize, type_.dtype.itemsize)[:: -1 if transposed else 1],
         )
 
-    x, w = map(matrices, ("fp16", "fp16") if kind.is_fp8 and capability < 89 else kind.formats, kind.transposed)
+    widened = kind.is_fp8 and not _native.arch_of(capability).has_fp8_mma
+    x, w = map(matrices, ("fp16", "fp16") if widened else kind.formats, kind.transposed)
     out = matrices(kind.out)
     arrays = (x, None, w, None, out, None, out if kind.accumulate else None, matrices("fp32"))
     rows_per_scale = (1, kind.blocks[1][0] if kind.blocks[1] else gemm.n)

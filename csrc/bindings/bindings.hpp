@@ -29,6 +29,7 @@ void bind_training(py::module_& module);
 void bind_diagnosis(py::module_& module);
 void bind_dlpack(py::module_& module);
 void bind_repeats(py::module_& module);
+void bind_arch(py::module_& module);
 void bind_cuda(py::module_& module);
 void bind_plans(py::module_& module);
 

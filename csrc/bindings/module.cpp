@@ -20,6 +20,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("cpu_isas", cpu::isas);
   module.def("get_cpu_isa", cpu::get_isa);
   module.def("set_cpu_isa", cpu::set_isa);
+  bindings::bind_arch(module);
   bindings::bind_operations(module);
   bindings::bind_islands(module);
   bindings::bind_training(module);

@@ -1,5 +1,8 @@
 // The list of GEMM kernels, the cost model and the index arithmetic, for tests and benchmarks. None needs a GPU.
+#include <algorithm>
+
 #include "bindings/descriptors.hpp"
+#include "cuda/gemm/families.hpp"
 #include "cuda/gemm/heuristics.hpp"
 
 namespace mixprec::bindings {
@@ -9,29 +12,57 @@ using namespace cuda::gemm;
 using namespace py::literals;
 using Pair = std::pair<int, int>;
 
-py::dict describe_kernel(int index, int stages) {
-  const KernelConfig& kernel = kKernels[index];
+// For each GPU family that runs this kernel, the number of mainloops that its code should hold.
+template <class Family>
+py::dict count_mainloops(const typename Family::Config& config) {
+  py::dict counts;
+  for (const cuda::ArchSpec* arch : cuda::kArchSpecs) {
+    if (arch->gemm_family != Family::kName) continue;
+    const auto has_mainloop = [&](Instruction each) { return config.has_mainloop_for(each, arch->has_fp8_mma); };
+    counts[arch->name] = std::ranges::count_if(kInstructions, has_mainloop) * config.loops_per_instruction();
+  }
+  return counts;
+}
+
+py::dict describe_kernel(int kernel) {
   constexpr const char* kAccumModes[] = {"chained", "promoted", "block-scaled-1d2d", "block-scaled-1d1d"};
-  return py::dict("kernel"_a = index, "family"_a = kernel.family == Family::kSm90 ? "sm90" : "sm80",
-                  "accum_mode"_a = kAccumModes[int(kernel.accum_mode)], "tile"_a = Pair(kernel.tile_m, kernel.tile_n),
-                  "stages"_a = stages, "tile_k_bytes"_a = kernel.tile_k_bytes, "threads"_a = kernel.threads(),
-                  "atom_layout"_a = Pair(kernel.atoms_m, kernel.atoms_n), "ping_pong"_a = kernel.ping_pong,
-                  "smem_bytes"_a = kernel.smem_bytes());
+  py::dict description;
+  Families::visit_kernel(kernel, [&]<class Family>(int index) {
+    const auto& config = Family::kKernels[index];
+    py::list clusters;
+    for (const Cluster cluster : Family::kClusters) clusters.append(Pair(cluster.m, cluster.n));
+    description = py::dict("kernel"_a = kernel, "family"_a = Family::kName, "index"_a = index,
+                           "accum_mode"_a = kAccumModes[int(config.accum_mode)],
+                           "tile"_a = Pair(config.tile_m, config.tile_n), "stages"_a = config.stages,
+                           "min_stages"_a = Family::min_stages(config), "tile_k_bytes"_a = config.tile_k_bytes,
+                           "threads"_a = config.threads(), "atom_layout"_a = Pair(config.atoms_m, config.atoms_n),
+                           "ping_pong"_a = config.tiles_in_flight() > 1, "smem_bytes"_a = config.smem_bytes(),
+                           "clusters"_a = clusters, "mainloops"_a = count_mainloops<Family>(config));
+  });
+  return description;
 }
 
 py::list describe_kernels() {
   py::list kernels;
-  for (int index = 0; index < kKernelCount; ++index) kernels.append(describe_kernel(index, kKernels[index].stages));
+  for (int kernel = 0; kernel < Families::kKernelCount; ++kernel) kernels.append(describe_kernel(kernel));
   return kernels;
+}
+
+py::dict describe_plan(const Plan& plan) {
+  py::dict description = describe_kernel(plan.kernel);
+  description["stages"] = plan.stages;
+  description["cluster"] = Pair(plan.order.cluster.m, plan.order.cluster.n);
+  description["raster_width"] = plan.order.raster_width;
+  description["cluster_tiles"] = plan.order.cluster_tiles;
+  description["wave_efficiency"] = plan.wave_efficiency;
+  description["clocks"] = plan.clocks;
+  return description;
 }
 
 py::list describe_plans(const ProductTuple& product, int capability, int sms) {
   py::list plans;
   for (const Plan& plan : candidate_plans(main_pass(unpack(product)), {capability, sms}))
-    plans.append(py::dict(**describe_kernel(plan.kernel, plan.stages),
-                          "cluster"_a = Pair(plan.order.cluster.m, plan.order.cluster.n),
-                          "raster_width"_a = plan.order.raster_width, "cluster_tiles"_a = plan.order.cluster_tiles,
-                          "wave_efficiency"_a = plan.wave_efficiency, "clocks"_a = plan.clocks));
+    plans.append(describe_plan(plan));
   return plans;
 }
 

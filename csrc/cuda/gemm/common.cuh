@@ -37,22 +37,22 @@ struct Swizzled {
 template <int kRows, int kTileKBytes, bool kTransposed>
 using StageLayout = Swizzled<kTransposed ? kTileKBytes / 2 : kRows, kTransposed ? 2 * kRows : kTileKBytes>;
 
-template <KernelConfig kConfig, bool kHasFp8, int kIndex, class Body>
+template <auto kConfig, bool kHasFp8Mma, int kIndex, class Body>
 __device__ __forceinline__ void visit_instruction_from(int index, Body& body) {
   if constexpr (kIndex == kInstructionCount) {
     __builtin_unreachable();
   } else {
     constexpr Instruction kInstruction = kInstructions[kIndex];
-    if constexpr (kConfig.has_mainloop_for(kInstruction, kHasFp8))
+    if constexpr (kConfig.has_mainloop_for(kInstruction, kHasFp8Mma))
       if (index == kIndex) return body.template operator()<kInstruction>();
-    visit_instruction_from<kConfig, kHasFp8, kIndex + 1>(index, body);
+    visit_instruction_from<kConfig, kHasFp8Mma, kIndex + 1>(index, body);
   }
 }
 
 // Calls body.template operator()<kInstructions[index]>(). The kernel must have a mainloop for that instruction.
-template <KernelConfig kConfig, bool kHasFp8, class Body>
+template <auto kConfig, bool kHasFp8Mma, class Body>
 __device__ __forceinline__ void visit_instruction(int index, Body body) {
-  visit_instruction_from<kConfig, kHasFp8, 0>(index, body);
+  visit_instruction_from<kConfig, kHasFp8Mma, 0>(index, body);
 }
 
 // A block-scaled mainloop always loads scales. It loads this one if the operand has no scales or the tile's K is empty.

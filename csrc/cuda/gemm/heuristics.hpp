@@ -1,30 +1,25 @@
-// Choosing a kernel, a cluster and a tile order for a product. Plain host code, with no CUDA in it.
+// The planner, which chooses a kernel, a cluster shape and a raster order for a GEMM. It is host code with no CUDA in
+// it.
 #pragma once
 
 #include <optional>
 #include <vector>
 
-#include "cuda/gemm/configs.hpp"
+#include "cuda/gemm/cost_model.hpp"
 #include "cuda/gemm/raster_order.hpp"
 
 namespace mixprec::cuda::gemm {
 
-struct Gpu {
-  int capability, sms;
-
-  Family family() const { return capability == 90 ? Family::kSm90 : Family::kSm80; }
-  bool has_fp8() const { return capability >= 89; }
-};
-
 struct Plan {
-  int kernel;  // Into kKernels.
+  int kernel;  // The kernel's number among all Families.
   int stages;
   RasterOrder order;
-  double wave_efficiency;  // Tiles, over the SMs times the rounds that they take.
-  double clocks;           // Estimated; only good for comparing plans.
+  double wave_efficiency;  // The number of tiles, divided by the number of SMs times the number of waves.
+  double clocks;           // An estimate that is good only for comparing plans.
 };
 
-// What the tensor cores are asked for: `op` itself or, if K is split, each part's totals as a batch.
+// The GEMM that the tensor cores run. Without split-K it is `op` itself. With split-K it is a batch that writes each
+// split's result to op.partials and has no epilogue.
 MatmulOp main_pass(const MatmulOp& op);
 
 RasterOrder make_order(const MatmulOp& op, int tile_m, int tile_n, Cluster cluster, int sms);
@@ -32,15 +27,15 @@ RasterOrder make_order(const MatmulOp& op, int tile_m, int tile_n, Cluster clust
 // Every way to run a main pass, cheapest first. All of them give the same bits.
 std::vector<Plan> candidate_plans(const MatmulOp& op, Gpu gpu);
 
-// The cheapest, unless one is forced; remembered for the next such product. Throws if there is none.
+// The cheapest plan for a main pass, unless this thread has forced a choice. Throws if no kernel supports the GEMM.
 Plan choose_plan(const MatmulOp& op, Gpu gpu);
 
-// For tests and sweeps: makes this thread's products take one kernel and cluster, or fail.
+// For tests and sweeps: makes every GEMM on this thread use one kernel and cluster shape, or fail.
 struct Choice {
   int kernel;
   Cluster cluster;
-  int stages;        // 0 for the model's.
-  int raster_width;  // Likewise. A band is no wider than the output.
+  int stages;        // 0 leaves it to the cost model.
+  int raster_width;  // 0 leaves it to the cost model. It is clamped to the output's width.
 };
 void force_choice(std::optional<Choice> choice);
 

@@ -1,4 +1,4 @@
-// Starting the kernels of a product. `op` is its main pass, except for split_k_reduce.
+// The host functions that launch the GEMM kernels.
 #pragma once
 
 #include "cuda/gemm/heuristics.hpp"
@@ -6,25 +6,26 @@
 
 namespace mixprec::cuda::gemm {
 
-// `context` is the stream's.
+// Launches a main pass. `context` is the context that `stream` belongs to.
 using Launcher = void (*)(const MatmulOp& op, const Plan& plan, const Context& context, Stream stream);
 
-// A family's source is compiled MIXPREC_SHARDS times, so that a build can use many cores. Shard s holds the
-// kernels whose index leaves the remainder s, and returns null for the rest.
-template <Family kFamily, int kShard>
-Launcher find_launcher(int kernel);
+// The launcher of kernel `index` in the family whose config type is Config. A family's kernel.cu is compiled
+// MIXPREC_SHARDS times, so that a build can use many cores. Shard s holds the kernels with index % MIXPREC_SHARDS == s,
+// and returns null for any other index.
+template <class Config, int kShard>
+Launcher find_launcher(int index);
 
-// The second kernel of a split K: adds the parts in order, and does what the epilogue would have.
+// The second kernel of split-K, which adds the splits in order and runs the epilogue. `op` is the whole GEMM, not its
+// main pass.
 void split_k_reduce(const MatmulOp& op, Stream stream);
 
 #ifdef MIXPREC_SHARD
-// Entry<i>::launch for a kernel of this shard.
-template <Family kFamily, template <int> class Entry, int kIndex = MIXPREC_SHARD>
-Launcher launcher_in_shard(int kernel) {
-  if constexpr (kIndex < kKernelCount) {
-    if constexpr (kKernels[kIndex].family == kFamily)
-      if (kernel == kIndex) return Entry<kIndex>::launch;
-    return launcher_in_shard<kFamily, Entry, kIndex + MIXPREC_SHARDS>(kernel);
+// Instantiates Entry<i> for each of a family's kCount kernels that is in this shard, and returns Entry<index>::launch.
+template <template <int> class Entry, int kCount, int kIndex = MIXPREC_SHARD>
+Launcher launcher_in_shard(int index) {
+  if constexpr (kIndex < kCount) {
+    if (index == kIndex) return Entry<kIndex>::launch;
+    return launcher_in_shard<Entry, kCount, kIndex + MIXPREC_SHARDS>(index);
   } else {
     return nullptr;
   }

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 from .. import _native
 from .._core.blocks import Block
-from .._core.device import HOPPER
 from .._ops.matmul.models import GPUS
 from .product import Product
 
@@ -18,12 +17,13 @@ Options: TypeAlias = dict[str, Any]
 _OUTPUTS = ("fp32", "bf16", "fp16")
 _FP8_PAIRS = list(itertools.product(("e4m3", "e5m2"), repeat=2))
 _ROWS, _TILES, _SQUARES = (1, -1), (1, 128), (128, 128)
+_DERIVED_KEYS = ("kernel", "index", "smem_bytes", "threads", "min_stages", "mainloops")
 _BLOCKWISE: Options = {"formats": ("e4m3", "e4m3"), "blocks": (_TILES, _SQUARES)}
 
 
 def kernels_of(device: int) -> dict[str, Kernel]:
-    """Those that this GPU can choose."""
-    family = "sm90" if _native.device_info(device)[1] == HOPPER else "sm80"
+    """The GEMM kernels that this GPU can choose, by name."""
+    family = _native.arch_of(_native.device_info(device)[1]).gemm_family
     return {name: each for name, each in named_kernels(_native.gemm_kernels()).items() if each["family"] == family}
 
 
@@ -36,7 +36,7 @@ def named_kernels(kernels: list[Kernel]) -> dict[str, Kernel]:
     def name(kernel: Kernel) -> str:
         twins = [each for each in kernels if stem(each) == stem(kernel)]
         keys = [key for key in kernel if any(each[key] != kernel[key] for each in twins)]
-        keys = [key for key in keys if key not in ("kernel", "smem_bytes", "threads")] or keys
+        keys = [key for key in keys if key not in _DERIVED_KEYS] or keys
         values = ("x".join(map(str, kernel[key])) if isinstance(kernel[key], tuple) else kernel[key] for key in keys)
         return "-".join([stem(kernel), *map("{}{}".format, keys, values)])
 
@@ -46,7 +46,7 @@ def named_kernels(kernels: list[Kernel]) -> dict[str, Kernel]:
 
 
 def clusters_of(kernel: Kernel, sms: int) -> list[tuple[int, int]]:
-    return [(1, 1), (2, 1), (1, 2)] if kernel["family"] == "sm90" and sms > 1 else [(1, 1)]
+    return [cluster for cluster in kernel["clusters"] if math.prod(cluster) <= sms]
 
 
 def _main_loops(kernel: Kernel) -> list[Options]:
@@ -83,7 +83,7 @@ def kernel_cases(kernel: Kernel, sms: int, quick: bool, integers: bool) -> Itera
 
     for index, loop in enumerate(loops):
         yield case((tile_m + 5, tile_n + 3, 145), loop, aligned=index % 2 == 0)
-    # The ring of stages goes round more than twice.
+    # K is long enough for the pipeline of stages to wrap around more than twice.
     long_k = 128 * (2 * kernel["stages"] + 1) + 16
     yield case((9, tile_n + 8, long_k), last, out="fp32")
     ends = (0, 3, 3, tile_m + 5, tile_m + 70)
@@ -129,7 +129,7 @@ _KINDS: list[Options] = [
 
 
 def planned_cases(sms: int, quick: bool, integers: bool) -> Iterator[Product]:
-    """Products as users call them, with the passes around the kernel: repacking, converting and adding the parts."""
+    """Products as users call them, with the passes around the kernel: repacking, converting and split-K."""
     for kind, out in zip(_KINDS, itertools.cycle(_OUTPUTS)):
         case = Product((40, 136, 300), **kind, out=out, integers=integers)
         yield replace(case, aligned=False, split_k=2, bias="bf16", accumulate=True)

@@ -9,7 +9,7 @@ import typer
 
 from .. import _native
 from .._checkpoint.atomic import check_writable
-from .._core.device import AMPERE, cuda_available
+from .._core.device import cuda_available
 from . import plot
 
 _CHOOSING = {"shapes", "everything", "only", "skip"}
@@ -42,7 +42,7 @@ def _shape(text: str) -> tuple[int, ...]:
 
 def _gpu(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"sm_([0-9]{2,3})x([1-9][0-9]{0,3})", text)
-    if not found or int(found[1]) < AMPERE:
+    if not found or int(found[1]) < _native.ARCH_SPECS[0].code:
         raise typer.BadParameter(f"--plans is {text!r}; give sm_80 or later and the SMs, as in sm_90x132")
     return int(found[1]), int(found[2])
 

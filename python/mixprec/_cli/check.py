@@ -5,9 +5,8 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from .. import _native
 from .._check import Verdict, Worker, checks_for, judge
-from .._core.device import CPU, HOPPER, cuda_available, named_device
+from .._core.device import CPU, cuda_available, may_compile_ptx, named_device
 from .._ops.matmul.models import model_of
 from . import machine
 from .output import Facts, counted, steps, table
@@ -33,7 +32,7 @@ def check(device_name: str | None, quick: bool, only: list[str], timeout_seconds
             raise ValueError(f"--only is {text!r}; pass a part of a check's name, such as {checks[-1].name}")
     checks = [each for each in checks if not only or any(text in each.name for text in only)]
     if timeout_seconds is None:
-        compiles = device != CPU and _native.device_info(device)[1] > HOPPER
+        compiles = device != CPU and may_compile_ptx(device)
         timeout_seconds = _COMPILING_TIMEOUT_SECONDS if compiles else _TIMEOUT_SECONDS
 
     results = []

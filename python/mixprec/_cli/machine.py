@@ -8,7 +8,7 @@ import numpy as np
 import safetensors
 
 from .. import __version__, _native
-from .._core.device import ADA, HOPPER, gpu_count, why_unusable
+from .._core.device import gpu_count, why_unusable
 from .._core.threads import get_num_threads
 from .._ops.matmul.models import model_of
 from .output import Facts, counted, table
@@ -37,9 +37,9 @@ def _gpu(device: int) -> Facts:
     facts = {"name": name, "capability": f"{capability // 10}.{capability % 10}", "sms": sms, "model": model_of(device)}
     if reason := why_unusable(device):
         return {**facts, "kernels": None, "fp8": None, "why_no_kernels": reason}
-    kernels = "wgmma" if capability == HOPPER else "mma.sync"
-    fp8 = "native" if capability >= ADA else "widened to fp16"
-    return {**facts, "kernels": kernels, "fp8": fp8, "why_no_kernels": None}
+    arch = _native.arch_of(capability)
+    fp8 = "native" if arch.has_fp8_mma else "widened to fp16"
+    return {**facts, "kernels": arch.mma_instruction, "fp8": fp8, "why_no_kernels": None}
 
 
 def describe(facts: Facts) -> Iterator[str]:

@@ -7,7 +7,7 @@ from .. import _native
 
 CPU = -1
 LEGACY_STREAM = 0
-AMPERE, ADA, HOPPER = 80, 89, 90  # Compute capabilities.
+ADA, HOPPER = 89, 90  # Compute capabilities.
 _REBUILD = "install it again with pip's --force-reinstall --no-cache-dir"
 _OLDEST_DRIVER = (12, 1)  # Lists of tensors travel as kernel arguments of 16 KB.
 
@@ -60,22 +60,25 @@ def require_gpu(function: str, name: str, device: int) -> None:
 
 @functools.cache
 def why_unusable(device: int) -> str | None:
-    """Code for an earlier GPU might start, but would lack the instructions that this one is given work for."""
+    """The build must hold code of the GPU's own family. An older family's might start, but lacks its features."""
     name, capability, _ = _native.device_info(device)
-    if capability < AMPERE:
-        return f"the kernels need Ampere or later, and {name} is older; stay on the CPU"
+    arch = _native.arch_of(capability)
+    if capability < arch.code:
+        return f"the kernels need {arch.name.title()} or later, and {name} is older; stay on the CPU"
     built = _native.BUILD["architectures"] or ""
-    wanted = HOPPER if capability == HOPPER else ADA if capability >= ADA else AMPERE
-    fitting = [
-        each
-        for each in map(int, re.findall(r"\d+", built))
-        if each == wanted or HOPPER < each <= capability  # Hopper's code runs on Hopper alone.
-    ]
+    targets = map(int, re.findall(r"\d+", built))
+    fitting = [each for each in targets if each <= capability and _native.arch_of(each).code == arch.code]
     if not fitting:
-        return f"this build of mixprec is for {built}; {_REBUILD} and MIXPREC_CUDA_ARCH={wanted}"
+        return f"this build of mixprec is for {built}; {_REBUILD} and MIXPREC_CUDA_ARCH={arch.code}"
     if max(fitting) // 10 != capability // 10 and (mismatch := _old_driver(loads_ptx=True)):
         return f"{name} has to compile PTX, so {mismatch}, or build mixprec again with MIXPREC_CUDA_ARCH=native"
     return None
+
+
+def may_compile_ptx(device: int) -> bool:
+    """Whether this GPU is of a later generation than its family's code, which the driver may then have to compile."""
+    capability = _native.device_info(device)[1]
+    return capability // 10 > _native.arch_of(capability).code // 10
 
 
 def named_device(function: str, device: object) -> int:

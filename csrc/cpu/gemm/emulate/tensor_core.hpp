@@ -21,7 +21,7 @@ struct TensorCore {
 // The V100 has no bf16 or tf32, and the caller must refuse those types for it.
 constexpr TensorCore tensor_core_of(Gpu gpu, DType operands) {
   constexpr int kNoFloor = -200;
-  const bool fp8 = size_of(operands) == 1;
+  const bool fp8 = is_fp8(operands);
   const int narrowing = operands == DType::kTf32 ? 2 : 1;
   if (fp8 && gpu == Gpu::kAda) return {16, 13, 13, kNoFloor};
   if (fp8 && gpu == Gpu::kH100) return {32, 13, 13, kNoFloor};

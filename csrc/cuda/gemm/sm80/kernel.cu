@@ -11,9 +11,9 @@ namespace sm80 {
 namespace {
 
 #ifdef MIXPREC_HAS_FP8_CONVERSIONS
-constexpr bool kHasFp8 = true;
+constexpr bool kHasFp8Mma = true;
 #else
-constexpr bool kHasFp8 = false;
+constexpr bool kHasFp8Mma = false;
 #endif
 
 struct Arguments {
@@ -24,7 +24,7 @@ struct Arguments {
 
 // Each warp passes its accumulators through smem, 16 rows at a time. That rearranges mma's layout into four consecutive
 // columns for each thread, so that the global stores are coalesced.
-template <KernelConfig kConfig>
+template <Config kConfig>
 __device__ __forceinline__ void store(const MatmulOp& op, const WorkTile& tile, const WarpTile<kConfig>& acc,
                                       SmemAddress smem) {
   using Warp = WarpTile<kConfig>;
@@ -62,17 +62,17 @@ __device__ __forceinline__ void store(const MatmulOp& op, const WorkTile& tile, 
 }
 
 template <int kIndex>
-__global__ void __launch_bounds__(kKernels[kIndex].threads())
+__global__ void __launch_bounds__(kConfigs[kIndex].threads())
     sm80_gemm_kernel(const __grid_constant__ Arguments arguments) {
-  constexpr KernelConfig kConfig = kKernels[kIndex];
-  static_assert(kConfig.smem_bytes() <= 99 * 1024, "all that sm_86 and sm_89 have");
+  constexpr Config kConfig = kConfigs[kIndex];
+  static_assert(kConfig.smem_bytes() <= kMaxSmemBytes);
   extern __shared__ __align__(128) char memory[];
   const SmemAddress smem = ptx::smem_address(memory);
   const WorkTile tile = TileScheduler(arguments.op, arguments.order).find(blockIdx.x, 0);
   if (!tile.is_valid()) return;
 
   WarpTile<kConfig> acc;
-  visit_instruction<kConfig, kHasFp8>(arguments.instruction, [&]<Instruction kInstruction>() {
+  visit_instruction<kConfig, kHasFp8Mma>(arguments.instruction, [&]<Instruction kInstruction>() {
     Mainloop<kConfig, kInstruction>(arguments.op, tile, smem).run(acc);
   });
   __syncthreads();
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kKernels[kIndex].threads())
 template <int kIndex>
 struct Entry {
   static void launch(const MatmulOp& op, const Plan& plan, const Context& context, Stream stream) {
-    constexpr KernelConfig kConfig = kKernels[kIndex];
+    constexpr Config kConfig = kConfigs[kIndex];
     thread_local PerContext smem_bytes;
     const int bytes = smem_bytes.get(context, [&] {
       allow_smem_bytes(sm80_gemm_kernel<kIndex>, kConfig.smem_bytes());
@@ -97,8 +97,8 @@ struct Entry {
 }  // namespace sm80
 
 template <>
-Launcher find_launcher<Family::kSm80, MIXPREC_SHARD>(int kernel) {
-  return launcher_in_shard<Family::kSm80, sm80::Entry>(kernel);
+Launcher find_launcher<sm80::Config, MIXPREC_SHARD>(int index) {
+  return launcher_in_shard<sm80::Entry, std::size(sm80::kConfigs)>(index);
 }
 
 }  // namespace mixprec::cuda::gemm

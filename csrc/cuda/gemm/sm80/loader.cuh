@@ -2,13 +2,14 @@
 #pragma once
 
 #include "cuda/gemm/common.cuh"
+#include "cuda/gemm/sm80/configs.hpp"
 #include "cuda/ptx/async_copy.cuh"
 
 namespace mixprec::cuda::gemm::sm80 {
 
 // Copies one operand's tile, a stage at a time. Each thread copies the same 16 bytes of every kSmemRowStep-th smem row.
 // Rows past the matrix's edge keep whatever smem held, which is harmless because their outputs are never stored.
-template <KernelConfig kConfig, int kRows, int kElementBytes, bool kTransposed>
+template <Config kConfig, int kRows, int kElementBytes, bool kTransposed>
 class Loader {
  public:
   static constexpr int kSmemRows = kTransposed ? kConfig.tile_k_bytes / 2 : kRows;
@@ -69,7 +70,7 @@ class Loader {
 };
 
 // Reads a warp's fragments from a stage. Each ldmatrix reads 16 rows by 32 bytes of K: one fragment of A, or two of B.
-template <KernelConfig kConfig, int kRows, bool kTransposed, bool kIsB>
+template <Config kConfig, int kRows, bool kTransposed, bool kIsB>
 class FragmentReader {
  public:
   __device__ __forceinline__ explicit FragmentReader(int first_row) {
@@ -94,7 +95,7 @@ class FragmentReader {
 
 // Copies block scales to smem. For every kScaleBlockK elements of K, the first tile_m threads each copy one scale of A,
 // and the next tile_n threads each copy one scale of B.
-template <KernelConfig kConfig>
+template <Config kConfig>
 class ScaleLoader {
  public:
   __device__ __forceinline__ ScaleLoader(const MatmulOp& op, const WorkTile& tile) {

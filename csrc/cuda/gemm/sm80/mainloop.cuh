@@ -12,7 +12,7 @@
 namespace mixprec::cuda::gemm::sm80 {
 
 // A warp's accumulators, as MMA fragments of 16 rows by 8 columns.
-template <KernelConfig kConfig>
+template <Config kConfig>
 struct WarpTile {
   static constexpr int kRows = kConfig.tile_m / kConfig.atoms_m, kColumns = kConfig.tile_n / kConfig.atoms_n;
   static constexpr int kMmasM = kRows / 16, kMmasN = kColumns / 8;
@@ -23,7 +23,7 @@ struct WarpTile {
   __device__ __forceinline__ static int first_column() { return threadIdx.x / 32 % kConfig.atoms_n * kColumns; }
 };
 
-template <KernelConfig kConfig, Instruction kInstruction>
+template <Config kConfig, Instruction kInstruction>
 class Mainloop {
  public:
   using Warp = WarpTile<kConfig>;

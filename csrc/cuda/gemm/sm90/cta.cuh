@@ -32,7 +32,7 @@ struct Arguments {
 
 // The boxes of C in one stage. Each box is as tall as the tile. Two boxes share a stage if they fit, which leaves more
 // stages for loading the next tile's operands.
-constexpr int c_boxes(const KernelConfig& config, DType type) {
+constexpr int c_boxes(const Config& config, DType type) {
   return config.tile_n >= config.tile_m && boxes_n(config, type) % 2 == 0 ? 2 : 1;
 }
 
@@ -52,7 +52,7 @@ __device__ __forceinline__ ptx::TmaCoord at(ptx::TmaCoord coord, int x, int y) {
 
 // Smem holds, in order: each stage's block scales, the epilogue's vectors, the tile queue, the barriers, the operand
 // stages in use, and the store buffers. The last two are swizzled, so they start on multiples of 1024 bytes.
-template <KernelConfig kConfig>
+template <Config kConfig>
 struct SmemLayout {
   static constexpr int kStages = kConfig.stages;
   static constexpr int kVectorsStart = kStages * kConfig.scale_bytes();

@@ -18,7 +18,7 @@ inline bool can_store_by_tma(const MatmulOp& op) {
 }
 
 // Maps a thread's accumulators to smem boxes, and cuts each box into pieces that one instruction moves.
-template <KernelConfig kConfig, DType kOut>
+template <Config kConfig, DType kOut>
 struct OutputBoxes {
   static constexpr int kSize = size_of(kOut), kWidth = output_box_bytes(kConfig, kOut), kColumns = kWidth / kSize;
   static constexpr int kBoxesN = boxes_n(kConfig, kOut), kCount = kConfig.subtiles() * kBoxesN;
@@ -85,7 +85,7 @@ struct OutputBoxes {
   }
 };
 
-template <KernelConfig kConfig>
+template <Config kConfig>
 class Epilogue {
  public:
   __device__ __forceinline__ Epilogue(const Arguments& arguments, SmemLayout<kConfig> smem, int warp, int first_row)

@@ -29,7 +29,7 @@ __device__ __forceinline__ Pipeline after(Pipeline pipeline, unsigned count) {
   return pipeline;
 }
 
-template <KernelConfig kConfig>
+template <Config kConfig>
 __device__ __forceinline__ void consume(const Arguments& arguments, SmemLayout<kConfig> smem, int warp) {
   const int consumer = warp / 4;
   const int ping_pong_id = kConfig.ping_pong ? consumer : 0;
@@ -78,9 +78,9 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SmemLayout<k
 }
 
 template <int kIndex>
-__global__ void __launch_bounds__(kKernels[kIndex].threads(), 1)
+__global__ void __launch_bounds__(kConfigs[kIndex].threads(), 1)
     sm90_gemm_kernel(const __grid_constant__ Arguments arguments) {
-  constexpr KernelConfig kConfig = kKernels[kIndex];
+  constexpr Config kConfig = kConfigs[kIndex];
   extern __shared__ __align__(1024) char memory[];
   const SmemLayout<kConfig> smem{{ptx::uniform(ptx::smem_address(memory).bytes)}};
   const int warp = ptx::uniform(threadIdx.x / 32);
@@ -116,8 +116,7 @@ __global__ void __launch_bounds__(kKernels[kIndex].threads(), 1)
   }
 }
 
-Arguments make_arguments(const MatmulOp& op, const Plan& plan, int device) {
-  const KernelConfig& config = kKernels[plan.kernel];
+Arguments make_arguments(const Config& config, const MatmulOp& op, const Plan& plan, int device) {
   const RasterOrder& order = plan.order;
   Arguments arguments{};
   arguments.op = op;
@@ -158,8 +157,10 @@ Arguments make_arguments(const MatmulOp& op, const Plan& plan, int device) {
   return arguments;
 }
 
-void launch_kernel(void (*entry)(Arguments), const MatmulOp& op, Plan plan, const Context& context, Stream stream) {
-  const KernelConfig& config = kKernels[plan.kernel];
+// `entry` is the kernel for kConfigs[index].
+void launch_kernel(void (*entry)(Arguments), int index, const MatmulOp& op, Plan plan, const Context& context,
+                   Stream stream) {
+  const Config& config = kConfigs[index];
   const int cluster_size = plan.order.cluster.size();
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeClusterDimension},
                                       {cudaLaunchAttributeProgrammaticStreamSerialization}};
@@ -168,8 +169,8 @@ void launch_kernel(void (*entry)(Arguments), const MatmulOp& op, Plan plan, cons
 
   // A cluster must fit in one GPC, and a GPC may have an odd number of SMs, so the driver is asked how many clusters
   // fit. In a small partition of a GPU the answer can be zero, and the kernel then runs without clusters.
-  thread_local PerContext resident_clusters[kKernelCount][2];
-  const int resident = resident_clusters[plan.kernel][cluster_size - 1].get(context, [&] {
+  thread_local PerContext resident_clusters[std::size(kConfigs)][2];
+  const int resident = resident_clusters[index][cluster_size - 1].get(context, [&] {
     allow_smem_bytes(entry, config.smem_bytes());
     int clusters = context.sms / cluster_size;
     if (cluster_size == 1) return clusters;
@@ -180,21 +181,21 @@ void launch_kernel(void (*entry)(Arguments), const MatmulOp& op, Plan plan, cons
   });
   if (resident == 0) {
     plan.order = make_order(op, config.tile_m, config.tile_n, {}, context.sms);
-    return launch_kernel(entry, op, plan, context, stream);
+    return launch_kernel(entry, index, op, plan, context, stream);
   }
   const int ctas = min(resident, plan.order.cluster_tiles) * cluster_size;
-  const Arguments arguments = make_arguments(op, plan, stream.device);
+  const Arguments arguments = make_arguments(config, op, plan, stream.device);
   // Only the stages in use are allocated, so a plan with few stages leaves room on the SM for the next kernel's CTA.
   const int bytes = config.unswizzled_bytes() + plan.stages * config.operand_bytes() +
                     config.consumers() * arguments.store_buffers * kBoxBytes;
-  const unsigned alone = cluster_size == 1;
-  launch(entry, {ctas, config.threads(), bytes, attributes + alone, 2 - alone}, stream, arguments);
+  const unsigned skipped = cluster_size == 1;  // Without a cluster, the first attribute is left out.
+  launch(entry, {ctas, config.threads(), bytes, attributes + skipped, 2 - skipped}, stream, arguments);
 }
 
 template <int kIndex>
 struct Entry {
   static void launch(const MatmulOp& op, const Plan& plan, const Context& context, Stream stream) {
-    launch_kernel(sm90_gemm_kernel<kIndex>, op, plan, context, stream);
+    launch_kernel(sm90_gemm_kernel<kIndex>, kIndex, op, plan, context, stream);
   }
 };
 
@@ -202,8 +203,8 @@ struct Entry {
 }  // namespace sm90
 
 template <>
-Launcher find_launcher<Family::kSm90, MIXPREC_SHARD>(int kernel) {
-  return launcher_in_shard<Family::kSm90, sm90::Entry>(kernel);
+Launcher find_launcher<sm90::Config, MIXPREC_SHARD>(int index) {
+  return launcher_in_shard<sm90::Entry, std::size(sm90::kConfigs)>(index);
 }
 
 }  // namespace mixprec::cuda::gemm

@@ -9,7 +9,7 @@
 namespace mixprec::cuda::gemm::sm90 {
 
 // A thread's float32 accumulators for each m64 subtile, in wgmma's layout.
-template <KernelConfig kConfig>
+template <Config kConfig>
 using Accumulators = float[kConfig.subtiles()][kConfig.tile_n / 2];
 
 struct ConsumerThread {
@@ -21,7 +21,7 @@ struct ConsumerThread {
   __device__ __forceinline__ uint32_t column() const { return index % 4 * 2; }
 };
 
-template <KernelConfig kConfig>
+template <Config kConfig>
 class Mainloop {
  public:
   __device__ __forceinline__ Mainloop(const Arguments& arguments, SmemLayout<kConfig> smem, int first_row)

@@ -3,6 +3,7 @@
 
 #include "cuda/common/fast_divmod.cuh"
 #include "cuda/gemm/common.cuh"
+#include "cuda/gemm/sm90/configs.hpp"
 #include "cuda/ptx/mbarrier.cuh"
 #include "cuda/runtime/launch.cuh"
 

@@ -9,7 +9,7 @@ namespace mixprec::cuda::gemm::sm90 {
 
 // The scheduler warp. It finds this CTA's tiles and posts them to the tile queue, so that no other warp has to divide
 // or search the groups.
-template <KernelConfig kConfig>
+template <Config kConfig>
 __device__ __forceinline__ void schedule(const Arguments& arguments, SmemLayout<kConfig> smem) {
   if (arguments.op.groups.ends) ptx::griddepcontrol_wait();
   const int shift = arguments.order.cluster.size() / 2;
@@ -25,7 +25,7 @@ __device__ __forceinline__ void schedule(const Arguments& arguments, SmemLayout<
 }
 
 // Calls body(tile) for each tile in the tile queue. The caller is a whole warp if kWholeWarp, and otherwise one thread.
-template <bool kWholeWarp, KernelConfig kConfig, class Body>
+template <bool kWholeWarp, Config kConfig, class Body>
 __device__ __forceinline__ void for_each_tile(SmemLayout<kConfig> smem, Body body) {
   for (auto tile_queue = smem.tile_queue();;) {
     const int slot = tile_queue.consumer_wait();
@@ -59,7 +59,7 @@ __device__ __forceinline__ void load_operand(SmemAddress to, const CUtensorMap& 
 }
 
 // The TMA thread. It loads each tile's operands, and then sends the tile of C through the same stages.
-template <KernelConfig kConfig>
+template <Config kConfig>
 __device__ __forceinline__ void load_stages(const Arguments& arguments, SmemLayout<kConfig> smem) {
   constexpr int kStagesPerPrefetch = 4;
   constexpr bool kTransposes = kConfig.accum_mode == AccumMode::kChained;
@@ -132,7 +132,7 @@ class ScaleCopier {
 };
 
 // The scale warp. It copies the block scales of each stage, and arrives on the same full barrier as the operands do.
-template <KernelConfig kConfig>
+template <Config kConfig>
 __device__ __forceinline__ void load_stage_scales(const Arguments& arguments, SmemLayout<kConfig> smem) {
   const MatmulOp& op = arguments.op;
   auto pipeline = smem.stage_pipeline(arguments);
@@ -167,7 +167,7 @@ struct Vector {
 };
 
 // The vector warp. It copies the constant scales and the bias to smem while the consumers run the tile's mainloop.
-template <KernelConfig kConfig>
+template <Config kConfig>
 __device__ __forceinline__ void load_vectors(const Arguments& arguments, SmemLayout<kConfig> smem) {
   const MatmulOp& op = arguments.op;
   const int lane = threadIdx.x % 32;
