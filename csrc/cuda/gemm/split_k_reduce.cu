@@ -28,8 +28,8 @@ __global__ void __launch_bounds__(32 * kRows)
   };
   add(0, [](float, float first) { return first; });
 #pragma unroll 4
-  for (int split = 1; split < splits; ++split) add(split, add_term<float>);
-  DirectEpilogue(op, tile, column).store(acc, row, 0);
+  for (int split = 1; split < splits; ++split) add(split, promote<float>);
+  DirectEpilogue(op, tile, column).run(acc, row, 0);
 }
 
 }  // namespace

@@ -57,20 +57,45 @@ class EmulatedTile {
   }
 
   void multiply(const float* start) {
+    multiplied_ = true;
     const int64_t k_size = op_.k_per_split ? op_.k_per_split : op_.k;
     run_split(0, k_size, start);
     for (int64_t k = k_size; k < op_.k; k += k_size) {
       memcpy(earlier_splits_, acc_, rows_ * sizeof acc_[0]);
       run_split(k, min(k_size, op_.k - k), nullptr);
       for (int i = 0; i < rows_; ++i)
-        for (int v = 0; v < kTileVectors; ++v) acc_[i][v] = add_term(earlier_splits_[i][v], acc_[i][v]);
+        for (int v = 0; v < kTileVectors; ++v) acc_[i][v] = promote(earlier_splits_[i][v], acc_[i][v]);
     }
-    if (op_.scales_at_end()) with_scales(0, [](F32& acc, F32&, F32 scale) { acc = apply_scale(acc, scale); });
-    if (op_.bias.data) add_terms(op_.bias);
+  }
+
+  // The rest of the public members are those of run_epilogue's Fragment.
+  template <class Steps>
+  void with_vectors(Steps steps) {
+    if (multiplied_) steps(*this);
+  }
+
+  template <class Steps>
+  void with_output(Steps steps) {
+    steps(*this);
+  }
+
+  template <class Op>
+  void apply_scales(Op apply) {
+    if (op_.scales_at_end())
+      with_scales(0, [&](F32& acc, F32&, F32 a_scale, F32 b_scale) { acc = apply(acc, a_scale, b_scale); });
+  }
+
+  template <class Op>
+  void apply_bias(Op apply) {
+    if (op_.bias.data) apply_terms(op_.bias, apply);
+  }
+
+  template <class Op>
+  void apply_c(Op apply) {
+    if (op_.c.data) apply_terms(op_.c, apply);
   }
 
   void store() {
-    if (op_.c.data) add_terms(op_.c);
     WideTypes::visit(op_.out.type, [&]<DType kOut>() { write<kOut>(); });
   }
 
@@ -126,26 +151,29 @@ class EmulatedTile {
 
   void promote_partials(int64_t k) {
     if (op_.accumulation == Accumulation::kBlockScaled)
-      with_scales(k, [](F32& acc, F32& partial, F32 scale) { acc = promote_scaled(acc, partial, scale); });
+      with_scales(k, [](F32& acc, F32& partial, F32 a_scale, F32 b_scale) {
+        acc = promote_scaled(acc, partial, combine_scales(a_scale, b_scale));
+      });
     else
       for (int i = 0; i < rows_; ++i)
         for (int v = 0; v < kTileVectors; ++v) acc_[i][v] = promote(acc_[i][v], partials_[i][v]);
     memset(partials_, 0, rows_ * sizeof partials_[0]);
   }
 
-  // Calls body(accumulator, partial sum, product of the two scales) for each vector of the tile.
+  // Calls body(accumulator, partial sum, A's scale, B's scale) for each vector of the tile.
   template <class Body>
   void with_scales(int64_t k, Body body) {
     F32 b_scales[kTileVectors] = {};
     for (int j = 0; j < columns_; ++j) b_scales[j / kLanes][j % kLanes] = op_.b.scale(batch_coord_, column_ + j, k);
     for (int i = 0; i < rows_; ++i) {
       const F32 a_scale = splat<F32>(op_.a.scale(batch_coord_, row_ + i, k));
-      for (int v = 0; v < kTileVectors; ++v) body(acc_[i][v], partials_[i][v], combine_scales(a_scale, b_scales[v]));
+      for (int v = 0; v < kTileVectors; ++v) body(acc_[i][v], partials_[i][v], a_scale, b_scales[v]);
     }
   }
 
-  // The bias, whose one row serves all, or the addend.
-  void add_terms(const Matrices& terms) {
+  // Sets each accumulator to apply(accumulator, its element of `terms`). `terms` is the bias or C.
+  template <class Op>
+  void apply_terms(const Matrices& terms, Op apply) {
     WideTypes::visit(terms.type, [&]<DType kType>() {
       constexpr int kBytes = size_of(kType);
       char row[kTileColumns * kBytes] = {};
@@ -153,7 +181,7 @@ class EmulatedTile {
         for (int j = 0; j < columns_; ++j)
           memcpy(row + j * kBytes, terms.address(batch_coord_, row_ + i, column_ + j), kBytes);
         for (int v = 0; v < kTileVectors; ++v)
-          acc_[i][v] = add_term(acc_[i][v], load_values<kType>(row + v * kLanes * kBytes));
+          acc_[i][v] = apply(acc_[i][v], load_values<kType>(row + v * kLanes * kBytes));
       }
     });
   }
@@ -179,6 +207,7 @@ class EmulatedTile {
   const int64_t row_, column_;
   const int rows_, columns_;
   int64_t k_tiles_ = 0;
+  bool multiplied_ = false;  // It stays false for the rows after the last group.
   DecomposedRow a_[kTileRows];
   F32 partials_[kTileRows][kTileVectors], acc_[kTileRows][kTileVectors];
   F32 earlier_splits_[kTileRows][kTileVectors];  // The sum of the splits before the current one.
@@ -201,7 +230,7 @@ void matmul(const MatmulOp& op, const TensorCore& core, const float* start) {
       EmulatedTile& tile = *new (&*scratch) EmulatedTile(
           op, core, batch_coord, row + index % tiles / tiles_n * kTileRows, row_end, index % tiles_n * kTileColumns);
       if (in_group || !op.groups.ends) tile.multiply(start);
-      tile.store();
+      run_epilogue(tile);
     });
     row = row_end;
   }

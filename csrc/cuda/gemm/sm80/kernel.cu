@@ -56,7 +56,7 @@ __device__ __forceinline__ void store(const MatmulOp& op, const WorkTile& tile, 
       const float4 four = ptx::ld_shared<float4>(buffer + (y + i * kRowStep) * kPitch + 4 * x);
       memcpy(values[i], &four, sizeof four);
     }
-    epilogue.store(values, row + y, kRowStep);
+    epilogue.run(values, row + y, kRowStep);
     __syncwarp();
   }
 }

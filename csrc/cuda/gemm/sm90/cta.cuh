@@ -91,6 +91,11 @@ struct SmemLayout {
   // Ping-pong order barrier: only one consumer warpgroup runs its mainloop at a time. Warpgroup 0 uses the producer
   // side of this one-slot pipeline, and warpgroup 1 the consumer side.
   __device__ __forceinline__ Pipeline order_barrier() const { return pipeline(kOrderBarrier, 1); }
+  // Lets the other ping-pong warpgroup start its mainloop.
+  __device__ __forceinline__ void signal_order_barrier(int ping_pong_id) const {
+    if constexpr (kConfig.ping_pong)
+      ping_pong_id ? order_barrier().consumer_release(0) : order_barrier().producer_commit(0);
+  }
 
   // One thread must call this, before a cluster-wide barrier.
   __device__ __forceinline__ void init_barriers(const Arguments& arguments) const {

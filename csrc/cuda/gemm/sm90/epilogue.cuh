@@ -49,21 +49,23 @@ struct OutputBoxes {
     });
   }
 
-  __device__ __forceinline__ void add(SmemAddress box, float* subtile, int box_n) const {
+  // Sets each of a subtile's accumulators in this box to apply(accumulator, its element of the box).
+  template <class Op>
+  __device__ __forceinline__ void read(SmemAddress box, float* subtile, int box_n, Op apply) const {
     for_each_piece(subtile, box_n, [&](int i, float* values) {
       if constexpr (kSize == 4) {
         using Pair = Vec<kOut, 2>;
         const Pair one = ptx::ld_shared<Pair>(piece(box, i)), other = ptx::ld_shared<Pair>(piece(box, i + kHalf));
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
-          values[j] = add_term(values[j], swaps ? other[j] : one[j]);
-          values[kHalf + j] = add_term(values[kHalf + j], swaps ? one[j] : other[j]);
+          values[j] = apply(values[j], swaps ? other[j] : one[j]);
+          values[kHalf + j] = apply(values[kHalf + j], swaps ? one[j] : other[j]);
         }
       } else {
         Vec<kOut, 8> terms;
         ptx::ldmatrix_x4(terms.words, piece(box, i));
 #pragma unroll
-        for (int j = 0; j < 8; ++j) values[j] = add_term(values[j], terms[j]);
+        for (int j = 0; j < 8; ++j) values[j] = apply(values[j], terms[j]);
       }
     });
   }
@@ -85,57 +87,12 @@ struct OutputBoxes {
   }
 };
 
+// Stores a consumer warpgroup's finished accumulators through its smem buffers.
 template <Config kConfig>
-class Epilogue {
+class TileStore {
  public:
-  __device__ __forceinline__ Epilogue(const Arguments& arguments, SmemLayout<kConfig> smem, int warp, int first_row)
+  __device__ __forceinline__ TileStore(const Arguments& arguments, SmemLayout<kConfig> smem, int warp, int first_row)
       : arguments_(arguments), op_(arguments.op), smem_(smem), warp_(warp), first_row_(first_row) {}
-
-  __device__ __forceinline__ void scale_and_add_bias(Accumulators<kConfig>& acc, int ping_pong_id) const {
-    const SmemAddress rows = smem_.vectors(ping_pong_id) + 4 * (first_row_ + ConsumerThread().row());
-    const SmemAddress columns = smem_.vectors(ping_pong_id) + 4 * (kConfig.tile_m + ConsumerThread().column());
-    if (!kConfig.scales_along_k() && op_.scales_at_end()) {
-      float scales[2 * kSubtiles];
-#pragma unroll
-      for (int i = 0; i < 2 * kSubtiles; ++i)
-        scales[i] = ptx::ld_shared<float>(rows + 4 * (i / 2 * kSubtileRows + i % 2 * 8));
-      const auto scale = [&](float value, int row, float column) {
-        return apply_scale(value, combine_scales(scales[row], column));
-      };
-      if (op_.b.rows_per_scale >= op_.n) {
-        const float only = ptx::ld_shared<float>(columns);
-        update(acc, [&](int) { return float2{only, only}; }, scale);
-      } else {
-        update(acc, [&](int offset) { return ptx::ld_shared<float2>(columns + offset); }, scale);
-      }
-    }
-    if (op_.bias.data)
-      update(
-          acc, [&](int offset) { return ptx::ld_shared<float2>(columns + 4 * kConfig.tile_n + offset); },
-          [](float value, int, float bias) { return add_term(value, bias); });
-  }
-
-  __device__ __forceinline__ void add_c(Accumulators<kConfig>& acc, StageConsumer& stages) const {
-    visit_wide(op_.out.type, [&]<DType kOut>() {
-      using Boxes = OutputBoxes<kConfig, kOut>;
-      // With 192 accumulators there are no registers to spare for swapping halves.
-      const Boxes boxes(sizeof acc < 192 * sizeof(float));
-      constexpr int kBoxes = c_boxes(kConfig, kOut);
-#pragma unroll
-      for (int box_n = 0; box_n < Boxes::kBoxesN; box_n += kBoxes) {
-        const int stage = stages.consumer_wait();
-#pragma unroll
-        for (int i = 0; i < kBoxes * kSubtiles; ++i) {
-          const int box = i / kSubtiles, subtile = i % kSubtiles,
-                    row = box * kConfig.tile_m + first_row_ + subtile * kSubtileRows;
-          boxes.add(smem_.a(stage) + row * Boxes::kWidth, acc[subtile], box_n + box);
-          ptx::pin(acc[subtile]);
-        }
-        ptx::fence_proxy_async();  // Orders these reads before TMA's next write to the stage.
-        stages.consumer_release(stage);
-      }
-    });
-  }
 
   __device__ __forceinline__ void store(Accumulators<kConfig>& acc, WorkTile tile) const {
     tile.row = ptx::uniform(tile.row + first_row_);
@@ -166,21 +123,6 @@ class Epilogue {
   __device__ __forceinline__ bool reuses_buffers() const { return arguments_.store_buffers == kBuffers; }
   __device__ __forceinline__ SmemAddress buffer(unsigned index) const {
     return smem_.store_buffers(arguments_, warp_ / 4) + (reuses_buffers() ? index % kBuffers : index) * kBoxBytes;
-  }
-
-  // Sets each accumulator to change(accumulator, index among this thread's rows, value for its column). pair_at(byte
-  // offset) gives the values for two neighbouring columns.
-  template <class PairAt, class Change>
-  __device__ __forceinline__ static void update(Accumulators<kConfig>& acc, PairAt pair_at, Change change) {
-#pragma unroll
-    for (int i = 0; i < kConfig.tile_n / 2; i += 4) {
-      const float2 pair = pair_at(8 * i);
-#pragma unroll
-      for (int j = 0; j < 4 * kSubtiles; ++j) {
-        float& value = acc[j / 4][i + j % 4];
-        value = change(value, j / 2, j % 2 ? pair.y : pair.x);
-      }
-    }
   }
 
   // The barrier after each box signals both that the box is written and that the next box's buffer is free again.
@@ -250,6 +192,113 @@ class Epilogue {
   SmemLayout<kConfig> smem_;
   unsigned warp_;  // Counted from the first consumer warp.
   int first_row_;
+};
+
+// One consumer thread's share of one tile, as run_epilogue's Fragment. Each step also waits for, and then releases, the
+// pipeline slot that brings its operands.
+template <Config kConfig>
+struct EpilogueFragment {
+  static constexpr int kSubtiles = kConfig.subtiles();
+
+  const Arguments& arguments;
+  SmemLayout<kConfig> smem;
+  const TileStore<kConfig>& tile_store;
+  Accumulators<kConfig>& acc;
+  StageConsumer& stages;
+  Pipeline& vectors;
+  int queue_slot, k_size, first_row, ping_pong_id;
+  // The scales of A and B for this thread's first row and column. The bias follows the scales of B.
+  SmemAddress rows, columns;
+
+  template <class Steps>
+  __device__ __forceinline__ void with_vectors(Steps steps) {
+    if (!arguments.has_vectors) return;
+    vectors.consumer_wait();
+    if (k_size) {
+      rows = smem.vectors(ping_pong_id) + 4 * (first_row + ConsumerThread().row());
+      columns = smem.vectors(ping_pong_id) + 4 * (kConfig.tile_m + ConsumerThread().column());
+      steps(*this);
+    }
+    vectors.consumer_release(0);
+  }
+
+  // Waiting for C and for the store buffers does not depend on the dtype, so each step dispatches on it for itself.
+  template <class Steps>
+  __device__ __forceinline__ void with_output(Steps steps) const {
+    steps(*this);
+  }
+
+  template <class Op>
+  __device__ __forceinline__ void apply_scales(Op apply) const {
+    if (!kConfig.scales_along_k() && arguments.op.scales_at_end()) {
+      float a_scales[2 * kSubtiles];
+#pragma unroll
+      for (int i = 0; i < 2 * kSubtiles; ++i)
+        a_scales[i] = ptx::ld_shared<float>(rows + 4 * (i / 2 * kSubtileRows + i % 2 * 8));
+      const auto scale = [&](float value, int row, float b_scale) { return apply(value, a_scales[row], b_scale); };
+      if (arguments.op.b.rows_per_scale >= arguments.op.n) {
+        const float only = ptx::ld_shared<float>(columns);
+        update([&](int) { return float2{only, only}; }, scale);
+      } else {
+        update([&](int offset) { return ptx::ld_shared<float2>(columns + offset); }, scale);
+      }
+    }
+  }
+
+  template <class Op>
+  __device__ __forceinline__ void apply_bias(Op apply) const {
+    if (!arguments.op.bias.data) return;
+    update([&](int offset) { return ptx::ld_shared<float2>(columns + 4 * kConfig.tile_n + offset); },
+           [&](float value, int, float bias) { return apply(value, bias); });
+  }
+
+  // C arrives through the operands' stages, so the other ping-pong warpgroup may start only after C has been read.
+  template <class Op>
+  __device__ __forceinline__ void apply_c(Op apply) const {
+    if (!arguments.c_stages) return;
+    visit_wide(arguments.op.out.type, [&]<DType kOut>() {
+      using Boxes = OutputBoxes<kConfig, kOut>;
+      // With 192 accumulators there are no registers to spare for swapping halves.
+      const Boxes boxes(sizeof acc < 192 * sizeof(float));
+      constexpr int kBoxes = c_boxes(kConfig, kOut);
+#pragma unroll
+      for (int box_n = 0; box_n < Boxes::kBoxesN; box_n += kBoxes) {
+        const int stage = stages.consumer_wait();
+#pragma unroll
+        for (int i = 0; i < kBoxes * kSubtiles; ++i) {
+          const int box = i / kSubtiles, subtile = i % kSubtiles;
+          const int row = box * kConfig.tile_m + first_row + subtile * kSubtileRows;
+          boxes.read(smem.a(stage) + row * Boxes::kWidth, acc[subtile], box_n + box, apply);
+          ptx::pin(acc[subtile]);
+        }
+        ptx::fence_proxy_async();  // Orders these reads before TMA's next write to the stage.
+        stages.consumer_release(stage);
+      }
+    });
+    smem.signal_order_barrier(ping_pong_id);
+  }
+
+  // The tile's position stays in the queue until now, so that it takes no registers during the mainloop.
+  __device__ __forceinline__ void store() const {
+    const WorkTile tile = smem.read_tile(queue_slot);
+    smem.tile_queue().consumer_release(queue_slot);
+    tile_store.store(acc, tile);
+  }
+
+  // Sets each accumulator to change(accumulator, index among this thread's rows, value for its column). pair_at(byte
+  // offset) gives the values for two neighbouring columns.
+  template <class PairAt, class Change>
+  __device__ __forceinline__ void update(PairAt pair_at, Change change) const {
+#pragma unroll
+    for (int i = 0; i < kConfig.tile_n / 2; i += 4) {
+      const float2 pair = pair_at(8 * i);
+#pragma unroll
+      for (int j = 0; j < 4 * kSubtiles; ++j) {
+        float& value = acc[j / 4][i + j % 4];
+        value = change(value, j / 2, j % 2 ? pair.y : pair.x);
+      }
+    }
+  }
 };
 
 }  // namespace mixprec::cuda::gemm::sm90

@@ -35,12 +35,8 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SmemLayout<k
   const int ping_pong_id = kConfig.ping_pong ? consumer : 0;
   const int first_row = kConfig.atoms_m > 1 ? consumer * kConfig.subtiles() * kSubtileRows : 0;
   const Mainloop<kConfig> mainloop(arguments, smem, first_row);
-  const Epilogue<kConfig> epilogue(arguments, smem, warp, first_row);
+  const TileStore<kConfig> tile_store(arguments, smem, warp, first_row);
   StageConsumer stages(smem.stage_pipeline(arguments), arguments.order.cluster);
-  const auto signal_order_barrier = [&] {
-    if constexpr (kConfig.ping_pong)
-      ping_pong_id ? smem.order_barrier().consumer_release(0) : smem.order_barrier().producer_commit(0);
-  };
   // The accumulators are initialised once, outside the loop. The first wgmma overwrites them without reading them, but
   // ptxas would treat registers that are never initialised as live throughout the kernel.
   Accumulators<kConfig> acc = {};
@@ -59,22 +55,12 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SmemLayout<k
     }
     if constexpr (kConfig.ping_pong) ping_pong_id ? order_barrier.consumer_wait() : order_barrier.producer_acquire();
     mainloop.run(acc, stages, arguments.k_stages(k_size), [&] {
-      if (!arguments.c_stages) signal_order_barrier();
+      if (!arguments.c_stages) smem.signal_order_barrier(ping_pong_id);
     });
-    if (arguments.has_vectors) {
-      vectors.consumer_wait();
-      if (k_size) epilogue.scale_and_add_bias(acc, ping_pong_id);
-      vectors.consumer_release(0);
-    }
-    if (arguments.c_stages) {
-      epilogue.add_c(acc, stages);
-      signal_order_barrier();
-    }
-    const WorkTile tile = smem.read_tile(slot);
-    tile_queue.consumer_release(slot);
-    epilogue.store(acc, tile);
+    run_epilogue(EpilogueFragment<kConfig>{arguments, smem, tile_store, acc, stages, vectors, slot, k_size, first_row,
+                                           ping_pong_id});
   }
-  epilogue.drain();
+  tile_store.drain();
 }
 
 template <int kIndex>
