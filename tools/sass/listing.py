@@ -1,4 +1,4 @@
-"""Reading the installed extension's machine code."""
+"""Read the installed extension's machine code."""
 
 import re
 import subprocess
