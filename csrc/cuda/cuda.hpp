@@ -17,6 +17,6 @@ void copy(const CopyOp& op, Stream stream);
 void matmul(const MatmulOp& op, int capability, Stream stream);
 
 // *ticket = (*counter)++
-void next_philox_offset(uint64_t* counter, uint64_t* ticket, Stream stream);
+void next_philox_offset(uint64_t* counter, uint64_t* offset, Stream stream);
 
 }  // namespace mixprec::cuda

@@ -66,7 +66,7 @@ struct AdamOp {
             .step = step - 1};
   }
 
-  MIXPREC_INLINE PhiloxState noise(const Parameter& p, Parameter::Slot slot, int64_t step) const {
+  MIXPREC_INLINE PhiloxState philox_state(const Parameter& p, Parameter::Slot slot, int64_t step) const {
     return {seed, uint64_t(p.number * Parameter::kSlots + slot), uint64_t(step)};
   }
 };

@@ -156,7 +156,7 @@ MIXPREC_INLINE Real coarse_exponential(Real x) {
 
 // e^x for an x that is at most 89, or NaN. What would be subnormal may be zero, and what is near overflow infinite.
 template <class Real>
-MIXPREC_INLINE Real probability(Real x) {
+MIXPREC_INLINE Real softmax_exp(Real x) {
 #ifdef __CUDA_ARCH__
   return ptx::ex2_approx_ftz(x * kLog2E);
 #else

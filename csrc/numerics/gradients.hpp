@@ -51,9 +51,9 @@ struct GradStats {
 };
 
 // Unscales the gradients, into their float32 targets if they have any, and sums their squares in float64, where they
-// are exact and cannot overflow. In a tile, element i goes to lane i % (kSurveyBytes / its size); tile t's total goes
-// to lane t % kSurveyLanes; each lane adds in order, and the lanes add pairwise.
-constexpr int kSurveyBytes = 4096, kSurveyLanes = 1024;
+// are exact and cannot overflow. In a tile, element i goes to lane i % (kNormLaneBytes / its size); tile t's total goes
+// to lane t % kNormLanes; each lane adds in order, and the lanes add pairwise.
+constexpr int kNormLaneBytes = 4096, kNormLanes = 1024;
 
 struct UnscaleCheckNormOp {
   TensorList<TensorEntry> list;
@@ -90,7 +90,7 @@ struct UnscaleCheckNormOp {
   }
 
   // After every tile has been taken.
-  MIXPREC_INLINE void conclude(double squares) const {
+  MIXPREC_INLINE void finalize(double squares) const {
     int bad_count = 0, last_bad = 0;
     for (int i = 0; squares != squares && i < list.count; ++i)
       if (stats->flags()[i]) ++bad_count, last_bad = first_number + i;

@@ -19,17 +19,18 @@ namespace detail {
 
 // For a format with the source's exponent range, rounding is an add and a shift, subnormals too.
 template <bool kNearest, class Bits>
-MIXPREC_INLINE Bits round_mantissa(Bits magnitude, int dropped, Bits noise) {
+MIXPREC_INLINE Bits round_mantissa(Bits magnitude, int dropped, Bits rand_bits) {
   if (dropped == 0) return magnitude;
   if constexpr (kNearest)
     return (magnitude + ((splat<Bits>(1) << (dropped - 1)) - 1) + ((magnitude >> dropped) & 1)) >> dropped;
-  const Bits increment = dropped >= kRandomBits ? noise << (dropped - kRandomBits) : noise >> (kRandomBits - dropped);
+  const Bits increment =
+      dropped >= kRandomBits ? rand_bits << (dropped - kRandomBits) : rand_bits >> (kRandomBits - dropped);
   return (magnitude + increment) >> dropped;
 }
 
 // The unsigned code in a format of smaller range. What overflows comes out above max_code().
 template <bool kNearest, class Real, class Bits>
-MIXPREC_INLINE Bits round_and_rebias(Bits magnitude, Format format, Bits noise) {
+MIXPREC_INLINE Bits round_and_rebias(Bits magnitude, Format format, Bits rand_bits) {
   using Source = Ieee<Real>;
   using Word = typename Source::Word;
   constexpr int kMantissa = Source::kMantissaBits;
@@ -50,25 +51,26 @@ MIXPREC_INLINE Bits round_and_rebias(Bits magnitude, Format format, Bits noise) 
     const Bits below_normal = min((smallest_normal - binade) >> kMantissa, splat<Bits>(Word(Source::kWidth - 1)));
     const Bits fixed =
         dropped >= kRandomBits ? rebiased >> (dropped - kRandomBits) : rebiased << (kRandomBits - dropped);
-    return ((fixed >> below_normal) + noise) >> kRandomBits;
+    return ((fixed >> below_normal) + rand_bits) >> kRandomBits;
   }
 }
 
 // For a number from 0 to 2^24.
 template <bool kNearest, class Real>
-MIXPREC_INLINE Real round_to_whole(Real x, BitsOf<Real> noise) {
+MIXPREC_INLINE Real round_to_whole(Real x, BitsOf<Real> rand_bits) {
   using Source = Ieee<Real>;
   using Word = typename Source::Word;
-  const Real noise_fraction =
-      bit_cast<Real>(Word(Source::kBias) << Source::kMantissaBits | noise << (Source::kMantissaBits - kRandomBits)) - 1;
+  const Real rand_fraction = bit_cast<Real>(Word(Source::kBias) << Source::kMantissaBits |
+                                            rand_bits << (Source::kMantissaBits - kRandomBits)) -
+                             1;
 #ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<Real, float>) return kNearest ? rintf(x) : truncf(__fadd_rz(x, noise_fraction));
+  if constexpr (std::is_same_v<Real, float>) return kNearest ? rintf(x) : truncf(__fadd_rz(x, rand_fraction));
 #endif
   const Real shifter = splat<Real>(float(Word(1) << Source::kMantissaBits));
   const Real nearest = x < shifter ? x + shifter - shifter : x;
   if constexpr (kNearest) return nearest;
   const Real below = nearest > x ? nearest - 1 : nearest;
-  return x - below >= 1 - noise_fraction ? below + 1 : below;
+  return x - below >= 1 - rand_fraction ? below + 1 : below;
 }
 
 }  // namespace detail
@@ -77,7 +79,7 @@ MIXPREC_INLINE Real round_to_whole(Real x, BitsOf<Real> noise) {
 // their code: step away from zero when floor(fraction * 2^16) + noise >= 2^16, where toward-zero
 // passes no noise.
 template <bool kNearest, class Real>
-MIXPREC_INLINE BitsOf<Real> encode(Real x, Format format, RoundingRule rule, BitsOf<Real> noise = {}) {
+MIXPREC_INLINE BitsOf<Real> encode(Real x, Format format, RoundingRule rule, BitsOf<Real> rand_bits = {}) {
   using Source = Ieee<Real>;
   using Word = typename Source::Word;
   using Bits = BitsOf<Real>;
@@ -87,8 +89,8 @@ MIXPREC_INLINE BitsOf<Real> encode(Real x, Format format, RoundingRule rule, Bit
 
   Bits code = format.bias() == Source::kBias
                   ? detail::round_mantissa<kNearest>(min(magnitude, splat<Bits>(Source::kInfinity)),
-                                                     Source::kMantissaBits - format.mantissa_bits, noise)
-                  : detail::round_and_rebias<kNearest, Real>(magnitude, format, noise);
+                                                     Source::kMantissaBits - format.mantissa_bits, rand_bits)
+                  : detail::round_and_rebias<kNearest, Real>(magnitude, format, rand_bits);
   code = min(code, overflow);
   if (!kNearest && rule.rounding == Rounding::kTowardZero)
     code = magnitude < Source::kInfinity ? min(code, largest) : code;
@@ -109,7 +111,7 @@ struct ValueRule {
 // What `encode` does, for any format, with the result as a value of x's type.
 // `kInRange` promises that |x| <= largest.
 template <bool kNearest, bool kInRange = false, class Real>
-MIXPREC_INLINE Real round_value(Real x, const ValueRule& to, BitsOf<Real> noise = BitsOf<Real>()) {
+MIXPREC_INLINE Real round_value(Real x, const ValueRule& to, BitsOf<Real> rand_bits = BitsOf<Real>()) {
   using Source = Ieee<Real>;
   using Word = typename Source::Word;
   using Bits = BitsOf<Real>;
@@ -122,13 +124,13 @@ MIXPREC_INLINE Real round_value(Real x, const ValueRule& to, BitsOf<Real> noise 
 
   Bits rounded;
   if (to.format.bias() == Source::kBias) {
-    rounded = detail::round_mantissa<kNearest>(capped, dropped, noise) << dropped;
+    rounded = detail::round_mantissa<kNearest>(capped, dropped, rand_bits) << dropped;
   } else {
     // Count the format's steps in x's binade, and round that count to a whole number. All of it is exact.
     const Bits step =
         max(capped & Source::kInfinity, power(to.format.min_exponent())) - (Word(to.format.mantissa_bits) << kMantissa);
     const Real steps = bit_cast<Real>(capped) * bit_cast<Real>(power(0) + (power(0) - step));
-    rounded = bit_cast<Bits>(detail::round_to_whole<kNearest>(steps, noise) * bit_cast<Real>(step));
+    rounded = bit_cast<Bits>(detail::round_to_whole<kNearest>(steps, rand_bits) * bit_cast<Real>(step));
   }
   if constexpr (kInRange) return bit_cast<Real>(rounded | sign);
 

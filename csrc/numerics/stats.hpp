@@ -36,7 +36,7 @@ struct ExponentHistogramOp {
 
 // A ExponentHistogram without its bins, in each lane.
 template <class Real>
-struct Tally {
+struct HistogramSummary {
   using Source = Ieee<Real>;
   using Word = typename Source::Word;
   using Bits = BitsOf<Real>;

@@ -26,13 +26,13 @@ struct SumOp {
   char* workspace;  // sum_workspace_bytes
 
   // Each term has a Philox counter of its own, and a half-word of it for each rounding.
-  MIXPREC_INLINE int64_t counter_of(int64_t slab, int64_t index, int64_t column) const {
-    return (slab * inner + column) * length + index;
+  MIXPREC_INLINE int64_t counter_of(int64_t outer_index, int64_t index, int64_t column) const {
+    return (outer_index * inner + column) * length + index;
   }
 };
 
 // An addition takes the noise of the first term of its right operand.
-enum NoiseSlot : int { kTermSlot, kSumSlot, kCorrectedSlot, kGainedSlot, kErrorSlot };
+enum RandomSlot : int { kTermSlot, kSumSlot, kCorrectedSlot, kGainedSlot, kErrorSlot };
 
 // The adders work on scalars and on vectors. `draw(slot)` gives the noise, and is called only if there is any.
 struct FloatAdder {
@@ -44,7 +44,7 @@ struct FloatAdder {
   }
 
   template <class Real, class Draw>
-  MIXPREC_INLINE Real add(Real a, Real b, Draw, NoiseSlot = kSumSlot) const {
+  MIXPREC_INLINE Real add(Real a, Real b, Draw, RandomSlot = kSumSlot) const {
     return a + b;
   }
 };
@@ -55,8 +55,8 @@ struct WideAdder {
   using Scalar = double;
 
   // Whether float32 will do for the terms of one segment. `least` is the smallest magnitude that is not zero, less 1.
-  MIXPREC_INLINE static bool is_needless(uint32_t least, uint32_t most) {
-    return least >= ((127 - 63) << 23) - 1 && most < (127 + 56) << 23;
+  MIXPREC_INLINE static bool float32_suffices(uint32_t least, uint32_t highest) {
+    return least >= ((127 - 63) << 23) - 1 && highest < (127 + 56) << 23;
   }
 
   template <class Real, class Draw>
@@ -65,7 +65,7 @@ struct WideAdder {
   }
 
   template <class Real, class Draw>
-  MIXPREC_INLINE Real add(Real a, Real b, Draw draw, NoiseSlot = kSumSlot) const {
+  MIXPREC_INLINE Real add(Real a, Real b, Draw draw, RandomSlot = kSumSlot) const {
     return term(a + b, draw);
   }
 };
@@ -78,14 +78,14 @@ struct FormatAdder {
   MIXPREC_INLINE bool is_float64() const { return to.format.mantissa_bits == Ieee<double>::kMantissaBits; }
 
   template <class Real, class Draw>
-  MIXPREC_INLINE Real term(Real x, Draw draw, NoiseSlot slot = kTermSlot) const {
+  MIXPREC_INLINE Real term(Real x, Draw draw, RandomSlot slot = kTermSlot) const {
     if (is_float64()) return x;
     if (to.rule.rounding == Rounding::kNearest) return round_value<true>(x, to);
     return round_value<false>(x, to, to.rule.rounding == Rounding::kStochastic ? draw(slot) : BitsOf<Real>{});
   }
 
   template <class Real, class Draw>
-  MIXPREC_INLINE Real add(Real a, Real b, Draw draw, NoiseSlot slot = kSumSlot) const {
+  MIXPREC_INLINE Real add(Real a, Real b, Draw draw, RandomSlot slot = kSumSlot) const {
     using Bits = BitsOf<Real>;
     Real sum = a + b;
     if (to.rule.rounding != Rounding::kNearest) {
@@ -100,36 +100,36 @@ struct FormatAdder {
 
 // The half-word in `slot` of the Philox block at `counter`, in a word of 32 bits or more, or a vector of such.
 template <class Word, class Multiply>
-MIXPREC_INLINE Word noise_in_slot(const PhiloxState& noise, Word low, Word high, NoiseSlot slot, Multiply multiply) {
-  const uint64_t draw = noise.draw();
+MIXPREC_INLINE Word rand_bits_in_slot(const PhiloxState& rng, Word low, Word high, RandomSlot slot, Multiply multiply) {
+  const uint64_t draw = rng.draw();
   Word words[4] = {low, high, splat<Word>(uint32_t(draw)), splat<Word>(uint32_t(draw >> 32))};
-  philox(words, noise.seed, multiply);
+  philox(words, rng.seed, multiply);
   return (slot < 2 ? words[0] : slot < 4 ? words[1] : words[2]) >> (slot % 2 * 16) & 0xFFFF;
 }
 
 // The `draw` of one counter.
 struct ScalarDraw {
-  const PhiloxState& noise;
+  const PhiloxState& rng;
   int64_t counter;
 
-  MIXPREC_INLINE int64_t operator()(NoiseSlot slot) const {
-    return noise_in_slot(noise, uint32_t(counter), uint32_t(counter >> 32), slot,
-                         [](uint32_t a, uint32_t b) MIXPREC_INLINE_LAMBDA { return uint64_t(a) * b; });
+  MIXPREC_INLINE int64_t operator()(RandomSlot slot) const {
+    return rand_bits_in_slot(rng, uint32_t(counter), uint32_t(counter >> 32), slot,
+                             [](uint32_t a, uint32_t b) MIXPREC_INLINE_LAMBDA { return uint64_t(a) * b; });
   }
 };
 
 // A sum as it is returned. One of zeros is +0, whatever padding it met.
 template <class Real>
-MIXPREC_INLINE Real settled_sum(Real sum) {
+MIXPREC_INLINE Real canonical_sum(Real sum) {
   return canonicalize_nan(sum + 0);
 }
 
 template <class Scalar>
 MIXPREC_INLINE void store_number(Elements target, int64_t position, Scalar value) {
   if (target.type == DType::kFp64)
-    reinterpret_cast<double*>(target.data)[position] = settled_sum(double(value));
+    reinterpret_cast<double*>(target.data)[position] = canonical_sum(double(value));
   else
-    reinterpret_cast<float*>(target.data)[position] = settled_sum(float(value));
+    reinterpret_cast<float*>(target.data)[position] = canonical_sum(float(value));
 }
 
 // float64 has more than twice float32's digits, so either gives the float32 quotient or root.
@@ -147,12 +147,12 @@ struct SerialCarry {
 
 // Terms [begin, end) of one line, naive or Kahan. The last stretch stores the result.
 template <class Source, class Adder>
-MIXPREC_INLINE SerialCarry serial_sum(const SumOp& op, const Adder adder, int64_t slab, int64_t column, int64_t begin,
-                                      int64_t end, SerialCarry carry) {
+MIXPREC_INLINE SerialCarry serial_sum(const SumOp& op, const Adder adder, int64_t outer_index, int64_t column,
+                                      int64_t begin, int64_t end, SerialCarry carry) {
   using Scalar = typename Adder::Scalar;
   Scalar total = carry.total, error = carry.error;
-  for (int64_t i = begin, at = (slab * op.length + begin) * op.inner + column; i < end; ++i, at += op.inner) {
-    const ScalarDraw draw{op.noise, op.counter_of(slab, i, column)};
+  for (int64_t i = begin, at = (outer_index * op.length + begin) * op.inner + column; i < end; ++i, at += op.inner) {
+    const ScalarDraw draw{op.noise, op.counter_of(outer_index, i, column)};
     const Scalar x = reinterpret_cast<const Source*>(op.source.data)[at];
     const Scalar term = adder.term(op.result == SumOp::kNorm ? x * x : x, draw);
     if (op.method == SumOp::kNaive) {
@@ -165,17 +165,17 @@ MIXPREC_INLINE SerialCarry serial_sum(const SumOp& op, const Adder adder, int64_
     if (op.result == SumOp::kRunning) store_number(op.target, at, total);
   }
   if (op.result != SumOp::kRunning && end == op.length)
-    store_number(op.target, slab * op.inner + column, result_of(op, total));
+    store_number(op.target, outer_index * op.inner + column, result_of(op, total));
   return {total, error};
 }
 
-MIXPREC_INLINE SerialCarry serial_sum(const SumOp& op, int64_t slab, int64_t column, int64_t begin, int64_t end,
+MIXPREC_INLINE SerialCarry serial_sum(const SumOp& op, int64_t outer_index, int64_t column, int64_t begin, int64_t end,
                                       SerialCarry carry = {}) {
   const FormatAdder in_format{op.accumulator};
-  if (op.source.type == DType::kFp64) return serial_sum<double>(op, in_format, slab, column, begin, end, carry);
+  if (op.source.type == DType::kFp64) return serial_sum<double>(op, in_format, outer_index, column, begin, end, carry);
   if (op.in_float32 && op.result != SumOp::kNorm)
-    return serial_sum<float>(op, FloatAdder{}, slab, column, begin, end, carry);
-  return serial_sum<float>(op, in_format, slab, column, begin, end, carry);
+    return serial_sum<float>(op, FloatAdder{}, outer_index, column, begin, end, carry);
+  return serial_sum<float>(op, in_format, outer_index, column, begin, end, carry);
 }
 
 // One pass of a pairwise sum, over [outer, length, inner] in segments of 2^segment_shift.
@@ -194,8 +194,8 @@ struct SumPass {
   MIXPREC_INLINE int64_t segments() const { return ((length - 1) >> segment_shift) + 1; }
   MIXPREC_INLINE bool is_last() const { return is_scan || segments() == 1; }
 
-  MIXPREC_INLINE int64_t counter_of(int64_t slab, int64_t index, int64_t column) const {
-    return op.counter_of(slab, index << shift, column);
+  MIXPREC_INLINE int64_t counter_of(int64_t outer_index, int64_t index, int64_t column) const {
+    return op.counter_of(outer_index, index << shift, column);
   }
 
   template <class Scalar>
@@ -206,9 +206,9 @@ struct SumPass {
   // Calls body(position, first) for each subtree of whole segments to the left of `segment`, the smallest first, with
   // its place in `subtrees` and the first element of what it is added to.
   template <class Body>
-  MIXPREC_INLINE void for_each_subtree(int64_t slab, int64_t segment, int64_t column, Body body) const {
+  MIXPREC_INLINE void for_each_subtree(int64_t outer_index, int64_t segment, int64_t column, Body body) const {
     for (int64_t rest = segment; rest; rest &= rest - 1)
-      body((slab * segments() + rest - 1) * op.inner + column, rest << segment_shift);
+      body((outer_index * segments() + rest - 1) * op.inner + column, rest << segment_shift);
   }
 };
 
@@ -216,11 +216,11 @@ struct SumPass {
 constexpr int kSubtreeShift = 4;
 
 template <class Adder>
-MIXPREC_INLINE void merge_subtrees(const SumPass& scan, const Adder adder, int64_t slab, int64_t column, int64_t group,
-                                   int64_t stride) {
+MIXPREC_INLINE void merge_subtrees(const SumPass& scan, const Adder adder, int64_t outer_index, int64_t column,
+                                   int64_t group, int64_t stride) {
   constexpr int kCount = 1 << kSubtreeShift;
   using Scalar = typename Adder::Scalar;
-  Scalar* const line = (Scalar*)scan.subtrees + slab * scan.segments() * scan.op.inner + column;
+  Scalar* const line = (Scalar*)scan.subtrees + outer_index * scan.segments() * scan.op.inner + column;
   const int64_t first = group * kCount * stride;
   const int count = min<int64_t>((scan.segments() - first) / stride, kCount);
   const auto at = [&](int i)
@@ -230,18 +230,18 @@ MIXPREC_INLINE void merge_subtrees(const SumPass& scan, const Adder adder, int64
   for (int level = 0; level < kSubtreeShift; ++level)
     for (int half = 1 << level, i = 2 * half - 1; i < kCount; i += 2 * half) {
       const int64_t right = (first + (i + 1 - half) * stride) << scan.segment_shift;
-      totals[i] =
-          adder.add(totals[i - half], totals[i], ScalarDraw{scan.op.noise, scan.counter_of(slab, right, column)});
+      totals[i] = adder.add(totals[i - half], totals[i],
+                            ScalarDraw{scan.op.noise, scan.counter_of(outer_index, right, column)});
     }
   for (int i = 1; i < kCount; i += 2)
     if (i < count) at(i) = totals[i];
 }
 
 // No back end has shorter segments, unless one covers the line.
-constexpr int kLeastColumnShift = 6, kLeastRowShift = 11;
+constexpr int kMinColumnShift = 6, kMinRowShift = 11;
 
 MIXPREC_INLINE int64_t sum_workspace_bytes(int64_t outer, int64_t length, int64_t inner) {
-  const int64_t segment = int64_t(1) << (inner == 1 ? kLeastRowShift : kLeastColumnShift);
+  const int64_t segment = int64_t(1) << (inner == 1 ? kMinRowShift : kMinColumnShift);
   int64_t bytes = 0;
   while ((length = ceil_div(length, segment)) > 1) bytes += round_up(outer * length * inner * sizeof(double), 16);
   return bytes;

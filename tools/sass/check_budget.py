@@ -29,9 +29,9 @@ PIPES = {
 # The kernels that training runs at every step.
 CHECKED = "|".join(
     [
-        r"(amax|cast|quantize_(rows|tiles|tensor)|transposing_\w+|measure_lines|round_to)_kernel<(fp32|bf16|fp16)",
+        r"(amax|cast|quantize_(rows|tiles|tensor|with_transpose_\w+)|line_amaxes|round_to)_kernel<(fp32|bf16|fp16)",
         r"sum_(rows|columns)_kernel<\w+, [01]",
-        "(survey|multi_tensor_scale|adamw|dequantize)_kernel|map_kernel<[0-4]",
+        "(unscale_check_norm|multi_tensor_scale|adamw|dequantize)_kernel|elementwise_kernel<[0-4]",
     ]
 )
 

@@ -8,32 +8,32 @@ namespace {
 template <DType kType, bool kNearest>
 void round_range(const RoundOp& op, int64_t begin, int64_t end) {
   constexpr int kBytes = size_of(kType);
-  NoiseBuffer buffer(op.to.rule.rounding, op.noise);
+  RandomBitsBuffer buffer(op.to.rule.rounding, op.noise);
   for_each_run({op.target, kType}, begin, end, [&](int64_t first, int64_t count) {
-    const auto round_group = [=, to = op.to, noise = buffer.fill(first, count)](const char* from, QuadWriter writer,
-                                                                                int64_t i) {
+    const auto round_quad = [=, to = op.to, rand_bits = buffer.fill(first, count)](const char* from, QuadWriter writer,
+                                                                                   int64_t i) {
       if constexpr (kType == DType::kFp64) {
         MIXPREC_UNROLL
         for (int v = 0; v < 2 * kQuadVectors; ++v) {
-          const I64 lanes = kNearest ? I64{} : load_wide_noise(noise + i + v * kLanes / 2);
+          const I64 lanes = kNearest ? I64{} : load_wide_rand_bits(rand_bits + i + v * kLanes / 2);
           writer.put(v, I32(round_value<kNearest>(load<F64>(from + v * kVectorBytes), to, lanes)));
         }
       } else {
         F32 values[kQuadVectors];
-        I32 most{};
+        I32 highest{};
         MIXPREC_UNROLL
         for (int v = 0; v < kQuadVectors; ++v) {
           values[v] = load_values<kType>(from + v * kLanes * kBytes);
-          most = max(most, magnitude_bits(values[v]));
+          highest = max(highest, magnitude_bits(values[v]));
         }
         const auto round_all = [&]<bool kInRange>() {
           MIXPREC_UNROLL
           for (int v = 0; v < kQuadVectors; ++v)
-            values[v] =
-                round_value<kNearest, kInRange>(values[v], to, kNearest ? I32{} : load_halves(noise + i + v * kLanes));
+            values[v] = round_value<kNearest, kInRange>(values[v], to,
+                                                        kNearest ? I32{} : load_halves(rand_bits + i + v * kLanes));
         };
         // Most groups can skip the handling of overflow and NaN. To nearest, memory is the limit either way.
-        if (!kNearest && max_lane(most) <= bit_cast<int32_t>(float(to.largest)))
+        if (!kNearest && max_lane(highest) <= bit_cast<int32_t>(float(to.largest)))
           round_all.template operator()<true>();
         else
           round_all.template operator()<false>();
@@ -41,7 +41,7 @@ void round_range(const RoundOp& op, int64_t begin, int64_t end) {
       }
     };
     map_quads<kBytes, kBytes>(op.source.data + first * kBytes, op.target + first * kBytes, count,
-                              is_worth_streaming(op.count, kType), round_group);
+                              is_worth_streaming(op.count, kType), round_quad);
   });
 }
 

@@ -7,7 +7,7 @@ namespace mixprec::cpu::MIXPREC_ISA {
 void ulp(const UlpOp& op) {
   StoredTypes::visit(op.source.type, [&]<DType kSource>() {
     constexpr int kSourceBytes = size_of(kSource), kTargetBytes = max(kSourceBytes, 4);
-    const auto measure_group = [format = op.format](const char* from, QuadWriter writer, int64_t) {
+    const auto ulp_quad = [format = op.format](const char* from, QuadWriter writer, int64_t) {
       for (int v = 0; v < kQuadElements * kTargetBytes / kVectorBytes; ++v) {
         if constexpr (kSource == DType::kFp64)
           writer.put(v, I32(unit_in_last_place(load<F64>(from + v * kVectorBytes), format)));
@@ -17,7 +17,7 @@ void ulp(const UlpOp& op) {
     };
     parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) {
       map_quads<kSourceBytes, kTargetBytes>(op.source.data + begin * kSourceBytes, op.target + begin * kTargetBytes,
-                                            end - begin, false, measure_group);
+                                            end - begin, false, ulp_quad);
     });
   });
 }

@@ -21,17 +21,17 @@ double pairwise_total(double* lanes, int count) {
 }  // namespace
 
 void unscale_check_norm(const UnscaleCheckNormOp& op) {
-  parallel_tiles(op.list, [&](const ListTile& tile) {
+  parallel_tiles(op.list, [&](const TensorTile& tile) {
     const TensorEntry tensor = op.list.tensors[tile.tensor];
     const float unscale = op.unscale();
-    const int lane_count = kSurveyBytes / size_of(tensor.gradient_type);
-    alignas(64) double lanes[kSurveyBytes / 2];
+    const int lane_count = kNormLaneBytes / size_of(tensor.gradient_type);
+    alignas(64) double lanes[kNormLaneBytes / 2];
     // A short tile leaves lanes of zeros, which add nothing.
     const int used = min(lane_count, max(1 << ceil_log2(tile.count), kQuadElements));
     memset(lanes, 0, used * sizeof(double));
-    for_each_group(tile.first, tile.count, [&](auto place, int i) {
-      Group values;
-      place.load(tensor.gradient, tensor.gradient_type, values);
+    for_each_quad(tile.first, tile.count, [&](auto quad, int i) {
+      Quad values;
+      quad.load(tensor.gradient, tensor.gradient_type, values);
       double* to = lanes + (i & (lane_count - 1));
       MIXPREC_UNROLL
       for (F32& value : values) {
@@ -41,34 +41,34 @@ void unscale_check_norm(const UnscaleCheckNormOp& op) {
         store(to + kWidth, load<F64>(to + kWidth) + high * high);
         to += kLanes;
       }
-      if (tensor.target) place.store(tensor.target, DType::kFp32, values);
+      if (tensor.target) quad.store(tensor.target, DType::kFp32, values);
     });
     op.put_tile(tile.number, tile.tensor, pairwise_total(lanes, used));
   });
 
   parallel_for(1, 1, [&](int64_t, int64_t) {  // A task, for the default floating-point environment.
-    alignas(64) double lanes[kSurveyLanes] = {};
+    alignas(64) double lanes[kNormLanes] = {};
     memset(op.stats->flags(), 0, op.list.count * sizeof(int32_t));
     for (int64_t tile = 0, tiles = op.list.tiles(); tile < tiles; ++tile)
-      op.take_tile(op.tile_squares[tile], lanes[tile % kSurveyLanes]);
-    op.conclude(pairwise_total(lanes, kSurveyLanes));
+      op.take_tile(op.tile_squares[tile], lanes[tile % kNormLanes]);
+    op.finalize(pairwise_total(lanes, kNormLanes));
   });
 }
 
 void multi_tensor_scale(const MultiTensorScaleOp& op) {
   if (op.stats && bit_cast<int32_t>(op.stats->clip) == bit_cast<int32_t>(1.0f)) return;
   const float factor = op.stats ? op.stats->clip : op.weight;
-  parallel_tiles(op.list, [&](const ListTile& tile) {
-    for_each_group(tile.first, tile.count,
-                   [factor, adds = !op.stats, tensor = op.list.tensors[tile.tensor]](auto place, int) {
-                     Group values, totals = {};
-                     place.load(tensor.gradient, tensor.gradient_type, values);
-                     if (adds) place.load(tensor.target, DType::kFp32, totals);
-                     MIXPREC_UNROLL
-                     for (int v = 0; v < kQuadVectors; ++v)
-                       values[v] = adds ? totals[v] + values[v] * factor : values[v] * factor;
-                     place.store(tensor.target, tensor.target_type, values);
-                   });
+  parallel_tiles(op.list, [&](const TensorTile& tile) {
+    for_each_quad(tile.first, tile.count,
+                  [factor, adds = !op.stats, tensor = op.list.tensors[tile.tensor]](auto quad, int) {
+                    Quad values, totals = {};
+                    quad.load(tensor.gradient, tensor.gradient_type, values);
+                    if (adds) quad.load(tensor.target, DType::kFp32, totals);
+                    MIXPREC_UNROLL
+                    for (int v = 0; v < kQuadVectors; ++v)
+                      values[v] = adds ? totals[v] + values[v] * factor : values[v] * factor;
+                    quad.store(tensor.target, tensor.target_type, values);
+                  });
   });
 }
 

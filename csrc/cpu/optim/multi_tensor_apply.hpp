@@ -7,7 +7,7 @@
 
 namespace mixprec::cpu::MIXPREC_ISA {
 
-struct ListTile {
+struct TensorTile {
   int64_t number;
   int tensor;
   int64_t first;  // Its first element.
@@ -20,21 +20,21 @@ void parallel_tiles(const TensorList<Tensor>& list, Body body) {
     for (int64_t tile = begin; tile < end; ++tile) {
       const int index = find_tensor(list.tensors, list.count, tile);
       const int64_t first = (tile - list.tensors[index].first_tile) * kTileElements;
-      body(ListTile{tile, index, first, int(min<int64_t>(list.tensors[index].count - first, kTileElements))});
+      body(TensorTile{tile, index, first, int(min<int64_t>(list.tensors[index].count - first, kTileElements))});
     }
   });
 }
 
-using Group = F32[kQuadVectors];
+using Quad = F32[kQuadVectors];
 
 // The group at one place in each of a tensor's arrays. A short one goes through a buffer, and reads as if padded with
 // zeros. The branches on the type go the same way for a whole tensor.
 template <bool kWhole>
-struct GroupPlace {
+struct QuadRange {
   int64_t first;
   int count;
 
-  MIXPREC_INLINE void load(const char* data, DType type, Group& values) const {
+  MIXPREC_INLINE void load(const char* data, DType type, Quad& values) const {
     const char* from = data + first * size_of(type);
     char padded[kWhole ? 1 : sizeof values] = {};
     if constexpr (!kWhole) from = static_cast<char*>(memcpy(padded, from, count * size_of(type)));
@@ -50,16 +50,16 @@ struct GroupPlace {
   }
 
   // To nearest, unless there is noise.
-  MIXPREC_INLINE void store(char* data, DType type, const Group& values, const uint16_t* noise = nullptr) const {
+  MIXPREC_INLINE void store(char* data, DType type, const Quad& values, const uint16_t* rand_bits = nullptr) const {
     constexpr RoundingRule kStochastic{Rounding::kStochastic};
     char padded[kWhole ? 1 : sizeof values];
     char* const to = data + first * size_of(type);
     const QuadWriter writer{kWhole ? to : padded, false};
     if (type == DType::kFp32)
       writer.put_values<DType::kFp32, true>(values, {}, nullptr);
-    else if (noise)
-      type == DType::kBf16 ? writer.put_values<DType::kBf16, false>(values, kStochastic, noise)
-                           : writer.put_values<DType::kFp16, false>(values, kStochastic, noise);
+    else if (rand_bits)
+      type == DType::kBf16 ? writer.put_values<DType::kBf16, false>(values, kStochastic, rand_bits)
+                           : writer.put_values<DType::kFp16, false>(values, kStochastic, rand_bits);
     else
       type == DType::kBf16 ? writer.put_values<DType::kBf16, true>(values, {}, nullptr)
                            : writer.put_values<DType::kFp16, true>(values, {}, nullptr);
@@ -72,10 +72,10 @@ struct GroupPlace {
 
 // Calls body(place, i) for the group at each element i of `count` from `first`.
 template <class Body>
-MIXPREC_INLINE void for_each_group(int64_t first, int count, Body body) {
+MIXPREC_INLINE void for_each_quad(int64_t first, int count, Body body) {
   int i = 0;
-  for (; i + kQuadElements <= count; i += kQuadElements) body(GroupPlace<true>{first + i}, i);
-  if (i < count) body(GroupPlace<false>{first + i, count - i}, i);
+  for (; i + kQuadElements <= count; i += kQuadElements) body(QuadRange<true>{first + i}, i);
+  if (i < count) body(QuadRange<false>{first + i, count - i}, i);
 }
 
 }  // namespace mixprec::cpu::MIXPREC_ISA

@@ -10,11 +10,11 @@ class Dequantizer {
  public:
   explicit Dequantizer(const DequantizeOp& op) : op_(op), largest_(format_of(op.target.type).max()) {}
 
-  void operator()(const Strip& strip) {
-    for (int64_t block = 0; block < strip.blocks; ++block)
-      scales_[block] = op_.grid.scale(strip.batch, strip.down, strip.across + block);
-    take_scales(scales_, strip.blocks, op_.grid.block_columns);
-    for_each_run(op_.grid, strip, [&](int64_t position, int64_t count) { rescale_run(position, count); });
+  void operator()(const Panel& panel) {
+    for (int64_t block = 0; block < panel.blocks; ++block)
+      scales_[block] = op_.grid.scale(panel.batch, panel.down, panel.across + block);
+    take_scales(scales_, panel.blocks, op_.grid.block_columns);
+    for_each_run(op_.grid, panel, [&](int64_t position, int64_t count) { rescale_run(position, count); });
   }
 
   static void dequantize_tensor(const DequantizeOp& op) {
@@ -43,13 +43,13 @@ class Dequantizer {
 
   template <class Rescale>
   void map_run(int64_t position, int64_t count, Rescale rescale) {
-    const auto rescale_group = [factors = &factors_, rescale](const char* from, QuadWriter writer, int64_t i) {
+    const auto rescale_quad = [factors = &factors_, rescale](const char* from, QuadWriter writer, int64_t i) {
       F32 values[kQuadVectors];
-      factors->template load_group<kCodes>(from, i, values, rescale);
+      factors->template load_quad<kCodes>(from, i, values, rescale);
       writer.put_values<kTarget, true>(values, {}, nullptr);
     };
     map_quads<1, size_of(kTarget)>(op_.codes.data + position, op_.target.data + position * size_of(kTarget), count,
-                                   is_worth_streaming(op_.grid.count(), kTarget), rescale_group);
+                                   is_worth_streaming(op_.grid.count(), kTarget), rescale_quad);
   }
 
   const DequantizeOp& op_;
@@ -65,7 +65,7 @@ void dequantize(const DequantizeOp& op) {
   Fp8Types::visit(op.codes.type, [&]<DType kCodes>() {
     WideTypes::visit(dequantized_storage(op.target.type), [&]<DType kTarget>() {
       using Worker = Dequantizer<kCodes, kTarget>;
-      op.grid.is_one_block() ? Worker::dequantize_tensor(op) : parallel_strips<Worker>(op);
+      op.grid.is_one_block() ? Worker::dequantize_tensor(op) : parallel_panels<Worker>(op);
     });
   });
 }

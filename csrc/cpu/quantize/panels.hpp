@@ -7,7 +7,7 @@
 
 namespace mixprec::cpu::MIXPREC_ISA {
 
-struct Strip {
+struct Panel {
   int64_t batch, down, across;  // Of its first block.
   int64_t blocks;
   int64_t position;  // Of its first element.
@@ -16,25 +16,25 @@ struct Strip {
 
 // Each task makes a Worker from `op`, for its buffers, and calls it with each of its strips.
 template <class Worker, class Op>
-void parallel_strips(const Op& op) {
+void parallel_panels(const Op& op) {
   const BlockGrid& grid = op.grid;
   const int64_t down = grid.blocks_down(), across = grid.blocks_across();
-  const int64_t strip_blocks = min(max<int64_t>(kRun / grid.block_columns, 1), across);
-  const int64_t strips_across = ceil_div(across, strip_blocks);
-  const int64_t grain = ceil_div(kTaskElements, grid.block_rows * grid.block_columns * strip_blocks);
-  parallel_for(grid.batches * down * strips_across, grain, [&](int64_t begin, int64_t end) {
+  const int64_t panel_blocks = min(max<int64_t>(kRun / grid.block_columns, 1), across);
+  const int64_t panels_across = ceil_div(across, panel_blocks);
+  const int64_t grain = ceil_div(kTaskElements, grid.block_rows * grid.block_columns * panel_blocks);
+  parallel_for(grid.batches * down * panels_across, grain, [&](int64_t begin, int64_t end) {
     Worker worker(op);
-    Strip strip{begin / strips_across / down, begin / strips_across % down, begin % strips_across * strip_blocks};
+    Panel panel{begin / panels_across / down, begin / panels_across % down, begin % panels_across * panel_blocks};
     for (int64_t index = begin; index < end; ++index) {
-      const int64_t row = strip.down * grid.block_rows, column = strip.across * grid.block_columns;
-      strip.blocks = min(strip_blocks, across - strip.across);
-      strip.position = grid.position(strip.batch, row, column);
-      strip.rows = min(grid.block_rows, grid.rows - row);
-      strip.columns = min(strip.blocks * grid.block_columns, grid.columns - column);
-      worker(strip);
-      if ((strip.across += strip_blocks) < across) continue;
-      strip.across = 0;
-      if (++strip.down == down) strip.down = 0, ++strip.batch;
+      const int64_t row = panel.down * grid.block_rows, column = panel.across * grid.block_columns;
+      panel.blocks = min(panel_blocks, across - panel.across);
+      panel.position = grid.position(panel.batch, row, column);
+      panel.rows = min(grid.block_rows, grid.rows - row);
+      panel.columns = min(panel.blocks * grid.block_columns, grid.columns - column);
+      worker(panel);
+      if ((panel.across += panel_blocks) < across) continue;
+      panel.across = 0;
+      if (++panel.down == down) panel.down = 0, ++panel.batch;
     }
     finish_streaming();
   });
@@ -55,7 +55,7 @@ class RunFactors {
 
   // Loads the group at element i and passes each vector, with its factors, through `apply`.
   template <DType kSource, class Apply>
-  MIXPREC_INLINE void load_group(const char* from, int64_t i, F32 (&values)[kQuadVectors], Apply apply) const {
+  MIXPREC_INLINE void load_quad(const char* from, int64_t i, F32 (&values)[kQuadVectors], Apply apply) const {
     F32 factors[kQuadVectors];
     if (per_element_) {
       MIXPREC_UNROLL
@@ -76,11 +76,11 @@ class RunFactors {
 
 // Calls body(position, count) for each run of a strip.
 template <class Body>
-MIXPREC_INLINE void for_each_run(const BlockGrid& grid, const Strip& strip, Body body) {
-  for (int64_t row = 0, runs = 0; row < strip.rows; ++row)
-    for (int64_t column = 0; column < strip.columns; column += kRun) {
+MIXPREC_INLINE void for_each_run(const BlockGrid& grid, const Panel& panel, Body body) {
+  for (int64_t row = 0, runs = 0; row < panel.rows; ++row)
+    for (int64_t column = 0; column < panel.columns; column += kRun) {
       poll_interrupt_in_round(runs++);  // One block can be as large as the array.
-      body(strip.position + row * grid.columns + column, min<int64_t>(kRun, strip.columns - column));
+      body(panel.position + row * grid.columns + column, min<int64_t>(kRun, panel.columns - column));
     }
 }
 

@@ -6,17 +6,17 @@
 namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
-struct StripWorker {
+struct PanelWorker {
   const QuantizeOp& op;
   Quantizer quantizer{op, op.grid};
 
-  void operator()(const Strip& strip) {
-    quantizer.measure(strip);
-    quantizer.choose_scales(strip);
-    const bool ends_row = strip.across + strip.blocks == op.grid.blocks_across();
-    const int64_t next_strip = strip.columns + (ends_row ? (strip.rows - 1) * op.grid.columns : 0);
-    for_each_run(op.grid, strip, [&](int64_t position, int64_t count) {
-      quantizer.cast_run(position, count, op.codes.data + position, next_strip);
+  void operator()(const Panel& panel) {
+    quantizer.measure(panel);
+    quantizer.choose_scales(panel);
+    const bool ends_row = panel.across + panel.blocks == op.grid.blocks_across();
+    const int64_t next_panel = panel.columns + (ends_row ? (panel.rows - 1) * op.grid.columns : 0);
+    for_each_run(op.grid, panel, [&](int64_t position, int64_t count) {
+      quantizer.cast_run(position, count, op.codes.data + position, next_panel);
     });
   }
 };
@@ -39,7 +39,7 @@ void quantize_tensor(const QuantizeOp& op) {
 
 }  // namespace
 
-void quantize(const QuantizeOp& op) { op.grid.is_one_block() ? quantize_tensor(op) : parallel_strips<StripWorker>(op); }
+void quantize(const QuantizeOp& op) { op.grid.is_one_block() ? quantize_tensor(op) : parallel_panels<PanelWorker>(op); }
 
 void close_step(const CloseStepOp& op) {
   AmaxHistory* history = op.history;

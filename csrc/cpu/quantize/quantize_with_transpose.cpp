@@ -25,9 +25,9 @@ void parallel_tiles(const QuantizeWithTransposeOp& op, Body body) {
   const int64_t down = ceil_div(grid.rows, kTileRows), across = ceil_div(grid.columns, kTileColumns);
   const int64_t tile_elements = min(grid.rows, kTileRows) * min(grid.columns, kTileColumns);
   parallel_for(grid.batches * down * across, ceil_div(kTaskElements, tile_elements), [&](int64_t begin, int64_t end) {
-    const Scratch<Quantizer> rooms[2];
-    Quantizer& direct = *new (&*rooms[0]) Quantizer(op.direct, grid);
-    Quantizer& transposed = *new (&*rooms[1]) Quantizer(op.direct, op.transposed_grid);
+    const Scratch<Quantizer> scratch[2];
+    Quantizer& direct = *new (&*scratch[0]) Quantizer(op.direct, grid);
+    Quantizer& transposed = *new (&*scratch[1]) Quantizer(op.direct, op.transposed_grid);
     for (int64_t index = begin; index < end; ++index) {
       const int64_t row = index / across % down * kTileRows, column = index % across * kTileColumns;
       body(direct, transposed,
@@ -39,53 +39,53 @@ void parallel_tiles(const QuantizeWithTransposeOp& op, Body body) {
 
 // Calls body(strip, row) for the parts of the grid's strips that lie in a tile, with the first row of each in the tile.
 template <class Body>
-void for_each_strip(const BlockGrid& grid, const Tile& tile, Body body) {
-  Strip strip{tile.batch, tile.row / grid.block_rows, tile.column / grid.block_columns,
+void for_each_panel(const BlockGrid& grid, const Tile& tile, Body body) {
+  Panel panel{tile.batch, tile.row / grid.block_rows, tile.column / grid.block_columns,
               ceil_div(tile.columns, grid.block_columns)};
-  strip.columns = tile.columns;
-  for (int64_t row = 0; row < tile.rows; row += grid.block_rows, ++strip.down) {
-    strip.position = grid.position(tile.batch, tile.row + row, tile.column);
-    strip.rows = min(grid.block_rows, tile.rows - row);
-    body(strip, row);
+  panel.columns = tile.columns;
+  for (int64_t row = 0; row < tile.rows; row += grid.block_rows, ++panel.down) {
+    panel.position = grid.position(tile.batch, tile.row + row, tile.column);
+    panel.rows = min(grid.block_rows, tile.rows - row);
+    body(panel, row);
   }
 }
 
 // One result's blocks. Those that span tiles have been measured beforehand.
-struct Side {
+struct Orientation {
   const BlockGrid& grid;
   int32_t* measured;  // For each block in C order, or one for the tensor; null if blocks lie within a tile.
   bool is_tensor;
 
-  int32_t* measured_at(const Strip& strip) const {
+  int32_t* measured_at(const Panel& panel) const {
     if (is_tensor) return measured;
-    return measured + (strip.batch * grid.blocks_down() + strip.down) * grid.blocks_across() + strip.across;
+    return measured + (panel.batch * grid.blocks_down() + panel.down) * grid.blocks_across() + panel.across;
   }
 
   void measure(Quantizer& quantizer, const Tile& tile) const {
-    for_each_strip(grid, tile, [&](const Strip& strip, int64_t) {
-      quantizer.measure(strip);
-      int32_t* const to = measured_at(strip);
-      for (int64_t block = 0; block < strip.blocks; ++block) atomic_max(to[block], quantizer.amaxes()[block]);
+    for_each_panel(grid, tile, [&](const Panel& panel, int64_t) {
+      quantizer.measure(panel);
+      int32_t* const to = measured_at(panel);
+      for (int64_t block = 0; block < panel.blocks; ++block) atomic_max(to[block], quantizer.amaxes()[block]);
     });
   }
 
-  void choose_scales(Quantizer& quantizer, const Tile& tile, const Strip& strip) const {
+  void choose_scales(Quantizer& quantizer, const Tile& tile, const Panel& panel) const {
     if (measured)
-      memcpy(quantizer.amaxes(), measured_at(strip), strip.blocks * sizeof(int32_t));
+      memcpy(quantizer.amaxes(), measured_at(panel), panel.blocks * sizeof(int32_t));
     else
-      quantizer.measure(strip);
+      quantizer.measure(panel);
     const bool starts_blocks = !measured || (tile.row % grid.block_rows == 0 && tile.column % grid.block_columns == 0 &&
                                              !(is_tensor && tile.batch));
-    quantizer.choose_scales(strip, starts_blocks);
+    quantizer.choose_scales(panel, starts_blocks);
   }
 
   void quantize(Quantizer& quantizer, const Tile& tile, char* codes, int64_t pitch, int64_t ahead) const {
-    for_each_strip(grid, tile, [&](const Strip& strip, int64_t first_row) {
-      choose_scales(quantizer, tile, strip);
-      for (int64_t row = 0; row < strip.rows; ++row)
-        quantizer.cast_run(strip.position + row * grid.columns, strip.columns, codes + (first_row + row) * pitch,
+    for_each_panel(grid, tile, [&](const Panel& panel, int64_t first_row) {
+      choose_scales(quantizer, tile, panel);
+      for (int64_t row = 0; row < panel.rows; ++row)
+        quantizer.cast_run(panel.position + row * grid.columns, panel.columns, codes + (first_row + row) * pitch,
                            ahead);
-      quantizer.record(strip);
+      quantizer.record(panel);
     });
   }
 };
@@ -95,7 +95,7 @@ struct Side {
 void quantize_with_transpose(const QuantizeWithTransposeOp& op) {
   const BlockGrid& grid = op.direct.grid;
   const bool is_tensor = op.blocks.kind == TileBlocks::kTensor;
-  Side direct{grid, nullptr, is_tensor}, transposed{op.transposed_grid, nullptr, is_tensor};
+  Orientation direct{grid, nullptr, is_tensor}, transposed{op.transposed_grid, nullptr, is_tensor};
   int32_t largest;
   if (is_tensor) {
     largest = tensor_amax(op.direct);
@@ -112,22 +112,23 @@ void quantize_with_transpose(const QuantizeWithTransposeOp& op) {
 
   parallel_tiles(op, [&](Quantizer& first, Quantizer& second, const Tile& tile) {
     char* const codes = op.direct.codes.data + grid.position(tile.batch, tile.row, tile.column);
-    char* const turned = op.transposed_codes + (tile.batch * grid.columns + tile.column) * grid.rows + tile.row;
+    char* const transposed_codes =
+        op.transposed_codes + (tile.batch * grid.columns + tile.column) * grid.rows + tile.row;
     if (is_tensor || op.blocks.kind == TileBlocks::kSquares) {  // The two have the same codes.
       direct.quantize(first, tile, codes, grid.columns, is_tensor ? 4 * grid.columns : kTileColumns);
-      for_each_strip(grid, tile, [&](const Strip& strip, int64_t) {
-        if (is_tensor) return transposed.choose_scales(second, tile, strip);
-        for (int64_t across = strip.across; across < strip.across + strip.blocks; ++across)
-          op.transposed_grid.scale(strip.batch, strip.down, across) = grid.scale(strip.batch, strip.down, across);
+      for_each_panel(grid, tile, [&](const Panel& panel, int64_t) {
+        if (is_tensor) return transposed.choose_scales(second, tile, panel);
+        for (int64_t across = panel.across; across < panel.across + panel.blocks; ++across)
+          op.transposed_grid.scale(panel.batch, panel.down, across) = grid.scale(panel.batch, panel.down, across);
       });
-      transpose_bytes(codes, grid.columns, turned, grid.rows, tile.rows, tile.columns);
+      transpose_bytes(codes, grid.columns, transposed_codes, grid.rows, tile.rows, tile.columns);
     } else {
       constexpr int64_t kPitch = kTileColumns + 64;  // Spreads a column over the cache's sets.
-      const Scratch<char[kTileRows * kPitch]> room;
-      char* const staged = *room;
+      const Scratch<char[kTileRows * kPitch]> scratch;
+      char* const staged = *scratch;
       direct.quantize(first, tile, codes, grid.columns, 4 * grid.columns);
       transposed.quantize(second, tile, staged, kPitch, 0);
-      transpose_bytes(staged, kPitch, turned, grid.rows, tile.rows, tile.columns);
+      transpose_bytes(staged, kPitch, transposed_codes, grid.rows, tile.rows, tile.columns);
     }
   });
 }

@@ -13,8 +13,8 @@ class Quantizer {
 
   // One for each block of a strip. `measure` fills them, or the caller does; `choose_scales` reads them.
   int32_t* amaxes() { return amaxes_; }
-  void measure(const Strip& strip) { measure_(*this, strip); }
-  void choose_scales(const Strip& strip, bool store_scales = true);
+  void measure(const Panel& panel) { measure_(*this, panel); }
+  void choose_scales(const Panel& panel, bool store_scales = true);
 
   // The elements `ahead` of these are fetched meanwhile; memory would otherwise idle until they are measured.
   void cast_run(int64_t position, int64_t count, char* codes, int64_t ahead) {
@@ -22,19 +22,19 @@ class Quantizer {
   }
 
   // Folds a strip's amax into the history's open step.
-  void record(const Strip& strip);
+  void record(const Panel& panel);
 
  private:
   template <DType kSource>
-  static void measure_as(Quantizer& self, const Strip& strip);
+  static void measure_as(Quantizer& self, const Panel& panel);
   template <DType kSource, DType kCodes, bool kNearest>
   static void cast_run_as(Quantizer& self, int64_t position, int64_t count, char* codes, int64_t ahead);
 
   const QuantizeOp& op_;
   const BlockGrid& grid_;
-  void (*measure_)(Quantizer&, const Strip&);
+  void (*measure_)(Quantizer&, const Panel&);
   void (*cast_run_)(Quantizer&, int64_t, int64_t, char*, int64_t);
-  NoiseBuffer noise_;
+  RandomBitsBuffer rand_bits_;
   RunFactors factors_;
   alignas(64) int32_t amaxes_[kRun] = {};
 };

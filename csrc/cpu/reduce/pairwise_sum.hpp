@@ -9,10 +9,10 @@ namespace mixprec::cpu::MIXPREC_ISA {
 void sum_rows(const SumPass& pass);
 void sum_columns(const SumPass& pass);
 
-constexpr int kRowShift = kLeastRowShift, kColumnShift = 8;
+constexpr int kRowShift = kMinRowShift, kColumnShift = 8;
 
 template <class Adder>
-struct Adding {
+struct SimdAdder {
   using Scalar = typename Adder::Scalar;
   using Vector = std::conditional_t<sizeof(Scalar) == 4, F32, F64>;
   static constexpr int kWidth = kVectorBytes / sizeof(Scalar);
@@ -23,11 +23,11 @@ struct Adding {
   // `counter(lane)` is called only for stochastic rounding.
   template <class Counter>
   MIXPREC_INLINE auto draw(Counter counter) const {
-    return [this, counter](NoiseSlot slot) {
+    return [this, counter](RandomSlot slot) {
       U64 counters;
       for (int lane = 0; lane < kLanes / 2; ++lane) counters[lane] = counter(lane);
       const auto multiply = [](U64 a, uint32_t b) { return multiply_low_words(a, b); };
-      return I64(noise_in_slot(pass.op.noise, counters, counters >> 32, slot, multiply));
+      return I64(rand_bits_in_slot(pass.op.noise, counters, counters >> 32, slot, multiply));
     };
   }
 
@@ -63,7 +63,7 @@ struct Adding {
 
   MIXPREC_INLINE void put_running(int64_t position, Vector sums, int64_t count) const {
     if (count >= kWidth && size_of(pass.target.type) == sizeof(Scalar))
-      return store(pass.target.data + position * sizeof(Scalar), settled_sum(sums));
+      return store(pass.target.data + position * sizeof(Scalar), canonical_sum(sums));
     for (int lane = 0; lane < min<int64_t>(count, kWidth); ++lane)
       store_number(pass.target, position + lane, sums[lane]);
   }
@@ -74,23 +74,25 @@ struct Adding {
   }
 };
 
-// Watches a segment's elements for WideAdder::is_needless.
-class RangeWatch {
+// Watches a segment's elements for WideAdder::float32_suffices.
+class RangeTracker {
  public:
-  MIXPREC_INLINE void see(F32 x) {
+  MIXPREC_INLINE void add(F32 x) {
     const I32 bits = magnitude_bits(x);
-    most_ = max(most_, bits);
+    highest_ = max(highest_, bits);
     least_ = min(least_, (bits - 1) & Ieee<float>::kMagnitudeMask);
   }
-  MIXPREC_INLINE void see(F64) {}
+  MIXPREC_INLINE void add(F64) {}
 
-  MIXPREC_INLINE bool is_ordinary() const { return WideAdder::is_needless(-max_lane(-least_), max_lane(most_)); }
+  MIXPREC_INLINE bool float32_suffices() const {
+    return WideAdder::float32_suffices(-max_lane(-least_), max_lane(highest_));
+  }
 
  private:
-  I32 least_ = splat<I32>(Ieee<float>::kMagnitudeMask), most_{};
+  I32 least_ = splat<I32>(Ieee<float>::kMagnitudeMask), highest_{};
 };
 
-// Calls body.template operator()<kSource, kWatched>(adder) for a piece of work. It returns false if it watched the
+// Calls body.template operator()<kSource, kTracksRange>(adder) for a piece of work. It returns false if it watched the
 // range of its elements and gave up.
 template <class Body>
 MIXPREC_INLINE void visit_adder(const SumPass& pass, Body body) {

@@ -22,19 +22,19 @@ struct Backend {
   void run(const SumPass& pass) const { pass.op.inner == 1 ? sum_rows(pass) : sum_columns(pass); }
 
   void merge(const SumPass& scan, int64_t groups, int64_t stride) const {
-    parallel_lines(scan.op, groups, 1 << kSubtreeShift, [&](int64_t slab, int64_t column, int64_t group) {
+    parallel_lines(scan.op, groups, 1 << kSubtreeShift, [&](int64_t outer_index, int64_t column, int64_t group) {
       scan.adder == SumPass::kFloat
-          ? merge_subtrees(scan, FloatAdder{}, slab, column, group, stride)
-          : merge_subtrees(scan, FormatAdder{scan.op.accumulator}, slab, column, group, stride);
+          ? merge_subtrees(scan, FloatAdder{}, outer_index, column, group, stride)
+          : merge_subtrees(scan, FormatAdder{scan.op.accumulator}, outer_index, column, group, stride);
     });
   }
 };
 
-void long_serial_sum(const SumOp& op, int64_t slab, int64_t column) {
+void long_serial_sum(const SumOp& op, int64_t outer_index, int64_t column) {
   SerialCarry carry;
   for (int64_t begin = 0; begin < op.length; begin += kTaskElements) {
     poll_interrupt();
-    carry = serial_sum(op, slab, column, begin, min(begin + kTaskElements, op.length), carry);
+    carry = serial_sum(op, outer_index, column, begin, min(begin + kTaskElements, op.length), carry);
   }
 }
 
@@ -43,10 +43,12 @@ void long_serial_sum(const SumOp& op, int64_t slab, int64_t column) {
 void sum(const SumOp& op) {
   if (op.method == SumOp::kPairwise && op.length > 0) return pairwise_sum(op, Backend{});
   if (op.length > kTaskElements)
-    return parallel_lines(op, 1, op.length,
-                          [&](int64_t slab, int64_t column, int64_t) { long_serial_sum(op, slab, column); });
-  parallel_lines(op, 1, op.length + 1,
-                 [&](int64_t slab, int64_t column, int64_t) { serial_sum(op, slab, column, 0, op.length); });
+    return parallel_lines(op, 1, op.length, [&](int64_t outer_index, int64_t column, int64_t) {
+      long_serial_sum(op, outer_index, column);
+    });
+  parallel_lines(op, 1, op.length + 1, [&](int64_t outer_index, int64_t column, int64_t) {
+    serial_sum(op, outer_index, column, 0, op.length);
+  });
 }
 
 }  // namespace mixprec::cpu::MIXPREC_ISA

@@ -15,23 +15,23 @@ constexpr int left_total(int i) {
 }
 
 template <class Adder>
-class RowBatch : Adding<Adder> {
-  using Base = Adding<Adder>;
+class SegmentBuffer : SimdAdder<Adder> {
+  using Base = SimdAdder<Adder>;
   using Base::pass, Base::kWidth;
   using typename Base::Scalar, typename Base::Vector;
 
  public:
   // Of segments [first, first + count), counted through all rows. There are several only where each is a whole row.
-  RowBatch(const SumPass& pass, Adder adder, int64_t first, int count)
+  SegmentBuffer(const SumPass& pass, Adder adder, int64_t first, int count)
       : Base{pass, adder},
         first_(first),
         count_(count),
         row_(first / pass.segments()),
         segment_(first % pass.segments()) {}
 
-  template <DType kSource, bool kWatched>
+  template <DType kSource, bool kTracksRange>
   bool run() {
-    if (!fill<kSource, kWatched>()) return false;
+    if (!fill<kSource, kTracksRange>()) return false;
     pass.is_scan ? scan() : reduce();
     return true;
   }
@@ -45,7 +45,7 @@ class RowBatch : Adding<Adder> {
     };
   }
 
-  template <DType kSource, bool kWatched>
+  template <DType kSource, bool kTracksRange>
   bool fill() {
     constexpr int kBytes = size_of(kSource);
     const bool squares = pass.op.result == SumOp::kNorm && pass.shift == 0;
@@ -58,10 +58,10 @@ class RowBatch : Adding<Adder> {
     BitsOf<Vector> lanes;
     for (int lane = 0; lane < kWidth; ++lane) lanes[lane] = lane;
 
-    RangeWatch range;
+    RangeTracker range;
     for (int piece = 0, at = 0; piece < pieces; ++piece, at += pitch, from += length * kBytes) {
       const auto put = [&](int i, Vector x) __attribute__((always_inline)) {
-        if (kWatched) range.see(x);
+        if (kTracksRange) range.add(x);
         store(buffer_ + at + i, this->term(x, squares, counters(at + i, 1)));
       };
       int i = 0;
@@ -75,7 +75,7 @@ class RowBatch : Adding<Adder> {
       }
     }
     memset(buffer_ + count_ * pitch_, 0, 2 * kVectorBytes);
-    return !kWatched || range.is_ordinary();
+    return !kTracksRange || range.float32_suffices();
   }
 
   void reduce() {
@@ -131,18 +131,19 @@ class RowBatch : Adding<Adder> {
   alignas(64) Scalar buffer_[kBuffered + 2 * kWidth];
 };
 
-void sum_batch(const SumPass& pass, int64_t first, int count) {
-  visit_adder(pass, [&]<DType kSource, bool kWatched, class Adder>(Adder adder) {
-    return RowBatch<Adder>(pass, adder, first, count).template run<kSource, kWatched>();
+void sum_segments(const SumPass& pass, int64_t first, int count) {
+  visit_adder(pass, [&]<DType kSource, bool kTracksRange, class Adder>(Adder adder) {
+    return SegmentBuffer<Adder>(pass, adder, first, count).template run<kSource, kTracksRange>();
   });
 }
 
 }  // namespace
 
 void sum_rows(const SumPass& pass) {
-  const int64_t batch = kBuffered >> pass.segment_shift;
+  const int64_t per_buffer = kBuffered >> pass.segment_shift;
   parallel_for(pass.op.outer * pass.segments(), kTaskElements >> pass.segment_shift, [&](int64_t begin, int64_t end) {
-    for (int64_t first = begin; first < end; first += batch) sum_batch(pass, first, min(batch, end - first));
+    for (int64_t first = begin; first < end; first += per_buffer)
+      sum_segments(pass, first, min(per_buffer, end - first));
   });
 }
 

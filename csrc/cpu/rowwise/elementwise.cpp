@@ -9,7 +9,7 @@ namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
 // Short enough that loads, arithmetic and stores overlap.
-constexpr int kStretch = 512;
+constexpr int kSegment = 512;
 
 // The inputs of a stretch of elements, as float32.
 template <int kInputs>
@@ -38,7 +38,7 @@ class Inputs {
 
  private:
   Lookahead ahead_[2];
-  FloatBuffer<kStretch> buffers_[kInputs];
+  FloatBuffer<kSegment> buffers_[kInputs];
 };
 
 template <int kInputs = 1, class F>
@@ -47,8 +47,8 @@ void map_each(const ElementwiseOp& op, F function) {
   parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) __attribute__((flatten)) {
     const F f = function;  // Stores of floats could otherwise alias what it captured.
     for_each_run(op.out, begin, end, [&](int64_t run, int64_t run_count) {
-      for (int64_t first = run; first < run + run_count; first += kStretch) {
-        const int count = min<int64_t>(kStretch, run + run_count - first);
+      for (int64_t first = run; first < run + run_count; first += kSegment) {
+        const int count = min<int64_t>(kSegment, run + run_count - first);
         Inputs<kInputs> inputs(op, first, count);
         float* out = inputs.first();
         for (int i = 0; i < count; i += kLanes) {
@@ -75,11 +75,11 @@ void total_squared_error(const ElementwiseOp& op) {
   const HeapArray<double> sums(tasks);
   parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) __attribute__((flatten)) {
     double sum = 0;
-    for (int64_t first = begin; first < end; first += kStretch) {
-      const int count = min<int64_t>(kStretch, end - first);
+    for (int64_t first = begin; first < end; first += kSegment) {
+      const int count = min<int64_t>(kSegment, end - first);
       const Inputs<2> inputs(op, first, count);
       const auto error = [](F32 x, F32 target) { return squared_error(x, target); };
-      sum += fold<Sum>(count, [&](int i) { return terms(inputs.apply(error, i)); }, inputs)[0];
+      sum += reduce<Sum>(count, [&](int i) { return terms(inputs.apply(error, i)); }, inputs)[0];
     }
     sums[begin / kTaskElements] = sum;
   });

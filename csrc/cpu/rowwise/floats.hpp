@@ -56,37 +56,38 @@ MIXPREC_INLINE I32 lane_indices() {
   return indices;
 }
 
-template <class Fold, int kDistance = kLanes / 2>
-MIXPREC_INLINE float fold_lanes(F32 vector) {
+template <class ReduceOp, int kDistance = kLanes / 2>
+MIXPREC_INLINE float reduce_lanes(F32 vector) {
   if constexpr (kDistance == 0)
     return vector[0];
   else
-    return fold_lanes<Fold, kDistance / 2>(Fold::of(vector, shuffle<opposite_lane<kDistance>>(vector, vector)));
+    return reduce_lanes<ReduceOp, kDistance / 2>(
+        ReduceOp::combine(vector, shuffle<opposite_lane<kDistance>>(vector, vector)));
 }
 
 // Folds each of the Terms that terms_at(i) gives for the vectors of [0, count), and looks ahead on the way.
 //
-// Element i goes to strand i % kStrands, and the strands are then folded in halves. That order does not depend on the
-// width of a vector.
-template <class Fold, class TermsAt, class... Lookaheads>
-MIXPREC_INLINE auto fold(int count, TermsAt terms_at, const Lookaheads&... ahead) {
-  constexpr int kStrands = 32, kVectors = kStrands / kLanes, kSize = decltype(terms_at(0))::kSize;
-  const F32 identity = splat<F32>(Fold::kIdentity);
-  F32 strands[kSize][kVectors];
+// Element i goes to strand i % kAccumulators, and the strands are then folded in halves. That order does not depend on
+// the width of a vector.
+template <class ReduceOp, class TermsAt, class... Lookaheads>
+MIXPREC_INLINE auto reduce(int count, TermsAt terms_at, const Lookaheads&... ahead) {
+  constexpr int kAccumulators = 32, kVectors = kAccumulators / kLanes, kSize = decltype(terms_at(0))::kSize;
+  const F32 identity = splat<F32>(ReduceOp::kIdentity);
+  F32 accumulators[kSize][kVectors];
   MIXPREC_UNROLL
-  for (auto& vectors : strands) {
+  for (auto& vectors : accumulators) {
     MIXPREC_UNROLL
     for (F32& vector : vectors) vector = identity;
   }
 
   int i = 0;
-  for (; i + kStrands <= count; i += kStrands) {
-    ((ahead.fetch(i), ahead.fetch(i + kStrands / 2)), ...);
+  for (; i + kAccumulators <= count; i += kAccumulators) {
+    ((ahead.fetch(i), ahead.fetch(i + kAccumulators / 2)), ...);
     MIXPREC_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const auto next = terms_at(i + v * kLanes);
       MIXPREC_UNROLL
-      for (int t = 0; t < kSize; ++t) strands[t][v] = Fold::of(strands[t][v], next[t]);
+      for (int t = 0; t < kSize; ++t) accumulators[t][v] = ReduceOp::combine(accumulators[t][v], next[t]);
     }
   }
   MIXPREC_UNROLL
@@ -95,7 +96,8 @@ MIXPREC_INLINE auto fold(int count, TermsAt terms_at, const Lookaheads&... ahead
     const auto next = terms_at(i);
     const I32 exists = lane_indices() < count - i;
     MIXPREC_UNROLL
-    for (int t = 0; t < kSize; ++t) strands[t][v] = exists ? Fold::of(strands[t][v], next[t]) : strands[t][v];
+    for (int t = 0; t < kSize; ++t)
+      accumulators[t][v] = exists ? ReduceOp::combine(accumulators[t][v], next[t]) : accumulators[t][v];
   }
 
   Terms<float, kSize> result;
@@ -104,9 +106,10 @@ MIXPREC_INLINE auto fold(int count, TermsAt terms_at, const Lookaheads&... ahead
     MIXPREC_UNROLL
     for (int half = kVectors / 2; half > 0; half /= 2) {
       MIXPREC_UNROLL
-      for (int v = 0; v < half; ++v) strands[t][v] = Fold::of(strands[t][v], strands[t][v + half]);
+      for (int v = 0; v < half; ++v)
+        accumulators[t][v] = ReduceOp::combine(accumulators[t][v], accumulators[t][v + half]);
     }
-    result[t] = fold_lanes<Fold>(strands[t][0]);
+    result[t] = reduce_lanes<ReduceOp>(accumulators[t][0]);
   }
   return result;
 }

@@ -6,7 +6,7 @@
 namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
-constexpr int64_t kBatchBytes = 128 << 10;  // Whole pages of any size, and well within L2.
+constexpr int64_t kPopulateBytes = 128 << 10;  // Whole pages of any size, and well within L2.
 
 #ifdef MADV_POPULATE_WRITE
 bool is_untouched(const char* address) {
@@ -23,19 +23,19 @@ void populate(char*, int64_t) {}
 #endif
 
 template <DType kType>
-void narrow_to(const float* from, char* to, int count, bool streaming) {
+void convert_to(const float* from, char* to, int count, bool streaming) {
   constexpr int kSize = size_of(kType);
-  const auto narrow_group = [](const char* group, QuadWriter writer, int64_t) {
+  const auto convert_quad = [](const char* quad, QuadWriter writer, int64_t) {
     F32 values[kQuadVectors];
     MIXPREC_UNROLL
-    for (int v = 0; v < kQuadVectors; ++v) values[v] = load<F32>(group + v * kVectorBytes);
+    for (int v = 0; v < kQuadVectors; ++v) values[v] = load<F32>(quad + v * kVectorBytes);
     writer.put_values<kType, true>(values, {}, nullptr);
   };
   // Streaming starts with a cache line.
   const int head = streaming ? min<int>(count, -reinterpret_cast<uintptr_t>(to) % 64 / kSize) : 0;
   const char* source = reinterpret_cast<const char*>(from);
-  if (head) map_quads<4, kSize>(source, to, head, false, narrow_group);
-  map_quads<4, kSize>(source + 4 * head, to + kSize * head, count - head, streaming, narrow_group);
+  if (head) map_quads<4, kSize>(source, to, head, false, convert_quad);
+  map_quads<4, kSize>(source + 4 * head, to + kSize * head, count - head, streaming, convert_quad);
 }
 
 }  // namespace
@@ -43,15 +43,15 @@ void narrow_to(const float* from, char* to, int count, bool streaming) {
 Output::Output(Elements array, int64_t count)
     : array_(array),
       bytes_(array.data ? count * size_of(array.type) : 0),
-      untouched_(bytes_ >= 8 * kBatchBytes && is_untouched(array.data + bytes_ / 2)),
+      untouched_(bytes_ >= 8 * kPopulateBytes && is_untouched(array.data + bytes_ / 2)),
       streaming_(!untouched_ && is_worth_streaming(count, array.type)) {}
 
 char* Output::prepare(int64_t first, int count) const {
   const int size = size_of(array_.type);
   char* to = array_.data + first * size;
-  const int64_t to_batch = -reinterpret_cast<uintptr_t>(to) % kBatchBytes;
-  if (untouched_ && to_batch < count * size)
-    populate(to + to_batch, min(kBatchBytes, bytes_ - first * size - to_batch));
+  const int64_t to_boundary = -reinterpret_cast<uintptr_t>(to) % kPopulateBytes;
+  if (untouched_ && to_boundary < count * size)
+    populate(to + to_boundary, min(kPopulateBytes, bytes_ - first * size - to_boundary));
   return to;
 }
 
@@ -63,7 +63,7 @@ QuadWriter Output::direct(int64_t first, int count) const {
 
 void Output::write(const float* values, int64_t first, int count) const {
   char* to = prepare(first, count);
-  WideTypes::visit(array_.type, [&]<DType kType>() { narrow_to<kType>(values, to, count, streaming_); });
+  WideTypes::visit(array_.type, [&]<DType kType>() { convert_to<kType>(values, to, count, streaming_); });
 }
 
 }  // namespace mixprec::cpu::MIXPREC_ISA

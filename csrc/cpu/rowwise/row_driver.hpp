@@ -15,9 +15,9 @@
 
 namespace mixprec::cpu::MIXPREC_ISA {
 
-constexpr int kTile = 4096;         // The longest short row.
-constexpr int kMostKept = 1 << 18;  // The longest row whose kept values are not worked out again.
-constexpr int kMostTerms = 4;
+constexpr int kTile = 4096;        // The longest short row.
+constexpr int kMaxKept = 1 << 18;  // The longest row whose kept values are not worked out again.
+constexpr int kMaxTerms = 4;
 
 template <DType kType>
 struct Values {
@@ -41,15 +41,15 @@ struct PieceData {
   static constexpr bool kIsInPlace = kType == DType::kBf16;
 };
 
-template <class Fold, int kSize>
+template <class ReduceOp, int kSize>
 class PieceTotals {
  public:
   MIXPREC_INLINE PieceTotals() {
-    for (double& total : totals_) total = Fold::kIdentity;
+    for (double& total : totals_) total = ReduceOp::kIdentity;
   }
 
   MIXPREC_INLINE void add(const float* piece) {
-    for (int t = 0; t < kSize; ++t) totals_[t] = Fold::of(totals_[t], double(piece[t]));
+    for (int t = 0; t < kSize; ++t) totals_[t] = ReduceOp::combine(totals_[t], double(piece[t]));
   }
 
   MIXPREC_INLINE Terms<float, kSize> result() const {
@@ -63,7 +63,7 @@ class PieceTotals {
 };
 
 // What a pass needs of a long row, which it must fetch or deliver.
-struct Needs {
+struct PassNeeds {
   bool x, dy, out, takes_direct = false;
 };
 
@@ -78,15 +78,15 @@ struct ShortPieces {
   float* out;
   const RowwiseOp& op;
 
-  template <class Fold, class Body>
-  MIXPREC_INLINE auto pass(Needs, Body body) const {
+  template <class ReduceOp, class Body>
+  MIXPREC_INLINE auto pass(PassNeeds, Body body) const {
     const auto visit = [&](int64_t i) {
       const Piece piece = weights.piece(i);
       const int64_t at = piece.first, next = first + at + kTile;
       return body(i, piece,
                   PieceData<kType>{{x.data, at}, {dy.data, at}, out + at, out + at, {op.x, next}, {op.dy, next}});
     };
-    PieceTotals<Fold, decltype(visit(0))::kSize> totals;
+    PieceTotals<ReduceOp, decltype(visit(0))::kSize> totals;
     for (int64_t i = 0;; ++i) {
       const auto result = visit(i);
       if (weights.pieces() == 1) return result;
@@ -107,18 +107,18 @@ struct LongPieces {
   const RowwiseOp& op;
   const Output& output;
 
-  template <class Fold, class Body>
-  MIXPREC_INLINE auto pass(Needs needs, Body body) const {
+  template <class ReduceOp, class Body>
+  MIXPREC_INLINE auto pass(PassNeeds needs, Body body) const {
     const auto visit = [&](int64_t i) __attribute__((noinline, flatten)) {
       const Body local = body;  // Stores of floats could otherwise alias what the body captured.
       const Piece piece = weights.piece(i);
-      const int64_t at = first + piece.first, next = at + (results || op.columns > kMostKept ? kTile : op.columns);
+      const int64_t at = first + piece.first, next = at + (results || op.columns > kMaxKept ? kTile : op.columns);
       FloatBuffer<kRun> x, dy;
       const bool in_place = needs.x && reads_bf16(op) && piece.count % kLanes == 0;
       const QuadWriter direct = in_place && needs.takes_direct ? output.direct(at, piece.count) : QuadWriter{};
       const auto run = [&]<DType kType>(Values<kType> xs, Values<kType> dys) {
-        float* room = kept ? kept + piece.first : nullptr;
-        return local(i, piece, PieceData<kType>{xs, dys, room, x.values, {op.x, next}, {op.dy, next}, direct});
+        float* kept_piece = kept ? kept + piece.first : nullptr;
+        return local(i, piece, PieceData<kType>{xs, dys, kept_piece, x.values, {op.x, next}, {op.dy, next}, direct});
       };
       const auto result = [&] {
         if (in_place) return run(Values<DType::kBf16>(op.x.data, at), {needs.dy ? op.dy.data : op.x.data, at});
@@ -130,14 +130,14 @@ struct LongPieces {
       return result;
     };
     constexpr int kSize = decltype(visit(0))::kSize;
-    static_assert(kSize <= kMostTerms);
+    static_assert(kSize <= kMaxTerms);
     if (results) {
       parallel_for(weights.pieces(), kTaskElements / kRun, [&](int64_t begin, int64_t end) {
         for (int64_t i = begin; i < end; ++i) memcpy(results + i * kSize, visit(i).values, kSize * sizeof(float));
         finish_streaming();
       });
     }
-    PieceTotals<Fold, kSize> totals;
+    PieceTotals<ReduceOp, kSize> totals;
     for (int64_t i = 0; i < weights.pieces(); ++i) {
       poll_interrupt_in_round(i);
       totals.add(results ? results + i * kSize : visit(i).values);
@@ -152,20 +152,20 @@ class Row {
   MIXPREC_INLINE Row(const Pieces& pieces, int64_t task, int64_t index) : pieces_(pieces), task_(task), index_(index) {}
 
   MIXPREC_INLINE int64_t index() const { return index_; }
-  MIXPREC_INLINE bool leads() const { return true; }
-  MIXPREC_INLINE bool any(bool wish) const { return wish; }
+  MIXPREC_INLINE bool is_leader() const { return true; }
+  MIXPREC_INLINE bool any(bool vote) const { return vote; }
   MIXPREC_INLINE void mark(int64_t column) { marked_ = column; }
 
   MIXPREC_INLINE float max() const {
     return pass<Max>({true, false, false}, [](int count, const auto&, auto, auto cell_at) {
-      return fold<Max>(count, [&](int i) { return terms(cell_at(i).x); });
+      return reduce<Max>(count, [&](int i) { return terms(cell_at(i).x); });
     })[0];
   }
 
   template <class F>
   MIXPREC_INLINE auto sum(F f) const {
     return pass<Sum>({true, Program::kReadsDy, false}, [f](int count, const auto& data, auto, auto cell_at) {
-      return fold<Sum>(count, [&](int i) { return f(cell_at(i)); }, data.next_x);
+      return reduce<Sum>(count, [&](int i) { return f(cell_at(i)); }, data.next_x);
     });
   }
 
@@ -177,7 +177,7 @@ class Row {
         store(to + i, value);
         return terms(value);
       };
-      return fold<Sum>(count, keep, data.next_x);
+      return reduce<Sum>(count, keep, data.next_x);
     })[0];
   }
 
@@ -218,9 +218,9 @@ class Row {
   }
 
   template <class F>
-  MIXPREC_INLINE void write_and_gather(F f) const {
+  MIXPREC_INLINE void write_with_wgrad(F f) const {
     pass<Sum>({true, true, true}, [f](int count, const auto& data, auto part, auto cell_at) {
-      part.gather(count, [&](int i) {
+      part.accumulate_wgrad(count, [&](int i) {
         data.next_dy.fetch(i);
         const Cell<F32> cell = cell_at(i);
         const auto results = f(cell);
@@ -233,9 +233,9 @@ class Row {
 
  private:
   // Folds what body(count, data, its part of the weights, cell_at) gives for each piece.
-  template <class Fold, class Body>
-  MIXPREC_INLINE auto pass(Needs needs, Body body) const {
-    return pieces_.template pass<Fold>(needs, [this, body](int64_t number, Piece piece, auto data) {
+  template <class ReduceOp, class Body>
+  MIXPREC_INLINE auto pass(PassNeeds needs, Body body) const {
+    return pieces_.template pass<ReduceOp>(needs, [this, body](int64_t number, Piece piece, auto data) {
       const auto part = pieces_.weights.part(task_, index_, number);
       const I32 to_mark =
           int32_t(mixprec::max<int64_t>(-1, min<int64_t>(marked_ - piece.first, kRun))) - lane_indices();
@@ -256,8 +256,8 @@ template <class Program, DType kType, class Weights>
 [[gnu::noinline, gnu::flatten]] void run_short_rows(const RowwiseOp& op, const Weights& weights, const Output& output,
                                                     int64_t begin, int64_t end) {
   const int64_t tile_rows = max<int64_t>(1, kRun / op.columns), task = begin / weights.task_rows();
-  const Scratch<FloatBuffer<kTile>[3]> room;
-  auto &x = (*room)[0], &dy = (*room)[1], &spare = (*room)[2];
+  const Scratch<FloatBuffer<kTile>[3]> scratch;
+  auto &x = (*scratch)[0], &dy = (*scratch)[1], &spare = (*scratch)[2];
   // Results replace x, which spares L1, unless a piece's last vector would run into the next piece.
   float* out = weights.has_whole_vectors() || (tile_rows == 1 && op.norm.spatial <= 1) ? x.values : spare.values;
   for (int64_t row = begin, tiles = 0; row < end;) {
@@ -282,8 +282,8 @@ template <class Program, DType kType, class Weights>
 template <class Program, class Weights>
 [[gnu::noinline]] void run_long_rows(const RowwiseOp& op, const Weights& weights, const Output& output, int64_t begin,
                                      int64_t end, float* results) {
-  const Scratch<FloatBuffer<Program::kKeeps ? kMostKept : 0>> room;
-  float* kept = Program::kKeeps && op.columns <= kMostKept ? (*room).values : nullptr;
+  const Scratch<FloatBuffer<Program::kKeeps ? kMaxKept : 0>> scratch;
+  float* kept = Program::kKeeps && op.columns <= kMaxKept ? (*scratch).values : nullptr;
   for (int64_t row = begin; row < end; ++row) {
     if ((row - begin) % 16 == 15) poll_interrupt();
     Row<Program, LongPieces<Weights>> view({weights, row * op.columns, kept, results, op, output},
@@ -294,12 +294,12 @@ template <class Program, class Weights>
 
 template <class Program, class Weights = NoWeights>
 void run_rows(const RowwiseOp& op) {
-  const Weights weights(op, Program::kGathers);
+  const Weights weights(op, Program::kComputesWgrad);
   const Output output(op.out, op.rows * op.columns);
   // Waking threads for every pass pays where it keeps more of them at work.
   const int64_t tasks = ceil_div(op.rows, weights.task_rows());
   const bool shares_rows = tasks < 2 * get_num_threads() && op.columns > 2 * kTaskElements * tasks;
-  const HeapArray<float> results(shares_rows ? kMostTerms * weights.pieces() : 0);
+  const HeapArray<float> results(shares_rows ? kMaxTerms * weights.pieces() : 0);
   parallel_for(op.rows, shares_rows ? op.rows : weights.task_rows(), [&](int64_t begin, int64_t end) {
     constexpr bool kDoesLittle = Program::kReadsDy && !Program::kHasWeights;
     if (op.columns > kTile)
@@ -310,7 +310,7 @@ void run_rows(const RowwiseOp& op) {
       run_short_rows<Program, DType::kFp32>(op, weights, output, begin, end);
     finish_streaming();
   });
-  if constexpr (Program::kGathers) weights.write_gradients();
+  if constexpr (Program::kComputesWgrad) weights.write_gradients();
 }
 
 }  // namespace mixprec::cpu::MIXPREC_ISA

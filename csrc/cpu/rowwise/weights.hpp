@@ -47,7 +47,8 @@ class Parameters : public HeapArray<float> {
 };
 
 // gradient[c] = the sum over o and i of sums[o * stride + c * inner + i]
-inline void add_up(const float* sums, int64_t outer, int64_t stride, int64_t channels, int64_t inner, float* gradient) {
+inline void reduce_partials(const float* sums, int64_t outer, int64_t stride, int64_t channels, int64_t inner,
+                            float* gradient) {
   if (!gradient) return;
   constexpr int kWidth = 512;
   parallel_for(channels, kWidth, [=](int64_t begin, int64_t end) {
@@ -76,7 +77,7 @@ class ColumnWeights : public NoWeights {
     }
 
     template <class TermsAt>
-    MIXPREC_INLINE void gather(int count, TermsAt terms_at) const {
+    MIXPREC_INLINE void accumulate_wgrad(int count, TermsAt terms_at) const {
       const auto add = [&](int i, I32 exists) {
         const auto next = terms_at(i);
         store(dweight + i, load<F32>(dweight + i) + (exists ? next[0] : F32{}));
@@ -88,37 +89,37 @@ class ColumnWeights : public NoWeights {
     }
   };
 
-  ColumnWeights(const RowwiseOp& op, bool gathers)
-      : NoWeights(op, gathers),
+  ColumnWeights(const RowwiseOp& op, bool computes_wgrad)
+      : NoWeights(op, computes_wgrad),
         op_(op),
         stride_(round_up(op.norm.groups * op.columns, 16) + 16),
-        task_rows_(max(NoWeights::task_rows(), gathers ? slab_rows() : 0)),
-        slabs_(gathers ? ceil_div(op.rows, task_rows_) : 0),
+        task_rows_(max(NoWeights::task_rows(), computes_wgrad ? rows_per_partial() : 0)),
+        partials_(computes_wgrad ? ceil_div(op.rows, task_rows_) : 0),
         weight_(op.norm.weight, 1, op.channels(), op.norm.spatial),
         bias_(op.norm.bias, 0, op.channels(), op.norm.spatial),
-        sums_(2 * slabs_ * stride_) {}
+        sums_(2 * partials_ * stride_) {}
 
   int64_t task_rows() const { return task_rows_; }
 
   MIXPREC_INLINE Part part(int64_t task, int64_t row, int64_t piece) const {
     const int64_t at = (op_.norm.groups == 1 ? 0 : row % op_.norm.groups * op_.columns) + piece * kRun;
-    float* sums = slabs_ ? sums_.data() + 2 * task * stride_ + at : nullptr;
-    return {weight_.data() + at, bias_.data() + at, sums, slabs_ ? sums + stride_ : nullptr};
+    float* sums = partials_ ? sums_.data() + 2 * task * stride_ + at : nullptr;
+    return {weight_.data() + at, bias_.data() + at, sums, partials_ ? sums + stride_ : nullptr};
   }
 
   void write_gradients() const {
-    add_up(sums_.data(), slabs_, 2 * stride_, op_.channels(), op_.norm.spatial, op_.norm.dweight);
-    add_up(sums_.data() + stride_, slabs_, 2 * stride_, op_.channels(), op_.norm.spatial, op_.norm.dbias);
+    reduce_partials(sums_.data(), partials_, 2 * stride_, op_.channels(), op_.norm.spatial, op_.norm.dweight);
+    reduce_partials(sums_.data() + stride_, partials_, 2 * stride_, op_.channels(), op_.norm.spatial, op_.norm.dbias);
   }
 
  private:
   // Enough that the slabs stay small beside the data, and few unless they are narrow.
-  int64_t slab_rows() const {
+  int64_t rows_per_partial() const {
     return max(32 * op_.norm.groups, ceil_div(op_.rows, max<int64_t>(64, (1 << 18) / stride_)));
   }
 
   const RowwiseOp& op_;
-  int64_t stride_, task_rows_, slabs_;
+  int64_t stride_, task_rows_, partials_;
   Parameters weight_, bias_;
   HeapArray<float> sums_;
 };
@@ -137,17 +138,17 @@ class ChannelWeights {
     }
 
     template <class TermsAt>
-    MIXPREC_INLINE void gather(int count, TermsAt terms_at) const {
-      const auto sums = fold<Sum>(count, terms_at);
+    MIXPREC_INLINE void accumulate_wgrad(int count, TermsAt terms_at) const {
+      const auto sums = reduce<Sum>(count, terms_at);
       *dweight = sums[0], *dbias = sums[1];
     }
   };
 
-  ChannelWeights(const RowwiseOp& op, bool gathers)
+  ChannelWeights(const RowwiseOp& op, bool computes_wgrad)
       : op_(op),
         group_channels_(op.group_channels()),
         channel_pieces_(ceil_div(op.norm.spatial, kRun)),
-        all_pieces_(gathers ? op.rows * pieces() : 0),
+        all_pieces_(computes_wgrad ? op.rows * pieces() : 0),
         weight_(op.norm.weight, 1, op.channels(), 1),
         bias_(op.norm.bias, 0, op.channels(), 1),
         sums_(2 * all_pieces_) {}
@@ -169,8 +170,8 @@ class ChannelWeights {
 
   void write_gradients() const {
     const int64_t samples = op_.rows / op_.norm.groups, stride = op_.norm.groups * pieces();
-    add_up(sums_.data(), samples, stride, op_.channels(), channel_pieces_, op_.norm.dweight);
-    add_up(sums_.data() + all_pieces_, samples, stride, op_.channels(), channel_pieces_, op_.norm.dbias);
+    reduce_partials(sums_.data(), samples, stride, op_.channels(), channel_pieces_, op_.norm.dweight);
+    reduce_partials(sums_.data() + all_pieces_, samples, stride, op_.channels(), channel_pieces_, op_.norm.dbias);
   }
 
  private:

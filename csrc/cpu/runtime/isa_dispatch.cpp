@@ -21,17 +21,17 @@ MIXPREC_DECLARE_ISA(neon)
 
 namespace {
 
-struct Level {
+struct Isa {
   std::string name;
   const Kernels* kernels;
 };
 
 // The features tested here are the ones that CMakeLists.txt turns on for each level. The list is never destroyed, since
 // a daemon thread may start a kernel while the process exits.
-const std::vector<Level>& usable = *new auto([] {
+const std::vector<Isa>& usable = *new auto([] {
 #ifdef __x86_64__
   __builtin_cpu_init();
-  std::vector<Level> found{{"sse2", &sse2::kKernels}};
+  std::vector<Isa> found{{"sse2", &sse2::kKernels}};
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
   found.push_back({"avx2", &avx2::kKernels});  // Every CPU with AVX2 has F16C.
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
@@ -39,11 +39,11 @@ const std::vector<Level>& usable = *new auto([] {
     found.push_back({"avx512", &avx512::kKernels});
   return found;
 #else
-  return std::vector<Level>{{"neon", &neon::kKernels}};
+  return std::vector<Isa>{{"neon", &neon::kKernels}};
 #endif
 }());
 
-std::atomic<const Level*> current = &usable.back();
+std::atomic<const Isa*> current = &usable.back();
 
 const Kernels& kernels() { return *current.load()->kernels; }
 
@@ -67,15 +67,15 @@ void run_kernel(void (*kernel)(const Op&), const Op& op) {
 
 std::vector<std::string> isas() {
   std::vector<std::string> names;
-  for (const Level& level : usable) names.push_back(level.name);
+  for (const Isa& isa : usable) names.push_back(isa.name);
   return names;
 }
 
 std::string get_isa() { return current.load()->name; }
 
 void set_isa(const std::string& name) {
-  for (const Level& level : usable)
-    if (level.name == name) return current.store(&level);
+  for (const Isa& isa : usable)
+    if (isa.name == name) return current.store(&isa);
   throw std::invalid_argument("this CPU cannot run the level '" + name + "'; its best is '" + usable.back().name + "'");
 }
 

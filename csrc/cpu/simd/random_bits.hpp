@@ -12,15 +12,15 @@ constexpr int interleave(int i) {
 }
 
 // The noise of a vector of float64.
-MIXPREC_INLINE I64 load_wide_noise(const uint16_t* noise) {
+MIXPREC_INLINE I64 load_wide_rand_bits(const uint16_t* rand_bits) {
   I64 lanes;
-  for (int i = 0; i < kLanes / 2; ++i) lanes[i] = noise[i];
+  for (int i = 0; i < kLanes / 2; ++i) lanes[i] = rand_bits[i];
   return lanes;
 }
 
-class NoiseBuffer {
+class RandomBitsBuffer {
  public:
-  NoiseBuffer(Rounding rounding, const PhiloxState& noise) : random_(rounding == Rounding::kStochastic), noise_(noise) {
+  RandomBitsBuffer(Rounding rounding, const PhiloxState& rng) : random_(rounding == Rounding::kStochastic), rng_(rng) {
     if (rounding == Rounding::kTowardZero) memset(values_, 0, sizeof values_);
   }
 
@@ -28,7 +28,7 @@ class NoiseBuffer {
   const uint16_t* fill(int64_t position, int64_t count) {
     if (!random_) return values_;
     const int skipped = position % kElementsPerCounter;
-    const uint64_t seed = noise_.seed, draw = noise_.draw();
+    const uint64_t seed = rng_.seed, draw = rng_.draw();
     // Even lanes take the first half of the counters, so that interleaving within 128 bits restores the order.
     U64 counters;
     for (int i = 0; i < kCounters; ++i) counters[i] = position / kElementsPerCounter + i / 2 + i % 2 * kCounters / 2;
@@ -48,7 +48,7 @@ class NoiseBuffer {
   static constexpr int kCounters = kLanes / 2, kStep = kCounters * kElementsPerCounter;
 
   bool random_;
-  PhiloxState noise_;
+  PhiloxState rng_;
   alignas(64) uint16_t values_[kRun + kStep];
 };
 

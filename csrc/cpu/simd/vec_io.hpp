@@ -57,7 +57,8 @@ struct QuadWriter {
 
   // Rounds and writes a group. `noise` is read only if !kNearest.
   template <DType kType, bool kNearest>
-  MIXPREC_INLINE void put_values(const F32 (&values)[kQuadVectors], RoundingRule rule, const uint16_t* noise) const {
+  MIXPREC_INLINE void put_values(const F32 (&values)[kQuadVectors], RoundingRule rule,
+                                 const uint16_t* rand_bits) const {
 #ifdef MIXPREC_HAS_FP16_CONVERSIONS
     if constexpr (kType == DType::kFp16 && kNearest) {
       if (!rule.saturate) {
@@ -83,7 +84,7 @@ struct QuadWriter {
         codes[v] = I32(canonicalize_nan(values[v]));
       else
         codes[v] =
-            encode<kNearest>(values[v], format_of(kType), rule, kNearest ? I32{} : load_halves(noise + v * kLanes));
+            encode<kNearest>(values[v], format_of(kType), rule, kNearest ? I32{} : load_halves(rand_bits + v * kLanes));
     }
     put_codes<kType>(codes);
   }

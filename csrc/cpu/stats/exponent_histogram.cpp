@@ -9,18 +9,18 @@ namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
 // Enough to pay for clearing and adding up a task's tables, and few enough for 32-bit counts.
-constexpr int64_t kLeastTask = 1 << 18, kLargestTask = 1 << 24;
+constexpr int64_t kMinTaskElements = 1 << 18, kMaxTaskElements = 1 << 24;
 
 template <class Real>
-void publish(const Tally<Real>& tally, ExponentHistogram& census) {
+void publish(const HistogramSummary<Real>& summary, ExponentHistogram& histogram) {
   for (unsigned lane = 0; lane < sizeof(Real) / sizeof(typename Ieee<Real>::Word); ++lane) {
     const auto of = [lane](const BitsOf<Real>& bits) {
       return int64_t(
           load<typename Ieee<Real>::Word>(reinterpret_cast<const char*>(&bits) + lane * Ieee<Real>::kWidth / 8));
     };
-    for (int i = 0; i < HistogramLimits::kThresholds; ++i) atomic_add(census.reaching[i], of(tally.reaching[i]));
-    atomic_max(census.largest, of(tally.largest));
-    atomic_max(census.least_negated, of(tally.least_negated));
+    for (int i = 0; i < HistogramLimits::kThresholds; ++i) atomic_add(histogram.reaching[i], of(summary.reaching[i]));
+    atomic_max(histogram.largest, of(summary.largest));
+    atomic_max(histogram.least_negated, of(summary.least_negated));
   }
 }
 
@@ -30,22 +30,22 @@ void count_values(const ExponentHistogramOp& op, const char* from, int64_t count
   using Real = std::conditional_t<kSource == DType::kFp64, F64, F32>;
   using Word = typename Ieee<Real>::Word;
   constexpr int kWidth = sizeof(Real) / sizeof(Word), kBytes = kWidth * size_of(kSource), kTables = 4;
-  const Scratch<uint32_t[kHistogramBins<Real> * kTables]> room;
-  auto& tables = *room;
+  const Scratch<uint32_t[kHistogramBins<Real> * kTables]> scratch;
+  auto& tables = *scratch;
   memset(tables, 0, sizeof tables);
-  Tally<Real> tally{};
+  HistogramSummary<Real> summary{};
   const HistogramLimits limits = op.limits;
   const auto count_vectors = [&](const char* vectors, int64_t length) MIXPREC_INLINE_LAMBDA {
-    constexpr int kBatch = 256;
-    Word bins[kBatch];
-    for (int64_t done = 0; done < length; done += kBatch) {
-      const int size = min<int64_t>(kBatch, length - done);
+    constexpr int kBinsAtOnce = 256;
+    Word bins[kBinsAtOnce];
+    for (int64_t done = 0; done < length; done += kBinsAtOnce) {
+      const int size = min<int64_t>(kBinsAtOnce, length - done);
       for (int i = 0; i < size; i += kWidth, vectors += kBytes) {
-        __builtin_prefetch(vectors + kBatch * size_of(kSource));
+        __builtin_prefetch(vectors + kBinsAtOnce * size_of(kSource));
         if constexpr (kSource == DType::kFp64)
-          store(bins + i, kTables * tally.add(load<F64>(vectors), limits));
+          store(bins + i, kTables * summary.add(load<F64>(vectors), limits));
         else
-          store(bins + i, kTables * tally.add(load_values<kSource>(vectors), limits));
+          store(bins + i, kTables * summary.add(load_values<kSource>(vectors), limits));
       }
       for (int i = 0; i < size; i += kQuadElements) {
 
@@ -60,7 +60,7 @@ void count_values(const ExponentHistogramOp& op, const char* from, int64_t count
   count_vectors(from, whole);
   count_vectors(last, kQuadElements);
 
-  publish(tally, *op.histogram);
+  publish(summary, *op.histogram);
   for (int bin = 0; bin < kHistogramBins<Real>; ++bin) {
     int64_t total = 0;
     for (int table = 0; table < kTables; ++table) total += tables[bin * kTables + table];
@@ -73,8 +73,8 @@ void count_values(const ExponentHistogramOp& op, const char* from, int64_t count
 template <DType kSource>
 void count_codes(const ExponentHistogramOp& op, const char* from, int64_t count) {
   constexpr int kWords = 1 << 15, kCodeBits = 8 * size_of(kSource), kCodes = 1 << (kCodeBits - 1);
-  const Scratch<uint32_t[kWords]> room;
-  auto& seen = *room;
+  const Scratch<uint32_t[kWords]> scratch;
+  auto& seen = *scratch;
   memset(seen, 0, sizeof seen);
 #pragma GCC unroll 4
   for (const char* end = from + count * size_of(kSource); from < end; from += 8) {
@@ -89,11 +89,11 @@ void count_codes(const ExponentHistogramOp& op, const char* from, int64_t count)
     memcpy(seen, single, sizeof single);
   }
 
-  Tally<float> tally{};
+  HistogramSummary<float> summary{};
   uint32_t bins[kHistogramBins<float>] = {};
   for (int code = 0; code < kCodes; ++code)
-    if (seen[code]) bins[tally.add(decode<float>(code, format_of(kSource)), op.limits, seen[code])] += seen[code];
-  publish(tally, *op.histogram);
+    if (seen[code]) bins[summary.add(decode<float>(code, format_of(kSource)), op.limits, seen[code])] += seen[code];
+  publish(summary, *op.histogram);
   for (int bin = 0; bin < kHistogramBins<float>; ++bin)
     if (bins[bin]) atomic_add(op.histogram->bins()[bin], bins[bin]);
 }
@@ -101,11 +101,11 @@ void count_codes(const ExponentHistogramOp& op, const char* from, int64_t count)
 }  // namespace
 
 void exponent_histogram(const ExponentHistogramOp& op) {
-  const int64_t share = round_up(ceil_div(op.count, 4 * get_num_threads()), kLeastTask);
+  const int64_t share = round_up(ceil_div(op.count, 4 * get_num_threads()), kMinTaskElements);
   StoredTypes::visit(op.source.type, [&]<DType kSource>() {
-    parallel_for(op.count, max(kLeastTask, min(share, kLargestTask)), [&](int64_t begin, int64_t end) {
+    parallel_for(op.count, max(kMinTaskElements, min(share, kMaxTaskElements)), [&](int64_t begin, int64_t end) {
       if constexpr (size_of(kSource) <= 2) {
-        const int64_t coded = (end - begin) / kLeastTask * kLeastTask;
+        const int64_t coded = (end - begin) / kMinTaskElements * kMinTaskElements;
         if (coded) count_codes<kSource>(op, op.source.data + begin * size_of(kSource), coded);
         begin += coded;
       }

@@ -6,10 +6,10 @@
 namespace mixprec::cuda {
 namespace {
 
-constexpr int kThreads = 256, kChunks = 4;
+constexpr int kThreads = 256, kVecs = 4;
 
 template <DType kSource, DType kTarget>
-using CastTile = FlatTile<kThreads, kChunks, vec_elements(kSource, kTarget)>;
+using CastTile = FlatTile<kThreads, kVecs, vec_elements(kSource, kTarget)>;
 
 // The target starts on a chunk, or is shorter than one.
 template <DType kSource, DType kTarget, bool kNearest>
@@ -17,17 +17,17 @@ __global__ void __launch_bounds__(kThreads) cast_kernel(const CastOp op, bool so
   constexpr int kCount = vec_elements(kSource, kTarget);
   using Source = Vec<kSource, kCount>;
   const CastTile<kSource, kTarget> tile(blockIdx.x, op.count);
-  Source chunks[kChunks];
-  load_vecs(chunks, op.source.data, source_aligned && tile.whole_chunks, tile);
+  Source vecs[kVecs];
+  load_vecs(vecs, op.source.data, source_aligned && tile.whole_vecs, tile);
 
-  VecRandomBits<kCount> noise[kChunks] = {};
-  if (!kNearest) NoiseSource(op.rule.rounding, op.noise).fill(noise, tile, skipped);
+  VecRandomBits<kCount> rand_bits[kVecs] = {};
+  if (!kNearest) RandomBitsSource(op.rule.rounding, op.noise).fill(rand_bits, tile, skipped);
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) {
+  for (int c = 0; c < kVecs; ++c) {
     typename Source::Real values[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = chunks[c][i];
-    store_vec(convert<kTarget, kNearest>(values, op.rule, noise[c]), op.target.data, tile.whole_chunks, tile(c));
+    for (int i = 0; i < kCount; ++i) values[i] = vecs[c][i];
+    store_vec(convert<kTarget, kNearest>(values, op.rule, rand_bits[c]), op.target.data, tile.whole_vecs, tile(c));
   }
 }
 
@@ -52,7 +52,9 @@ void launch_cast(CastOp op, Stream stream) {
   cast_range(head, op.count);
 }
 
-__global__ void ticket_kernel(unsigned long long* counter, uint64_t* ticket) { *ticket = atomicAdd(counter, 1); }
+__global__ void next_philox_offset_kernel(unsigned long long* counter, uint64_t* offset) {
+  *offset = atomicAdd(counter, 1);
+}
 
 }  // namespace
 
@@ -62,8 +64,8 @@ void cast(const CastOp& op, Stream stream) {
   });
 }
 
-void next_philox_offset(uint64_t* counter, uint64_t* ticket, Stream stream) {
-  launch(ticket_kernel, {1, 1}, stream, reinterpret_cast<unsigned long long*>(counter), ticket);
+void next_philox_offset(uint64_t* counter, uint64_t* offset, Stream stream) {
+  launch(next_philox_offset_kernel, {1, 1}, stream, reinterpret_cast<unsigned long long*>(counter), offset);
 }
 
 }  // namespace mixprec::cuda

@@ -8,10 +8,10 @@
 namespace mixprec::cuda {
 namespace {
 
-constexpr int kThreads = 256, kChunks = 4;
+constexpr int kThreads = 256, kVecs = 4;
 
 template <DType kType>
-using RoundTile = FlatTile<kThreads, kChunks, vec_elements(kType, kType)>;
+using RoundTile = FlatTile<kThreads, kVecs, vec_elements(kType, kType)>;
 
 template <DType kType, bool kNearest>
 __global__ void __launch_bounds__(kThreads)
@@ -19,21 +19,21 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kCount = vec_elements(kType, kType);
   using Values = Vec<kType, kCount>;
   const RoundTile<kType> tile(blockIdx.x, op.count);
-  const bool vectorised = target_aligned && tile.whole_chunks;
-  Values chunks[kChunks];
-  load_vecs(chunks, op.source.data, source_aligned && tile.whole_chunks, tile);
+  const bool vectorised = target_aligned && tile.whole_vecs;
+  Values vecs[kVecs];
+  load_vecs(vecs, op.source.data, source_aligned && tile.whole_vecs, tile);
 
-  VecRandomBits<kCount> noise[kChunks] = {};
-  if (!kNearest) NoiseSource(op.to.rule.rounding, op.noise).fill(noise, tile);
+  VecRandomBits<kCount> rand_bits[kVecs] = {};
+  if (!kNearest) RandomBitsSource(op.to.rule.rounding, op.noise).fill(rand_bits, tile);
   const auto round_all = [&]<bool kInRange>(bool vectorised) {
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
+    for (int c = 0; c < kVecs; ++c) {
       struct {
         typename Values::Real values[kCount];
       } rounded;
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
-        rounded.values[i] = round_value<kNearest, kInRange>(chunks[c][i], op.to, noise[c][i]);
+        rounded.values[i] = round_value<kNearest, kInRange>(vecs[c][i], op.to, rand_bits[c][i]);
       if constexpr (size_of(kType) >= 4)
         store_vec(bit_cast<Values>(rounded), op.target, vectorised, tile(c));
       else
@@ -45,13 +45,13 @@ __global__ void __launch_bounds__(kThreads)
   if constexpr (size_of(kType) == 2) {
     if (op.to.rule.saturate) {
 #pragma unroll
-      for (Values& chunk : chunks)
+      for (Values& vec : vecs)
 #pragma unroll
-        for (uint32_t& word : chunk.words) word = ptx::clamp_x2<kType>(word, op.to.largest);
+        for (uint32_t& word : vec.words) word = ptx::clamp_x2<kType>(word, op.to.largest);
     }
     RunningAmax<kType> largest;
 #pragma unroll
-    for (const Values& chunk : chunks) largest.add(chunk);
+    for (const Values& vec : vecs) largest.add(vec);
     if (vectorised && __all_sync(kAllLanes, largest.bits() <= __float_as_int(float(op.to.largest))))
       return round_all.template operator()<true>(true);
     mark_unusual();

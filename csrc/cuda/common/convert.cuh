@@ -22,10 +22,10 @@ struct VecRandomBits {
   }
 };
 
-class NoiseSource {
+class RandomBitsSource {
  public:
-  __device__ __forceinline__ NoiseSource(Rounding rounding, const PhiloxState& noise)
-      : random_(rounding == Rounding::kStochastic), seed_(noise.seed), draw_(random_ ? noise.draw() : 0) {}
+  __device__ __forceinline__ RandomBitsSource(Rounding rounding, const PhiloxState& rng)
+      : random_(rounding == Rounding::kStochastic), seed_(rng.seed), draw_(random_ ? rng.draw() : 0) {}
 
   __device__ __forceinline__ bool is_random() const { return random_; }
   // Tells the compiler, which then works out the round keys once and not behind a branch for each chunk.
@@ -33,24 +33,25 @@ class NoiseSource {
 
   // Of all of a thread's chunks. It needs no data, so it can run while they load. `skipped` elements come before
   // the array.
-  template <int kCount, int kChunks, class Place>
-  __device__ __forceinline__ void fill(VecRandomBits<kCount> (&noise)[kChunks], Place place, int skipped = 0) const {
+  template <int kCount, int kVecs, class RangeOf>
+  __device__ __forceinline__ void fill(VecRandomBits<kCount> (&rand_bits)[kVecs], RangeOf range,
+                                       int skipped = 0) const {
     if (!random_) return;
     if (skipped) {
       mark_unusual();
 #pragma unroll
-      for (int c = 0; c < kChunks; ++c) noise[c] = at<kCount>(place(c).first + skipped, false);
+      for (int c = 0; c < kVecs; ++c) rand_bits[c] = at<kCount>(range(c).first + skipped, false);
     } else {
 #pragma unroll
-      for (int c = 0; c < kChunks; ++c) noise[c] = at<kCount>(place(c).first, true);
+      for (int c = 0; c < kVecs; ++c) rand_bits[c] = at<kCount>(range(c).first, true);
     }
   }
 
   // `aligned` says that `position` is a multiple of kCount, so that one counter covers the chunk.
   template <int kCount>
   __device__ __forceinline__ VecRandomBits<kCount> at(int64_t position, bool aligned) const {
-    VecRandomBits<kCount> noise{};
-    if (!random_) return noise;
+    VecRandomBits<kCount> rand_bits{};
+    if (!random_) return rand_bits;
     const uint64_t counter = uint64_t(position) / kElementsPerCounter;
     uint32_t words[8] = {};
     generate(counter, words);
@@ -64,8 +65,8 @@ class NoiseSource {
 #pragma unroll
       for (int i = 0; i < kCount / 2; ++i) words[i] = __funnelshift_r(words[i], words[i + 1], (position & 1) * 16);
     }
-    memcpy(noise.words, words, sizeof noise.words);
-    return noise;
+    memcpy(rand_bits.words, words, sizeof rand_bits.words);
+    return rand_bits;
   }
 
  private:
@@ -91,11 +92,11 @@ namespace detail {
 // Scaling down toward zero lines the format's subnormals up with float32's, so one mask serves every binade.
 // The noise can carry out of a NaN. Adding a speck of x brings that back, and is lost on any number.
 template <DType kType, int kCount>
-__device__ __forceinline__ float round_directed(float x, VecRandomBits<kCount> noise, int i) {
+__device__ __forceinline__ float round_directed(float x, VecRandomBits<kCount> rand_bits, int i) {
   constexpr Format kFormat = format_of(kType);
   constexpr int kDropped = 23 - kFormat.mantissa_bits;
   const auto rounded = [&](float value) {
-    return __uint_as_float(noise.added_to(__float_as_uint(value), i, kDropped - kRandomBits) & -(1u << kDropped));
+    return __uint_as_float(rand_bits.added_to(__float_as_uint(value), i, kDropped - kRandomBits) & -(1u << kDropped));
   };
   if constexpr (kType == DType::kBf16) return __fmaf_rn(x, 0x1p-100f, rounded(x));
   const float scaled = __fmul_rz(x, __int_as_float(kFormat.bias() << 23));
@@ -104,9 +105,9 @@ __device__ __forceinline__ float round_directed(float x, VecRandomBits<kCount> n
 
 // x plus the noise's share of an fp16 step, which is then cut toward zero. float32 has too few bits below fp16's
 // subnormals for round_directed.
-__device__ __forceinline__ float add_fp16_noise(float x, int32_t noise, RoundingRule rule) {
+__device__ __forceinline__ float add_fp16_rand_bits(float x, int32_t rand_bits, RoundingRule rule) {
   const int32_t binade = __float_as_int(fminf(fmaxf(fabsf(x), 0x1p-14f), 0x1p15f)) & Ieee<float>::kInfinity;
-  const float share = __int_as_float(__float_as_int(0x1p-3f) + noise) - 0x1p-3f;  // noise * 2^-26
+  const float share = __int_as_float(__float_as_int(0x1p-3f) + rand_bits) - 0x1p-3f;  // noise * 2^-26
   const float sum = __fmaf_rz(copysignf(__int_as_float(binade), x), share, x);
   // Cutting never overflows, so what should is sent to infinity by way of float32's own limit.
   const bool overflows = rule.rounding == Rounding::kStochastic;
@@ -115,12 +116,12 @@ __device__ __forceinline__ float add_fp16_noise(float x, int32_t noise, Rounding
 
 // `cvt` to fp8 always saturates. This undoes it for what overflows.
 template <DType kType, int kCount>
-__device__ __forceinline__ void mark_overflows(Vec<kType, kCount>& chunk, const float (&values)[kCount],
+__device__ __forceinline__ void mark_overflows(Vec<kType, kCount>& vec, const float (&values)[kCount],
                                                Rounding rounding) {
   constexpr Format kFormat = format_of(kType);
   uint32_t carries = 0;  // Into a byte's top bit, from the largest code or above.
 #pragma unroll
-  for (uint32_t word : chunk.words) carries |= (word & 0x7F7F'7F7F) + (0x80 - kFormat.max_code()) * 0x0101'0101;
+  for (uint32_t word : vec.words) carries |= (word & 0x7F7F'7F7F) + (0x80 - kFormat.max_code()) * 0x0101'0101;
   if (__builtin_expect(!(carries & 0x8080'8080), true)) return;
   mark_unusual();
 
@@ -132,7 +133,7 @@ __device__ __forceinline__ void mark_overflows(Vec<kType, kCount>& chunk, const 
   for (int i = 0; i < kCount; ++i) {
     // From the largest code to infinity with its sign, or to NaN without.
     const uint32_t byte = 1u << i % 4 * 8;
-    uint32_t& word = chunk.words[i / 4];
+    uint32_t& word = vec.words[i / 4];
     if (fabsf(values[i]) >= threshold) word = kFormat.has_infinity ? word + byte : (word + byte) & ~(byte << 7);
   }
 }
@@ -141,22 +142,22 @@ __device__ __forceinline__ void mark_overflows(Vec<kType, kCount>& chunk, const 
 
 template <DType kType, bool kNearest, class Real, int kCount>
 __device__ __forceinline__ Vec<kType, kCount> convert(const Real (&values)[kCount], RoundingRule rule,
-                                                      VecRandomBits<kCount> noise = {}) {
+                                                      VecRandomBits<kCount> rand_bits = {}) {
   constexpr bool kFromFloat = std::is_same_v<Real, float>;
 #ifdef MIXPREC_HAS_FP8_CONVERSIONS
   constexpr bool kConvertsFp8 = kFromFloat && size_of(kType) == 1;
 #else
   constexpr bool kConvertsFp8 = false;
 #endif
-  Vec<kType, kCount> chunk{};
+  Vec<kType, kCount> vec{};
   if constexpr (kConvertsFp8) {
     float rounded[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      rounded[i] = kNearest ? values[i] : detail::round_directed<kType>(values[i], noise, i);
+      rounded[i] = kNearest ? values[i] : detail::round_directed<kType>(values[i], rand_bits, i);
 #pragma unroll
-    for (int i = 0; i < kCount; i += 4) chunk.words[i / 4] = ptx::cvt_rn_satfinite_x4<kType>(rounded + i);
-    if (!rule.saturate) detail::mark_overflows(chunk, rounded, rule.rounding);
+    for (int i = 0; i < kCount; i += 4) vec.words[i / 4] = ptx::cvt_rn_satfinite_x4<kType>(rounded + i);
+    if (!rule.saturate) detail::mark_overflows(vec, rounded, rule.rounding);
   } else if constexpr (kFromFloat && (size_of(kType) == 2 || (kNearest && kType == DType::kFp32))) {
     const float limit = rule.saturate ? format_of(kType).max() : __int_as_float(Ieee<float>::kInfinity);
     float clamped[kCount];
@@ -168,22 +169,22 @@ __device__ __forceinline__ Vec<kType, kCount> convert(const Real (&values)[kCoun
 #pragma unroll
     for (int i = 0; i < kCount; i += 4 / size_of(kType)) {
       if constexpr (kType == DType::kFp32)
-        chunk.words[i] = __float_as_uint(clamped[i]);
+        vec.words[i] = __float_as_uint(clamped[i]);
       else if constexpr (kNearest)
-        chunk.words[i / 2] = ptx::cvt_rn_x2<kType>(clamped[i], clamped[i + 1]);
+        vec.words[i / 2] = ptx::cvt_rn_x2<kType>(clamped[i], clamped[i + 1]);
       else if constexpr (kType == DType::kBf16)
-        chunk.words[i / 2] = ptx::cvt_rn_x2<kType>(detail::round_directed<kType>(clamped[i], noise, i),
-                                                   detail::round_directed<kType>(clamped[i + 1], noise, i + 1));
+        vec.words[i / 2] = ptx::cvt_rn_x2<kType>(detail::round_directed<kType>(clamped[i], rand_bits, i),
+                                                 detail::round_directed<kType>(clamped[i + 1], rand_bits, i + 1));
       else
-        chunk.words[i / 2] = ptx::cvt_rz_f16x2(detail::add_fp16_noise(clamped[i], noise[i], rule),
-                                               detail::add_fp16_noise(clamped[i + 1], noise[i + 1], rule));
+        vec.words[i / 2] = ptx::cvt_rz_f16x2(detail::add_fp16_rand_bits(clamped[i], rand_bits[i], rule),
+                                             detail::add_fp16_rand_bits(clamped[i + 1], rand_bits[i + 1], rule));
     }
   } else {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      chunk.insert(i, uint32_t(encode<kNearest>(values[i], format_of(kType), rule, noise[i])) << padding_bits(kType));
+      vec.insert(i, uint32_t(encode<kNearest>(values[i], format_of(kType), rule, rand_bits[i])) << padding_bits(kType));
   }
-  return chunk;
+  return vec;
 }
 
 // To nearest even. A float32 NaN keeps its bits.
@@ -192,9 +193,9 @@ __device__ __forceinline__ Vec<kType, kCount> convert_rn(const float (&values)[k
   if constexpr (kType != DType::kFp32) {
     return convert<kType, true>(values, {});
   } else {
-    Vec<kType, kCount> chunk;
-    memcpy(chunk.words, values, sizeof values);
-    return chunk;
+    Vec<kType, kCount> vec;
+    memcpy(vec.words, values, sizeof values);
+    return vec;
   }
 }
 

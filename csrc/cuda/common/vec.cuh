@@ -45,11 +45,11 @@ struct Vec {
   // At any alignment, and no more than `count` elements, which may be negative. The rest are zero.
   __device__ __forceinline__ static Vec load_partial(const char* data, int64_t first, int count) {
     const Piece* from = reinterpret_cast<const Piece*>(data + first * kElementBytes);
-    Vec chunk{};
+    Vec vec{};
 #pragma unroll
     for (int i = 0; i < kBytes / kPieceBytes; ++i)
-      if (i * kPieceBytes / kElementBytes < count) chunk.words[i / kPiecesPerWord] |= uint32_t(from[i]) << shift_of(i);
-    return chunk;
+      if (i * kPieceBytes / kElementBytes < count) vec.words[i / kPiecesPerWord] |= uint32_t(from[i]) << shift_of(i);
+    return vec;
   }
 
   __device__ __forceinline__ void store_partial(char* data, int64_t first, int count) const {
@@ -97,42 +97,42 @@ struct VecRange {
   int count;  // How many of its elements exist; anything above the chunk's length or below zero is fine.
 };
 
-template <class VecType, int kChunks, class Place>
-__device__ __forceinline__ void load_vecs(VecType (&chunks)[kChunks], const char* data, bool vectorised, Place place) {
+template <class VecType, int kVecs, class RangeOf>
+__device__ __forceinline__ void load_vecs(VecType (&vecs)[kVecs], const char* data, bool vectorised, RangeOf range) {
   if (vectorised) {
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) chunks[i] = place(i).count > 0 ? VecType::load(data, place(i).first) : VecType{};
+    for (int i = 0; i < kVecs; ++i) vecs[i] = range(i).count > 0 ? VecType::load(data, range(i).first) : VecType{};
   } else {
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) chunks[i] = VecType::load_partial(data, place(i).first, place(i).count);
+    for (int i = 0; i < kVecs; ++i) vecs[i] = VecType::load_partial(data, range(i).first, range(i).count);
   }
 }
 
 template <class VecType>
-__device__ __forceinline__ void store_vec(const VecType& chunk, char* data, bool vectorised, VecRange place) {
+__device__ __forceinline__ void store_vec(const VecType& vec, char* data, bool vectorised, VecRange range) {
   if (!vectorised)
-    chunk.store_partial(data, place.first, place.count);
-  else if (place.count > 0)
-    chunk.store(data, place.first);
+    vec.store_partial(data, range.first, range.count);
+  else if (range.count > 0)
+    vec.store(data, range.first);
 }
 
 // The same for bytes. Each store of a warp goes to L2 by itself, so an unaligned chunk goes in the widest pieces it
 // can.
 template <DType kType, int kCount>
-__device__ __forceinline__ void store_codes(const Vec<kType, kCount>& chunk, char* data, bool vectorised,
-                                            VecRange place) {
+__device__ __forceinline__ void store_codes(const Vec<kType, kCount>& vec, char* data, bool vectorised,
+                                            VecRange range) {
   static_assert(size_of(kType) == 1 && kCount % 4 == 0);
-  if (vectorised || place.count < kCount) return store_vec(chunk, data, vectorised, place);
+  if (vectorised || range.count < kCount) return store_vec(vec, data, vectorised, range);
   constexpr int kLast = kCount / 4 - 1;
-  char* const to = data + place.first;
+  char* const to = data + range.first;
   const uint32_t head = -uint32_t(reinterpret_cast<uintptr_t>(to)) % 4;  // Bytes before the first aligned word.
   uint32_t* const words = reinterpret_cast<uint32_t*>(to + head);
-  if (head % 2) to[0] = chunk.words[0], to[kCount - 1] = chunk.words[kLast] >> 24;
-  if (head >= 2) reinterpret_cast<uint16_t*>(words)[-1] = chunk.words[0] >> head % 2 * 8;
+  if (head % 2) to[0] = vec.words[0], to[kCount - 1] = vec.words[kLast] >> 24;
+  if (head >= 2) reinterpret_cast<uint16_t*>(words)[-1] = vec.words[0] >> head % 2 * 8;
 #pragma unroll
-  for (int w = 0; w < kLast; ++w) words[w] = __funnelshift_r(chunk.words[w], chunk.words[w + 1], 8 * head);
-  if (head == 0) words[kLast] = chunk.words[kLast];
-  if (head == 1 || head == 2) *reinterpret_cast<uint16_t*>(words + kLast) = chunk.words[kLast] >> 8 * head;
+  for (int w = 0; w < kLast; ++w) words[w] = __funnelshift_r(vec.words[w], vec.words[w + 1], 8 * head);
+  if (head == 0) words[kLast] = vec.words[kLast];
+  if (head == 1 || head == 2) *reinterpret_cast<uint16_t*>(words + kLast) = vec.words[kLast] >> 8 * head;
 }
 
 // Transposes the kPack x kPack units held in kPack words.
@@ -152,18 +152,18 @@ __device__ __forceinline__ void transpose_words(Word (&words)[kPack]) {
 }
 
 // A flat array in tiles of kChunks chunks for each of kThreads threads.
-template <int kThreads, int kChunks, int kCount>
+template <int kThreads, int kVecs, int kCount>
 struct FlatTile {
-  static constexpr int kElements = kThreads * kChunks * kCount;
+  static constexpr int kElements = kThreads * kVecs * kCount;
 
   int64_t first;  // Of this thread's first chunk.
   int left;       // Elements from there to the end of the array or the tile.
-  bool whole_chunks, is_whole;
+  bool whole_vecs, is_whole;
 
   __device__ __forceinline__ FlatTile(int64_t tile, int64_t count) : first(tile * kElements + threadIdx.x * kCount) {
     const int in_tile = min<int64_t>(count - tile * kElements, kElements);
     left = in_tile - int(threadIdx.x) * kCount;
-    whole_chunks = in_tile % kCount == 0, is_whole = in_tile == kElements;
+    whole_vecs = in_tile % kCount == 0, is_whole = in_tile == kElements;
   }
 
   __device__ __forceinline__ VecRange operator()(int i) const {

@@ -17,13 +17,13 @@ template <DType kType>
 class RunningAmax {
  public:
   template <int kCount>
-  __device__ __forceinline__ void add(const Vec<kType, kCount>& chunk) {
+  __device__ __forceinline__ void add(const Vec<kType, kCount>& vec) {
     if constexpr (kPacked) {
 #pragma unroll
-      for (uint32_t word : chunk.words) word_ = ptx::max_nan_abs<kType>(word_, word);
+      for (uint32_t word : vec.words) word_ = ptx::max_nan_abs<kType>(word_, word);
     } else {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) word_ = ptx::max_nan_abs<DType::kFp32>(word_, __float_as_uint(float(chunk[i])));
+      for (int i = 0; i < kCount; ++i) word_ = ptx::max_nan_abs<DType::kFp32>(word_, __float_as_uint(float(vec[i])));
     }
   }
 
@@ -40,7 +40,7 @@ class RunningAmax {
 
 // The maximum over each aligned group of `threads`, a power of two, given to all of its members.
 // The whole block calls it, and not twice with the same `scratch` unless a barrier lies between.
-__device__ __forceinline__ int32_t group_max(int32_t bits, int threads, int32_t (&scratch)[32]) {
+__device__ __forceinline__ int32_t thread_group_max(int32_t bits, int threads, int32_t (&scratch)[32]) {
   if (threads < 32) {
     for (int distance = threads / 2; distance > 0; distance /= 2)
       bits = max(bits, __shfl_xor_sync(kAllLanes, bits, distance));
@@ -58,7 +58,7 @@ __device__ __forceinline__ int32_t group_max(int32_t bits, int threads, int32_t 
 __device__ __forceinline__ void record_amax(AmaxHistory* history, int32_t bits, int threads) {
   __shared__ int32_t scratch[32];
   if (!history) return;
-  bits = group_max(bits, threads, scratch);
+  bits = thread_group_max(bits, threads, scratch);
   if (threadIdx.x == 0) atomicMax(&history->current, bits);
 }
 

@@ -7,24 +7,24 @@
 namespace mixprec::cuda {
 namespace {
 
-using Parameters = Batch<Parameter>;
+using AdamMetadata = TensorListMetadata<Parameter>;
 
-__global__ void __launch_bounds__(Parameters::kCapacity)
-    begin_step_kernel(const __grid_constant__ Parameters batch, const __grid_constant__ AdamOp op) {
-  if (!op.stats->found) op.coefficients[batch.first + threadIdx.x] = op.begin_step(batch.tensors[threadIdx.x]);
+__global__ void __launch_bounds__(AdamMetadata::kCapacity)
+    begin_step_kernel(const __grid_constant__ AdamMetadata metadata, const __grid_constant__ AdamOp op) {
+  if (!op.stats->found) op.coefficients[metadata.first + threadIdx.x] = op.begin_step(metadata.tensors[threadIdx.x]);
 }
 
 // A chunk of each of a parameter's arrays.
 template <int kCount>
-struct ParameterChunk {
-  AnyChunk<kCount> gradients, weights, first, second, extra;
+struct ParameterVec {
+  DynamicVec<kCount> gradients, weights, first, second, extra;
 
-  __device__ __forceinline__ void load(const Parameter& p, bool vectorised, VecRange place) {
-    gradients.load(p.gradient, p.gradient_type, vectorised, place);
-    weights.load(p.target, p.target_type, vectorised, place);
-    first.load(p.first_moment, p.moment_type, vectorised, place);
-    second.load(p.second_moment, p.moment_type, vectorised, place);
-    if (p.extra) extra.load(p.extra, p.extra_type(), vectorised, place);
+  __device__ __forceinline__ void load(const Parameter& p, bool vectorised, VecRange range) {
+    gradients.load(p.gradient, p.gradient_type, vectorised, range);
+    weights.load(p.target, p.target_type, vectorised, range);
+    first.load(p.first_moment, p.moment_type, vectorised, range);
+    second.load(p.second_moment, p.moment_type, vectorised, range);
+    if (p.extra) extra.load(p.extra, p.extra_type(), vectorised, range);
   }
 
   template <bool kMaster>
@@ -33,7 +33,7 @@ struct ParameterChunk {
     extra.decode(kMaster ? DType::kFp32 : DType::kBf16, extras);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) rounded[i] = implied_weight(kMaster, w[i], extras[i]);
-    AnyChunk<kCount> codes;
+    DynamicVec<kCount> codes;
     codes.encode(type, rounded);
     codes.decode(type, rounded);
 #pragma unroll
@@ -41,20 +41,20 @@ struct ParameterChunk {
   }
 
   __device__ __forceinline__ void update(const AdamOp& op, const Parameter& p, const AdamCoefficients& coefficients,
-                                         float unscale, float clip, bool vectorised, VecRange place) const {
+                                         float unscale, float clip, bool vectorised, VecRange range) const {
     const auto put = [&](char* data, DType type, const float (&values)[kCount], bool stochastic, Parameter::Slot slot) {
-      AnyChunk<kCount> chunk;
+      DynamicVec<kCount> vec;
       if (stochastic) {
-        const NoiseSource noise(Rounding::kStochastic, op.noise(p, slot, coefficients.step));
-        chunk.template encode<false>(type, values, noise.at<kCount>(place.first, true));
+        const RandomBitsSource rand_bits(Rounding::kStochastic, op.philox_state(p, slot, coefficients.step));
+        vec.template encode<false>(type, values, rand_bits.at<kCount>(range.first, true));
       } else {
-        chunk.encode(type, values);
+        vec.encode(type, values);
       }
-      chunk.store(data, type, vectorised, place);
-      return chunk;
+      vec.store(data, type, vectorised, range);
+      return vec;
     };
-    const bool has_master = p.update == Parameter::kMaster, narrow_moments = p.moment_type != DType::kFp32;
-    const DType moment_type = narrow_moments ? DType::kBf16 : DType::kFp32;
+    const bool has_master = p.update == Parameter::kMaster, bf16_moments = p.moment_type != DType::kFp32;
+    const DType moment_type = bf16_moments ? DType::kBf16 : DType::kFp32;
     float g[kCount], w[kCount], m[kCount], v[kCount], rest[kCount];
     gradients.decode(p.gradient_type, g);
 #pragma unroll
@@ -71,8 +71,8 @@ struct ParameterChunk {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) adamw_update(coefficients, g[i] * clip, w[i], m[i], v[i]);
 
-    put(p.first_moment, moment_type, m, narrow_moments, Parameter::kFirstMoment);
-    put(p.second_moment, moment_type, v, narrow_moments, Parameter::kSecondMoment);
+    put(p.first_moment, moment_type, m, bf16_moments, Parameter::kFirstMoment);
+    put(p.second_moment, moment_type, v, bf16_moments, Parameter::kSecondMoment);
     const auto stored = put(p.target, p.target_type, w, p.update == Parameter::kStochastic, Parameter::kWeights);
     if (kCount == 4 && has_master) {
       put(p.extra, DType::kFp32, w, false, Parameter::kWeights);
@@ -86,29 +86,29 @@ struct ParameterChunk {
 };
 
 // A thread has at least 56 bytes of loads in flight, and an SM 42 KB.
-__global__ void __launch_bounds__(kListThreads, 3)
-    adamw_kernel(const __grid_constant__ Parameters batch, const __grid_constant__ AdamOp op) {
+__global__ void __launch_bounds__(kMultiTensorThreads, 3)
+    adamw_kernel(const __grid_constant__ AdamMetadata metadata, const __grid_constant__ AdamOp op) {
   if (op.stats->found) return;
-  const ListTile tile(batch, true);
+  const TensorTile tile(metadata, true);
   const Parameter& p = tile.tensor;
-  const AdamCoefficients coefficients = op.coefficients[batch.first + tile.index];
+  const AdamCoefficients coefficients = op.coefficients[metadata.first + tile.index];
   const float unscale = op.stats->unscale, clip = op.stats->clip;
   const auto update_tile = [&]<int kCount>() {
     const auto sweep = [&](auto vectorised) {
-      constexpr int kChunks = vectorised ? 8 / kCount : 1;
+      constexpr int kVecs = vectorised ? 8 / kCount : 1;
 #pragma unroll 1
-      for (int first = 0; first * kListThreads * kCount < tile.count; first += kChunks) {
-        ParameterChunk<kCount> chunks[kChunks];
+      for (int first = 0; first * kMultiTensorThreads * kCount < tile.count; first += kVecs) {
+        ParameterVec<kCount> vecs[kVecs];
 #pragma unroll
-        for (int c = 0; c < kChunks; ++c) chunks[c].load(p, vectorised, tile.place<kCount>(first + c));
+        for (int c = 0; c < kVecs; ++c) vecs[c].load(p, vectorised, tile.range<kCount>(first + c));
 #pragma unroll
-        for (int c = 0; c < kChunks; ++c)
-          chunks[c].update(op, p, coefficients, unscale, clip, vectorised, tile.place<kCount>(first + c));
+        for (int c = 0; c < kVecs; ++c)
+          vecs[c].update(op, p, coefficients, unscale, clip, vectorised, tile.range<kCount>(first + c));
       }
     };
     tile.with_alignment<kCount>(sweep, p.gradient, p.target, p.extra, p.first_moment, p.second_moment);
   };
-  with_chunk_size(update_tile, p.gradient_type, p.target_type, p.moment_type, p.extra_type());
+  with_vec_length(update_tile, p.gradient_type, p.target_type, p.moment_type, p.extra_type());
 }
 
 __global__ void store_word_kernel(const StoreWordOp op) { *op.target = op.word; }
@@ -116,9 +116,9 @@ __global__ void store_word_kernel(const StoreWordOp op) { *op.target = op.word; 
 }  // namespace
 
 void adamw(const AdamOp& op, Stream stream) {
-  for_each_batch(op.list, [&](const Parameters& batch) {
-    launch(begin_step_kernel, {1, batch.count}, stream, batch, op);
-    if (batch.tiles()) launch(adamw_kernel, {batch.tiles(), kListThreads}, stream, batch, op);
+  multi_tensor_apply(op.list, [&](const AdamMetadata& metadata) {
+    launch(begin_step_kernel, {1, metadata.count}, stream, metadata, op);
+    if (metadata.tiles()) launch(adamw_kernel, {metadata.tiles(), kMultiTensorThreads}, stream, metadata, op);
   });
 }
 

@@ -23,20 +23,21 @@ __device__ __forceinline__ double pairwise_total(double value) {
 
 // This thread's lanes of the tile, added pairwise.
 template <int kCount>
-__device__ __forceinline__ double survey_chunks(const ListTile<TensorEntry>& tile, float unscale, bool vectorised) {
-  constexpr int kChunks = kTileElements / kListThreads / kCount;
-  static_assert(kListThreads * 16 == kSurveyBytes);
+__device__ __forceinline__ double unscale_and_sum_squares(const TensorTile<TensorEntry>& tile, float unscale,
+                                                          bool vectorised) {
+  constexpr int kVecs = kTileElements / kMultiTensorThreads / kCount;
+  static_assert(kMultiTensorThreads * 16 == kNormLaneBytes);
   const TensorEntry& tensor = tile.tensor;
   const DType type = kCount == 4 ? DType::kFp32 : tensor.gradient_type;
-  AnyChunk<kCount> chunks[kChunks];
+  DynamicVec<kCount> vecs[kVecs];
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) chunks[c].load(tensor.gradient, type, vectorised, tile.place<kCount>(c));
+  for (int c = 0; c < kVecs; ++c) vecs[c].load(tensor.gradient, type, vectorised, tile.range<kCount>(c));
 
   double lanes[kCount] = {};
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) {
+  for (int c = 0; c < kVecs; ++c) {
     float values[kCount];
-    chunks[c].decode(type, values);
+    vecs[c].decode(type, values);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       values[i] *= unscale;
@@ -46,9 +47,9 @@ __device__ __forceinline__ double survey_chunks(const ListTile<TensorEntry>& til
 #pragma unroll
     for (int first = 0; first < kCount; first += 4) {
       const float four[] = {values[first], values[first + 1], values[first + 2], values[first + 3]};
-      const VecRange place = tile.place<kCount>(c);
+      const VecRange range = tile.range<kCount>(c);
       store_vec(convert<DType::kFp32, true>(four, {}), tensor.target, vectorised,
-                {place.first + first, place.count - first});
+                {range.first + first, range.count - first});
     }
   }
 #pragma unroll
@@ -58,76 +59,78 @@ __device__ __forceinline__ double survey_chunks(const ListTile<TensorEntry>& til
   return lanes[0];
 }
 
-__global__ void __launch_bounds__(kListThreads, 4)
-    survey_kernel(const __grid_constant__ Batch<TensorEntry> batch, const __grid_constant__ UnscaleCheckNormOp op) {
-  const ListTile tile(batch, false);
+__global__ void __launch_bounds__(kMultiTensorThreads, 4)
+    unscale_check_norm_kernel(const __grid_constant__ TensorListMetadata<TensorEntry> metadata,
+                              const __grid_constant__ UnscaleCheckNormOp op) {
+  const TensorTile tile(metadata, false);
   const float unscale = op.unscale();
   double squares;
-  with_chunk_size(
+  with_vec_length(
       [&]<int kCount>() {
         tile.with_alignment<kCount>(
-            [&](auto vectorised) { squares = survey_chunks<kCount>(tile, unscale, vectorised); }, tile.tensor.gradient,
-            tile.tensor.target);
+            [&](auto vectorised) { squares = unscale_and_sum_squares<kCount>(tile, unscale, vectorised); },
+            tile.tensor.gradient, tile.tensor.target);
       },
       tile.tensor.gradient_type);
-  squares = pairwise_total<kListThreads>(squares);
-  if (threadIdx.x == 0) op.put_tile(tile.number, batch.first + tile.index, squares);
+  squares = pairwise_total<kMultiTensorThreads>(squares);
+  if (threadIdx.x == 0) op.put_tile(tile.number, metadata.first + tile.index, squares);
 }
 
-__global__ void __launch_bounds__(kSurveyLanes)
-    conclude_kernel(const __grid_constant__ UnscaleCheckNormOp op, int64_t tiles) {
+__global__ void __launch_bounds__(kNormLanes)
+    finalize_grad_stats_kernel(const __grid_constant__ UnscaleCheckNormOp op, int64_t tiles) {
   constexpr int kInFlight = 8;
-  for (int i = threadIdx.x; i < op.list.count; i += kSurveyLanes) op.stats->flags()[i] = 0;
+  for (int i = threadIdx.x; i < op.list.count; i += kNormLanes) op.stats->flags()[i] = 0;
   __syncthreads();
   double lane = 0;
-  for (int64_t first = threadIdx.x; first < tiles; first += kInFlight * kSurveyLanes) {
+  for (int64_t first = threadIdx.x; first < tiles; first += kInFlight * kNormLanes) {
     double entries[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i)
-      entries[i] = first + i * kSurveyLanes < tiles ? op.tile_squares[first + i * kSurveyLanes] : 0;
+      entries[i] = first + i * kNormLanes < tiles ? op.tile_squares[first + i * kNormLanes] : 0;
 #pragma unroll
     for (const double entry : entries) op.take_tile(entry, lane);
   }
-  lane = pairwise_total<kSurveyLanes>(lane);  // Its barrier also shows thread 0 the flags.
-  if (threadIdx.x == 0) op.conclude(lane);
+  lane = pairwise_total<kNormLanes>(lane);  // Its barrier also shows thread 0 the flags.
+  if (threadIdx.x == 0) op.finalize(lane);
 }
 
 template <int kCount>
-__device__ __forceinline__ void scale_chunks(const ListTile<TensorEntry>& tile, float factor, bool adds,
-                                             bool vectorised) {
-  constexpr int kChunks = 4;
+__device__ __forceinline__ void scale_vecs(const TensorTile<TensorEntry>& tile, float factor, bool adds,
+                                           bool vectorised) {
+  constexpr int kVecs = 4;
   const TensorEntry& tensor = tile.tensor;
 #pragma unroll 1
-  for (int first = 0; first < kTileElements / kListThreads / kCount; first += kChunks) {
-    AnyChunk<kCount> chunks[kChunks], totals[kChunks];
+  for (int first = 0; first < kTileElements / kMultiTensorThreads / kCount; first += kVecs) {
+    DynamicVec<kCount> vecs[kVecs], totals[kVecs];
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      chunks[c].load(tensor.gradient, tensor.gradient_type, vectorised, tile.place<kCount>(first + c));
-      if (kCount == 4 && adds) totals[c].load(tensor.target, DType::kFp32, vectorised, tile.place<kCount>(first + c));
+    for (int c = 0; c < kVecs; ++c) {
+      vecs[c].load(tensor.gradient, tensor.gradient_type, vectorised, tile.range<kCount>(first + c));
+      if (kCount == 4 && adds) totals[c].load(tensor.target, DType::kFp32, vectorised, tile.range<kCount>(first + c));
     }
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
+    for (int c = 0; c < kVecs; ++c) {
       float values[kCount];
-      chunks[c].decode(tensor.gradient_type, values);
+      vecs[c].decode(tensor.gradient_type, values);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         values[i] *= factor;
         if (kCount == 4 && adds) values[i] += __uint_as_float(totals[c].words[i % 4]);
       }
-      chunks[c].encode(tensor.target_type, values);
-      chunks[c].store(tensor.target, tensor.target_type, vectorised, tile.place<kCount>(first + c));
+      vecs[c].encode(tensor.target_type, values);
+      vecs[c].store(tensor.target, tensor.target_type, vectorised, tile.range<kCount>(first + c));
     }
   }
 }
 
-__global__ void __launch_bounds__(kListThreads, 4)
-    scale_list_kernel(const __grid_constant__ Batch<TensorEntry> batch, const GradStats* stats, float weight) {
+__global__ void __launch_bounds__(kMultiTensorThreads, 4)
+    multi_tensor_scale_kernel(const __grid_constant__ TensorListMetadata<TensorEntry> metadata, const GradStats* stats,
+                              float weight) {
   const float factor = stats ? stats->clip : weight;
   if (stats && factor == 1) return;
-  const ListTile tile(batch, stats != nullptr);
-  with_chunk_size(
+  const TensorTile tile(metadata, stats != nullptr);
+  with_vec_length(
       [&]<int kCount>() {
-        tile.with_alignment<kCount>([&](auto vectorised) { scale_chunks<kCount>(tile, factor, !stats, vectorised); },
+        tile.with_alignment<kCount>([&](auto vectorised) { scale_vecs<kCount>(tile, factor, !stats, vectorised); },
                                     tile.tensor.gradient, tile.tensor.target);
       },
       tile.tensor.target_type);
@@ -135,30 +138,32 @@ __global__ void __launch_bounds__(kListThreads, 4)
 
 __global__ void update_scale_kernel(const UpdateScaleOp op) { op.run(); }
 
-__global__ void __launch_bounds__(kListThreads) scale_loss_kernel(const ScaleLossOp op) {
-  const int64_t i = int64_t(blockIdx.x) * kListThreads + threadIdx.x;
+__global__ void __launch_bounds__(kMultiTensorThreads) scale_loss_kernel(const ScaleLossOp op) {
+  const int64_t i = int64_t(blockIdx.x) * kMultiTensorThreads + threadIdx.x;
   if (i < op.count && !op.run(i)) atomicOr(&op.state->loss_not_finite, 1);
 }
 
 }  // namespace
 
 void unscale_check_norm(const UnscaleCheckNormOp& op, Stream stream) {
-  for_each_batch(op.list, [&](const auto& batch) {
-    if (batch.tiles()) launch(survey_kernel, {batch.tiles(), kListThreads}, stream, batch, op);
+  multi_tensor_apply(op.list, [&](const auto& metadata) {
+    if (metadata.tiles())
+      launch(unscale_check_norm_kernel, {metadata.tiles(), kMultiTensorThreads}, stream, metadata, op);
   });
-  launch(conclude_kernel, {1, kSurveyLanes}, stream, op, op.list.tiles());
+  launch(finalize_grad_stats_kernel, {1, kNormLanes}, stream, op, op.list.tiles());
 }
 
 void multi_tensor_scale(const MultiTensorScaleOp& op, Stream stream) {
-  for_each_batch(op.list, [&](const auto& batch) {
-    if (batch.tiles()) launch(scale_list_kernel, {batch.tiles(), kListThreads}, stream, batch, op.stats, op.weight);
+  multi_tensor_apply(op.list, [&](const auto& metadata) {
+    if (metadata.tiles())
+      launch(multi_tensor_scale_kernel, {metadata.tiles(), kMultiTensorThreads}, stream, metadata, op.stats, op.weight);
   });
 }
 
 void update_scale(const UpdateScaleOp& op, Stream stream) { launch(update_scale_kernel, {1, 1}, stream, op); }
 
 void scale_loss(const ScaleLossOp& op, Stream stream) {
-  if (op.count) launch(scale_loss_kernel, {ceil_div(op.count, kListThreads), kListThreads}, stream, op);
+  if (op.count) launch(scale_loss_kernel, {ceil_div(op.count, kMultiTensorThreads), kMultiTensorThreads}, stream, op);
 }
 
 }  // namespace mixprec::cuda

@@ -10,11 +10,11 @@
 
 namespace mixprec::cuda {
 
-constexpr int kListThreads = 256;
+constexpr int kMultiTensorThreads = 256;
 
 // As much of a list as one launch takes. Arguments may reach 32 KB, but every launch pays for their size.
 template <class Tensor>
-struct Batch {
+struct TensorListMetadata {
   static constexpr int kCapacity = 16000 / sizeof(Tensor);
 
   int first, count;
@@ -24,17 +24,17 @@ struct Batch {
 };
 
 template <class Tensor, class Body>
-void for_each_batch(const TensorList<Tensor>& list, Body body) {
-  Batch<Tensor> batch;
-  for (batch.first = 0; batch.first < list.count; batch.first += batch.kCapacity) {
-    batch.count = min(list.count - batch.first, batch.kCapacity);
-    std::copy_n(list.tensors + batch.first, batch.count, batch.tensors);
-    body(batch);
+void multi_tensor_apply(const TensorList<Tensor>& list, Body body) {
+  TensorListMetadata<Tensor> metadata;
+  for (metadata.first = 0; metadata.first < list.count; metadata.first += metadata.kCapacity) {
+    metadata.count = min(list.count - metadata.first, metadata.kCapacity);
+    std::copy_n(list.tensors + metadata.first, metadata.count, metadata.tensors);
+    body(metadata);
   }
 }
 
 template <class Tensor>
-struct ListTile {
+struct TensorTile {
   int64_t number;
   int index;  // In the batch.
   const Tensor& tensor;
@@ -42,17 +42,17 @@ struct ListTile {
   int count;
 
   // `backwards` starts with what the last pass left in L2.
-  __device__ __forceinline__ ListTile(const Batch<Tensor>& batch, bool backwards)
-      : number(batch.tensors[0].first_tile + (backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x)),
-        index(find_tensor(batch.tensors, batch.count, number)),
-        tensor(batch.tensors[index]),
+  __device__ __forceinline__ TensorTile(const TensorListMetadata<Tensor>& metadata, bool backwards)
+      : number(metadata.tensors[0].first_tile + (backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x)),
+        index(find_tensor(metadata.tensors, metadata.count, number)),
+        tensor(metadata.tensors[index]),
         first((number - tensor.first_tile) * kTileElements),
         count(min<int64_t>(tensor.count - first, kTileElements)) {}
 
   // Of this thread's chunk c.
   template <int kCount>
-  __device__ __forceinline__ VecRange place(int c) const {
-    const int offset = (c * kListThreads + threadIdx.x) * kCount;
+  __device__ __forceinline__ VecRange range(int c) const {
+    const int offset = (c * kMultiTensorThreads + threadIdx.x) * kCount;
     return {first + offset, count - offset};
   }
 
@@ -69,25 +69,25 @@ struct ListTile {
 // A chunk of fp32, bf16 or fp16, as it lies in memory. The type is the same for a whole block. Chunks of eight are
 // 16-bit.
 template <int kCount>
-struct AnyChunk {
+struct DynamicVec {
   using Halves = Vec<DType::kBf16, kCount>;
   using Words = Vec<DType::kFp32, 4>;
   uint32_t words[4] = {};
 
   __device__ __forceinline__ static bool is_wide(DType type) { return kCount == 4 && type == DType::kFp32; }
 
-  __device__ __forceinline__ void load(const char* data, DType type, bool vectorised, VecRange place) {
-    is_wide(type) ? load_as<Words>(data, vectorised, place) : load_as<Halves>(data, vectorised, place);
+  __device__ __forceinline__ void load(const char* data, DType type, bool vectorised, VecRange range) {
+    is_wide(type) ? load_as<Words>(data, vectorised, range) : load_as<Halves>(data, vectorised, range);
   }
 
-  __device__ __forceinline__ void store(char* data, DType type, bool vectorised, VecRange place) const {
-    is_wide(type) ? store_vec(as<Words>(), data, vectorised, place) : store_vec(as<Halves>(), data, vectorised, place);
+  __device__ __forceinline__ void store(char* data, DType type, bool vectorised, VecRange range) const {
+    is_wide(type) ? store_vec(as<Words>(), data, vectorised, range) : store_vec(as<Halves>(), data, vectorised, range);
   }
 
   __device__ __forceinline__ void decode(DType type, float (&values)[kCount]) const {
-    const auto from = [&](auto chunk) {
+    const auto from = [&](auto vec) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = chunk[i];
+      for (int i = 0; i < kCount; ++i) values[i] = vec[i];
     };
     if (type == DType::kBf16)
       from(as<Halves>());
@@ -98,12 +98,13 @@ struct AnyChunk {
   }
 
   template <bool kNearest = true>
-  __device__ __forceinline__ void encode(DType type, const float (&values)[kCount], VecRandomBits<kCount> noise = {}) {
+  __device__ __forceinline__ void encode(DType type, const float (&values)[kCount],
+                                         VecRandomBits<kCount> rand_bits = {}) {
     constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic};
     if (type == DType::kBf16)
-      set(convert<DType::kBf16, kNearest>(values, kRule, noise));
+      set(convert<DType::kBf16, kNearest>(values, kRule, rand_bits));
     else if (!is_wide(type))
-      set(convert<DType::kFp16, kNearest>(values, kRule, noise));
+      set(convert<DType::kFp16, kNearest>(values, kRule, rand_bits));
     else if constexpr (kCount == 4)
       set(convert<DType::kFp32, true>(values, {}));
   }
@@ -111,27 +112,27 @@ struct AnyChunk {
  private:
   template <class Typed>
   __device__ __forceinline__ Typed as() const {
-    Typed chunk;
-    memcpy(chunk.words, words, sizeof chunk.words);
-    return chunk;
+    Typed vec;
+    memcpy(vec.words, words, sizeof vec.words);
+    return vec;
   }
 
   template <class Typed>
-  __device__ __forceinline__ void set(const Typed& chunk) {
-    memcpy(words, chunk.words, sizeof chunk.words);
+  __device__ __forceinline__ void set(const Typed& vec) {
+    memcpy(words, vec.words, sizeof vec.words);
   }
 
   template <class Typed>
-  __device__ __forceinline__ void load_as(const char* data, bool vectorised, VecRange place) {
-    Typed chunks[1];
-    load_vecs(chunks, data, vectorised, [&](int) { return place; });
-    set(chunks[0]);
+  __device__ __forceinline__ void load_as(const char* data, bool vectorised, VecRange range) {
+    Typed vecs[1];
+    load_vecs(vecs, data, vectorised, [&](int) { return range; });
+    set(vecs[0]);
   }
 };
 
 // Calls body.template operator()<kCount>(): chunks are 16 bytes of the widest of these types.
 template <class Body, class... Types>
-__device__ __forceinline__ void with_chunk_size(Body body, Types... types) {
+__device__ __forceinline__ void with_vec_length(Body body, Types... types) {
   ((types == DType::kFp32) || ...) ? body.template operator()<4>() : body.template operator()<8>();
 }
 

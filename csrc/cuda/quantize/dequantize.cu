@@ -8,7 +8,7 @@
 namespace mixprec::cuda {
 namespace {
 
-constexpr int kThreads = 256, kChunks = 4;
+constexpr int kThreads = 256, kVecs = 4;
 
 // How often a chunk needs another scale.
 enum class Lookups { kOnce, kPerColumn, kPerElement };
@@ -33,16 +33,16 @@ template <DType kCodes, DType kTarget, Lookups kLookups>
 __global__ void __launch_bounds__(kThreads) dequantize_kernel(const DequantizeOp op, const ScaleFinder finder,
                                                               float largest, bool source_aligned, bool target_aligned) {
   constexpr int kCount = vec_elements(kCodes, kTarget), kScales = kLookups == Lookups::kOnce ? 1 : kCount;
-  const FlatTile<kThreads, kChunks, kCount> tile(blockIdx.x, op.grid.count());
-  Vec<kCodes, kCount> chunks[kChunks];
-  load_vecs(chunks, op.codes.data, source_aligned && tile.whole_chunks, tile);
+  const FlatTile<kThreads, kVecs, kCount> tile(blockIdx.x, op.grid.count());
+  Vec<kCodes, kCount> vecs[kVecs];
+  load_vecs(vecs, op.codes.data, source_aligned && tile.whole_vecs, tile);
 
-  float scales[kChunks][kScales] = {};
+  float scales[kVecs][kScales] = {};
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) {
-    const VecRange place = tile(c);
-    if (place.count <= 0) continue;
-    const float* first = finder.find(op.grid, place.first);
+  for (int c = 0; c < kVecs; ++c) {
+    const VecRange range = tile(c);
+    if (range.count <= 0) continue;
+    const float* first = finder.find(op.grid, range.first);
     if (kLookups == Lookups::kPerColumn && op.grid.column_stride == 1 && reinterpret_cast<uintptr_t>(first) % 16 == 0) {
 #pragma unroll
       for (int i = 0; i + 4 <= kScales; i += 4) {
@@ -54,26 +54,26 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const DequantizeOp
       for (int i = 0; i < kScales; ++i) {
         if (kLookups != Lookups::kPerElement)
           scales[c][i] = first[i * op.grid.column_stride];
-        else if (i < place.count)
-          scales[c][i] = *finder.find(op.grid, place.first + i);
+        else if (i < range.count)
+          scales[c][i] = *finder.find(op.grid, range.first + i);
       }
     }
   }
 
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) {
+  for (int c = 0; c < kVecs; ++c) {
     bool in_range = true;
 #pragma unroll
     for (const float scale : scales[c]) in_range &= stays_in_range(kCodes, scale, largest);
     float values[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = chunks[c][i] * scales[c][i % kScales];
+    for (int i = 0; i < kCount; ++i) values[i] = vecs[c][i] * scales[c][i % kScales];
     if (__builtin_expect(!in_range, false)) {
       mark_unusual();
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = dequantized(chunks[c][i], scales[c][i % kScales], largest);
+      for (int i = 0; i < kCount; ++i) values[i] = dequantized(vecs[c][i], scales[c][i % kScales], largest);
     }
-    store_vec(convert<kTarget, true>(values, {}), op.target.data, target_aligned && tile.whole_chunks, tile(c));
+    store_vec(convert<kTarget, true>(values, {}), op.target.data, target_aligned && tile.whole_vecs, tile(c));
   }
 }
 
@@ -90,7 +90,7 @@ void dequantize(const DequantizeOp& op, Stream stream) {
       auto kernel = dequantize_kernel<kCodes, kTarget, Lookups::kPerElement>;
       if (whole_rows && grid.block_columns == 1) kernel = dequantize_kernel<kCodes, kTarget, Lookups::kPerColumn>;
       if (once) kernel = dequantize_kernel<kCodes, kTarget, Lookups::kOnce>;
-      launch(kernel, {ceil_div(grid.count(), kThreads * kChunks * count), kThreads}, stream, op, finder,
+      launch(kernel, {ceil_div(grid.count(), kThreads * kVecs * count), kThreads}, stream, op, finder,
              format_of(op.target.type).max(), is_aligned(op.codes.data, count), is_aligned(op.target.data, 16));
     });
   });

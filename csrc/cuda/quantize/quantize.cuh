@@ -16,7 +16,7 @@ bool quantize_tiles(const QuantizeOp& op, Stream stream);
 void quantize_blocks(const QuantizeOp& op, Stream stream);
 
 template <DType kSource>
-using SourceChunk = Vec<kSource, 16 / size_of(kSource)>;
+using SourceVec = Vec<kSource, 16 / size_of(kSource)>;
 
 // Scales, rounds and stores chunks. `kDelayed` allows for a multiplier that was not made from these values.
 template <DType kSource, bool kNearest, bool kDelayed = false>
@@ -26,7 +26,7 @@ class CodeWriter {
   using Codes = Vec<DType::kE4m3, kCount>;
 
   __device__ __forceinline__ CodeWriter(const QuantizeOp& op, bool vectorised)
-      : codes_(op.codes), noise_(kNearest ? Rounding::kNearest : op.rounding, op.noise), vectorised_(vectorised) {}
+      : codes_(op.codes), rand_bits_(kNearest ? Rounding::kNearest : op.rounding, op.noise), vectorised_(vectorised) {}
 
   // Cheaper than a new writer, which may read the generator's count from memory.
   __device__ __forceinline__ CodeWriter aligned_if(bool vectorised) const {
@@ -39,13 +39,13 @@ class CodeWriter {
   // branching on them once here leaves straight code for the usual case. `all_exist` speaks of the body's chunks.
   template <class Body>
   __device__ __forceinline__ void specialised(bool all_exist, Body body) const {
-    if (!(all_exist && vectorised_ && (kNearest || noise_.is_random()))) {
+    if (!(all_exist && vectorised_ && (kNearest || rand_bits_.is_random()))) {
       mark_unusual();
       return body(*this);
     }
     CodeWriter known = *this;
     known.vectorised_ = known.all_exist_ = true;
-    if (!kNearest) known.noise_.assume_random();
+    if (!kNearest) known.rand_bits_.assume_random();
     if (codes_.type == DType::kE4m3) {
       known.codes_.type = DType::kE4m3;
       body(known);
@@ -55,44 +55,43 @@ class CodeWriter {
     }
   }
 
-  __device__ __forceinline__ VecRandomBits<kCount> noise_at(VecRange place) const {
-    return noise_.at<kCount>(place.first, vectorised_);
+  __device__ __forceinline__ VecRandomBits<kCount> rand_bits_at(VecRange range) const {
+    return rand_bits_.at<kCount>(range.first, vectorised_);
   }
 
   // `multiplier(i)` is that of the chunk's element i.
   template <class Multiplier>
-  __device__ __forceinline__ Codes encode(const SourceChunk<kSource>& chunk, VecRandomBits<kCount> noise,
+  __device__ __forceinline__ Codes encode(const SourceVec<kSource>& vec, VecRandomBits<kCount> rand_bits,
                                           Multiplier multiplier) const {
     // Every overflow saturates, so toward-zero differs from stochastic only in its noise.
     constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic, true};
     float values[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      values[i] = chunk[i] * multiplier(i);
-      if (kDelayed) values[i] = unless_non_finite(values[i], chunk[i]);
+      values[i] = vec[i] * multiplier(i);
+      if (kDelayed) values[i] = unless_non_finite(values[i], vec[i]);
     }
-    return codes_.type == DType::kE4m3 ? convert<DType::kE4m3, kNearest>(values, kRule, noise)
-                                       : bit_cast<Codes>(convert<DType::kE5m2, kNearest>(values, kRule, noise));
+    return codes_.type == DType::kE4m3 ? convert<DType::kE4m3, kNearest>(values, kRule, rand_bits)
+                                       : bit_cast<Codes>(convert<DType::kE5m2, kNearest>(values, kRule, rand_bits));
   }
 
-  __device__ __forceinline__ void store(const Codes& codes, VecRange place) const {
-    if (all_exist_) return codes.store(codes_.data, place.first);
-    store_codes(codes, codes_.data, vectorised_, place);
+  __device__ __forceinline__ void store(const Codes& codes, VecRange range) const {
+    if (all_exist_) return codes.store(codes_.data, range.first);
+    store_codes(codes, codes_.data, vectorised_, range);
     // Or ptxas works out the noise or the byte addresses of every chunk at once, and runs out of registers.
     __syncwarp(__activemask());
   }
 
   template <class Multiplier>
-  __device__ __forceinline__ Codes write(const SourceChunk<kSource>& chunk, VecRange place,
-                                         Multiplier multiplier) const {
-    const Codes codes = encode(chunk, noise_at(place), multiplier);
-    store(codes, place);
+  __device__ __forceinline__ Codes write(const SourceVec<kSource>& vec, VecRange range, Multiplier multiplier) const {
+    const Codes codes = encode(vec, rand_bits_at(range), multiplier);
+    store(codes, range);
     return codes;
   }
 
  private:
   Elements codes_;
-  NoiseSource noise_;
+  RandomBitsSource rand_bits_;
   bool vectorised_, all_exist_ = false;
 };
 

@@ -6,17 +6,17 @@
 namespace mixprec::cuda {
 namespace {
 
-constexpr int kChunks = 8, kFewestThreads = 256, kMostThreads = 1024;
+constexpr int kVecs = 8, kMinThreads = 256, kMaxThreads = 1024;
 
 struct BlockPlan {
-  FastDivmod across, down, chunks_per_row;
-  int64_t blocks, chunks_per_block;
+  FastDivmod across, down, vecs_per_row;
+  int64_t blocks, vecs_per_block;
   int group_shift;  // log2 of the threads that share a block.
   bool vectorised;
 };
 
 template <DType kSource, bool kNearest>
-__global__ void __launch_bounds__(kMostThreads) quantize_blocks_kernel(const QuantizeOp op, const BlockPlan plan) {
+__global__ void __launch_bounds__(kMaxThreads) quantize_blocks_kernel(const QuantizeOp op, const BlockPlan plan) {
   using Writer = CodeWriter<kSource, kNearest>;
   constexpr int kCount = Writer::kCount;
   __shared__ int32_t scratch[32];
@@ -30,47 +30,47 @@ __global__ void __launch_bounds__(kMostThreads) quantize_blocks_kernel(const Qua
   const int64_t columns = min(grid.block_columns, grid.columns - across * grid.block_columns);
   float* const scale = member == 0 && rows > 0 ? &grid.scale(batch, down, across) : nullptr;
 
-  const auto place_of = [&](int64_t chunk) {
+  const auto range_of = [&](int64_t vec) {
     int64_t row = 0;
-    if (grid.block_rows > 1) row = chunk, chunk = plan.chunks_per_row.divmod(row);
-    const int64_t column = chunk * kCount;
+    if (grid.block_rows > 1) row = vec, vec = plan.vecs_per_row.divmod(row);
+    const int64_t column = vec * kCount;
     return VecRange{origin + row * grid.columns + column,
                     row < rows && column < columns ? int(min<int64_t>(columns - column, kCount)) : 0};
   };
-  const auto held_place = [&](int c) { return place_of(member + c * group); };
+  const auto reg_range = [&](int c) { return range_of(member + c * group); };
 
   // What does not fit in registers is measured first and cast last, so that the two never compete for them.
   RunningAmax<kSource> largest;
   const auto for_excess = [&](auto use) {
-    for (int64_t chunk = member + kChunks * group; chunk < plan.chunks_per_block; chunk += 2 * group) {
-      const auto place = [&](int c) { return place_of(chunk + c * group); };
-      SourceChunk<kSource> pair[2];
-      load_vecs(pair, op.source.data, plan.vectorised, place);
-      use(pair[0], place(0));
-      use(pair[1], place(1));
+    for (int64_t vec = member + kVecs * group; vec < plan.vecs_per_block; vec += 2 * group) {
+      const auto range = [&](int c) { return range_of(vec + c * group); };
+      SourceVec<kSource> pair[2];
+      load_vecs(pair, op.source.data, plan.vectorised, range);
+      use(pair[0], range(0));
+      use(pair[1], range(1));
     }
   };
-  for_excess([&](const auto& chunk, VecRange) { largest.add(chunk); });
+  for_excess([&](const auto& vec, VecRange) { largest.add(vec); });
 
-  SourceChunk<kSource> held[kChunks];
-  load_vecs(held, op.source.data, plan.vectorised, held_place);
+  SourceVec<kSource> regs[kVecs];
+  load_vecs(regs, op.source.data, plan.vectorised, reg_range);
 #pragma unroll
-  for (const auto& chunk : held) largest.add(chunk);
-  const float multiplier = multiplier_for<float>(group_max(largest.bits(), group, scratch), op.scale_rule);
+  for (const auto& vec : regs) largest.add(vec);
+  const float multiplier = multiplier_for<float>(thread_group_max(largest.bits(), group, scratch), op.scale_rule);
   if (scale) *scale = scale_for(multiplier);
 
   const Writer writer(op, plan.vectorised);
-  const auto write = [&](const auto& chunk, VecRange place) {
-    if (place.count > 0) writer.write(chunk, place, [&](int) { return multiplier; });
+  const auto write = [&](const auto& vec, VecRange range) {
+    if (range.count > 0) writer.write(vec, range, [&](int) { return multiplier; });
   };
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) write(held[c], held_place(c));
+  for (int c = 0; c < kVecs; ++c) write(regs[c], reg_range(c));
   for_excess(write);
 }
 
 // The same for blocks one row high that are aligned, fit in registers and number under 2^31: a scale for each token.
 template <DType kSource, bool kNearest>
-__global__ void __launch_bounds__(kMostThreads) quantize_rows_kernel(const QuantizeOp op, const BlockPlan plan) {
+__global__ void __launch_bounds__(kMaxThreads) quantize_rows_kernel(const QuantizeOp op, const BlockPlan plan) {
   using Writer = CodeWriter<kSource, kNearest>;
   __shared__ int32_t scratch[32];
   const BlockGrid& grid = op.grid;
@@ -82,14 +82,14 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows_kernel(const Quant
   const int64_t first = uint32_t(row) * grid.columns + first_column + start;
   const int left = block < uint32_t(plan.blocks) ? min(grid.block_columns, grid.columns - first_column) - start : 0;
 
-  SourceChunk<kSource> held[kChunks];
-  load_vecs(held, op.source.data + first * size_of(kSource), true,
+  SourceVec<kSource> regs[kVecs];
+  load_vecs(regs, op.source.data + first * size_of(kSource), true,
             [&](int c) { return VecRange{c * step, left > c * step}; });
   const Writer writer(op, true);
   RunningAmax<kSource> largest;
 #pragma unroll
-  for (const auto& chunk : held) largest.add(chunk);
-  const float multiplier = multiplier_for<float>(group_max(largest.bits(), group, scratch), op.scale_rule);
+  for (const auto& vec : regs) largest.add(vec);
+  const float multiplier = multiplier_for<float>(thread_group_max(largest.bits(), group, scratch), op.scale_rule);
   if (member == 0 && left > 0) {
     const int32_t down = plan.down.divmod(row);
     grid.scale(row, down, across) = scale_for(multiplier);
@@ -97,9 +97,9 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows_kernel(const Quant
 
   writer.specialised(true, [&](const Writer& writer) {
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
+    for (int c = 0; c < kVecs; ++c) {
       if (left <= c * step) return;
-      writer.write(held[c], {first + c * step, Writer::kCount}, [&](int) { return multiplier; });
+      writer.write(regs[c], {first + c * step, Writer::kCount}, [&](int) { return multiplier; });
     }
   });
 }
@@ -108,20 +108,20 @@ __global__ void __launch_bounds__(kMostThreads) quantize_rows_kernel(const Quant
 
 void quantize_blocks(const QuantizeOp& op, Stream stream) {
   const BlockGrid& grid = op.grid;
-  const int64_t chunks_per_row = ceil_div(grid.block_columns * size_of(op.source.type), 16);
-  const int64_t chunks = grid.block_rows * chunks_per_row,
+  const int64_t vecs_per_row = ceil_div(grid.block_columns * size_of(op.source.type), 16);
+  const int64_t vecs = grid.block_rows * vecs_per_row,
                 blocks = grid.batches * grid.blocks_down() * grid.blocks_across();
   // Up to 8 threads side by side, for whole cache lines; beyond that, as few as can hold the block.
-  const int64_t wanted = max(ceil_div(chunks, kChunks), min<int64_t>(chunks_per_row, 8));
-  const int group = std::bit_ceil(uint64_t(min<int64_t>(wanted, kMostThreads))), threads = max(group, kFewestThreads);
+  const int64_t wanted = max(ceil_div(vecs, kVecs), min<int64_t>(vecs_per_row, 8));
+  const int group = std::bit_ceil(uint64_t(min<int64_t>(wanted, kMaxThreads))), threads = max(group, kMinThreads);
   const BlockPlan plan{grid.blocks_across(),
                        grid.blocks_down(),
-                       chunks_per_row,
+                       vecs_per_row,
                        blocks,
-                       chunks,
+                       vecs,
                        std::countr_zero(unsigned(group)),
                        blocks_are_aligned(op, grid.block_columns)};
-  const bool plain_rows = grid.block_rows == 1 && plan.vectorised && chunks <= kChunks * group && blocks <= INT32_MAX;
+  const bool plain_rows = grid.block_rows == 1 && plan.vectorised && vecs <= kVecs * group && blocks <= INT32_MAX;
   visit_quantize(op, [&]<DType kSource, bool kNearest>() {
     launch(plain_rows ? quantize_rows_kernel<kSource, kNearest> : quantize_blocks_kernel<kSource, kNearest>,
            {ceil_div(blocks * group, threads), threads}, stream, op, plan);

@@ -6,7 +6,7 @@ namespace {
 
 template <DType kSource>
 __global__ void __launch_bounds__(kTileThreads<kSource>, 1024 / kTileThreads<kSource>)
-    measure_lines_kernel(const QuantizeOp op, const TileGrid tiles) {
+    line_amaxes_kernel(const QuantizeOp op, const TileGrid tiles) {
   __shared__ RowMaxima<kSource> rows;
   __shared__ ColumnMaxima<kSource> columns;
   const Tile<kSource> tile(op, tiles);
@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kTileThreads<kSource>, 1024 / kTileThreads<kSo
 
 template <DType kSource, bool kNearest, TileBlocks::Kind kKind>
 __global__ void __launch_bounds__(kTileThreads<kSource>,
-                                  kNearest ? 1024 / kTileThreads<kSource> : kRoomyBlocksPerSm<kSource>)
+                                  kNearest ? 1024 / kTileThreads<kSource> : kLowOccupancyCtasPerSm<kSource>)
     quantize_tiles_kernel(const QuantizeOp op, const TileGrid tiles, int side) {
   Tile<kSource> tile(op, tiles);
   const auto write_all = [&](const auto& multiplier) {
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kTileThreads<kSource>,
     CodeWriter<kSource, kNearest>(op, tiles.vectorised).specialised(tile.is_whole(), [&](const auto& writer) {
 #pragma unroll
       for (int row = 0; row < kThreadRows; ++row)
-        writer.write(tile.chunks[row], tile.place(row), [&](int i) { return multiplier(row, i); });
+        writer.write(tile.vecs[row], tile.range(row), [&](int i) { return multiplier(row, i); });
     });
   };
 
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kTileThreads<kSource>,
 
 template <TileBlocks::Kind kKind>
 bool launch_tiles(const QuantizeOp& op, int side, Stream stream) {
-  if (side == 0) measure_lines(op, stream);
+  if (side == 0) compute_line_amaxes(op, stream);
   const TileGrid tiles(op, side == 0);
   visit_quantize(op, [&]<DType kSource, bool kNearest>() {
     launch(quantize_tiles_kernel<kSource, kNearest, kKind>, {tiles.count, kTileThreads<kSource>}, stream, op, tiles,
@@ -61,11 +61,11 @@ bool launch_tiles(const QuantizeOp& op, int side, Stream stream) {
 
 }  // namespace
 
-void measure_lines(const QuantizeOp& op, Stream stream) {
+void compute_line_amaxes(const QuantizeOp& op, Stream stream) {
   fill_zero(op.workspace, op.grid.batches * (op.grid.rows + op.grid.columns) * sizeof(int32_t), stream);
   const TileGrid tiles(op, false);
   WideTypes::visit(op.source.type, [&]<DType kSource>() {
-    launch(measure_lines_kernel<kSource>, {tiles.count, kTileThreads<kSource>}, stream, op, tiles);
+    launch(line_amaxes_kernel<kSource>, {tiles.count, kTileThreads<kSource>}, stream, op, tiles);
   });
 }
 

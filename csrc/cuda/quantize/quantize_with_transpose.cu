@@ -6,7 +6,7 @@
 namespace mixprec::cuda {
 namespace {
 
-struct TransposingJob {
+struct TransposeParams {
   QuantizeWithTransposeOp op;
   TileGrid tiles;
   bool transposed_vectorised;
@@ -27,7 +27,7 @@ struct alignas(16) Destination {
 // The transposed tile, in units of a thread's eight bytes. A unit's place in its row is XORed with the index of the
 // thread that wrote it, so that neither the writes nor the reads conflict.
 template <DType kSource>
-struct Turntable {
+struct SmemTranspose {
   using Codes = Vec<DType::kE4m3, Tile<kSource>::kCount>;
   uint2 units[kTileSide][kThreadsDown];
 
@@ -46,22 +46,22 @@ struct Turntable {
     }
   }
 
-  __device__ __forceinline__ void store(const TransposingJob& job, const Destination to) const {
-    constexpr int kRowsPerTurn = kTileThreads<kSource> / kThreadsDown;
-    const int64_t pitch = job.op.direct.grid.rows;
+  __device__ __forceinline__ void store(const TransposeParams& params, const Destination to) const {
+    constexpr int kRowsPerIter = kTileThreads<kSource> / kThreadsDown;
+    const int64_t pitch = params.op.direct.grid.rows;
     const unsigned thread = ptx::fresh_thread_index(), unit = thread % kThreadsDown, first = thread / kThreadsDown;
-    char* const codes = job.op.transposed_codes + to.origin + first * pitch + unit * kThreadRows;
+    char* const codes = params.op.transposed_codes + to.origin + first * pitch + unit * kThreadRows;
     const auto store_rows = [&](bool whole) {
 #pragma unroll
-      for (int step = 0; step < kTileSide; step += kRowsPerTurn) {
+      for (int step = 0; step < kTileSide; step += kRowsPerIter) {
         const unsigned row = first + step;
         const int left = int(row) < to.rows ? to.columns - int(unit) * kThreadRows : 0;
         store_codes(
             bit_cast<Vec<DType::kE4m3, kThreadRows>>(units[row][unit ^ row / Tile<kSource>::kCount % kThreadsDown]),
-            codes, whole || job.transposed_vectorised, {step * pitch, whole ? kThreadRows : left});
+            codes, whole || params.transposed_vectorised, {step * pitch, whole ? kThreadRows : left});
       }
     };
-    if (job.transposed_vectorised && to.rows == kTileSide && to.columns == kTileSide) return store_rows(true);
+    if (params.transposed_vectorised && to.rows == kTileSide && to.columns == kTileSide) return store_rows(true);
     mark_unusual();
     store_rows(false);
   }
@@ -69,90 +69,92 @@ struct Turntable {
 
 // One result has a scale for each run of a row, and the other for each run of a column.
 template <DType kSource, bool kNearest>
-__global__ void __launch_bounds__(kTileThreads<kSource>, kRoomyBlocksPerSm<kSource>)
-    transposing_lines_kernel(const __grid_constant__ TransposingJob job) {
+__global__ void __launch_bounds__(kTileThreads<kSource>, kLowOccupancyCtasPerSm<kSource>)
+    quantize_with_transpose_1d_kernel(const __grid_constant__ TransposeParams params) {
   __shared__ union {
     struct {
       RowMaxima<kSource> rows;
       ColumnMaxima<kSource> columns;
     } maxima;
-    Turntable<kSource> turntable;
-  } shared;
+    SmemTranspose<kSource> smem_transpose;
+  } smem;
   __shared__ LineMultipliers<true> row_multipliers;
   __shared__ LineMultipliers<false> column_multipliers;
   __shared__ Destination destination;
-  const QuantizeOp& op = job.op.direct;
-  const int side = job.op.blocks.side;
-  const bool direct_by_rows = job.op.blocks.kind == TileBlocks::kRows;
+  const QuantizeOp& op = params.op.direct;
+  const int side = params.op.blocks.side;
+  const bool direct_by_rows = params.op.blocks.kind == TileBlocks::kRows;
 
-  Tile<kSource> tile(op, job.tiles);
+  Tile<kSource> tile(op, params.tiles);
   destination.find(op.grid, tile);
   if (side) {
-    shared.maxima.rows.put(tile);
-    shared.maxima.columns.put(tile);
+    smem.maxima.rows.put(tile);
+    smem.maxima.columns.put(tile);
     __syncthreads();
   }
-  row_multipliers.choose(op, direct_by_rows ? op.grid : job.op.transposed_grid, side, tile, shared.maxima.rows);
-  column_multipliers.choose(op, direct_by_rows ? job.op.transposed_grid : op.grid, side, tile, shared.maxima.columns);
+  row_multipliers.choose(op, direct_by_rows ? op.grid : params.op.transposed_grid, side, tile, smem.maxima.rows);
+  column_multipliers.choose(op, direct_by_rows ? params.op.transposed_grid : op.grid, side, tile, smem.maxima.columns);
   __syncthreads();
 
   const auto of_row = row_multipliers.of_thread(side, tile);
   const auto of_column = column_multipliers.of_thread(side, tile);
-  typename Turntable<kSource>::Codes codes[kThreadRows];
+  typename SmemTranspose<kSource>::Codes codes[kThreadRows];
   tile.locate(op);
-  CodeWriter<kSource, kNearest>(op, job.tiles.vectorised).specialised(tile.is_whole(), [&](const auto& writer) {
+  CodeWriter<kSource, kNearest>(op, params.tiles.vectorised).specialised(tile.is_whole(), [&](const auto& writer) {
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      const auto noise = writer.noise_at(tile.place(row));
-      const auto by_row = writer.encode(tile.chunks[row], noise, [&](int i) { return of_row(row, i); });
-      const auto by_column = writer.encode(tile.chunks[row], noise, [&](int i) { return of_column(row, i); });
+      const auto rand_bits = writer.rand_bits_at(tile.range(row));
+      const auto by_row = writer.encode(tile.vecs[row], rand_bits, [&](int i) { return of_row(row, i); });
+      const auto by_column = writer.encode(tile.vecs[row], rand_bits, [&](int i) { return of_column(row, i); });
       auto direct = by_row;
 #pragma unroll
       for (int w = 0; w < direct.kWords; ++w) {
         direct.words[w] = direct_by_rows ? by_row.words[w] : by_column.words[w];
         codes[row].words[w] = by_row.words[w] ^ by_column.words[w] ^ direct.words[w];
       }
-      writer.store(direct, tile.place(row));
+      writer.store(direct, tile.range(row));
     }
   });
   tile.locate(op);
-  shared.turntable.put(tile, codes);
+  smem.smem_transpose.put(tile, codes);
   __syncthreads();
-  shared.turntable.store(job, destination);
+  smem.smem_transpose.store(params, destination);
 }
 
 // Squares, or one scale: both results have the same codes.
 template <DType kSource, bool kNearest>
-__global__ void __launch_bounds__(kTileThreads<kSource>, kRoomyBlocksPerSm<kSource>)
-    transposing_squares_kernel(const __grid_constant__ TransposingJob job) {
-  __shared__ Turntable<kSource> turntable;
+__global__ void __launch_bounds__(kTileThreads<kSource>, kLowOccupancyCtasPerSm<kSource>)
+    quantize_with_transpose_2d_kernel(const __grid_constant__ TransposeParams params) {
+  __shared__ SmemTranspose<kSource> smem_transpose;
   __shared__ Destination destination;
-  const QuantizeOp& op = job.op.direct;
-  Tile<kSource> tile(op, job.tiles);
+  const QuantizeOp& op = params.op.direct;
+  Tile<kSource> tile(op, params.tiles);
   destination.find(op.grid, tile);
 
   float multiplier;
-  if (job.op.blocks.kind == TileBlocks::kSquares) {
-    multiplier = square_multiplier(op, job.op.blocks.side, tile, op.grid, job.op.transposed_grid);
+  if (params.op.blocks.kind == TileBlocks::kSquares) {
+    multiplier = square_multiplier(op, params.op.blocks.side, tile, op.grid, params.op.transposed_grid);
   } else {
     const int32_t remembered = remembered_amax(op.history);
     multiplier =
         multiplier_for<float>(remembered ? remembered : *reinterpret_cast<int32_t*>(op.workspace), op.scale_rule);
-    if (blockIdx.x == 0 && threadIdx.x == 0) *op.grid.scales = *job.op.transposed_grid.scales = scale_for(multiplier);
+    if (blockIdx.x == 0 && threadIdx.x == 0)
+      *op.grid.scales = *params.op.transposed_grid.scales = scale_for(multiplier);
     record_amax(op.history, tile.thread_amax(), kTileThreads<kSource>);
   }
 
-  typename Turntable<kSource>::Codes codes[kThreadRows];
+  typename SmemTranspose<kSource>::Codes codes[kThreadRows];
   tile.locate(op);
-  CodeWriter<kSource, kNearest, true>(op, job.tiles.vectorised).specialised(tile.is_whole(), [&](const auto& writer) {
+  CodeWriter<kSource, kNearest, true>(op, params.tiles.vectorised)
+      .specialised(tile.is_whole(), [&](const auto& writer) {
 #pragma unroll
-    for (int row = 0; row < kThreadRows; ++row)
-      codes[row] = writer.write(tile.chunks[row], tile.place(row), [&](int) { return multiplier; });
-  });
+        for (int row = 0; row < kThreadRows; ++row)
+          codes[row] = writer.write(tile.vecs[row], tile.range(row), [&](int) { return multiplier; });
+      });
   tile.locate(op);
-  turntable.put(tile, codes);
+  smem_transpose.put(tile, codes);
   __syncthreads();
-  turntable.store(job, destination);
+  smem_transpose.store(params, destination);
 }
 
 }  // namespace
@@ -164,13 +166,14 @@ void quantize_with_transpose(const QuantizeWithTransposeOp& op, Stream stream) {
     amax_unless_remembered({direct.source, direct.grid.count(), reinterpret_cast<float*>(direct.workspace)},
                            direct.history, stream);
   else if (op.blocks.side == 0)
-    measure_lines(direct, stream);
+    compute_line_amaxes(direct, stream);
 
-  const TransposingJob job{op, TileGrid(direct, op.blocks.side == 0),
-                           is_aligned(op.transposed_codes, kThreadRows) && direct.grid.rows % kThreadRows == 0};
+  const TransposeParams params{op, TileGrid(direct, op.blocks.side == 0),
+                               is_aligned(op.transposed_codes, kThreadRows) && direct.grid.rows % kThreadRows == 0};
   visit_quantize(direct, [&]<DType kSource, bool kNearest>() {
-    launch(by_lines ? transposing_lines_kernel<kSource, kNearest> : transposing_squares_kernel<kSource, kNearest>,
-           {job.tiles.count, kTileThreads<kSource>}, stream, job);
+    launch(by_lines ? quantize_with_transpose_1d_kernel<kSource, kNearest>
+                    : quantize_with_transpose_2d_kernel<kSource, kNearest>,
+           {params.tiles.count, kTileThreads<kSource>}, stream, params);
   });
 }
 

@@ -19,7 +19,7 @@ template <DType kSource>
 constexpr int kTileThreads = kThreadsAcross<kSource> * kThreadsDown;
 // For kernels that also hold noise, or a second result's codes. 96 KB of loads are still in flight on each SM.
 template <DType kSource>
-constexpr int kRoomyBlocksPerSm = kSource == DType::kFp32 ? 2 : 3;
+constexpr int kLowOccupancyCtasPerSm = kSource == DType::kFp32 ? 2 : 3;
 
 // The tiles of a stack of matrices.
 struct TileGrid {
@@ -44,7 +44,7 @@ struct Tile {
   int rows, columns;            // That exist.
   int x, y;
   int64_t origin, pitch;
-  SourceChunk<kSource> chunks[kThreadRows];
+  SourceVec<kSource> vecs[kThreadRows];
 
   __device__ __forceinline__ Tile(const QuantizeOp& op, const TileGrid& tiles)
       : batch(tiles.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x), pitch(op.grid.columns) {
@@ -55,11 +55,11 @@ struct Tile {
     if (tiles.vectorised && is_whole()) {
       const char* from = op.source.data + origin * size_of(kSource);
 #pragma unroll
-      for (int row = 0; row < kThreadRows; ++row) chunks[row] = SourceChunk<kSource>::load(from, row * pitch);
+      for (int row = 0; row < kThreadRows; ++row) vecs[row] = SourceVec<kSource>::load(from, row * pitch);
     } else {
       mark_unusual();
       locate(op);
-      load_vecs(chunks, op.source.data, tiles.vectorised, [&](int row) { return place(row); });
+      load_vecs(vecs, op.source.data, tiles.vectorised, [&](int row) { return range(row); });
     }
   }
 
@@ -75,14 +75,14 @@ struct Tile {
   __device__ __forceinline__ int64_t first_row() const { return int64_t(down) * kTileSide; }
   __device__ __forceinline__ int64_t first_column() const { return int64_t(across) * kTileSide; }
 
-  __device__ __forceinline__ VecRange place(int row) const {
+  __device__ __forceinline__ VecRange range(int row) const {
     return {origin + row * pitch, y * kThreadRows + row < rows ? columns - x * kCount : 0};
   }
 
   __device__ __forceinline__ int32_t thread_amax() const {
     RunningAmax<kSource> largest;
 #pragma unroll
-    for (const auto& chunk : chunks) largest.add(chunk);
+    for (const auto& vec : vecs) largest.add(vec);
     return largest.bits();
   }
 };
@@ -100,7 +100,7 @@ struct RowMaxima {
     for (int half = 0; half < 2; ++half) {
       RunningAmax<kSource> largest[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) largest[i].add(tile.chunks[4 * half + i]);
+      for (int i = 0; i < 4; ++i) largest[i].add(tile.vecs[4 * half + i]);
       maxima[tile.x][2 * tile.y + half] = {largest[0].bits(), largest[1].bits(), largest[2].bits(), largest[3].bits()};
     }
   }
@@ -119,11 +119,11 @@ struct ColumnMaxima {
   uint4 maxima[kThreadsDown][kThreadsAcross<kSource>];
 
   __device__ __forceinline__ void put(const Tile<kSource>& tile) {
-    SourceChunk<kSource> largest{};
+    SourceVec<kSource> largest{};
 #pragma unroll
-    for (const auto& chunk : tile.chunks)
+    for (const auto& vec : tile.vecs)
 #pragma unroll
-      for (int w = 0; w < 4; ++w) largest.words[w] = ptx::max_nan_abs<kSource>(largest.words[w], chunk.words[w]);
+      for (int w = 0; w < 4; ++w) largest.words[w] = ptx::max_nan_abs<kSource>(largest.words[w], vec.words[w]);
     maxima[tile.y][tile.x] = bit_cast<uint4>(largest);
   }
 
@@ -220,10 +220,10 @@ __device__ __forceinline__ float square_multiplier(const QuantizeOp& op, int sid
   __shared__ int32_t scratch[32];
   int32_t bits = tile.thread_amax();
   if (side == kTileSide) {
-    bits = group_max(bits, kTileThreads<kSource>, scratch);
+    bits = thread_group_max(bits, kTileThreads<kSource>, scratch);
   } else {
     __shared__ int32_t maxima[kThreadsDown][kThreadsAcross<kSource>];
-    maxima[tile.y][tile.x] = bits = group_max(bits, side / tile.kCount, scratch);
+    maxima[tile.y][tile.x] = bits = thread_group_max(bits, side / tile.kCount, scratch);
     __syncthreads();
 #pragma unroll 1
     for (int other = 1; other < side / kThreadRows; ++other) bits = max(bits, maxima[tile.y ^ other][tile.x]);
@@ -238,6 +238,6 @@ __device__ __forceinline__ float square_multiplier(const QuantizeOp& op, int sid
 }
 
 // Gathers the amax of every row and every column in the workspace.
-void measure_lines(const QuantizeOp& op, Stream stream);
+void compute_line_amaxes(const QuantizeOp& op, Stream stream);
 
 }  // namespace mixprec::cuda

@@ -8,7 +8,7 @@
 namespace mixprec::cuda {
 
 constexpr int kSumThreads = 256;
-constexpr int kColumnRowsShift = 3, kColumnShift = kLeastColumnShift;  // Rows for each thread, and for each block.
+constexpr int kColumnRowsShift = 3, kColumnShift = kMinColumnShift;  // Rows for each thread, and for each block.
 
 // A block reads 16 KB of 16-bit or float32 elements, and has the same segments for a scan as for its totals.
 __host__ __device__ constexpr int row_shift(DType source) {
@@ -19,7 +19,7 @@ void sum_rows(const SumPass& pass, Stream stream);
 void sum_columns(const SumPass& pass, Stream stream);
 
 // FormatAdder out of line: a kernel has dozens of additions, and this one is dozens of instructions.
-struct CalledAdder {
+struct NoinlineFormatAdder {
   using Scalar = double;
   const SumOp& op;
 
@@ -57,24 +57,23 @@ __device__ __forceinline__ void scan_values(const Adder& adder, Scalar (&values)
 }
 
 // Whether FloatAdder will do for the squares of these chunks, in every thread of the block.
-template <DType kSource, int kCount, int kChunks>
-__device__ __forceinline__ bool are_ordinary(const Vec<kSource, kCount> (&chunks)[kChunks]) {
+template <DType kSource, int kCount, int kVecs>
+__device__ __forceinline__ bool float32_suffices(const Vec<kSource, kCount> (&vecs)[kVecs]) {
   if constexpr (kSource == DType::kFp16) return true;  // Infinity and NaN come out the same either way.
-  RunningAmax<kSource> most;
+  RunningAmax<kSource> highest;
   uint32_t least = UINT32_MAX;
 #pragma unroll
-  for (const auto& chunk : chunks) {
-    most.add(chunk);
+  for (const auto& vec : vecs) {
+    highest.add(vec);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) least = min(least, __float_as_uint(chunk[i]) * 2 - 2);
+    for (int i = 0; i < kCount; ++i) least = min(least, __float_as_uint(vec[i]) * 2 - 2);
   }
-  return __syncthreads_and(WideAdder::is_needless(least / 2, most.bits()));
+  return __syncthreads_and(WideAdder::float32_suffices(least / 2, highest.bits()));
 }
 
 // Calls body(adder, squares) with the adder that the pass and these chunks need.
-template <SumPass::Adder kAdder, bool kScan, DType kSource, int kCount, int kChunks, class Body>
-__device__ __forceinline__ void with_adder(const SumPass& pass, const Vec<kSource, kCount> (&chunks)[kChunks],
-                                           Body body) {
+template <SumPass::Adder kAdder, bool kScan, DType kSource, int kCount, int kVecs, class Body>
+__device__ __forceinline__ void with_adder(const SumPass& pass, const Vec<kSource, kCount> (&vecs)[kVecs], Body body) {
   if constexpr (kAdder == SumPass::kFloat) {
     body(FloatAdder{}, false);
   } else if constexpr (kAdder == SumPass::kFormat) {
@@ -84,41 +83,41 @@ __device__ __forceinline__ void with_adder(const SumPass& pass, const Vec<kSourc
     if constexpr (kSource == DType::kFp64 && !kScan) {
       if (pass.op.in_float32) return body(TotalsAdder{}, false);
     }
-    body(CalledAdder{pass.op}, squares);
+    body(NoinlineFormatAdder{pass.op}, squares);
   } else {
-    if (__builtin_expect(are_ordinary(chunks), true)) return body(FloatAdder{}, true);
+    if (__builtin_expect(float32_suffices(vecs), true)) return body(FloatAdder{}, true);
     mark_unusual();
     body(WideAdder{}, true);
   }
 }
 
 // Stores kChunks runs of neighbouring results, as running sums or as totals. `sum(c, i)` gives one.
-template <bool kScan, int kChunks, int kCount, class Sum, class Place>
-__device__ __forceinline__ void put_sums(const SumPass& pass, Sum sum, Place place, bool vectorised) {
+template <bool kScan, int kVecs, int kCount, class Sum, class RangeOf>
+__device__ __forceinline__ void put_sums(const SumPass& pass, Sum sum, RangeOf range, bool vectorised) {
   using Scalar = decltype(sum(0, 0));
   constexpr int kPiece = 16 / sizeof(Scalar);
   if constexpr (kCount % kPiece == 0) {
     if (vectorised && size_of(pass.target.type) == sizeof(Scalar) &&
         (kScan || pass.op.result == SumOp::kSum || !pass.is_last())) {
 #pragma unroll
-      for (int c = 0; c < kChunks; ++c) {
+      for (int c = 0; c < kVecs; ++c) {
 #pragma unroll
         for (int first = 0; first < kCount; first += kPiece) {
           struct {
             Scalar values[kPiece];
           } piece;
 #pragma unroll
-          for (int i = 0; i < kPiece; ++i) piece.values[i] = settled_sum(sum(c, first + i));
+          for (int i = 0; i < kPiece; ++i) piece.values[i] = canonical_sum(sum(c, first + i));
           store_vec(bit_cast<Vec<sizeof(Scalar) == 4 ? DType::kFp32 : DType::kFp64, kPiece>>(piece), pass.target.data,
-                    true, {place(c).first + first, place(c).count});
+                    true, {range(c).first + first, range(c).count});
         }
       }
       return;
     }
   }
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) {
-    const VecRange to = place(c);
+  for (int c = 0; c < kVecs; ++c) {
+    const VecRange to = range(c);
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       if (i < to.count)
@@ -144,6 +143,6 @@ void visit_pass(const SumPass& pass, Body body) {
 
 // A scan writes 16 bytes a thread, so that a warp's stores are contiguous; totals read as many.
 template <DType kSource, bool kScan>
-constexpr int kSumChunk = vec_elements(kSource, kScan ? DType::kFp32 : kSource);
+constexpr int kSumVecLength = vec_elements(kSource, kScan ? DType::kFp32 : kSource);
 
 }  // namespace mixprec::cuda

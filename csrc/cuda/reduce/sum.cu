@@ -17,23 +17,24 @@ struct LineItems {
 
   template <class Body>
   __device__ __forceinline__ void run(Body body) const {
-    int64_t slab = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-    if (slab >= count) return;
-    const int64_t column = inner.divmod(slab), item = items.divmod(slab);
-    body(slab, column, item);
+    int64_t outer_index = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+    if (outer_index >= count) return;
+    const int64_t column = inner.divmod(outer_index), item = items.divmod(outer_index);
+    body(outer_index, column, item);
   }
 };
 
 __global__ void __launch_bounds__(kThreads) serial_sum_kernel(const __grid_constant__ SumOp op, const LineItems lines) {
-  lines.run([&](int64_t slab, int64_t column, int64_t) { serial_sum(op, slab, column, 0, op.length); });
+  lines.run([&](int64_t outer_index, int64_t column, int64_t) { serial_sum(op, outer_index, column, 0, op.length); });
 }
 
 __global__ void __launch_bounds__(kThreads)
     merge_subtrees_kernel(const __grid_constant__ SumPass scan, const LineItems groups, int64_t stride) {
   pdl_wait();
-  groups.run([&](int64_t slab, int64_t column, int64_t group) {
-    scan.adder == SumPass::kFloat ? merge_subtrees(scan, FloatAdder{}, slab, column, group, stride)
-                                  : merge_subtrees(scan, CalledAdder{scan.op}, slab, column, group, stride);
+  groups.run([&](int64_t outer_index, int64_t column, int64_t group) {
+    scan.adder == SumPass::kFloat
+        ? merge_subtrees(scan, FloatAdder{}, outer_index, column, group, stride)
+        : merge_subtrees(scan, NoinlineFormatAdder{scan.op}, outer_index, column, group, stride);
   });
 }
 

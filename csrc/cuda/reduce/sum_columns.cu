@@ -9,7 +9,7 @@ namespace {
 constexpr int kRows = 1 << kColumnRowsShift;
 
 struct ColumnPlan {
-  FastDivmod chunks_across, segments;
+  FastDivmod vecs_across, segments;
   int down_shift;  // log2 of the threads that share a segment.
   bool vectorised;
 };
@@ -17,26 +17,26 @@ struct ColumnPlan {
 template <DType kSource, SumPass::Adder kAdder, bool kScan>
 __global__ void __launch_bounds__(kSumThreads)
     sum_columns_kernel(const __grid_constant__ SumPass pass, const __grid_constant__ ColumnPlan plan) {
-  constexpr int kCount = kSumChunk<kSource, kScan>;
+  constexpr int kCount = kSumVecLength<kSource, kScan>;
   const int across = kSumThreads >> plan.down_shift, down = 1 << plan.down_shift;
   const int y = threadIdx.x * down / kSumThreads;
-  const uint32_t block = kScan ? gridDim.x - 1 - blockIdx.x : blockIdx.x;  // A scan starts with what is still in L2.
-  int64_t slab = int64_t(block) * across + (threadIdx.x & (across - 1));
-  const int64_t column = plan.chunks_across.divmod(slab) * kCount, segment = plan.segments.divmod(slab);
+  const uint32_t cta = kScan ? gridDim.x - 1 - blockIdx.x : blockIdx.x;  // A scan starts with what is still in L2.
+  int64_t outer_index = int64_t(cta) * across + (threadIdx.x & (across - 1));
+  const int64_t column = plan.vecs_across.divmod(outer_index) * kCount, segment = plan.segments.divmod(outer_index);
   const int64_t inner = pass.op.inner, start = segment << pass.segment_shift, first_row = start + y * kRows;
-  const int columns = slab < pass.op.outer ? min<int64_t>(inner - column, kCount) : 0;
+  const int columns = outer_index < pass.op.outer ? min<int64_t>(inner - column, kCount) : 0;
   const int rows = min<int64_t>(pass.length - first_row, kRows);
-  const int64_t origin = (slab * pass.length + first_row) * inner + column;
+  const int64_t origin = (outer_index * pass.length + first_row) * inner + column;
 
-  const auto place = [&](int row) { return VecRange{origin + row * inner, row < rows ? columns : 0}; };
+  const auto range = [&](int row) { return VecRange{origin + row * inner, row < rows ? columns : 0}; };
   const auto draw = [&](int64_t row, int i) {
-    return ScalarDraw{pass.op.noise, pass.counter_of(slab, row, column + i)};
+    return ScalarDraw{pass.op.noise, pass.counter_of(outer_index, row, column + i)};
   };
   pdl_wait();
-  Vec<kSource, kCount> chunks[kRows];
-  load_vecs(chunks, pass.source.data, plan.vectorised, place);
+  Vec<kSource, kCount> vecs[kRows];
+  load_vecs(vecs, pass.source.data, plan.vectorised, range);
 
-  with_adder<kAdder, kScan>(pass, chunks, [&]<class Adder>(const Adder adder, bool squares) {
+  with_adder<kAdder, kScan>(pass, vecs, [&]<class Adder>(const Adder adder, bool squares) {
     using Scalar = typename Adder::Scalar;
     __shared__ Scalar subtrees[kCount][kSumThreads];
     Scalar sums[kCount][kRows];
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kSumThreads)
     for (int i = 0; i < kCount; ++i) {
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
-        const Scalar x = chunks[row][i];
+        const Scalar x = vecs[row][i];
         sums[i][row] = adder.term(squares ? x * x : x, draw(first_row + row, i));
       }
       scan_values(adder, sums[i], [&](int row) { return draw(first_row + row, i); });
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kSumThreads)
     }
 
     if constexpr (kScan) {
-      pass.for_each_subtree(slab, segment, column, [&](int64_t position, int64_t right_row) {
+      pass.for_each_subtree(outer_index, segment, column, [&](int64_t position, int64_t right_row) {
         Vec<sizeof(Scalar) == 4 ? DType::kFp32 : DType::kFp64, kCount> left[1];
         if constexpr (sizeof left > 16)
           left[0] = left[0].load_partial(pass.subtrees, position, columns);
@@ -81,10 +81,10 @@ __global__ void __launch_bounds__(kSumThreads)
 #pragma unroll
         for (int i = 0; i < kCount; ++i) add_left(i, left[0][i], right_row);
       });
-      put_sums<true, kRows, kCount>(pass, [&](int row, int i) { return sums[i][row]; }, place, plan.vectorised);
+      put_sums<true, kRows, kCount>(pass, [&](int row, int i) { return sums[i][row]; }, range, plan.vectorised);
     } else if (y == down - 1) {
       using Total = std::conditional_t<kAdder == SumPass::kSquares, double, Scalar>;  // As the next pass takes it.
-      const VecRange to{(slab * pass.segments() + segment) * inner + column, columns};
+      const VecRange to{(outer_index * pass.segments() + segment) * inner + column, columns};
       put_sums<false, 1, kCount>(
           pass, [&](int, int i) { return Total(sums[i][kRows - 1]); }, [&](int) { return to; }, plan.vectorised);
     }
@@ -95,14 +95,14 @@ __global__ void __launch_bounds__(kSumThreads)
 
 void sum_columns(const SumPass& pass, Stream stream) {
   visit_pass(pass, [&]<DType kSource, SumPass::Adder kAdder, bool kScan>() {
-    constexpr int kCount = kSumChunk<kSource, kScan>;
-    const int64_t chunks_across = ceil_div(pass.op.inner, kCount);
+    constexpr int kCount = kSumVecLength<kSource, kScan>;
+    const int64_t vecs_across = ceil_div(pass.op.inner, kCount);
     const int down_shift = max(pass.segment_shift - kColumnRowsShift, 0);
     const bool vectorised = is_aligned(pass.source.data, kCount * size_of(kSource)) &&
                             is_aligned(pass.target.data, 16) && pass.op.inner % kCount == 0;
     launch_pdl(sum_columns_kernel<kSource, kAdder, kScan>,
-               {ceil_div(pass.op.outer * pass.segments() * chunks_across, kSumThreads >> down_shift), kSumThreads},
-               stream, pass, {chunks_across, pass.segments(), down_shift, vectorised});
+               {ceil_div(pass.op.outer * pass.segments() * vecs_across, kSumThreads >> down_shift), kSumThreads},
+               stream, pass, {vecs_across, pass.segments(), down_shift, vectorised});
   });
 }
 

@@ -24,8 +24,8 @@ __device__ __forceinline__ ScalarDraw draw_at_segment(const SumPass& pass, int64
 // for earlier ones, and a chain of waits is no longer than the tree is high. Like every single-pass scan without a
 // ticket, this takes it that a GPU starts blocks in the order of their indices.
 template <class Adder, class Scalar>
-__device__ __forceinline__ Scalar trade_subtrees(const SumPass& pass, const Adder adder, int64_t row, uint32_t segment,
-                                                 Scalar total) {
+__device__ __forceinline__ Scalar lookback_subtrees(const SumPass& pass, const Adder adder, int64_t row,
+                                                    uint32_t segment, Scalar total) {
   volatile Scalar* const line = (Scalar*)pass.subtrees + row * pass.segments();
   const int lane = threadIdx.x % 32, levels = __ffs(~segment) - 1;
   Scalar left = 0;
@@ -52,20 +52,20 @@ __global__ void __launch_bounds__(kSumThreads, !kScan                       ? 0
                                                : kAdder == SumPass::kFormat ? 2
                                                                             : 4)
     sum_rows_kernel(const __grid_constant__ SumPass pass, const __grid_constant__ RowPlan plan) {
-  constexpr int kCount = kSumChunk<kSource, kScan>, kSlots = (1 << row_shift(kSource)) / kCount;
-  constexpr int kChunks = kSlots / kSumThreads;
+  constexpr int kCount = kSumVecLength<kSource, kScan>, kSlots = (1 << row_shift(kSource)) / kCount;
+  constexpr int kVecs = kSlots / kSumThreads;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, slots = 1 << plan.slot_shift;
-  const uint32_t most_rows = kSlots >> plan.slot_shift;
-  int32_t block = blockIdx.x;
-  const int64_t first_segment = uint64_t(blockIdx.x) * most_rows;
-  const uint32_t segment = plan.segments.divmod(block);
-  const int64_t first_row = uint64_t(uint32_t(block)) * most_rows, start = int64_t(segment) << row_shift(kSource);
-  const int rows = min<int64_t>(pass.op.outer - first_row, most_rows);
+  const uint32_t max_rows = kSlots >> plan.slot_shift;
+  int32_t cta = blockIdx.x;
+  const int64_t first_segment = uint64_t(blockIdx.x) * max_rows;
+  const uint32_t segment = plan.segments.divmod(cta);
+  const int64_t first_row = uint64_t(uint32_t(cta)) * max_rows, start = int64_t(segment) << row_shift(kSource);
+  const int rows = min<int64_t>(pass.op.outer - first_row, max_rows);
   const int length = min<int64_t>(pass.length - start, slots * kCount);
   const bool vectorised = kLong || (plan.aligned && length % kCount == 0);
 
-  const auto slot_of = [&](int c) { return (warp * kChunks + c) * 32 + lane; };
-  const auto place = [&](int c) {
+  const auto slot_of = [&](int c) { return (warp * kVecs + c) * 32 + lane; };
+  const auto range = [&](int c) {
     const int slot = slot_of(kLong ? 0 : c), further = kLong ? c * 32 * kCount : 0;
     const int row = slot >> plan.slot_shift, offset = (slot & (slots - 1)) * kCount;
     return VecRange{first_row * pass.length + start + (row * length + offset) + further,
@@ -76,31 +76,31 @@ __global__ void __launch_bounds__(kSumThreads, !kScan                       ? 0
     return ScalarDraw{pass.op.noise, pass.counter_of(first_row + (slot >> plan.slot_shift), index, 0)};
   };
   pdl_wait();
-  Vec<kSource, kCount> chunks[kChunks];
-  load_vecs(chunks, pass.source.data, vectorised, place);
+  Vec<kSource, kCount> vecs[kVecs];
+  load_vecs(vecs, pass.source.data, vectorised, range);
 
-  with_adder<kAdder, kScan>(pass, chunks, [&]<class Adder>(const Adder adder, bool squares) {
+  with_adder<kAdder, kScan>(pass, vecs, [&]<class Adder>(const Adder adder, bool squares) {
     using Scalar = typename Adder::Scalar;
     __shared__ Scalar warp_totals[kWarps];
-    Scalar sums[kChunks][kCount], totals[kChunks] = {};
-    const auto add_left = [&](int c, Scalar left, ScalarDraw noise) {
+    Scalar sums[kVecs][kCount], totals[kVecs] = {};
+    const auto add_left = [&](int c, Scalar left, ScalarDraw rand_bits) {
       if constexpr (kScan) {
 #pragma unroll
-        for (Scalar& sum : sums[c]) sum = adder.add(left, sum, noise);
+        for (Scalar& sum : sums[c]) sum = adder.add(left, sum, rand_bits);
       }
     };
     // Joins the subtrees of `half` slots that hold chunk c and its sibling. Additions commute, so both sides agree.
     const auto join = [&](int c, int half, Scalar other) {
-      const ScalarDraw noise = draw((slot_of(c) & -half) | half);
-      if (slot_of(c) & half) add_left(c, other, noise);
-      return adder.add(other, totals[c], noise);
+      const ScalarDraw rand_bits = draw((slot_of(c) & -half) | half);
+      if (slot_of(c) & half) add_left(c, other, rand_bits);
+      return adder.add(other, totals[c], rand_bits);
     };
 
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
+    for (int c = 0; c < kVecs; ++c) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const Scalar x = chunks[c][i];
+        const Scalar x = vecs[c][i];
         sums[c][i] = adder.term(squares ? x * x : x, draw(slot_of(c), i));
       }
       scan_values(adder, sums[c], [&](int i) { return draw(slot_of(c), i); });
@@ -110,30 +110,30 @@ __global__ void __launch_bounds__(kSumThreads, !kScan                       ? 0
     for (int half = 1; half < 32; half *= 2) {
       if (!kLong && half >= slots) break;
 #pragma unroll
-      for (int c = 0; c < kChunks; ++c) totals[c] = join(c, half, __shfl_xor_sync(kAllLanes, totals[c], half));
+      for (int c = 0; c < kVecs; ++c) totals[c] = join(c, half, __shfl_xor_sync(kAllLanes, totals[c], half));
     }
 #pragma unroll
-    for (int half = 1; half < kChunks; half *= 2) {
+    for (int half = 1; half < kVecs; half *= 2) {
       if (!kLong && 32 * half >= slots) break;
 #pragma unroll
-      for (int right = half; right < kChunks; right += 2 * half) {
-        const ScalarDraw noise = draw(slot_of(right) - lane);
+      for (int right = half; right < kVecs; right += 2 * half) {
+        const ScalarDraw rand_bits = draw(slot_of(right) - lane);
 #pragma unroll
-        for (int c = right; c < right + half; ++c) add_left(c, totals[right - half], noise);
-        totals[right - half] = adder.add(totals[right - half], totals[right], noise);
+        for (int c = right; c < right + half; ++c) add_left(c, totals[right - half], rand_bits);
+        totals[right - half] = adder.add(totals[right - half], totals[right], rand_bits);
       }
     }
-    if (slots > 32 * kChunks) {
+    if (slots > 32 * kVecs) {
       if (lane == 0) warp_totals[warp] = totals[0];
       __syncthreads();
       Scalar total = warp_totals[lane % kWarps];  // Each warp climbs the rest of the tree, a lane for each leaf.
 #pragma unroll
       for (int half = 1; half < kWarps; half *= 2) {
-        if (32 * kChunks * half >= slots) break;
-        const auto draw_of = [&](int leaf) { return draw(((leaf & -half) | half) * 32 * kChunks); };
+        if (32 * kVecs * half >= slots) break;
+        const auto draw_of = [&](int leaf) { return draw(((leaf & -half) | half) * 32 * kVecs); };
         const Scalar other = __shfl_xor_sync(kAllLanes, total, half), sibling = __shfl_sync(kAllLanes, other, warp);
 #pragma unroll
-        for (int c = 0; c < kChunks && (warp & half); ++c) add_left(c, sibling, draw_of(warp));
+        for (int c = 0; c < kVecs && (warp & half); ++c) add_left(c, sibling, draw_of(warp));
         total = adder.add(other, total, draw_of(lane % kWarps));
       }
       totals[0] = __shfl_sync(kAllLanes, total, warp);
@@ -142,19 +142,19 @@ __global__ void __launch_bounds__(kSumThreads, !kScan                       ? 0
     if constexpr (kScan) {
       if (pass.subtrees) {
         __shared__ Scalar subtrees[32];
-        if (warp == 0) subtrees[lane] = trade_subtrees(pass, adder, first_row, segment, totals[0]);
+        if (warp == 0) subtrees[lane] = lookback_subtrees(pass, adder, first_row, segment, totals[0]);
         __syncthreads();
 #pragma unroll 1
         for (uint32_t rest = segment; rest; rest &= rest - 1) {
           const Scalar left = subtrees[__ffs(rest) - 1];
 #pragma unroll
-          for (int c = 0; c < kChunks; ++c) add_left(c, left, draw_at_segment(pass, first_row, rest));
+          for (int c = 0; c < kVecs; ++c) add_left(c, left, draw_at_segment(pass, first_row, rest));
         }
       }
-      put_sums<true, kChunks, kCount>(pass, [&](int c, int i) { return sums[c][i]; }, place, vectorised);
+      put_sums<true, kVecs, kCount>(pass, [&](int c, int i) { return sums[c][i]; }, range, vectorised);
     } else {
 #pragma unroll
-      for (int c = 0; c < (kLong ? 1 : kChunks); ++c)
+      for (int c = 0; c < (kLong ? 1 : kVecs); ++c)
         if (const int row = slot_of(c) >> plan.slot_shift; (slot_of(c) & (slots - 1)) == 0 && row < rows)
           pass.put_total(first_segment + row, totals[c]);
     }
@@ -165,19 +165,18 @@ __global__ void __launch_bounds__(kSumThreads, !kScan                       ? 0
 
 void sum_rows(const SumPass& pass, Stream stream) {
   visit_pass(pass, [&]<DType kSource, SumPass::Adder kAdder, bool kScan>() {
-    constexpr int kCount = kSumChunk<kSource, kScan>;
-    const int chunk_shift = ceil_log2(kCount), slot_shift = max(pass.segment_shift - chunk_shift, 0);
+    constexpr int kCount = kSumVecLength<kSource, kScan>;
+    const int vec_shift = ceil_log2(kCount), slot_shift = max(pass.segment_shift - vec_shift, 0);
     const bool aligned = is_aligned(pass.source.data, kCount * size_of(kSource)) &&
                          (!kScan || is_aligned(pass.target.data, 16)) &&
                          (pass.op.outer == 1 || pass.length % kCount == 0);
-    const int64_t blocks =
-        ceil_div(pass.op.outer * pass.segments(), 1 << (row_shift(kSource) - chunk_shift - slot_shift));
+    const int64_t ctas = ceil_div(pass.op.outer * pass.segments(), 1 << (row_shift(kSource) - vec_shift - slot_shift));
     const bool is_long =
         aligned && pass.length % kCount == 0 && kWarps << pass.segment_shift >= 1 << row_shift(kSource);
     constexpr bool kHasLong = !kScan || kAdder != SumPass::kFormat;
     const auto kernel =
         is_long ? sum_rows_kernel<kSource, kAdder, kScan, kHasLong> : sum_rows_kernel<kSource, kAdder, kScan, false>;
-    launch_pdl(kernel, {blocks, kSumThreads}, stream, pass, {pass.segments(), slot_shift, aligned});
+    launch_pdl(kernel, {ctas, kSumThreads}, stream, pass, {pass.segments(), slot_shift, aligned});
   });
 }
 

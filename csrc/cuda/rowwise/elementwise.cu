@@ -1,5 +1,5 @@
 // exp, log, pow and the squared error.
-#include "cuda/rowwise/total.cuh"
+#include "cuda/rowwise/loss_reduction.cuh"
 #include "cuda/rowwise/values.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "numerics/rowwise/squared_error.hpp"
@@ -7,16 +7,16 @@
 namespace mixprec::cuda {
 namespace {
 
-constexpr int kThreads = kTotalThreads, kChunks = 4;
+constexpr int kThreads = kLossThreads, kVecs = 4;
 
 template <DType kStorage>
-using Tile = FlatTile<kThreads, kChunks, chunk_length(kStorage)>;
+using Tile = FlatTile<kThreads, kVecs, vec_length(kStorage)>;
 
 // A thread's chunks of one input. They stay as stored until used, so that the next input's loads need not wait.
 template <DType kStorage>
 class Input {
  public:
-  static constexpr int kCount = chunk_length(kStorage);
+  static constexpr int kCount = vec_length(kStorage);
 
   __device__ __forceinline__ Input(Elements array, const Tile<kStorage>& tile) : type_(array.type) {
     if (element_bytes<kStorage>(type_) == 2)
@@ -27,35 +27,35 @@ class Input {
 
   __device__ __forceinline__ void read(int c, float (&values)[kCount]) const {
     with_type<kStorage>(type_, [&]<DType kType>() {
-      Vec<kType, kCount> chunk;
-      memcpy(chunk.words, words_[c], sizeof chunk.words);
-      widen(chunk, values);
+      Vec<kType, kCount> vec;
+      memcpy(vec.words, words_[c], sizeof vec.words);
+      widen(vec, values);
     });
   }
 
  private:
   template <DType kType>
   __device__ __forceinline__ void load_as(const char* data, const Tile<kStorage>& tile) {
-    Vec<kType, kCount> chunks[kChunks];
-    load_vecs(chunks, data, tile.whole_chunks, tile);
+    Vec<kType, kCount> vecs[kVecs];
+    load_vecs(vecs, data, tile.whole_vecs, tile);
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) memcpy(words_[c], chunks[c].words, sizeof chunks[c].words);
+    for (int c = 0; c < kVecs; ++c) memcpy(words_[c], vecs[c].words, sizeof vecs[c].words);
   }
 
   DType type_;
-  uint32_t words_[kChunks][4] = {};
+  uint32_t words_[kVecs][4] = {};
 };
 
 // Stores f(an element of each input).
 template <DType kStorage, class F, class... Inputs>
 __device__ __forceinline__ void write_tile(const ElementwiseOp& op, const Tile<kStorage>& tile, F f,
                                            const Inputs&... inputs) {
-  constexpr int kCount = chunk_length(kStorage);
+  constexpr int kCount = vec_length(kStorage);
   struct Values {
     float of[kCount];
   };
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) {
+  for (int c = 0; c < kVecs; ++c) {
     const auto read = [c](const Input<kStorage>& input) {
       Values values;
       input.read(c, values.of);
@@ -67,13 +67,13 @@ __device__ __forceinline__ void write_tile(const ElementwiseOp& op, const Tile<k
       for (int i = 0; i < kCount; ++i) results[i] = f(values.of[i]...);
     }(read(inputs)...);
     with_type<kStorage>(op.out.type, [&]<DType kType>() {
-      store_vec(convert_rn<kType>(results), op.out.data, tile.whole_chunks, tile(c));
+      store_vec(convert_rn<kType>(results), op.out.data, tile.whole_vecs, tile(c));
     });
   }
 }
 
 template <ElementwiseFunction kFunction, DType kStorage>
-__global__ void __launch_bounds__(kThreads) map_kernel(const ElementwiseOp op, const Power power) {
+__global__ void __launch_bounds__(kThreads) elementwise_kernel(const ElementwiseOp op, const Power power) {
   constexpr bool kCoarse = kStorage != kAnyType;
   const Tile<kStorage> tile(blockIdx.x, op.count);
   const Input<kStorage> x(op.x, tile);
@@ -109,45 +109,45 @@ __global__ void __launch_bounds__(kThreads) map_kernel(const ElementwiseOp op, c
 
 template <DType kStorage>
 __global__ void __launch_bounds__(kThreads, 4)
-    squared_error_kernel(const ElementwiseOp op, int64_t tiles, const Total total) {
-  constexpr int kCount = chunk_length(kStorage);
-  Tally mine{0, blockIdx.x == 0 && threadIdx.x == 0 ? double(op.count) : 0};
+    squared_error_kernel(const ElementwiseOp op, int64_t tiles, const LossReduction reduction) {
+  constexpr int kCount = vec_length(kStorage);
+  LossPartial mine{0, blockIdx.x == 0 && threadIdx.x == 0 ? double(op.count) : 0};
   for (int64_t index = blockIdx.x; index < tiles; index += gridDim.x) {
     const Tile<kStorage> tile(index, op.count);
     const Input<kStorage> x(op.x, tile), target(op.target, tile);  // Both are zero past the end.
     float sum = 0;
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
+    for (int c = 0; c < kVecs; ++c) {
       float errors[kCount], targets[kCount];
       x.read(c, errors), target.read(c, targets);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) errors[i] = squared_error(errors[i], targets[i]);
-      sum += fold_values<Sum, kCount>(errors);
+      sum += reduce_values<Sum, kCount>(errors);
     }
     mine.sum += sum;
   }
-  total.add(mine);
+  reduction.add(mine);
 }
 
 __global__ void __launch_bounds__(kThreads) to_float64_kernel(const ElementwiseOp op) {
-  const FlatTile<kThreads, kChunks, 2> tile(blockIdx.x, op.count);
-  Vec<DType::kFp32, 2> chunks[kChunks];
-  load_vecs(chunks, op.x.data, tile.whole_chunks, tile);
+  const FlatTile<kThreads, kVecs, 2> tile(blockIdx.x, op.count);
+  Vec<DType::kFp32, 2> vecs[kVecs];
+  load_vecs(vecs, op.x.data, tile.whole_vecs, tile);
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) {
-    const double2 wide{chunks[c][0], chunks[c][1]};
-    store_vec(bit_cast<Vec<DType::kFp64, 2>>(wide), op.out.data, tile.whole_chunks, tile(c));
+  for (int c = 0; c < kVecs; ++c) {
+    const double2 wide{vecs[c][0], vecs[c][1]};
+    store_vec(bit_cast<Vec<DType::kFp64, 2>>(wide), op.out.data, tile.whole_vecs, tile(c));
   }
 }
 
 void total_squared_error(const ElementwiseOp& op, Stream stream) {
-  const Total total{Total::kind_of(op.reduction), reinterpret_cast<float*>(op.out.data),
-                    reinterpret_cast<Tally*>(op.workspace)};
+  const LossReduction reduction{LossReduction::kind_of(op.reduction), reinterpret_cast<float*>(op.out.data),
+                                reinterpret_cast<LossPartial*>(op.workspace)};
   WideTypes::visit(storage_of({op.x, op.target}), [&]<DType kStorage>() {
     const int64_t tiles = ceil_div(op.count, Tile<kStorage>::kElements);
-    const int blocks = min<int64_t>(max<int64_t>(tiles, 1), min(4 * device_info(stream.device).sms, kMostTotalBlocks));
-    launch(squared_error_kernel<kStorage>, {blocks, kThreads}, stream, op, tiles, total);
-    total.finish(blocks, stream);
+    const int ctas = min<int64_t>(max<int64_t>(tiles, 1), min(4 * device_info(stream.device).sms, kMaxLossCtas));
+    launch(squared_error_kernel<kStorage>, {ctas, kThreads}, stream, op, tiles, reduction);
+    reduction.finish(ctas, stream);
   });
 }
 
@@ -156,8 +156,8 @@ void launch_map(const ElementwiseOp& op, Stream stream) {
   const Power power(op.exponent);
   const bool needs_float32 = op.dloss.each || (kFunction == ElementwiseFunction::kPow && !power.may_be_coarse());
   WideTypes::visit(needs_float32 ? kAnyType : storage_of({op.x, op.target, op.out}), [&]<DType kStorage>() {
-    launch(map_kernel<kFunction, kStorage>, {ceil_div(op.count, Tile<kStorage>::kElements), kThreads}, stream, op,
-           power);
+    launch(elementwise_kernel<kFunction, kStorage>, {ceil_div(op.count, Tile<kStorage>::kElements), kThreads}, stream,
+           op, power);
   });
 }
 
@@ -174,7 +174,7 @@ void elementwise(const ElementwiseOp& op, Stream stream) {
     case ElementwiseFunction::kSquaredErrorBackward:
       return launch_map<ElementwiseFunction::kSquaredErrorBackward>(op, stream);
     case ElementwiseFunction::kToFloat64:
-      return launch(to_float64_kernel, {ceil_div(op.count, 2 * kThreads * kChunks), kThreads}, stream, op);
+      return launch(to_float64_kernel, {ceil_div(op.count, 2 * kThreads * kVecs), kThreads}, stream, op);
   }
 }
 

@@ -7,9 +7,9 @@ namespace {
 template <class Program>
 RowKernel kernel_of(RowKind kind, DType storage) {
   switch (kind) {
-    case RowKind::kHeld: return kernel_for<Program, RowKind::kHeld>(storage);
-    case RowKind::kStagedByChannel: return kernel_for<Program, RowKind::kStagedByChannel>(storage);
-    default: return kernel_for<Program, RowKind::kStagedByColumn>(storage);
+    case RowKind::kRegister: return kernel_for<Program, RowKind::kRegister>(storage);
+    case RowKind::kSmemByChannel: return kernel_for<Program, RowKind::kSmemByChannel>(storage);
+    default: return kernel_for<Program, RowKind::kSmemByColumn>(storage);
   }
 }
 

@@ -10,16 +10,14 @@ namespace {
 constexpr int kReservedBytes = 3 << 10;  // Of a block's shared memory: the system's, and the team's.
 // What a thread should take of a staged row, to pay for its setting out and its reductions. Rows too short for that
 // are held instead, by threads that stay for many.
-constexpr int kThreadBytes = 256, kShortestStaged = 384;
-constexpr int kSmallestSlice = 16 << 10;
-constexpr int kMostLaneChunks = 49;  // Eight warps of such rows fit an H100's SM.
-constexpr int kMostHeldBlocks = 8;
-constexpr int kCooperativeBlocksPerSm = 2;
+constexpr int kThreadBytes = 256, kMinSmemRowColumns = 384;
+constexpr int kMinBytesPerCta = 16 << 10;
+constexpr int kMaxThreadRowVecs = 49;  // Eight warps of such rows fit an H100's SM.
+constexpr int kMaxRegisterRowCtas = 8;
+constexpr int kCooperativeCtasPerSm = 2;
 
 // What each of so many blocks on an SM may have.
-int shared_bytes_among(const DeviceInfo& info, int blocks) {
-  return info.shared_bytes_per_sm / blocks - kReservedBytes;
-}
+int smem_bytes_among(const DeviceInfo& info, int ctas) { return info.shared_bytes_per_sm / ctas - kReservedBytes; }
 
 struct KernelInContext {
   RowKernel kernel;
@@ -30,14 +28,14 @@ struct KernelInContext {
 int prepare_kernel(const KernelInContext& of) {
   const ContextGuard guard(of.context);
   const DeviceInfo& info = device_info(of.context.device);
-  allow_smem_bytes(of.kernel, shared_bytes_among(info, 1));
+  allow_smem_bytes(of.kernel, smem_bytes_among(info, 1));
   if (info.capability != 90) return 1;  // Later GPUs run sm_89's code, which has no clusters.
   check(cudaFuncSetAttribute(of.kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "sizing a cluster");
   const cudaLaunchConfig_t config =
-      LaunchShape{kMostClusterBlocks, 32 * kMostRowWarps, shared_bytes_among(info, 1)}.on({of.context.device});
-  int blocks;
-  check(cudaOccupancyMaxPotentialClusterSize(&blocks, of.kernel, &config), "sizing a cluster");
-  return std::bit_floor(unsigned(max(1, min(blocks, kMostClusterBlocks))));
+      LaunchShape{kMaxClusterCtas, 32 * kMaxRowWarps, smem_bytes_among(info, 1)}.on({of.context.device});
+  int ctas;
+  check(cudaOccupancyMaxPotentialClusterSize(&ctas, of.kernel, &config), "sizing a cluster");
+  return std::bit_floor(unsigned(max(1, min(ctas, kMaxClusterCtas))));
 }
 
 int largest_cluster(RowKernel kernel, const Context& context) {
@@ -45,26 +43,25 @@ int largest_cluster(RowKernel kernel, const Context& context) {
   return known.get({kernel, context}, prepare_kernel);
 }
 
-struct Residents {
+struct OccupancyQuery {
   RowKernel kernel;
   Context context;
   int64_t threads;
-  int shared_bytes, cluster_blocks;
+  int smem_bytes, cluster_ctas;
 };
 
 // The clusters that fit the context's SMs or, without clusters, the blocks that fit one SM.
-int count_residents(const Residents& of) {
+int query_occupancy(const OccupancyQuery& of) {
   const ContextGuard guard(of.context);
   int count;
-  if (of.cluster_blocks) {
+  if (of.cluster_ctas) {
     cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};
-    attribute.val.clusterDim = {unsigned(of.cluster_blocks), 1, 1};
+    attribute.val.clusterDim = {unsigned(of.cluster_ctas), 1, 1};
     const cudaLaunchConfig_t config =
-        LaunchShape{of.cluster_blocks, int(of.threads), of.shared_bytes, &attribute, 1}.on({of.context.device});
+        LaunchShape{of.cluster_ctas, int(of.threads), of.smem_bytes, &attribute, 1}.on({of.context.device});
     check(cudaOccupancyMaxActiveClusters(&count, of.kernel, &config), "sizing a grid");
   } else {
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, of.kernel, of.threads, of.shared_bytes),
-          "sizing a grid");
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, of.kernel, of.threads, of.smem_bytes), "sizing a grid");
   }
   return count;
 }
@@ -76,35 +73,35 @@ class Planner {
         context_(context),
         info_(device_info(context.device)),
         storage_(storage_of({op.x, op.dy, op.out})),
-        length_(chunk_length(storage_)),
+        length_(vec_length(storage_)),
         reads_dy_(op.function == RowFunction::kSoftmaxBackward || op.function == RowFunction::kLogSoftmaxBackward ||
                   op.function == RowFunction::kNormBackward),
-        chunk_bytes_(length_ * (size_of(op.x.type) + reads_dy_ * size_of(op.dy.type))) {}
+        vec_bytes_(length_ * (size_of(op.x.type) + reads_dy_ * size_of(op.dy.type))) {}
 
   RowLaunch plan() {
     choose_kernel();
     RowPlan& plan = launch_.plan;
     // Whole cache lines for a long row, unless threads must keep their columns from row to row.
     plan.shift_mask = (!keeps_columns() && op_.columns >= 2048 ? 64 : length_) - 1;
-    plan.blocks = plan.windows = 1;
-    if (launch_.kind == RowKind::kByLane)
-      shape_lane_team();
+    plan.ctas = plan.windows = 1;
+    if (launch_.kind == RowKind::kThread)
+      plan_thread_row();
     else
-      launch_.kind == RowKind::kHeld ? shape_held_team() : shape_staged_team();
+      launch_.kind == RowKind::kRegister ? plan_register_row() : plan_smem_row();
 
-    plan.teams = op_.rows;
-    if (keeps_columns() && (plan.blocks == 1 || plan.clustered)) {
+    plan.row_groups = op_.rows;
+    if (keeps_columns() && (plan.ctas == 1 || plan.clustered)) {
       const int64_t period =
           std::lcm(is_norm() ? op_.norm.groups : 1, length_ / std::gcd<int64_t>(op_.columns, length_));
-      plan.teams = min(op_.rows, max(period, resident_teams() / period * period));
-      plan.teams = min(plan.teams, round_up(ceil_div(op_.rows, ceil_div(op_.rows, plan.teams)), period));
+      plan.row_groups = min(op_.rows, max(period, resident_row_groups() / period * period));
+      plan.row_groups = min(plan.row_groups, round_up(ceil_div(op_.rows, ceil_div(op_.rows, plan.row_groups)), period));
     }
-    plan.turns = ceil_div(op_.rows, plan.teams);
-    plan.turn_elements = plan.teams * op_.columns;
+    plan.iters = ceil_div(op_.rows, plan.row_groups);
+    plan.iter_elements = plan.row_groups * op_.columns;
 
     if (is_norm()) {
       const int part = plan.steps * plan.lanes() * length_;
-      plan.slots = ceil_div(op_.norm.spatial, part) + 1;
+      plan.wgrad_slots = ceil_div(op_.norm.spatial, part) + 1;
       plan.group_channels = op_.group_channels();
       plan.by_spatial = op_.norm.spatial, plan.by_part = part, plan.by_groups = op_.norm.groups;
     }
@@ -113,41 +110,41 @@ class Planner {
 
  private:
   bool is_norm() const { return op_.function == RowFunction::kNorm || op_.function == RowFunction::kNormBackward; }
-  bool keeps_columns() const { return launch_.kind == RowKind::kHeld || launch_.kind == RowKind::kStagedByColumn; }
+  bool keeps_columns() const { return launch_.kind == RowKind::kRegister || launch_.kind == RowKind::kSmemByColumn; }
 
-  int held_stages() const {
-    return cuda::held_stages(storage_, 1 + reads_dy_, op_.function == RowFunction::kNormBackward);
+  int prefetch_stages() const {
+    return cuda::prefetch_stages(storage_, 1 + reads_dy_, op_.function == RowFunction::kNormBackward);
   }
 
   // An SM with little shared memory has room for the ring of fewer warps.
-  int most_held_threads() const {
-    const int warp_bytes = 32 * held_stages() * kHeldColumns / length_ * chunk_bytes_;
-    return 32 * min(kMostRowWarps, shared_bytes_among(1) / warp_bytes);
+  int max_register_row_threads() const {
+    const int warp_bytes = 32 * prefetch_stages() * kRegisterColumns / length_ * vec_bytes_;
+    return 32 * min(kMaxRowWarps, smem_bytes_among(1) / warp_bytes);
   }
 
   // The most that a row can touch, if parts start at multiples of `alignment`.
-  int64_t chunks(int alignment) const {
+  int64_t vecs(int alignment) const {
     return ceil_div(op_.columns + alignment - std::gcd<int64_t>(op_.columns, alignment), length_);
   }
 
-  int shared_bytes_among(int blocks) const { return cuda::shared_bytes_among(info_, blocks); }
+  int smem_bytes_among(int ctas) const { return cuda::smem_bytes_among(info_, ctas); }
 
   void choose_kernel() {
     if (!is_norm()) {
-      launch_.kind = op_.columns < kShortestStaged ? RowKind::kHeld : RowKind::kStaged;
-      const bool suits_lane =
-          launch_.kind == RowKind::kHeld && chunks(length_) > 1 && chunks(length_) <= kMostLaneChunks;
-      if (op_.function == RowFunction::kCrossEntropy && suits_lane) launch_.kind = RowKind::kByLane;
+      launch_.kind = op_.columns < kMinSmemRowColumns ? RowKind::kRegister : RowKind::kSmem;
+      const bool suits_thread =
+          launch_.kind == RowKind::kRegister && vecs(length_) > 1 && vecs(length_) <= kMaxThreadRowVecs;
+      if (op_.function == RowFunction::kCrossEntropy && suits_thread) launch_.kind = RowKind::kThread;
       return take(softmax_kernel(op_.function, launch_.kind, storage_));
     }
     const auto take_norm = [&](RowKind kind) {
       launch_.kind = kind;
       take(reads_dy_ ? norm_backward_kernel(kind, storage_) : norm_kernel(kind, storage_));
     };
-    const int64_t held_blocks = ceil_div(chunks(length_) * length_, most_held_threads() * kHeldColumns);
-    if (op_.norm.spatial >= (held_blocks == 1 ? 512 : 64)) return take_norm(RowKind::kStagedByChannel);
-    take_norm(RowKind::kHeld);
-    if (held_blocks > min(largest_cluster_, kMostHeldBlocks)) take_norm(RowKind::kStagedByColumn);
+    const int64_t register_ctas = ceil_div(vecs(length_) * length_, max_register_row_threads() * kRegisterColumns);
+    if (op_.norm.spatial >= (register_ctas == 1 ? 512 : 64)) return take_norm(RowKind::kSmemByChannel);
+    take_norm(RowKind::kRegister);
+    if (register_ctas > min(largest_cluster_, kMaxRegisterRowCtas)) take_norm(RowKind::kSmemByColumn);
   }
 
   void take(RowKernel kernel) {
@@ -159,74 +156,74 @@ class Planner {
   void set_warps(int warps) {
     RowPlan& plan = launch_.plan;
     plan.warps = warps;
-    plan.block_teams = warps == 1 && plan.blocks == 1 ? 128 >> plan.lane_bits : 1;
-    plan.by_blocks = plan.blocks;
+    plan.row_groups_per_cta = warps == 1 && plan.ctas == 1 ? 128 >> plan.lane_bits : 1;
+    plan.by_ctas = plan.ctas;
   }
 
-  void shape_held_team() {
+  void plan_register_row() {
     RowPlan& plan = launch_.plan;
-    const int row_chunks = chunks(length_), threads = ceil_div(row_chunks, kHeldColumns / length_);
-    plan.lane_bits = min(5, ceil_log2(max(threads, min(row_chunks, 4))));
-    plan.blocks = 1 << ceil_log2(ceil_div(threads, most_held_threads()));
-    plan.clustered = plan.blocks > 1;
-    set_warps(ceil_div(threads, 32 * plan.blocks));
-    plan.steps = ceil_div(row_chunks, plan.lanes() * plan.warps * plan.blocks);
-    launch_.shared_bytes = held_stages() * plan.steps * plan.threads() * chunk_bytes_;
+    const int row_vecs = vecs(length_), threads = ceil_div(row_vecs, kRegisterColumns / length_);
+    plan.lane_bits = min(5, ceil_log2(max(threads, min(row_vecs, 4))));
+    plan.ctas = 1 << ceil_log2(ceil_div(threads, max_register_row_threads()));
+    plan.clustered = plan.ctas > 1;
+    set_warps(ceil_div(threads, 32 * plan.ctas));
+    plan.steps = ceil_div(row_vecs, plan.lanes() * plan.warps * plan.ctas);
+    launch_.smem_bytes = prefetch_stages() * plan.steps * plan.threads() * vec_bytes_;
   }
 
-  void shape_lane_team() {
+  void plan_thread_row() {
     RowPlan& plan = launch_.plan;
-    shape_held_team();
-    plan.strands = plan.lanes(), plan.lane_bits = 0;
-    plan.steps = chunks(length_), plan.inverse_pitch = ceil_div(1 << 20, plan.pitch());
-    plan.block_teams = 32 * min(4, kMostLaneChunks / plan.pitch());
-    launch_.shared_bytes = plan.threads() * plan.pitch() * chunk_bytes_;
+    plan_register_row();
+    plan.virtual_lanes = plan.lanes(), plan.lane_bits = 0;
+    plan.steps = vecs(length_), plan.inverse_pitch = ceil_div(1 << 20, plan.pitch());
+    plan.row_groups_per_cta = 32 * min(4, kMaxThreadRowVecs / plan.pitch());
+    launch_.smem_bytes = plan.threads() * plan.pitch() * vec_bytes_;
   }
 
-  void shape_staged_team() {
+  void plan_smem_row() {
     RowPlan& plan = launch_.plan;
-    const int64_t row_chunks = chunks(plan.shift_mask + 1), row_bytes = row_chunks * chunk_bytes_;
+    const int64_t row_vecs = vecs(plan.shift_mask + 1), row_bytes = row_vecs * vec_bytes_;
     const auto leaves_sms_idle = [&] {
-      return op_.rows * plan.blocks < context_.sms && row_bytes > 2 * kSmallestSlice * int64_t(plan.blocks);
+      return op_.rows * plan.ctas < context_.sms && row_bytes > 2 * kMinBytesPerCta * int64_t(plan.ctas);
     };
     // With three blocks on an SM, the loads of some hide the arithmetic of others.
-    const int comfortable = shared_bytes_among(3);
-    while (plan.blocks < largest_cluster_ && (row_bytes > int64_t(comfortable) * plan.blocks || leaves_sms_idle()))
-      plan.blocks *= 2;
-    plan.clustered = plan.blocks > 1;
+    const int target_bytes = smem_bytes_among(3);
+    while (plan.ctas < largest_cluster_ && (row_bytes > int64_t(target_bytes) * plan.ctas || leaves_sms_idle()))
+      plan.ctas *= 2;
+    plan.clustered = plan.ctas > 1;
 
-    int room = shared_bytes_among(1), most_warps = kMostRowWarps / 2;
+    int room = smem_bytes_among(1), max_warps = kMaxRowWarps / 2;
     if (leaves_sms_idle()) {
       // Blocks that meet in global memory must all be resident: two to an SM, of at most half the largest size.
-      plan.blocks = min(kCooperativeBlocksPerSm * context_.sms / op_.rows, row_bytes / kSmallestSlice);
+      plan.ctas = min(kCooperativeCtasPerSm * context_.sms / op_.rows, row_bytes / kMinBytesPerCta);
       plan.clustered = false;
-      room = shared_bytes_among(kCooperativeBlocksPerSm);
-    } else if (row_bytes > 2 * int64_t(room) * plan.blocks) {
-      room = comfortable;  // Little of such a row stays on chip in any case.
-    } else if (row_bytes > int64_t(comfortable) * plan.blocks) {
-      most_warps = kMostRowWarps;
+      room = smem_bytes_among(kCooperativeCtasPerSm);
+    } else if (row_bytes > 2 * int64_t(room) * plan.ctas) {
+      room = target_bytes;  // Little of such a row stays on chip in any case.
+    } else if (row_bytes > int64_t(target_bytes) * plan.ctas) {
+      max_warps = kMaxRowWarps;
     }
 
     // A small array is done sooner by more threads.
-    const int64_t plenty = op_.rows * row_chunks / (context_.sms * 32 * kMostRowWarps);
-    const int wanted_steps = min<int64_t>(max<int64_t>(plenty, 2), kThreadBytes / chunk_bytes_);
-    const int64_t threads = ceil_div(row_chunks, plan.blocks * wanted_steps);
-    plan.lane_bits = min(5, ceil_log2(max(threads, min<int64_t>(row_chunks, 4))));
-    if (launch_.kind == RowKind::kStagedByChannel) plan.lane_bits = 5;  // Lanes of a warp keep step over the channels.
-    set_warps(min<int64_t>(ceil_div(threads, 32), most_warps));
-    const int64_t steps = ceil_div(row_chunks, plan.lanes() * plan.warps * plan.blocks);
-    plan.windows = ceil_div(steps, room / (plan.threads() * chunk_bytes_));
+    const int64_t steps_to_fill_gpu = op_.rows * row_vecs / (context_.sms * 32 * kMaxRowWarps);
+    const int wanted_steps = min<int64_t>(max<int64_t>(steps_to_fill_gpu, 2), kThreadBytes / vec_bytes_);
+    const int64_t threads = ceil_div(row_vecs, plan.ctas * wanted_steps);
+    plan.lane_bits = min(5, ceil_log2(max(threads, min<int64_t>(row_vecs, 4))));
+    if (launch_.kind == RowKind::kSmemByChannel) plan.lane_bits = 5;  // Lanes of a warp keep step over the channels.
+    set_warps(min<int64_t>(ceil_div(threads, 32), max_warps));
+    const int64_t steps = ceil_div(row_vecs, plan.lanes() * plan.warps * plan.ctas);
+    plan.windows = ceil_div(steps, room / (plan.threads() * vec_bytes_));
     plan.steps = ceil_div(steps, plan.windows);
-    launch_.shared_bytes = plan.steps * plan.threads() * chunk_bytes_;
+    launch_.smem_bytes = plan.steps * plan.threads() * vec_bytes_;
   }
 
-  int64_t resident_teams() const {
+  int64_t resident_row_groups() const {
     const RowPlan& plan = launch_.plan;
-    thread_local Memo<Residents, int, 1024> known;
+    thread_local Memo<OccupancyQuery, int, 1024> known;
     const int count =
-        known.get({launch_.kernel, context_, plan.threads(), launch_.shared_bytes, plan.clustered ? plan.blocks : 0},
-                  count_residents);
-    return plan.clustered ? count : int64_t(count) * context_.sms * plan.block_teams;
+        known.get({launch_.kernel, context_, plan.threads(), launch_.smem_bytes, plan.clustered ? plan.ctas : 0},
+                  query_occupancy);
+    return plan.clustered ? count : int64_t(count) * context_.sms * plan.row_groups_per_cta;
   }
 
   const RowwiseOp& op_;
@@ -235,7 +232,7 @@ class Planner {
   const DType storage_;
   const int length_;
   const bool reads_dy_;
-  const int chunk_bytes_;
+  const int vec_bytes_;
   int largest_cluster_ = 1;
   RowLaunch launch_{};
 };
@@ -243,9 +240,9 @@ class Planner {
 // Whether all the blocks that wait for each other can be resident together.
 bool fits(const RowLaunch& launch, const Context& context) {
   const RowPlan& plan = launch.plan;
-  const int most_blocks = largest_cluster(launch.kernel, context);
-  if (plan.blocks == 1) return true;
-  return plan.clustered ? plan.blocks <= most_blocks : plan.grid() <= kCooperativeBlocksPerSm * context.sms;
+  const int max_ctas = largest_cluster(launch.kernel, context);
+  if (plan.ctas == 1) return true;
+  return plan.clustered ? plan.ctas <= max_ctas : plan.grid() <= kCooperativeCtasPerSm * context.sms;
 }
 
 }  // namespace
@@ -253,12 +250,12 @@ bool fits(const RowLaunch& launch, const Context& context) {
 LaunchShape RowLaunch::shape(cudaLaunchAttribute& attribute) const {
   if (plan.clustered) {
     attribute.id = cudaLaunchAttributeClusterDimension;
-    attribute.val.clusterDim = {unsigned(plan.blocks), 1, 1};
+    attribute.val.clusterDim = {unsigned(plan.ctas), 1, 1};
   } else {
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
   }
-  return {plan.grid(), plan.threads(), shared_bytes, &attribute, plan.blocks > 1};
+  return {plan.grid(), plan.threads(), smem_bytes, &attribute, plan.ctas > 1};
 }
 
 // A plan fixes the order of the sums, so a part of the GPU follows the plan of the whole wherever it can.

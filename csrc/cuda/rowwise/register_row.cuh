@@ -12,54 +12,59 @@
 namespace mixprec::cuda {
 
 template <class Program, DType kStorage>
-class HeldRow {
+class RegisterRow {
  public:
-  __device__ __forceinline__ HeldRow(const RowwiseOp& op, const RowPlan& plan, Team& team, char* memory)
+  __device__ __forceinline__ RegisterRow(const RowwiseOp& op, const RowPlan& plan, RowGroup& row_group, char* smem)
       : op_(op),
         plan_(plan),
-        team_(team),
-        x_(memory, op.x, kStages * plan.steps),
+        row_group_(row_group),
+        x_(smem, op.x, kStages * plan.steps),
         dy_(x_.end(), op.dy, kStages * plan.steps) {}
 
   __device__ __forceinline__ void run() {
-    const int64_t team = team_.index(), start = team * op_.columns;
-    const auto stretch = Stretch<kCount>::of(plan_, team_.warp(), start & plan_.shift_mask, team_.lane(), 0,
-                                             team < plan_.teams ? op_.columns : 0);
-    at_ = stretch.at, length_ = stretch.length, first_ = start + stretch.first + at_;
+    const int64_t row_group = row_group_.index(), start = row_group * op_.columns;
+    const auto segment = RowSegment<kCount>::of(plan_, row_group_.warp(), start & plan_.shift_mask, row_group_.lane(),
+                                                0, row_group < plan_.row_groups ? op_.columns : 0);
+    at_ = segment.at, length_ = segment.length, first_ = start + segment.first + at_;
     steps_ = (length_ - at_ + stride() - 1) / kCount >> plan_.lane_bits;
     bool has_partial = false;
 #pragma unroll
     for (int step = 0; step < kSteps && step < steps_; ++step) {
-      const uint32_t bits = Spot<kCount>{at_ + step * stride(), length_}.bits;
+      const uint32_t bits = VecPredicate<kCount>{at_ + step * stride(), length_}.bits;
       masks_ |= bits << step * kCount, has_partial |= bits != kWhole;
     }
     is_ragged_ = __any_sync(kAllLanes, has_partial);
-    turns_ = team >= plan_.teams ? 0 : plan_.turns - (team + (plan_.turns - 1) * plan_.teams >= op_.rows);
+    iters_ = row_group >= plan_.row_groups
+                 ? 0
+                 : plan_.iters - (row_group + (plan_.iters - 1) * plan_.row_groups >= op_.rows);
 #pragma unroll 1
-    for (int turn = 0; turn < kStages; ++turn) fetch(turn, turn * plan_.steps, first_ + turn * plan_.turn_elements);
+    for (int iter = 0; iter < kStages; ++iter) fetch(iter, iter * plan_.steps, first_ + iter * plan_.iter_elements);
     if constexpr (Program::kHasWeights) {
-      for_each_spot([&](int step, Spot<kCount> spot) {
-        const int64_t channel = first_channel(plan_, team), column = stretch.first + spot.at;
+      for_each_predicate([&](int step, VecPredicate<kCount> pred) {
+        const int64_t channel = first_channel(plan_, row_group), column = segment.first + pred.at;
         load_parameters(op_, plan_, op_.norm.weight, 1, channel, column, cells_[step].weight);
         load_parameters(op_, plan_, op_.norm.bias, 0, channel, column, cells_[step].bias);
       });
     }
-    team_.assemble();
+    row_group_.init_barriers();
 
-    if (kStorage != kAnyType && op_.columns == kHeldColumns * plan_.lanes() * plan_.warps * plan_.blocks)
-      take_turns<true>();
+    if (kStorage != kAnyType && op_.columns == kRegisterColumns * plan_.lanes() * plan_.warps * plan_.ctas)
+      row_loop<true>();
     else
-      take_turns<false>();
+      row_loop<false>();
 
-    if constexpr (Program::kGathers) {
-      float2* sums = plan_.sums + (first_ - plan_.turns * plan_.turn_elements);
-      for_each_spot([&](int step, Spot<kCount> spot) { store_sums<false>(sums + step * stride(), spot, sums_[step]); });
+    if constexpr (Program::kComputesWgrad) {
+      float2* sums = plan_.sums + (first_ - plan_.iters * plan_.iter_elements);
+      for_each_predicate(
+          [&](int step, VecPredicate<kCount> pred) { store_sums<false>(sums + step * stride(), pred, sums_[step]); });
     }
   }
 
   __device__ __forceinline__ int64_t index() const { return exists() ? row_ : 0; }
-  __device__ __forceinline__ bool leads() const { return exists() && team_.lane() == 0 && team_.warp() == 0; }
-  __device__ __forceinline__ bool any(bool wish) const { return __any_sync(kAllLanes, wish); }
+  __device__ __forceinline__ bool is_leader() const {
+    return exists() && row_group_.lane() == 0 && row_group_.warp() == 0;
+  }
+  __device__ __forceinline__ bool any(bool vote) const { return __any_sync(kAllLanes, vote); }
 
   // Only rows that fit a warp are marked, so the stretch is the row.
   __device__ __forceinline__ void mark(int64_t column) {
@@ -68,39 +73,39 @@ class HeldRow {
   }
 
   __device__ __forceinline__ float max() {
-    Terms<float, 1> most{Max::kIdentity};
+    Terms<float, 1> highest{Max::kIdentity};
     if (kStorage != kAnyType && !is_ragged()) {
-      ChunkMax<kStorage> packed;
-      for_each_spot([&](int step, Spot<kCount>) { packed.add(raw_[step]); });
-      most[0] = packed.result();
+      VecMax<kStorage> packed;
+      for_each_predicate([&](int step, VecPredicate<kCount>) { packed.add(raw_[step]); });
+      highest[0] = packed.result();
     } else {
-      for_each_spot([&](int step, Spot<kCount> spot) {
-        fold_chunk<Max>(most, in_step(spot), [&](int i) { return terms(cells_[step].x[i]); });
+      for_each_predicate([&](int step, VecPredicate<kCount> pred) {
+        reduce_vec<Max>(highest, warp_uniform(pred), [&](int i) { return terms(cells_[step].x[i]); });
       });
     }
-    return team_.template fold<Max>(most)[0];
+    return row_group_.template reduce<Max>(highest)[0];
   }
 
   template <class F>
   __device__ __forceinline__ TermsOf<F> sum(F f) {
     TermsOf<F> totals{};
-    for_each_spot([&](int step, Spot<kCount> spot) {
+    for_each_predicate([&](int step, VecPredicate<kCount> pred) {
       const Cells<kCount> cells = cells_at(step);
-      fold_chunk<Sum>(totals, in_step(spot), [&](int i) { return f(cells[i]); });
+      reduce_vec<Sum>(totals, warp_uniform(pred), [&](int i) { return f(cells[i]); });
     });
-    return team_.template fold<Sum>(totals);
+    return row_group_.template reduce<Sum>(totals);
   }
 
   // The values are kept in x's place.
   template <class F>
   __device__ __forceinline__ float sum_and_keep(F f) {
     Terms<float, 1> total{};
-    for_each_spot([&](int step, Spot<kCount> spot) {
+    for_each_predicate([&](int step, VecPredicate<kCount> pred) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) cells_[step].x[i] = f(cells_[step][i]);
-      fold_chunk<Sum>(total, in_step(spot), [&](int i) { return terms(cells_[step].x[i]); });
+      reduce_vec<Sum>(total, warp_uniform(pred), [&](int i) { return terms(cells_[step].x[i]); });
     });
-    return team_.template fold<Sum>(total)[0];
+    return row_group_.template reduce<Sum>(total)[0];
   }
 
   template <class F, class G>
@@ -111,18 +116,18 @@ class HeldRow {
   template <class F>
   __device__ __forceinline__ void write(F f) const {
     if (!exists()) return;
-    for_each_spot([&](int step, Spot<kCount> spot) {
-      write_chunk<kStorage>(op_.out, first_ + step * stride(), spot, [&](int i) { return f(cells_[step][i]); });
+    for_each_predicate([&](int step, VecPredicate<kCount> pred) {
+      write_vec<kStorage>(op_.out, first_ + step * stride(), pred, [&](int i) { return f(cells_[step][i]); });
     });
   }
 
   // What a partial chunk has outside the row is summed too, and never stored.
   template <class F>
-  __device__ __forceinline__ void write_and_gather(F f) {
+  __device__ __forceinline__ void write_with_wgrad(F f) {
     if (!exists()) return;
-    for_each_spot([&](int step, Spot<kCount> spot) {
+    for_each_predicate([&](int step, VecPredicate<kCount> pred) {
       const Cells<kCount> cells = cells_at(step);
-      write_chunk<kStorage>(op_.out, first_ + step * stride(), spot, [&](int i) {
+      write_vec<kStorage>(op_.out, first_ + step * stride(), pred, [&](int i) {
         const auto results = f(cells[i]);
         float2& sums = sums_[step][i];
         sums = {fmaf(cells.dy[i], results[1], sums.x), sums.y + cells.dy[i]};
@@ -132,29 +137,29 @@ class HeldRow {
   }
 
  private:
-  static constexpr int kCount = chunk_length(kStorage), kSteps = kHeldColumns / kCount;
+  static constexpr int kCount = vec_length(kStorage), kSteps = kRegisterColumns / kCount;
   static constexpr uint32_t kWhole = (1 << kCount) - 1;
-  static constexpr int kStages = held_stages(kStorage, 1 + Program::kReadsDy, Program::kGathers);
+  static constexpr int kStages = prefetch_stages(kStorage, 1 + Program::kReadsDy, Program::kComputesWgrad);
   // The sums leave no registers for the row itself, which then stays in the ring through its passes.
-  static constexpr bool kRereads = Program::kGathers;
+  static constexpr bool kRereads = Program::kComputesWgrad;
 
   // The loop is compiled twice. With kFull every thread has kSteps whole chunks, and no pass branches.
   // A team that has run out of rows folds whatever is in its ring, and stores nothing.
   template <bool kFull>
-  __device__ __forceinline__ void take_turns() {
-    is_full_ = kFull, stage_ = 0, row_ = team_.index();
+  __device__ __forceinline__ void row_loop() {
+    is_full_ = kFull, stage_ = 0, row_ = row_group_.index();
 #pragma unroll 1
-    for (turn_ = 0; turn_ < plan_.turns; ++turn_, row_ += plan_.teams, first_ += plan_.turn_elements) {
+    for (iter_ = 0; iter_ < plan_.iters; ++iter_, row_ += plan_.row_groups, first_ += plan_.iter_elements) {
       ptx::cp_async_wait_group<kStages - 1>();
       if constexpr (kRereads) {
         Program::run(op_, *this);
       } else {
-        for_each_spot([&](int step, Spot<kCount>) {
+        for_each_predicate([&](int step, VecPredicate<kCount>) {
           if constexpr (kStorage != kAnyType) raw_[step] = x_.raw(stage_ + step);
           read(step, cells_[step]);
         });
       }
-      fetch(turn_ + kStages, stage_, first_ + kStages * plan_.turn_elements);
+      fetch(iter_ + kStages, stage_, first_ + kStages * plan_.iter_elements);
       if constexpr (!kRereads) Program::run(op_, *this);
       stage_ = stage_ == (kStages - 1) * plan_.steps ? 0 : stage_ + plan_.steps;
     }
@@ -162,12 +167,12 @@ class HeldRow {
   }
 
   __device__ __forceinline__ int stride() const { return kCount << plan_.lane_bits; }
-  __device__ __forceinline__ bool exists() const { return turn_ < turns_; }
+  __device__ __forceinline__ bool exists() const { return iter_ < iters_; }
   __device__ __forceinline__ bool is_ragged() const { return !is_full_ && is_ragged_; }
 
   // Masking a whole chunk costs less than a warp that diverges.
-  __device__ __forceinline__ Spot<kCount> in_step(Spot<kCount> spot) const {
-    return {spot.at, spot.length, !is_ragged(), spot.bits};
+  __device__ __forceinline__ VecPredicate<kCount> warp_uniform(VecPredicate<kCount> pred) const {
+    return {pred.at, pred.length, !is_ragged(), pred.bits};
   }
 
   __device__ __forceinline__ void read(int step, Cells<kCount>& cells) const {
@@ -183,37 +188,37 @@ class HeldRow {
 
   // Calls body(step, spot) for this thread's chunks.
   template <class Body>
-  __device__ __forceinline__ void for_each_spot(Body body) const {
+  __device__ __forceinline__ void for_each_predicate(Body body) const {
 #pragma unroll
     for (int step = 0; step < kSteps && (is_full_ || step < steps_); ++step) {
       const uint32_t bits = masks_ >> step * kCount & kWhole;
-      body(step, Spot<kCount>{at_ + step * stride(), length_, is_full_ || bits == kWhole, bits});
+      body(step, VecPredicate<kCount>{at_ + step * stride(), length_, is_full_ || bits == kWhole, bits});
     }
   }
 
-  __device__ __forceinline__ void fetch(int turn, int stage, int64_t first) const {
-    const auto copy = [&](int step, Spot<kCount> spot) {
-      x_.fetch(stage + step, first + step * stride(), spot, overwrites<Program>(op_));
-      if constexpr (Program::kReadsDy) dy_.fetch(stage + step, first + step * stride(), spot);
+  __device__ __forceinline__ void fetch(int iter, int stage, int64_t first) const {
+    const auto copy = [&](int step, VecPredicate<kCount> pred) {
+      x_.fetch(stage + step, first + step * stride(), pred, overwrites<Program>(op_));
+      if constexpr (Program::kReadsDy) dy_.fetch(stage + step, first + step * stride(), pred);
     };
-    if (turn < turns_ && is_ragged())
-      for_each_spot(copy);
-    else if (turn < turns_)
-      for_each_spot([&](int step, Spot<kCount> spot) { copy(step, {spot.at, spot.length, true}); });
+    if (iter < iters_ && is_ragged())
+      for_each_predicate(copy);
+    else if (iter < iters_)
+      for_each_predicate([&](int step, VecPredicate<kCount> pred) { copy(step, {pred.at, pred.length, true}); });
     ptx::cp_async_commit_group();
   }
 
   const RowwiseOp& op_;
   const RowPlan& plan_;
-  Team& team_;
-  const Slots<kStorage> x_, dy_;
+  RowGroup& row_group_;
+  const SmemVecs<kStorage> x_, dy_;
   int64_t first_;         // The element with which this thread's first chunk of the row begins.
   int at_, length_;       // As in a Stretch.
   int steps_;             // This thread's chunks in a row, if that is above zero.
   uint32_t masks_ = 0;    // Those of its chunks, one after another.
   bool is_ragged_;        // Whether any lane of this warp has a partial chunk.
   bool is_full_ = false;  // Known as it is compiled.
-  int turn_, turns_;
+  int iter_, iters_;
   int stage_;  // The first slot of this turn's row.
   int64_t row_;
   Vec<kStorage, kCount> raw_[kSteps] = {};  // A 16-bit x as it is stored.

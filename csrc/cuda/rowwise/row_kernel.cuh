@@ -11,24 +11,24 @@ namespace mixprec::cuda {
 // With 32 an SM has all of its threads.
 template <class Program>
 constexpr int row_registers(RowKind kind) {
-  if (kind == RowKind::kStagedByColumn || (kind == RowKind::kHeld && Program::kHasWeights)) return 128;
+  if (kind == RowKind::kSmemByColumn || (kind == RowKind::kRegister && Program::kHasWeights)) return 128;
 #if __CUDA_ARCH__ < 900
-  if (Program::kGathers) return 128;  // It would spill.
+  if (Program::kComputesWgrad) return 128;  // It would spill.
 #endif
-  if (kind == RowKind::kByLane) return 32;
+  if (kind == RowKind::kThread) return 32;
   return Program::kReadsDy ? 80 : 64;
 }
 
 template <class Program, RowKind kKind, DType kStorage>
 __global__ void __maxnreg__(row_registers<Program>(kKind))
     row_kernel(const __grid_constant__ RowwiseOp op, const __grid_constant__ RowPlan plan) {
-  extern __shared__ uint4 slots[];
-  __shared__ Team::Shared shared;
+  extern __shared__ uint4 smem_vecs[];
+  __shared__ RowGroup::SharedStorage smem;
   using Row = std::conditional_t<
-      kKind == RowKind::kHeld, HeldRow<Program, kStorage>,
-      std::conditional_t<kKind == RowKind::kByLane, LaneRow<Program, kStorage>, StagedRow<Program, kStorage, kKind>>>;
-  Team team(plan, shared);
-  Row(op, plan, team, reinterpret_cast<char*>(slots)).run();
+      kKind == RowKind::kRegister, RegisterRow<Program, kStorage>,
+      std::conditional_t<kKind == RowKind::kThread, ThreadRow<Program, kStorage>, SmemRow<Program, kStorage, kKind>>>;
+  RowGroup row_group(plan, smem);
+  Row(op, plan, row_group, reinterpret_cast<char*>(smem_vecs)).run();
 }
 
 template <class Program, RowKind kKind>

@@ -11,7 +11,7 @@ namespace mixprec::cuda {
 
 // A chunk in a stretch of columns. It starts `at` columns into the stretch, which may be a little before it.
 template <int kCount>
-struct Spot {
+struct VecPredicate {
   int at, length;
   bool is_whole;  // Where this is known to be true as it is compiled, all masking drops out.
   uint32_t bits = ((1 << min(length - at, kCount)) - 1) & (-1 << max(-at, 0));
@@ -22,14 +22,14 @@ struct Spot {
 
 // Some consecutive columns of one part, and the first of this thread's chunks that is not before them.
 template <int kCount>
-struct Stretch {
+struct RowSegment {
   int64_t first;
   int length;  // So far below zero that no chunk starts before it, if there are no columns.
   int at, step;
 
   // The columns of `part` that lie in [begin, end).
-  __device__ __forceinline__ static Stretch of(const RowPlan& plan, int64_t part, int shift, int lane, int64_t begin,
-                                               int64_t end) {
+  __device__ __forceinline__ static RowSegment of(const RowPlan& plan, int64_t part, int shift, int lane, int64_t begin,
+                                                  int64_t end) {
     const int stride = kCount << plan.lane_bits, span = plan.steps * stride;
     const int64_t start = part * span - shift, first = max(start, begin);
     const int at = int(start - first) + lane * kCount,
@@ -41,15 +41,15 @@ struct Stretch {
 
 // One input's chunks in shared memory. A thread reads only the slots that it has filled, so it needs no barrier.
 template <DType kStorage>
-class Slots {
+class SmemVecs {
  public:
-  static constexpr int kCount = chunk_length(kStorage);
+  static constexpr int kCount = vec_length(kStorage);
 
   // Each warp has its slots together, so that they lie at constant offsets.
-  __device__ __forceinline__ Slots(char* memory, Elements array, int steps) : array_(array) {
+  __device__ __forceinline__ SmemVecs(char* smem, Elements array, int steps) : array_(array) {
     const int bytes = kCount * element_bytes<kStorage>(array.type);
-    mine_ = memory + (threadIdx.x / 32 * 32 * steps + threadIdx.x % 32) * bytes;
-    end_ = memory + blockDim.x * steps * bytes;
+    mine_ = smem + (threadIdx.x / 32 * 32 * steps + threadIdx.x % 32) * bytes;
+    end_ = smem + blockDim.x * steps * bytes;
   }
 
   // Where the next input's begin.
@@ -57,11 +57,12 @@ class Slots {
 
   // Starts the copy of the chunk that begins with that element of the array. Nothing after its stretch is read, and
   // with `alone` nothing before it either, which takes loads that the warp waits for.
-  __device__ __forceinline__ void fetch(int step, int64_t element, Spot<kCount> spot, bool alone = false) const {
+  __device__ __forceinline__ void fetch(int step, int64_t element, VecPredicate<kCount> pred,
+                                        bool exact_start = false) const {
     if (element_bytes<kStorage>(array_.type) == 2)
-      fetch_as<DType::kBf16>(step, element, spot, alone);
+      fetch_as<DType::kBf16>(step, element, pred, exact_start);
     else if constexpr (kStorage == kAnyType)
-      fetch_as<DType::kFp32>(step, element, spot, alone);
+      fetch_as<DType::kFp32>(step, element, pred, exact_start);
   }
 
   __device__ __forceinline__ void read(int step, float (&values)[kCount]) const {
@@ -81,20 +82,21 @@ class Slots {
   }
 
   template <DType kType>
-  __device__ __forceinline__ void fetch_as(int step, int64_t element, Spot<kCount> spot, bool alone) const {
+  __device__ __forceinline__ void fetch_as(int step, int64_t element, VecPredicate<kCount> pred,
+                                           bool exact_start) const {
     constexpr int kSize = size_of(kType), kBytes = kCount * kSize;
     const Unit<kSize>* from = reinterpret_cast<const Unit<kSize>*>(array_.data) + element;
     const ptx::SmemAddress to = ptx::smem_address(slot<kType>(step));
-    if (spot.is_whole) return ptx::cp_async<kBytes>(to, from);
-    if (alone && spot.at < 0) {
-      Vec<kType, kCount> chunk{};
-      const uint32_t mask = spot.mask();
+    if (pred.is_whole) return ptx::cp_async<kBytes>(to, from);
+    if (exact_start && pred.at < 0) {
+      Vec<kType, kCount> vec{};
+      const uint32_t mask = pred.mask();
 #pragma unroll
       for (int i = 1; i < kCount; ++i)
-        if (mask >> i & 1) chunk.insert(i, from[i]);
-      return chunk.store(slot<kType>(step), 0);
+        if (mask >> i & 1) vec.insert(i, from[i]);
+      return vec.store(slot<kType>(step), 0);
     }
-    const int bytes = min(spot.length - ptx::no_hoist(spot.at), kCount) * kSize;
+    const int bytes = min(pred.length - ptx::no_hoist(pred.at), kCount) * kSize;
     kBytes == 16 ? ptx::cp_async_16_padded(to, from, bytes) : ptx::cp_async_8_padded(to, from, bytes);
   }
 
@@ -123,71 +125,72 @@ template <class F>
 using TermsOf = decltype(std::declval<F>()(Cell<float>{}));
 
 // Folds terms_at(i) into `totals`, for the elements of a chunk that lie in its stretch.
-template <class Fold, int kSize, int kCount, class TermsAt>
-__device__ __forceinline__ void fold_chunk(Terms<float, kSize>& totals, Spot<kCount> spot, TermsAt terms_at) {
-  const auto fold = [&](auto has) {
+template <class ReduceOp, int kSize, int kCount, class TermsAt>
+__device__ __forceinline__ void reduce_vec(Terms<float, kSize>& totals, VecPredicate<kCount> pred, TermsAt terms_at) {
+  const auto reduce = [&](auto has) {
     float values[kSize][kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Terms<float, kSize> next = terms_at(i);
 #pragma unroll
-      for (int t = 0; t < kSize; ++t) values[t][i] = has(i) ? next[t] : Fold::kIdentity;
+      for (int t = 0; t < kSize; ++t) values[t][i] = has(i) ? next[t] : ReduceOp::kIdentity;
     }
 #pragma unroll
-    for (int t = 0; t < kSize; ++t) totals[t] = Fold::of(totals[t], fold_values<Fold, kCount>(values[t]));
+    for (int t = 0; t < kSize; ++t)
+      totals[t] = ReduceOp::combine(totals[t], reduce_values<ReduceOp, kCount>(values[t]));
   };
-  if (spot.is_whole)
-    fold([](int) { return true; });
+  if (pred.is_whole)
+    reduce([](int) { return true; });
   else
-    fold([mask = spot.mask()](int i) { return mask >> i & 1; });
+    reduce([mask = pred.mask()](int i) { return mask >> i & 1; });
 }
 
 // -inf in each element of a word.
 template <DType kType>
-constexpr uint32_t kLeastWord = kType == DType::kFp32   ? 0xFF80'0000
-                                : kType == DType::kBf16 ? 0xFF80'FF80
-                                                        : 0xFC00'FC00;
+constexpr uint32_t kNegInfWord = kType == DType::kFp32   ? 0xFF80'0000
+                                 : kType == DType::kBf16 ? 0xFF80'FF80
+                                                         : 0xFC00'FC00;
 
 // The greatest of whole chunks, which need not be widened for it.
 template <DType kType>
-class ChunkMax {
+class VecMax {
  public:
-  __device__ __forceinline__ void add(const Vec<kType, chunk_length(kType)>& chunk) {
+  __device__ __forceinline__ void add(const Vec<kType, vec_length(kType)>& vec) {
 #pragma unroll
-    for (uint32_t word : chunk.words) {
+    for (uint32_t word : vec.words) {
       if constexpr (kType == DType::kFp32)
-        most_ = __float_as_uint(Max::of(__uint_as_float(most_), __uint_as_float(word)));
+        highest_ = __float_as_uint(Max::combine(__uint_as_float(highest_), __uint_as_float(word)));
       else
-        most_ = ptx::max_x2<kType>(most_, word);
+        highest_ = ptx::max_x2<kType>(highest_, word);
     }
   }
 
   __device__ __forceinline__ float result() const {
     constexpr int kCount = 4 / size_of(kType);
     float values[kCount];
-    widen(Vec<kType, kCount>{most_}, values);
-    return fold_values<Max, kCount>(values);
+    widen(Vec<kType, kCount>{highest_}, values);
+    return reduce_values<Max, kCount>(values);
   }
 
  private:
-  uint32_t most_ = kLeastWord<kType>;
+  uint32_t highest_ = kNegInfWord<kType>;
 };
 
 // Stores value_at(i) for the elements of a chunk that lie in its stretch. The chunk begins with out[element].
 template <DType kStorage, int kCount, class ValueAt>
-__device__ __forceinline__ void write_chunk(Elements out, int64_t element, Spot<kCount> spot, ValueAt value_at) {
+__device__ __forceinline__ void write_vec(Elements out, int64_t element, VecPredicate<kCount> pred, ValueAt value_at) {
   float values[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) values[i] = value_at(i);
   with_type<kStorage>(out.type, [&]<DType kType>() {
     constexpr int kSize = size_of(kType);
-    const Vec<kType, kCount> chunk = convert_rn<kType>(values);
+    const Vec<kType, kCount> vec = convert_rn<kType>(values);
     Unit<kSize>* to = reinterpret_cast<Unit<kSize>*>(out.data) + element;
-    if (spot.is_whole) return chunk.store(reinterpret_cast<char*>(to), 0);
-    const uint32_t mask = spot.mask();
+    if (pred.is_whole) return vec.store(reinterpret_cast<char*>(to), 0);
+    const uint32_t mask = pred.mask();
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      if (mask >> i & 1) to[i] = chunk.words[i * kSize / 4] >> i * kSize % 4 * 8;
+      if (mask >> i & 1) to[i] = vec.words[i * kSize / 4] >> i * kSize % 4 * 8;
   });
 }
 

@@ -1,7 +1,7 @@
 // The launches of a row function, and the workspace that they share.
-#include "cuda/rowwise/gradient_sums.cuh"
+#include "cuda/rowwise/loss_reduction.cuh"
 #include "cuda/rowwise/plan.cuh"
-#include "cuda/rowwise/total.cuh"
+#include "cuda/rowwise/wgrad_reduction.cuh"
 
 namespace mixprec::cuda {
 namespace {
@@ -10,28 +10,28 @@ class RowsJob {
  public:
   RowsJob(const RowwiseOp& op, Stream stream) : op_(op), launch_(plan_rows(op, stream)) {
     RowPlan& plan = launch_.plan;
-    if (plan.blocks > 1 && !plan.clustered) {
-      plan.arrivals = take<unsigned>(plan.teams);
+    if (plan.ctas > 1 && !plan.clustered) {
+      plan.arrivals = take<unsigned>(plan.row_groups);
       zeroed_bytes_ = bytes_;
     }
     if (op.function == RowFunction::kNormBackward) {
-      sums_ = launch_.kind == RowKind::kStagedByChannel
-                  ? GradientSums{op.rows / op.norm.groups, op.channels(), plan.slots}
-                  : GradientSums{plan.teams / op.norm.groups, op.channels(), op.norm.spatial};
+      sums_ = launch_.kind == RowKind::kSmemByChannel
+                  ? WgradPartials{op.rows / op.norm.groups, op.channels(), plan.wgrad_slots}
+                  : WgradPartials{plan.row_groups / op.norm.groups, op.channels(), op.norm.spatial};
       plan.sums = take<float2>(sums_.count());
-      if (launch_.kind != RowKind::kHeld) zeroed_bytes_ = bytes_;
-      spare_ = take<float2>(sums_.spare_count());
+      if (launch_.kind != RowKind::kRegister) zeroed_bytes_ = bytes_;
+      split_sums_ = take<float2>(sums_.split_sum_count());
     }
-    if (plan.blocks > 1 && !plan.clustered) plan.messages = take<float4>(2 * plan.grid());
+    if (plan.ctas > 1 && !plan.clustered) plan.messages = take<float4>(2 * plan.grid());
 
     CrossEntropyArguments& loss = op_.cross_entropy;
     loss.row_losses = loss.loss;
-    if (totals_losses()) {
+    if (reduces_losses()) {
       loss.row_losses = take<float>(op.rows);
-      total_ = {Total::kind_of(loss.reduction), loss.loss, take<Tally>(kMostTotalBlocks)};
+      reduction_ = {LossReduction::kind_of(loss.reduction), loss.loss, take<LossPartial>(kMaxLossCtas)};
     } else if (counts_rows()) {
-      total_ = {Total::Kind::kCount, take<float>(1), take<Tally>(kMostTotalBlocks)};
-      loss.counted_rows = total_.result;
+      reduction_ = {LossReduction::Kind::kCount, take<float>(1), take<LossPartial>(kMaxLossCtas)};
+      loss.counted_rows = reduction_.result;
     }
   }
 
@@ -39,15 +39,15 @@ class RowsJob {
 
   void run(Stream stream) const {
     if (zeroed_bytes_) fill_zero(op_.workspace, zeroed_bytes_, stream);
-    if (counts_rows()) total_rows(op_.cross_entropy, op_.rows, total_, stream);
+    if (counts_rows()) reduce_row_losses(op_.cross_entropy, op_.rows, reduction_, stream);
     cudaLaunchAttribute attribute;
     launch(launch_.kernel, launch_.shape(attribute), stream, op_, launch_.plan);
-    if (totals_losses()) total_rows(op_.cross_entropy, op_.rows, total_, stream);
-    if (sums_.count()) sums_.add_up(launch_.plan.sums, spare_, op_.norm.dweight, op_.norm.dbias, stream);
+    if (reduces_losses()) reduce_row_losses(op_.cross_entropy, op_.rows, reduction_, stream);
+    if (sums_.count()) sums_.reduce(launch_.plan.sums, split_sums_, op_.norm.dweight, op_.norm.dbias, stream);
   }
 
  private:
-  bool totals_losses() const {
+  bool reduces_losses() const {
     return op_.function == RowFunction::kCrossEntropy && op_.cross_entropy.reduction != Reduction::kNone;
   }
 
@@ -65,9 +65,9 @@ class RowsJob {
   RowwiseOp op_;
   RowLaunch launch_;
   int64_t bytes_ = 0, zeroed_bytes_ = 0;
-  GradientSums sums_{};
-  float2* spare_ = nullptr;
-  Total total_{};
+  WgradPartials sums_{};
+  float2* split_sums_ = nullptr;
+  LossReduction reduction_{};
 };
 
 }  // namespace

@@ -6,8 +6,8 @@ namespace {
 
 template <class Program>
 RowKernel kernel_of(RowKind kind, DType storage) {
-  return kind == RowKind::kHeld ? kernel_for<Program, RowKind::kHeld>(storage)
-                                : kernel_for<Program, RowKind::kStaged>(storage);
+  return kind == RowKind::kRegister ? kernel_for<Program, RowKind::kRegister>(storage)
+                                    : kernel_for<Program, RowKind::kSmem>(storage);
 }
 
 }  // namespace
@@ -19,7 +19,7 @@ RowKernel softmax_kernel(RowFunction function, RowKind kind, DType storage) {
     case RowFunction::kLogSoftmax: return kernel_of<LogSoftmax>(kind, storage);
     case RowFunction::kLogSoftmaxBackward: return kernel_of<LogSoftmaxBackward>(kind, storage);
     case RowFunction::kCrossEntropy:
-      return kind == RowKind::kByLane ? kernel_for<CrossEntropy, RowKind::kByLane>(storage)
+      return kind == RowKind::kThread ? kernel_for<CrossEntropy, RowKind::kThread>(storage)
                                       : kernel_of<CrossEntropy>(kind, storage);
     default: return kernel_of<CrossEntropyBackward>(kind, storage);
   }

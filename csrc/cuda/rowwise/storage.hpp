@@ -11,7 +11,7 @@ namespace mixprec::cuda {
 constexpr DType kAnyType = DType::kFp32;
 
 // Elements per chunk: 16 bytes of the widest type.
-MIXPREC_INLINE constexpr int chunk_length(DType storage) { return 16 / size_of(storage); }
+MIXPREC_INLINE constexpr int vec_length(DType storage) { return 16 / size_of(storage); }
 
 // An absent array has the type of the first.
 inline DType storage_of(std::initializer_list<Elements> arrays) {

@@ -12,10 +12,10 @@
 namespace mixprec::cuda {
 
 template <class Program, DType kStorage>
-class LaneRow {
+class ThreadRow {
  public:
-  __device__ __forceinline__ LaneRow(const RowwiseOp& op, const RowPlan& plan, const Team& team, char* memory)
-      : op_(op), plan_(plan), index_(team.index()), mine_(memory + threadIdx.x * plan.pitch() * 16) {}
+  __device__ __forceinline__ ThreadRow(const RowwiseOp& op, const RowPlan& plan, const RowGroup& row_group, char* smem)
+      : op_(op), plan_(plan), index_(row_group.index()), mine_(smem + threadIdx.x * plan.pitch() * 16) {}
 
   __device__ __forceinline__ void run() {
     if (index_ - lane() >= op_.rows) return;
@@ -23,38 +23,38 @@ class LaneRow {
     Program::run(op_, *this);
   }
 
-  __device__ __forceinline__ int64_t index() const { return leads() ? index_ : 0; }
-  __device__ __forceinline__ bool leads() const { return index_ < op_.rows; }
+  __device__ __forceinline__ int64_t index() const { return is_leader() ? index_ : 0; }
+  __device__ __forceinline__ bool is_leader() const { return index_ < op_.rows; }
 
   // This is the first pass. It waits for the row, so that the program's own loads need not.
   __device__ __forceinline__ float max() {
     ptx::cp_async_wait_group<0>();
     __syncwarp();
     if (columns() % kCount) hide_neighbours();
-    ChunkMax<kStorage> most;
+    VecMax<kStorage> highest;
 #pragma unroll 2
-    for (int step = 0; step < plan_.steps; ++step) most.add(Stored::load(slot(step), 0));
-    return most.result();
+    for (int step = 0; step < plan_.steps; ++step) highest.add(Stored::load(slot(step), 0));
+    return highest.result();
   }
 
   // In the order of the team that holds this row for its gradient, so both have the same sum.
   template <class F>
   __device__ __forceinline__ Terms<float, 1> sum(F f) const {
-    int strand = 0;
-    return {sum_in_pairs<32>(strand, [&] {
+    int virtual_lane = 0;
+    return {sum_in_pairs<32>(virtual_lane, [&] {
       Terms<float, 1> total{};
-      int step = strand;
+      int step = virtual_lane;
 #pragma unroll 1
       do {
-        const Stored chunk = Stored::load(slot(step), 0);
-        fold_chunk<Sum>(total, Spot<kCount>{0, kCount, true}, [&](int i) { return f(Cell<float>{chunk[i]}); });
-      } while ((step += plan_.strands) < plan_.steps);
+        const Stored vec = Stored::load(slot(step), 0);
+        reduce_vec<Sum>(total, VecPredicate<kCount>{0, kCount, true}, [&](int i) { return f(Cell<float>{vec[i]}); });
+      } while ((step += plan_.virtual_lanes) < plan_.steps);
       return total[0];
     })};
   }
 
  private:
-  static constexpr int kCount = chunk_length(kStorage), kSize = size_of(kStorage);
+  static constexpr int kCount = vec_length(kStorage), kSize = size_of(kStorage);
   using Stored = Vec<kStorage, kCount>;
 
   __device__ __forceinline__ static int lane() { return threadIdx.x % 32; }
@@ -76,7 +76,7 @@ class LaneRow {
       };
       copy(lane());
 #pragma unroll 1
-      for (int turn = 1; turn < plan_.pitch(); turn += 2) copy(32 * turn + lane()), copy(32 * turn + 32 + lane());
+      for (int iter = 1; iter < plan_.pitch(); iter += 2) copy(32 * iter + lane()), copy(32 * iter + 32 + lane());
     } else {
 #pragma unroll 1
       for (int slot = lane(); slot < 32 * plan_.pitch(); slot += 32)
@@ -92,30 +92,30 @@ class LaneRow {
 #pragma unroll 1
     for (int step = 0; step < plan_.steps; step = mixprec::max(step + 1, columns() / kCount)) {
       const int at = step * kCount - shift;
-      const uint32_t mask = Spot<kCount>{at, mixprec::max(columns(), at), false}.mask();
-      Stored chunk = Stored::load(slot(step), 0);
+      const uint32_t mask = VecPredicate<kCount>{at, mixprec::max(columns(), at), false}.mask();
+      Stored vec = Stored::load(slot(step), 0);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        uint32_t& word = chunk.words[i * kSize / 4];
+        uint32_t& word = vec.words[i * kSize / 4];
         if (!(mask >> i & 1))
-          word = __byte_perm(word, kLeastWord<kStorage>, kSize == 4 ? 0x7654 : i % 2 ? 0x7610 : 0x3254);
+          word = __byte_perm(word, kNegInfWord<kStorage>, kSize == 4 ? 0x7654 : i % 2 ? 0x7610 : 0x3254);
       }
-      chunk.store(slot(step), 0);
+      vec.store(slot(step), 0);
     }
   }
 
-  // Of up to kStrands strands from `strand` on, which it advances.
-  template <int kStrands, class SumOfStrand>
-  __device__ __forceinline__ float sum_in_pairs(int& strand, SumOfStrand sum_of_strand) const {
-    if constexpr (kStrands == 1) {
-      const float total = sum_of_strand();
-      ++strand;
+  // Of up to kVirtualLanes strands from `strand` on, which it advances.
+  template <int kVirtualLanes, class SumOfLane>
+  __device__ __forceinline__ float sum_in_pairs(int& virtual_lane, SumOfLane sum_of_lane) const {
+    if constexpr (kVirtualLanes == 1) {
+      const float total = sum_of_lane();
+      ++virtual_lane;
       return total;
     } else {
       float total = 0;
 #pragma unroll 1
-      do total += sum_in_pairs<kStrands / 2>(strand, sum_of_strand);
-      while (strand & kStrands / 2 && strand < min(plan_.strands, plan_.steps));
+      do total += sum_in_pairs<kVirtualLanes / 2>(virtual_lane, sum_of_lane);
+      while (virtual_lane & kVirtualLanes / 2 && virtual_lane < min(plan_.virtual_lanes, plan_.steps));
       return total;
     }
   }

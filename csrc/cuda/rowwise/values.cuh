@@ -23,18 +23,19 @@ __device__ __forceinline__ int element_bytes(DType type) {
 }
 
 template <DType kType, int kCount>
-__device__ __forceinline__ void widen(const Vec<kType, kCount>& chunk, float (&values)[kCount]) {
+__device__ __forceinline__ void widen(const Vec<kType, kCount>& vec, float (&values)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = chunk[i];
+  for (int i = 0; i < kCount; ++i) values[i] = vec[i];
 }
 
 // In pairs, which is shallower and more accurate than one after another.
-template <class Fold, int kCount>
-__device__ __forceinline__ float fold_values(const float* values) {
+template <class ReduceOp, int kCount>
+__device__ __forceinline__ float reduce_values(const float* values) {
   if constexpr (kCount == 1)
     return values[0];
   else
-    return Fold::of(fold_values<Fold, kCount / 2>(values), fold_values<Fold, kCount / 2>(values + kCount / 2));
+    return ReduceOp::combine(reduce_values<ReduceOp, kCount / 2>(values),
+                             reduce_values<ReduceOp, kCount / 2>(values + kCount / 2));
 }
 
 }  // namespace mixprec::cuda

@@ -45,9 +45,9 @@ __device__ __forceinline__ void load_parameters(const RowwiseOp& op, const RowPl
 
 // Stores a chunk's sums or, with kAdds, adds them to what is there. `to` is the place of its first element.
 template <bool kAdds, int kCount>
-__device__ __forceinline__ void store_sums(float2* to, Spot<kCount> spot, const float2 (&sums)[kCount]) {
+__device__ __forceinline__ void store_sums(float2* to, VecPredicate<kCount> pred, const float2 (&sums)[kCount]) {
   // A team's sums are laid out like its rows, so a chunk of them is aligned too.
-  if (spot.is_whole) {
+  if (pred.is_whole) {
     float4 pairs[kCount / 2];
     memcpy(pairs, sums, sizeof pairs);
     if constexpr (kAdds) {
@@ -60,7 +60,7 @@ __device__ __forceinline__ void store_sums(float2* to, Spot<kCount> spot, const 
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) reinterpret_cast<float4*>(to)[i] = pairs[i];
   } else {
-    const uint32_t mask = spot.mask();
+    const uint32_t mask = pred.mask();
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       if (mask >> i & 1) to[i] = kAdds ? float2{to[i].x + sums[i].x, to[i].y + sums[i].y} : sums[i];

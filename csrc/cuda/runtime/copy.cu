@@ -8,7 +8,7 @@
 namespace mixprec::cuda {
 namespace {
 
-constexpr int kThreads = 256, kMostAxes = 6;
+constexpr int kThreads = 256, kMaxAxes = 6;
 
 struct Offsets {
   int64_t source, target;
@@ -19,7 +19,7 @@ struct Axes {
   struct {
     FastDivmod extent;
     int64_t source_stride, target_stride;
-  } fastest_first[kMostAxes];
+  } fastest_first[kMaxAxes];
   int count = 0;
   int64_t size = 1;
 
@@ -31,7 +31,7 @@ struct Axes {
   __device__ __forceinline__ Offsets operator[](int64_t index) const {
     Offsets offsets{};
 #pragma unroll
-    for (int i = 0; i < kMostAxes; ++i) {
+    for (int i = 0; i < kMaxAxes; ++i) {
       if (i >= count) break;
       if (i == 2) mark_unusual();
       int64_t position = index;  // The slowest axis needs no division.
@@ -84,10 +84,10 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int i = 0; i < kUnitsPerThread; ++i) {
     if (left[i] == kSpan) {
-      Bytes chunk;
+      Bytes vec;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) chunk.words[j] = __funnelshift_r(words[i][j], words[i][j + 1], 8 * skew(offsets[i]));
-      chunk.store(target, offsets[i].target);
+      for (int j = 0; j < 4; ++j) vec.words[j] = __funnelshift_r(words[i][j], words[i][j + 1], 8 * skew(offsets[i]));
+      vec.store(target, offsets[i].target);
     } else if (left[i]) {
       Bytes::load_partial(source, offsets[i].source, left[i]).store_partial(target, offsets[i].target, left[i]);
     }
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(kTransposeThreads)
     transpose_kernel(const char* source, char* target, const Transposition plane, const FastDivmod across,
                      const FastDivmod down, const Axes batches) {
   using Word = Unit<kUnit * kPack>;
-  constexpr int kSide = 32 * kPack, kWarps = kTransposeThreads / 32, kTurns = 32 / kWarps;
+  constexpr int kSide = 32 * kPack, kWarps = kTransposeThreads / 32, kIters = 32 / kWarps;
   __shared__ Word tile[kPack][32][33];
   int32_t batch = blockIdx.x;
   const int64_t column = int64_t(across.divmod(batch)) * kSide, row = int64_t(down.divmod(batch)) * kSide;
@@ -135,22 +135,22 @@ __global__ void __launch_bounds__(kTransposeThreads)
   source += offsets.source + row * plane.source_stride + (column + lane * kPack) * kUnit;
   target += offsets.target + column * plane.target_stride + (row + lane * kPack) * kUnit;
 
-  Word words[kTurns][kPack] = {};
+  Word words[kIters][kPack] = {};
 #pragma unroll
-  for (int turn = 0, y = warp; turn < kTurns; ++turn, y += kWarps)
+  for (int iter = 0, y = warp; iter < kIters; ++iter, y += kWarps)
 #pragma unroll
     for (int i = 0; i < kPack; ++i)
       if (y < rows && lane < columns)
-        words[turn][i] = *reinterpret_cast<const Word*>(source + (y * kPack + i) * plane.source_stride);
+        words[iter][i] = *reinterpret_cast<const Word*>(source + (y * kPack + i) * plane.source_stride);
 #pragma unroll
-  for (int turn = 0, y = warp; turn < kTurns; ++turn, y += kWarps) {
-    transpose_words(words[turn]);
+  for (int iter = 0, y = warp; iter < kIters; ++iter, y += kWarps) {
+    transpose_words(words[iter]);
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) tile[i][lane][y] = words[turn][i];
+    for (int i = 0; i < kPack; ++i) tile[i][lane][y] = words[iter][i];
   }
   __syncthreads();
 #pragma unroll
-  for (int turn = 0, x = warp; turn < kTurns; ++turn, x += kWarps)
+  for (int iter = 0, x = warp; iter < kIters; ++iter, x += kWarps)
 #pragma unroll
     for (int i = 0; i < kPack; ++i)
       if (x < columns && lane < rows)
@@ -159,9 +159,9 @@ __global__ void __launch_bounds__(kTransposeThreads)
 
 template <int kUnit>
 void copy_units(const CopyOp& op, Stream stream) {
-  constexpr int kNarrowest = 8;  // Below this most of a tile would be idle.
+  constexpr int kMinExtent = 8;  // Below this most of a tile would be idle.
   const int transposed = op.transposed_axis();
-  if (transposed < 0 || min(op.axes[transposed].extent, op.axes.back().extent) < kNarrowest) {
+  if (transposed < 0 || min(op.axes[transposed].extent, op.axes.back().extent) < kMinExtent) {
     const Axes axes(op.axes);
     return launch(gather_kernel<kUnit>, {ceil_div(axes.size, kThreads * kUnitsPerThread), kThreads}, stream, op.source,
                   op.target, axes);
@@ -188,7 +188,7 @@ void copy_units(const CopyOp& op, Stream stream) {
 }  // namespace
 
 void copy(const CopyOp& op, Stream stream) {
-  if (op.axes.size() > kMostAxes) {
+  if (op.axes.size() > kMaxAxes) {
     CopyOp slice = op;
     slice.axes.erase(slice.axes.begin());
     for (int64_t i = 0; i < op.axes[0].extent; ++i) {

@@ -11,7 +11,7 @@ namespace mixprec::cuda {
 namespace {
 
 // Each allocator keeps up to this much of what was freed, for reuse.
-int64_t most_kept_bytes(int device) { return device_info(device).memory_bytes / 16; }
+int64_t max_kept_bytes(int device) { return device_info(device).memory_bytes / 16; }
 
 class Allocator {
  public:
@@ -40,7 +40,7 @@ class PoolAllocator : public Allocator {
     cudaMemPoolProps properties{};
     properties.allocType = cudaMemAllocationTypePinned;
     properties.location = {cudaMemLocationTypeDevice, device};
-    uint64_t kept_bytes = most_kept_bytes(device);
+    uint64_t kept_bytes = max_kept_bytes(device);
     check(cudaMemPoolCreate(&pool_, &properties), "making a memory pool");
     check(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &kept_bytes), "making a memory pool");
   }
@@ -73,7 +73,7 @@ class CachingAllocator : public Allocator {
       return kept_.extract(kept).mapped();
     }
     // cudaFree would spoil a capture, in which arrays may be dropped and state set up, so the excess goes only here.
-    if (is_legacy(stream) && !legacy_stream_is_barred()) trim(most_kept_bytes(device_));
+    if (is_legacy(stream) && !legacy_stream_is_barred()) trim(max_kept_bytes(device_));
     void* data;
     cudaError_t status = cudaMalloc(&data, bytes);
     if (status == cudaErrorMemoryAllocation && !legacy_stream_is_barred()) {
@@ -95,8 +95,8 @@ class CachingAllocator : public Allocator {
   }
 
   // Frees the largest blocks first.
-  void trim(int64_t most_bytes) {
-    while (kept_bytes_ > most_bytes) {
+  void trim(int64_t max_bytes) {
+    while (kept_bytes_ > max_bytes) {
       const auto block = kept_.extract(std::prev(kept_.end()));
       kept_bytes_ -= block.key();
       sizes_.erase(block.mapped());

@@ -15,9 +15,9 @@ __device__ __forceinline__ void pdl_wait() {
 template <class... Parameters>
 void launch_pdl(void (*kernel)(Parameters...), LaunchShape shape, Stream stream,
                 const std::type_identity_t<Parameters>&... arguments) {
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  shape.attributes = &early, shape.attribute_count = device_info(stream.device).capability == 90;
+  cudaLaunchAttribute attribute{cudaLaunchAttributeProgrammaticStreamSerialization};
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+  shape.attributes = &attribute, shape.attribute_count = device_info(stream.device).capability == 90;
   launch(kernel, shape, stream, arguments...);
 }
 

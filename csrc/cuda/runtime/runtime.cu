@@ -13,7 +13,7 @@ namespace {
 
 using Flag = std::shared_ptr<std::atomic<bool>>;
 
-ForkSafeMutex devices_mutex, mailbox_mutex;
+ForkSafeMutex devices_mutex, pinned_mutex;
 // It is never destroyed, since a daemon thread may read it while the process exits.
 auto& devices = *new std::map<int, DeviceInfo>;
 
@@ -114,7 +114,7 @@ void* allocate_pinned(int bytes) {
   constexpr int kSlabBytes = 1 << 16;
   static char* slab = nullptr;
   static int used = kSlabBytes;
-  const std::lock_guard lock(mailbox_mutex);
+  const std::lock_guard lock(pinned_mutex);
   if (used + bytes > kSlabBytes) {
     const RelaxedCaptureMode relaxed;
     const ContextGuard guard(primary_context(current_device()));  // Any other may be destroyed, with its memory.

@@ -6,11 +6,11 @@
 
 namespace mixprec::cuda {
 
-constexpr int kCountingThreads = 512, kCountingBlocksPerSm = 2;
+constexpr int kCountingThreads = 512, kCountingCtasPerSm = 2;
 
 // No block sees 2^31 elements, so its own counts fit 32 bits.
 inline LaunchShape counting_shape(int64_t count, int tile_elements, Stream stream) {
-  const int64_t resident = kCountingBlocksPerSm * device_info(stream.device).sms;
+  const int64_t resident = kCountingCtasPerSm * device_info(stream.device).sms;
   return {min(ceil_div(count, tile_elements), max(resident, ceil_div(count, 1 << 30))), kCountingThreads};
 }
 

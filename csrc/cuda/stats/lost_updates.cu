@@ -5,21 +5,21 @@
 namespace mixprec::cuda {
 namespace {
 
-constexpr int kChunks = 2;
+constexpr int kVecs = 2;
 
 template <DType kWeight, DType kUpdate, int kCount>
-__global__ void __launch_bounds__(kCountingThreads, kCountingBlocksPerSm)
+__global__ void __launch_bounds__(kCountingThreads, kCountingCtasPerSm)
     lost_updates_kernel(const LostUpdatesOp op, bool aligned) {
-  using Tile = FlatTile<kCountingThreads, kChunks, kCount>;
+  using Tile = FlatTile<kCountingThreads, kVecs, kCount>;
   uint32_t nonzero = 0, lost = 0;
   for (int64_t index = blockIdx.x; index * Tile::kElements < op.count; index += gridDim.x) {
     const Tile tile(index, op.count);
-    Vec<kWeight, kCount> weights[kChunks];
-    Vec<kUpdate, kCount> updates[kChunks];
-    load_vecs(weights, op.weights.data, aligned && tile.whole_chunks, tile);
-    load_vecs(updates, op.updates.data, aligned && tile.whole_chunks, tile);
+    Vec<kWeight, kCount> weights[kVecs];
+    Vec<kUpdate, kCount> updates[kVecs];
+    load_vecs(weights, op.weights.data, aligned && tile.whole_vecs, tile);
+    load_vecs(updates, op.updates.data, aligned && tile.whole_vecs, tile);
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
+    for (int c = 0; c < kVecs; ++c) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
         nonzero += updates[c][i] != 0, lost += is_lost(weights[c][i], updates[c][i], op.to);
@@ -36,7 +36,7 @@ void lost_updates(const LostUpdatesOp& op, Stream stream) {
     WideTypes::visit(op.updates.type, [&]<DType kUpdate>() {
       constexpr int kCount = vec_elements(kWeight, kUpdate);
       launch(lost_updates_kernel<kWeight, kUpdate, kCount>,
-             counting_shape(op.count, kCountingThreads * kChunks * kCount, stream), stream, op,
+             counting_shape(op.count, kCountingThreads * kVecs * kCount, stream), stream, op,
              is_aligned(op.weights.data, kCount * size_of(kWeight)) &&
                  is_aligned(op.updates.data, kCount * size_of(kUpdate)));
     });

@@ -17,53 +17,53 @@ class Moments {
   MIXPREC_INLINE Moments(const RowwiseOp& op, Row& row) {
     const float count = op.columns;
     for (bool recentered = false;;) {
-      const auto sums = row.sum([scale = scale_, rough = rough_](auto cell) {
-        const auto offset = scale_add(cell.x, scale, -rough), pull = cell.dy * cell.weight;
+      const auto sums = row.sum([scale = scale_, pivot = pivot_](auto cell) {
+        const auto offset = scale_add(cell.x, scale, -pivot), dxhat = cell.dy * cell.weight;
         if constexpr (kForGradient)
-          return terms(offset, offset * offset, pull, pull * offset);
+          return terms(offset, offset * offset, dxhat, dxhat * offset);
         else
           return terms(offset, offset * offset);
       });
-      rest_ = op.norm.centered ? average(sums[0], count) : 0;
-      const float variance = max(0.0f, average(sums[1], count) - rest_ * rest_);
+      mean_ = op.norm.centered ? average(sums[0], count) : 0;
+      const float variance = max(0.0f, average(sums[1], count) - mean_ * mean_);
 
       const bool overflowed = !(sums[1] < kInfinity);
-      const bool underflowed = variance + op.norm.eps < 0x1p-100f && !recentered && rest_ * rest_ < 0x1p-60f;
+      const bool underflowed = variance + op.norm.eps < 0x1p-100f && !recentered && mean_ * mean_ < 0x1p-60f;
       const bool rescales = scale_ == 1 && (overflowed || underflowed);
-      const bool recenters = !recentered && rest_ * rest_ > variance;
+      const bool recenters = !recentered && mean_ * mean_ > variance;
       if (row.any(rescales || recenters)) {
         if (rescales)
-          scale_ = overflowed ? 0x1p-80f : 0x1p90f, rough_ = 0, recentered = false;
+          scale_ = overflowed ? 0x1p-80f : 0x1p90f, pivot_ = 0, recentered = false;
         else if (recenters)
-          rough_ = rest_, recentered = true;
+          pivot_ = mean_, recentered = true;
         continue;
       }
       // Scaled down, eps is nothing, and it is all that a constant row has.
       const float unit = variance == 0 ? 1 : scale_;
-      inverse_deviation_ = overflowed ? kNan : inverse_square_root(variance + op.norm.eps * unit * unit);
+      rstd_ = overflowed ? kNan : inverse_square_root(variance + op.norm.eps * unit * unit);
       if constexpr (kForGradient) {
-        slope_ = inverse_deviation_ * unit;
-        mean_pull_ = op.norm.centered ? average(sums[2], count) : 0;
-        mean_aligned_pull_ = (average(sums[3], count) - rest_ * mean_pull_) * inverse_deviation_;
+        dx_scale_ = rstd_ * unit;
+        mean_dxhat_ = op.norm.centered ? average(sums[2], count) : 0;
+        mean_dxhat_xhat_ = (average(sums[3], count) - mean_ * mean_dxhat_) * rstd_;
       }
       return;
     }
   }
 
   template <class Real>
-  MIXPREC_INLINE Real standardised(Real x) const {
-    return (scale_add(x, scale_, -rough_) - rest_) * inverse_deviation_;
+  MIXPREC_INLINE Real normalised(Real x) const {
+    return (scale_add(x, scale_, -pivot_) - mean_) * rstd_;
   }
 
   // x's gradient, from `pull`, the gradient of its standardised value.
   template <class Real>
-  MIXPREC_INLINE Real gradient(Real pull, Real standard) const {
-    return multiply_add(standard, -mean_aligned_pull_, pull - mean_pull_) * slope_;
+  MIXPREC_INLINE Real gradient(Real dxhat, Real xhat) const {
+    return multiply_add(xhat, -mean_dxhat_xhat_, dxhat - mean_dxhat_) * dx_scale_;
   }
 
  private:
-  float scale_ = 1, rough_ = 0, rest_, inverse_deviation_;  // The last three are of the scaled row.
-  float slope_ = 0, mean_pull_ = 0, mean_aligned_pull_ = 0;
+  float scale_ = 1, pivot_ = 0, mean_, rstd_;  // The last three are of the scaled row.
+  float dx_scale_ = 0, mean_dxhat_ = 0, mean_dxhat_xhat_ = 0;
 };
 
 struct Norm : RowProgram {
@@ -72,19 +72,19 @@ struct Norm : RowProgram {
   template <class Row>
   MIXPREC_INLINE static void run(const RowwiseOp& op, Row& row) {
     const Moments<false> moments(op, row);
-    row.write([=](auto cell) { return multiply_add(moments.standardised(cell.x), cell.weight, cell.bias); });
+    row.write([=](auto cell) { return multiply_add(moments.normalised(cell.x), cell.weight, cell.bias); });
   }
 };
 
 struct NormBackward : RowProgram {
-  static constexpr bool kReadsDy = true, kHasWeights = true, kGathers = true;
+  static constexpr bool kReadsDy = true, kHasWeights = true, kComputesWgrad = true;
 
   template <class Row>
   MIXPREC_INLINE static void run(const RowwiseOp& op, Row& row) {
     const Moments<true> moments(op, row);
-    row.write_and_gather([=](auto cell) {
-      const auto standard = moments.standardised(cell.x);
-      return terms(moments.gradient(cell.dy * cell.weight, standard), standard);
+    row.write_with_wgrad([=](auto cell) {
+      const auto xhat = moments.normalised(cell.x);
+      return terms(moments.gradient(cell.dy * cell.weight, xhat), xhat);
     });
   }
 };

@@ -10,7 +10,7 @@
 //   write(f)                stores f's value
 //   sum_and_keep(f)         the sum of f's one value, which the row may keep...
 //   write_kept(f, g)        ...and stores g(cell, that value); of the cell, g may read only `marked`
-//   write_and_gather(f)     stores the first of f's Terms, and adds dy times the second to dweight, and dy to dbias
+//   write_with_wgrad(f)     stores the first of f's Terms, and adds dy times the second to dweight, and dy to dbias
 //   mark(column)            sets Cell::marked in that column
 //   any(wish)               whether this row, or one that must keep step with it, has the wish
 #pragma once
@@ -42,7 +42,7 @@ MIXPREC_INLINE Terms<Real, 1 + sizeof...(Rest)> terms(Real first, Rest... rest) 
 
 // What a program touches. Each says where it differs.
 struct RowProgram {
-  static constexpr bool kReadsDy = false, kWrites = true, kHasWeights = false, kGathers = false, kKeeps = false;
+  static constexpr bool kReadsDy = false, kWrites = true, kHasWeights = false, kComputesWgrad = false, kKeeps = false;
   static constexpr bool kMayOverwrite = false;  // Whether `out` may be x.
 };
 
@@ -51,7 +51,7 @@ struct Sum {
   static constexpr float kIdentity = 0;
 
   template <class Real>
-  MIXPREC_INLINE static Real of(Real a, Real b) {
+  MIXPREC_INLINE static Real combine(Real a, Real b) {
     return a + b;
   }
 };
@@ -60,7 +60,7 @@ struct Max {
   static constexpr float kIdentity = -kInfinity;
 
   template <class Real>
-  MIXPREC_INLINE static Real of(Real a, Real b) {
+  MIXPREC_INLINE static Real combine(Real a, Real b) {
 #ifdef __CUDA_ARCH__
     return fmaxf(a, b);
 #else

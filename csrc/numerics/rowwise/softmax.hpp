@@ -9,7 +9,7 @@ namespace mixprec {
 // The logarithm of the sum of e^(x - max).
 template <class Row>
 MIXPREC_INLINE float log_of_sum(Row& row, float max) {
-  return logarithm(row.sum([=](auto cell) { return terms(probability(cell.x - max)); })[0]);
+  return logarithm(row.sum([=](auto cell) { return terms(softmax_exp(cell.x - max)); })[0]);
 }
 
 struct Softmax : RowProgram {
@@ -17,9 +17,9 @@ struct Softmax : RowProgram {
 
   template <class Row>
   MIXPREC_INLINE static void run(const RowwiseOp&, Row& row) {
-    const auto odds = [max = row.max()](auto cell) { return probability(cell.x - max); };
-    const float factor = average(1, row.sum_and_keep(odds));
-    row.write_kept(odds, [=](auto, auto kept) { return kept * factor; });
+    const auto exps = [max = row.max()](auto cell) { return softmax_exp(cell.x - max); };
+    const float factor = average(1, row.sum_and_keep(exps));
+    row.write_kept(exps, [=](auto, auto kept) { return kept * factor; });
   }
 };
 
@@ -48,7 +48,7 @@ struct LogSoftmaxBackward : RowProgram {
   MIXPREC_INLINE static void run(const RowwiseOp&, Row& row) {
     const float total = row.sum([](auto cell) { return terms(cell.dy); })[0];
     row.write([=](auto cell) {
-      return multiply_add(probability(min(splat<decltype(cell.x)>(89.0f), cell.x)), -total, cell.dy);
+      return multiply_add(softmax_exp(min(splat<decltype(cell.x)>(89.0f), cell.x)), -total, cell.dy);
     });
   }
 };
@@ -62,9 +62,9 @@ struct CrossEntropy : RowProgram {
     const CrossEntropyArguments& loss = op.cross_entropy;
     const int64_t target = loss.target(row.index());
     const bool is_class = uint64_t(target) < uint64_t(op.columns);
-    const float chosen = is_class && row.leads() ? value_at(op.x, row.index() * op.columns + target) : kNan;
+    const float chosen = is_class && row.is_leader() ? value_at(op.x, row.index() * op.columns + target) : kNan;
     const float max = row.max(), log = log_of_sum(row, max);
-    if (row.leads())
+    if (row.is_leader())
       loss.row_losses[row.index()] = target == loss.ignore_index ? 0 : canonicalize_nan(log - (chosen - max));
   }
 };
@@ -81,10 +81,10 @@ struct CrossEntropyBackward : RowProgram {
     if (loss.reduction == Reduction::kMean) dloss = average(dloss, *loss.counted_rows);
     if (target == loss.ignore_index) dloss = 0;
 
-    const auto odds = [max = row.max()](auto cell) { return probability(cell.x - max); };
-    const float sum = row.sum_and_keep(odds);
+    const auto exps = [max = row.max()](auto cell) { return softmax_exp(cell.x - max); };
+    const float sum = row.sum_and_keep(exps);
     row.mark(is_class ? target : 0);
-    row.write_kept(odds, [=, factor = average(dloss, sum)](auto cell, auto kept) {
+    row.write_kept(exps, [=, factor = average(dloss, sum)](auto cell, auto kept) {
       return (cell.marked ? kept - sum : kept) * factor;
     });
   }

@@ -7,15 +7,15 @@
 namespace mixprec::cuda {
 
 // Pairs of dweight and dbias, laid out [outer][channels][inner].
-struct GradientSums {
+struct WgradPartials {
   int64_t outer, channels, inner;
 
   int64_t count() const { return outer * channels * inner; }
 
   // Where each channel has many, they are added in two rounds, and this many pairs lie between.
-  int64_t spare_count() const;
+  int64_t split_sum_count() const;
 
-  void add_up(const float2* sums, float2* spare, float* dweight, float* dbias, Stream stream) const;
+  void reduce(const float2* sums, float2* split_sums, float* dweight, float* dbias, Stream stream) const;
 };
 
 }  // namespace mixprec::cuda

@@ -6,24 +6,24 @@
 
 namespace mixprec::cuda {
 
-constexpr int kTotalThreads = 256;
+constexpr int kLossThreads = 256;
 
-struct alignas(16) Tally {
+struct alignas(16) LossPartial {
   double sum, count;
 };
 
-constexpr int kMostTotalBlocks = kTotalWorkspaceBytes / sizeof(Tally);
+constexpr int kMaxLossCtas = kTotalWorkspaceBytes / sizeof(LossPartial);
 
-struct Total {
+struct LossReduction {
   enum class Kind : int { kSum, kMean, kCount } kind;
   float* result;
-  Tally* tallies;  // One for each block.
+  LossPartial* partials;  // One for each block.
 
   static Kind kind_of(Reduction reduction) { return reduction == Reduction::kMean ? Kind::kMean : Kind::kSum; }
 
-  // For all of a block of kTotalThreads, once. If it is the only block, this is the end of the matter.
-  __device__ __forceinline__ void add(Tally mine) const {
-    __shared__ Tally from_warps[kTotalThreads / 32];
+  // For all of a block of kLossThreads, once. If it is the only block, this is the end of the matter.
+  __device__ __forceinline__ void add(LossPartial mine) const {
+    __shared__ LossPartial from_warps[kLossThreads / 32];
     for (int distance = 16; distance > 0; distance /= 2) {
       mine.sum += __shfl_xor_sync(kAllLanes, mine.sum, distance);
       mine.count += __shfl_xor_sync(kAllLanes, mine.count, distance);
@@ -31,20 +31,20 @@ struct Total {
     if (threadIdx.x % 32 == 0) from_warps[threadIdx.x / 32] = mine;
     __syncthreads();
     if (threadIdx.x != 0) return;
-    for (int warp = 1; warp < kTotalThreads / 32; ++warp)
+    for (int warp = 1; warp < kLossThreads / 32; ++warp)
       mine.sum += from_warps[warp].sum, mine.count += from_warps[warp].count;
     if (gridDim.x > 1)
-      tallies[blockIdx.x] = mine;
+      partials[blockIdx.x] = mine;
     else
       *result = canonicalize_nan(
           float(kind == Kind::kCount ? mine.count : mine.sum / (kind == Kind::kMean ? mine.count : 1)));
   }
 
   // Follows the launch whose blocks called `add`.
-  void finish(int blocks, Stream stream) const;
+  void finish(int ctas, Stream stream) const;
 };
 
 // The sum or mean of the rows' losses, or the count of the rows that are not ignored.
-void total_rows(const CrossEntropyArguments& loss, int64_t rows, const Total& total, Stream stream);
+void reduce_row_losses(const CrossEntropyArguments& loss, int64_t rows, const LossReduction& reduction, Stream stream);
 
 }  // namespace mixprec::cuda
