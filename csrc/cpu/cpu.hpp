@@ -15,8 +15,8 @@ namespace mixprec::cpu {
 MIXPREC_FOR_EACH_OPERATION(MIXPREC_DECLARE_ON_CPU)
 void copy(const CopyOp& op);
 
-// The product as `core` computes it. `start` is null, or the float32 [m, n] values that the first
-// chain starts from: the C of the hardware's D = A * B + C.
+// Emulates the GEMM as the tensor core `core` computes it. `start` is null, or the float32 [m, n] values that the first
+// accumulator starts from: the C of the hardware's D = A * B + C.
 void matmul(const MatmulOp& op, const TensorCore& core, const float* start);
 
 // The instruction sets that this machine can run, best last. The best is in use until told otherwise.

@@ -1,3 +1,4 @@
+// The table of one instruction set's kernels. runtime/isa_dispatch.cpp chooses among the tables.
 #include "cpu/kernel_table.hpp"
 
 namespace mixprec::cpu::MIXPREC_ISA {

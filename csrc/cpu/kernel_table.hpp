@@ -1,7 +1,7 @@
 // The operations that are compiled once per instruction set, each time in the namespace that
 // MIXPREC_ISA names.
 //
-// Those files must not instantiate anything that another level could instantiate too, such as a
+// Those files must not instantiate anything that the build for another instruction set could instantiate too, such as a
 // standard container or algorithm: the linker keeps one copy, and it may be the AVX-512 one.
 #pragma once
 

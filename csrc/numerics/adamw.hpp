@@ -5,34 +5,35 @@
 
 namespace mixprec {
 
-// What one step does to every element of one parameter.
+// The coefficients that one step applies to every element of one parameter.
 struct AdamCoefficients {
   float decay, beta2, one_minus_beta1, one_minus_beta2, step_size, root_correction, eps;
   int32_t unused;
   int64_t step;  // Counted from 0.
 };
 
-// python/mixprec/_training/updates.py has the same layout. `target` is the weights.
+// One parameter and its optimiser state. TensorEntry::target holds the weights.
 struct Parameter : TensorEntry {
   // How the weights take an update. Float32 weights need only kNearest.
   enum Update : int32_t { kNearest, kMaster, kStochastic, kKahan };
-  // Each has noise of its own.
+  // Each of a parameter's arrays has its own Philox subsequence for stochastic rounding.
   enum Slot { kWeights, kFirstMoment, kSecondMoment, kSlots = 4 };
 
   char* extra;  // The float32 master weights, or the bf16 remainder that the weights could not hold.
   char *first_moment, *second_moment;
-  int64_t* steps;  // Taken so far.
+  int64_t* steps;  // The number of steps taken so far.
   double lr, beta1, beta2, eps, weight_decay;
-  // Each that is not null replaces the number above, and is read when the step runs, so that a graph follows it.
+  // An address that is not null overrides the number above. It is read when the step runs, so a replayed CUDA graph
+  // follows a schedule.
   const double *lr_address, *beta1_address, *beta2_address;
   Update update;
   DType moment_type;
-  int64_t number;  // Its place among the optimiser's parameters.
+  int64_t number;  // The parameter's index in the optimiser.
 
   MIXPREC_INLINE DType extra_type() const { return update == kMaster ? DType::kFp32 : DType::kBf16; }
 };
 
-// By squaring, since no two libraries' pow agree on the last bit.
+// Computes the power by repeated squaring, since no two libraries' pow agree on the last bit.
 MIXPREC_INLINE double integer_power(double base, int64_t exponent) {
   double power = 1;
   for (; exponent; exponent /= 2, base *= base) power = exponent % 2 ? power * base : power;
@@ -43,10 +44,10 @@ struct AdamOp {
   TensorList<Parameter> list;
   const GradStats* stats;
   uint64_t seed;
-  bool stores_gradients;           // Unscaled but not clipped, as PyTorch's fused AdamW leaves them.
+  bool stores_gradients;           // Write the gradients back unscaled but not clipped, as PyTorch's fused AdamW does.
   AdamCoefficients* coefficients;  // Workspace, one for each parameter.
 
-  // Counts the step, which is not a skipped one.
+  // Increments the parameter's step count, and returns that step's coefficients. Do not call it for a skipped step.
   MIXPREC_INLINE AdamCoefficients begin_step(const Parameter& p) const {
     const int64_t step = ++*p.steps;
     const double lr = p.lr_address ? *p.lr_address : p.lr;
@@ -71,9 +72,10 @@ struct AdamOp {
   }
 };
 
-// Anyone may write the weights between two steps, so a step trusts a master or a remainder (`extra`) only while this
-// value rounds to the bits of its weight. A remainder counts a little short, because its own rounding to bf16 may have
-// made it exactly half an ulp. python/mixprec/_training/masters.py has the same rule, for use outside a step.
+// The float32 weight that a master weight or a Kahan remainder (`extra`) implies. Anyone may write the weights between
+// two steps, so a step trusts `extra` only while this value rounds to the bits of the stored weight. A remainder is
+// scaled down a little, because its own rounding to bf16 may have made it exactly half an ulp.
+// python/mixprec/_training/masters.py applies the same rule outside a step.
 template <class Real>
 MIXPREC_INLINE Real implied_weight(bool is_master, Real weight, Real extra) {
   return is_master ? extra : weight + extra * (1 - 0x1p-9f);
@@ -94,7 +96,7 @@ MIXPREC_INLINE void adamw_update(const AdamCoefficients& c, Real gradient, Real&
   weight = weight * c.decay - c.step_size * (first / (square_root(second) * c.root_correction + c.eps));
 }
 
-// Writes one word, in the order of a stream.
+// Writes one 64-bit word, in stream order.
 struct StoreWordOp {
   uint64_t* target;
   uint64_t word;

@@ -1,12 +1,12 @@
-// What a linear layer adds to the closing of a step of delayed scaling.
+// The extra state of delayed scaling that a linear layer needs: staleness, and the amaxes of earlier steps.
 #pragma once
 
 #include "numerics/scaling.hpp"
 
 namespace mixprec {
 
-// It follows the ring of every AmaxHistory in memory, and is followed by `depth` earlier histories, newest first.
-// Those have no ring: a cast that is recomputed reads only their `largest`.
+// In memory a HistoryTail follows the ring of every AmaxHistory. After it come `depth` earlier histories, newest first.
+// Those have no ring, because a cast that is recomputed reads only their `largest`.
 struct HistoryTail {
   static constexpr int kMaxDepth = 128;
 
@@ -24,13 +24,14 @@ struct HistoryTail {
     return i == 0 ? history.largest : earlier()[i - 1].largest;
   }
 
-  // Whether the history lies far above the open step. kNothing reads as NaN, so a step with no cast never does.
+  // Whether the history's amax is far above the current step's. kNothing reads as NaN, so a step with no cast is never
+  // stale.
   MIXPREC_INLINE bool is_stale(const AmaxHistory& history) const {
     return bit_cast<float>(history.current) * stale_ratio < bit_cast<float>(history.largest);
   }
 };
 
-// Clears the amaxes first, first + stride, ..., and with the first of them the open step.
+// Clears the amaxes at first, first + stride, and so on. The caller whose `first` is 0 also clears the current step.
 MIXPREC_INLINE void empty_history(AmaxHistory* history, int first, int stride) {
   for (int i = first; i < history->length; i += stride) history->ring()[i] = 0;
   if (first == 0) history->largest = 0, history->current = AmaxHistory::kNothing;

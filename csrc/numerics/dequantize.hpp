@@ -1,5 +1,6 @@
-// How code * scale is narrowed to a type. An exact magnitude above the type's largest value, and at most the next power
-// of two, becomes the largest value, since only the rounding of its code took it there. Anything larger overflows.
+// How code * scale is converted to the target dtype. An exact magnitude above the dtype's largest value, and at most
+// the next power of two, becomes the largest value, since only the rounding of its code took it there. Anything larger
+// overflows.
 #pragma once
 
 #include "numerics/dtype.hpp"
@@ -16,7 +17,7 @@ MIXPREC_INLINE bool stays_in_range(DType codes, float scale, float largest) {
   return fabsf(scale) * format_of(codes).max() <= largest;
 }
 
-// A float32 whose rounding to the type gives the narrowed value. `largest` is the type's largest value.
+// Returns a float32 whose rounding to the target dtype follows the rule above. `largest` is that dtype's largest value.
 template <class Real>
 MIXPREC_INLINE Real dequantized(Real code, Real scale, float largest) {
   using Bits = BitsOf<Real>;

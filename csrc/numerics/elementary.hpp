@@ -1,7 +1,7 @@
 // Elementary functions of a float or a vector of them.
 //
 // On a CPU they are made of additions and multiplications alone, so every instruction set gives the same bits. A GPU
-// fuses those, and has its special function unit stand in where that is accurate enough.
+// fuses those operations, and uses its special function unit wherever that is accurate enough.
 #pragma once
 
 #include "numerics/lanes.hpp"
@@ -29,8 +29,8 @@ MIXPREC_INLINE auto multiply_add(A a, B b, C c) {
 #endif
 }
 
-// The same where b is a power of two. The product needs no rounding, so a CPU that can fuse it still gives the bits of
-// one that cannot, provided that it does not overflow, and underflows only beside a c that is zero or dwarfs it.
+// a * b + c, where b is a power of two. The product needs no rounding, so a CPU with FMA gives the same bits as one
+// without, provided that the product does not overflow, and underflows only beside a c that is zero or far larger.
 template <class Real>
 MIXPREC_INLINE Real scale_add(Real a, float b, float c) {
 #if !defined(__CUDACC__) && (defined(__FMA__) || defined(__ARM_FEATURE_FMA))
@@ -56,7 +56,8 @@ MIXPREC_INLINE float inverse_square_root(float x) {
 #endif
 }
 
-// For a `count` of at least 1. Exact where the quotient is a float; NaN or infinite where the sum is infinite.
+// sum / count, for a `count` of at least 1. The result is exact if the quotient is a float, and is NaN or infinite if
+// the sum is infinite.
 MIXPREC_INLINE float average(float sum, float count) {
 #ifdef __CUDA_ARCH__
   const float inverse = ptx::rcp_approx_ftz(count), rough = sum * inverse;
@@ -82,13 +83,13 @@ MIXPREC_INLINE Real polynomial(Real x, float highest, Rest... rest) {
   return sum;
 }
 
-// For |x| up to ln(2) / 2. A minimax fit, with a relative error of 1.54 * 2^-24.
+// e^x for |x| up to ln(2) / 2. It is a minimax fit, with a relative error of 1.54 * 2^-24.
 template <class Real>
 MIXPREC_INLINE Real exp_near_zero(Real x) {
   return polynomial(x, 0.008290293f, 0.04189812f, 0.16667637f, 0.49999148f, 0.9999997f, 1.0f);
 }
 
-// The same fit for 2^x, with |x| up to 1 / 2. It is taken in pairs of terms, which do not wait for each other.
+// The same fit for 2^x, with |x| up to 1 / 2. Estrin's scheme evaluates it in pairs of terms that are independent.
 template <class Real>
 MIXPREC_INLINE Real exp2_near_zero(Real x) {
   const Real square = x * x;
@@ -143,7 +144,7 @@ MIXPREC_INLINE Real exponential(Real x) {
 #endif
 }
 
-// Good for a result that is rounded to 16 bits.
+// e^x, accurate enough for a result that is rounded to 16 bits.
 template <class Real>
 MIXPREC_INLINE Real coarse_exponential(Real x) {
 #ifdef __CUDA_ARCH__
@@ -154,14 +155,16 @@ MIXPREC_INLINE Real coarse_exponential(Real x) {
 #endif
 }
 
-// e^x for an x that is at most 89, or NaN. What would be subnormal may be zero, and what is near overflow infinite.
+// e^x for an x that is at most 89, or NaN. A subnormal result may be flushed to zero, and a result near overflow may be
+// infinite.
 template <class Real>
 MIXPREC_INLINE Real softmax_exp(Real x) {
 #ifdef __CUDA_ARCH__
   return ptx::ex2_approx_ftz(x * kLog2E);
 #else
   constexpr float kBiasedRounder = detail::kRounder + 127;
-  const Real power = max(splat<Real>(-127.0f), x * kLog2E);  // There the biased exponent is 0, as is the scale.
+  // At -127 the biased exponent is 0, and so `scale` is zero.
+  const Real power = max(splat<Real>(-127.0f), x * kLog2E);
   const Real rounded = power + kBiasedRounder, scale = bit_cast<Real>(bit_cast<BitsOf<Real>>(rounded) << 23);
   return detail::exp2_near_zero(power - (rounded - kBiasedRounder)) * scale;
 #endif
@@ -176,7 +179,7 @@ MIXPREC_INLINE Real logarithm(Real x) {
   return x == 0.0f ? splat<Real>(-kInfinity) : result;
 }
 
-// Good for a result that is rounded to 16 bits.
+// ln x, accurate enough for a result that is rounded to 16 bits.
 template <class Real>
 MIXPREC_INLINE Real coarse_logarithm(Real x) {
 #ifdef __CUDA_ARCH__
@@ -188,7 +191,7 @@ MIXPREC_INLINE Real coarse_logarithm(Real x) {
 #endif
 }
 
-// x^p, by whichever of its methods `form` names.
+// x^p. The caller picks the method that form() names: whole, root or general.
 class Power {
  public:
   enum class Form : int { kWhole, kRoot, kGeneral };

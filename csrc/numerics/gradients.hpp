@@ -1,4 +1,4 @@
-// Passes over any number of tensors at once: their finiteness and norm, and scaling them.
+// Multi-tensor passes over gradients: unscaling, checking for infinities and NaN, taking the norm, and scaling.
 #pragma once
 
 #include "numerics/loss_scale.hpp"
@@ -9,8 +9,7 @@ namespace mixprec {
 // The tensors of a list are cut into tiles, which are numbered through the whole list.
 constexpr int kTileElements = 8192;
 
-// One tensor of a list. Its arrays are contiguous, and fp32, bf16 or fp16. python/mixprec/_training/multi_tensor.py has
-// the same layout.
+// One tensor of a list. Its arrays are contiguous, and fp32, bf16 or fp16.
 struct TensorEntry {
   int64_t count, first_tile;
   char* gradient;
@@ -20,7 +19,7 @@ struct TensorEntry {
   MIXPREC_INLINE int64_t end_tile() const { return first_tile + ceil_div(count, kTileElements); }
 };
 
-// The last of `count` tensors that starts at or before a tile. An empty tensor is never that, unless it is the last.
+// Returns the index of the tensor that holds a tile: the last one that starts at or before it.
 template <class Tensor>
 MIXPREC_INLINE int find_tensor(const Tensor* tensors, int count, int64_t tile) {
   int low = 0;
@@ -31,7 +30,7 @@ MIXPREC_INLINE int find_tensor(const Tensor* tensors, int count, int64_t tile) {
   return low;
 }
 
-// In host memory, for both back ends.
+// The list is in host memory, for both back ends.
 template <class Tensor>
 struct TensorList {
   const Tensor* tensors;
@@ -40,36 +39,39 @@ struct TensorList {
   MIXPREC_INLINE int64_t tiles() const { return count ? tensors[count - 1].end_tile() : 0; }
 };
 
-// What a survey found. A word for each tensor follows it in memory: 1 if that tensor is not finite.
+// The result of unscale_check_norm. In memory a flag for each tensor follows it, which is 1 if that tensor is not
+// finite.
 struct GradStats {
-  double squares;  // Of the unscaled gradients; NaN if one is not finite.
+  double squares;  // The sum of the squares of the unscaled gradients. It is NaN if a gradient is not finite.
   float norm;
-  float unscale, clip;  // A gradient is multiplied by one and then by the other.
+  float unscale, clip;  // A gradient is multiplied by `unscale` and then by `clip`.
   bool found;           // Some gradient is not finite.
 
   MIXPREC_INLINE int32_t* flags() { return reinterpret_cast<int32_t*>(this + 1); }
 };
 
-// Unscales the gradients, into their float32 targets if they have any, and sums their squares in float64, where they
-// are exact and cannot overflow. In a tile, element i goes to lane i % (kNormLaneBytes / its size); tile t's total goes
-// to lane t % kNormLanes; each lane adds in order, and the lanes add pairwise.
+// UnscaleCheckNormOp unscales the gradients, into their float32 targets if they have any, and sums their squares in
+// float64, where the squares are exact and cannot overflow.
+//
+// Both back ends add in this order. Within a tile, element i goes to lane i % (kNormLaneBytes / element size). The
+// total of tile t goes to lane t % kNormLanes. In both steps each lane adds in order, and the lanes then add pairwise.
 constexpr int kNormLaneBytes = 4096, kNormLanes = 1024;
 
 struct UnscaleCheckNormOp {
   TensorList<TensorEntry> list;
   const float* scale;    // The loss scale, or null.
-  ScalerState* scaler;   // Is told which tensor is not finite; or null.
-  int first_number;      // The scaler's or the alarm's for the first tensor.
-  SkipAlarm* alarm;      // Or null.
-  const double* others;  // Squares to add, such as other ranks'; or null.
+  ScalerState* scaler;   // The scaler to tell which tensor is not finite, or null.
+  int first_number;      // The index by which the scaler or the alarm knows the list's first tensor.
+  SkipAlarm* alarm;      // The alarm to tell, or null.
+  const double* others;  // A sum of squares to add, such as that of other ranks, or null.
   double max_norm;
   double* tile_squares;
   GradStats* stats;
 
-  // As PyTorch takes it. A float64 quotient would round to the same float32.
+  // The reciprocal is taken as PyTorch takes it. A float64 quotient would round to the same float32.
   MIXPREC_INLINE float unscale() const { return scale ? 1.0f / *scale : 1.0f; }
 
-  // A tile that is not finite leaves its tensor's number in place of its total.
+  // Stores a tile's sum of squares. A tile that is not finite stores -1 - tensor instead, to name its tensor.
   MIXPREC_INLINE void put_tile(int64_t tile, int tensor, double squares) const {
     tile_squares[tile] = magnitude_bits(squares) < Ieee<double>::kInfinity ? squares : -1.0 - tensor;
   }
@@ -89,7 +91,7 @@ struct UnscaleCheckNormOp {
     }
   }
 
-  // After every tile has been taken.
+  // Writes the GradStats and informs the scaler and the alarm. It runs once, after take_tile has seen every tile.
   MIXPREC_INLINE void finalize(double squares) const {
     int bad_count = 0, last_bad = 0;
     for (int i = 0; squares != squares && i < list.count; ++i)
@@ -105,7 +107,7 @@ struct UnscaleCheckNormOp {
   }
 };
 
-// With a stats, target = clip * gradient. Without, target = target + weight * gradient, and the targets are float32.
+// If `stats` is given, target = clip * gradient. Otherwise target += weight * gradient, and the targets are float32.
 struct MultiTensorScaleOp {
   TensorList<TensorEntry> list;
   const GradStats* stats;

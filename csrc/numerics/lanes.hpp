@@ -1,4 +1,4 @@
-// What lets one piece of arithmetic serve a GPU thread (a scalar) and a CPU (a compiler vector).
+// Helpers that let one piece of arithmetic serve a GPU thread (a scalar) and a CPU (a compiler vector).
 #pragma once
 
 #include <math.h>
@@ -83,7 +83,7 @@ MIXPREC_INLINE Real canonicalize_nan(Real x) {
   return x != x ? nan : x;
 }
 
-// Correctly rounded, as every back end has it. Compilers make one instruction of the loop.
+// The square root is correctly rounded on every back end. Compilers turn the loop into one instruction.
 template <class Real>
 MIXPREC_INLINE Real square_root(Real x) {
   if constexpr (std::is_same_v<Real, float>) {

@@ -12,10 +12,10 @@ struct ScaleChange {
   enum Cause : int32_t { kGrowth, kGradient, kLoss } cause;
 };
 
-// python/mixprec/_training/scaler.py has the same layout.
+// The state of a loss scaler. It lives on the same device as the gradients.
 struct ScalerState {
   static constexpr int kHistory = 256;
-  // From the default start the scale reaches the default floor before this.
+  // This many skipped steps in a row raise kFalling. The default scale reaches the default floor sooner.
   static constexpr int kLongFall = 24;
   static constexpr int kNobody = -1, kSeveral = -2;
   enum Alarm : uint32_t { kQuiet, kLossNotFinite, kAtFloor, kFalling };
@@ -24,15 +24,16 @@ struct ScalerState {
   double growth_factor, backoff_factor;
   int32_t growth_interval, growth_tracker;
   int64_t steps, changes;
-  int32_t culprit;          // The open step's only tensor that is not finite, or kNobody or kSeveral.
-  int32_t loss_not_finite;  // In the open step.
+  int32_t culprit;          // The current step's only tensor that is not finite, or kNobody or kSeveral.
+  int32_t loss_not_finite;  // Whether a loss of the current step is not finite.
   int32_t skipped_in_a_row;
-  uint32_t alarms_in_a_row;  // A bit for each that this run of skipped steps has raised.
+  uint32_t alarms_in_a_row;  // A bit for each Alarm that this run of skipped steps has already raised.
   ScaleChange history[kHistory];
 
   MIXPREC_INLINE void suspect(int tensor) { culprit = culprit == kNobody || culprit == tensor ? tensor : kSeveral; }
 
-  // An overflow spreads to every gradient that is computed from it, so a tensor is blamed only if it stands alone.
+  // An overflow spreads to every gradient that is computed from it, so a tensor is blamed only if it alone is not
+  // finite.
   MIXPREC_INLINE int blamed() const { return loss_not_finite || culprit == kSeveral ? kNobody : culprit; }
 
   // Returns the alarm that this step raises.
@@ -68,10 +69,11 @@ struct ScalerState {
 
 struct UpdateScaleOp {
   ScalerState* state;
-  const char* found;  // True if any of its bytes is not zero; or null, and then `found_bytes` says it.
+  // The step overflowed if any of these bytes is not zero. If null, `found_bytes` is itself the flag.
+  const char* found;
   int found_bytes;
-  // A word for each alarm, in host memory that the device can write, so that the host need not wait to hear of it.
-  // It holds the step plus 1 above kCulpritBits, and the culprit plus 1 in them.
+  // A word for each alarm, in pinned host memory, so that the host can poll it without synchronising. The word holds
+  // the step plus 1 in its upper bits, and the culprit plus 1 in its low kCulpritBits.
   uint64_t* mailbox;
 
   static constexpr int kCulpritBits = 24;
@@ -84,11 +86,11 @@ struct UpdateScaleOp {
   }
 };
 
-// Tells the host of a long run of skipped steps where there is no scaler to do so. It lies in host memory, like the
-// scaler's mailbox. python/mixprec/_training/alarms.py has the same layout.
+// Tells the host of a long run of skipped steps when there is no scaler to do so. It lies in pinned host memory, like
+// UpdateScaleOp::mailbox.
 struct SkipAlarm {
-  // From the top: how many alarms there have been; how many tensors were not finite, or 0 for all of several; and the
-  // number of the last of them. The lower two have kCulpritBits each.
+  // Three fields, from the high bits down: how many alarms there have been; how many tensors were not finite, or 0 if
+  // there are several and none was finite; and the index of the last such tensor. The lower two have kCulpritBits each.
   uint64_t message;
   uint64_t skipped_in_a_row;
 

@@ -1,18 +1,19 @@
-// The noise of stochastic rounding: Philox4x32-7 (Salmon et al., SC11), 16 bits an element.
+// The random bits of stochastic rounding: Philox4x32-7 (Salmon et al., SC11), 16 bits for each element.
 #pragma once
 
 #include "numerics/lanes.hpp"
 
 namespace mixprec {
 
-// Element i, in C order, takes half-word i % 8 of the block whose counter is (i / 8, draw).
+// Element i, in C order, takes half-word i % 8 of Philox's output for the counter (i / 8, draw).
 constexpr int kElementsPerCounter = 8;
 constexpr int kCallBits = 40;
 
-// One use of a Generator.
+// The Philox key and offset for one call that uses a Generator.
 struct PhiloxState {
   uint64_t seed = 0, subsequence = 0, call = 0;
-  const uint64_t* call_on_device = nullptr;  // Replaces `call` once graph replays do the counting.
+  // If not null, it replaces `call`, so that each graph replay gets a new offset.
+  const uint64_t* call_on_device = nullptr;
 
   // The counter's high 64 bits.
   MIXPREC_INLINE uint64_t draw() const {

@@ -55,7 +55,7 @@ MIXPREC_INLINE Bits round_and_rebias(Bits magnitude, Format format, Bits rand_bi
   }
 }
 
-// For a number from 0 to 2^24.
+// Rounds a number from 0 to 2^24 to a whole number.
 template <bool kNearest, class Real>
 MIXPREC_INLINE Real round_to_whole(Real x, BitsOf<Real> rand_bits) {
   using Source = Ieee<Real>;
@@ -75,9 +75,9 @@ MIXPREC_INLINE Real round_to_whole(Real x, BitsOf<Real> rand_bits) {
 
 }  // namespace detail
 
-// The code of `x`, rounded once. `kNearest` must agree with `rule`. The other two roundings share
-// their code: step away from zero when floor(fraction * 2^16) + noise >= 2^16, where toward-zero
-// passes no noise.
+// Returns the code of `x`, rounded once. `kNearest` must agree with `rule`. The other two roundings share an
+// implementation: it steps away from zero when floor(fraction * 2^16) + rand_bits >= 2^16, and for rounding toward zero
+// `rand_bits` is zero.
 template <bool kNearest, class Real>
 MIXPREC_INLINE BitsOf<Real> encode(Real x, Format format, RoundingRule rule, BitsOf<Real> rand_bits = {}) {
   using Source = Ieee<Real>;
@@ -101,7 +101,8 @@ MIXPREC_INLINE BitsOf<Real> encode(Real x, Format format, RoundingRule rule, Bit
   return magnitude > Source::kInfinity ? nan : signed_code;
 }
 
-// Where round_value rounds to. `largest` is the format's, or less if the result is stored in a type without that value.
+// The format that round_value rounds to. `largest` is the format's largest value, or less if the result is stored in a
+// dtype that lacks that value.
 struct ValueRule {
   Format format;
   double largest;
@@ -152,7 +153,7 @@ MIXPREC_INLINE Real decode(BitsOf<Real> code, Format format) {
 
   const Bits magnitude = code & format.nan_code();
   const Bits normal = (magnitude << dropped) + ((127 - format.bias()) << 23);
-  // A subtraction of normal numbers: multiplying a float32 subnormal traps to microcode on many CPUs.
+  // Subnormal codes are decoded by subtracting normal numbers, since many CPUs multiply a subnormal in microcode.
   const float smallest_normal = bit_cast<float>((127 + format.min_exponent()) << 23);
   const Bits subnormal = bit_cast<Bits>(bit_cast<Real>(normal + (1 << 23)) - smallest_normal);
   Bits bits = magnitude < (1 << format.mantissa_bits) ? subnormal : normal;

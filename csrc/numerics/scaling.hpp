@@ -6,7 +6,7 @@
 namespace mixprec {
 
 struct ScaleRule {
-  float largest;  // The format's, less any margin.
+  float largest;  // The format's largest value, less any margin.
   float amax_floor;
   bool power_of_two;
 };
@@ -29,8 +29,8 @@ MIXPREC_INLINE Real scale_for(Real multiplier) {
   return canonicalize_nan(1.0f / multiplier);
 }
 
-// `product` where x is finite, and NaN elsewhere. A delayed multiplier is finite whatever x holds, and the saturating
-// cast would hide an infinity.
+// Returns `product` where x is finite, and NaN elsewhere. A delayed multiplier is finite whatever x holds, so the
+// saturating cast would otherwise hide an infinity.
 template <class Real>
 MIXPREC_INLINE Real unless_non_finite(Real product, Real x) {
 #ifdef __CUDA_ARCH__
@@ -45,12 +45,12 @@ struct AmaxHistory {
   static constexpr int32_t kNothing = -1;
 
   int32_t length, oldest;
-  int32_t largest;  // In the ring.
-  int32_t current;  // Of the open step, or kNothing.
+  int32_t largest;  // The largest amax in the ring.
+  int32_t current;  // The amax of the current step, or kNothing.
 
   MIXPREC_INLINE int32_t* ring() { return reinterpret_cast<int32_t*>(this + 1); }
 
-  // The largest of the amaxes first, first + stride, ..., but for the oldest.
+  // The largest of the amaxes at first, first + stride, and so on, leaving out the oldest, which is about to go.
   MIXPREC_INLINE int32_t largest_staying(int first, int stride) {
     int32_t bits = 0;
     for (int i = first, leaving = oldest; i < length; i += stride) bits = max(bits, i == leaving ? 0 : ring()[i]);
@@ -67,7 +67,7 @@ struct AmaxHistory {
   }
 };
 
-// The amax that a history stands in for, or 0 if the tensor must be measured.
+// The amax that a history supplies, or 0 if the tensor's own amax must be computed.
 MIXPREC_INLINE int32_t remembered_amax(const AmaxHistory* history) { return history ? history->largest : 0; }
 
 }  // namespace mixprec

@@ -1,11 +1,11 @@
-// Counting what a format would lose. All results are integers, so they are free of order.
+// Statistics of what a format would lose. All results are integers, so they do not depend on the order of counting.
 #pragma once
 
 #include "ops/params/cast_quantize.hpp"
 
 namespace mixprec {
 
-// The bits of float64 values for a float64 source, else of float32 ones.
+// The limits are the bits of float64 values for a float64 source, and otherwise of float32 values.
 struct HistogramLimits {
   static constexpr int kThresholds = 3, kCuts = 2;
 
@@ -13,12 +13,13 @@ struct HistogramLimits {
   int64_t cuts[kCuts];              // Mantissas, at which every binade is divided.
 };
 
-// The bins follow it in memory. Binade 0 holds zeros, and may count more than there are; binade 1 is the least
-// subnormal's; the last holds infinities and NaNs.
+// In memory the bins follow this header. Binade 0 holds zeros, and may also count padding. Binade 1 is that of the
+// smallest subnormal, and the last binade holds infinities and NaNs.
 struct ExponentHistogram {
   int64_t reaching[HistogramLimits::kThresholds];  // How many magnitudes are each threshold or more.
   int64_t largest;                                 // The bits of the largest finite magnitude.
-  int64_t least_negated;                           // Those of the least one above zero, negated and without the sign.
+  // The negated bits of the smallest magnitude above zero, without the sign bit, so that a maximum finds it.
+  int64_t least_negated;
 
   MIXPREC_INLINE int64_t* bins() { return &least_negated + 1; }
 };
@@ -26,7 +27,7 @@ struct ExponentHistogram {
 template <class Real>
 constexpr int kHistogramBins = (HistogramLimits::kCuts + 1) * (2 * Ieee<Real>::kBias + 2 + Ieee<Real>::kMantissaBits);
 
-// `census` starts as zeros.
+// `histogram` starts as zeros.
 struct ExponentHistogramOp {
   Elements source;
   int64_t count;
@@ -34,7 +35,7 @@ struct ExponentHistogramOp {
   ExponentHistogram* histogram;
 };
 
-// A ExponentHistogram without its bins, in each lane.
+// The header of an ExponentHistogram, accumulated separately in each lane.
 template <class Real>
 struct HistogramSummary {
   using Source = Ieee<Real>;
@@ -43,7 +44,7 @@ struct HistogramSummary {
 
   Bits reaching[HistogramLimits::kThresholds], largest, least_negated;
 
-  // Counts `x` so many times, and returns its bin.
+  // Counts `x` as `times` elements, and returns its bin.
   MIXPREC_INLINE Bits add(Real x, const HistogramLimits& limits, Word times = 1) {
     constexpr int kMantissa = Source::kMantissaBits;
     constexpr Word kUnit = Word(1) << kMantissa;
@@ -98,7 +99,7 @@ struct AbsOp {
   int64_t count;
 };
 
-// Clears the signs in four bytes, or in the upper four of a float64.
+// The mask that clears the sign bits in four bytes of elements, or in the upper four bytes of a float64.
 MIXPREC_INLINE constexpr uint32_t magnitude_mask(DType type) {
   return size_of(type) == 1 ? 0x7F7F'7F7F : size_of(type) == 2 ? 0x7FFF'7FFF : 0x7FFF'FFFF;
 }

@@ -15,7 +15,7 @@ struct SumOp {
   enum Method : int { kPairwise, kNaive, kKahan };
   enum Result : int { kSum, kMean, kNorm, kRunning };
 
-  Elements source;  // Not fp8. Unless the sum is pairwise and `in_float32`, fp32 or fp64.
+  Elements source;  // Never fp8. It is fp32 or fp64 unless the sum is pairwise and `in_float32`.
   Elements target;  // fp32 or fp64.
   int64_t outer, length, inner;
   Method method;
@@ -23,18 +23,18 @@ struct SumOp {
   ValueRule accumulator;  // It may have float64's exponent range.
   bool in_float32;        // The accumulator has float32's precision, rounds to nearest, and the source is not fp64.
   PhiloxState noise;
-  char* workspace;  // sum_workspace_bytes
+  char* workspace;  // It has sum_workspace_bytes bytes.
 
-  // Each term has a Philox counter of its own, and a half-word of it for each rounding.
+  // Each term has a Philox counter of its own. Each rounding of that term takes one half-word of the output.
   MIXPREC_INLINE int64_t counter_of(int64_t outer_index, int64_t index, int64_t column) const {
     return (outer_index * inner + column) * length + index;
   }
 };
 
-// An addition takes the noise of the first term of its right operand.
+// Which half-word a rounding takes. An addition uses the counter of the first term of its right operand.
 enum RandomSlot : int { kTermSlot, kSumSlot, kCorrectedSlot, kGainedSlot, kErrorSlot };
 
-// The adders work on scalars and on vectors. `draw(slot)` gives the noise, and is called only if there is any.
+// The adders work on scalars and on vectors. `draw(slot)` gives random bits, and only stochastic rounding calls it.
 struct FloatAdder {
   using Scalar = float;
 
@@ -49,12 +49,13 @@ struct FloatAdder {
   }
 };
 
-// float32's precision and float64's range, for the squares of a norm. FloatAdder gives the same bits while no square or
-// sum leaves float32's normal range.
+// Adds with float32's precision and float64's range, for the squares of a norm. FloatAdder gives the same bits as long
+// as no square or sum leaves float32's normal range.
 struct WideAdder {
   using Scalar = double;
 
-  // Whether float32 will do for the terms of one segment. `least` is the smallest magnitude that is not zero, less 1.
+  // Whether FloatAdder is safe for the squares of one segment. `least` is the bits of its smallest magnitude that is
+  // not zero, less 1, and `highest` is the bits of its largest.
   MIXPREC_INLINE static bool float32_suffices(uint32_t least, uint32_t highest) {
     return least >= ((127 - 63) << 23) - 1 && highest < (127 + 56) << 23;
   }
@@ -70,7 +71,7 @@ struct WideAdder {
   }
 };
 
-// Any format, held in float64. Terms are rounded to it, and so is each exact sum.
+// Adds in any format, whose values it holds in float64. Terms are rounded to the format, and so is each exact sum.
 struct FormatAdder {
   using Scalar = double;
   ValueRule to;
@@ -89,7 +90,8 @@ struct FormatAdder {
     using Bits = BitsOf<Real>;
     Real sum = a + b;
     if (to.rule.rounding != Rounding::kNearest) {
-      // Where float64 has rounded the sum away from zero, its neighbour is on the right side of every threshold.
+      // If float64 has rounded the sum away from zero, step back by one ulp. That neighbour is on the same side of
+      // every rounding threshold as the exact sum.
       const Real b_part = sum - a, error = (a - (sum - b_part)) + (b - b_part);
       const Real toward_zero = sum < 0 ? error : -error;
       sum = toward_zero > 0 ? bit_cast<Real>(bit_cast<Bits>(sum) - 1) : sum;
@@ -98,7 +100,8 @@ struct FormatAdder {
   }
 };
 
-// The half-word in `slot` of the Philox block at `counter`, in a word of 32 bits or more, or a vector of such.
+// Returns half-word `slot` of Philox's output for the counter (low, high). `Word` has 32 bits or more, and may be a
+// vector.
 template <class Word, class Multiply>
 MIXPREC_INLINE Word rand_bits_in_slot(const PhiloxState& rng, Word low, Word high, RandomSlot slot, Multiply multiply) {
   const uint64_t draw = rng.draw();
@@ -118,7 +121,7 @@ struct ScalarDraw {
   }
 };
 
-// A sum as it is returned. One of zeros is +0, whatever padding it met.
+// Puts a sum in the form in which it is returned: NaN is canonical, and a zero is +0 whether or not padding was added.
 template <class Real>
 MIXPREC_INLINE Real canonical_sum(Real sum) {
   return canonicalize_nan(sum + 0);
@@ -140,12 +143,12 @@ MIXPREC_INLINE Scalar result_of(const SumOp& op, Scalar total) {
   return op.length <= 1 << 24 ? total / Scalar(op.length) : Scalar(double(total) / double(op.length));
 }
 
-// What a serial sum carries from one stretch of a line to the next. float64 holds either adder's values.
+// What a serial sum carries from one range of a line to the next. float64 holds the values of either adder.
 struct SerialCarry {
   double total = 0, error = 0;
 };
 
-// Terms [begin, end) of one line, naive or Kahan. The last stretch stores the result.
+// Adds terms [begin, end) of one line, naively or by Kahan's method. The call that ends the line stores the result.
 template <class Source, class Adder>
 MIXPREC_INLINE SerialCarry serial_sum(const SumOp& op, const Adder adder, int64_t outer_index, int64_t column,
                                       int64_t begin, int64_t end, SerialCarry carry) {
@@ -203,8 +206,8 @@ struct SumPass {
     store_number(target, position, is_last() ? result_of(op, total) : total);
   }
 
-  // Calls body(position, first) for each subtree of whole segments to the left of `segment`, the smallest first, with
-  // its place in `subtrees` and the first element of what it is added to.
+  // Calls body(position, first) for each subtree of whole segments to the left of `segment`, the smallest first.
+  // `position` indexes `subtrees`, and `first` is the first element to the right of that subtree.
   template <class Body>
   MIXPREC_INLINE void for_each_subtree(int64_t outer_index, int64_t segment, int64_t column, Body body) const {
     for (int64_t rest = segment; rest; rest &= rest - 1)
@@ -212,7 +215,8 @@ struct SumPass {
   }
 };
 
-// Segments' totals become `subtrees` by this step, for the 2^kSubtreeShift totals at first + i * stride of one line.
+// merge_subtrees turns the totals of segments into SumPass::subtrees. One call merges 2^kSubtreeShift totals that lie
+// `stride` apart on one line.
 constexpr int kSubtreeShift = 4;
 
 template <class Adder>
@@ -237,7 +241,7 @@ MIXPREC_INLINE void merge_subtrees(const SumPass& scan, const Adder adder, int64
     if (i < count) at(i) = totals[i];
 }
 
-// No back end has shorter segments, unless one covers the line.
+// log2 of the shortest segment that any back end uses, unless one segment covers the whole line.
 constexpr int kMinColumnShift = 6, kMinRowShift = 11;
 
 MIXPREC_INLINE int64_t sum_workspace_bytes(int64_t outer, int64_t length, int64_t inner) {
@@ -247,7 +251,8 @@ MIXPREC_INLINE int64_t sum_workspace_bytes(int64_t outer, int64_t length, int64_
   return bytes;
 }
 
-// `backend` has segment_shift(pass), run(pass), and merge(scan, groups, stride) for merge_subtrees on every line.
+// Plans and runs the passes of a pairwise sum. `backend` provides segment_shift(pass), run(pass), and merge(scan,
+// groups, stride), which runs merge_subtrees on every line.
 template <class Backend>
 void pairwise_sum(const SumOp& op, const Backend& backend) {
   const bool is_norm = op.result == SumOp::kNorm;

@@ -1,3 +1,4 @@
+// Casts between dtypes. Each task converts its elements a quad at a time, with the rounding of numerics/rounding.hpp.
 #include "cpu/kernel_table.hpp"
 #include "cpu/runtime/thread_pool.hpp"
 #include "cpu/simd/random_bits.hpp"

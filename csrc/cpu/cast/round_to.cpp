@@ -1,3 +1,4 @@
+// Rounds values to any format, and stores them in their original dtype.
 #include "cpu/kernel_table.hpp"
 #include "cpu/runtime/thread_pool.hpp"
 #include "cpu/simd/random_bits.hpp"
@@ -32,7 +33,7 @@ void round_range(const RoundOp& op, int64_t begin, int64_t end) {
             values[v] = round_value<kNearest, kInRange>(values[v], to,
                                                         kNearest ? I32{} : load_halves(rand_bits + i + v * kLanes));
         };
-        // Most groups can skip the handling of overflow and NaN. To nearest, memory is the limit either way.
+        // Most quads can skip the handling of overflow and NaN. Rounding to nearest is limited by memory even with it.
         if (!kNearest && max_lane(highest) <= bit_cast<int32_t>(float(to.largest)))
           round_all.template operator()<true>();
         else

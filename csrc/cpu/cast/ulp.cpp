@@ -1,3 +1,4 @@
+// The unit in the last place of each element, in a given format.
 #include "cpu/kernel_table.hpp"
 #include "cpu/runtime/thread_pool.hpp"
 #include "cpu/simd/vec_io.hpp"

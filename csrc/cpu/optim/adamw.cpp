@@ -1,3 +1,4 @@
+// The fused AdamW step. Each task reads and writes a tile of gradients, weights and moments in one pass.
 #include "numerics/adamw.hpp"
 
 #include "cpu/kernel_table.hpp"
@@ -31,7 +32,8 @@ MIXPREC_INLINE void widen_weights(const Parameter& p, Range quad, Quad& weights)
   quad.load(p.extra, kMaster ? DType::kFp32 : DType::kBf16, extra);
   MIXPREC_UNROLL
   for (int v = 0; v < kQuadVectors; ++v) values[v] = kMaster ? extra[v] : weights[v] + extra[v];
-  // Half an ulp of bf16 is 0x8000 steps, so the usual case needs no rounding. A master's tie may round either way.
+  // Half an ulp of bf16 is 0x8000 float32 steps. A value closer than that rounds to its weight, so the usual case skips
+  // the rounding. A master weight that is exactly a tie may round either way, and takes the slow path.
   if (p.target_type != DType::kBf16 || !are_near(values, weights, kMaster ? 0x7FFF : 0x8000)) {
     MIXPREC_UNROLL
     for (int v = 0; v < kQuadVectors; ++v) values[v] = implied_weight(kMaster, weights[v], extra[v]);
@@ -43,7 +45,8 @@ MIXPREC_INLINE void widen_weights(const Parameter& p, Range quad, Quad& weights)
   for (int v = 0; v < kQuadVectors; ++v) weights[v] = values[v];
 }
 
-// The usual forms, with bf16 weights and gradients, are compiled apart, which spares each group its branches on them.
+// The usual cases, with bf16 weights and gradients, are compiled separately, so that their loops do not branch on
+// dtypes.
 template <Parameter::Update kUpdate, DType kMoments>
 struct Bf16Variant {
   static bool fits(const Parameter& p) {
@@ -62,7 +65,7 @@ struct GenericVariant {
 
 template <class Variant>
 [[gnu::flatten]] void update_tile(const AdamOp& op, const TensorTile& tile) {
-  // Copies, which no store can alias.
+  // These are local copies, so the compiler knows that no store aliases them.
   Parameter p = op.list.tensors[tile.tensor];
   Variant::assume(p);
   const AdamCoefficients coefficients = op.coefficients[tile.tensor];

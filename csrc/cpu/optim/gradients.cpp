@@ -1,3 +1,5 @@
+// The passes over gradients that come before an optimiser step, and the loss scaler's updates. The norm is summed in
+// the order that numerics/gradients.hpp defines, so it has the GPU's bits.
 #include "cpu/kernel_table.hpp"
 #include "cpu/optim/multi_tensor_apply.hpp"
 
@@ -6,7 +8,7 @@ namespace {
 
 constexpr int kWidth = kLanes / 2;
 
-// Of a power of two of lanes, which it overwrites.
+// Returns the pairwise sum of `count` lanes, and overwrites them. `count` is a power of two.
 double pairwise_total(double* lanes, int count) {
   for (; count > kWidth; count /= 2)
     for (int i = 0; i < count; i += 2 * kWidth) {
@@ -46,7 +48,8 @@ void unscale_check_norm(const UnscaleCheckNormOp& op) {
     op.put_tile(tile.number, tile.tensor, pairwise_total(lanes, used));
   });
 
-  parallel_for(1, 1, [&](int64_t, int64_t) {  // A task, for the default floating-point environment.
+  // This is a task so that it runs in the default floating-point environment.
+  parallel_for(1, 1, [&](int64_t, int64_t) {
     alignas(64) double lanes[kNormLanes] = {};
     memset(op.stats->flags(), 0, op.list.count * sizeof(int32_t));
     for (int64_t tile = 0, tiles = op.list.tiles(); tile < tiles; ++tile)

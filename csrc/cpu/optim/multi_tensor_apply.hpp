@@ -1,4 +1,4 @@
-// Walking a list of tensors in tiles, and groups of elements whose type is known only at run time.
+// Runs a function over a list of tensors in tiles, and loads and stores quads whose dtype is known only at run time.
 #pragma once
 
 #include "cpu/runtime/thread_pool.hpp"
@@ -10,7 +10,7 @@ namespace mixprec::cpu::MIXPREC_ISA {
 struct TensorTile {
   int64_t number;
   int tensor;
-  int64_t first;  // Its first element.
+  int64_t first;  // The index of the tile's first element in its tensor.
   int count;
 };
 
@@ -27,8 +27,8 @@ void parallel_tiles(const TensorList<Tensor>& list, Body body) {
 
 using Quad = F32[kQuadVectors];
 
-// The group at one place in each of a tensor's arrays. A short one goes through a buffer, and reads as if padded with
-// zeros. The branches on the type go the same way for a whole tensor.
+// The elements of one quad, which are the same in each of a tensor's arrays. A partial quad goes through a buffer, and
+// reads as if padded with zeros. The branches on the dtype go the same way for a whole tensor.
 template <bool kWhole>
 struct QuadRange {
   int64_t first;
@@ -49,7 +49,7 @@ struct QuadRange {
     }
   }
 
-  // To nearest, unless there is noise.
+  // Rounds stochastically if `rand_bits` is given, and otherwise to nearest.
   MIXPREC_INLINE void store(char* data, DType type, const Quad& values, const uint16_t* rand_bits = nullptr) const {
     constexpr RoundingRule kStochastic{Rounding::kStochastic};
     char padded[kWhole ? 1 : sizeof values];
@@ -70,7 +70,7 @@ struct QuadRange {
   static constexpr int kPrefetchBytes = 2048;
 };
 
-// Calls body(place, i) for the group at each element i of `count` from `first`.
+// Calls body(range, i) for each quad of [first, first + count), where i is the quad's offset from `first`.
 template <class Body>
 MIXPREC_INLINE void for_each_quad(int64_t first, int count, Body body) {
   int i = 0;

@@ -1,3 +1,4 @@
+// The largest magnitude in an array. Each task reduces its own range, and an atomic maximum combines the tasks.
 #include "cpu/quantize/amax.hpp"
 #include "cpu/runtime/atomics.hpp"
 

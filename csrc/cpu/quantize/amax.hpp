@@ -1,4 +1,4 @@
-// Largest magnitudes, as float32 bits: an integer maximum keeps a NaN, and is free of order.
+// The amax of a range, as float32 bits. An integer maximum of those bits propagates NaN, and does not depend on order.
 #pragma once
 
 #include "cpu/simd/vec_io.hpp"

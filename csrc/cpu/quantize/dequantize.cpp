@@ -1,3 +1,4 @@
+// Multiplies fp8 codes by their blocks' scales, a panel at a time. numerics/dequantize.hpp has the rule for overflow.
 #include "numerics/dequantize.hpp"
 #include "cpu/kernel_table.hpp"
 #include "cpu/quantize/panels.hpp"

@@ -1,5 +1,5 @@
-// How quantize and dequantize walk a BlockGrid: in strips, each one block high and as many whole
-// blocks wide as fit in a run. A strip of one very wide block takes several runs a row.
+// Quantize and dequantize walk a BlockGrid in panels. A panel is one scale block high, and as many whole blocks wide as
+// fit in kRun elements. If one block is wider than that, each row of its panel takes several runs.
 #pragma once
 
 #include "cpu/runtime/thread_pool.hpp"
@@ -8,13 +8,13 @@
 namespace mixprec::cpu::MIXPREC_ISA {
 
 struct Panel {
-  int64_t batch, down, across;  // Of its first block.
+  int64_t batch, down, across;  // The coordinates of the panel's first block.
   int64_t blocks;
-  int64_t position;  // Of its first element.
+  int64_t position;  // The flat index of the panel's first element.
   int64_t rows, columns;
 };
 
-// Each task makes a Worker from `op`, for its buffers, and calls it with each of its strips.
+// Each task constructs a Worker from `op`, which owns that task's buffers, and calls it with each of the task's panels.
 template <class Worker, class Op>
 void parallel_panels(const Op& op) {
   const BlockGrid& grid = op.grid;
@@ -40,11 +40,11 @@ void parallel_panels(const Op& op) {
   });
 }
 
-// The factor of each element of a run, from one factor per block.
+// Expands one factor per block (a scale or a multiplier) to a factor for each element of a run.
 class RunFactors {
  public:
   void spread(const float* factors, int64_t blocks, int64_t block_columns) {
-    // A single block may be wider than a run, or end inside a group.
+    // A single block may be wider than a run, or end inside a quad.
     if (blocks == 1) block_columns = round_up(min<int64_t>(block_columns, kRun), kQuadElements);
     per_element_ = block_columns % kQuadElements != 0;
     const int64_t repeats = per_element_ ? block_columns : block_columns / kQuadElements;
@@ -53,7 +53,7 @@ class RunFactors {
     if (per_element_) memset(values_ + blocks * repeats, 0, kQuadElements * sizeof(float));
   }
 
-  // Loads the group at element i and passes each vector, with its factors, through `apply`.
+  // Loads the quad at element i and passes each vector, with its factors, through `apply`.
   template <DType kSource, class Apply>
   MIXPREC_INLINE void load_quad(const char* from, int64_t i, F32 (&values)[kQuadVectors], Apply apply) const {
     F32 factors[kQuadVectors];
@@ -74,7 +74,7 @@ class RunFactors {
   alignas(64) float values_[kRun + kQuadElements];
 };
 
-// Calls body(position, count) for each run of a strip.
+// Calls body(position, count) for each run of a panel.
 template <class Body>
 MIXPREC_INLINE void for_each_run(const BlockGrid& grid, const Panel& panel, Body body) {
   for (int64_t row = 0, runs = 0; row < panel.rows; ++row)

@@ -1,4 +1,4 @@
-// A strip is measured and then cast while it is still in cache, so memory is read once.
+// Quantises to fp8. A panel's amaxes are found and it is then cast while it is still in cache, so memory is read once.
 #include "cpu/kernel_table.hpp"
 #include "cpu/quantize/quantizer.hpp"
 #include "numerics/amax_history.hpp"

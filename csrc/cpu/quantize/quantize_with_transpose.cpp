@@ -1,5 +1,5 @@
-// Both orientations of a tile are made while it is in cache. The transposed result's codes are cast in the source's
-// layout, and then turned.
+// Quantises a matrix and its transpose together, a tile at a time, while the tile is in cache. The transposed result's
+// codes are cast in the source's layout, and then transposed as bytes.
 #include <new>
 
 #include "cpu/kernel_table.hpp"
@@ -37,7 +37,8 @@ void parallel_tiles(const QuantizeWithTransposeOp& op, Body body) {
   });
 }
 
-// Calls body(strip, row) for the parts of the grid's strips that lie in a tile, with the first row of each in the tile.
+// Calls body(panel, row) for the part of each panel that lies in a tile. `row` is that part's first row within the
+// tile.
 template <class Body>
 void for_each_panel(const BlockGrid& grid, const Tile& tile, Body body) {
   Panel panel{tile.batch, tile.row / grid.block_rows, tile.column / grid.block_columns,
@@ -50,10 +51,11 @@ void for_each_panel(const BlockGrid& grid, const Tile& tile, Body body) {
   }
 }
 
-// One result's blocks. Those that span tiles have been measured beforehand.
+// The scale blocks of one of the two results. The amaxes of blocks that span several tiles come from an earlier pass.
 struct Orientation {
   const BlockGrid& grid;
-  int32_t* measured;  // For each block in C order, or one for the tensor; null if blocks lie within a tile.
+  // An amax for each block in C order, or one for the tensor. Null if every block lies within a tile.
+  int32_t* measured;
   bool is_tensor;
 
   int32_t* measured_at(const Panel& panel) const {
@@ -114,7 +116,7 @@ void quantize_with_transpose(const QuantizeWithTransposeOp& op) {
     char* const codes = op.direct.codes.data + grid.position(tile.batch, tile.row, tile.column);
     char* const transposed_codes =
         op.transposed_codes + (tile.batch * grid.columns + tile.column) * grid.rows + tile.row;
-    if (is_tensor || op.blocks.kind == TileBlocks::kSquares) {  // The two have the same codes.
+    if (is_tensor || op.blocks.kind == TileBlocks::kSquares) {  // Both results have the same codes.
       direct.quantize(first, tile, codes, grid.columns, is_tensor ? 4 * grid.columns : kTileColumns);
       for_each_panel(grid, tile, [&](const Panel& panel, int64_t) {
         if (is_tensor) return transposed.choose_scales(second, tile, panel);

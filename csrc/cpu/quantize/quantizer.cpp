@@ -32,7 +32,7 @@ void Quantizer::measure_as(Quantizer& self, const Panel& panel) {
                                           : load_partial_values<kSource>(from + i * kBytes, left);
         store(amaxes + i, max(load<I32>(amaxes + i), magnitude_bits(values)));
       }
-    } else if (width > kTaskElements) {  // The strip is one block, which can be as large as the array.
+    } else if (width > kTaskElements) {  // The panel is one block, which can be as large as the array.
       for (int64_t i = 0; i < panel.columns; i += kTaskElements) {
         poll_interrupt();
         const int64_t count = min(kTaskElements, panel.columns - i);
@@ -62,7 +62,7 @@ void Quantizer::choose_scales(const Panel& panel, bool store_scales) {
 template <DType kSource, DType kCodes, bool kNearest>
 void Quantizer::cast_run_as(Quantizer& self, int64_t position, int64_t count, char* codes, int64_t ahead) {
   constexpr int kBytes = size_of(kSource);
-  // Every overflow saturates, so toward-zero differs from stochastic only in its noise.
+  // Every overflow saturates, so rounding toward zero is stochastic rounding with random bits of zero.
   constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic, true};
   const auto cast_quad = [=, factors = &self.factors_, rand_bits = self.rand_bits_.fill(position, count)](
                              const char* from, QuadWriter writer, int64_t i) {

@@ -1,4 +1,4 @@
-// The steps of quantising a strip: find its blocks' amaxes, turn them into scales, and cast.
+// The steps of quantising a panel: find its blocks' amaxes, turn them into scales, and cast.
 #pragma once
 
 #include "cpu/quantize/panels.hpp"
@@ -11,17 +11,17 @@ class Quantizer {
  public:
   Quantizer(const QuantizeOp& op, const BlockGrid& grid);
 
-  // One for each block of a strip. `measure` fills them, or the caller does; `choose_scales` reads them.
+  // The amax of each block of a panel. `measure` fills them, or the caller does; `choose_scales` reads them.
   int32_t* amaxes() { return amaxes_; }
   void measure(const Panel& panel) { measure_(*this, panel); }
   void choose_scales(const Panel& panel, bool store_scales = true);
 
-  // The elements `ahead` of these are fetched meanwhile; memory would otherwise idle until they are measured.
+  // Casts a run, and prefetches the elements that lie `ahead` of it. Memory would otherwise be idle during the cast.
   void cast_run(int64_t position, int64_t count, char* codes, int64_t ahead) {
     cast_run_(*this, position, count, codes, ahead);
   }
 
-  // Folds a strip's amax into the history's open step.
+  // Merges a panel's amax into the amax of the history's current step.
   void record(const Panel& panel);
 
  private:
@@ -39,7 +39,7 @@ class Quantizer {
   alignas(64) int32_t amaxes_[kRun] = {};
 };
 
-// The amax that one scale for the whole array is made from: its history's, or else its own.
+// The amax for a per-tensor scale. It comes from the history if that holds one, and otherwise from the array.
 int32_t tensor_amax(const QuantizeOp& op);
 
 }  // namespace mixprec::cpu::MIXPREC_ISA

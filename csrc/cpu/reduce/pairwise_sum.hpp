@@ -1,4 +1,4 @@
-// What the passes of a pairwise sum share: vectors of an adder's type, their noise, and how they come and go.
+// What the row and column passes of a pairwise sum share: an adder applied to SIMD vectors, with its loads and stores.
 #pragma once
 
 #include "cpu/simd/vec_io.hpp"
@@ -20,7 +20,8 @@ struct SimdAdder {
   const SumPass& pass;
   const Adder adder;
 
-  // `counter(lane)` is called only for stochastic rounding.
+  // Returns the adder's `draw` for a vector. `counter(lane)` gives a lane's Philox counter, and is called only for
+  // stochastic rounding.
   template <class Counter>
   MIXPREC_INLINE auto draw(Counter counter) const {
     return [this, counter](RandomSlot slot) {
@@ -36,7 +37,7 @@ struct SimdAdder {
     return adder.add(left, right, draw(counter));
   }
 
-  // The first `count` elements at `from`, then zeros.
+  // Loads the first `count` elements at `from`, and fills the other lanes with zeros.
   template <DType kSource>
   MIXPREC_INLINE static Vector load_partial(const char* from, int64_t count) {
     // A vector of float64 has half the lanes that load_values fills.
@@ -55,7 +56,7 @@ struct SimdAdder {
       return load_values<kSource>(from);
   }
 
-  // Elements of the source, as what is added.
+  // Turns source elements into terms of the sum: squared for a norm, and rounded to the accumulator's format.
   template <class Counter>
   MIXPREC_INLINE Vector term(Vector x, bool squares, Counter counter) const {
     return adder.term(squares ? x * x : x, draw(counter));
@@ -69,12 +70,12 @@ struct SimdAdder {
   }
 
   MIXPREC_INLINE void put_totals(int64_t position, const Scalar* totals, int64_t count) const {
-    const SumPass local = pass;  // The stores could otherwise alias it.
+    const SumPass local = pass;  // The stores could alias `pass`, but not this copy.
     for (int64_t i = 0; i < count; ++i) local.put_total(position + i, totals[i]);
   }
 };
 
-// Watches a segment's elements for WideAdder::float32_suffices.
+// Tracks the range of a segment's magnitudes, for WideAdder::float32_suffices.
 class RangeTracker {
  public:
   MIXPREC_INLINE void add(F32 x) {
@@ -92,8 +93,8 @@ class RangeTracker {
   I32 least_ = splat<I32>(Ieee<float>::kMagnitudeMask), highest_{};
 };
 
-// Calls body.template operator()<kSource, kTracksRange>(adder) for a piece of work. It returns false if it watched the
-// range of its elements and gave up.
+// Calls body.template operator()<kSource, kTracksRange>(adder) with the adder that the pass needs. A norm tries float32
+// first, with kTracksRange. If the body then returns false, the range was too wide, and it runs again with WideAdder.
 template <class Body>
 MIXPREC_INLINE void visit_adder(const SumPass& pass, Body body) {
   if (pass.adder == SumPass::kFormat)

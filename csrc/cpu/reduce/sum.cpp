@@ -1,3 +1,5 @@
+// Sums, means, norms and running sums. A naive or Kahan sum is serial, so one thread takes each line. A pairwise sum
+// runs the passes that numerics/summation.hpp plans.
 #include "cpu/kernel_table.hpp"
 #include "cpu/reduce/pairwise_sum.hpp"
 #include "cpu/runtime/thread_pool.hpp"
@@ -5,7 +7,7 @@
 namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
-// Calls body(slab, column, item) for `items` on each line.
+// Calls body(outer_index, column, item) for each of `items` work items on each line.
 template <class Body>
 void parallel_lines(const SumOp& op, int64_t items, int64_t terms_per_item, Body body) {
   parallel_for(op.outer * items * op.inner, ceil_div(kTaskElements / 16, terms_per_item),

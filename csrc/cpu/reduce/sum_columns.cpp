@@ -1,5 +1,5 @@
-// Pairwise sums across rows. A band of columns is read row by row, and a stack holds the subtrees that still wait for
-// a right sibling: one for each bit set in the row's number.
+// Pairwise sums across rows. A tile of columns is read row by row. A stack holds the subtrees that still wait for a
+// right sibling, one for each bit that is set in the row's index.
 #include "cpu/reduce/pairwise_sum.hpp"
 #include "cpu/runtime/scratch.hpp"
 #include "cpu/runtime/thread_pool.hpp"

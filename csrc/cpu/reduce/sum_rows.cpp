@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kBuffered = 1 << kRowShift;
 
-// The last lane of the left half of each run of 2 * kHalf.
+// For lane i, the last lane of the left half of the aligned 2 * kHalf lanes that contain i.
 template <int kHalf>
 constexpr int left_total(int i) {
   return i / (2 * kHalf) * 2 * kHalf + kHalf - 1;
@@ -21,7 +21,7 @@ class SegmentBuffer : SimdAdder<Adder> {
   using typename Base::Scalar, typename Base::Vector;
 
  public:
-  // Of segments [first, first + count), counted through all rows. There are several only where each is a whole row.
+  // Takes segments [first, first + count), numbered through all rows. `count` exceeds 1 only if each is a whole row.
   SegmentBuffer(const SumPass& pass, Adder adder, int64_t first, int count)
       : Base{pass, adder},
         first_(first),
@@ -37,7 +37,7 @@ class SegmentBuffer : SimdAdder<Adder> {
   }
 
  private:
-  // Of the elements at i + lane * step in the buffer as it was filled.
+  // Returns the Philox counters of the elements that `fill` put at i + lane * step in the buffer.
   MIXPREC_INLINE auto counters(int i, int step) const {
     return [this, i, step](int lane) {
       const int at = i + lane * step, shift = pass.segment_shift;
@@ -49,7 +49,7 @@ class SegmentBuffer : SimdAdder<Adder> {
   bool fill() {
     constexpr int kBytes = size_of(kSource);
     const bool squares = pass.op.result == SumOp::kNorm && pass.shift == 0;
-    // Rows of a power of two need no padding, and are read as one.
+    // Rows whose length is a power of two need no padding, so they are read as one contiguous range.
     const bool dense = length_ == pitch_;
     const int pieces = dense ? 1 : count_, length = dense ? count_ * length_ : length_;
     const int pitch = dense ? length : pitch_, whole = length - kLanes + 1;
@@ -82,7 +82,7 @@ class SegmentBuffer : SimdAdder<Adder> {
     for (int half = 1, left = count_ * pitch_; half < pitch_; half *= 2, left /= 2)
       for (int i = 0; i < left; i += 2 * kWidth) {
         const Vector a = load<Vector>(buffer_ + i), b = load<Vector>(buffer_ + i + kWidth);
-        // Only float64 lanes draw noise, and those keep their order.
+        // Only float64 lanes draw random bits, and combine_pairs keeps those lanes in order.
         const auto add = [&](Vector even, Vector odd) __attribute__((always_inline)) {
           return this->add(even, odd, counters((i + 1) * half, 2 * half));
         };

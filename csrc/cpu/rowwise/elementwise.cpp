@@ -1,4 +1,5 @@
-// exp, log, pow and the squared error.
+// exp, log, pow and the squared error. Inputs are widened to float32 in L1 a segment at a time, and results are rounded
+// once as they are stored.
 #include "cpu/kernel_table.hpp"
 #include "cpu/rowwise/floats.hpp"
 #include "cpu/rowwise/output.hpp"
@@ -8,10 +9,10 @@
 namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
-// Short enough that loads, arithmetic and stores overlap.
+// A segment is short enough that the loads, arithmetic and stores of neighbouring segments overlap.
 constexpr int kSegment = 512;
 
-// The inputs of a stretch of elements, as float32.
+// The inputs of one segment, as float32.
 template <int kInputs>
 class Inputs {
  public:
@@ -45,7 +46,7 @@ template <int kInputs = 1, class F>
 void map_each(const ElementwiseOp& op, F function) {
   const Output output(op.out, op.count);
   parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) __attribute__((flatten)) {
-    const F f = function;  // Stores of floats could otherwise alias what it captured.
+    const F f = function;  // Stores of floats could alias what `function` captured, but not this copy.
     for_each_run(op.out, begin, end, [&](int64_t run, int64_t run_count) {
       for (int64_t first = run; first < run + run_count; first += kSegment) {
         const int count = min<int64_t>(kSegment, run + run_count - first);
@@ -83,7 +84,8 @@ void total_squared_error(const ElementwiseOp& op) {
     }
     sums[begin / kTaskElements] = sum;
   });
-  parallel_for(1, 1, [&](int64_t, int64_t) {  // For a task's floating-point environment.
+  // This is a task so that it runs in the default floating-point environment.
+  parallel_for(1, 1, [&](int64_t, int64_t) {
     double total = 0;
     for (int64_t task = 0; task < tasks; ++task) total += sums[task];
     store(op.out.data, canonicalize_nan(float(op.reduction == Reduction::kMean ? total / op.count : total)));

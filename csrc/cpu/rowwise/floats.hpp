@@ -1,4 +1,4 @@
-// Runs of float32 values in L1, where the islands do their arithmetic: getting them there, and folding them.
+// The float32 buffers in L1 on which row-wise and elementwise operations compute: how to fill them and reduce them.
 #pragma once
 
 #include <new>
@@ -14,7 +14,7 @@ struct alignas(64) FloatBuffer {
   float values[kCount + kLanes];
 };
 
-// Zeroed memory, with the same room.
+// A zeroed array on the heap, which also has room for one vector past its values.
 template <class T>
 class HeapArray {
  public:
@@ -30,17 +30,17 @@ class HeapArray {
   T* data_;
 };
 
-// `count` elements from `first` on, as float32 followed by a vector of zeros.
+// Converts `count` elements from `first` on to float32, and writes a vector of zeros after them.
 void widen(Elements source, int64_t first, int64_t count, float* to);
 
-// Asks for the elements that will be wanted next while the arithmetic on these goes on. An address past the end is
-// harmless.
+// Prefetches the next elements while the current ones are being computed on. An address past the end is harmless.
 class Lookahead {
  public:
   MIXPREC_INLINE Lookahead(Elements source, int64_t first)
       : size_(size_of(source.type)), address_(reinterpret_cast<uintptr_t>(source.data) + first * size_) {}
 
-  // To be called for at least every sixteenth element. GCC drops a call to a lambda that does only this.
+  // Call this for at least every sixteenth element. It is not a lambda, because GCC drops a call to a lambda that only
+  // prefetches.
   MIXPREC_INLINE void fetch(int64_t i) const {
     __builtin_prefetch(reinterpret_cast<const void*>(address_ + i * size_), 0, 2);
   }
@@ -65,10 +65,10 @@ MIXPREC_INLINE float reduce_lanes(F32 vector) {
         ReduceOp::combine(vector, shuffle<opposite_lane<kDistance>>(vector, vector)));
 }
 
-// Folds each of the Terms that terms_at(i) gives for the vectors of [0, count), and looks ahead on the way.
+// Reduces each of the Terms that terms_at(i) gives for the vectors of [0, count), and prefetches through `ahead`.
 //
-// Element i goes to strand i % kAccumulators, and the strands are then folded in halves. That order does not depend on
-// the width of a vector.
+// Element i goes to accumulator i % kAccumulators, and the accumulators are then reduced in halves. That order does not
+// depend on the width of a vector, so every instruction set gives the same bits.
 template <class ReduceOp, class TermsAt, class... Lookaheads>
 MIXPREC_INLINE auto reduce(int count, TermsAt terms_at, const Lookaheads&... ahead) {
   constexpr int kAccumulators = 32, kVectors = kAccumulators / kLanes, kSize = decltype(terms_at(0))::kSize;

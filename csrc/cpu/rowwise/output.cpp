@@ -6,7 +6,7 @@
 namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
-constexpr int64_t kPopulateBytes = 128 << 10;  // Whole pages of any size, and well within L2.
+constexpr int64_t kPopulateBytes = 128 << 10;  // This is a whole number of pages of any size, and well within L2.
 
 #ifdef MADV_POPULATE_WRITE
 bool is_untouched(const char* address) {
@@ -15,7 +15,7 @@ bool is_untouched(const char* address) {
   return mincore(reinterpret_cast<void*>(page), 1, &resident) == 0 && !(resident & 1);
 }
 
-// It changes no byte. If the kernel is too old for it, the pages fault in as usual.
+// Faults pages in without changing their contents. If Linux is too old for this, they fault in one by one as usual.
 void populate(char* start, int64_t bytes) { madvise(start, bytes, MADV_POPULATE_WRITE); }
 #else
 bool is_untouched(const char*) { return false; }
@@ -31,7 +31,7 @@ void convert_to(const float* from, char* to, int count, bool streaming) {
     for (int v = 0; v < kQuadVectors; ++v) values[v] = load<F32>(quad + v * kVectorBytes);
     writer.put_values<kType, true>(values, {}, nullptr);
   };
-  // Streaming starts with a cache line.
+  // Streaming stores must start on a cache line, so the elements before it take ordinary stores.
   const int head = streaming ? min<int>(count, -reinterpret_cast<uintptr_t>(to) % 64 / kSize) : 0;
   const char* source = reinterpret_cast<const char*>(from);
   if (head) map_quads<4, kSize>(source, to, head, false, convert_quad);

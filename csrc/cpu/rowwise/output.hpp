@@ -5,21 +5,22 @@
 
 namespace mixprec::cpu::MIXPREC_ISA {
 
-// A large array that is in memory is streamed to. One that has never been touched is not: the system clears each page
-// as it hands it over, which leaves the page in the cache. Such pages are asked for many at a time, which costs
-// far less than a fault for each.
+// A large array whose pages are resident gets streaming stores. An array that has never been touched gets ordinary
+// ones, because the system zeroes each new page, which leaves that page in the cache. New pages are requested many at a
+// time, which costs far less than a fault for each.
 class Output {
  public:
   Output(Elements array, int64_t count);
 
-  // To nearest even. Call finish_streaming before the task ends.
+  // Rounds to nearest even and stores. Call finish_streaming before the task ends.
   void write(const float* values, int64_t first, int count) const;
 
-  // Lets the caller write those elements itself, as whole groups of bf16. The address is null if it must use `write`.
+  // Returns a writer with which the caller can store those elements itself, as whole quads of bf16. The writer's
+  // address is null if the caller must use `write`.
   QuadWriter direct(int64_t first, int count) const;
 
  private:
-  // The address of those elements, after asking for their pages.
+  // Requests the pages of those elements, and returns their address.
   char* prepare(int64_t first, int count) const;
 
   Elements array_;

@@ -1,12 +1,13 @@
 // Runs a program of numerics/rowwise/row.hpp on every row.
 //
-// Short rows are widened to float32 a tile of them at a time, and stay in L1 through all their passes. A long row is
-// widened a piece at a time in each pass, from L2 after the first. If long rows are few, threads share each pass.
-// Either way a piece is folded in float32 and the pieces are then folded in order, in float64.
+// Short rows are widened to float32 a tile of rows at a time, and stay in L1 through all their passes. A long row is
+// cut into pieces of at most kRun columns, which each pass widens again, from L2 after the first pass. If long rows are
+// few, threads share each pass. Either way a piece is reduced in float32, and the pieces are then reduced in order, in
+// float64.
 //
-// Memory is idle while a buffer is filled. bf16 takes only a shift, so it is read in place where that pays for a second
-// copy of the code: in long rows, and in the programs that do little else. For the same reason a long row read that way
-// is also rounded straight into a bf16 output.
+// Widening into a buffer leaves memory idle. bf16 widens with one shift, so it is read in place, without a buffer,
+// wherever that is worth a second copy of the code: in long rows, and in programs with little arithmetic. For the same
+// reason a long row that is read in place is also rounded straight into a bf16 output.
 #pragma once
 
 #include "cpu/rowwise/output.hpp"
@@ -15,8 +16,9 @@
 
 namespace mixprec::cpu::MIXPREC_ISA {
 
-constexpr int kTile = 4096;        // The longest short row.
-constexpr int kMaxKept = 1 << 18;  // The longest row whose kept values are not worked out again.
+constexpr int kTile = 4096;  // The longest row that counts as short.
+// The longest row for which sum_and_keep stores its values. Longer rows recompute them.
+constexpr int kMaxKept = 1 << 18;
 constexpr int kMaxTerms = 4;
 
 template <DType kType>
@@ -30,13 +32,13 @@ struct Values {
 
 MIXPREC_INLINE bool reads_bf16(const RowwiseOp& op) { return op.x.type == DType::kBf16 && op.dy.type == DType::kBf16; }
 
-// Where the values of a piece are.
+// The addresses of one piece's inputs and outputs.
 template <DType kType>
 struct PieceData {
-  Values<kType> x, dy;        // A program that has no dy gets anything here.
+  Values<kType> x, dy;        // `dy` is arbitrary in a program that does not read it.
   float *kept, *out;          // `kept` may be null. Any two of x, kept and out may be the same.
-  Lookahead next_x, next_dy;  // The one is fetched while summing and the other while writing, to spread the load.
-  QuadWriter direct = {};     // Unless its address is null, it takes the place of `out`.
+  Lookahead next_x, next_dy;  // x is prefetched while summing and dy while writing, to spread the load.
+  QuadWriter direct = {};     // If its address is not null, results go through it and not to `out`.
 
   static constexpr bool kIsInPlace = kType == DType::kBf16;
 };
@@ -62,18 +64,18 @@ class PieceTotals {
   double totals_[kSize];
 };
 
-// What a pass needs of a long row, which it must fetch or deliver.
+// Which inputs a pass over a long row must load, and whether it has results to store.
 struct PassNeeds {
   bool x, dy, out, takes_direct = false;
 };
 
-// A row in a tile.
+// The pieces of a short row, which is already in L1.
 template <class Weights, DType kType>
 struct ShortPieces {
   static constexpr bool kAlwaysKeeps = true;
 
   const Weights& weights;
-  int64_t first;  // Of the row, in the arrays.
+  int64_t first;  // The flat index of the row's first element.
   Values<kType> x, dy;
   float* out;
   const RowwiseOp& op;
@@ -102,15 +104,15 @@ struct LongPieces {
 
   const Weights& weights;
   int64_t first;
-  float* kept;     // Room for the row, or null.
-  float* results;  // Room for kMostTerms a piece, if threads share the row; else null.
+  float* kept;     // Room for the row's kept values, or null.
+  float* results;  // Room for kMaxTerms results per piece if threads share the row, and otherwise null.
   const RowwiseOp& op;
   const Output& output;
 
   template <class ReduceOp, class Body>
   MIXPREC_INLINE auto pass(PassNeeds needs, Body body) const {
     const auto visit = [&](int64_t i) __attribute__((noinline, flatten)) {
-      const Body local = body;  // Stores of floats could otherwise alias what the body captured.
+      const Body local = body;  // Stores of floats could alias what `body` captured, but not this copy.
       const Piece piece = weights.piece(i);
       const int64_t at = first + piece.first, next = at + (results || op.columns > kMaxKept ? kTile : op.columns);
       FloatBuffer<kRun> x, dy;
@@ -232,7 +234,7 @@ class Row {
   }
 
  private:
-  // Folds what body(count, data, its part of the weights, cell_at) gives for each piece.
+  // Calls body(count, data, part, cell_at) for each piece, and reduces the results. `part` is the piece's weights.
   template <class ReduceOp, class Body>
   MIXPREC_INLINE auto pass(PassNeeds needs, Body body) const {
     return pieces_.template pass<ReduceOp>(needs, [this, body](int64_t number, Piece piece, auto data) {
@@ -251,14 +253,14 @@ class Row {
   int64_t task_, index_, marked_ = -1;
 };
 
-// bf16 is read in place, and must come in whole vectors.
+// With a kType of bf16, rows are read in place, and must consist of whole vectors.
 template <class Program, DType kType, class Weights>
 [[gnu::noinline, gnu::flatten]] void run_short_rows(const RowwiseOp& op, const Weights& weights, const Output& output,
                                                     int64_t begin, int64_t end) {
   const int64_t tile_rows = max<int64_t>(1, kRun / op.columns), task = begin / weights.task_rows();
   const Scratch<FloatBuffer<kTile>[3]> scratch;
   auto &x = (*scratch)[0], &dy = (*scratch)[1], &spare = (*scratch)[2];
-  // Results replace x, which spares L1, unless a piece's last vector would run into the next piece.
+  // Results overwrite x, which saves room in L1, unless a piece's last vector would run into the next piece.
   float* out = weights.has_whole_vectors() || (tile_rows == 1 && op.norm.spatial <= 1) ? x.values : spare.values;
   for (int64_t row = begin, tiles = 0; row < end;) {
     poll_interrupt_in_round(tiles++);
@@ -296,7 +298,7 @@ template <class Program, class Weights = NoWeights>
 void run_rows(const RowwiseOp& op) {
   const Weights weights(op, Program::kComputesWgrad);
   const Output output(op.out, op.rows * op.columns);
-  // Waking threads for every pass pays where it keeps more of them at work.
+  // Sharing a row wakes the threads for every pass. That pays only if there are too few rows to keep them busy.
   const int64_t tasks = ceil_div(op.rows, weights.task_rows());
   const bool shares_rows = tasks < 2 * get_num_threads() && op.columns > 2 * kTaskElements * tasks;
   const HeapArray<float> results(shares_rows ? kMaxTerms * weights.pieces() : 0);

@@ -1,3 +1,4 @@
+// Softmax, norms and cross-entropy. Each is a program in numerics/rowwise, which row_driver.hpp runs on every row.
 #include "cpu/kernel_table.hpp"
 #include "cpu/rowwise/row_driver.hpp"
 #include "numerics/rowwise/norm.hpp"
@@ -26,7 +27,8 @@ void cross_entropy(RowwiseOp op) {
   loss.row_losses = losses.data() ? losses.data() : loss.loss;
   run_rows<CrossEntropy>(op);
   if (loss.reduction == Reduction::kNone) return;
-  parallel_for(1, 1, [&](int64_t, int64_t) {  // For a task's floating-point environment.
+  // This is a task so that it runs in the default floating-point environment.
+  parallel_for(1, 1, [&](int64_t, int64_t) {
     double total = 0;
     for (int64_t row = 0; row < op.rows; ++row) total += losses[row];
     *loss.loss = canonicalize_nan(float(loss.reduction == Reduction::kMean ? total / count_rows(op) : total));

@@ -1,7 +1,7 @@
-// A norm's weights, and the sums that become their gradients, in the two forms that a row can use.
+// A norm's weights and the partial sums of their gradients (wgrad), laid out by column or by channel.
 //
-// Each form cuts a row into pieces of at most kRun columns. No two tasks add to one sum, and the sums are then added
-// in order, so the gradients do not depend on the threads.
+// Each layout cuts a row into pieces of at most kRun columns. No two tasks add to the same partial sum, and the partial
+// sums are added in order, so the gradients do not depend on the number of threads.
 #pragma once
 
 #include "cpu/rowwise/floats.hpp"
@@ -10,11 +10,11 @@
 namespace mixprec::cpu::MIXPREC_ISA {
 
 struct Piece {
-  int64_t first;  // Its column.
+  int64_t first;  // The piece's first column.
   int count;
 };
 
-// For the functions that have none.
+// The layout for programs that have no weights.
 class NoWeights {
  public:
   struct Part {
@@ -33,7 +33,7 @@ class NoWeights {
   int64_t columns_;
 };
 
-// Each channel's weight, or bias, as float32 and `repeats` times over.
+// The weight or the bias of each channel as float32, repeated `repeats` times.
 class Parameters : public HeapArray<float> {
  public:
   Parameters(Elements given, float otherwise, int64_t channels, int64_t repeats) : HeapArray(channels * repeats) {
@@ -65,7 +65,7 @@ inline void reduce_partials(const float* sums, int64_t outer, int64_t stride, in
   });
 }
 
-// A weight for each column. Each task has a slab of sums, one for each column of each group.
+// The layout with a weight for each column. Each task has its own partial sums, one for each column of each norm group.
 class ColumnWeights : public NoWeights {
  public:
   struct Part {
@@ -113,7 +113,8 @@ class ColumnWeights : public NoWeights {
   }
 
  private:
-  // Enough that the slabs stay small beside the data, and few unless they are narrow.
+  // A task takes enough rows that the partial sums stay small beside the data. There are at most 64 tasks, unless rows
+  // are short.
   int64_t rows_per_partial() const {
     return max(32 * op_.norm.groups, ceil_div(op_.rows, max<int64_t>(64, (1 << 18) / stride_)));
   }
@@ -124,7 +125,7 @@ class ColumnWeights : public NoWeights {
   HeapArray<float> sums_;
 };
 
-// For long channels. A piece lies within one, and has a pair of sums to itself.
+// The layout for long channels. A piece lies within one channel, and has its own partial sums of dweight and dbias.
 class ChannelWeights {
  public:
   static constexpr int kShortestChannel = 32;

@@ -1,4 +1,4 @@
-// Totals that tasks share. The pool orders them before whatever follows.
+// Atomic updates of results that tasks share. Relaxed order is enough, because the pool synchronises when a job ends.
 #pragma once
 
 #include "numerics/lanes.hpp"

@@ -1,4 +1,4 @@
-// Strided copies. A transposition goes through 16-byte squares that are turned in registers.
+// Strided copies. A transposition goes through squares of 16 bytes a side, which are transposed in registers.
 #include <cstring>
 #include <utility>
 

@@ -26,8 +26,8 @@ struct Isa {
   const Kernels* kernels;
 };
 
-// The features tested here are the ones that CMakeLists.txt turns on for each level. The list is never destroyed, since
-// a daemon thread may start a kernel while the process exits.
+// The features tested here are the ones that CMakeLists.txt turns on for each instruction set. The list is never
+// destroyed, since a daemon thread may start a kernel while the process exits.
 const std::vector<Isa>& usable = *new auto([] {
 #ifdef __x86_64__
   __builtin_cpu_init();
@@ -47,7 +47,7 @@ std::atomic<const Isa*> current = &usable.back();
 
 const Kernels& kernels() { return *current.load()->kernels; }
 
-// These change the caller's state as they go, so an interrupt waits for their end.
+// These operations change the caller's state as they go, so an interrupt waits until they have finished.
 template <class Op>
 bool updates_in_place(const Op&) {
   return std::is_same_v<Op, AdamOp> || std::is_same_v<Op, UnscaleCheckNormOp> ||

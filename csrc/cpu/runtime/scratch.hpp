@@ -5,7 +5,8 @@
 
 namespace mixprec::cpu {
 
-// Each thread keeps its blocks for reuse. They are given back in the reverse order of their taking.
+// Each thread keeps its buffers for reuse. They must be given back in the reverse of the order in which they were
+// taken.
 [[gnu::malloc, gnu::assume_aligned(64)]] void* take_scratch(size_t bytes);
 void give_back_scratch() noexcept;
 

@@ -20,7 +20,7 @@
 namespace mixprec::cpu {
 namespace {
 
-// Not shorter, because a check may have to wait some milliseconds for the GIL.
+// The time between interrupt checks. It is this long because a check may wait some milliseconds for the GIL.
 std::atomic<int64_t> interval_ns = 100'000'000;
 
 class FloatEnvironment {
@@ -46,8 +46,8 @@ struct Job {
   std::atomic<bool> has_failed = false;
   std::exception_ptr failure = nullptr;
 
-  // Takes long stretches first and short ones last: hardware prefetchers want the one, and an even
-  // finish the other.
+  // Guided scheduling: a thread claims long ranges of tasks first, which suits hardware prefetchers, and short ranges
+  // last, so that all threads finish together.
   void work() {
     keeping_failure([this] {
       for (int64_t begin = next; begin < count; begin = next) {
@@ -83,14 +83,15 @@ struct Participation {
   const FloatEnvironment environment{FE_DFL_ENV};
 };
 
-// Leaves a task of a job that already has a failure to report.
+// This is thrown to leave a task whose job already has a failure to report.
 struct Abandoned {};
 
 thread_local InterruptScope* interrupt_scope = nullptr;
 
 class Pool {
  public:
-  // Never destroyed: its threads outlive main(). A forked child has none of them, and starts afresh.
+  // The pool is never destroyed, since its threads outlive main(). A forked child has none of them, and makes a new
+  // pool.
   static Pool* current;
 
   // The caller always works on its own job, so a job never waits for a thread to come free.

@@ -7,13 +7,13 @@ namespace mixprec::cpu {
 
 constexpr int kMostThreads = 1024;
 
-// At first it is OMP_NUM_THREADS, or else the number of cores that this process may run on.
+// The default is OMP_NUM_THREADS, or else the number of cores that this process may run on.
 int get_num_threads();
 void set_num_threads(int count);
 
-// In its scope, a thread that runs tasks calls check(context) a few times a second, in its own floating-point
-// environment. If that throws, the tasks are abandoned and run_tasks throws the same. Without a check they run to their
-// end.
+// While an InterruptScope lives, the thread that made it calls check(context) a few times a second as it runs tasks, in
+// the caller's floating-point environment. If the check throws, the tasks are abandoned and run_tasks throws the same
+// exception. With a null check, tasks run to their end.
 class InterruptScope {
  public:
   explicit InterruptScope(void (*check)(void*), void* context = nullptr);
@@ -36,7 +36,7 @@ int64_t exchange_interrupt_interval(int64_t ns);
 // tasks, so only a task that can take more than some milliseconds needs to.
 void poll_interrupt();
 
-// For a loop whose rounds each take from some nanoseconds to some microseconds.
+// Polls in every 1,024th round of a loop. It suits rounds that take from some nanoseconds to some microseconds.
 [[gnu::always_inline]] inline void poll_interrupt_in_round(int64_t round) {
   if (__builtin_expect((round & 1023) == 1023, false)) poll_interrupt();
 }

@@ -1,4 +1,4 @@
-// Philox for a run of elements, one counter to a 64-bit lane.
+// Philox random bits for a run of elements. Each 64-bit lane computes one counter.
 #pragma once
 
 #include "cpu/simd/vec_io.hpp"
@@ -11,7 +11,7 @@ constexpr int interleave(int i) {
   return i / 2 * 2 + kOdd + i % 2 * kLanes / 2;
 }
 
-// The noise of a vector of float64.
+// Loads the random bits for a vector of float64.
 MIXPREC_INLINE I64 load_wide_rand_bits(const uint16_t* rand_bits) {
   I64 lanes;
   for (int i = 0; i < kLanes / 2; ++i) lanes[i] = rand_bits[i];
@@ -24,7 +24,7 @@ class RandomBitsBuffer {
     if (rounding == Rounding::kTowardZero) memset(values_, 0, sizeof values_);
   }
 
-  // The noise of up to kRun elements from `position`, readable to the end of their last group.
+  // Returns the random bits of up to kRun elements from `position` on. They can be read to the end of the last quad.
   const uint16_t* fill(int64_t position, int64_t count) {
     if (!random_) return values_;
     const int skipped = position % kElementsPerCounter;

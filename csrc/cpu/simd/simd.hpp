@@ -175,7 +175,7 @@ constexpr int opposite_lane(int i) {
   return i ^ kDistance;
 }
 
-// The lower or the upper half of the lanes.
+// Converts the lower or the upper half of the lanes to float64.
 template <int kHalf>
 MIXPREC_INLINE F64 widen(F32 x) {
 #if defined(__AVX512F__)

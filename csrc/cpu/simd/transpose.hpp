@@ -4,7 +4,7 @@
 
 namespace mixprec::cpu {
 
-// On the calling thread. `rows` and `columns` are the source's.
+// Transposes a matrix of bytes on the calling thread. `rows` and `columns` are the source's.
 void transpose_bytes(const char* source, int64_t source_pitch, char* target, int64_t target_pitch, int64_t rows,
                      int64_t columns);
 

@@ -1,4 +1,4 @@
-// Reading and writing elements in groups: four float32 vectors, which is one vector of fp8.
+// Loads and stores in quads. A quad is four float32 vectors, which have as many elements as one vector of fp8.
 #pragma once
 
 #include "cpu/simd/simd.hpp"
@@ -9,12 +9,12 @@ namespace mixprec::cpu::MIXPREC_ISA {
 constexpr int kQuadVectors = 4;
 constexpr int kQuadElements = kQuadVectors * kLanes;
 
-// Elements per run: what a kernel handles between two refills of its noise and scales, which stay in L1.
+// A run is the elements that a kernel handles between two refills of its random bits and scales, which stay in L1.
 constexpr int kRun = 2048;
 
 #define MIXPREC_UNROLL _Pragma("GCC unroll 8")
 
-// kLanes elements as float32. float64 is rounded to nearest.
+// Loads kLanes elements as float32. float64 is rounded to nearest.
 template <DType kType>
 MIXPREC_INLINE F32 load_values(const char* from) {
   if constexpr (kType == DType::kFp64) {
@@ -33,7 +33,7 @@ MIXPREC_INLINE F32 load_values(const char* from) {
   }
 }
 
-// Where a group's results go. Streaming spares a large output the read that a cached write begins with.
+// Stores a quad's results. Streaming (non-temporal) stores save the read that a cached write begins with.
 struct QuadWriter {
   char* to;
   bool streaming;
@@ -55,7 +55,7 @@ struct QuadWriter {
     }
   }
 
-  // Rounds and writes a group. `noise` is read only if !kNearest.
+  // Rounds and writes a quad. `rand_bits` is read only if !kNearest.
   template <DType kType, bool kNearest>
   MIXPREC_INLINE void put_values(const F32 (&values)[kQuadVectors], RoundingRule rule,
                                  const uint16_t* rand_bits) const {
@@ -70,7 +70,8 @@ struct QuadWriter {
 #endif
     I32 codes[kQuadVectors];
     if constexpr (kType == DType::kBf16 && kNearest) {
-      // A third of encode's instructions: with neither NaN nor saturation, the carry may run into the exponent.
+      // With neither NaN nor saturation, the carry may run into the exponent. That takes a third of encode's
+      // instructions.
       if (__builtin_expect(!rule.saturate && !any_nan(values[0], values[1]) && !any_nan(values[2], values[3]), true)) {
         MIXPREC_UNROLL
         for (int v = 0; v < kQuadVectors; ++v)
@@ -93,13 +94,13 @@ struct QuadWriter {
 // An output this large would push its own beginning out of the caches anyway.
 MIXPREC_INLINE bool is_worth_streaming(int64_t count, DType type) { return count * size_of(type) >= 16 << 20; }
 
-// Calls body(from, writer, i) for the group at each element i of a run. A short last group goes
+// Calls body(from, writer, i) for the quad at each element i of a run. A short last quad goes
 // through buffers, so nothing outside the run is read or written.
 template <int kSourceBytes, int kTargetBytes, class Body>
 MIXPREC_INLINE void map_quads(const char* source, char* target, int64_t count, bool streaming, Body body) {
   const auto sweep = [body](const char* from, QuadWriter writer, int64_t begin,
                             int64_t end) __attribute__((noinline, flatten)) {
-    const Body local = body;  // Stores through char* could otherwise alias what the body captured.
+    const Body local = body;  // Stores through char* could alias what `body` captured, but not this copy.
     for (int64_t i = begin; i < end;
          i += kQuadElements, from += kQuadElements * kSourceBytes, writer.to += kQuadElements * kTargetBytes)
       local(from, writer, i);
@@ -124,7 +125,7 @@ MIXPREC_INLINE void for_each_run(Elements target, int64_t begin, int64_t end, Bo
   finish_streaming();
 }
 
-// The first `count` elements at `from`, which are fewer than kLanes, then zeros.
+// Loads `count` elements, which is fewer than kLanes, and fills the other lanes with zeros.
 template <DType kType>
 MIXPREC_INLINE F32 load_partial_values(const char* from, int64_t count) {
   char padded[kLanes * size_of(kType)] = {};

@@ -1,3 +1,4 @@
+// The absolute value of any dtype, computed by clearing sign bits.
 #include "cpu/kernel_table.hpp"
 #include "cpu/runtime/thread_pool.hpp"
 #include "cpu/simd/vec_io.hpp"

@@ -1,3 +1,4 @@
+// A histogram of magnitudes by binade. Each task counts into its own tables, and adds them to the result atomically.
 #include "cpu/kernel_table.hpp"
 #include "cpu/runtime/atomics.hpp"
 #include "cpu/runtime/scratch.hpp"
@@ -8,7 +9,7 @@
 namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
-// Enough to pay for clearing and adding up a task's tables, and few enough for 32-bit counts.
+// A task is long enough to pay for clearing and adding up its tables, and short enough for 32-bit counts.
 constexpr int64_t kMinTaskElements = 1 << 18, kMaxTaskElements = 1 << 24;
 
 template <class Real>
@@ -24,7 +25,8 @@ void publish(const HistogramSummary<Real>& summary, ExponentHistogram& histogram
   }
 }
 
-// Vectors find the bins. Neighbours count in different tables, since they mostly share a bin and would wait in turn.
+// Computes bins a vector at a time. Neighbouring elements count in different tables, because they often share a bin,
+// and increments of one word would wait for each other.
 template <DType kSource>
 void count_values(const ExponentHistogramOp& op, const char* from, int64_t count) {
   using Real = std::conditional_t<kSource == DType::kFp64, F64, F32>;
@@ -68,8 +70,8 @@ void count_values(const ExponentHistogramOp& op, const char* from, int64_t count
   }
 }
 
-// A long array of narrow values has few different ones. This counts its 16-bit words as they are, and looks at each
-// value once. `count` fills whole 64-bit words.
+// A long array of 8- or 16-bit values has few distinct ones. This counts raw 16-bit words, and then bins each distinct
+// value once. `count` elements must fill whole 64-bit words.
 template <DType kSource>
 void count_codes(const ExponentHistogramOp& op, const char* from, int64_t count) {
   constexpr int kWords = 1 << 15, kCodeBits = 8 * size_of(kSource), kCodes = 1 << (kCodeBits - 1);

@@ -1,3 +1,4 @@
+// Counts the updates that are not zero, and those of them that rounding the weight would lose.
 #include "cpu/kernel_table.hpp"
 #include "cpu/runtime/atomics.hpp"
 #include "cpu/runtime/thread_pool.hpp"

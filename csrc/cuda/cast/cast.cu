@@ -1,3 +1,8 @@
+// Casts between dtypes, with the bits of numerics/rounding.hpp.
+//
+// Each CTA converts one flat tile, and each thread kVecs vectors of it. A thread issues all its loads first, and
+// computes its random bits while they are in flight. If the target is not aligned, a small launch of its own casts the
+// first elements. An element's random bits depend only on its index, so that split does not change the result.
 #include "cuda/common/convert.cuh"
 #include "cuda/cuda.hpp"
 #include "cuda/runtime/launch.cuh"
@@ -11,7 +16,7 @@ constexpr int kThreads = 256, kVecs = 4;
 template <DType kSource, DType kTarget>
 using CastTile = FlatTile<kThreads, kVecs, vec_elements(kSource, kTarget)>;
 
-// The target starts on a chunk, or is shorter than one.
+// The target is aligned to a vector, or is shorter than one. `skipped` elements of the array come before it.
 template <DType kSource, DType kTarget, bool kNearest>
 __global__ void __launch_bounds__(kThreads) cast_kernel(const CastOp op, bool source_aligned, int skipped) {
   constexpr int kCount = vec_elements(kSource, kTarget);
@@ -46,7 +51,7 @@ void launch_cast(CastOp op, Stream stream) {
       launch(kernel, {ceil_div(part.count, CastTile<kSource, kTarget>::kElements), kThreads}, stream, part,
              is_aligned(part.source.data, kCount * size_of(kSource)), first);
   };
-  // L1 gathers narrow loads, but every narrow store goes to L2 by itself. So the target is the side to align.
+  // L1 coalesces narrow loads, but every narrow store goes to L2 by itself. So the target is the side to align.
   const int head = -reinterpret_cast<uintptr_t>(op.target.data) / size_of(kTarget) % kCount;
   cast_range(0, min<int64_t>(head, op.count));
   cast_range(head, op.count);

@@ -1,3 +1,7 @@
+// Rounds values to any format, and stores them in their original dtype.
+//
+// Each CTA takes one flat tile. For 16-bit dtypes a warp first votes on whether all its values are within the format's
+// range, and then skips the handling of overflow and NaN.
 #include "cuda/common/convert.cuh"
 #include "cuda/common/warp_reduce.cuh"
 #include "cuda/cuda.hpp"
@@ -41,7 +45,8 @@ __global__ void __launch_bounds__(kThreads)
     }
   };
 
-  // Overflow and NaN take as many instructions as the rounding does, which 16-bit elements have no time for.
+  // Overflow and NaN cost as many instructions as the rounding does. With 16-bit elements that would make the kernel
+  // limited by arithmetic and not by memory.
   if constexpr (size_of(kType) == 2) {
     if (op.to.rule.saturate) {
 #pragma unroll

@@ -1,3 +1,4 @@
+// The unit in the last place of each element, in a given format. Each CTA takes one flat tile.
 #include "cuda/common/vec.cuh"
 #include "cuda/cuda.hpp"
 #include "cuda/runtime/launch.cuh"

@@ -1,4 +1,4 @@
-// Rounding a thread's values into a chunk, by conversion instructions where they give the bits of
+// Converts a thread's values into a Vec. It uses conversion instructions wherever they give the bits of
 // numerics/rounding.hpp.
 #pragma once
 
@@ -8,7 +8,7 @@
 
 namespace mixprec::cuda {
 
-// The noise of a chunk, two elements to a word.
+// The random bits of a vector, two elements to a word.
 template <int kCount>
 struct VecRandomBits {
   uint32_t words[kCount / 2];
@@ -16,7 +16,7 @@ struct VecRandomBits {
     return i % 2 ? words[i / 2] >> 16 : words[i / 2] & 0xFFFF;
   }
 
-  // bits + (element i << shift), for a shift below 8. A dot product picks the half, shifts and adds at once.
+  // Returns bits + (element i << shift), for a shift below 8. One dp2a instruction selects, shifts and adds.
   __device__ __forceinline__ uint32_t added_to(uint32_t bits, int i, int shift) const {
     return __dp2a_lo(words[i / 2], 1u << (shift + i % 2 * 8), bits);
   }
@@ -28,11 +28,12 @@ class RandomBitsSource {
       : random_(rounding == Rounding::kStochastic), seed_(rng.seed), draw_(random_ ? rng.draw() : 0) {}
 
   __device__ __forceinline__ bool is_random() const { return random_; }
-  // Tells the compiler, which then works out the round keys once and not behind a branch for each chunk.
+  // Tells the compiler that rounding is stochastic. It then computes Philox's round keys once, and not behind a branch
+  // for each vector.
   __device__ __forceinline__ void assume_random() { random_ = true; }
 
-  // Of all of a thread's chunks. It needs no data, so it can run while they load. `skipped` elements come before
-  // the array.
+  // Computes the random bits of all of a thread's vectors. That needs no data, so it can run while they load. `skipped`
+  // is added to every element's index.
   template <int kCount, int kVecs, class RangeOf>
   __device__ __forceinline__ void fill(VecRandomBits<kCount> (&rand_bits)[kVecs], RangeOf range,
                                        int skipped = 0) const {
@@ -47,7 +48,7 @@ class RandomBitsSource {
     }
   }
 
-  // `aligned` says that `position` is a multiple of kCount, so that one counter covers the chunk.
+  // `aligned` says that `position` is a multiple of kCount, so that one counter covers the vector.
   template <int kCount>
   __device__ __forceinline__ VecRandomBits<kCount> at(int64_t position, bool aligned) const {
     VecRandomBits<kCount> rand_bits{};
@@ -76,7 +77,8 @@ class RandomBitsSource {
     memcpy(to, words, sizeof words);
   }
 
-  // Selects, because an index known only at run time would put the array in local memory.
+  // Shifts `words` down by `count` with selects, because an index known only at run time would put the array in local
+  // memory.
   __device__ __forceinline__ static void drop_words(uint32_t (&words)[8], bool wanted, int count) {
 #pragma unroll
     for (int i = 0; i + count < 8; ++i) words[i] = wanted ? words[i + count] : words[i];
@@ -88,9 +90,12 @@ class RandomBitsSource {
 
 namespace detail {
 
-// Rounds element i of a chunk to an fp8 or bf16 value that is still a float32, which `cvt` then converts exactly.
-// Scaling down toward zero lines the format's subnormals up with float32's, so one mask serves every binade.
-// The noise can carry out of a NaN. Adding a speck of x brings that back, and is lost on any number.
+// Rounds element i of a vector, stochastically or toward zero, to an fp8 or bf16 value that is still a float32. `cvt`
+// then converts that value exactly.
+//
+// Scaling down toward zero lines the format's subnormals up with float32's, so one mask serves every binade. Adding the
+// random bits can carry out of a NaN. The final FMA adds a tiny multiple of x, which restores a NaN and is too small to
+// change any number.
 template <DType kType, int kCount>
 __device__ __forceinline__ float round_directed(float x, VecRandomBits<kCount> rand_bits, int i) {
   constexpr Format kFormat = format_of(kType);
@@ -103,23 +108,23 @@ __device__ __forceinline__ float round_directed(float x, VecRandomBits<kCount> r
   return __fmaf_rn(rounded(scaled), __int_as_float((254 - kFormat.bias()) << 23), scaled);
 }
 
-// x plus the noise's share of an fp16 step, which is then cut toward zero. float32 has too few bits below fp16's
-// subnormals for round_directed.
+// Returns x plus a random fraction of an fp16 ulp, for the caller to truncate. round_directed cannot serve fp16,
+// because float32 has too few bits below fp16's subnormals.
 __device__ __forceinline__ float add_fp16_rand_bits(float x, int32_t rand_bits, RoundingRule rule) {
   const int32_t binade = __float_as_int(fminf(fmaxf(fabsf(x), 0x1p-14f), 0x1p15f)) & Ieee<float>::kInfinity;
-  const float share = __int_as_float(__float_as_int(0x1p-3f) + rand_bits) - 0x1p-3f;  // noise * 2^-26
+  const float share = __int_as_float(__float_as_int(0x1p-3f) + rand_bits) - 0x1p-3f;  // rand_bits * 2^-26
   const float sum = __fmaf_rz(copysignf(__int_as_float(binade), x), share, x);
-  // Cutting never overflows, so what should is sent to infinity by way of float32's own limit.
+  // Truncation never overflows, so a value that should overflow is scaled past float32's own limit, and back.
   const bool overflows = rule.rounding == Rounding::kStochastic;
   return sum * (overflows ? 0x1p112f : 1.0f) * (overflows ? 0x1p-112f : 1.0f);
 }
 
-// `cvt` to fp8 always saturates. This undoes it for what overflows.
+// `cvt` to fp8 always saturates. This replaces the saturated code of each value that should have overflowed.
 template <DType kType, int kCount>
 __device__ __forceinline__ void mark_overflows(Vec<kType, kCount>& vec, const float (&values)[kCount],
                                                Rounding rounding) {
   constexpr Format kFormat = format_of(kType);
-  uint32_t carries = 0;  // Into a byte's top bit, from the largest code or above.
+  uint32_t carries = 0;  // A byte's top bit is set if its code is the largest or above.
 #pragma unroll
   for (uint32_t word : vec.words) carries |= (word & 0x7F7F'7F7F) + (0x80 - kFormat.max_code()) * 0x0101'0101;
   if (__builtin_expect(!(carries & 0x8080'8080), true)) return;
@@ -131,7 +136,7 @@ __device__ __forceinline__ void mark_overflows(Vec<kType, kCount>& vec, const fl
       __int_as_float(rounding == Rounding::kTowardZero ? Ieee<float>::kInfinity : tie + 1 - kFormat.max_code() % 2);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    // From the largest code to infinity with its sign, or to NaN without.
+    // The code after the largest is infinity, which keeps its sign, or NaN, which loses it.
     const uint32_t byte = 1u << i % 4 * 8;
     uint32_t& word = vec.words[i / 4];
     if (fabsf(values[i]) >= threshold) word = kFormat.has_infinity ? word + byte : (word + byte) & ~(byte << 7);
@@ -162,7 +167,8 @@ __device__ __forceinline__ Vec<kType, kCount> convert(const Real (&values)[kCoun
     const float limit = rule.saturate ? format_of(kType).max() : __int_as_float(Ieee<float>::kInfinity);
     float clamped[kCount];
     memcpy(clamped, values, sizeof clamped);
-    if (rule.saturate || kType == DType::kFp32) {  // This settles NaN too, as `cvt` does for the other types.
+    // The clamp also makes NaN canonical, as `cvt` does for the other dtypes.
+    if (rule.saturate || kType == DType::kFp32) {
 #pragma unroll
       for (float& value : clamped) value = ptx::max_nan(ptx::min_nan(value, limit), -limit);
     }
@@ -187,7 +193,7 @@ __device__ __forceinline__ Vec<kType, kCount> convert(const Real (&values)[kCoun
   return vec;
 }
 
-// To nearest even. A float32 NaN keeps its bits.
+// Converts to nearest even. A float32 NaN keeps its bits.
 template <DType kType, int kCount>
 __device__ __forceinline__ Vec<kType, kCount> convert_rn(const float (&values)[kCount]) {
   if constexpr (kType != DType::kFp32) {

@@ -5,8 +5,8 @@
 
 namespace mixprec::cuda {
 
-// Division of a number that is not negative by a multiplication (Granlund and Montgomery, 1994).
-// The 32-bit form takes a quarter of the instructions; its divisor must fit 32 bits too.
+// Divides a non-negative number by a fixed divisor with a multiplication and a shift (Granlund and Montgomery, 1994).
+// The 32-bit form takes a quarter of the instructions, and needs a divisor that fits 32 bits too.
 class FastDivmod {
  public:
   FastDivmod(int64_t value = 1) : value_(value), shift_(std::bit_width(uint64_t(value) - 1)) {

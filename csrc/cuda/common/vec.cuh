@@ -1,4 +1,4 @@
-// A thread's share of a memory-bound kernel: a few neighbouring elements, moved as one access.
+// Vectorised access to global memory. A Vec is a few neighbouring elements that one thread moves with one instruction.
 #pragma once
 
 #include "cuda/ptx/convert.cuh"
@@ -6,10 +6,10 @@
 
 namespace mixprec::cuda {
 
-// Starts the code for edges and rare values, which tools/sass/check_budget.py leaves out of a kernel's usual path.
+// Marks the start of code for edges and rare values. tools/sass/check_budget.py leaves it out of a kernel's hot path.
 __device__ __forceinline__ void mark_unusual() { __prof_trigger(0); }
 
-// Elements per chunk: 16 bytes of the wider side, so that a warp's accesses are contiguous on both.
+// The elements in a vector: 16 bytes of the wider dtype, so that a warp's accesses to both arrays are contiguous.
 __host__ __device__ constexpr int vec_elements(DType a, DType b) { return min(8, 16 / max(size_of(a), size_of(b))); }
 
 template <int kBytes>
@@ -42,7 +42,7 @@ struct Vec {
       unit = bit_cast<Unit<kBytes>>(*this);
   }
 
-  // At any alignment, and no more than `count` elements, which may be negative. The rest are zero.
+  // Loads up to `count` elements at any alignment, and sets the rest to zero. `count` may be negative.
   __device__ __forceinline__ static Vec load_partial(const char* data, int64_t first, int count) {
     const Piece* from = reinterpret_cast<const Piece*>(data + first * kElementBytes);
     Vec vec{};
@@ -59,7 +59,7 @@ struct Vec {
       if (i * kPieceBytes / kElementBytes < count) to[i] = words[i / kPiecesPerWord] >> shift_of(i);
   }
 
-  // Ors in the code of element i.
+  // Sets element i, which must be zero, to `code`.
   __device__ __forceinline__ void insert(int i, uint32_t code) { words[i / kPiecesPerWord] |= code << shift_of(i); }
 
   __device__ __forceinline__ Real operator[](int i) const {
@@ -89,14 +89,14 @@ struct Vec {
   __device__ __forceinline__ static constexpr int shift_of(int i) { return i % kPiecesPerWord * kPieceBytes * 8; }
 };
 
-// kChunks chunks of one thread. `place(i)` says where chunk i is. All loads are issued before any
-// is used. `vectorised` means that every chunk is aligned, and is either whole or absent; it is the
-// same for the whole block.
+// The elements of an array that one vector covers.
 struct VecRange {
   int64_t first;
-  int count;  // How many of its elements exist; anything above the chunk's length or below zero is fine.
+  int count;  // How many of them exist. It may be above the vector's length, or below zero.
 };
 
+// Loads kVecs vectors of one thread, where `range(i)` gives the VecRange of vector i. All loads are issued before any
+// is used. `vectorised` means that every vector is aligned, and is either whole or absent. It is uniform in the CTA.
 template <class VecType, int kVecs, class RangeOf>
 __device__ __forceinline__ void load_vecs(VecType (&vecs)[kVecs], const char* data, bool vectorised, RangeOf range) {
   if (vectorised) {
@@ -116,8 +116,8 @@ __device__ __forceinline__ void store_vec(const VecType& vec, char* data, bool v
     vec.store(data, range.first);
 }
 
-// The same for bytes. Each store of a warp goes to L2 by itself, so an unaligned chunk goes in the widest pieces it
-// can.
+// store_vec for fp8 codes. Each store of a warp goes to L2 by itself, so an unaligned vector is stored in the widest
+// pieces that its address allows.
 template <DType kType, int kCount>
 __device__ __forceinline__ void store_codes(const Vec<kType, kCount>& vec, char* data, bool vectorised,
                                             VecRange range) {
@@ -151,12 +151,12 @@ __device__ __forceinline__ void transpose_words(Word (&words)[kPack]) {
   }
 }
 
-// A flat array in tiles of kChunks chunks for each of kThreads threads.
+// One thread's view of a tile of a flat array. A tile has kVecs vectors for each of kThreads threads.
 template <int kThreads, int kVecs, int kCount>
 struct FlatTile {
   static constexpr int kElements = kThreads * kVecs * kCount;
 
-  int64_t first;  // Of this thread's first chunk.
+  int64_t first;  // The first element of this thread's first vector.
   int left;       // Elements from there to the end of the array or the tile.
   bool whole_vecs, is_whole;
 

@@ -1,5 +1,5 @@
-// Largest magnitudes. Between threads they travel as float32 bits, whose integer maximum keeps a
-// NaN and is free of order.
+// Amax reductions over a thread, a warp and a CTA. Magnitudes travel as float32 bits, because an integer maximum of
+// those bits propagates NaN and does not depend on order.
 #pragma once
 
 #include "cuda/common/vec.cuh"
@@ -12,7 +12,7 @@ namespace mixprec::cuda {
 
 using ptx::kAllLanes;
 
-// The largest magnitude in the chunks that a thread has seen.
+// The largest magnitude in the vectors that a thread has seen.
 template <DType kType>
 class RunningAmax {
  public:
@@ -38,8 +38,8 @@ class RunningAmax {
   uint32_t word_ = 0;
 };
 
-// The maximum over each aligned group of `threads`, a power of two, given to all of its members.
-// The whole block calls it, and not twice with the same `scratch` unless a barrier lies between.
+// Reduces over each aligned group of `threads` threads, a power of two, and returns the maximum to all of them. The
+// whole CTA must call it. Two calls with the same `scratch` need a barrier between them.
 __device__ __forceinline__ int32_t thread_group_max(int32_t bits, int threads, int32_t (&scratch)[32]) {
   if (threads < 32) {
     for (int distance = threads / 2; distance > 0; distance /= 2)
@@ -54,7 +54,7 @@ __device__ __forceinline__ int32_t thread_group_max(int32_t bits, int threads, i
   return __reduce_max_sync(kAllLanes, scratch[(warp & ~others) | (lane & others)]);
 }
 
-// Folds the block's amax into the open step, if there is a history. The whole block calls it, once.
+// Merges the CTA's amax into the history's current step, if there is a history. The whole CTA must call it, once.
 __device__ __forceinline__ void record_amax(AmaxHistory* history, int32_t bits, int threads) {
   __shared__ int32_t scratch[32];
   if (!history) return;
@@ -62,7 +62,7 @@ __device__ __forceinline__ void record_amax(AmaxHistory* history, int32_t bits, 
   if (threadIdx.x == 0) atomicMax(&history->current, bits);
 }
 
-// Only the GPU knows whether the history holds an amax, so the kernel starts either way.
+// Computes the amax unless the history holds one. Only the GPU knows that, so the kernel is launched either way.
 void amax_unless_remembered(const AmaxOp& op, const AmaxHistory* history, Stream stream);
 
 }  // namespace mixprec::cuda

@@ -1,5 +1,10 @@
-// One pass over gradients, weights and moments. Their types and the way of updating are the same for a whole block, and
-// chosen at run time: the kernel waits on memory, and one list may mix them.
+// The fused AdamW step over a list of parameters, in two kernels:
+//   begin_step   One thread for each parameter counts the step and computes its coefficients.
+//   adamw        Each CTA updates one tile, in one pass over gradients, weights and moments.
+//
+// Both return at once if a gradient is not finite, so a skipped step needs no sync with the host.
+// The dtypes and the kind of update are uniform in a CTA, and are chosen at run time: one list may mix them, and the
+// branches cost nothing in a kernel that waits on memory.
 #include "cuda/cuda.hpp"
 #include "cuda/optim/multi_tensor_apply.cuh"
 #include "numerics/adamw.hpp"
@@ -14,7 +19,7 @@ __global__ void __launch_bounds__(AdamMetadata::kCapacity)
   if (!op.stats->found) op.coefficients[metadata.first + threadIdx.x] = op.begin_step(metadata.tensors[threadIdx.x]);
 }
 
-// A chunk of each of a parameter's arrays.
+// A vector of each of a parameter's arrays.
 template <int kCount>
 struct ParameterVec {
   DynamicVec<kCount> gradients, weights, first, second, extra;

@@ -1,3 +1,8 @@
+// The passes over gradients that come before an optimiser step, and the loss scaler's updates.
+//
+// unscale_check_norm takes two kernels. In the first, each CTA unscales one tile and stores its sum of squares. In the
+// second, one CTA adds up the tiles and writes the GradStats. Both follow the order of additions that
+// numerics/gradients.hpp defines and use no floating-point atomics, so the norm has the CPU's bits.
 #include "cuda/common/warp_reduce.cuh"
 #include "cuda/cuda.hpp"
 #include "cuda/optim/multi_tensor_apply.cuh"
@@ -5,7 +10,7 @@
 namespace mixprec::cuda {
 namespace {
 
-// The pairwise total of one value from each thread, in thread 0.
+// Returns the pairwise sum of one value from each thread of the CTA. Only thread 0's result is valid.
 template <int kThreads>
 __device__ __forceinline__ double pairwise_total(double value) {
   constexpr int kWarps = kThreads / 32;
@@ -21,7 +26,7 @@ __device__ __forceinline__ double pairwise_total(double value) {
   return value;
 }
 
-// This thread's lanes of the tile, added pairwise.
+// Unscales this thread's elements of the tile, and returns the pairwise sum of its lanes' squares.
 template <int kCount>
 __device__ __forceinline__ double unscale_and_sum_squares(const TensorTile<TensorEntry>& tile, float unscale,
                                                           bool vectorised) {
@@ -90,7 +95,7 @@ __global__ void __launch_bounds__(kNormLanes)
 #pragma unroll
     for (const double entry : entries) op.take_tile(entry, lane);
   }
-  lane = pairwise_total<kNormLanes>(lane);  // Its barrier also shows thread 0 the flags.
+  lane = pairwise_total<kNormLanes>(lane);  // Its barrier also makes the flags visible to thread 0.
   if (threadIdx.x == 0) op.finalize(lane);
 }
 

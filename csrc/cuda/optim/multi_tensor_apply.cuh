@@ -1,5 +1,5 @@
-// Kernels over a list of tensors. The list travels as a kernel argument, so nothing is copied to the device and a graph
-// keeps it. Each block takes one tile, and searches the list for it.
+// Kernels over a list of tensors. The list is passed as a kernel argument, so nothing is copied to the device and a
+// CUDA graph captures it. Each CTA takes one tile, and finds that tile's tensor by binary search.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@ namespace mixprec::cuda {
 
 constexpr int kMultiTensorThreads = 256;
 
-// As much of a list as one launch takes. Arguments may reach 32 KB, but every launch pays for their size.
+// The part of a list that one launch takes. Kernel arguments may reach 32 KB, but a launch costs more as they grow.
 template <class Tensor>
 struct TensorListMetadata {
   static constexpr int kCapacity = 16000 / sizeof(Tensor);
@@ -36,12 +36,12 @@ void multi_tensor_apply(const TensorList<Tensor>& list, Body body) {
 template <class Tensor>
 struct TensorTile {
   int64_t number;
-  int index;  // In the batch.
+  int index;  // The tensor's index in the TensorListMetadata.
   const Tensor& tensor;
-  int64_t first;  // Its first element.
+  int64_t first;  // The index of the tile's first element in its tensor.
   int count;
 
-  // `backwards` starts with what the last pass left in L2.
+  // With `backwards`, the first CTAs take the last tiles, which the previous pass has left in L2.
   __device__ __forceinline__ TensorTile(const TensorListMetadata<Tensor>& metadata, bool backwards)
       : number(metadata.tensors[0].first_tile + (backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x)),
         index(find_tensor(metadata.tensors, metadata.count, number)),
@@ -49,14 +49,14 @@ struct TensorTile {
         first((number - tensor.first_tile) * kTileElements),
         count(min<int64_t>(tensor.count - first, kTileElements)) {}
 
-  // Of this thread's chunk c.
+  // The elements of this thread's vector c.
   template <int kCount>
   __device__ __forceinline__ VecRange range(int c) const {
     const int offset = (c * kMultiTensorThreads + threadIdx.x) * kCount;
     return {first + offset, count - offset};
   }
 
-  // Calls body(vectorised), as a constant. Null pointers count as aligned.
+  // Calls body(vectorised) with a compile-time constant. Null pointers count as aligned.
   template <int kCount, class Body, class... Pointers>
   __device__ __forceinline__ void with_alignment(Body body, Pointers... arrays) const {
     if ((reinterpret_cast<uintptr_t>(arrays) | ...) % 16 == 0 && count % kCount == 0)
@@ -66,8 +66,8 @@ struct TensorTile {
   }
 };
 
-// A chunk of fp32, bf16 or fp16, as it lies in memory. The type is the same for a whole block. Chunks of eight are
-// 16-bit.
+// A Vec of fp32, bf16 or fp16 whose dtype is known only at run time, and is uniform in a CTA. A kCount of 8 implies a
+// 16-bit dtype.
 template <int kCount>
 struct DynamicVec {
   using Halves = Vec<DType::kBf16, kCount>;
@@ -130,7 +130,7 @@ struct DynamicVec {
   }
 };
 
-// Calls body.template operator()<kCount>(): chunks are 16 bytes of the widest of these types.
+// Calls body.template operator()<kCount>(), where kCount elements of the widest of these dtypes fill 16 bytes.
 template <class Body, class... Types>
 __device__ __forceinline__ void with_vec_length(Body body, Types... types) {
   ((types == DType::kFp32) || ...) ? body.template operator()<4>() : body.template operator()<8>();

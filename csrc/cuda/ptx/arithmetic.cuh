@@ -1,4 +1,4 @@
-// Arithmetic that C++ cannot ask for. The special function unit counts subnormals as zero, which spares it rescaling.
+// Arithmetic instructions that C++ cannot ask for. The .ftz forms flush subnormals, which saves rescaling the input.
 #pragma once
 
 #include "cuda/ptx/convert.cuh"
@@ -17,7 +17,7 @@ __device__ __forceinline__ float rcp_approx_ftz(float x) {
   return x;
 }
 
-// Of each pair of bf16 or fp16. A NaN loses.
+// The maximum of each pair of bf16 or fp16 halves. If one operand is NaN, the result is the other.
 template <DType kType>
 __device__ __forceinline__ uint32_t max_x2(uint32_t a, uint32_t b) {
   if constexpr (kType == DType::kBf16)
@@ -27,7 +27,7 @@ __device__ __forceinline__ uint32_t max_x2(uint32_t a, uint32_t b) {
   return a;
 }
 
-// The compiler follows uint64_t(a) * b with an addition of zero.
+// A 32 x 32 to 64-bit product. For uint64_t(a) * b, the compiler emits a needless addition of zero.
 __device__ __forceinline__ uint64_t mul_wide(uint32_t a, uint32_t b) {
   uint64_t product;
   asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
@@ -45,7 +45,7 @@ __device__ __forceinline__ float max_nan(float a, float b) {
   return a;
 }
 
-// Holds both halves of a word within +-limit, which bf16 or fp16 has exactly. NaN stays.
+// Clamps both halves of a word to +-limit, which must be exact in bf16 or fp16. NaN stays NaN.
 template <DType kType>
 __device__ __forceinline__ uint32_t clamp_x2(uint32_t halves, float limit) {
   const uint32_t high = cvt_rn_x2<kType>(limit, limit), low = high | 0x8000'8000;

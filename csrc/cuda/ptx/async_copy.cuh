@@ -1,4 +1,4 @@
-// Asynchronous copies between global and shared memory: TMA and cp.async.
+// Asynchronous copies between global memory and shared memory (smem): TMA and cp.async.
 #pragma once
 
 #include <cuda.h>
@@ -28,7 +28,7 @@ __device__ __forceinline__ void tma_load(SmemAddress to, const CUtensorMap& map,
       : "memory");
 }
 
-// Writes the same offset, and signals the same barrier offset, in each block of the mask.
+// Writes the same smem offset, and signals the same barrier offset, in each CTA of the mask.
 __device__ __forceinline__ void tma_load_multicast(SmemAddress to, const CUtensorMap& map, TmaCoord corner,
                                                    SmemAddress barrier, uint16_t blocks) {
   asm volatile(
@@ -39,7 +39,7 @@ __device__ __forceinline__ void tma_load_multicast(SmemAddress to, const CUtenso
       : "memory");
 }
 
-// Brings a box as far as L2.
+// Prefetches a box into L2.
 __device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, TmaCoord corner) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
                :
@@ -47,7 +47,7 @@ __device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, TmaCoord co
                : "memory");
 }
 
-// Clipped to the tensor only in whole 16-byte pieces, so a row must end on such a boundary.
+// The store is clipped to the tensor only in whole 16-byte pieces, so a row must end on such a boundary.
 __device__ __forceinline__ void tma_store(const CUtensorMap& map, TmaCoord corner, SmemAddress from) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];"
                :
@@ -57,20 +57,20 @@ __device__ __forceinline__ void tma_store(const CUtensorMap& map, TmaCoord corne
 
 __device__ __forceinline__ void bulk_commit_group() { asm volatile("cp.async.bulk.commit_group;" : : : "memory"); }
 
-// Until all but this thread's kPending newest groups have finished reading shared memory.
+// Waits until all but this thread's kPending newest bulk groups have finished reading smem.
 template <int kPending>
 __device__ __forceinline__ void bulk_wait_group_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" : : "n"(kPending) : "memory");
 }
 
-// Every thread that wrote shared memory runs this before TMA or wgmma may read it.
+// Every thread that wrote smem runs this before TMA or wgmma may read it.
 __device__ __forceinline__ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
 
 __device__ __forceinline__ void cp_async_4(SmemAddress to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" : : "r"(to.bytes), "l"(from) : "memory");
 }
 
-// Predicated, so that it stays in one basic block with the products around it.
+// The copy is predicated, so that it stays in one basic block with the MMAs around it.
 __device__ __forceinline__ void cp_async_16_if(bool wanted, SmemAddress to, const void* from) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
                :
@@ -90,12 +90,12 @@ __device__ __forceinline__ void cp_async_wait_group() {
   asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
 }
 
-// One of the barrier's counted arrivals, made when this thread's cp.async copies so far have landed.
+// Arrives on the barrier once this thread's earlier cp.async copies have landed. The barrier's count must include it.
 __device__ __forceinline__ void cp_async_mbarrier_arrive_noinc(SmemAddress barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" : : "r"(barrier.bytes) : "memory");
 }
 
-// Of 8 or 16 bytes. Only the wider can bypass L1.
+// Copies 8 or 16 bytes. Only the 16-byte form can bypass L1.
 template <int kBytes>
 __device__ __forceinline__ void cp_async(SmemAddress to, const void* from) {
   if constexpr (kBytes == 16)

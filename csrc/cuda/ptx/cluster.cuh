@@ -1,4 +1,4 @@
-// Messages and barriers between the blocks of a cluster.
+// Messages and barriers between the CTAs of a cluster.
 #pragma once
 
 #include "cuda/ptx/shared.cuh"
@@ -21,7 +21,7 @@ __device__ __forceinline__ void st_async(SmemAddress to, float4 values, SmemAddr
                : "memory");
 }
 
-// Orders nothing by itself, and so costs no GPU-wide memory barrier. It follows fence_mbarrier_init.
+// A cluster barrier that orders no memory, and so costs no GPU-wide fence. Call it after fence_mbarrier_init.
 __device__ __forceinline__ void barrier_cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" : : : "memory");
 }

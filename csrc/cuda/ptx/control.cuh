@@ -1,4 +1,4 @@
-// Which thread does what, with how many registers, and when.
+// Control of threads, registers and the order of kernels, and hints that steer ptxas.
 #pragma once
 
 #include <cstdint>
@@ -7,18 +7,18 @@ namespace mixprec::ptx {
 
 constexpr uint32_t kAllLanes = 0xFFFF'FFFF;
 
-// A value that is the same in every lane, through a shuffle. ptxas then knows that it may live in a
-// uniform register, and cannot work it out afresh inside a loop.
+// Passes a value that is the same in every lane through a shuffle. ptxas then knows that the value may live in a
+// uniform register, and cannot recompute it inside a loop.
 __device__ __forceinline__ uint32_t uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// threadIdx.x, read again. What is derived from it is then not hoisted out of a loop, where it would fill registers.
+// Reads threadIdx.x again. Values derived from it are then not hoisted out of a loop, where they would fill registers.
 __device__ __forceinline__ uint32_t fresh_thread_index() {
   uint32_t index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
 }
 
-// `value`, in a form that keeps what is derived from it from being hoisted out of a rare branch.
+// Returns `value`, but stops the compiler from hoisting what is derived from it out of a rare branch.
 __device__ __forceinline__ int no_hoist(int value) {
   asm volatile("" : "+r"(value));
   return value;
@@ -32,7 +32,7 @@ __device__ __forceinline__ bool elect_sync() {
   return elected;
 }
 
-// For a whole warpgroup. `inc` waits until another has given up enough with `dec`.
+// A whole warpgroup must call these. `inc` waits until another warpgroup has released enough registers with `dec`.
 template <int kRegisters>
 __device__ __forceinline__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(kRegisters));
@@ -43,15 +43,15 @@ __device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kRegisters));
 }
 
-// A programmatic dependent launch may start early, and must not touch global memory before this. Only Hopper's code is
-// launched that way.
+// A kernel launched with programmatic dependent launch (PDL) may start early, and must not touch global memory before
+// this wait. Only Hopper's code is launched that way.
 __device__ __forceinline__ void griddepcontrol_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" : : : "memory");
 #endif
 }
 
-// The next such launch may start once a thread of each block has got here.
+// The next PDL kernel may start once a thread of each CTA has got here.
 __device__ __forceinline__ void griddepcontrol_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" : : : "memory");

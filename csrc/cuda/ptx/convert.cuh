@@ -27,7 +27,7 @@ __device__ __forceinline__ uint32_t cvt_rz_f16x2(float low, float high) {
   return halves;
 }
 
-// To fp8, nearest even; NaN gives 0x7F. In one block, so that ptxas merges the halves for free.
+// To fp8, nearest even; NaN gives 0x7F. In one CTA, so that ptxas merges the halves for free.
 template <DType kType>
 __device__ __forceinline__ uint32_t cvt_rn_satfinite_x4(const float* values) {
   uint32_t bytes;

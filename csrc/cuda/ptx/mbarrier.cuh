@@ -9,13 +9,13 @@ __device__ __forceinline__ void mbarrier_init(SmemAddress barrier, uint32_t arri
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(barrier.bytes), "r"(arrivals) : "memory");
 }
 
-// Between initialising and the cluster barrier that announces it.
+// Call this after mbarrier_init, and before the cluster barrier after which other CTAs use the mbarrier.
 __device__ __forceinline__ void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" : : : "memory");
 }
 
-// Arrivals are predicated: after a branch around one, ptxas may doubt that the warp is whole, and give up its
-// uniform registers.
+// Arrivals are predicated. After a branch around one, ptxas may no longer know that the warp is converged, and would
+// give up its uniform registers.
 __device__ __forceinline__ void mbarrier_arrive_if(bool wanted, SmemAddress barrier) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
                :
@@ -27,7 +27,7 @@ __device__ __forceinline__ void mbarrier_arrive_expect_tx(SmemAddress barrier, u
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" : : "r"(barrier.bytes), "r"(bytes) : "memory");
 }
 
-// The same shared-memory offset in block `rank` of this cluster.
+// Returns the address of the same smem offset in CTA `rank` of this cluster.
 __device__ __forceinline__ SmemAddress mapa(SmemAddress local, uint32_t rank) {
   SmemAddress remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote.bytes) : "r"(local.bytes), "r"(rank));

@@ -1,4 +1,4 @@
-// Shared memory by its 32-bit address, and the barriers of a block.
+// Access to shared memory (smem) by its 32-bit address, and the named barriers of a CTA.
 #pragma once
 
 #include "numerics/lanes.hpp"

@@ -6,15 +6,15 @@
 
 namespace mixprec::ptx {
 
-// An operand in swizzled boxes of kWidth bytes a line, as TMA writes them. The first starts on a multiple of
-// 1024 bytes. kBoxBytes is the distance between boxes, and counts only if the operand is transposed.
+// The descriptor of an operand in swizzled boxes with rows of kWidth bytes, as TMA writes them. The first box starts on
+// a multiple of 1024 bytes. kBoxBytes is the distance between boxes, and matters only if the operand is transposed.
 template <int kWidth, int kBoxBytes>
 __device__ __forceinline__ uint64_t matrix_descriptor(uint32_t sixteenths) {
   constexpr uint64_t kSwizzle = kWidth == 128 ? 1 : kWidth == 64 ? 2 : 3;
   return kSwizzle << 62 | uint64_t(8 * kWidth / 16) << 32 | (sixteenths + (kBoxBytes / 16 << 16));
 }
 
-// An address as a descriptor holds it.
+// An smem address in units of 16 bytes, as a descriptor holds it.
 __device__ __forceinline__ uint32_t sixteenths(SmemAddress address) { return (address.bytes & 0x3FFFF) / 16; }
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }

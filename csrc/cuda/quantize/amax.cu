@@ -1,3 +1,7 @@
+// The largest magnitude in an array.
+//
+// A few persistent CTAs per SM stride over flat tiles. Each reduces to one value, and merges it into the zeroed result
+// with an integer atomicMax, which propagates NaN and does not depend on order.
 #include "cuda/common/warp_reduce.cuh"
 #include "cuda/cuda.hpp"
 #include "cuda/runtime/launch.cuh"

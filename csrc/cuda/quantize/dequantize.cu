@@ -1,3 +1,7 @@
+// Multiplies fp8 codes by their blocks' scales. numerics/dequantize.hpp has the rule for overflow.
+//
+// Each CTA takes one flat tile, whatever the shape of the blocks, and a thread finds its scales by dividing its
+// position. The launcher picks the variant with the fewest such lookups that the block shape allows.
 #include "cuda/common/convert.cuh"
 #include "cuda/common/fast_divmod.cuh"
 #include "cuda/cuda.hpp"
@@ -10,7 +14,7 @@ namespace {
 
 constexpr int kThreads = 256, kVecs = 4;
 
-// How often a chunk needs another scale.
+// How many scales a vector needs: one, one for each of its columns in the same block row, or a lookup per element.
 enum class Lookups { kOnce, kPerColumn, kPerElement };
 
 // Finds an element's scale from its position.

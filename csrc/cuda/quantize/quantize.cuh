@@ -1,4 +1,4 @@
-// What the quantize kernels share. Each holds its input on chip between measuring and casting.
+// What the quantise kernels share. Each keeps its input on chip between finding the amax and casting.
 #pragma once
 
 #include "cuda/common/convert.cuh"
@@ -8,17 +8,17 @@
 
 namespace mixprec::cuda {
 
-// One scale for the whole array.
+// Quantises with one scale for the whole array.
 void quantize_tensor(const QuantizeOp& op, Stream stream);
-// TileBlocks, but for whole rows; returns false for any other.
+// Quantises with any TileBlocks shape except whole rows. For other shapes it launches nothing and returns false.
 bool quantize_tiles(const QuantizeOp& op, Stream stream);
-// Any block, whole rows above all.
+// Quantises with blocks of any shape. It is tuned for whole rows.
 void quantize_blocks(const QuantizeOp& op, Stream stream);
 
 template <DType kSource>
 using SourceVec = Vec<kSource, 16 / size_of(kSource)>;
 
-// Scales, rounds and stores chunks. `kDelayed` allows for a multiplier that was not made from these values.
+// Scales, rounds and stores vectors. kDelayed is for a multiplier that did not come from these values' own amax.
 template <DType kSource, bool kNearest, bool kDelayed = false>
 class CodeWriter {
  public:
@@ -28,15 +28,16 @@ class CodeWriter {
   __device__ __forceinline__ CodeWriter(const QuantizeOp& op, bool vectorised)
       : codes_(op.codes), rand_bits_(kNearest ? Rounding::kNearest : op.rounding, op.noise), vectorised_(vectorised) {}
 
-  // Cheaper than a new writer, which may read the generator's count from memory.
+  // Copying a writer is cheaper than making a new one, which may read the Philox offset from memory.
   __device__ __forceinline__ CodeWriter aligned_if(bool vectorised) const {
     CodeWriter writer = *this;
     writer.vectorised_ = vectorised;
     return writer;
   }
 
-  // Calls body(writer). The format, the alignment and toward-zero are run-time choices, which keeps the kernels few;
-  // branching on them once here leaves straight code for the usual case. `all_exist` speaks of the body's chunks.
+  // Calls body(writer) with a writer whose choices are compile-time constants. The fp8 format, the alignment and
+  // rounding toward zero are run-time choices, which keeps the kernels few. Branching on them once here leaves
+  // straight-line code for the usual case. `all_exist` says that every vector that the body writes is whole.
   template <class Body>
   __device__ __forceinline__ void specialised(bool all_exist, Body body) const {
     if (!(all_exist && vectorised_ && (kNearest || rand_bits_.is_random()))) {
@@ -59,11 +60,11 @@ class CodeWriter {
     return rand_bits_.at<kCount>(range.first, vectorised_);
   }
 
-  // `multiplier(i)` is that of the chunk's element i.
+  // `multiplier(i)` gives the multiplier of the vector's element i.
   template <class Multiplier>
   __device__ __forceinline__ Codes encode(const SourceVec<kSource>& vec, VecRandomBits<kCount> rand_bits,
                                           Multiplier multiplier) const {
-    // Every overflow saturates, so toward-zero differs from stochastic only in its noise.
+    // Every overflow saturates, so rounding toward zero is stochastic rounding with random bits of zero.
     constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic, true};
     float values[kCount];
 #pragma unroll
@@ -78,7 +79,8 @@ class CodeWriter {
   __device__ __forceinline__ void store(const Codes& codes, VecRange range) const {
     if (all_exist_) return codes.store(codes_.data, range.first);
     store_codes(codes, codes_.data, vectorised_, range);
-    // Or ptxas works out the noise or the byte addresses of every chunk at once, and runs out of registers.
+    // Without this barrier, ptxas computes the random bits or the byte addresses of every vector at once, and runs out
+    // of registers.
     __syncwarp(__activemask());
   }
 
@@ -95,12 +97,12 @@ class CodeWriter {
   bool vectorised_, all_exist_ = false;
 };
 
-// Whether both arrays start on a chunk.
+// Whether both arrays are aligned to a vector.
 inline bool starts_aligned(const QuantizeOp& op) {
   return is_aligned(op.source.data, 16) && is_aligned(op.codes.data, 16 / size_of(op.source.type));
 }
 
-// Whether every row of every block is made of aligned, whole chunks.
+// Whether every row of every block is made of aligned, whole vectors.
 inline bool blocks_are_aligned(const QuantizeOp& op, int64_t block_columns) {
   const int count = 16 / size_of(op.source.type);
   return starts_aligned(op) && op.grid.columns % count == 0 && block_columns % count == 0;

@@ -1,5 +1,8 @@
-// Blocks of any shape, whole rows above all. A group of 1 to 1024 threads holds a block in
-// registers, so up to 128 KiB of it is read once; the rest of a larger one is read twice.
+// Quantises with scale blocks of any shape, and above all with one scale per row.
+//
+// A group of 1 to 1024 threads takes each block, and small groups share a CTA. The group loads its block into
+// registers, reduces the amax, and casts from those registers. So up to 128 KiB of a block is read once, and the rest
+// of a larger block is read twice.
 #include "cuda/common/fast_divmod.cuh"
 #include "cuda/quantize/quantize.cuh"
 
@@ -11,7 +14,7 @@ constexpr int kVecs = 8, kMinThreads = 256, kMaxThreads = 1024;
 struct BlockPlan {
   FastDivmod across, down, vecs_per_row;
   int64_t blocks, vecs_per_block;
-  int group_shift;  // log2 of the threads that share a block.
+  int group_shift;  // log2 of the number of threads that share a scale block.
   bool vectorised;
 };
 
@@ -39,7 +42,8 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_blocks_kernel(const Quan
   };
   const auto reg_range = [&](int c) { return range_of(member + c * group); };
 
-  // What does not fit in registers is measured first and cast last, so that the two never compete for them.
+  // The excess that does not fit in registers is reduced first and cast last, so it never needs registers at the same
+  // time as the rest of the block.
   RunningAmax<kSource> largest;
   const auto for_excess = [&](auto use) {
     for (int64_t vec = member + kVecs * group; vec < plan.vecs_per_block; vec += 2 * group) {
@@ -68,7 +72,7 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_blocks_kernel(const Quan
   for_excess(write);
 }
 
-// The same for blocks one row high that are aligned, fit in registers and number under 2^31: a scale for each token.
+// The fast path for per-token scales: blocks that are one row high, aligned, fit in registers and number under 2^31.
 template <DType kSource, bool kNearest>
 __global__ void __launch_bounds__(kMaxThreads) quantize_rows_kernel(const QuantizeOp op, const BlockPlan plan) {
   using Writer = CodeWriter<kSource, kNearest>;
@@ -111,7 +115,8 @@ void quantize_blocks(const QuantizeOp& op, Stream stream) {
   const int64_t vecs_per_row = ceil_div(grid.block_columns * size_of(op.source.type), 16);
   const int64_t vecs = grid.block_rows * vecs_per_row,
                 blocks = grid.batches * grid.blocks_down() * grid.blocks_across();
-  // Up to 8 threads side by side, for whole cache lines; beyond that, as few as can hold the block.
+  // A group has up to 8 threads side by side, to read whole cache lines. Beyond that it is as small as can hold the
+  // block.
   const int64_t wanted = max(ceil_div(vecs, kVecs), min<int64_t>(vecs_per_row, 8));
   const int group = std::bit_ceil(uint64_t(min<int64_t>(wanted, kMaxThreads))), threads = max(group, kMinThreads);
   const BlockPlan plan{grid.blocks_across(),

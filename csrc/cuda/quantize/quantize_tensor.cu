@@ -1,8 +1,8 @@
-// One scale for the array, in one cooperative launch: measure, cross a grid barrier, cast.
+// Quantises with one scale for the array, in one cooperative launch: find the amax, cross a grid barrier, and cast.
 //
-// Each block keeps its first tiles in shared memory (25 MB in all on an H100), so an array that
-// fits there is read once. The rest is read again newest first, to find as much as possible in L2.
-// A history that holds an amax skips the first pass and the barrier.
+// Each persistent CTA keeps its first tiles in smem (25 MB in all on an H100), so an array that fits there is read
+// once. The other tiles are read again in reverse order, so that as many as possible are still in L2. With a history
+// that holds an amax, the kernel skips the first pass and the barrier.
 #include <cooperative_groups.h>
 
 #include "cuda/quantize/quantize.cuh"
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads) close_step_kernel(AmaxHistory* histo
   HistoryTail* tail = HistoryTail::of(history);
   const bool shifts = threadIdx.x < tail->depth, is_stale = tail->is_stale(*history);
   const int32_t shifted = shifts ? tail->shifted(*history, threadIdx.x) : 0;
-  // Its barrier parts the reads above from the writes below.
+  // The barrier in this reduction separates the reads above from the writes below.
   const int32_t staying = thread_group_max(history->largest_staying(threadIdx.x, kThreads), kThreads, scratch);
   if (shifts) tail->earlier()[threadIdx.x].largest = shifted;
   if (is_stale) {
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kThreads) close_step_kernel(AmaxHistory* histo
 template <DType kSource, bool kNearest>
 void launch_tensor(const QuantizeOp& op, Stream stream) {
   const DeviceInfo& device = device_info(stream.device);
-  constexpr int kOverheadBytes = 2048;  // The driver's share of a block's memory, and `scratch`.
+  constexpr int kOverheadBytes = 2048;  // The driver's share of a CTA's smem, and `scratch`.
   int max_smem_tiles = (device.shared_bytes_per_sm / kCtasPerSm - kOverheadBytes) / kTileBytes;
   const int64_t tiles = ceil_div(op.grid.count() * size_of(op.source.type), kTileBytes);
 
@@ -117,7 +117,8 @@ void launch_tensor(const QuantizeOp& op, Stream stream) {
     return min(per_sm * context.sms, kMaxCtas);
   });
   const int64_t ctas = min<int64_t>(tiles, resident);
-  const int smem_tile_count = min<int64_t>(max_smem_tiles, ceil_div(tiles, ctas) - 1);  // The last stays in registers.
+  // The last tile stays in registers.
+  const int smem_tile_count = min<int64_t>(max_smem_tiles, ceil_div(tiles, ctas) - 1);
   cudaLaunchAttribute cooperative{cudaLaunchAttributeCooperative};
   cooperative.val.cooperative = 1;
   launch(kernel, {ctas, kThreads, smem_tile_count * kTileBytes, &cooperative, 1}, stream, op, tiles, smem_tile_count,

@@ -1,4 +1,7 @@
-// Blocks that a tile holds whole, read once; and whole columns, which are measured in a pass of their own.
+// Quantises with scale blocks of 1 x side, side x 1 or side x side, or with one scale per column.
+//
+// Each CTA holds a 128 x 128 tile in registers (tile.cuh). A block with a side of up to 128 lies within one tile, so
+// the input is read once. Whole columns span tiles, so an earlier kernel reduces their amaxes into the workspace.
 #include "cuda/quantize/tile.cuh"
 
 namespace mixprec::cuda {
@@ -71,12 +74,12 @@ void compute_line_amaxes(const QuantizeOp& op, Stream stream) {
 
 bool quantize_tiles(const QuantizeOp& op, Stream stream) {
   const BlockGrid& grid = op.grid;
-  // A block has been cut to the matrix.
+  // The grid's blocks have been clipped to the matrix, so the comparison clips too.
   const auto block_is = [&](int64_t rows, int64_t columns) {
     return grid.block_rows == min(rows, grid.rows) && grid.block_columns == min(columns, grid.columns);
   };
   for (int side = kTileSide; side >= TileBlocks::kSmallestSide; side /= 2) {
-    // Rows narrower than a tile are better served a group of threads each.
+    // If rows are narrower than a tile, quantize_blocks is faster.
     if (block_is(1, side)) return grid.columns >= kTileSide && launch_tiles<TileBlocks::kRows>(op, side, stream);
     if (block_is(side, side)) return launch_tiles<TileBlocks::kSquares>(op, side, stream);
     if (block_is(side, 1)) return launch_tiles<TileBlocks::kColumns>(op, side, stream);

@@ -1,6 +1,8 @@
-// Both orientations from one read of a tile. The transposed result's codes are cast in the source's layout, with the
-// same noise as the direct ones; then each thread turns its bytes in registers, and the block turns the tile in
-// shared memory.
+// Quantises a matrix and its transpose from one read of each 128 x 128 tile, as the fp8 dgrad and wgrad GEMMs need.
+//
+// The transposed result's codes are cast in the source's layout, with the same random bits as the direct codes. Each
+// thread then transposes its bytes in registers, and the CTA transposes the tile through smem. Scales that span tiles
+// (whole rows, whole columns or the tensor) come from an amax kernel that runs first.
 #include "cuda/quantize/tile.cuh"
 
 namespace mixprec::cuda {
@@ -12,7 +14,7 @@ struct TransposeParams {
   bool transposed_vectorised;
 };
 
-// Where a tile lies in the transpose. It waits in shared memory, since the cast needs every register.
+// Where a tile lies in the transposed result. It is kept in smem, since the cast needs every register.
 struct alignas(16) Destination {
   int64_t origin;
   int rows, columns;
@@ -24,14 +26,14 @@ struct alignas(16) Destination {
   }
 };
 
-// The transposed tile, in units of a thread's eight bytes. A unit's place in its row is XORed with the index of the
-// thread that wrote it, so that neither the writes nor the reads conflict.
+// The transposed tile in smem, in units of one thread's eight bytes. The swizzle XORs a unit's place in its row with
+// the index of the thread that wrote it, so that neither the writes nor the reads have bank conflicts.
 template <DType kSource>
 struct SmemTranspose {
   using Codes = Vec<DType::kE4m3, Tile<kSource>::kCount>;
   uint2 units[kTileSide][kThreadsDown];
 
-  // Four rows' codes are four bytes of each of this thread's units.
+  // The codes of four source rows become four bytes of each of this thread's units.
   __device__ __forceinline__ void put(const Tile<kSource>& tile, const Codes (&codes)[kThreadRows]) {
 #pragma unroll
     for (int w = 0; w < Codes::kWords; ++w) {
@@ -67,7 +69,7 @@ struct SmemTranspose {
   }
 };
 
-// One result has a scale for each run of a row, and the other for each run of a column.
+// For 1D blocks. One result has blocks along rows and the other along columns, so each element is cast twice.
 template <DType kSource, bool kNearest>
 __global__ void __launch_bounds__(kTileThreads<kSource>, kLowOccupancyCtasPerSm<kSource>)
     quantize_with_transpose_1d_kernel(const __grid_constant__ TransposeParams params) {
@@ -121,7 +123,7 @@ __global__ void __launch_bounds__(kTileThreads<kSource>, kLowOccupancyCtasPerSm<
   smem.smem_transpose.store(params, destination);
 }
 
-// Squares, or one scale: both results have the same codes.
+// For square blocks or a per-tensor scale. Both results have the same codes, so each element is cast once.
 template <DType kSource, bool kNearest>
 __global__ void __launch_bounds__(kTileThreads<kSource>, kLowOccupancyCtasPerSm<kSource>)
     quantize_with_transpose_2d_kernel(const __grid_constant__ TransposeParams params) {

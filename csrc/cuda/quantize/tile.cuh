@@ -1,7 +1,8 @@
-// A tile of 128 x 128 in a thread block's registers, and the scales of the blocks that lie in it.
+// A tile of 128 x 128 in a CTA's registers, and the scales of the blocks that lie in it. A "line" is a row or a column.
 //
-// A thread holds one chunk of each of eight neighbouring rows, so its codes are also eight neighbouring bytes of each
-// row of the transpose. Partial maxima meet in shared memory, where one thread per line does the divisions.
+// A thread holds one vector of each of eight neighbouring rows, so its codes are also eight neighbouring bytes of each
+// row of the transpose. The threads' partial maxima go to smem, where one thread per line reduces them and computes the
+// multipliers.
 #pragma once
 
 #include "cuda/common/fast_divmod.cuh"
@@ -17,7 +18,8 @@ template <DType kSource>
 constexpr int kThreadsAcross = kTileSide * size_of(kSource) / 16;
 template <DType kSource>
 constexpr int kTileThreads = kThreadsAcross<kSource> * kThreadsDown;
-// For kernels that also hold noise, or a second result's codes. 96 KB of loads are still in flight on each SM.
+// The launch bound of kernels that need more registers, for random bits or a second result's codes. Each SM still has
+// 96 KB of loads in flight.
 template <DType kSource>
 constexpr int kLowOccupancyCtasPerSm = kSource == DType::kFp32 ? 2 : 3;
 
@@ -26,7 +28,7 @@ struct TileGrid {
   FastDivmod across, down;
   int64_t count;
   bool vectorised;
-  bool backwards;  // After a pass that measured, the last tiles are the ones still in L2.
+  bool backwards;  // Start with the last tiles, which an amax pass has left in L2.
 
   TileGrid(const QuantizeOp& op, bool backwards)
       : across(ceil_div(op.grid.columns, kTileSide)),
@@ -41,7 +43,7 @@ struct Tile {
   static constexpr int kCount = 16 / size_of(kSource), kAcross = kThreadsAcross<kSource>;
 
   int32_t batch, down, across;  // A launch has fewer than 2^31 tiles.
-  int rows, columns;            // That exist.
+  int rows, columns;            // The tile's extent within the matrix.
   int x, y;
   int64_t origin, pitch;
   SourceVec<kSource> vecs[kThreadRows];
@@ -65,7 +67,7 @@ struct Tile {
 
   __device__ __forceinline__ bool is_whole() const { return rows == kTileSide && columns == kTileSide; }
 
-  // Called again before each phase, so that addresses are worked out afresh and not kept in registers.
+  // Each phase calls this again, so that addresses are recomputed and not kept in registers.
   __device__ __forceinline__ void locate(const QuantizeOp& op) {
     const uint32_t thread = ptx::fresh_thread_index();
     x = thread % kAcross, y = thread / kAcross;
@@ -150,14 +152,15 @@ __device__ __forceinline__ int32_t line_amax(const Maxima& maxima, int line, int
   return bits;
 }
 
-// Threads 0 to 127 each see to a row, and the next 128 to a column. Returns -1 in the others, and for absent lines.
+// Returns the line that this thread reduces: threads 0 to 127 take the rows, and the next 128 the columns. The result
+// is -1 for other threads, and for lines outside the matrix.
 template <bool kRows, DType kSource>
 __device__ __forceinline__ int line_of_thread(const Tile<kSource>& tile) {
   const unsigned line = threadIdx.x - (kRows ? 0 : kTileSide);
   return line < unsigned(kRows ? tile.rows : tile.columns) ? int(line) : -1;
 }
 
-// Where the amax of a whole row or column is gathered: all rows of the stack, then all columns.
+// The workspace word for the amax of a whole row or column. All rows of the stack come first, and then all columns.
 template <bool kRows, DType kSource>
 __device__ __forceinline__ int32_t* whole_line_amax(const QuantizeOp& op, const Tile<kSource>& tile, int line) {
   const BlockGrid& grid = op.grid;
@@ -169,13 +172,14 @@ __device__ __forceinline__ int32_t* whole_line_amax(const QuantizeOp& op, const 
 // The multipliers of blocks that are one row high, or one column wide.
 template <bool kRows>
 struct LineMultipliers {
-  // A gap after each 32 keeps apart the threads that read eight columns' each, and an odd pitch those on one row.
+  // Two paddings avoid bank conflicts. A gap after every 32 values separates threads that each read eight columns'
+  // multipliers, and an odd pitch separates threads that read different blocks of one row.
   static constexpr int kPitch = kTileSide + kTileSide / 8 + kRows;
   alignas(16) float values[kTileSide / TileBlocks::kSmallestSide][kPitch];
 
   __device__ __forceinline__ static int slot(int line) { return line + line / 32 * 4; }
 
-  // A side of 0 means whole lines, which have been measured.
+  // Computes the multipliers and stores the scales. A side of 0 means whole lines, whose amaxes are in the workspace.
   template <DType kSource, class Maxima>
   __device__ __forceinline__ void choose(const QuantizeOp& op, const BlockGrid& grid, int side,
                                          const Tile<kSource>& tile, const Maxima& maxima) {
@@ -194,12 +198,12 @@ struct LineMultipliers {
     }
   }
 
-  // Those of this thread's rows, or of its columns.
+  // Returns a function of (row, column) that gives the multipliers of this thread's elements.
   template <DType kSource>
   __device__ __forceinline__ auto of_thread(int side, const Tile<kSource>& tile) const {
     const int row = tile.y * kThreadRows, column = tile.x * tile.kCount;
     const float* from = values[(kRows ? column : row) >> shift_of(side)] + slot(kRows ? row : column);
-    if constexpr (kRows) {  // Each is used once, so it need not take a register before then.
+    if constexpr (kRows) {  // A row's multiplier is used once, so it stays in smem until then.
       return [from](int row, int) { return from[row]; };
     } else {
       struct alignas(16) Mine {
@@ -213,7 +217,8 @@ struct LineMultipliers {
   __device__ __forceinline__ static int shift_of(int side) { return __ffs(side | kTileSide) - 1; }
 };
 
-// The multiplier of the square that holds this thread's chunks. One thread of each stores its scale in every grid.
+// Returns the multiplier of the square block that holds this thread's vectors. One thread of each block stores the
+// scale in every one of `grids`.
 template <DType kSource, class... Grids>
 __device__ __forceinline__ float square_multiplier(const QuantizeOp& op, int side, const Tile<kSource>& tile,
                                                    const Grids&... grids) {
@@ -237,7 +242,7 @@ __device__ __forceinline__ float square_multiplier(const QuantizeOp& op, int sid
   return multiplier;
 }
 
-// Gathers the amax of every row and every column in the workspace.
+// Reduces the amax of every row and every column into the workspace.
 void compute_line_amaxes(const QuantizeOp& op, Stream stream);
 
 }  // namespace mixprec::cuda

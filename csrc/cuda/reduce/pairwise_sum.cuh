@@ -1,4 +1,4 @@
-// What the passes of a pairwise sum share.
+// What the row and column kernels of a pairwise sum share. numerics/summation.hpp defines the order of the additions.
 #pragma once
 
 #include "cuda/common/warp_reduce.cuh"
@@ -8,9 +8,9 @@
 namespace mixprec::cuda {
 
 constexpr int kSumThreads = 256;
-constexpr int kColumnRowsShift = 3, kColumnShift = kMinColumnShift;  // Rows for each thread, and for each block.
+constexpr int kColumnRowsShift = 3, kColumnShift = kMinColumnShift;  // log2 of the rows of a thread, and of a CTA.
 
-// A block reads 16 KB of 16-bit or float32 elements, and has the same segments for a scan as for its totals.
+// log2 of the elements that a CTA of sum_rows takes: 16 KB of any dtype. A scan and a plain sum use the same segments.
 __host__ __device__ constexpr int row_shift(DType source) {
   return source == DType::kFp64 ? 11 : source == DType::kFp32 ? 12 : 13;
 }
@@ -18,7 +18,7 @@ __host__ __device__ constexpr int row_shift(DType source) {
 void sum_rows(const SumPass& pass, Stream stream);
 void sum_columns(const SumPass& pass, Stream stream);
 
-// FormatAdder out of line: a kernel has dozens of additions, and this one is dozens of instructions.
+// FormatAdder as a function call. A kernel has dozens of additions, and each of these is dozens of instructions.
 struct NoinlineFormatAdder {
   using Scalar = double;
   const SumOp& op;
@@ -40,13 +40,14 @@ struct DoubleAdder : FloatAdder {
   using Scalar = double;
 };
 
-// For the later passes of a norm. A stored NaN has every bit set, and rounding it would carry out of it.
+// The adder of a norm's later passes, whose terms are already rounded. A stored NaN has every mantissa bit set, and
+// rounding would carry out of it, so it is replaced by an ordinary NaN.
 struct TotalsAdder : WideAdder {
   __device__ __forceinline__ double term(double x, ScalarDraw) const { return x == x ? x : double(NAN); }
 };
 
-// The running sums of values[0], values[1], ..., which start on a multiple of kCount. Where only the last is used, the
-// compiler drops the additions that the others need. `draw(i)` gives the noise of value i.
+// Replaces `values` by their running sums. They start at a multiple of kCount in their line. If only the last sum is
+// used, the compiler drops the other additions. `draw(i)` gives the random bits of value i.
 template <class Adder, class Scalar, int kCount, class Draw>
 __device__ __forceinline__ void scan_values(const Adder& adder, Scalar (&values)[kCount], Draw draw) {
 #pragma unroll
@@ -56,10 +57,11 @@ __device__ __forceinline__ void scan_values(const Adder& adder, Scalar (&values)
       if (i & half) values[i] = adder.add(values[(i & -half) - 1], values[i], draw(i & -half));
 }
 
-// Whether FloatAdder will do for the squares of these chunks, in every thread of the block.
+// Whether FloatAdder is safe for the squares of these vectors, in every thread of the CTA.
 template <DType kSource, int kCount, int kVecs>
 __device__ __forceinline__ bool float32_suffices(const Vec<kSource, kCount> (&vecs)[kVecs]) {
-  if constexpr (kSource == DType::kFp16) return true;  // Infinity and NaN come out the same either way.
+  // Every finite fp16 is safe, and infinity and NaN give the same result with either adder.
+  if constexpr (kSource == DType::kFp16) return true;
   RunningAmax<kSource> highest;
   uint32_t least = UINT32_MAX;
 #pragma unroll
@@ -71,7 +73,7 @@ __device__ __forceinline__ bool float32_suffices(const Vec<kSource, kCount> (&ve
   return __syncthreads_and(WideAdder::float32_suffices(least / 2, highest.bits()));
 }
 
-// Calls body(adder, squares) with the adder that the pass and these chunks need.
+// Calls body(adder, squares) with the adder that the pass and these vectors need.
 template <SumPass::Adder kAdder, bool kScan, DType kSource, int kCount, int kVecs, class Body>
 __device__ __forceinline__ void with_adder(const SumPass& pass, const Vec<kSource, kCount> (&vecs)[kVecs], Body body) {
   if constexpr (kAdder == SumPass::kFloat) {
@@ -91,7 +93,7 @@ __device__ __forceinline__ void with_adder(const SumPass& pass, const Vec<kSourc
   }
 }
 
-// Stores kChunks runs of neighbouring results, as running sums or as totals. `sum(c, i)` gives one.
+// Stores kVecs vectors of results, which are running sums or totals. `sum(c, i)` gives element i of vector c.
 template <bool kScan, int kVecs, int kCount, class Sum, class RangeOf>
 __device__ __forceinline__ void put_sums(const SumPass& pass, Sum sum, RangeOf range, bool vectorised) {
   using Scalar = decltype(sum(0, 0));
@@ -141,7 +143,8 @@ void visit_pass(const SumPass& pass, Body body) {
   });
 }
 
-// A scan writes 16 bytes a thread, so that a warp's stores are contiguous; totals read as many.
+// A scan sizes its vectors so that a thread writes 16 bytes, which makes a warp's stores contiguous. A plain sum sizes
+// them so that a thread reads 16 bytes.
 template <DType kSource, bool kScan>
 constexpr int kSumVecLength = vec_elements(kSource, kScan ? DType::kFp32 : kSource);
 

@@ -1,3 +1,7 @@
+// Sums, means, norms and running sums, with the CPU's bits.
+//
+// A naive or Kahan sum is serial, so one thread takes each line. A pairwise sum runs the passes that
+// numerics/summation.hpp plans, with the kernels of sum_rows.cu and sum_columns.cu. Passes overlap through PDL.
 #include "cuda/common/fast_divmod.cuh"
 #include "cuda/cuda.hpp"
 #include "cuda/reduce/pairwise_sum.cuh"
@@ -7,7 +11,7 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// A thread for each of `items` on each line.
+// Gives one thread to each of `items` work items on each line.
 struct LineItems {
   FastDivmod inner, items;
   int64_t count;
@@ -45,7 +49,7 @@ struct Backend {
     return min(ceil_log2(pass.length), pass.op.inner == 1 ? row_shift(pass.source.type) : kColumnShift);
   }
 
-  // A scan along rows finds its subtrees itself, and only needs them cleared.
+  // A scan along rows computes its subtrees by look-back, so its first pass only clears them.
   void run(const SumPass& pass) const {
     if (pass.op.inner != 1)
       sum_columns(pass, stream);

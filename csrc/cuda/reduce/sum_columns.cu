@@ -1,5 +1,8 @@
-// Pairwise sums across rows. A thread sums a chunk of columns over eight rows, and up to eight threads, in different
-// warps, make a segment.
+// Pairwise sums and scans across rows.
+//
+// A thread sums one vector of columns over eight rows. Up to eight threads, in different warps, make a segment, and
+// combine their subtrees through smem. A scan then adds the subtrees of earlier segments, which earlier launches
+// computed.
 #include "cuda/common/fast_divmod.cuh"
 #include "cuda/reduce/pairwise_sum.cuh"
 
@@ -10,7 +13,7 @@ constexpr int kRows = 1 << kColumnRowsShift;
 
 struct ColumnPlan {
   FastDivmod vecs_across, segments;
-  int down_shift;  // log2 of the threads that share a segment.
+  int down_shift;  // log2 of the number of threads that share a segment.
   bool vectorised;
 };
 
@@ -20,7 +23,8 @@ __global__ void __launch_bounds__(kSumThreads)
   constexpr int kCount = kSumVecLength<kSource, kScan>;
   const int across = kSumThreads >> plan.down_shift, down = 1 << plan.down_shift;
   const int y = threadIdx.x * down / kSumThreads;
-  const uint32_t cta = kScan ? gridDim.x - 1 - blockIdx.x : blockIdx.x;  // A scan starts with what is still in L2.
+  // A scan starts with the last rows, which are still in L2.
+  const uint32_t cta = kScan ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   int64_t outer_index = int64_t(cta) * across + (threadIdx.x & (across - 1));
   const int64_t column = plan.vecs_across.divmod(outer_index) * kCount, segment = plan.segments.divmod(outer_index);
   const int64_t inner = pass.op.inner, start = segment << pass.segment_shift, first_row = start + y * kRows;
@@ -83,7 +87,8 @@ __global__ void __launch_bounds__(kSumThreads)
       });
       put_sums<true, kRows, kCount>(pass, [&](int row, int i) { return sums[i][row]; }, range, plan.vectorised);
     } else if (y == down - 1) {
-      using Total = std::conditional_t<kAdder == SumPass::kSquares, double, Scalar>;  // As the next pass takes it.
+      // The next pass of a norm reads float64.
+      using Total = std::conditional_t<kAdder == SumPass::kSquares, double, Scalar>;
       const VecRange to{(outer_index * pass.segments() + segment) * inner + column, columns};
       put_sums<false, 1, kCount>(
           pass, [&](int, int i) { return Total(sums[i][kRows - 1]); }, [&](int) { return to; }, plan.vectorised);

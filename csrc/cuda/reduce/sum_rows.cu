@@ -1,6 +1,8 @@
-// Pairwise sums along the contiguous axis. Segments lie side by side, each padded to a power of two of chunks, and a
-// block takes the next 2^row_shift elements of that. The tree climbs from a chunk's elements to the lanes of a warp,
-// then to a thread's chunks, then to the warps, and stops at the segment's size.
+// Pairwise sums and scans along the contiguous axis.
+//
+// Segments lie side by side, each padded to a power of two of vectors, and a CTA takes the next 2^row_shift elements of
+// that layout. A "slot" is a vector's index in it. The tree of additions climbs from a vector's elements to the lanes
+// of a warp, then to a thread's vectors, then to the warps, and stops at the segment's size.
 #include "cuda/common/fast_divmod.cuh"
 #include "cuda/reduce/pairwise_sum.cuh"
 
@@ -10,26 +12,27 @@ namespace {
 constexpr int kWarps = kSumThreads / 32;
 
 struct RowPlan {
-  FastDivmod segments;  // Of a row. Where there are several, a block has one.
-  int slot_shift;       // log2 of a segment's chunks.
-  bool aligned;         // Every row starts on a chunk, in the source and in a scan's target.
+  FastDivmod segments;  // The segments in a row. If there are several, each CTA takes one.
+  int slot_shift;       // log2 of the number of vectors in a segment.
+  bool aligned;         // Every row is aligned to a vector, in the source and in a scan's target.
 };
 
 __device__ __forceinline__ ScalarDraw draw_at_segment(const SumPass& pass, int64_t row, uint32_t segment) {
   return {pass.op.noise, pass.counter_of(row, int64_t(segment) << pass.segment_shift, 0)};
 }
 
-// A scan reads its input once, because its blocks fill in `subtrees` as they go. One warp of each posts the subtree
-// that ends with its segment, and lane i returns the one of 2^i segments to the left, if there is one. Blocks wait only
-// for earlier ones, and a chain of waits is no longer than the tree is high. Like every single-pass scan without a
-// ticket, this takes it that a GPU starts blocks in the order of their indices.
+// Decoupled look-back, which lets a scan read its input once. One warp of each CTA publishes, in `subtrees`, the
+// subtree that ends with its segment. Lane i returns the subtree of 2^i segments to the left, if there is one.
+//
+// A CTA waits only for earlier CTAs, and a chain of waits is no longer than the tree is high. Segments are assigned by
+// blockIdx and not by an atomic counter, so this relies on the GPU starting CTAs in the order of their indices.
 template <class Adder, class Scalar>
 __device__ __forceinline__ Scalar lookback_subtrees(const SumPass& pass, const Adder adder, int64_t row,
                                                     uint32_t segment, Scalar total) {
   volatile Scalar* const line = (Scalar*)pass.subtrees + row * pass.segments();
   const int lane = threadIdx.x % 32, levels = __ffs(~segment) - 1;
   Scalar left = 0;
-  const auto await_below = [&](int level) {  // All bits clear means not yet, so a zero is posted as -0.
+  const auto await_below = [&](int level) {  // All bits clear means "not yet", so a zero is published as -0.
     const auto is_missing = [&] { return segment >> lane & 1 && bit_cast<BitsOf<Scalar>>(left) == 0; };
     do {
       if (is_missing()) left = line[(segment >> lane << lane) - 1];
@@ -45,8 +48,8 @@ __device__ __forceinline__ Scalar lookback_subtrees(const SumPass& pass, const A
   return left;
 }
 
-// `kLong` says that a segment fills a warp or more, and that rows are aligned. Without a bound, ptxas saves a scan's
-// registers by putting off half of its loads.
+// kLong says that a segment fills a warp or more, and that rows are aligned. A scan needs its launch bound: without
+// one, ptxas saves registers by delaying half of the loads.
 template <DType kSource, SumPass::Adder kAdder, bool kScan, bool kLong>
 __global__ void __launch_bounds__(kSumThreads, !kScan                       ? 0
                                                : kAdder == SumPass::kFormat ? 2
@@ -89,7 +92,8 @@ __global__ void __launch_bounds__(kSumThreads, !kScan                       ? 0
         for (Scalar& sum : sums[c]) sum = adder.add(left, sum, rand_bits);
       }
     };
-    // Joins the subtrees of `half` slots that hold chunk c and its sibling. Additions commute, so both sides agree.
+    // Joins the subtree of `half` slots that holds vector c with its sibling, whose total is `other`. Addition
+    // commutes, so the threads of both subtrees get the same bits.
     const auto join = [&](int c, int half, Scalar other) {
       const ScalarDraw rand_bits = draw((slot_of(c) & -half) | half);
       if (slot_of(c) & half) add_left(c, other, rand_bits);

@@ -1,4 +1,7 @@
-// exp, log, pow and the squared error.
+// exp, log, pow and the squared error, computed in float32 and rounded once.
+//
+// Each CTA maps one flat tile. If every array has the same 16-bit dtype, the kernel uses the faster approximations of
+// numerics/elementary.hpp. A reduced squared error takes persistent CTAs, and ends with loss_reduction.cuh.
 #include "cuda/rowwise/loss_reduction.cuh"
 #include "cuda/rowwise/values.cuh"
 #include "cuda/runtime/launch.cuh"
@@ -12,7 +15,7 @@ constexpr int kThreads = kLossThreads, kVecs = 4;
 template <DType kStorage>
 using Tile = FlatTile<kThreads, kVecs, vec_length(kStorage)>;
 
-// A thread's chunks of one input. They stay as stored until used, so that the next input's loads need not wait.
+// A thread's vectors of one input. They are not widened until they are used, so the next input's loads need not wait.
 template <DType kStorage>
 class Input {
  public:
@@ -46,7 +49,7 @@ class Input {
   uint32_t words_[kVecs][4] = {};
 };
 
-// Stores f(an element of each input).
+// Stores f(x...) for each element, where x... is that element of each input.
 template <DType kStorage, class F, class... Inputs>
 __device__ __forceinline__ void write_tile(const ElementwiseOp& op, const Tile<kStorage>& tile, F f,
                                            const Inputs&... inputs) {

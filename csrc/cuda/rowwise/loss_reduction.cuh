@@ -1,4 +1,4 @@
-// A loss from its terms, in a fixed order: each block adds up its share, and one more block adds up the blocks.
+// Reduces a loss in a fixed order, with no atomics. Each CTA sums its terms in float64, and one more CTA sums the CTAs.
 #pragma once
 
 #include "cuda/common/warp_reduce.cuh"
@@ -17,11 +17,12 @@ constexpr int kMaxLossCtas = kTotalWorkspaceBytes / sizeof(LossPartial);
 struct LossReduction {
   enum class Kind : int { kSum, kMean, kCount } kind;
   float* result;
-  LossPartial* partials;  // One for each block.
+  LossPartial* partials;  // One for each CTA.
 
   static Kind kind_of(Reduction reduction) { return reduction == Reduction::kMean ? Kind::kMean : Kind::kSum; }
 
-  // For all of a block of kLossThreads, once. If it is the only block, this is the end of the matter.
+  // Reduces over the CTA, which has kLossThreads threads, and all of which must call it once. If the grid has one CTA,
+  // this stores the result, and otherwise a partial sum.
   __device__ __forceinline__ void add(LossPartial mine) const {
     __shared__ LossPartial from_warps[kLossThreads / 32];
     for (int distance = 16; distance > 0; distance /= 2) {
@@ -40,11 +41,11 @@ struct LossReduction {
           float(kind == Kind::kCount ? mine.count : mine.sum / (kind == Kind::kMean ? mine.count : 1)));
   }
 
-  // Follows the launch whose blocks called `add`.
+  // Call this after launching the kernel whose CTAs call `add`.
   void finish(int ctas, Stream stream) const;
 };
 
-// The sum or mean of the rows' losses, or the count of the rows that are not ignored.
+// Computes the sum or mean of the rows' losses, or the count of the rows that are not ignored.
 void reduce_row_losses(const CrossEntropyArguments& loss, int64_t rows, const LossReduction& reduction, Stream stream);
 
 }  // namespace mixprec::cuda

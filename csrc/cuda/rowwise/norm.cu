@@ -1,3 +1,4 @@
+// Instantiates row_kernel for the norms and their gradients.
 #include "cuda/rowwise/row_kernel.cuh"
 #include "numerics/rowwise/norm.hpp"
 

@@ -1,3 +1,4 @@
+// The heuristics of the row kernel: they choose a RowKind and fill in a RowPlan (plan.cuh). This is host code.
 #include <numeric>
 
 #include "cuda/rowwise/plan.cuh"
@@ -7,16 +8,16 @@
 namespace mixprec::cuda {
 namespace {
 
-constexpr int kReservedBytes = 3 << 10;  // Of a block's shared memory: the system's, and the team's.
-// What a thread should take of a staged row, to pay for its setting out and its reductions. Rows too short for that
-// are held instead, by threads that stay for many.
+constexpr int kReservedBytes = 3 << 10;  // The smem that a CTA needs for the driver and for RowGroup::SharedStorage.
+// A thread of an SmemRow should take kThreadBytes of its row, to pay for its setup and its reductions. Rows shorter
+// than kMinSmemRowColumns use RegisterRow instead, whose threads are persistent and take many rows.
 constexpr int kThreadBytes = 256, kMinSmemRowColumns = 384;
 constexpr int kMinBytesPerCta = 16 << 10;
 constexpr int kMaxThreadRowVecs = 49;  // Eight warps of such rows fit an H100's SM.
 constexpr int kMaxRegisterRowCtas = 8;
 constexpr int kCooperativeCtasPerSm = 2;
 
-// What each of so many blocks on an SM may have.
+// The dynamic smem that each CTA may have, if `ctas` of them share an SM.
 int smem_bytes_among(const DeviceInfo& info, int ctas) { return info.shared_bytes_per_sm / ctas - kReservedBytes; }
 
 struct KernelInContext {
@@ -24,7 +25,7 @@ struct KernelInContext {
   Context context;
 };
 
-// Sets the kernel's attributes, and returns the most blocks that a cluster can have.
+// Sets the kernel's attributes, and returns the most CTAs that a cluster can have.
 int prepare_kernel(const KernelInContext& of) {
   const ContextGuard guard(of.context);
   const DeviceInfo& info = device_info(of.context.device);
@@ -50,7 +51,7 @@ struct OccupancyQuery {
   int smem_bytes, cluster_ctas;
 };
 
-// The clusters that fit the context's SMs or, without clusters, the blocks that fit one SM.
+// Returns how many clusters fit the context's SMs or, without clusters, how many CTAs fit one SM.
 int query_occupancy(const OccupancyQuery& of) {
   const ContextGuard guard(of.context);
   int count;
@@ -81,7 +82,7 @@ class Planner {
   RowLaunch plan() {
     choose_kernel();
     RowPlan& plan = launch_.plan;
-    // Whole cache lines for a long row, unless threads must keep their columns from row to row.
+    // The parts of a long row start on cache lines, unless threads must keep their columns from row to row.
     plan.shift_mask = (!keeps_columns() && op_.columns >= 2048 ? 64 : length_) - 1;
     plan.ctas = plan.windows = 1;
     if (launch_.kind == RowKind::kThread)
@@ -116,13 +117,13 @@ class Planner {
     return cuda::prefetch_stages(storage_, 1 + reads_dy_, op_.function == RowFunction::kNormBackward);
   }
 
-  // An SM with little shared memory has room for the ring of fewer warps.
+  // An SM with little smem has room for the prefetch stages of fewer warps.
   int max_register_row_threads() const {
     const int warp_bytes = 32 * prefetch_stages() * kRegisterColumns / length_ * vec_bytes_;
     return 32 * min(kMaxRowWarps, smem_bytes_among(1) / warp_bytes);
   }
 
-  // The most that a row can touch, if parts start at multiples of `alignment`.
+  // The most vectors that a row can touch, if its parts start at multiples of `alignment` elements.
   int64_t vecs(int alignment) const {
     return ceil_div(op_.columns + alignment - std::gcd<int64_t>(op_.columns, alignment), length_);
   }
@@ -152,7 +153,7 @@ class Planner {
     largest_cluster_ = largest_cluster(kernel, context_);
   }
 
-  // Small teams go several to a block.
+  // Row groups of at most one warp share a CTA.
   void set_warps(int warps) {
     RowPlan& plan = launch_.plan;
     plan.warps = warps;
@@ -186,7 +187,7 @@ class Planner {
     const auto leaves_sms_idle = [&] {
       return op_.rows * plan.ctas < context_.sms && row_bytes > 2 * kMinBytesPerCta * int64_t(plan.ctas);
     };
-    // With three blocks on an SM, the loads of some hide the arithmetic of others.
+    // With three CTAs on an SM, the loads of some hide the arithmetic of others.
     const int target_bytes = smem_bytes_among(3);
     while (plan.ctas < largest_cluster_ && (row_bytes > int64_t(target_bytes) * plan.ctas || leaves_sms_idle()))
       plan.ctas *= 2;
@@ -194,7 +195,8 @@ class Planner {
 
     int room = smem_bytes_among(1), max_warps = kMaxRowWarps / 2;
     if (leaves_sms_idle()) {
-      // Blocks that meet in global memory must all be resident: two to an SM, of at most half the largest size.
+      // CTAs that reduce through global memory must all be resident, so there are two per SM, each of at most half the
+      // largest size.
       plan.ctas = min(kCooperativeCtasPerSm * context_.sms / op_.rows, row_bytes / kMinBytesPerCta);
       plan.clustered = false;
       room = smem_bytes_among(kCooperativeCtasPerSm);
@@ -204,12 +206,12 @@ class Planner {
       max_warps = kMaxRowWarps;
     }
 
-    // A small array is done sooner by more threads.
+    // A small array finishes sooner with more threads and fewer steps for each.
     const int64_t steps_to_fill_gpu = op_.rows * row_vecs / (context_.sms * 32 * kMaxRowWarps);
     const int wanted_steps = min<int64_t>(max<int64_t>(steps_to_fill_gpu, 2), kThreadBytes / vec_bytes_);
     const int64_t threads = ceil_div(row_vecs, plan.ctas * wanted_steps);
     plan.lane_bits = min(5, ceil_log2(max(threads, min<int64_t>(row_vecs, 4))));
-    if (launch_.kind == RowKind::kSmemByChannel) plan.lane_bits = 5;  // Lanes of a warp keep step over the channels.
+    if (launch_.kind == RowKind::kSmemByChannel) plan.lane_bits = 5;  // A whole warp loops over the channels together.
     set_warps(min<int64_t>(ceil_div(threads, 32), max_warps));
     const int64_t steps = ceil_div(row_vecs, plan.lanes() * plan.warps * plan.ctas);
     plan.windows = ceil_div(steps, room / (plan.threads() * vec_bytes_));
@@ -237,7 +239,7 @@ class Planner {
   RowLaunch launch_{};
 };
 
-// Whether all the blocks that wait for each other can be resident together.
+// Whether all the CTAs that wait for each other can be resident together.
 bool fits(const RowLaunch& launch, const Context& context) {
   const RowPlan& plan = launch.plan;
   const int max_ctas = largest_cluster(launch.kernel, context);
@@ -258,7 +260,8 @@ LaunchShape RowLaunch::shape(cudaLaunchAttribute& attribute) const {
   return {plan.grid(), plan.threads(), smem_bytes, &attribute, plan.ctas > 1};
 }
 
-// A plan fixes the order of the sums, so a part of the GPU follows the plan of the whole wherever it can.
+// A plan fixes the order of the sums. So a green context, which has only some of the SMs, uses the whole GPU's plan
+// wherever that fits, and gives the same bits.
 RowLaunch plan_rows(const RowwiseOp& op, Stream stream) {
   const Context context = context_of(stream);
   if (is_partition(context)) {

@@ -1,8 +1,8 @@
-// A row of numerics/rowwise/row.hpp that is held in registers as float32.
+// The row of numerics/rowwise/row.hpp, kept in registers as float32.
 //
-// A team lives for the whole launch, and each thread has the same columns in all of its rows. So it finds its place
-// and reads its weights once, and sums their gradients in registers. The next rows arrive meanwhile in a ring in shared
-// memory.
+// A row group is persistent, and each thread has the same columns in all of its rows. So a thread computes its
+// predicates and reads its weights once, and sums the weights' gradients in registers. cp.async prefetches the next
+// rows into a ring of stages in smem.
 #pragma once
 
 #include "cuda/ptx/async_copy.cuh"
@@ -66,7 +66,7 @@ class RegisterRow {
   }
   __device__ __forceinline__ bool any(bool vote) const { return __any_sync(kAllLanes, vote); }
 
-  // Only rows that fit a warp are marked, so the stretch is the row.
+  // Only rows that fit one warp are marked, so the segment is the whole row.
   __device__ __forceinline__ void mark(int64_t column) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) cells_[step].marked = int(column) - at_ - step * stride();
@@ -96,7 +96,7 @@ class RegisterRow {
     return row_group_.template reduce<Sum>(totals);
   }
 
-  // The values are kept in x's place.
+  // The kept values overwrite x.
   template <class F>
   __device__ __forceinline__ float sum_and_keep(F f) {
     Terms<float, 1> total{};
@@ -121,7 +121,7 @@ class RegisterRow {
     });
   }
 
-  // What a partial chunk has outside the row is summed too, and never stored.
+  // The elements of a partial vector that lie outside the row are summed too, but those sums are never stored.
   template <class F>
   __device__ __forceinline__ void write_with_wgrad(F f) {
     if (!exists()) return;
@@ -140,11 +140,11 @@ class RegisterRow {
   static constexpr int kCount = vec_length(kStorage), kSteps = kRegisterColumns / kCount;
   static constexpr uint32_t kWhole = (1 << kCount) - 1;
   static constexpr int kStages = prefetch_stages(kStorage, 1 + Program::kReadsDy, Program::kComputesWgrad);
-  // The sums leave no registers for the row itself, which then stays in the ring through its passes.
+  // The wgrad sums leave no registers for the row, so each pass reads the row again from smem.
   static constexpr bool kRereads = Program::kComputesWgrad;
 
-  // The loop is compiled twice. With kFull every thread has kSteps whole chunks, and no pass branches.
-  // A team that has run out of rows folds whatever is in its ring, and stores nothing.
+  // The loop is compiled twice. With kFull every thread has kSteps whole vectors, and no pass branches. A row group
+  // that has run out of rows still takes part in the reductions, on stale data, and stores nothing.
   template <bool kFull>
   __device__ __forceinline__ void row_loop() {
     is_full_ = kFull, stage_ = 0, row_ = row_group_.index();
@@ -170,7 +170,7 @@ class RegisterRow {
   __device__ __forceinline__ bool exists() const { return iter_ < iters_; }
   __device__ __forceinline__ bool is_ragged() const { return !is_full_ && is_ragged_; }
 
-  // Masking a whole chunk costs less than a warp that diverges.
+  // Makes `is_whole` uniform across the warp, because masking a whole vector costs less than divergence.
   __device__ __forceinline__ VecPredicate<kCount> warp_uniform(VecPredicate<kCount> pred) const {
     return {pred.at, pred.length, !is_ragged(), pred.bits};
   }
@@ -186,7 +186,7 @@ class RegisterRow {
     return cells;
   }
 
-  // Calls body(step, spot) for this thread's chunks.
+  // Calls body(step, pred) for each of this thread's vectors.
   template <class Body>
   __device__ __forceinline__ void for_each_predicate(Body body) const {
 #pragma unroll
@@ -212,16 +212,16 @@ class RegisterRow {
   const RowPlan& plan_;
   RowGroup& row_group_;
   const SmemVecs<kStorage> x_, dy_;
-  int64_t first_;         // The element with which this thread's first chunk of the row begins.
-  int at_, length_;       // As in a Stretch.
-  int steps_;             // This thread's chunks in a row, if that is above zero.
-  uint32_t masks_ = 0;    // Those of its chunks, one after another.
-  bool is_ragged_;        // Whether any lane of this warp has a partial chunk.
-  bool is_full_ = false;  // Known as it is compiled.
+  int64_t first_;         // The flat index at which this thread's first vector of the row begins.
+  int at_, length_;       // These mean what they do in RowSegment.
+  int steps_;             // How many vectors this thread has in a row. It may be negative, which means none.
+  uint32_t masks_ = 0;    // The masks of this thread's vectors, kCount bits each.
+  bool is_ragged_;        // Whether any lane of this warp has a partial vector.
+  bool is_full_ = false;  // The compiler knows this value in each copy of row_loop.
   int iter_, iters_;
-  int stage_;  // The first slot of this turn's row.
+  int stage_;  // The first slot of the current row's stage.
   int64_t row_;
-  Vec<kStorage, kCount> raw_[kSteps] = {};  // A 16-bit x as it is stored.
+  Vec<kStorage, kCount> raw_[kSteps] = {};  // A 16-bit x before widening, for the packed maximum.
   Cells<kCount> cells_[kSteps] = {};
   float2 sums_[kSteps][kCount] = {};
 };

@@ -1,9 +1,9 @@
-// The threads that share a row, and their reductions: by shuffles within a warp, through shared memory within a block,
-// and between blocks by messages, which go to each other's shared memory in a cluster and to global memory otherwise.
+// The threads that share a row, and their reductions. A warp reduces by shuffles, and a CTA through smem. Several CTAs
+// exchange messages, through distributed smem in a cluster and through global memory otherwise.
 //
-// Every thread folds the same values in the same order, so all get the same bits and take the same branches.
-// Rounds alternate between two sets of slots. Nobody can write round r + 2 before all have sent round r + 1, and
-// so have read round r.
+// Every thread reduces the same values in the same order, so all get the same bits and take the same branches. The
+// slots are double-buffered by round. No thread can write round r + 2 until all have sent round r + 1, by which time
+// they have read round r.
 #pragma once
 
 #include "cuda/common/warp_reduce.cuh"
@@ -14,7 +14,7 @@
 
 namespace mixprec::cuda {
 
-// Over each aligned group of `lanes`, rounded up to a power of two.
+// Reduces over each aligned group of `lanes` lanes, where `lanes` is rounded up to a power of two.
 template <class ReduceOp, int kSize>
 __device__ __forceinline__ Terms<float, kSize> reduce_lanes(Terms<float, kSize> mine, int lanes) {
 #pragma unroll
@@ -26,8 +26,8 @@ __device__ __forceinline__ Terms<float, kSize> reduce_lanes(Terms<float, kSize> 
   return mine;
 }
 
-// The same over a whole warp, but lane l gets only term l % kSize. The first steps each halve the terms that a lane
-// has, so four terms take 6 shuffles and not 20.
+// Reduces over a whole warp, but lane l gets only term l % kSize. The first steps each halve the terms that a lane has,
+// so four terms take 6 shuffles and not 20.
 template <class ReduceOp, int kSize, int kDistance = 1>
 __device__ __forceinline__ float reduce_scatter(Terms<float, kSize> mine) {
   if constexpr (kDistance == 32) {
@@ -47,7 +47,7 @@ __device__ __forceinline__ float reduce_scatter(Terms<float, kSize> mine) {
   }
 }
 
-// All of the terms, where lane l has term l % kSize.
+// Gives every lane all of the terms, when lane l has term l % kSize.
 template <int kSize>
 __device__ __forceinline__ Terms<float, kSize> all_gather_terms(float mine) {
   Terms<float, kSize> all;
@@ -72,10 +72,10 @@ class RowGroup {
   }
 
   __device__ __forceinline__ int64_t index() const { return index_; }
-  __device__ __forceinline__ int warp() const { return warp_; }  // Among all of the team's.
+  __device__ __forceinline__ int warp() const { return warp_; }  // The index among all of the row group's warps.
   __device__ __forceinline__ int lane() const { return threadIdx.x & (plan_.lanes() - 1); }
 
-  // Once, before the first fold. It is best done with the loads under way.
+  // Call this once, before the first reduction, and preferably while loads are in flight.
   __device__ __forceinline__ void init_barriers() const {
 #if __CUDA_ARCH__ >= 900
     if (!plan_.clustered) return;
@@ -88,7 +88,7 @@ class RowGroup {
 #endif
   }
 
-  // Every thread of the block takes part, whether or not its team has a row.
+  // Every thread of the CTA must call this, whether or not its row group has a row.
   template <class ReduceOp, int kSize>
   __device__ __forceinline__ Terms<float, kSize> reduce(Terms<float, kSize> mine) {
     if (plan_.lane_bits < 5) return reduce_lanes<ReduceOp>(mine, plan_.lanes());
@@ -102,7 +102,7 @@ class RowGroup {
   }
 
  private:
-  // Lane l brings its warp's term l % kSize, and gets the block's.
+  // Lane l passes its warp's term l % kSize, and gets that term reduced over the CTA.
   template <class ReduceOp, int kSize>
   __device__ __forceinline__ float reduce_warps(float term, float* slots) const {
     constexpr int kPairs = kMaxRowWarps / 2;
@@ -145,12 +145,12 @@ class RowGroup {
   template <class ReduceOp, int kSize>
   __device__ __forceinline__ Terms<float, kSize> reduce_ctas(Terms<float, kSize> mine, int buffer) const {
 #if __CUDA_ARCH__ >= 900
-    // A block waits for every message to it, so none is sent to a block that has gone.
+    // A CTA waits for every message that is addressed to it, so no message goes to a CTA that has exited.
     if (plan_.clustered) {
       const ptx::SmemAddress barrier = ptx::smem_address(&smem_.barriers[buffer]);
       const ptx::SmemAddress slot = ptx::smem_address(&smem_.from_ctas[buffer][rank_]);
       if (threadIdx.x < plan_.ctas) {
-        // The arrival also tells that block that this one has read the last round.
+        // The arrival also tells the receiving CTA that this one has read the previous round.
         ptx::mbarrier_arrive_expect_tx_cluster(ptx::mapa(barrier, threadIdx.x), sizeof(float4));
         ptx::st_async(ptx::mapa(slot, threadIdx.x), message_of(mine), ptx::mapa(barrier, threadIdx.x));
       }

@@ -1,4 +1,9 @@
-// The one kernel of all row functions.
+// The one kernel behind softmax, the norms, cross-entropy and their gradients. It has three parts:
+//   Program    The arithmetic, from numerics/rowwise, which the CPU shares.
+//   Row        Where the row is kept between passes: RegisterRow, SmemRow or ThreadRow.
+//   RowGroup   The threads that share a row, and their reductions.
+//
+// The RowPlan fixes the order of every sum, so results repeat bit for bit.
 #pragma once
 
 #include "cuda/rowwise/register_row.cuh"
@@ -7,13 +12,13 @@
 
 namespace mixprec::cuda {
 
-// With 128 registers the largest block fits on an SM, with 80 three of half its size, and with 64 two of the largest.
-// With 32 an SM has all of its threads.
+// The register limit sets the occupancy. With 128 registers an SM holds one of the largest CTAs, with 80 three of half
+// that size, and with 64 two of the largest. With 32 it reaches its limit of threads.
 template <class Program>
 constexpr int row_registers(RowKind kind) {
   if (kind == RowKind::kSmemByColumn || (kind == RowKind::kRegister && Program::kHasWeights)) return 128;
 #if __CUDA_ARCH__ < 900
-  if (Program::kComputesWgrad) return 128;  // It would spill.
+  if (Program::kComputesWgrad) return 128;  // With fewer, it would spill.
 #endif
   if (kind == RowKind::kThread) return 32;
   return Program::kReadsDy ? 80 : 64;

@@ -1,4 +1,4 @@
-// A thread's chunks of a row: which they are, their way into shared memory, and what a pass does with one.
+// A thread's vectors of a row: which columns they cover, how they get to smem, and how a pass reduces or stores one.
 #pragma once
 
 #include "cuda/ptx/async_copy.cuh"
@@ -9,25 +9,26 @@
 
 namespace mixprec::cuda {
 
-// A chunk in a stretch of columns. It starts `at` columns into the stretch, which may be a little before it.
+// Says which elements of a vector lie in a segment of `length` columns. The vector starts `at` columns into the
+// segment, and `at` is negative if it starts before the segment.
 template <int kCount>
 struct VecPredicate {
   int at, length;
-  bool is_whole;  // Where this is known to be true as it is compiled, all masking drops out.
+  bool is_whole;  // If the compiler knows this to be true, all masking drops out.
   uint32_t bits = ((1 << min(length - at, kCount)) - 1) & (-1 << max(-at, 0));
 
-  // Bit i says whether element i lies in the stretch. The bits are not tested until a partial chunk needs them.
+  // Bit i says whether element i lies in the segment. The bits are not tested until a partial vector needs them.
   __device__ __forceinline__ uint32_t mask() const { return ptx::no_hoist(bits); }
 };
 
-// Some consecutive columns of one part, and the first of this thread's chunks that is not before them.
+// A range of columns within one part of a row, and this thread's first vector that does not end before that range.
 template <int kCount>
 struct RowSegment {
   int64_t first;
-  int length;  // So far below zero that no chunk starts before it, if there are no columns.
+  int length;  // An empty segment has a length of -kCount, so that no vector starts before its end.
   int at, step;
 
-  // The columns of `part` that lie in [begin, end).
+  // Returns the columns of `part` that lie in [begin, end).
   __device__ __forceinline__ static RowSegment of(const RowPlan& plan, int64_t part, int shift, int lane, int64_t begin,
                                                   int64_t end) {
     const int stride = kCount << plan.lane_bits, span = plan.steps * stride;
@@ -39,7 +40,7 @@ struct RowSegment {
   }
 };
 
-// One input's chunks in shared memory. A thread reads only the slots that it has filled, so it needs no barrier.
+// One input's vectors in smem. A thread reads only the slots that it has filled, so it needs no barrier.
 template <DType kStorage>
 class SmemVecs {
  public:
@@ -52,11 +53,11 @@ class SmemVecs {
     end_ = smem + blockDim.x * steps * bytes;
   }
 
-  // Where the next input's begin.
+  // The address at which the next input's slots begin.
   __device__ __forceinline__ char* end() const { return end_; }
 
-  // Starts the copy of the chunk that begins with that element of the array. Nothing after its stretch is read, and
-  // with `alone` nothing before it either, which takes loads that the warp waits for.
+  // Starts the copy of the vector that begins at `element` of the array. It reads nothing after the segment. With
+  // `exact_start` it reads nothing before the segment either, which takes synchronous loads.
   __device__ __forceinline__ void fetch(int step, int64_t element, VecPredicate<kCount> pred,
                                         bool exact_start = false) const {
     if (element_bytes<kStorage>(array_.type) == 2)
@@ -70,7 +71,7 @@ class SmemVecs {
                         [&]<DType kType>() { widen(Vec<kType, kCount>::load(slot<kType>(step), 0), values); });
   }
 
-  // As it is stored, where that is known.
+  // Returns a vector without widening it. kStorage must be the array's real dtype.
   __device__ __forceinline__ Vec<kStorage, kCount> raw(int step) const {
     return Vec<kStorage, kCount>::load(slot<kStorage>(step), 0);
   }
@@ -110,7 +111,7 @@ __device__ __forceinline__ bool overwrites(const RowwiseOp& op) {
   return Program::kMayOverwrite && op.out.data == op.x.data;
 }
 
-// A chunk of everything that a Cell holds.
+// A vector of everything that a Cell holds.
 template <int kCount>
 struct Cells {
   float x[kCount], dy[kCount], weight[kCount], bias[kCount];
@@ -124,7 +125,7 @@ struct Cells {
 template <class F>
 using TermsOf = decltype(std::declval<F>()(Cell<float>{}));
 
-// Folds terms_at(i) into `totals`, for the elements of a chunk that lie in its stretch.
+// Reduces terms_at(i) into `totals`, for the elements of a vector that lie in its segment.
 template <class ReduceOp, int kSize, int kCount, class TermsAt>
 __device__ __forceinline__ void reduce_vec(Terms<float, kSize>& totals, VecPredicate<kCount> pred, TermsAt terms_at) {
   const auto reduce = [&](auto has) {
@@ -151,7 +152,7 @@ constexpr uint32_t kNegInfWord = kType == DType::kFp32   ? 0xFF80'0000
                                  : kType == DType::kBf16 ? 0xFF80'FF80
                                                          : 0xFC00'FC00;
 
-// The greatest of whole chunks, which need not be widened for it.
+// The maximum of whole vectors, computed on packed elements without widening them.
 template <DType kType>
 class VecMax {
  public:
@@ -176,7 +177,7 @@ class VecMax {
   uint32_t highest_ = kNegInfWord<kType>;
 };
 
-// Stores value_at(i) for the elements of a chunk that lie in its stretch. The chunk begins with out[element].
+// Stores value_at(i) for the elements of a vector that lie in its segment. The vector begins with out[element].
 template <DType kStorage, int kCount, class ValueAt>
 __device__ __forceinline__ void write_vec(Elements out, int64_t element, VecPredicate<kCount> pred, ValueAt value_at) {
   float values[kCount];

@@ -1,4 +1,5 @@
-// The launches of a row function, and the workspace that they share.
+// Launches a row-wise operation: the row kernel, and any reduction of losses or weight gradients around it. One
+// constructor lays out the workspace both for sizing it and for running, so the two cannot disagree.
 #include "cuda/rowwise/loss_reduction.cuh"
 #include "cuda/rowwise/plan.cuh"
 #include "cuda/rowwise/wgrad_reduction.cuh"

@@ -1,8 +1,8 @@
-// A row of numerics/rowwise/row.hpp that lies in shared memory as it is stored, and is widened afresh in each pass.
+// The row of numerics/rowwise/row.hpp, kept in smem in its stored dtype and widened again in each pass.
 //
-// cp.async has the whole row in flight at once and takes no registers, so one small loop serves every length. Blocks
-// are short-lived, and several share an SM. Where a row has more than one window, each pass begins with the window
-// that the last pass ended on.
+// cp.async has the whole row in flight at once and takes no registers, so one small loop serves every length. CTAs are
+// short-lived, and several share an SM. If a row has more than one window, each pass begins with the window on which
+// the previous pass ended, since that one is still in smem.
 #pragma once
 
 #include "cuda/ptx/async_copy.cuh"
@@ -71,7 +71,7 @@ class SmemRow {
     return row_group_.template reduce<Sum>(totals);
   }
 
-  // An exponential costs less than a place to keep it.
+  // Nothing is kept, because recomputing an exponential costs less than storing it.
   template <class F>
   __device__ __forceinline__ float sum_and_keep(F f) {
     return sum([f](Cell<float> cell) { return terms(f(cell)); })[0];
@@ -126,7 +126,7 @@ class SmemRow {
     return RowSegment<kCount>::of(plan_, part(), shift(), row_group_.lane(), begin, end);
   }
 
-  // Calls body(step, spot) for the whole chunks, and then for a partial one at either end.
+  // Calls body(step, pred) for the whole vectors, and then for a partial one at either end.
   template <int kUnrolled, class Body>
   __device__ __forceinline__ void for_each_predicate(const RowSegment<kCount>& segment, Body body) const {
     const int stride = kCount << plan_.lane_bits;
@@ -160,8 +160,8 @@ class SmemRow {
     ptx::cp_async_commit_group();
   }
 
-  // Calls body(stretch, channel) for this warp's columns. With kWeighted, long channels come one at a time, and
-  // `channel` says which of the row's it is.
+  // Calls body(segment, channel) for this warp's columns. With kWeighted, each long channel is a segment of its own,
+  // and `channel` is its index within the row.
   template <bool kWeighted, class Body>
   __device__ __forceinline__ void for_each_segment(Body body) {
     for (int left = plan_.windows;;) {
@@ -180,7 +180,7 @@ class SmemRow {
     }
   }
 
-  // Calls body(spot, cells).
+  // Calls body(pred, cells) for each of this thread's vectors in the segment.
   template <bool kWeighted, class Body>
   __device__ __forceinline__ void for_each_vec(const RowSegment<kCount>& segment, int64_t channel, Body body) const {
     Cells<kCount> cells{};

@@ -1,3 +1,4 @@
+// Instantiates row_kernel for softmax, log-softmax, cross-entropy and their gradients.
 #include "cuda/rowwise/row_kernel.cuh"
 #include "numerics/rowwise/softmax.hpp"
 

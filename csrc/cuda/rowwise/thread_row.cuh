@@ -1,8 +1,8 @@
-// A short row of numerics/rowwise/row.hpp that one lane has to itself, for cross-entropy's loss.
+// The row of numerics/rowwise/row.hpp for cross-entropy's loss over short rows, where one thread takes a whole row.
 //
-// Logits are all that the loss reads, so a team would spend more on its shuffles, its masks and the one logarithm than
-// on them. Here a warp copies 32 consecutive rows to shared memory, and each lane then folds its own. Rows lie an odd
-// number of chunks apart there, so lanes keep to different banks.
+// The loss reads only the logits, so a row group would spend more on shuffles, masks and the one logarithm than on the
+// logits themselves. Here a warp copies 32 consecutive rows to smem, and each lane then reduces its own row. Rows lie
+// an odd number of vectors apart in smem, which avoids bank conflicts.
 #pragma once
 
 #include "cuda/ptx/async_copy.cuh"
@@ -26,7 +26,7 @@ class ThreadRow {
   __device__ __forceinline__ int64_t index() const { return is_leader() ? index_ : 0; }
   __device__ __forceinline__ bool is_leader() const { return index_ < op_.rows; }
 
-  // This is the first pass. It waits for the row, so that the program's own loads need not.
+  // This is the first pass. The wait for the row is here, so that the program's own earlier loads overlap the copy.
   __device__ __forceinline__ float max() {
     ptx::cp_async_wait_group<0>();
     __syncwarp();
@@ -37,7 +37,7 @@ class ThreadRow {
     return highest.result();
   }
 
-  // In the order of the team that holds this row for its gradient, so both have the same sum.
+  // Sums in the order of the RegisterRow that computes this row's gradient, so that both get the same bits.
   template <class F>
   __device__ __forceinline__ Terms<float, 1> sum(F f) const {
     int virtual_lane = 0;
@@ -61,7 +61,7 @@ class ThreadRow {
   __device__ __forceinline__ int columns() const { return op_.columns; }
   __device__ __forceinline__ char* slot(int step) const { return mine_ + step * 16; }
 
-  // Lanes take consecutive slots. A chunk that two rows share is copied for both, mostly by one instruction.
+  // Lanes copy consecutive slots. A vector that two rows share is copied for both, usually by the same instruction.
   __device__ __forceinline__ void fetch() const {
     const int64_t first_row = index_ - lane();
     const int row_bytes = columns() * kSize, bytes = int(min<int64_t>(op_.rows - first_row, 32)) * row_bytes;
@@ -86,7 +86,8 @@ class ThreadRow {
     ptx::cp_async_commit_group();
   }
 
-  // What the first and last chunks have of other rows becomes -inf, which adds nothing to a sum of exponentials.
+  // Sets the elements of neighbouring rows in the first and last vector to -inf, which adds nothing to a sum of
+  // exponentials.
   __device__ __forceinline__ void hide_neighbours() const {
     const int shift = lane() * columns() % unsigned(kCount);
 #pragma unroll 1
@@ -104,7 +105,7 @@ class ThreadRow {
     }
   }
 
-  // Of up to kVirtualLanes strands from `strand` on, which it advances.
+  // Returns the pairwise sum of up to kVirtualLanes virtual lanes from `virtual_lane` on, and advances that index.
   template <int kVirtualLanes, class SumOfLane>
   __device__ __forceinline__ float sum_in_pairs(int& virtual_lane, SumOfLane sum_of_lane) const {
     if constexpr (kVirtualLanes == 1) {

@@ -1,4 +1,4 @@
-// A chunk as float32 values, whichever type it is stored in.
+// Reads a vector as float32 values, whichever dtype it is stored in.
 #pragma once
 
 #include "cuda/common/convert.cuh"
@@ -8,7 +8,7 @@
 
 namespace mixprec::cuda {
 
-// Calls body.template operator()<type>(). Unless kStorage is kAnyType, `type` is known to be that.
+// Calls body.template operator()<type>(). Unless kStorage is kAnyType, `type` is known to equal kStorage.
 template <DType kStorage, class Body>
 __device__ __forceinline__ void with_type(DType type, Body body) {
   if constexpr (kStorage != kAnyType)
@@ -28,7 +28,7 @@ __device__ __forceinline__ void widen(const Vec<kType, kCount>& vec, float (&val
   for (int i = 0; i < kCount; ++i) values[i] = vec[i];
 }
 
-// In pairs, which is shallower and more accurate than one after another.
+// Reduces pairwise, which has a shorter dependency chain and is more accurate than reducing in sequence.
 template <class ReduceOp, int kCount>
 __device__ __forceinline__ float reduce_values(const float* values) {
   if constexpr (kCount == 1)

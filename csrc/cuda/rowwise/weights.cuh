@@ -9,7 +9,7 @@ __device__ __forceinline__ int64_t first_channel(const RowPlan& plan, int64_t ro
   return plan.by_groups.divmod(row) * plan.group_channels;
 }
 
-// The weights or biases of the chunk at `column`, in a row whose group starts with `channel`.
+// Loads the weights or biases for the vector at `column`, in a row whose norm group starts with `channel`.
 template <int kCount>
 __device__ __forceinline__ void load_parameters(const RowwiseOp& op, const RowPlan& plan, Elements parameters,
                                                 float otherwise, int64_t channel, int64_t column,
@@ -43,10 +43,10 @@ __device__ __forceinline__ void load_parameters(const RowwiseOp& op, const RowPl
   }
 }
 
-// Stores a chunk's sums or, with kAdds, adds them to what is there. `to` is the place of its first element.
+// Stores a vector's wgrad sums or, with kAdds, adds them to what is there. `to` is the address for its first element.
 template <bool kAdds, int kCount>
 __device__ __forceinline__ void store_sums(float2* to, VecPredicate<kCount> pred, const float2 (&sums)[kCount]) {
-  // A team's sums are laid out like its rows, so a chunk of them is aligned too.
+  // A row group's sums are laid out like its rows, so a vector of them is aligned too.
   if (pred.is_whole) {
     float4 pairs[kCount / 2];
     memcpy(pairs, sums, sizeof pairs);

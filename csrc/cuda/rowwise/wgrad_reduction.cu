@@ -1,15 +1,18 @@
+// Reduces the row kernel's partial sums to dweight and dbias, in a fixed order and with no atomics.
+//
+// If a channel has many partial sums, a first launch reduces them in splits, and a second reduces the splits.
 #include "cuda/common/fast_divmod.cuh"
 #include "cuda/rowwise/wgrad_reduction.cuh"
 
 namespace mixprec::cuda {
 namespace {
 
-// A block has kAcross channels. Its threads go kDown at a time through a share of each one's pairs.
+// A CTA takes kAcross channels, and kDown threads stride over one split of each channel's partial sums.
 constexpr int kAcross = 8, kDown = 32, kSplitLength = 32 * kDown;
 
 int64_t splits_of(const WgradPartials& shape) { return ceil_div(shape.outer * shape.inner, kSplitLength); }
 
-// Writes spare[share][channel] if there is a `spare`, else the gradients.
+// Writes split_sums[split][channel] in the first of two launches, and otherwise the gradients.
 __global__ void __launch_bounds__(kAcross* kDown)
     reduce_wgrad_kernel(const float2* sums, const WgradPartials shape, int64_t split_length, const FastDivmod by_inner,
                         const FastDivmod by_tiles, float2* split_sums, float* dweight, float* dbias) {

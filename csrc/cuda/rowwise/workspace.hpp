@@ -1,4 +1,4 @@
-// The CUDA back end of ops/params/rowwise.hpp, on the terms of cuda/cuda.hpp.
+// The row-wise and elementwise operations on a GPU, and their workspace. The rules of cuda/cuda.hpp apply.
 #pragma once
 
 #include "cuda/runtime/runtime.hpp"
@@ -8,7 +8,7 @@ namespace mixprec::cuda {
 
 constexpr int kTotalWorkspaceBytes = 1 << 15;
 
-// What `rows` needs for this op in the stream's context. The op's own workspace is not looked at.
+// The workspace that `rowwise` needs for this op in the stream's context. It ignores op.workspace.
 int64_t rowwise_workspace_bytes(const RowwiseOp& op, Stream stream);
 
 void rowwise(const RowwiseOp& op, Stream stream);

@@ -93,8 +93,9 @@ ContextGuard::ContextGuard(const Context& context) : previous_(current_handle())
 ContextGuard::~ContextGuard() { make_current(previous_); }
 
 // A context of the right device stays current, whether or not it is the primary one. A thread with no context gets the
-// primary one, which the driver's tensor-map call needs. The way back is by context, because selecting a device would
-// lose a green context, and would start a context on a device that the caller has never used.
+// primary one, which the driver's tensor-map call needs. The destructor restores the context and not the device,
+// because selecting a device would lose a green context, and would start a context on a device that the caller has
+// never used.
 DeviceGuard::DeviceGuard(int device) {
   const bool is_selected = current_device() == device;
   const CUcontext previous = current_handle();

@@ -1,5 +1,7 @@
-// Strided copies: a gather in units of up to 16 bytes, a shift of rows onto 16-byte boundaries, and a transposition
-// through shared memory.
+// Strided copies, by one of three kernels:
+//   gather      Any strides. Each thread copies a few units of up to 16 bytes.
+//   realign     Contiguous rows from any address to 16-byte boundaries, with funnel shifts and 16-byte stores.
+//   transpose   The source and the target are contiguous along different axes. Tiles go through smem.
 #include "cuda/common/fast_divmod.cuh"
 #include "cuda/common/vec.cuh"
 #include "cuda/cuda.hpp"
@@ -14,7 +16,7 @@ struct Offsets {
   int64_t source, target;
 };
 
-// From a flat index to byte offsets.
+// Maps a flat index to byte offsets in the source and the target.
 struct Axes {
   struct {
     FastDivmod extent;
@@ -61,12 +63,13 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const char* source, ch
     if (first + i * kThreads < axes.size) *reinterpret_cast<Unit<kUnit>*>(target + targets[i]) = units[i];
 }
 
-// Rows of `length` bytes, from any address to 16-byte boundaries. The last axis counts their chunks of 16 bytes.
+// Copies rows of `length` bytes from any address to 16-byte boundaries. The last axis counts a row's 16-byte vectors.
 __global__ void __launch_bounds__(kThreads)
     realign_kernel(const char* source, char* target, const Axes axes, int64_t length) {
   using Bytes = Vec<DType::kE4m3, 16>;
   const int64_t first = int64_t(blockIdx.x) * kThreads * kUnitsPerThread + threadIdx.x;
-  constexpr int kSpan = 20;  // Five aligned words hold a chunk. The end of a row goes by bytes, lest they overrun.
+  // Five aligned words cover a vector. The end of a row is copied by bytes, since words could overrun.
+  constexpr int kSpan = 20;
   uint32_t words[kUnitsPerThread][kSpan / 4];
   Offsets offsets[kUnitsPerThread];
   int left[kUnitsPerThread];
@@ -117,8 +120,8 @@ struct Transposition {
 
 constexpr int kTransposeThreads = 128;
 
-// A word is kPack units, so that narrow types still move 128 bytes a warp. A tile is 32 x 32 squares
-// of kPack words; squares are turned in registers, and the tile in shared memory.
+// A word is kPack units, so that a warp moves 128 bytes even for narrow dtypes. A tile is 32 x 32 squares of kPack
+// words. Each square is transposed in registers, and the tile through smem.
 template <int kUnit, int kPack>
 __global__ void __launch_bounds__(kTransposeThreads)
     transpose_kernel(const char* source, char* target, const Transposition plane, const FastDivmod across,

@@ -1,4 +1,4 @@
-// Starting kernels, and the integer division that their index maths needs.
+// Kernel launches, with their errors checked.
 #pragma once
 
 #include "cuda/runtime/check.hpp"

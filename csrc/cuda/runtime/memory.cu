@@ -18,7 +18,7 @@ class Allocator {
   virtual ~Allocator() = default;
   virtual void* allocate(int64_t bytes, Stream stream) = 0;
 
-  // The memory may still be in use on the legacy stream. It waits here while a capture bars that stream.
+  // The memory may still be in use on the legacy stream. It stays in `dropped_` while a capture bars that stream.
   void drop(void* data) { dropped_.push_back(data); }
 
   void free_dropped() {
@@ -72,7 +72,8 @@ class CachingAllocator : public Allocator {
       kept_bytes_ -= bytes;
       return kept_.extract(kept).mapped();
     }
-    // cudaFree would spoil a capture, in which arrays may be dropped and state set up, so the excess goes only here.
+    // cudaFree would invalidate a capture, and arrays may be dropped or state set up during one. So the cache is
+    // trimmed only here, where no capture is affected.
     if (is_legacy(stream) && !legacy_stream_is_barred()) trim(max_kept_bytes(device_));
     void* data;
     cudaError_t status = cudaMalloc(&data, bytes);
@@ -105,7 +106,7 @@ class CachingAllocator : public Allocator {
   }
 
   const int device_;
-  std::unordered_map<void*, int64_t> sizes_;  // Of the primary context's blocks, in use or kept.
+  std::unordered_map<void*, int64_t> sizes_;  // The sizes of the primary context's blocks, in use or kept.
   std::multimap<int64_t, void*> kept_;
   int64_t kept_bytes_ = 0;
 };

@@ -1,4 +1,4 @@
-// Ordering between the streams and devices that take turns with one piece of state. This header needs no CUDA toolkit.
+// Ordering between the streams and devices that share one piece of device state. This header needs no CUDA toolkit.
 #pragma once
 
 #include "cuda/runtime/context.hpp"

@@ -1,4 +1,4 @@
-// Launches that overlap the end of the kernel before, for work that comes in several passes.
+// Programmatic dependent launch (PDL): a kernel starts while the previous one is finishing, which hides launch latency.
 #pragma once
 
 #include "cuda/ptx/control.cuh"

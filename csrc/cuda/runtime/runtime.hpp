@@ -11,7 +11,8 @@ struct CUstream_st;
 
 namespace mixprec::cuda {
 
-// Where work goes. The handle is the caller's as given: 0 or 1 legacy, 2 per thread.
+// A device and one of its streams. The handle is as the caller gave it: 0 or 1 is the legacy stream, and 2 the
+// per-thread stream.
 struct Stream {
   int device;
   CUstream_st* handle;
@@ -25,12 +26,12 @@ struct DeviceInfo {
   int64_t memory_bytes;
 };
 
-// Zero without a driver or a GPU; `reason` then says which.
+// Returns zero if there is no driver or no GPU, and `reason` then says which.
 int device_count(std::string& reason);
 int current_device();
 const DeviceInfo& device_info(int device);
 
-// Makes a device current for its lifetime. Everything below expects the stream's device to be.
+// Makes a device current for its lifetime. Every function below expects the stream's device to be current.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device);
@@ -55,15 +56,17 @@ void synchronize_device();
 void order_streams(Stream earlier, Stream later);
 bool is_capturing(Stream stream);
 
-// A flag that turns true when the work now in the stream has run or, during a capture, when the
-// graph and everything instantiated from it are gone. Null if a capture on another stream bars this one for now.
+// Returns a flag that turns true when the work now in the stream has run. During a capture it turns true when the graph
+// and everything instantiated from it are destroyed. The result is null while a capture on another stream bars this
+// one.
 std::shared_ptr<std::atomic<bool>> watch(Stream stream);
 
-// As `allocate`, filled from the host before it returns. That happens outside any capture under way, so no replay
-// resets the memory, and it waits for no other work.
+// Like `allocate`, but copies `source` from the host before it returns. The copy is outside any capture under way, so
+// no replay resets the memory, and it waits for no other work.
 void* allocate_filled(const void* source, int64_t bytes, int device);
 
-// A few words of host memory that any device can write. They are never freed, since a graph may outlive their owner.
+// Allocates a few words of pinned host memory that any device can write. They are never freed, since a graph may
+// outlive their owner.
 void* allocate_pinned(int bytes);
 
 }  // namespace mixprec::cuda

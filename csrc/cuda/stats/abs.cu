@@ -1,3 +1,4 @@
+// The absolute value of any dtype, computed by clearing sign bits. Each CTA takes one flat tile.
 #include "cuda/common/vec.cuh"
 #include "cuda/cuda.hpp"
 #include "cuda/runtime/launch.cuh"

@@ -1,3 +1,7 @@
+// A histogram of magnitudes by binade.
+//
+// Each persistent CTA counts into 32-bit bins in smem, and adds them to the result with atomics at the end. All counts
+// are integers, so the order does not matter.
 #include "cuda/cuda.hpp"
 #include "cuda/stats/counting.cuh"
 #include "numerics/stats.hpp"
@@ -13,7 +17,7 @@ __device__ __forceinline__ void raise_to_warp_max(int64_t& largest, Word bits) {
   if (threadIdx.x % 32 == 0) atomicMax(reinterpret_cast<long long*>(&largest), bits);
 }
 
-// One table serves the block: lanes that add one to the same word do so in a single step, and ten neighbouring
+// One table is enough for the CTA. Lanes that increment the same word do so in a single step, and ten neighbouring
 // binades lie in different banks.
 template <DType kSource, int kCount>
 __global__ void __launch_bounds__(kCountingThreads, kCountingCtasPerSm)

@@ -1,3 +1,5 @@
+// Counts the updates that are not zero, and those of them that rounding the weight would lose. Each thread counts in
+// registers, and each warp adds to the result once.
 #include "cuda/cuda.hpp"
 #include "cuda/stats/counting.cuh"
 #include "numerics/stats.hpp"

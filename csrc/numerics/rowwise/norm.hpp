@@ -5,11 +5,13 @@
 
 namespace mixprec {
 
-// What standardises a row, and the two means that its gradient needs.
+// A row's mean and reciprocal standard deviation (rstd), and the two means that its gradient needs. xhat is the
+// normalised x, and dxhat = dy * weight is its gradient.
 //
-// One pass sums x and its square, which is enough for most rows. Where the mean is larger than the deviation, the
-// variance would cancel, and the pass runs again on x less that rough mean. So a row far from zero loses nothing, and a
-// constant one gives exact zeros. Where the squares leave float32's range, it starts over on x times a power of two.
+// One pass sums x and its square, which is enough for most rows. If the mean is larger than the deviation, the variance
+// would cancel, so the pass runs again on x - pivot, where the pivot is that first mean. A row far from zero therefore
+// loses nothing, and a constant row gives exact zeros. If the squares leave float32's range, the passes start over on x
+// times a power of two.
 template <bool kForGradient>
 class Moments {
  public:
@@ -38,7 +40,7 @@ class Moments {
           pivot_ = mean_, recentered = true;
         continue;
       }
-      // Scaled down, eps is nothing, and it is all that a constant row has.
+      // A row that was scaled down would flush eps to zero. A constant row has only eps, so there it stays unscaled.
       const float unit = variance == 0 ? 1 : scale_;
       rstd_ = overflowed ? kNan : inverse_square_root(variance + op.norm.eps * unit * unit);
       if constexpr (kForGradient) {
@@ -55,14 +57,14 @@ class Moments {
     return (scale_add(x, scale_, -pivot_) - mean_) * rstd_;
   }
 
-  // x's gradient, from `pull`, the gradient of its standardised value.
+  // Returns the gradient of x.
   template <class Real>
   MIXPREC_INLINE Real gradient(Real dxhat, Real xhat) const {
     return multiply_add(xhat, -mean_dxhat_xhat_, dxhat - mean_dxhat_) * dx_scale_;
   }
 
  private:
-  float scale_ = 1, pivot_ = 0, mean_, rstd_;  // The last three are of the scaled row.
+  float scale_ = 1, pivot_ = 0, mean_, rstd_;  // The pivot, mean and rstd are those of the scaled row.
   float dx_scale_ = 0, mean_dxhat_ = 0, mean_dxhat_xhat_ = 0;
 };
 

@@ -1,18 +1,18 @@
-// How the arithmetic of a row function meets a back end.
+// The interface between the arithmetic of a row-wise operation and a back end.
 //
-// A function is a "program": a type whose run(op, row) makes a few passes over one row. Each pass takes a function of
-// a Cell, which holds one column on a GPU and a vector of them on a CPU. A back end's row offers:
+// An operation is a "program": a type whose run(op, row) makes a few passes over one row. Each pass takes a function of
+// a Cell, which holds one column on a GPU and a vector of columns on a CPU. A back end's row type offers:
 //
-//   index()                 which row it is
-//   leads()                 true for one of the threads that run the program on this row
-//   max()                   of x; it may overlook a NaN
-//   sum(f)                  the sums of f's Terms, in an order that the shape alone decides
-//   write(f)                stores f's value
-//   sum_and_keep(f)         the sum of f's one value, which the row may keep...
-//   write_kept(f, g)        ...and stores g(cell, that value); of the cell, g may read only `marked`
-//   write_with_wgrad(f)     stores the first of f's Terms, and adds dy times the second to dweight, and dy to dbias
-//   mark(column)            sets Cell::marked in that column
-//   any(wish)               whether this row, or one that must keep step with it, has the wish
+//   index()               returns the row's index
+//   is_leader()           is true in exactly one of the threads that run the program on this row
+//   max()                 returns the maximum of x, and may ignore a NaN
+//   sum(f)                returns the sums of f's Terms, in an order that depends only on the shape
+//   write(f)              stores f's value in the output
+//   sum_and_keep(f)       returns the sum of f's one value, which the row may keep for write_kept
+//   write_kept(f, g)      stores g(cell, the kept value); g may read only `marked` from the cell
+//   write_with_wgrad(f)   stores the first of f's Terms, adds dy times the second to dweight, and adds dy to dbias
+//   mark(column)          sets Cell::marked in that column
+//   any(vote)             votes across the rows that share a warp, so that all take the same branch before a shuffle
 #pragma once
 
 #include "numerics/elementary.hpp"
@@ -40,13 +40,13 @@ MIXPREC_INLINE Terms<Real, 1 + sizeof...(Rest)> terms(Real first, Rest... rest) 
   return {{first, rest...}};
 }
 
-// What a program touches. Each says where it differs.
+// What a program reads and writes. Each program overrides the flags that differ for it.
 struct RowProgram {
   static constexpr bool kReadsDy = false, kWrites = true, kHasWeights = false, kComputesWgrad = false, kKeeps = false;
   static constexpr bool kMayOverwrite = false;  // Whether `out` may be x.
 };
 
-// The two ways to fold a row.
+// The two ways to reduce a row.
 struct Sum {
   static constexpr float kIdentity = 0;
 

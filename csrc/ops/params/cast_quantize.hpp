@@ -1,5 +1,5 @@
-// The arguments of each operation, the same for both back ends. The Python layer has checked them:
-// pointers are aligned to their element, and outputs overlap nothing.
+// The arguments of the cast and quantise kernels, which are the same for both back ends. The operator layer (csrc/ops)
+// has checked them: pointers are aligned to their element, and outputs overlap nothing.
 #pragma once
 
 #include "numerics/philox.hpp"
@@ -45,13 +45,13 @@ struct AmaxOp {
   float* result;
 };
 
-// A contiguous stack of matrices cut into blocks, and where each block's scale lives. One scale
-// for the tensor is a single row that is a single block. Blocks are no larger than the matrix.
+// A contiguous stack of matrices cut into scale blocks, and the place of each block's scale. A per-tensor scale is
+// described as a single row that is a single block. Blocks are no larger than the matrix.
 struct BlockGrid {
   int64_t batches, rows, columns;
   int64_t block_rows, block_columns;
   float* scales;
-  int64_t batch_stride, row_stride, column_stride;  // Of the scales, in floats.
+  int64_t batch_stride, row_stride, column_stride;  // The strides of `scales`, in floats.
 
   MIXPREC_INLINE int64_t count() const { return batches * rows * columns; }
   MIXPREC_INLINE int64_t blocks_down() const { return ceil_div(rows, block_rows); }
@@ -71,14 +71,15 @@ struct QuantizeOp {
   ScaleRule scale_rule;
   Rounding rounding;
   PhiloxState noise;
-  // A word for each row and each column where a block is a whole line; kQuantizeWorkspaceBytes for one scale.
+  // If a block is a whole row or column, the workspace has a word for each row and each column. For a per-tensor scale
+  // it has kQuantizeWorkspaceBytes.
   char* workspace;
-  AmaxHistory* history;  // For delayed scaling, which has one scale; else null.
+  AmaxHistory* history;  // The history for delayed scaling, which is per tensor, and otherwise null.
 };
 
 constexpr int kQuantizeWorkspaceBytes = 4096;
 
-// The blocks that kernels can serve from tiles of 128 x 128: 1 x side, side x 1 or side x side.
+// The scale blocks that kernels can compute within tiles of 128 x 128: 1 x side, side x 1 or side x side.
 struct TileBlocks {
   static constexpr int kTileSide = 128, kSmallestSide = 16;
   enum Kind : int { kRows, kColumns, kSquares, kTensor };
@@ -87,13 +88,13 @@ struct TileBlocks {
   int side;  // A power of two from kSmallestSide to kTileSide, or 0 for whole rows, whole columns or the tensor.
 };
 
-// The source is fp32, bf16 or fp16. Both grids are in its coordinates, with its real batches, rows and columns. For
-// one scale a block is a matrix, and the scales have strides of 0.
+// The source is fp32, bf16 or fp16. Both grids are in the source's coordinates, with its real batches, rows and
+// columns. For a per-tensor scale a block is a whole matrix, and the scales have strides of 0.
 struct QuantizeWithTransposeOp {
   QuantizeOp direct;
   char* transposed_codes;
   BlockGrid transposed_grid;
-  TileBlocks blocks;  // Of the direct result.
+  TileBlocks blocks;  // The blocks of the direct result.
 };
 
 struct CloseStepOp {

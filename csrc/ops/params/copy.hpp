@@ -18,7 +18,7 @@ struct CopyOp {
   int unit_bytes;              // A power of two up to 16 that divides both pointers and all strides.
   std::vector<CopyAxis> axes;  // At least one; the target's fastest axis is last.
 
-  // The axis along which the source is contiguous, if the target is so along another; else -1.
+  // If the source and the target are contiguous along different axes, returns the source's axis, and otherwise -1.
   int transposed_axis() const {
     if (axes.back().target_stride != unit_bytes || axes.back().source_stride == unit_bytes) return -1;
     for (size_t i = 0; i + 1 < axes.size(); ++i)

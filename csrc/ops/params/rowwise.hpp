@@ -1,7 +1,8 @@
-// The arguments of the operations that work in float32 whatever is stored, the same for both back ends.
+// The arguments of the row-wise and elementwise kernels, which compute in float32 whatever dtype is stored. They are
+// the same for both back ends.
 //
-// The Python layer has checked them. Arrays are contiguous float32, bf16 or fp16, and not empty. On a GPU they start
-// on 16-byte boundaries. An output overlaps nothing, except that cross-entropy's gradient may be the logits.
+// The operator layer (csrc/ops) has checked them. Arrays are contiguous float32, bf16 or fp16, and not empty. On a GPU
+// they start on 16-byte boundaries. An output overlaps nothing, except that cross-entropy's gradient may be the logits.
 #pragma once
 
 #include "ops/params/cast_quantize.hpp"
@@ -10,9 +11,9 @@ namespace mixprec {
 
 enum class Reduction : int { kNone, kSum, kMean };
 
-// The gradient of a loss: one for each of the unreduced losses, else a scalar.
+// The gradient of a loss. It has a value for each unreduced loss if `each` is set, and is otherwise a scalar.
 struct LossGradient {
-  float* values;  // Null if `number` serves for all.
+  float* values;  // If null, the gradient is `number`.
   bool each;
   float number;
 
@@ -37,7 +38,7 @@ struct CrossEntropyArguments {
   Reduction reduction;
   LossGradient dloss;
   float* loss;
-  // A back end sets these, for the rows' arithmetic.
+  // The back end sets these two for the row programs.
   float* row_losses;
   const float* counted_rows;
 
@@ -61,11 +62,11 @@ enum class RowFunction : int {
 // A function of each row of a matrix. The gradients of the softmaxes take their output as `x`.
 struct RowwiseOp {
   RowFunction function;
-  Elements x, dy, out;  // Where the function has none, null and of x's type.
+  Elements x, dy, out;  // An array that the function does not have is null, and has x's dtype.
   int64_t rows, columns;
   NormArguments norm;
   CrossEntropyArguments cross_entropy;
-  char* workspace;  // On a GPU: cuda::rowwise_workspace_bytes.
+  char* workspace;  // On a GPU it has cuda::rowwise_workspace_bytes bytes.
 
   MIXPREC_INLINE int64_t group_channels() const { return columns / norm.spatial; }
   MIXPREC_INLINE int64_t channels() const { return norm.groups * group_channels(); }
@@ -77,12 +78,12 @@ enum class ElementwiseFunction : int { kExp, kLog, kPow, kSquaredError, kSquared
 // kToFloat64 widens a float32 result for a caller who stores float64.
 struct ElementwiseOp {
   ElementwiseFunction function;
-  Elements x, target, out;  // Likewise.
+  Elements x, target, out;  // An array that the function does not have is null, and has x's dtype.
   int64_t count;
   double exponent;
   Reduction reduction;
   LossGradient dloss;
-  char* workspace;  // On a GPU, for a reduction: cuda::kTotalWorkspaceBytes.
+  char* workspace;  // On a GPU, a reduction needs cuda::kTotalWorkspaceBytes bytes.
 };
 
 // One element of a float32, bf16 or fp16 array.
