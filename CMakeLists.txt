@@ -35,6 +35,7 @@ list(FILTER binding_sources EXCLUDE REGEX "/(cuda|plans).cpp$")
 pybind11_add_module(_native NO_EXTRAS ${binding_sources} ${cpu_runtime_sources})
 # Compiled as one file, because pybind11's templates take most of each file's time.
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_sources(_native PRIVATE csrc/numerics/dtype.cpp csrc/ops/params/dtype_checks.cpp)
 target_compile_options(_native PRIVATE ${small_frames})
 target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native DESTINATION mixprec)

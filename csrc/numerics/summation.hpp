@@ -129,6 +129,7 @@ MIXPREC_INLINE Real canonical_sum(Real sum) {
 
 template <class Scalar>
 MIXPREC_INLINE void store_number(Elements target, int64_t position, Scalar value) {
+  static_assert(kListIs<SumTypes, DType::kFp64, DType::kFp32>);
   if (target.type == DType::kFp64)
     reinterpret_cast<double*>(target.data)[position] = canonical_sum(double(value));
   else
@@ -174,6 +175,7 @@ MIXPREC_INLINE SerialCarry serial_sum(const SumOp& op, const Adder adder, int64_
 
 MIXPREC_INLINE SerialCarry serial_sum(const SumOp& op, int64_t outer_index, int64_t column, int64_t begin, int64_t end,
                                       SerialCarry carry = {}) {
+  static_assert(kListIs<SumTypes, DType::kFp64, DType::kFp32>);
   const FormatAdder in_format{op.accumulator};
   if (op.source.type == DType::kFp64) return serial_sum<double>(op, in_format, outer_index, column, begin, end, carry);
   if (op.in_float32 && op.result != SumOp::kNorm)

@@ -31,6 +31,7 @@ using Quad = F32[kQuadVectors];
 // reads as if padded with zeros. The branches on the dtype go the same way for a whole tensor.
 template <bool kWhole>
 struct QuadRange {
+  static_assert(kListIs<WideTypes, DType::kFp32, DType::kBf16, DType::kFp16>);
   int64_t first;
   int count;
 

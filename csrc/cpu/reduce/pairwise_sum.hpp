@@ -98,7 +98,7 @@ class RangeTracker {
 template <class Body>
 MIXPREC_INLINE void visit_adder(const SumPass& pass, Body body) {
   if (pass.adder == SumPass::kFormat)
-    return DTypeList<DType::kFp64, DType::kFp32>::visit(pass.source.type, [&]<DType kSource>() {
+    return SumTypes::visit(pass.source.type, [&]<DType kSource>() {
       body.template operator()<kSource, false>(FormatAdder{pass.op.accumulator});
     });
   WideTypes::visit(pass.source.type, [&]<DType kSource>() {

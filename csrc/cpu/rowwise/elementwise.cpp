@@ -114,7 +114,7 @@ void to_float64(const ElementwiseOp& op) {
 void elementwise(const ElementwiseOp& op) {
   switch (op.function) {
     case ElementwiseFunction::kExp:
-      if (size_of(op.out.type) == 2) return map_each(op, [](F32 x) { return coarse_exponential(x); });
+      if (is_half(op.out.type)) return map_each(op, [](F32 x) { return coarse_exponential(x); });
       return map_each(op, [](F32 x) { return exponential(x); });
     case ElementwiseFunction::kLog: return map_each(op, [](F32 x) { return logarithm(x); });
     case ElementwiseFunction::kPow: return power(op);

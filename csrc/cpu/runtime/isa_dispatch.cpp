@@ -7,6 +7,7 @@
 #include "cpu/kernel_table.hpp"
 #include "cpu/runtime/thread_pool.hpp"
 #include "ops/params/cast_quantize.hpp"
+#include "ops/params/dtype_checks.hpp"
 
 namespace mixprec::cpu {
 
@@ -58,6 +59,7 @@ bool updates_in_place(const QuantizeWithTransposeOp& op) { return updates_in_pla
 
 template <class Op>
 void run_kernel(void (*kernel)(const Op&), const Op& op) {
+  if constexpr (requires { check_dtypes(op); }) check_dtypes(op);
   if (!updates_in_place(op)) return kernel(op);
   const InterruptScope uninterrupted(nullptr);
   kernel(op);

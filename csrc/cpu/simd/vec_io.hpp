@@ -22,14 +22,15 @@ MIXPREC_INLINE F32 load_values(const char* from) {
     Wide wide;
     memcpy(&wide, from, sizeof wide);
     return __builtin_convertvector(wide, F32);
-  } else if constexpr (size_of(kType) == 4) {
+  } else if constexpr (kind_of(kType) == DTypeKind::kSingle) {
     return load<F32>(from);
 #ifdef MIXPREC_HAS_FP16_CONVERSIONS
   } else if constexpr (kType == DType::kFp16) {
     return load_fp16(from);
 #endif
   } else {
-    return decode<F32>(size_of(kType) == 2 ? load_halves(from) : load_bytes(from), format_of(kType));
+    static_assert(is_half(kType) || is_fp8(kType));
+    return decode<F32>(is_half(kType) ? load_halves(from) : load_bytes(from), format_of(kType));
   }
 }
 
@@ -44,12 +45,13 @@ struct QuadWriter {
 
   template <DType kType>
   MIXPREC_INLINE void put_codes(const I32 (&codes)[kQuadVectors]) const {
-    if constexpr (size_of(kType) == 1) {
+    if constexpr (is_fp8(kType)) {
       put(0, pack_bytes(codes[0], codes[1], codes[2], codes[3]));
-    } else if constexpr (size_of(kType) == 2) {
+    } else if constexpr (is_half(kType)) {
       put(0, pack_halves(codes[0], codes[1]));
       put(1, pack_halves(codes[2], codes[3]));
     } else {
+      static_assert(kind_of(kType) == DTypeKind::kSingle);
       MIXPREC_UNROLL
       for (int v = 0; v < kQuadVectors; ++v) put(v, codes[v] << padding_bits(kType));
     }

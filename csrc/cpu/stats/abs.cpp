@@ -7,6 +7,7 @@
 namespace mixprec::cpu::MIXPREC_ISA {
 
 void elementwise_abs(const AbsOp& op) {
+  StoredTypes::require(op.source.type);
   const uint64_t upper = magnitude_mask(op.source.type), lower = op.source.type == DType::kFp64 ? ~0u : upper;
   const auto clear_signs = [mask = I32(splat<U64>(upper << 32 | lower))](const char* from, QuadWriter writer, int64_t) {
     writer.put(0, load<I32>(from) & mask);

@@ -106,7 +106,7 @@ void exponent_histogram(const ExponentHistogramOp& op) {
   const int64_t share = round_up(ceil_div(op.count, 4 * get_num_threads()), kMinTaskElements);
   StoredTypes::visit(op.source.type, [&]<DType kSource>() {
     parallel_for(op.count, max(kMinTaskElements, min(share, kMaxTaskElements)), [&](int64_t begin, int64_t end) {
-      if constexpr (size_of(kSource) <= 2) {
+      if constexpr (is_half(kSource) || is_fp8(kSource)) {
         const int64_t coded = (end - begin) / kMinTaskElements * kMinTaskElements;
         if (coded) count_codes<kSource>(op, op.source.data + begin * size_of(kSource), coded);
         begin += coded;

@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kThreads)
 
   // Overflow and NaN cost as many instructions as the rounding does. With 16-bit elements that would make the kernel
   // limited by arithmetic and not by memory.
-  if constexpr (size_of(kType) == 2) {
+  if constexpr (is_half(kType)) {
     if (op.to.rule.saturate) {
 #pragma unroll
       for (Values& vec : vecs)

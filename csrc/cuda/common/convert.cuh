@@ -150,7 +150,7 @@ __device__ __forceinline__ Vec<kType, kCount> convert(const Real (&values)[kCoun
                                                       VecRandomBits<kCount> rand_bits = {}) {
   constexpr bool kFromFloat = std::is_same_v<Real, float>;
 #ifdef MIXPREC_HAS_FP8_CONVERSIONS
-  constexpr bool kConvertsFp8 = kFromFloat && size_of(kType) == 1;
+  constexpr bool kConvertsFp8 = kFromFloat && is_fp8(kType);
 #else
   constexpr bool kConvertsFp8 = false;
 #endif
@@ -163,7 +163,8 @@ __device__ __forceinline__ Vec<kType, kCount> convert(const Real (&values)[kCoun
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) vec.words[i / 4] = ptx::cvt_rn_satfinite_x4<kType>(rounded + i);
     if (!rule.saturate) detail::mark_overflows(vec, rounded, rule.rounding);
-  } else if constexpr (kFromFloat && (size_of(kType) == 2 || (kNearest && kType == DType::kFp32))) {
+  } else if constexpr (kFromFloat && (is_half(kType) || (kNearest && kType == DType::kFp32))) {
+    static_assert(WideTypes::contains(kType));
     const float limit = rule.saturate ? format_of(kType).max() : __int_as_float(Ieee<float>::kInfinity);
     float clamped[kCount];
     memcpy(clamped, values, sizeof clamped);
@@ -205,9 +206,10 @@ __device__ __forceinline__ Vec<kType, kCount> convert_rn(const float (&values)[k
   }
 }
 
-// Calls body.template operator()<type>() for fp32, bf16 or fp16.
+// Calls body.template operator()<type>(). The launcher must have checked that `type` is one of WideTypes.
 template <class Body>
 __device__ __forceinline__ void visit_wide(DType type, Body body) {
+  static_assert(kListIs<WideTypes, DType::kFp32, DType::kBf16, DType::kFp16>);
   if (type == DType::kBf16)
     body.template operator()<DType::kBf16>();
   else if (type == DType::kFp16)

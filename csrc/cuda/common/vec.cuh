@@ -66,7 +66,7 @@ struct Vec {
     const uint32_t word = words[i * kElementBytes / 4];
     if constexpr (kType == DType::kFp64) {
       return __hiloint2double(words[2 * i + 1], word);
-    } else if constexpr (kElementBytes == 4) {
+    } else if constexpr (kind_of(kType) == DTypeKind::kSingle) {
       return __uint_as_float(word);
     } else if constexpr (kType == DType::kBf16) {
       return __uint_as_float(i % 2 ? word & 0xFFFF'0000 : word << 16);
@@ -75,6 +75,7 @@ struct Vec {
     } else if constexpr (kType == DType::kE5m2) {  // The upper byte of an fp16.
       return ptx::cvt_f32_f16(__byte_perm(word, 0, i & 2 ? 0x3424 : 0x1404) >> i % 2 * 16);
     } else {
+      static_assert(kType == DType::kE4m3);
 #ifdef MIXPREC_HAS_FP8_CONVERSIONS
       return ptx::cvt_f32_f16(ptx::cvt_f16x2_e4m3x2(word >> (i & 2) * 8) >> i % 2 * 16);
 #else
@@ -121,7 +122,7 @@ __device__ __forceinline__ void store_vec(const VecType& vec, char* data, bool v
 template <DType kType, int kCount>
 __device__ __forceinline__ void store_codes(const Vec<kType, kCount>& vec, char* data, bool vectorised,
                                             VecRange range) {
-  static_assert(size_of(kType) == 1 && kCount % 4 == 0);
+  static_assert(is_fp8(kType) && kCount % 4 == 0);
   if (vectorised || range.count < kCount) return store_vec(vec, data, vectorised, range);
   constexpr int kLast = kCount / 4 - 1;
   char* const to = data + range.first;

@@ -34,7 +34,7 @@ class RunningAmax {
   }
 
  private:
-  static constexpr bool kPacked = size_of(kType) == 2;
+  static constexpr bool kPacked = is_half(kType);
   uint32_t word_ = 0;
 };
 

@@ -8,6 +8,7 @@
 #include "cuda/cuda.hpp"
 #include "cuda/optim/multi_tensor_apply.cuh"
 #include "numerics/adamw.hpp"
+#include "ops/params/dtype_checks.hpp"
 
 namespace mixprec::cuda {
 namespace {
@@ -121,6 +122,7 @@ __global__ void store_word_kernel(const StoreWordOp op) { *op.target = op.word; 
 }  // namespace
 
 void adamw(const AdamOp& op, Stream stream) {
+  check_dtypes(op);
   multi_tensor_apply(op.list, [&](const AdamMetadata& metadata) {
     launch(begin_step_kernel, {1, metadata.count}, stream, metadata, op);
     if (metadata.tiles()) launch(adamw_kernel, {metadata.tiles(), kMultiTensorThreads}, stream, metadata, op);

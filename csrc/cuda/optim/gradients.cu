@@ -6,6 +6,7 @@
 #include "cuda/common/warp_reduce.cuh"
 #include "cuda/cuda.hpp"
 #include "cuda/optim/multi_tensor_apply.cuh"
+#include "ops/params/dtype_checks.hpp"
 
 namespace mixprec::cuda {
 namespace {
@@ -151,6 +152,7 @@ __global__ void __launch_bounds__(kMultiTensorThreads) scale_loss_kernel(const S
 }  // namespace
 
 void unscale_check_norm(const UnscaleCheckNormOp& op, Stream stream) {
+  check_dtypes(op);
   multi_tensor_apply(op.list, [&](const auto& metadata) {
     if (metadata.tiles())
       launch(unscale_check_norm_kernel, {metadata.tiles(), kMultiTensorThreads}, stream, metadata, op);
@@ -159,6 +161,7 @@ void unscale_check_norm(const UnscaleCheckNormOp& op, Stream stream) {
 }
 
 void multi_tensor_scale(const MultiTensorScaleOp& op, Stream stream) {
+  check_dtypes(op);
   multi_tensor_apply(op.list, [&](const auto& metadata) {
     if (metadata.tiles())
       launch(multi_tensor_scale_kernel, {metadata.tiles(), kMultiTensorThreads}, stream, metadata, op.stats, op.weight);

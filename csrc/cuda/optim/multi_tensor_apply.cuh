@@ -70,6 +70,7 @@ struct TensorTile {
 // 16-bit dtype.
 template <int kCount>
 struct DynamicVec {
+  static_assert(kListIs<WideTypes, DType::kFp32, DType::kBf16, DType::kFp16>);
   using Halves = Vec<DType::kBf16, kCount>;
   using Words = Vec<DType::kFp32, 4>;
   uint32_t words[4] = {};

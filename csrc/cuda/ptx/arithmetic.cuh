@@ -20,6 +20,7 @@ __device__ __forceinline__ float rcp_approx_ftz(float x) {
 // The maximum of each pair of bf16 or fp16 halves. If one operand is NaN, the result is the other.
 template <DType kType>
 __device__ __forceinline__ uint32_t max_x2(uint32_t a, uint32_t b) {
+  static_assert(kType == DType::kBf16 || kType == DType::kFp16);
   if constexpr (kType == DType::kBf16)
     asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   else
@@ -48,6 +49,7 @@ __device__ __forceinline__ float max_nan(float a, float b) {
 // Clamps both halves of a word to +-limit, which must be exact in bf16 or fp16. NaN stays NaN.
 template <DType kType>
 __device__ __forceinline__ uint32_t clamp_x2(uint32_t halves, float limit) {
+  static_assert(kType == DType::kBf16 || kType == DType::kFp16);
   const uint32_t high = cvt_rn_x2<kType>(limit, limit), low = high | 0x8000'8000;
   if constexpr (kType == DType::kBf16)
     asm("min.NaN.bf16x2 %0, %0, %1; max.NaN.bf16x2 %0, %0, %2;" : "+r"(halves) : "r"(high), "r"(low));
@@ -59,6 +61,7 @@ __device__ __forceinline__ uint32_t clamp_x2(uint32_t halves, float limit) {
 // max(a, |b|) for each element of a 32-bit word, in one instruction; NaN wins.
 template <DType kType>
 __device__ __forceinline__ uint32_t max_nan_abs(uint32_t a, uint32_t b) {
+  static_assert(kType == DType::kBf16 || kType == DType::kFp16 || kType == DType::kFp32);
   if constexpr (kType == DType::kBf16)
     asm("{ .reg .b32 t; abs.bf16x2 t, %1; max.NaN.bf16x2 %0, %0, t; }" : "+r"(a) : "r"(b));
   else if constexpr (kType == DType::kFp16)

@@ -12,6 +12,7 @@ namespace mixprec::ptx {
 // To bf16 or fp16, nearest even; NaN gives 0x7FFF.
 template <DType kType>
 __device__ __forceinline__ uint32_t cvt_rn_x2(float low, float high) {
+  static_assert(kType == DType::kBf16 || kType == DType::kFp16);
   uint32_t halves;
   if constexpr (kType == DType::kBf16)
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
@@ -30,6 +31,7 @@ __device__ __forceinline__ uint32_t cvt_rz_f16x2(float low, float high) {
 // To fp8, nearest even; NaN gives 0x7F. In one CTA, so that ptxas merges the halves for free.
 template <DType kType>
 __device__ __forceinline__ uint32_t cvt_rn_satfinite_x4(const float* values) {
+  static_assert(kType == DType::kE4m3 || kType == DType::kE5m2);
   uint32_t bytes;
 #define MIXPREC_CVT_X4(format)       \
   asm("{ .reg .b16 low, high;\n"     \

@@ -82,7 +82,7 @@ __device__ __forceinline__ void pin(float (&accumulators)[kCount]) {
 // In thread t of warp w, d[i] is row 16w + t / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (t % 4) + i % 2.
 template <DType kA, DType kB, bool kTransposeA, bool kTransposeB, int kCount>
 __device__ __forceinline__ void wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate) {
-  static_assert(size_of(kA) == 2 || !(kTransposeA || kTransposeB));
+  static_assert(is_half(kA) || !(kTransposeA || kTransposeB));
   uint32_t keep = accumulate;
   // clang-format off
   if constexpr (false) {}

@@ -21,6 +21,8 @@ using SourceVec = Vec<kSource, 16 / size_of(kSource)>;
 // Scales, rounds and stores vectors. kDelayed is for a multiplier that did not come from these values' own amax.
 template <DType kSource, bool kNearest, bool kDelayed = false>
 class CodeWriter {
+  static_assert(kListIs<Fp8Types, DType::kE4m3, DType::kE5m2>);  // visit_quantize checks the codes against that list.
+
  public:
   static constexpr int kCount = 16 / size_of(kSource);
   using Codes = Vec<DType::kE4m3, kCount>;
@@ -111,6 +113,7 @@ inline bool blocks_are_aligned(const QuantizeOp& op, int64_t block_columns) {
 // Calls body.template operator()<kSource, kNearest>() for the op.
 template <class Body>
 void visit_quantize(const QuantizeOp& op, Body body) {
+  Fp8Types::require(op.codes.type);
   WideTypes::visit(op.source.type, [&]<DType kSource>() {
     op.rounding == Rounding::kNearest ? body.template operator()<kSource, true>()
                                       : body.template operator()<kSource, false>();

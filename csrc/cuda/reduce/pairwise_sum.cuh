@@ -135,8 +135,8 @@ void visit_pass(const SumPass& pass, Body body) {
                  : body.template operator()<kSource, kAdder, false>();
   };
   if (pass.adder == SumPass::kFormat)
-    return DTypeList<DType::kFp64, DType::kFp32>::visit(
-        pass.source.type, [&]<DType kSource>() { either.template operator()<kSource, SumPass::kFormat>(); });
+    return SumTypes::visit(pass.source.type,
+                           [&]<DType kSource>() { either.template operator()<kSource, SumPass::kFormat>(); });
   WideTypes::visit(pass.source.type, [&]<DType kSource>() {
     pass.adder == SumPass::kFloat ? either.template operator()<kSource, SumPass::kFloat>()
                                   : body.template operator()<kSource, SumPass::kSquares, false>();

@@ -5,6 +5,7 @@
 #include "cuda/common/fast_divmod.cuh"
 #include "cuda/cuda.hpp"
 #include "cuda/reduce/pairwise_sum.cuh"
+#include "ops/params/dtype_checks.hpp"
 
 namespace mixprec::cuda {
 namespace {
@@ -69,6 +70,7 @@ struct Backend {
 }  // namespace
 
 void sum(const SumOp& op, Stream stream) {
+  check_dtypes(op);
   if (op.method == SumOp::kPairwise && op.length > 0) return pairwise_sum(op, Backend{stream});
   const LineItems lines(op, 1);
   launch(serial_sum_kernel, lines.shape(), stream, op, lines);

@@ -6,6 +6,7 @@
 #include "cuda/rowwise/values.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "numerics/rowwise/squared_error.hpp"
+#include "ops/params/dtype_checks.hpp"
 
 namespace mixprec::cuda {
 namespace {
@@ -167,6 +168,7 @@ void launch_map(const ElementwiseOp& op, Stream stream) {
 }  // namespace
 
 void elementwise(const ElementwiseOp& op, Stream stream) {
+  check_dtypes(op);
   switch (op.function) {
     case ElementwiseFunction::kExp: return launch_map<ElementwiseFunction::kExp>(op, stream);
     case ElementwiseFunction::kLog: return launch_map<ElementwiseFunction::kLog>(op, stream);

@@ -148,9 +148,8 @@ __device__ __forceinline__ void reduce_vec(Terms<float, kSize>& totals, VecPredi
 
 // -inf in each element of a word.
 template <DType kType>
-constexpr uint32_t kNegInfWord = kType == DType::kFp32   ? 0xFF80'0000
-                                 : kType == DType::kBf16 ? 0xFF80'FF80
-                                                         : 0xFC00'FC00;
+constexpr uint32_t kNegInfWord =
+    (format_of(kType).sign_bit() | (format_of(kType).max_code() + 1)) * (is_half(kType) ? 0x1'0001 : 1);
 
 // The maximum of whole vectors, computed on packed elements without widening them.
 template <DType kType>

@@ -3,6 +3,7 @@
 #include "cuda/rowwise/loss_reduction.cuh"
 #include "cuda/rowwise/plan.cuh"
 #include "cuda/rowwise/wgrad_reduction.cuh"
+#include "ops/params/dtype_checks.hpp"
 
 namespace mixprec::cuda {
 namespace {
@@ -75,6 +76,9 @@ class RowsJob {
 
 int64_t rowwise_workspace_bytes(const RowwiseOp& op, Stream stream) { return RowsJob(op, stream).workspace_bytes(); }
 
-void rowwise(const RowwiseOp& op, Stream stream) { RowsJob(op, stream).run(stream); }
+void rowwise(const RowwiseOp& op, Stream stream) {
+  check_dtypes(op);
+  RowsJob(op, stream).run(stream);
+}
 
 }  // namespace mixprec::cuda

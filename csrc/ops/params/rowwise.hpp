@@ -86,8 +86,9 @@ struct ElementwiseOp {
   char* workspace;  // On a GPU, a reduction needs cuda::kTotalWorkspaceBytes bytes.
 };
 
-// One element of a float32, bf16 or fp16 array.
+// One element of an array whose dtype check_dtypes has found to be one of WideTypes.
 MIXPREC_INLINE float value_at(Elements array, int64_t index) {
+  static_assert(kListIs<WideTypes, DType::kFp32, DType::kBf16, DType::kFp16>);
   if (array.type == DType::kFp32) return reinterpret_cast<const float*>(array.data)[index];
   const int32_t code = reinterpret_cast<const uint16_t*>(array.data)[index];
   return array.type == DType::kBf16 ? decode<float>(code, format_of(DType::kBf16))
