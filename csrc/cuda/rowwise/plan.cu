@@ -1,6 +1,7 @@
 // The heuristics of the row kernel: they choose a RowKind and fill in a RowPlan (plan.cuh). This is host code.
 #include <numeric>
 
+#include "cuda/arch.hpp"
 #include "cuda/rowwise/plan.cuh"
 #include "cuda/runtime/context.hpp"
 #include "cuda/runtime/memo.hpp"
@@ -30,7 +31,7 @@ int prepare_kernel(const KernelInContext& of) {
   const ContextGuard guard(of.context);
   const DeviceInfo& info = device_info(of.context.device);
   allow_smem_bytes(of.kernel, smem_bytes_among(info, 1));
-  if (info.capability != 90) return 1;  // Later GPUs run sm_89's code, which has no clusters.
+  if (!arch_of(info.capability).has_clusters) return 1;
   check(cudaFuncSetAttribute(of.kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "sizing a cluster");
   const cudaLaunchConfig_t config =
       LaunchShape{kMaxClusterCtas, 32 * kMaxRowWarps, smem_bytes_among(info, 1)}.on({of.context.device});
