@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mixprec._core.device import HOPPER
+from mixprec import _native
 
 from ..cases.gemms import KINDS, Arrays, Gemm, Kind
 from ..harness import Unsupported, Work, baseline_module
@@ -16,7 +16,7 @@ def offers(gemm: Gemm) -> bool:
 def require_supported(gemm: Gemm, capability: int) -> None:
     if not hasattr(baseline_module("deep_gemm"), "fp8_gemm_nt"):
         raise Unsupported("it has no fp8_gemm_nt; install version 2 or later")
-    if capability != HOPPER:
+    if _native.arch_of(capability).name != "hopper":
         raise Unsupported("it takes float32 scales only on Hopper")
     if gemm.n % 8 or gemm.k % 16:
         raise Unsupported("it needs rows whose bytes are a multiple of 16")

@@ -36,6 +36,7 @@ void bind_stats(py::module_& module);
 void bind_training(py::module_& module);
 void bind_dlpack(py::module_& module);
 void bind_testing(py::module_& module);
+void bind_arch(py::module_& module);
 void bind_cuda(py::module_& module);
 void bind_plans(py::module_& module);
 

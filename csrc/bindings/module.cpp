@@ -37,6 +37,7 @@ PYBIND11_MODULE(_native, module) {
   bindings::bind_rowwise(module);
   bindings::bind_reduce(module);
   bindings::bind_stats(module);
+  bindings::bind_arch(module);
   bindings::bind_training(module);
   bindings::bind_dlpack(module);
   bindings::bind_testing(module);

@@ -1,11 +1,11 @@
-// Counting what a format would lose. All results are integers, so they are free of order.
+// Statistics of what a format would lose. All results are integers, so they do not depend on the order of counting.
 #pragma once
 
 #include "ops/params/cast_quantize.hpp"
 
 namespace mixprec {
 
-// The bits of float64 values for a float64 source, else of float32 ones.
+// The limits are the bits of float64 values for a float64 source, and otherwise of float32 values.
 struct HistogramLimits {
   static constexpr int kThresholds = 3, kCuts = 2;
 
@@ -13,12 +13,13 @@ struct HistogramLimits {
   int64_t cuts[kCuts];              // Mantissas, at which every binade is divided.
 };
 
-// The bins follow it in memory. Binade 0 holds zeros, and may count more than there are; binade 1 is the least
-// subnormal's; the last holds infinities and NaNs.
+// In memory the bins follow this header. Binade 0 holds zeros, and may also count padding. Binade 1 is that of the
+// smallest subnormal, and the last binade holds infinities and NaNs.
 struct ExponentHistogram {
   int64_t reaching[HistogramLimits::kThresholds];  // How many magnitudes are each threshold or more.
   int64_t largest;                                 // The bits of the largest finite magnitude.
-  int64_t least_negated;                           // Those of the least one above zero, negated and without the sign.
+  // The negated bits of the smallest magnitude above zero, without the sign bit, so that a maximum finds it.
+  int64_t least_negated;
 
   MIXPREC_INLINE int64_t* bins() { return &least_negated + 1; }
 };
@@ -26,7 +27,7 @@ struct ExponentHistogram {
 template <class Real>
 constexpr int kHistogramBins = (HistogramLimits::kCuts + 1) * (2 * Ieee<Real>::kBias + 2 + Ieee<Real>::kMantissaBits);
 
-// `census` starts as zeros.
+// `histogram` starts as zeros.
 struct ExponentHistogramOp {
   Elements source;
   int64_t count;
@@ -34,29 +35,29 @@ struct ExponentHistogramOp {
   ExponentHistogram* histogram;
 };
 
-// A ExponentHistogram without its bins, in each lane.
+// The header of an ExponentHistogram, accumulated separately in each lane.
 template <class Real>
-struct Tally {
+struct HistogramSummary {
   using Source = Ieee<Real>;
   using Word = typename Source::Word;
   using Bits = BitsOf<Real>;
 
   Bits reaching[HistogramLimits::kThresholds], largest, least_negated;
 
-  // Counts `x` so many times, and returns its bin.
+  // Counts `x` as `times` elements, and returns its bin.
   MIXPREC_INLINE Bits add(Real x, const HistogramLimits& limits, Word times = 1) {
     constexpr int kMantissa = Source::kMantissaBits;
     constexpr Word kUnit = Word(1) << kMantissa;
     const Bits magnitude = magnitude_bits(x);
     for (int i = 0; i < HistogramLimits::kThresholds; ++i)
       reaching[i] += magnitude > Word(limits.thresholds[i] - 1) ? splat<Bits>(times) : Bits{};
-    largest = greater(largest, magnitude < Source::kInfinity ? magnitude : Bits{});
-    least_negated = greater(least_negated, -magnitude & Source::kMagnitudeMask);
+    largest = max(largest, magnitude < Source::kInfinity ? magnitude : Bits{});
+    least_negated = max(least_negated, -magnitude & Source::kMagnitudeMask);
 
     // A subnormal's mantissa, read as a whole number, is a normal value with the same significant bits.
     const Bits shifter = splat<Bits>((Source::kBias + kMantissa) * kUnit);
     const Bits whole = bit_cast<Bits>(bit_cast<Real>(magnitude | shifter) - bit_cast<Real>(shifter));
-    const Bits subnormal = greater(whole - (shifter - kUnit), splat<Bits>(-kMantissa * kUnit));
+    const Bits subnormal = max(whole - (shifter - kUnit), splat<Bits>(-kMantissa * kUnit));
     const Bits normalised = magnitude < kUnit ? subnormal : magnitude;
     Bits bin = ((normalised >> kMantissa) + kMantissa) * (HistogramLimits::kCuts + 1);
     for (const int64_t cut : limits.cuts) bin += (normalised & (kUnit - 1)) > Word(cut - 1) ? splat<Bits>(1) : Bits{};
@@ -84,7 +85,7 @@ MIXPREC_INLINE auto is_lost(Real weight, Real update, const ValueRule& to) {
   const Bits magnitude = magnitude_bits(weight);
   // Below a power of two the gap is half as wide.
   const Bits inward = (bit_cast<Bits>(weight) ^ bit_cast<Bits>(update)) >> 31;
-  const Real gap = unit_in_last_place(bit_cast<Real>(greater(magnitude + inward, Bits{})), to.format);
+  const Real gap = unit_in_last_place(bit_cast<Real>(max(magnitude + inward, Bits{})), to.format);
   const Real twice = 2 * bit_cast<Real>(magnitude_bits(update));
   // Only at a tie is the float32 sum sure to round as the exact one does.
   const auto stays = (twice < gap) | ((twice == gap) & (round_value<true>(weight + update, to) == weight));
@@ -98,7 +99,7 @@ struct AbsOp {
   int64_t count;
 };
 
-// Clears the signs in four bytes, or in the upper four of a float64.
+// The mask that clears the sign bits in four bytes of elements, or in the upper four bytes of a float64.
 MIXPREC_INLINE constexpr uint32_t magnitude_mask(DType type) {
   return size_of(type) == 1 ? 0x7F7F'7F7F : size_of(type) == 2 ? 0x7FFF'7FFF : 0x7FFF'FFFF;
 }

@@ -1,4 +1,4 @@
-// Walking a list of tensors in tiles, and groups of elements whose type is known only at run time.
+// Runs a function over a list of tensors in tiles, and loads and stores quads whose dtype is known only at run time.
 #pragma once
 
 #include "cpu/runtime/thread_pool.hpp"
@@ -7,10 +7,10 @@
 
 namespace mixprec::cpu::MIXPREC_ISA {
 
-struct ListTile {
+struct TensorTile {
   int64_t number;
   int tensor;
-  int64_t first;  // Its first element.
+  int64_t first;  // The index of the tile's first element in its tensor.
   int count;
 };
 
@@ -20,46 +20,47 @@ void parallel_tiles(const TensorList<Tensor>& list, Body body) {
     for (int64_t tile = begin; tile < end; ++tile) {
       const int index = find_tensor(list.tensors, list.count, tile);
       const int64_t first = (tile - list.tensors[index].first_tile) * kTileElements;
-      body(ListTile{tile, index, first, int(lesser<int64_t>(list.tensors[index].count - first, kTileElements))});
+      body(TensorTile{tile, index, first, int(min<int64_t>(list.tensors[index].count - first, kTileElements))});
     }
   });
 }
 
-using Group = F32[kGroupVectors];
+using Quad = F32[kQuadVectors];
 
-// The group at one place in each of a tensor's arrays. A short one goes through a buffer, and reads as if padded with
-// zeros. The branches on the type go the same way for a whole tensor.
+// The elements of one quad, which are the same in each of a tensor's arrays. A partial quad goes through a buffer, and
+// reads as if padded with zeros. The branches on the dtype go the same way for a whole tensor.
 template <bool kWhole>
-struct GroupPlace {
+struct QuadRange {
+  static_assert(kListIs<WideTypes, DType::kFp32, DType::kBf16, DType::kFp16>);
   int64_t first;
   int count;
 
-  MIXPREC_INLINE void load(const char* data, DType type, Group& values) const {
+  MIXPREC_INLINE void load(const char* data, DType type, Quad& values) const {
     const char* from = data + first * size_of(type);
     char padded[kWhole ? 1 : sizeof values] = {};
     if constexpr (!kWhole) from = static_cast<char*>(memcpy(padded, from, count * size_of(type)));
     MIXPREC_UNROLL
-    for (int v = 0; v < kGroupVectors; ++v)
+    for (int v = 0; v < kQuadVectors; ++v)
       values[v] = type == DType::kFp32   ? load_values<DType::kFp32>(from + v * kLanes * 4)
                   : type == DType::kBf16 ? load_values<DType::kBf16>(from + v * kLanes * 2)
                                          : load_values<DType::kFp16>(from + v * kLanes * 2);
     if constexpr (kWhole) {
-      for (int line = 0; line < kGroup * size_of(type); line += 64)
+      for (int line = 0; line < kQuadElements * size_of(type); line += 64)
         __builtin_prefetch(from + kPrefetchBytes + line, 0, 2);
     }
   }
 
-  // To nearest, unless there is noise.
-  MIXPREC_INLINE void store(char* data, DType type, const Group& values, const uint16_t* noise = nullptr) const {
+  // Rounds stochastically if `rand_bits` is given, and otherwise to nearest.
+  MIXPREC_INLINE void store(char* data, DType type, const Quad& values, const uint16_t* rand_bits = nullptr) const {
     constexpr RoundingRule kStochastic{Rounding::kStochastic};
     char padded[kWhole ? 1 : sizeof values];
     char* const to = data + first * size_of(type);
-    const GroupWriter writer{kWhole ? to : padded, false};
+    const QuadWriter writer{kWhole ? to : padded, false};
     if (type == DType::kFp32)
       writer.put_values<DType::kFp32, true>(values, {}, nullptr);
-    else if (noise)
-      type == DType::kBf16 ? writer.put_values<DType::kBf16, false>(values, kStochastic, noise)
-                           : writer.put_values<DType::kFp16, false>(values, kStochastic, noise);
+    else if (rand_bits)
+      type == DType::kBf16 ? writer.put_values<DType::kBf16, false>(values, kStochastic, rand_bits)
+                           : writer.put_values<DType::kFp16, false>(values, kStochastic, rand_bits);
     else
       type == DType::kBf16 ? writer.put_values<DType::kBf16, true>(values, {}, nullptr)
                            : writer.put_values<DType::kFp16, true>(values, {}, nullptr);
@@ -70,12 +71,12 @@ struct GroupPlace {
   static constexpr int kPrefetchBytes = 2048;
 };
 
-// Calls body(place, i) for the group at each element i of `count` from `first`.
+// Calls body(range, i) for each quad of [first, first + count), where i is the quad's offset from `first`.
 template <class Body>
-MIXPREC_INLINE void for_each_group(int64_t first, int count, Body body) {
+MIXPREC_INLINE void for_each_quad(int64_t first, int count, Body body) {
   int i = 0;
-  for (; i + kGroup <= count; i += kGroup) body(GroupPlace<true>{first + i}, i);
-  if (i < count) body(GroupPlace<false>{first + i, count - i}, i);
+  for (; i + kQuadElements <= count; i += kQuadElements) body(QuadRange<true>{first + i}, i);
+  if (i < count) body(QuadRange<false>{first + i, count - i}, i);
 }
 
 }  // namespace mixprec::cpu::MIXPREC_ISA

@@ -1,3 +1,4 @@
+// The largest magnitude in an array. Each task reduces its own range, and an atomic maximum combines the tasks.
 #include "cpu/quantize/amax.hpp"
 #include "cpu/runtime/atomics.hpp"
 
@@ -13,7 +14,7 @@ void amax(const AmaxOp& op) {
       atomic_max(largest, largest_magnitude<kSource>(op.source.data + begin * size_of(kSource), end - begin));
     });
   });
-  *op.result = settle_nan(bit_cast<float>(largest));
+  *op.result = canonicalize_nan(bit_cast<float>(largest));
 }
 
 }  // namespace mixprec::cpu::MIXPREC_ISA

@@ -1,4 +1,4 @@
-// What the passes of a pairwise sum share: vectors of an adder's type, their noise, and how they come and go.
+// What the row and column passes of a pairwise sum share: an adder applied to SIMD vectors, with its loads and stores.
 #pragma once
 
 #include "cpu/simd/vec_io.hpp"
@@ -9,10 +9,10 @@ namespace mixprec::cpu::MIXPREC_ISA {
 void sum_rows(const SumPass& pass);
 void sum_columns(const SumPass& pass);
 
-constexpr int kRowShift = kLeastRowShift, kColumnShift = 8;
+constexpr int kRowShift = kMinRowShift, kColumnShift = 8;
 
 template <class Adder>
-struct Adding {
+struct SimdAdder {
   using Scalar = typename Adder::Scalar;
   using Vector = std::conditional_t<sizeof(Scalar) == 4, F32, F64>;
   static constexpr int kWidth = kVectorBytes / sizeof(Scalar);
@@ -20,14 +20,15 @@ struct Adding {
   const SumPass& pass;
   const Adder adder;
 
-  // `counter(lane)` is called only for stochastic rounding.
+  // Returns the adder's `draw` for a vector. `counter(lane)` gives a lane's Philox counter, and is called only for
+  // stochastic rounding.
   template <class Counter>
   MIXPREC_INLINE auto draw(Counter counter) const {
-    return [this, counter](NoiseSlot slot) {
+    return [this, counter](RandomSlot slot) {
       U64 counters;
       for (int lane = 0; lane < kLanes / 2; ++lane) counters[lane] = counter(lane);
       const auto multiply = [](U64 a, uint32_t b) { return multiply_low_words(a, b); };
-      return I64(noise_in_slot(pass.op.noise, counters, counters >> 32, slot, multiply));
+      return I64(rand_bits_in_slot(pass.op.noise, counters, counters >> 32, slot, multiply));
     };
   }
 
@@ -36,9 +37,9 @@ struct Adding {
     return adder.add(left, right, draw(counter));
   }
 
-  // The first `count` elements at `from`, then zeros.
+  // Loads the first `count` elements at `from`, and fills the other lanes with zeros.
   template <DType kSource>
-  MIXPREC_INLINE static Vector load_some(const char* from, int64_t count) {
+  MIXPREC_INLINE static Vector load_partial(const char* from, int64_t count) {
     // A vector of float64 has half the lanes that load_values fills.
     constexpr bool kWidens = sizeof(Scalar) == 8 && kSource != DType::kFp64;
     char padded[kLanes * size_of(kSource)];
@@ -55,7 +56,7 @@ struct Adding {
       return load_values<kSource>(from);
   }
 
-  // Elements of the source, as what is added.
+  // Turns source elements into terms of the sum: squared for a norm, and rounded to the accumulator's format.
   template <class Counter>
   MIXPREC_INLINE Vector term(Vector x, bool squares, Counter counter) const {
     return adder.term(squares ? x * x : x, draw(counter));
@@ -63,41 +64,41 @@ struct Adding {
 
   MIXPREC_INLINE void put_running(int64_t position, Vector sums, int64_t count) const {
     if (count >= kWidth && size_of(pass.target.type) == sizeof(Scalar))
-      return store(pass.target.data + position * sizeof(Scalar), settled_sum(sums));
-    for (int lane = 0; lane < lesser<int64_t>(count, kWidth); ++lane)
+      return store(pass.target.data + position * sizeof(Scalar), canonical_sum(sums));
+    for (int lane = 0; lane < min<int64_t>(count, kWidth); ++lane)
       store_number(pass.target, position + lane, sums[lane]);
   }
 
   MIXPREC_INLINE void put_totals(int64_t position, const Scalar* totals, int64_t count) const {
-    const SumPass local = pass;  // The stores could otherwise alias it.
+    const SumPass local = pass;  // The stores could alias `pass`, but not this copy.
     for (int64_t i = 0; i < count; ++i) local.put_total(position + i, totals[i]);
   }
 };
 
-// Watches a segment's elements for WideAdder::is_needless.
-class RangeWatch {
+// Tracks the range of a segment's magnitudes, for WideAdder::float32_suffices.
+class RangeTracker {
  public:
-  MIXPREC_INLINE void see(F32 x) {
+  MIXPREC_INLINE void add(F32 x) {
     const I32 bits = magnitude_bits(x);
-    most_ = greater(most_, bits);
-    least_ = lesser(least_, (bits - 1) & Ieee<float>::kMagnitudeMask);
+    highest_ = max(highest_, bits);
+    least_ = min(least_, (bits - 1) & Ieee<float>::kMagnitudeMask);
   }
-  MIXPREC_INLINE void see(F64) {}
+  MIXPREC_INLINE void add(F64) {}
 
-  MIXPREC_INLINE bool is_ordinary() const {
-    return WideAdder::is_needless(-greatest_lane(-least_), greatest_lane(most_));
+  MIXPREC_INLINE bool float32_suffices() const {
+    return WideAdder::float32_suffices(-max_lane(-least_), max_lane(highest_));
   }
 
  private:
-  I32 least_ = splat<I32>(Ieee<float>::kMagnitudeMask), most_{};
+  I32 least_ = splat<I32>(Ieee<float>::kMagnitudeMask), highest_{};
 };
 
-// Calls body.template operator()<kSource, kWatched>(adder) for a piece of work. It returns false if it watched the
-// range of its elements and gave up.
+// Calls body.template operator()<kSource, kTracksRange>(adder) with the adder that the pass needs. A norm tries float32
+// first, with kTracksRange. If the body then returns false, the range was too wide, and it runs again with WideAdder.
 template <class Body>
 MIXPREC_INLINE void visit_adder(const SumPass& pass, Body body) {
   if (pass.adder == SumPass::kFormat)
-    return DTypeList<DType::kFp64, DType::kFp32>::visit(pass.source.type, [&]<DType kSource>() {
+    return SumTypes::visit(pass.source.type, [&]<DType kSource>() {
       body.template operator()<kSource, false>(FormatAdder{pass.op.accumulator});
     });
   WideTypes::visit(pass.source.type, [&]<DType kSource>() {

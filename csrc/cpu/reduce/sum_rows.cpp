@@ -8,36 +8,36 @@ namespace {
 
 constexpr int kBuffered = 1 << kRowShift;
 
-// The last lane of the left half of each run of 2 * kHalf.
+// For lane i, the last lane of the left half of the aligned 2 * kHalf lanes that contain i.
 template <int kHalf>
 constexpr int left_total(int i) {
   return i / (2 * kHalf) * 2 * kHalf + kHalf - 1;
 }
 
 template <class Adder>
-class RowBatch : Adding<Adder> {
-  using Base = Adding<Adder>;
+class SegmentBuffer : SimdAdder<Adder> {
+  using Base = SimdAdder<Adder>;
   using Base::pass, Base::kWidth;
   using typename Base::Scalar, typename Base::Vector;
 
  public:
-  // Of segments [first, first + count), counted through all rows. There are several only where each is a whole row.
-  RowBatch(const SumPass& pass, Adder adder, int64_t first, int count)
+  // Takes segments [first, first + count), numbered through all rows. `count` exceeds 1 only if each is a whole row.
+  SegmentBuffer(const SumPass& pass, Adder adder, int64_t first, int count)
       : Base{pass, adder},
         first_(first),
         count_(count),
         row_(first / pass.segments()),
         segment_(first % pass.segments()) {}
 
-  template <DType kSource, bool kWatched>
+  template <DType kSource, bool kTracksRange>
   bool run() {
-    if (!fill<kSource, kWatched>()) return false;
+    if (!fill<kSource, kTracksRange>()) return false;
     pass.is_scan ? scan() : reduce();
     return true;
   }
 
  private:
-  // Of the elements at i + lane * step in the buffer as it was filled.
+  // Returns the Philox counters of the elements that `fill` put at i + lane * step in the buffer.
   MIXPREC_INLINE auto counters(int i, int step) const {
     return [this, i, step](int lane) {
       const int at = i + lane * step, shift = pass.segment_shift;
@@ -45,11 +45,11 @@ class RowBatch : Adding<Adder> {
     };
   }
 
-  template <DType kSource, bool kWatched>
+  template <DType kSource, bool kTracksRange>
   bool fill() {
     constexpr int kBytes = size_of(kSource);
     const bool squares = pass.op.result == SumOp::kNorm && pass.shift == 0;
-    // Rows of a power of two need no padding, and are read as one.
+    // Rows whose length is a power of two need no padding, so they are read as one contiguous range.
     const bool dense = length_ == pitch_;
     const int pieces = dense ? 1 : count_, length = dense ? count_ * length_ : length_;
     const int pitch = dense ? length : pitch_, whole = length - kLanes + 1;
@@ -58,31 +58,31 @@ class RowBatch : Adding<Adder> {
     BitsOf<Vector> lanes;
     for (int lane = 0; lane < kWidth; ++lane) lanes[lane] = lane;
 
-    RangeWatch range;
+    RangeTracker range;
     for (int piece = 0, at = 0; piece < pieces; ++piece, at += pitch, from += length * kBytes) {
       const auto put = [&](int i, Vector x) __attribute__((always_inline)) {
-        if (kWatched) range.see(x);
+        if (kTracksRange) range.add(x);
         store(buffer_ + at + i, this->term(x, squares, counters(at + i, 1)));
       };
       int i = 0;
       for (; i < whole; i += kWidth) {
         __builtin_prefetch(from + (i + kBuffered) * kBytes, 0, 2);
-        put(i, this->template load_some<kSource>(from + i * kBytes, kLanes));
+        put(i, this->template load_partial<kSource>(from + i * kBytes, kLanes));
       }
       for (; i < pitch; i += kWidth) {
-        const Vector x = this->template load_some<kSource>(from + i * kBytes, (end - from) / kBytes - i);
+        const Vector x = this->template load_partial<kSource>(from + i * kBytes, (end - from) / kBytes - i);
         put(i, lanes < length - i ? x : Vector{});
       }
     }
     memset(buffer_ + count_ * pitch_, 0, 2 * kVectorBytes);
-    return !kWatched || range.is_ordinary();
+    return !kTracksRange || range.float32_suffices();
   }
 
   void reduce() {
     for (int half = 1, left = count_ * pitch_; half < pitch_; half *= 2, left /= 2)
       for (int i = 0; i < left; i += 2 * kWidth) {
         const Vector a = load<Vector>(buffer_ + i), b = load<Vector>(buffer_ + i + kWidth);
-        // Only float64 lanes draw noise, and those keep their order.
+        // Only float64 lanes draw random bits, and combine_pairs keeps those lanes in order.
         const auto add = [&](Vector even, Vector odd) __attribute__((always_inline)) {
           return this->add(even, odd, counters((i + 1) * half, 2 * half));
         };
@@ -127,22 +127,23 @@ class RowBatch : Adding<Adder> {
   const int64_t first_;
   const int count_;
   const int64_t row_, segment_, start_ = segment_ << this->pass.segment_shift;
-  const int pitch_ = 1 << this->pass.segment_shift, length_ = lesser<int64_t>(pitch_, this->pass.length - start_);
+  const int pitch_ = 1 << this->pass.segment_shift, length_ = min<int64_t>(pitch_, this->pass.length - start_);
   alignas(64) Scalar buffer_[kBuffered + 2 * kWidth];
 };
 
-void sum_batch(const SumPass& pass, int64_t first, int count) {
-  visit_adder(pass, [&]<DType kSource, bool kWatched, class Adder>(Adder adder) {
-    return RowBatch<Adder>(pass, adder, first, count).template run<kSource, kWatched>();
+void sum_segments(const SumPass& pass, int64_t first, int count) {
+  visit_adder(pass, [&]<DType kSource, bool kTracksRange, class Adder>(Adder adder) {
+    return SegmentBuffer<Adder>(pass, adder, first, count).template run<kSource, kTracksRange>();
   });
 }
 
 }  // namespace
 
 void sum_rows(const SumPass& pass) {
-  const int64_t batch = kBuffered >> pass.segment_shift;
+  const int64_t per_buffer = kBuffered >> pass.segment_shift;
   parallel_for(pass.op.outer * pass.segments(), kTaskElements >> pass.segment_shift, [&](int64_t begin, int64_t end) {
-    for (int64_t first = begin; first < end; first += batch) sum_batch(pass, first, lesser(batch, end - first));
+    for (int64_t first = begin; first < end; first += per_buffer)
+      sum_segments(pass, first, min(per_buffer, end - first));
   });
 }
 

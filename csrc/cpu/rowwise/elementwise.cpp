@@ -1,4 +1,5 @@
-// exp, log, pow and the squared error.
+// exp, log, pow and the squared error. Inputs are widened to float32 in L1 a segment at a time, and results are rounded
+// once as they are stored.
 #include "cpu/kernel_table.hpp"
 #include "cpu/rowwise/floats.hpp"
 #include "cpu/rowwise/output.hpp"
@@ -8,10 +9,10 @@
 namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
-// Short enough that loads, arithmetic and stores overlap.
-constexpr int kStretch = 512;
+// A segment is short enough that the loads, arithmetic and stores of neighbouring segments overlap.
+constexpr int kSegment = 512;
 
-// The inputs of a stretch of elements, as float32.
+// The inputs of one segment, as float32.
 template <int kInputs>
 class Inputs {
  public:
@@ -38,17 +39,17 @@ class Inputs {
 
  private:
   Lookahead ahead_[2];
-  FloatBuffer<kStretch> buffers_[kInputs];
+  FloatBuffer<kSegment> buffers_[kInputs];
 };
 
 template <int kInputs = 1, class F>
 void map_each(const ElementwiseOp& op, F function) {
   const Output output(op.out, op.count);
   parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) __attribute__((flatten)) {
-    const F f = function;  // Stores of floats could otherwise alias what it captured.
+    const F f = function;  // Stores of floats could alias what `function` captured, but not this copy.
     for_each_run(op.out, begin, end, [&](int64_t run, int64_t run_count) {
-      for (int64_t first = run; first < run + run_count; first += kStretch) {
-        const int count = lesser<int64_t>(kStretch, run + run_count - first);
+      for (int64_t first = run; first < run + run_count; first += kSegment) {
+        const int count = min<int64_t>(kSegment, run + run_count - first);
         Inputs<kInputs> inputs(op, first, count);
         float* out = inputs.first();
         for (int i = 0; i < count; i += kLanes) {
@@ -75,18 +76,19 @@ void total_squared_error(const ElementwiseOp& op) {
   const HeapArray<double> sums(tasks);
   parallel_for(op.count, kTaskElements, [&](int64_t begin, int64_t end) __attribute__((flatten)) {
     double sum = 0;
-    for (int64_t first = begin; first < end; first += kStretch) {
-      const int count = lesser<int64_t>(kStretch, end - first);
+    for (int64_t first = begin; first < end; first += kSegment) {
+      const int count = min<int64_t>(kSegment, end - first);
       const Inputs<2> inputs(op, first, count);
       const auto error = [](F32 x, F32 target) { return squared_error(x, target); };
-      sum += fold<Sum>(count, [&](int i) { return terms(inputs.apply(error, i)); }, inputs)[0];
+      sum += reduce<Sum>(count, [&](int i) { return terms(inputs.apply(error, i)); }, inputs)[0];
     }
     sums[begin / kTaskElements] = sum;
   });
-  parallel_for(1, 1, [&](int64_t, int64_t) {  // For a task's floating-point environment.
+  // This is a task so that it runs in the default floating-point environment.
+  parallel_for(1, 1, [&](int64_t, int64_t) {
     double total = 0;
     for (int64_t task = 0; task < tasks; ++task) total += sums[task];
-    store(op.out.data, settle_nan(float(op.reduction == Reduction::kMean ? total / op.count : total)));
+    store(op.out.data, canonicalize_nan(float(op.reduction == Reduction::kMean ? total / op.count : total)));
   });
 }
 
@@ -103,7 +105,7 @@ void to_float64(const ElementwiseOp& op) {
   const float* from = reinterpret_cast<const float*>(op.x.data);
   double* to = reinterpret_cast<double*>(op.out.data);
   parallel_for(op.count, kTaskElements, [=](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) to[i] = settle_nan<double>(from[i]);
+    for (int64_t i = begin; i < end; ++i) to[i] = canonicalize_nan<double>(from[i]);
   });
 }
 
@@ -112,7 +114,7 @@ void to_float64(const ElementwiseOp& op) {
 void elementwise(const ElementwiseOp& op) {
   switch (op.function) {
     case ElementwiseFunction::kExp:
-      if (size_of(op.out.type) == 2) return map_each(op, [](F32 x) { return coarse_exponential(x); });
+      if (is_half(op.out.type)) return map_each(op, [](F32 x) { return coarse_exponential(x); });
       return map_each(op, [](F32 x) { return exponential(x); });
     case ElementwiseFunction::kLog: return map_each(op, [](F32 x) { return logarithm(x); });
     case ElementwiseFunction::kPow: return power(op);

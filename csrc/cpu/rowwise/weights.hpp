@@ -1,7 +1,7 @@
-// A norm's weights, and the sums that become their gradients, in the two forms that a row can use.
+// A norm's weights and the partial sums of their gradients (wgrad), laid out by column or by channel.
 //
-// Each form cuts a row into pieces of at most kRun columns. No two tasks add to one sum, and the sums are then added
-// in order, so the gradients do not depend on the threads.
+// Each layout cuts a row into pieces of at most kRun columns. No two tasks add to the same partial sum, and the partial
+// sums are added in order, so the gradients do not depend on the number of threads.
 #pragma once
 
 #include "cpu/rowwise/floats.hpp"
@@ -10,11 +10,11 @@
 namespace mixprec::cpu::MIXPREC_ISA {
 
 struct Piece {
-  int64_t first;  // Its column.
+  int64_t first;  // The piece's first column.
   int count;
 };
 
-// For the functions that have none.
+// The layout for programs that have no weights.
 class NoWeights {
  public:
   struct Part {
@@ -26,14 +26,14 @@ class NoWeights {
   int64_t task_rows() const { return ceil_div(kTaskElements, columns_); }
   bool has_whole_vectors() const { return columns_ % kLanes == 0; }
   MIXPREC_INLINE int64_t pieces() const { return ceil_div(columns_, kRun); }
-  MIXPREC_INLINE Piece piece(int64_t i) const { return {i * kRun, int(lesser<int64_t>(kRun, columns_ - i * kRun))}; }
+  MIXPREC_INLINE Piece piece(int64_t i) const { return {i * kRun, int(min<int64_t>(kRun, columns_ - i * kRun))}; }
   MIXPREC_INLINE Part part(int64_t, int64_t, int64_t) const { return {}; }
 
  private:
   int64_t columns_;
 };
 
-// Each channel's weight, or bias, as float32 and `repeats` times over.
+// The weight or the bias of each channel as float32, repeated `repeats` times.
 class Parameters : public HeapArray<float> {
  public:
   Parameters(Elements given, float otherwise, int64_t channels, int64_t repeats) : HeapArray(channels * repeats) {
@@ -47,7 +47,8 @@ class Parameters : public HeapArray<float> {
 };
 
 // gradient[c] = the sum over o and i of sums[o * stride + c * inner + i]
-inline void add_up(const float* sums, int64_t outer, int64_t stride, int64_t channels, int64_t inner, float* gradient) {
+inline void reduce_partials(const float* sums, int64_t outer, int64_t stride, int64_t channels, int64_t inner,
+                            float* gradient) {
   if (!gradient) return;
   constexpr int kWidth = 512;
   parallel_for(channels, kWidth, [=](int64_t begin, int64_t end) {
@@ -60,11 +61,11 @@ inline void add_up(const float* sums, int64_t outer, int64_t stride, int64_t cha
         for (int64_t c = 0; c < end - begin; ++c)
           for (int64_t i = 0; i < inner; ++i) totals[c] += from[c * inner + i];
     }
-    for (int64_t c = begin; c < end; ++c) gradient[c] = settle_nan(float(totals[c - begin]));
+    for (int64_t c = begin; c < end; ++c) gradient[c] = canonicalize_nan(float(totals[c - begin]));
   });
 }
 
-// A weight for each column. Each task has a slab of sums, one for each column of each group.
+// The layout with a weight for each column. Each task has its own partial sums, one for each column of each norm group.
 class ColumnWeights : public NoWeights {
  public:
   struct Part {
@@ -76,7 +77,7 @@ class ColumnWeights : public NoWeights {
     }
 
     template <class TermsAt>
-    MIXPREC_INLINE void gather(int count, TermsAt terms_at) const {
+    MIXPREC_INLINE void accumulate_wgrad(int count, TermsAt terms_at) const {
       const auto add = [&](int i, I32 exists) {
         const auto next = terms_at(i);
         store(dweight + i, load<F32>(dweight + i) + (exists ? next[0] : F32{}));
@@ -88,42 +89,43 @@ class ColumnWeights : public NoWeights {
     }
   };
 
-  ColumnWeights(const RowwiseOp& op, bool gathers)
-      : NoWeights(op, gathers),
+  ColumnWeights(const RowwiseOp& op, bool computes_wgrad)
+      : NoWeights(op, computes_wgrad),
         op_(op),
         stride_(round_up(op.norm.groups * op.columns, 16) + 16),
-        task_rows_(greater(NoWeights::task_rows(), gathers ? slab_rows() : 0)),
-        slabs_(gathers ? ceil_div(op.rows, task_rows_) : 0),
+        task_rows_(max(NoWeights::task_rows(), computes_wgrad ? rows_per_partial() : 0)),
+        partials_(computes_wgrad ? ceil_div(op.rows, task_rows_) : 0),
         weight_(op.norm.weight, 1, op.channels(), op.norm.spatial),
         bias_(op.norm.bias, 0, op.channels(), op.norm.spatial),
-        sums_(2 * slabs_ * stride_) {}
+        sums_(2 * partials_ * stride_) {}
 
   int64_t task_rows() const { return task_rows_; }
 
   MIXPREC_INLINE Part part(int64_t task, int64_t row, int64_t piece) const {
     const int64_t at = (op_.norm.groups == 1 ? 0 : row % op_.norm.groups * op_.columns) + piece * kRun;
-    float* sums = slabs_ ? sums_.data() + 2 * task * stride_ + at : nullptr;
-    return {weight_.data() + at, bias_.data() + at, sums, slabs_ ? sums + stride_ : nullptr};
+    float* sums = partials_ ? sums_.data() + 2 * task * stride_ + at : nullptr;
+    return {weight_.data() + at, bias_.data() + at, sums, partials_ ? sums + stride_ : nullptr};
   }
 
   void write_gradients() const {
-    add_up(sums_.data(), slabs_, 2 * stride_, op_.channels(), op_.norm.spatial, op_.norm.dweight);
-    add_up(sums_.data() + stride_, slabs_, 2 * stride_, op_.channels(), op_.norm.spatial, op_.norm.dbias);
+    reduce_partials(sums_.data(), partials_, 2 * stride_, op_.channels(), op_.norm.spatial, op_.norm.dweight);
+    reduce_partials(sums_.data() + stride_, partials_, 2 * stride_, op_.channels(), op_.norm.spatial, op_.norm.dbias);
   }
 
  private:
-  // Enough that the slabs stay small beside the data, and few unless they are narrow.
-  int64_t slab_rows() const {
-    return greater(32 * op_.norm.groups, ceil_div(op_.rows, greater<int64_t>(64, (1 << 18) / stride_)));
+  // A task takes enough rows that the partial sums stay small beside the data. There are at most 64 tasks, unless rows
+  // are short.
+  int64_t rows_per_partial() const {
+    return max(32 * op_.norm.groups, ceil_div(op_.rows, max<int64_t>(64, (1 << 18) / stride_)));
   }
 
   const RowwiseOp& op_;
-  int64_t stride_, task_rows_, slabs_;
+  int64_t stride_, task_rows_, partials_;
   Parameters weight_, bias_;
   HeapArray<float> sums_;
 };
 
-// For long channels. A piece lies within one, and has a pair of sums to itself.
+// The layout for long channels. A piece lies within one channel, and has its own partial sums of dweight and dbias.
 class ChannelWeights {
  public:
   static constexpr int kShortestChannel = 32;
@@ -137,17 +139,17 @@ class ChannelWeights {
     }
 
     template <class TermsAt>
-    MIXPREC_INLINE void gather(int count, TermsAt terms_at) const {
-      const auto sums = fold<Sum>(count, terms_at);
+    MIXPREC_INLINE void accumulate_wgrad(int count, TermsAt terms_at) const {
+      const auto sums = reduce<Sum>(count, terms_at);
       *dweight = sums[0], *dbias = sums[1];
     }
   };
 
-  ChannelWeights(const RowwiseOp& op, bool gathers)
+  ChannelWeights(const RowwiseOp& op, bool computes_wgrad)
       : op_(op),
         group_channels_(op.group_channels()),
         channel_pieces_(ceil_div(op.norm.spatial, kRun)),
-        all_pieces_(gathers ? op.rows * pieces() : 0),
+        all_pieces_(computes_wgrad ? op.rows * pieces() : 0),
         weight_(op.norm.weight, 1, op.channels(), 1),
         bias_(op.norm.bias, 0, op.channels(), 1),
         sums_(2 * all_pieces_) {}
@@ -158,7 +160,7 @@ class ChannelWeights {
 
   MIXPREC_INLINE Piece piece(int64_t i) const {
     const int64_t channel = channel_of(i), within = (i - channel * channel_pieces_) * kRun;
-    return {channel * op_.norm.spatial + within, int(lesser<int64_t>(kRun, op_.norm.spatial - within))};
+    return {channel * op_.norm.spatial + within, int(min<int64_t>(kRun, op_.norm.spatial - within))};
   }
 
   MIXPREC_INLINE Part part(int64_t, int64_t row, int64_t piece) const {
@@ -169,8 +171,8 @@ class ChannelWeights {
 
   void write_gradients() const {
     const int64_t samples = op_.rows / op_.norm.groups, stride = op_.norm.groups * pieces();
-    add_up(sums_.data(), samples, stride, op_.channels(), channel_pieces_, op_.norm.dweight);
-    add_up(sums_.data() + all_pieces_, samples, stride, op_.channels(), channel_pieces_, op_.norm.dbias);
+    reduce_partials(sums_.data(), samples, stride, op_.channels(), channel_pieces_, op_.norm.dweight);
+    reduce_partials(sums_.data() + all_pieces_, samples, stride, op_.channels(), channel_pieces_, op_.norm.dbias);
   }
 
  private:

@@ -1,4 +1,4 @@
-// Philox for a run of elements, one counter to a 64-bit lane.
+// Philox random bits for a run of elements. Each 64-bit lane computes one counter.
 #pragma once
 
 #include "cpu/simd/vec_io.hpp"
@@ -11,29 +11,29 @@ constexpr int interleave(int i) {
   return i / 2 * 2 + kOdd + i % 2 * kLanes / 2;
 }
 
-// The noise of a vector of float64.
-MIXPREC_INLINE I64 load_wide_noise(const uint16_t* noise) {
+// Loads the random bits for a vector of float64.
+MIXPREC_INLINE I64 load_wide_rand_bits(const uint16_t* rand_bits) {
   I64 lanes;
-  for (int i = 0; i < kLanes / 2; ++i) lanes[i] = noise[i];
+  for (int i = 0; i < kLanes / 2; ++i) lanes[i] = rand_bits[i];
   return lanes;
 }
 
-class NoiseBuffer {
+class RandomBitsBuffer {
  public:
-  NoiseBuffer(Rounding rounding, const PhiloxState& noise) : random_(rounding == Rounding::kStochastic), noise_(noise) {
+  RandomBitsBuffer(Rounding rounding, const PhiloxState& rng) : random_(rounding == Rounding::kStochastic), rng_(rng) {
     if (rounding == Rounding::kTowardZero) memset(values_, 0, sizeof values_);
   }
 
-  // The noise of up to kRun elements from `position`, readable to the end of their last group.
+  // Returns the random bits of up to kRun elements from `position` on. They can be read to the end of the last quad.
   const uint16_t* fill(int64_t position, int64_t count) {
     if (!random_) return values_;
     const int skipped = position % kElementsPerCounter;
-    const uint64_t seed = noise_.seed, draw = noise_.draw();
+    const uint64_t seed = rng_.seed, draw = rng_.draw();
     // Even lanes take the first half of the counters, so that interleaving within 128 bits restores the order.
     U64 counters;
     for (int i = 0; i < kCounters; ++i) counters[i] = position / kElementsPerCounter + i / 2 + i % 2 * kCounters / 2;
 
-    for (int i = 0; i < skipped + round_up(count, kGroup); i += kStep, counters += kCounters) {
+    for (int i = 0; i < skipped + round_up(count, kQuadElements); i += kStep, counters += kCounters) {
       U64 words[4] = {counters, counters >> 32, splat<U64>(draw), splat<U64>(draw >> 32)};
       philox(words, seed, [](U64 a, uint32_t b) { return multiply_low_words(a, b); });
       const U64 low = U64(shuffle<pair_low_words>(U32(words[0]), U32(words[1])));
@@ -48,7 +48,7 @@ class NoiseBuffer {
   static constexpr int kCounters = kLanes / 2, kStep = kCounters * kElementsPerCounter;
 
   bool random_;
-  PhiloxState noise_;
+  PhiloxState rng_;
   alignas(64) uint16_t values_[kRun + kStep];
 };
 

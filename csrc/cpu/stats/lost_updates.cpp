@@ -1,3 +1,4 @@
+// Counts the updates that are not zero, and those of them that rounding the weight would lose.
 #include "cpu/kernel_table.hpp"
 #include "cpu/runtime/atomics.hpp"
 #include "cpu/runtime/thread_pool.hpp"
@@ -18,7 +19,7 @@ void lost_updates(const LostUpdatesOp& op) {
           nonzero -= update != 0, lost -= is_lost(weight, update, to);  // True is -1 in a vector.
         };
         for (; i + kLanes <= end; i += kLanes) add(load_values<kWeight>(weights()), load_values<kUpdate>(updates()));
-        add(load_some_values<kWeight>(weights(), end - i), load_some_values<kUpdate>(updates(), end - i));
+        add(load_partial_values<kWeight>(weights(), end - i), load_partial_values<kUpdate>(updates(), end - i));
 
         UpdateCounts counts{};
         for (int lane = 0; lane < kLanes; ++lane) counts.nonzero += nonzero[lane], counts.lost += lost[lane];

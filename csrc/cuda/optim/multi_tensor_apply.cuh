@@ -1,5 +1,5 @@
-// Kernels over a list of tensors. The list travels as a kernel argument, so nothing is copied to the device and a graph
-// keeps it. Each block takes one tile, and searches the list for it.
+// Kernels over a list of tensors. The list is passed as a kernel argument, so nothing is copied to the device and a
+// CUDA graph captures it. Each CTA takes one tile, and finds that tile's tensor by binary search.
 #pragma once
 
 #include <algorithm>
@@ -10,11 +10,11 @@
 
 namespace mixprec::cuda {
 
-constexpr int kListThreads = 256;
+constexpr int kMultiTensorThreads = 256;
 
-// As much of a list as one launch takes. Arguments may reach 32 KB, but every launch pays for their size.
+// The part of a list that one launch takes. Kernel arguments may reach 32 KB, but a launch costs more as they grow.
 template <class Tensor>
-struct Batch {
+struct TensorListMetadata {
   static constexpr int kCapacity = 16000 / sizeof(Tensor);
 
   int first, count;
@@ -24,39 +24,39 @@ struct Batch {
 };
 
 template <class Tensor, class Body>
-void for_each_batch(const TensorList<Tensor>& list, Body body) {
-  Batch<Tensor> batch;
-  for (batch.first = 0; batch.first < list.count; batch.first += batch.kCapacity) {
-    batch.count = lesser(list.count - batch.first, batch.kCapacity);
-    std::copy_n(list.tensors + batch.first, batch.count, batch.tensors);
-    body(batch);
+void multi_tensor_apply(const TensorList<Tensor>& list, Body body) {
+  TensorListMetadata<Tensor> metadata;
+  for (metadata.first = 0; metadata.first < list.count; metadata.first += metadata.kCapacity) {
+    metadata.count = min(list.count - metadata.first, metadata.kCapacity);
+    std::copy_n(list.tensors + metadata.first, metadata.count, metadata.tensors);
+    body(metadata);
   }
 }
 
 template <class Tensor>
-struct ListTile {
+struct TensorTile {
   int64_t number;
-  int index;  // In the batch.
+  int index;  // The tensor's index in the TensorListMetadata.
   const Tensor& tensor;
-  int64_t first;  // Its first element.
+  int64_t first;  // The index of the tile's first element in its tensor.
   int count;
 
-  // `backwards` starts with what the last pass left in L2.
-  __device__ __forceinline__ ListTile(const Batch<Tensor>& batch, bool backwards)
-      : number(batch.tensors[0].first_tile + (backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x)),
-        index(find_tensor(batch.tensors, batch.count, number)),
-        tensor(batch.tensors[index]),
+  // With `backwards`, the first CTAs take the last tiles, which the previous pass has left in L2.
+  __device__ __forceinline__ TensorTile(const TensorListMetadata<Tensor>& metadata, bool backwards)
+      : number(metadata.tensors[0].first_tile + (backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x)),
+        index(find_tensor(metadata.tensors, metadata.count, number)),
+        tensor(metadata.tensors[index]),
         first((number - tensor.first_tile) * kTileElements),
-        count(lesser<int64_t>(tensor.count - first, kTileElements)) {}
+        count(min<int64_t>(tensor.count - first, kTileElements)) {}
 
-  // Of this thread's chunk c.
+  // The elements of this thread's vector c.
   template <int kCount>
-  __device__ __forceinline__ ChunkPlace place(int c) const {
-    const int offset = (c * kListThreads + threadIdx.x) * kCount;
+  __device__ __forceinline__ VecRange range(int c) const {
+    const int offset = (c * kMultiTensorThreads + threadIdx.x) * kCount;
     return {first + offset, count - offset};
   }
 
-  // Calls body(vectorised), as a constant. Null pointers count as aligned.
+  // Calls body(vectorised) with a compile-time constant. Null pointers count as aligned.
   template <int kCount, class Body, class... Pointers>
   __device__ __forceinline__ void with_alignment(Body body, Pointers... arrays) const {
     if ((reinterpret_cast<uintptr_t>(arrays) | ...) % 16 == 0 && count % kCount == 0)
@@ -66,73 +66,74 @@ struct ListTile {
   }
 };
 
-// A chunk of fp32, bf16 or fp16, as it lies in memory. The type is the same for a whole block. Chunks of eight are
-// 16-bit.
+// A Vec of fp32, bf16 or fp16 whose dtype is known only at run time, and is uniform in a CTA. A kCount of 8 implies a
+// 16-bit dtype.
 template <int kCount>
-struct AnyChunk {
-  using Halves = Chunk<DType::kBf16, kCount>;
-  using Words = Chunk<DType::kFp32, 4>;
+struct DynamicVec {
+  static_assert(kListIs<WideTypes, DType::kFp32, DType::kBf16, DType::kFp16>);
+  using Halves = Vec<DType::kBf16, kCount>;
+  using Words = Vec<DType::kFp32, 4>;
   uint32_t words[4] = {};
 
   __device__ __forceinline__ static bool is_wide(DType type) { return kCount == 4 && type == DType::kFp32; }
 
-  __device__ __forceinline__ void load(const char* data, DType type, bool vectorised, ChunkPlace place) {
-    is_wide(type) ? load_as<Words>(data, vectorised, place) : load_as<Halves>(data, vectorised, place);
+  __device__ __forceinline__ void load(const char* data, DType type, bool vectorised, VecRange range) {
+    is_wide(type) ? load_as<Words>(data, vectorised, range) : load_as<Halves>(data, vectorised, range);
   }
 
-  __device__ __forceinline__ void store(char* data, DType type, bool vectorised, ChunkPlace place) const {
-    is_wide(type) ? store_chunk(as<Words>(), data, vectorised, place)
-                  : store_chunk(as<Halves>(), data, vectorised, place);
+  __device__ __forceinline__ void store(char* data, DType type, bool vectorised, VecRange range) const {
+    is_wide(type) ? store_vec(as<Words>(), data, vectorised, range) : store_vec(as<Halves>(), data, vectorised, range);
   }
 
   __device__ __forceinline__ void decode(DType type, float (&values)[kCount]) const {
-    const auto from = [&](auto chunk) {
+    const auto from = [&](auto vec) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = chunk[i];
+      for (int i = 0; i < kCount; ++i) values[i] = vec[i];
     };
     if (type == DType::kBf16)
       from(as<Halves>());
     else if (!is_wide(type))
-      from(as<Chunk<DType::kFp16, kCount>>());
+      from(as<Vec<DType::kFp16, kCount>>());
     else if constexpr (kCount == 4)
       from(as<Words>());
   }
 
   template <bool kNearest = true>
-  __device__ __forceinline__ void encode(DType type, const float (&values)[kCount], ChunkNoise<kCount> noise = {}) {
+  __device__ __forceinline__ void encode(DType type, const float (&values)[kCount],
+                                         VecRandomBits<kCount> rand_bits = {}) {
     constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic};
     if (type == DType::kBf16)
-      set(narrow<DType::kBf16, kNearest>(values, kRule, noise));
+      set(convert<DType::kBf16, kNearest>(values, kRule, rand_bits));
     else if (!is_wide(type))
-      set(narrow<DType::kFp16, kNearest>(values, kRule, noise));
+      set(convert<DType::kFp16, kNearest>(values, kRule, rand_bits));
     else if constexpr (kCount == 4)
-      set(narrow<DType::kFp32, true>(values, {}));
+      set(convert<DType::kFp32, true>(values, {}));
   }
 
  private:
   template <class Typed>
   __device__ __forceinline__ Typed as() const {
-    Typed chunk;
-    memcpy(chunk.words, words, sizeof chunk.words);
-    return chunk;
+    Typed vec;
+    memcpy(vec.words, words, sizeof vec.words);
+    return vec;
   }
 
   template <class Typed>
-  __device__ __forceinline__ void set(const Typed& chunk) {
-    memcpy(words, chunk.words, sizeof chunk.words);
+  __device__ __forceinline__ void set(const Typed& vec) {
+    memcpy(words, vec.words, sizeof vec.words);
   }
 
   template <class Typed>
-  __device__ __forceinline__ void load_as(const char* data, bool vectorised, ChunkPlace place) {
-    Typed chunks[1];
-    load_chunks(chunks, data, vectorised, [&](int) { return place; });
-    set(chunks[0]);
+  __device__ __forceinline__ void load_as(const char* data, bool vectorised, VecRange range) {
+    Typed vecs[1];
+    load_vecs(vecs, data, vectorised, [&](int) { return range; });
+    set(vecs[0]);
   }
 };
 
-// Calls body.template operator()<kCount>(): chunks are 16 bytes of the widest of these types.
+// Calls body.template operator()<kCount>(), where kCount elements of the widest of these dtypes fill 16 bytes.
 template <class Body, class... Types>
-__device__ __forceinline__ void with_chunk_size(Body body, Types... types) {
+__device__ __forceinline__ void with_vec_length(Body body, Types... types) {
   ((types == DType::kFp32) || ...) ? body.template operator()<4>() : body.template operator()<8>();
 }
 

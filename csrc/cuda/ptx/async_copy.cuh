@@ -1,4 +1,4 @@
-// Asynchronous copies between global and shared memory: TMA and cp.async.
+// Asynchronous copies between global memory and shared memory (smem): TMA and cp.async.
 #pragma once
 
 #include <cuda.h>
@@ -12,15 +12,14 @@ __device__ __forceinline__ void prefetch_tensormap(const CUtensorMap& map) {
 }
 
 // A box's first element, innermost axis first.
-struct Corner {
+struct TmaCoord {
   int x, y, outer[3];
 };
 
 #define MIXPREC_CORNER(c) "r"(c.x), "r"(c.y), "r"(c.outer[0]), "r"(c.outer[1]), "r"(c.outer[2])
 
 // What lies outside the tensor arrives as zeros, and still counts toward the barrier's bytes.
-__device__ __forceinline__ void tma_load(SharedAddress to, const CUtensorMap& map, Corner corner,
-                                         SharedAddress barrier) {
+__device__ __forceinline__ void tma_load(SmemAddress to, const CUtensorMap& map, TmaCoord corner, SmemAddress barrier) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
@@ -29,9 +28,9 @@ __device__ __forceinline__ void tma_load(SharedAddress to, const CUtensorMap& ma
       : "memory");
 }
 
-// Writes the same offset, and signals the same barrier offset, in each block of the mask.
-__device__ __forceinline__ void tma_load_multicast(SharedAddress to, const CUtensorMap& map, Corner corner,
-                                                   SharedAddress barrier, uint16_t blocks) {
+// Writes the same smem offset, and signals the same barrier offset, in each CTA of the mask.
+__device__ __forceinline__ void tma_load_multicast(SmemAddress to, const CUtensorMap& map, TmaCoord corner,
+                                                   SmemAddress barrier, uint16_t blocks) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
@@ -40,16 +39,16 @@ __device__ __forceinline__ void tma_load_multicast(SharedAddress to, const CUten
       : "memory");
 }
 
-// Brings a box as far as L2.
-__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Corner corner) {
+// Prefetches a box into L2.
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, TmaCoord corner) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
                :
                : "l"(&map), MIXPREC_CORNER(corner)
                : "memory");
 }
 
-// Clipped to the tensor only in whole 16-byte pieces, so a row must end on such a boundary.
-__device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner corner, SharedAddress from) {
+// The store is clipped to the tensor only in whole 16-byte pieces, so a row must end on such a boundary.
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, TmaCoord corner, SmemAddress from) {
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];"
                :
                : "l"(&map), MIXPREC_CORNER(corner), "r"(from.bytes)
@@ -58,21 +57,21 @@ __device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner corner,
 
 __device__ __forceinline__ void bulk_commit_group() { asm volatile("cp.async.bulk.commit_group;" : : : "memory"); }
 
-// Until all but this thread's kPending newest groups have finished reading shared memory.
+// Waits until all but this thread's kPending newest bulk groups have finished reading smem.
 template <int kPending>
 __device__ __forceinline__ void bulk_wait_group_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" : : "n"(kPending) : "memory");
 }
 
-// Every thread that wrote shared memory runs this before TMA or wgmma may read it.
+// Every thread that wrote smem runs this before TMA or wgmma may read it.
 __device__ __forceinline__ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
 
-__device__ __forceinline__ void cp_async_4(SharedAddress to, const void* from) {
+__device__ __forceinline__ void cp_async_4(SmemAddress to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" : : "r"(to.bytes), "l"(from) : "memory");
 }
 
-// Predicated, so that it stays in one basic block with the products around it.
-__device__ __forceinline__ void cp_async_16_if(bool wanted, SharedAddress to, const void* from) {
+// The copy is predicated, so that it stays in one basic block with the MMAs around it.
+__device__ __forceinline__ void cp_async_16_if(bool wanted, SmemAddress to, const void* from) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
                :
                : "r"(to.bytes), "l"(from), "r"(uint32_t(wanted))
@@ -80,7 +79,7 @@ __device__ __forceinline__ void cp_async_16_if(bool wanted, SharedAddress to, co
 }
 
 // Reads only `bytes`, and writes zeros after them.
-__device__ __forceinline__ void cp_async_16_padded(SharedAddress to, const void* from, uint32_t bytes) {
+__device__ __forceinline__ void cp_async_16_padded(SmemAddress to, const void* from, uint32_t bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(to.bytes), "l"(from), "r"(bytes) : "memory");
 }
 
@@ -91,14 +90,14 @@ __device__ __forceinline__ void cp_async_wait_group() {
   asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
 }
 
-// One of the barrier's counted arrivals, made when this thread's cp.async copies so far have landed.
-__device__ __forceinline__ void cp_async_mbarrier_arrive_noinc(SharedAddress barrier) {
+// Arrives on the barrier once this thread's earlier cp.async copies have landed. The barrier's count must include it.
+__device__ __forceinline__ void cp_async_mbarrier_arrive_noinc(SmemAddress barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" : : "r"(barrier.bytes) : "memory");
 }
 
-// Of 8 or 16 bytes. Only the wider can bypass L1.
+// Copies 8 or 16 bytes. Only the 16-byte form can bypass L1.
 template <int kBytes>
-__device__ __forceinline__ void cp_async(SharedAddress to, const void* from) {
+__device__ __forceinline__ void cp_async(SmemAddress to, const void* from) {
   if constexpr (kBytes == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(to.bytes), "l"(from) : "memory");
   else
@@ -106,7 +105,7 @@ __device__ __forceinline__ void cp_async(SharedAddress to, const void* from) {
 }
 
 // Reads only `bytes`, and writes zeros after them.
-__device__ __forceinline__ void cp_async_8_padded(SharedAddress to, const void* from, uint32_t bytes) {
+__device__ __forceinline__ void cp_async_8_padded(SmemAddress to, const void* from, uint32_t bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" : : "r"(to.bytes), "l"(from), "r"(bytes) : "memory");
 }
 

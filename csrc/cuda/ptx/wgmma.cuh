@@ -6,16 +6,16 @@
 
 namespace mixprec::ptx {
 
-// An operand in swizzled boxes of kWidth bytes a line, as TMA writes them. The first starts on a multiple of
-// 1024 bytes. kBoxBytes is the distance between boxes, and counts only if the operand is transposed.
+// The descriptor of an operand in swizzled boxes with rows of kWidth bytes, as TMA writes them. The first box starts on
+// a multiple of 1024 bytes. kBoxBytes is the distance between boxes, and matters only if the operand is transposed.
 template <int kWidth, int kBoxBytes>
 __device__ __forceinline__ uint64_t matrix_descriptor(uint32_t sixteenths) {
   constexpr uint64_t kSwizzle = kWidth == 128 ? 1 : kWidth == 64 ? 2 : 3;
   return kSwizzle << 62 | uint64_t(8 * kWidth / 16) << 32 | (sixteenths + (kBoxBytes / 16 << 16));
 }
 
-// An address as a descriptor holds it.
-__device__ __forceinline__ uint32_t sixteenths(SharedAddress address) { return (address.bytes & 0x3FFFF) / 16; }
+// An smem address in units of 16 bytes, as a descriptor holds it.
+__device__ __forceinline__ uint32_t sixteenths(SmemAddress address) { return (address.bytes & 0x3FFFF) / 16; }
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
 __device__ __forceinline__ void wgmma_commit_group() {
@@ -82,7 +82,7 @@ __device__ __forceinline__ void pin(float (&accumulators)[kCount]) {
 // In thread t of warp w, d[i] is row 16w + t / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (t % 4) + i % 2.
 template <DType kA, DType kB, bool kTransposeA, bool kTransposeB, int kCount>
 __device__ __forceinline__ void wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate) {
-  static_assert(size_of(kA) == 2 || !(kTransposeA || kTransposeB));
+  static_assert(is_half(kA) || !(kTransposeA || kTransposeB));
   uint32_t keep = accumulate;
   // clang-format off
   if constexpr (false) {}

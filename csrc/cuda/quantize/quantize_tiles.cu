@@ -1,4 +1,7 @@
-// Blocks that a tile holds whole, read once; and whole columns, which are measured in a pass of their own.
+// Quantises with scale blocks of 1 x side, side x 1 or side x side, or with one scale per column.
+//
+// Each CTA holds a 128 x 128 tile in registers (tile.cuh). A block with a side of up to 128 lies within one tile, so
+// the input is read once. Whole columns span tiles, so an earlier kernel reduces their amaxes into the workspace.
 #include "cuda/quantize/tile.cuh"
 
 namespace mixprec::cuda {
@@ -6,7 +9,7 @@ namespace {
 
 template <DType kSource>
 __global__ void __launch_bounds__(kTileThreads<kSource>, 1024 / kTileThreads<kSource>)
-    measure_lines_kernel(const QuantizeOp op, const TileGrid tiles) {
+    line_amaxes_kernel(const QuantizeOp op, const TileGrid tiles) {
   __shared__ RowMaxima<kSource> rows;
   __shared__ ColumnMaxima<kSource> columns;
   const Tile<kSource> tile(op, tiles);
@@ -21,7 +24,7 @@ __global__ void __launch_bounds__(kTileThreads<kSource>, 1024 / kTileThreads<kSo
 
 template <DType kSource, bool kNearest, TileBlocks::Kind kKind>
 __global__ void __launch_bounds__(kTileThreads<kSource>,
-                                  kNearest ? 1024 / kTileThreads<kSource> : kRoomyBlocksPerSm<kSource>)
+                                  kNearest ? 1024 / kTileThreads<kSource> : kLowOccupancyCtasPerSm<kSource>)
     quantize_tiles_kernel(const QuantizeOp op, const TileGrid tiles, int side) {
   Tile<kSource> tile(op, tiles);
   const auto write_all = [&](const auto& multiplier) {
@@ -29,7 +32,7 @@ __global__ void __launch_bounds__(kTileThreads<kSource>,
     CodeWriter<kSource, kNearest>(op, tiles.vectorised).specialised(tile.is_whole(), [&](const auto& writer) {
 #pragma unroll
       for (int row = 0; row < kThreadRows; ++row)
-        writer.write(tile.chunks[row], tile.place(row), [&](int i) { return multiplier(row, i); });
+        writer.write(tile.vecs[row], tile.range(row), [&](int i) { return multiplier(row, i); });
     });
   };
 
@@ -50,7 +53,7 @@ __global__ void __launch_bounds__(kTileThreads<kSource>,
 
 template <TileBlocks::Kind kKind>
 bool launch_tiles(const QuantizeOp& op, int side, Stream stream) {
-  if (side == 0) measure_lines(op, stream);
+  if (side == 0) compute_line_amaxes(op, stream);
   const TileGrid tiles(op, side == 0);
   visit_quantize(op, [&]<DType kSource, bool kNearest>() {
     launch(quantize_tiles_kernel<kSource, kNearest, kKind>, {tiles.count, kTileThreads<kSource>}, stream, op, tiles,
@@ -61,22 +64,22 @@ bool launch_tiles(const QuantizeOp& op, int side, Stream stream) {
 
 }  // namespace
 
-void measure_lines(const QuantizeOp& op, Stream stream) {
+void compute_line_amaxes(const QuantizeOp& op, Stream stream) {
   fill_zero(op.workspace, op.grid.batches * (op.grid.rows + op.grid.columns) * sizeof(int32_t), stream);
   const TileGrid tiles(op, false);
   WideTypes::visit(op.source.type, [&]<DType kSource>() {
-    launch(measure_lines_kernel<kSource>, {tiles.count, kTileThreads<kSource>}, stream, op, tiles);
+    launch(line_amaxes_kernel<kSource>, {tiles.count, kTileThreads<kSource>}, stream, op, tiles);
   });
 }
 
 bool quantize_tiles(const QuantizeOp& op, Stream stream) {
   const BlockGrid& grid = op.grid;
-  // A block has been cut to the matrix.
+  // The grid's blocks have been clipped to the matrix, so the comparison clips too.
   const auto block_is = [&](int64_t rows, int64_t columns) {
-    return grid.block_rows == lesser(rows, grid.rows) && grid.block_columns == lesser(columns, grid.columns);
+    return grid.block_rows == min(rows, grid.rows) && grid.block_columns == min(columns, grid.columns);
   };
   for (int side = kTileSide; side >= TileBlocks::kSmallestSide; side /= 2) {
-    // Rows narrower than a tile are better served a group of threads each.
+    // If rows are narrower than a tile, quantize_blocks is faster.
     if (block_is(1, side)) return grid.columns >= kTileSide && launch_tiles<TileBlocks::kRows>(op, side, stream);
     if (block_is(side, side)) return launch_tiles<TileBlocks::kSquares>(op, side, stream);
     if (block_is(side, 1)) return launch_tiles<TileBlocks::kColumns>(op, side, stream);

@@ -1,4 +1,4 @@
-// A chunk as float32 values, whichever type it is stored in.
+// Reads a vector as float32 values, whichever dtype it is stored in.
 #pragma once
 
 #include "cuda/common/convert.cuh"
@@ -8,7 +8,7 @@
 
 namespace mixprec::cuda {
 
-// Calls body.template operator()<type>(). Unless kStorage is kAnyType, `type` is known to be that.
+// Calls body.template operator()<type>(). Unless kStorage is kAnyType, `type` is known to equal kStorage.
 template <DType kStorage, class Body>
 __device__ __forceinline__ void with_type(DType type, Body body) {
   if constexpr (kStorage != kAnyType)
@@ -23,18 +23,19 @@ __device__ __forceinline__ int element_bytes(DType type) {
 }
 
 template <DType kType, int kCount>
-__device__ __forceinline__ void widen(const Chunk<kType, kCount>& chunk, float (&values)[kCount]) {
+__device__ __forceinline__ void widen(const Vec<kType, kCount>& vec, float (&values)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = chunk[i];
+  for (int i = 0; i < kCount; ++i) values[i] = vec[i];
 }
 
-// In pairs, which is shallower and more accurate than one after another.
-template <class Fold, int kCount>
-__device__ __forceinline__ float fold_values(const float* values) {
+// Reduces pairwise, which has a shorter dependency chain and is more accurate than reducing in sequence.
+template <class ReduceOp, int kCount>
+__device__ __forceinline__ float reduce_values(const float* values) {
   if constexpr (kCount == 1)
     return values[0];
   else
-    return Fold::of(fold_values<Fold, kCount / 2>(values), fold_values<Fold, kCount / 2>(values + kCount / 2));
+    return ReduceOp::combine(reduce_values<ReduceOp, kCount / 2>(values),
+                             reduce_values<ReduceOp, kCount / 2>(values + kCount / 2));
 }
 
 }  // namespace mixprec::cuda

@@ -6,10 +6,10 @@
 namespace mixprec::cuda {
 
 __device__ __forceinline__ int64_t first_channel(const RowPlan& plan, int64_t row) {
-  return plan.by_groups.peel(row) * plan.group_channels;
+  return plan.by_groups.divmod(row) * plan.group_channels;
 }
 
-// The weights or biases of the chunk at `column`, in a row whose group starts with `channel`.
+// Loads the weights or biases for the vector at `column`, in a row whose norm group starts with `channel`.
 template <int kCount>
 __device__ __forceinline__ void load_parameters(const RowwiseOp& op, const RowPlan& plan, Elements parameters,
                                                 float otherwise, int64_t channel, int64_t column,
@@ -19,16 +19,16 @@ __device__ __forceinline__ void load_parameters(const RowwiseOp& op, const RowPl
     for (float& value : values) value = otherwise;
   } else if (op.norm.spatial == 1 && op.columns % kCount == 0) {
     with_type<kAnyType>(parameters.type, [&]<DType kType>() {
-      constexpr int kAtOnce = lesser(kCount, 16 / size_of(kType));
+      constexpr int kAtOnce = min(kCount, 16 / size_of(kType));
 #pragma unroll
       for (int i = 0; i < kCount; i += kAtOnce)
-        widen(Chunk<kType, kAtOnce>::load(parameters.data, channel + column + i),
+        widen(Vec<kType, kAtOnce>::load(parameters.data, channel + column + i),
               reinterpret_cast<float (&)[kAtOnce]>(values[i]));
     });
   } else {
-    int64_t quotient = greater<int64_t>(column, 0);
-    int within = plan.by_spatial.peel(quotient) + lesser<int64_t>(column, 0);
-    const int size = element_bytes<kAnyType>(parameters.type), last = lesser<int64_t>(op.columns - column, kCount) - 1;
+    int64_t quotient = max<int64_t>(column, 0);
+    int within = plan.by_spatial.divmod(quotient) + min<int64_t>(column, 0);
+    const int size = element_bytes<kAnyType>(parameters.type), last = min<int64_t>(op.columns - column, kCount) - 1;
     const char* from = parameters.data + (channel + quotient) * size;
     uint32_t words[kCount];
 #pragma unroll
@@ -38,16 +38,16 @@ __device__ __forceinline__ void load_parameters(const RowwiseOp& op, const RowPl
     }
     with_type<kAnyType>(parameters.type, [&]<DType kType>() {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = Chunk<kType, 4 / size_of(kType)>{words[i]}[0];
+      for (int i = 0; i < kCount; ++i) values[i] = Vec<kType, 4 / size_of(kType)>{words[i]}[0];
     });
   }
 }
 
-// Stores a chunk's sums or, with kAdds, adds them to what is there. `to` is the place of its first element.
+// Stores a vector's wgrad sums or, with kAdds, adds them to what is there. `to` is the address for its first element.
 template <bool kAdds, int kCount>
-__device__ __forceinline__ void store_sums(float2* to, Spot<kCount> spot, const float2 (&sums)[kCount]) {
-  // A team's sums are laid out like its rows, so a chunk of them is aligned too.
-  if (spot.is_whole) {
+__device__ __forceinline__ void store_sums(float2* to, VecPredicate<kCount> pred, const float2 (&sums)[kCount]) {
+  // A row group's sums are laid out like its rows, so a vector of them is aligned too.
+  if (pred.is_whole) {
     float4 pairs[kCount / 2];
     memcpy(pairs, sums, sizeof pairs);
     if constexpr (kAdds) {
@@ -60,7 +60,7 @@ __device__ __forceinline__ void store_sums(float2* to, Spot<kCount> spot, const 
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) reinterpret_cast<float4*>(to)[i] = pairs[i];
   } else {
-    const uint32_t mask = spot.mask();
+    const uint32_t mask = pred.mask();
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       if (mask >> i & 1) to[i] = kAdds ? float2{to[i].x + sums[i].x, to[i].y + sums[i].y} : sums[i];

@@ -1,5 +1,7 @@
-// Strided copies: a gather in units of up to 16 bytes, a shift of rows onto 16-byte boundaries, and a transposition
-// through shared memory.
+// Strided copies, by one of three kernels:
+//   gather      Any strides. Each thread copies a few units of up to 16 bytes.
+//   realign     Contiguous rows from any address to 16-byte boundaries, with funnel shifts and 16-byte stores.
+//   transpose   The source and the target are contiguous along different axes. Tiles go through smem.
 #include "cuda/common/fast_divmod.cuh"
 #include "cuda/common/vec.cuh"
 #include "cuda/cuda.hpp"
@@ -8,18 +10,18 @@
 namespace mixprec::cuda {
 namespace {
 
-constexpr int kThreads = 256, kMostAxes = 6;
+constexpr int kThreads = 256, kMaxAxes = 6;
 
 struct Offsets {
   int64_t source, target;
 };
 
-// From a flat index to byte offsets.
+// Maps a flat index to byte offsets in the source and the target.
 struct Axes {
   struct {
-    Divisor extent;
+    FastDivmod extent;
     int64_t source_stride, target_stride;
-  } fastest_first[kMostAxes];
+  } fastest_first[kMaxAxes];
   int count = 0;
   int64_t size = 1;
 
@@ -31,11 +33,11 @@ struct Axes {
   __device__ __forceinline__ Offsets operator[](int64_t index) const {
     Offsets offsets{};
 #pragma unroll
-    for (int i = 0; i < kMostAxes; ++i) {
+    for (int i = 0; i < kMaxAxes; ++i) {
       if (i >= count) break;
       if (i == 2) mark_unusual();
       int64_t position = index;  // The slowest axis needs no division.
-      if (i + 1 < count) position = fastest_first[i].extent.peel(index);
+      if (i + 1 < count) position = fastest_first[i].extent.divmod(index);
       offsets.source += position * fastest_first[i].source_stride;
       offsets.target += position * fastest_first[i].target_stride;
     }
@@ -52,7 +54,7 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const char* source, ch
   int64_t targets[kUnitsPerThread];
 #pragma unroll
   for (int i = 0; i < kUnitsPerThread; ++i) {
-    const Offsets offsets = axes[lesser(first + i * kThreads, axes.size - 1)];
+    const Offsets offsets = axes[min(first + i * kThreads, axes.size - 1)];
     units[i] = *reinterpret_cast<const Unit<kUnit>*>(source + offsets.source);
     targets[i] = offsets.target;
   }
@@ -61,12 +63,13 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const char* source, ch
     if (first + i * kThreads < axes.size) *reinterpret_cast<Unit<kUnit>*>(target + targets[i]) = units[i];
 }
 
-// Rows of `length` bytes, from any address to 16-byte boundaries. The last axis counts their chunks of 16 bytes.
+// Copies rows of `length` bytes from any address to 16-byte boundaries. The last axis counts a row's 16-byte vectors.
 __global__ void __launch_bounds__(kThreads)
     realign_kernel(const char* source, char* target, const Axes axes, int64_t length) {
-  using Bytes = Chunk<DType::kE4m3, 16>;
+  using Bytes = Vec<DType::kE4m3, 16>;
   const int64_t first = int64_t(blockIdx.x) * kThreads * kUnitsPerThread + threadIdx.x;
-  constexpr int kSpan = 20;  // Five aligned words hold a chunk. The end of a row goes by bytes, lest they overrun.
+  // Five aligned words cover a vector. The end of a row is copied by bytes, since words could overrun.
+  constexpr int kSpan = 20;
   uint32_t words[kUnitsPerThread][kSpan / 4];
   Offsets offsets[kUnitsPerThread];
   int left[kUnitsPerThread];
@@ -75,7 +78,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < kUnitsPerThread; ++i) {
     int64_t index = first + i * kThreads;
     offsets[i] = axes[index];
-    left[i] = index < axes.size ? lesser<int64_t>(length - 16 * axes.fastest_first[0].extent.peel(index), kSpan) : 0;
+    left[i] = index < axes.size ? min<int64_t>(length - 16 * axes.fastest_first[0].extent.divmod(index), kSpan) : 0;
 #pragma unroll
     for (int j = 0; j < kSpan / 4; ++j)
       if (left[i] == kSpan)
@@ -84,12 +87,12 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int i = 0; i < kUnitsPerThread; ++i) {
     if (left[i] == kSpan) {
-      Bytes chunk;
+      Bytes vec;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) chunk.words[j] = __funnelshift_r(words[i][j], words[i][j + 1], 8 * skew(offsets[i]));
-      chunk.store(target, offsets[i].target);
+      for (int j = 0; j < 4; ++j) vec.words[j] = __funnelshift_r(words[i][j], words[i][j + 1], 8 * skew(offsets[i]));
+      vec.store(target, offsets[i].target);
     } else if (left[i]) {
-      Bytes::load_some(source, offsets[i].source, left[i]).store_some(target, offsets[i].target, left[i]);
+      Bytes::load_partial(source, offsets[i].source, left[i]).store_partial(target, offsets[i].target, left[i]);
     }
   }
 }
@@ -117,40 +120,40 @@ struct Transposition {
 
 constexpr int kTransposeThreads = 128;
 
-// A word is kPack units, so that narrow types still move 128 bytes a warp. A tile is 32 x 32 squares
-// of kPack words; squares are turned in registers, and the tile in shared memory.
+// A word is kPack units, so that a warp moves 128 bytes even for narrow dtypes. A tile is 32 x 32 squares of kPack
+// words. Each square is transposed in registers, and the tile through smem.
 template <int kUnit, int kPack>
 __global__ void __launch_bounds__(kTransposeThreads)
-    transpose_kernel(const char* source, char* target, const Transposition plane, const Divisor across,
-                     const Divisor down, const Axes batches) {
+    transpose_kernel(const char* source, char* target, const Transposition plane, const FastDivmod across,
+                     const FastDivmod down, const Axes batches) {
   using Word = Unit<kUnit * kPack>;
-  constexpr int kSide = 32 * kPack, kWarps = kTransposeThreads / 32, kTurns = 32 / kWarps;
+  constexpr int kSide = 32 * kPack, kWarps = kTransposeThreads / 32, kIters = 32 / kWarps;
   __shared__ Word tile[kPack][32][33];
   int32_t batch = blockIdx.x;
-  const int64_t column = int64_t(across.peel(batch)) * kSide, row = int64_t(down.peel(batch)) * kSide;
+  const int64_t column = int64_t(across.divmod(batch)) * kSide, row = int64_t(down.divmod(batch)) * kSide;
   const Offsets offsets = batches[batch];
-  const int rows = lesser<int64_t>(plane.rows - row, kSide) / kPack,
-            columns = lesser<int64_t>(plane.columns - column, kSide) / kPack;
+  const int rows = min<int64_t>(plane.rows - row, kSide) / kPack,
+            columns = min<int64_t>(plane.columns - column, kSide) / kPack;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   source += offsets.source + row * plane.source_stride + (column + lane * kPack) * kUnit;
   target += offsets.target + column * plane.target_stride + (row + lane * kPack) * kUnit;
 
-  Word words[kTurns][kPack] = {};
+  Word words[kIters][kPack] = {};
 #pragma unroll
-  for (int turn = 0, y = warp; turn < kTurns; ++turn, y += kWarps)
+  for (int iter = 0, y = warp; iter < kIters; ++iter, y += kWarps)
 #pragma unroll
     for (int i = 0; i < kPack; ++i)
       if (y < rows && lane < columns)
-        words[turn][i] = *reinterpret_cast<const Word*>(source + (y * kPack + i) * plane.source_stride);
+        words[iter][i] = *reinterpret_cast<const Word*>(source + (y * kPack + i) * plane.source_stride);
 #pragma unroll
-  for (int turn = 0, y = warp; turn < kTurns; ++turn, y += kWarps) {
-    transpose_words(words[turn]);
+  for (int iter = 0, y = warp; iter < kIters; ++iter, y += kWarps) {
+    transpose_words(words[iter]);
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) tile[i][lane][y] = words[turn][i];
+    for (int i = 0; i < kPack; ++i) tile[i][lane][y] = words[iter][i];
   }
   __syncthreads();
 #pragma unroll
-  for (int turn = 0, x = warp; turn < kTurns; ++turn, x += kWarps)
+  for (int iter = 0, x = warp; iter < kIters; ++iter, x += kWarps)
 #pragma unroll
     for (int i = 0; i < kPack; ++i)
       if (x < columns && lane < rows)
@@ -159,9 +162,9 @@ __global__ void __launch_bounds__(kTransposeThreads)
 
 template <int kUnit>
 void copy_units(const CopyOp& op, Stream stream) {
-  constexpr int kNarrowest = 8;  // Below this most of a tile would be idle.
+  constexpr int kMinExtent = 8;  // Below this most of a tile would be idle.
   const int transposed = op.transposed_axis();
-  if (transposed < 0 || lesser(op.axes[transposed].extent, op.axes.back().extent) < kNarrowest) {
+  if (transposed < 0 || min(op.axes[transposed].extent, op.axes.back().extent) < kMinExtent) {
     const Axes axes(op.axes);
     return launch(gather_kernel<kUnit>, {ceil_div(axes.size, kThreads * kUnitsPerThread), kThreads}, stream, op.source,
                   op.target, axes);
@@ -176,7 +179,7 @@ void copy_units(const CopyOp& op, Stream stream) {
                       plane.source_stride | plane.target_stride | plane.rows * kUnit | plane.columns * kUnit;
   for (const CopyAxis& axis : others) low_bits |= axis.source_stride | axis.target_stride;
 
-  constexpr int kPack = greater(4 / kUnit, 1);
+  constexpr int kPack = max(4 / kUnit, 1);
   const bool packs = low_bits % 4 == 0;
   const int64_t side = packs ? 32 * kPack : 32, across = ceil_div(plane.columns, side),
                 down = ceil_div(plane.rows, side);
@@ -188,7 +191,7 @@ void copy_units(const CopyOp& op, Stream stream) {
 }  // namespace
 
 void copy(const CopyOp& op, Stream stream) {
-  if (op.axes.size() > kMostAxes) {
+  if (op.axes.size() > kMaxAxes) {
     CopyOp slice = op;
     slice.axes.erase(slice.axes.begin());
     for (int64_t i = 0; i < op.axes[0].extent; ++i) {

@@ -11,14 +11,14 @@ namespace mixprec::cuda {
 namespace {
 
 // Each allocator keeps up to this much of what was freed, for reuse.
-int64_t most_kept_bytes(int device) { return device_info(device).memory_bytes / 16; }
+int64_t max_kept_bytes(int device) { return device_info(device).memory_bytes / 16; }
 
 class Allocator {
  public:
   virtual ~Allocator() = default;
   virtual void* allocate(int64_t bytes, Stream stream) = 0;
 
-  // The memory may still be in use on the legacy stream. It waits here while a capture bars that stream.
+  // The memory may still be in use on the legacy stream. It stays in `dropped_` while a capture bars that stream.
   void drop(void* data) { dropped_.push_back(data); }
 
   void free_dropped() {
@@ -40,7 +40,7 @@ class PoolAllocator : public Allocator {
     cudaMemPoolProps properties{};
     properties.allocType = cudaMemAllocationTypePinned;
     properties.location = {cudaMemLocationTypeDevice, device};
-    uint64_t kept_bytes = most_kept_bytes(device);
+    uint64_t kept_bytes = max_kept_bytes(device);
     check(cudaMemPoolCreate(&pool_, &properties), "making a memory pool");
     check(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &kept_bytes), "making a memory pool");
   }
@@ -72,8 +72,9 @@ class CachingAllocator : public Allocator {
       kept_bytes_ -= bytes;
       return kept_.extract(kept).mapped();
     }
-    // cudaFree would spoil a capture, in which arrays may be dropped and state set up, so the excess goes only here.
-    if (is_legacy(stream) && !legacy_stream_is_barred()) trim(most_kept_bytes(device_));
+    // cudaFree would invalidate a capture, and arrays may be dropped or state set up during one. So the cache is
+    // trimmed only here, where no capture is affected.
+    if (is_legacy(stream) && !legacy_stream_is_barred()) trim(max_kept_bytes(device_));
     void* data;
     cudaError_t status = cudaMalloc(&data, bytes);
     if (status == cudaErrorMemoryAllocation && !legacy_stream_is_barred()) {
@@ -95,8 +96,8 @@ class CachingAllocator : public Allocator {
   }
 
   // Frees the largest blocks first.
-  void trim(int64_t most_bytes) {
-    while (kept_bytes_ > most_bytes) {
+  void trim(int64_t max_bytes) {
+    while (kept_bytes_ > max_bytes) {
       const auto block = kept_.extract(std::prev(kept_.end()));
       kept_bytes_ -= block.key();
       sizes_.erase(block.mapped());
@@ -105,7 +106,7 @@ class CachingAllocator : public Allocator {
   }
 
   const int device_;
-  std::unordered_map<void*, int64_t> sizes_;  // Of the primary context's blocks, in use or kept.
+  std::unordered_map<void*, int64_t> sizes_;  // The sizes of the primary context's blocks, in use or kept.
   std::multimap<int64_t, void*> kept_;
   int64_t kept_bytes_ = 0;
 };

@@ -1,23 +1,25 @@
-// Launches that overlap the end of the kernel before, for work that comes in several passes.
+// Programmatic dependent launch (PDL): a kernel starts while the previous one is finishing, which hides launch latency.
 #pragma once
 
+#include "cuda/arch.hpp"
 #include "cuda/ptx/control.cuh"
 #include "cuda/runtime/launch.cuh"
 
 namespace mixprec::cuda {
 
-__device__ __forceinline__ void await_earlier_kernels() {
+__device__ __forceinline__ void pdl_wait() {
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
 }
 
-// Every thread of the kernel must begin with await_earlier_kernels.
+// Every thread of the kernel must begin with pdl_wait.
 template <class... Parameters>
-void launch_early(void (*kernel)(Parameters...), LaunchShape shape, Stream stream,
-                  const std::type_identity_t<Parameters>&... arguments) {
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  shape.attributes = &early, shape.attribute_count = device_info(stream.device).capability == 90;
+void launch_pdl(void (*kernel)(Parameters...), LaunchShape shape, Stream stream,
+                const std::type_identity_t<Parameters>&... arguments) {
+  cudaLaunchAttribute attribute{cudaLaunchAttributeProgrammaticStreamSerialization};
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+  shape.attributes = &attribute;
+  shape.attribute_count = arch_of(device_info(stream.device).capability).has_pdl;
   launch(kernel, shape, stream, arguments...);
 }
 

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 from .. import _native
 from .._core.blocks import Block
-from .._core.device import HOPPER
 from .._ops.tensor_core_models import GPUS
 from .product import Product
 
@@ -18,12 +17,13 @@ Options: TypeAlias = dict[str, Any]
 _OUTPUTS = ("fp32", "bf16", "fp16")
 _FP8_PAIRS = list(itertools.product(("e4m3", "e5m2"), repeat=2))
 _ROWS, _TILES, _SQUARES = (1, -1), (1, 128), (128, 128)
+_DERIVED_KEYS = ("kernel", "index", "smem_bytes", "threads", "min_stages", "mainloops")
 _BLOCKWISE: Options = {"formats": ("e4m3", "e4m3"), "blocks": (_TILES, _SQUARES)}
 
 
 def kernels_of(device: int) -> dict[str, Kernel]:
     """The GEMM kernels that this GPU can choose, by name."""
-    family = "sm90" if _native.device_info(device)[1] == HOPPER else "sm80"
+    family = _native.arch_of(_native.device_info(device)[1]).gemm_family
     return {name: each for name, each in named_kernels(_native.gemm_kernels()).items() if each["family"] == family}
 
 
@@ -31,12 +31,12 @@ def named_kernels(kernels: list[Kernel]) -> dict[str, Kernel]:
     """Name each kernel as in "sm90-chained-128x256". Kernels with equal names also get the fields that differ."""
 
     def stem(kernel: Kernel) -> str:
-        return "{}-{}-{}x{}".format(kernel["family"], kernel["sums"], *kernel["tile"])
+        return "{}-{}-{}x{}".format(kernel["family"], kernel["accum_mode"], *kernel["tile"])
 
     def name(kernel: Kernel) -> str:
         twins = [each for each in kernels if stem(each) == stem(kernel)]
         keys = [key for key in kernel if any(each[key] != kernel[key] for each in twins)]
-        keys = [key for key in keys if key not in ("kernel", "shared_bytes", "threads")] or keys
+        keys = [key for key in keys if key not in _DERIVED_KEYS] or keys
         values = ("x".join(map(str, kernel[key])) if isinstance(kernel[key], tuple) else kernel[key] for key in keys)
         return "-".join([stem(kernel), *map("{}{}".format, keys, values)])
 
@@ -46,7 +46,7 @@ def named_kernels(kernels: list[Kernel]) -> dict[str, Kernel]:
 
 
 def clusters_of(kernel: Kernel, sms: int) -> list[tuple[int, int]]:
-    return [(1, 1), (2, 1), (1, 2)] if kernel["family"] == "sm90" and sms > 1 else [(1, 1)]
+    return [cluster for cluster in kernel["clusters"] if math.prod(cluster) <= sms]
 
 
 def _main_loops(kernel: Kernel) -> list[Options]:
@@ -55,11 +55,14 @@ def _main_loops(kernel: Kernel) -> list[Options]:
     scales: dict[str, list[tuple[Block, Block]]] = {
         "chained": [(_ROWS, _ROWS), (None, None)],
         "promoted": [(None, None), (_ROWS, _ROWS), ((3, -1), None)],
-        "row-scaled": [(_TILES, _SQUARES), (_SQUARES, None), (None, (256, 128)), (_TILES, narrowest)],
-        "fully-scaled": [(_TILES, _TILES), (_ROWS, (24, 128)), (_TILES, _SQUARES)],
+        "block-scaled-1d2d": [(_TILES, _SQUARES), (_SQUARES, None), (None, (256, 128)), (_TILES, narrowest)],
+        "block-scaled-1d1d": [(_TILES, _TILES), (_ROWS, (24, 128)), (_TILES, _SQUARES)],
     }
-    fp8 = [{"formats": pair, "blocks": each} for pair, each in zip(_FP8_PAIRS, itertools.cycle(scales[kernel["sums"]]))]
-    if kernel["sums"] != "chained":
+    fp8 = [
+        {"formats": pair, "blocks": each}
+        for pair, each in zip(_FP8_PAIRS, itertools.cycle(scales[kernel["accum_mode"]]))
+    ]
+    if kernel["accum_mode"] != "chained":
         return fp8
     halves = itertools.product(("bf16", "fp16"), itertools.product((False, True), repeat=2))
     return [
@@ -80,7 +83,7 @@ def kernel_cases(kernel: Kernel, sms: int, quick: bool, integers: bool) -> Itera
 
     for index, loop in enumerate(loops):
         yield case((tile_m + 5, tile_n + 3, 145), loop, aligned=index % 2 == 0)
-    # The pipeline wraps around more than twice.
+    # K is long enough for the pipeline of stages to wrap around more than twice.
     long_k = 128 * (2 * kernel["stages"] + 1) + 16
     yield case((9, tile_n + 8, long_k), last, out="fp32")
     ends = (0, 3, 3, tile_m + 5, tile_m + 70)
@@ -96,11 +99,11 @@ def kernel_cases(kernel: Kernel, sms: int, quick: bool, integers: bool) -> Itera
         yield case((tile_m + 8, tile_n + 8, long_k), first, cluster=cluster, out="fp32")
         yield case((3 * tile_m, 3 * tile_n, 144), last, cluster=cluster, ends=(1, 2 * tile_m + 5, 3 * tile_m - 9))
     yield case((9, tile_n + 8, long_k), last, split_k=3, bias="fp32")
-    if kernel["sums"] != "chained":
+    if kernel["accum_mode"] != "chained":
         # A lone consumer promotes several stages at a time, and then what is left over.
         for k in range(512, 1025, 128):
             yield case((20, 24, k), first, out="fp32")
-    if kernel["sums"] == "promoted" and tile_m // kernel["split"][0] <= 64:
+    if kernel["accum_mode"] == "promoted" and tile_m // kernel["atom_layout"][0] <= 64:
         yield case((9, tile_n + 8, long_k), first, promote_every=384, out="fp32")
     for out, aligned, accumulate in itertools.product(_OUTPUTS, (True, False), (False, True)):
         options = {"out": out, "aligned": aligned, "accumulate": accumulate, "bias": "fp32" if accumulate else out}
@@ -126,7 +129,7 @@ _KINDS: list[Options] = [
 
 
 def planned_cases(sms: int, quick: bool, integers: bool) -> Iterator[Product]:
-    """Products as users call them, with the passes around the kernel: repacking, converting and adding the parts."""
+    """Products as users call them, with the passes around the kernel: repacking, converting and split-K."""
     for kind, out in zip(_KINDS, itertools.cycle(_OUTPUTS)):
         case = Product((40, 136, 300), **kind, out=out, integers=integers)
         yield replace(case, aligned=False, split_k=2, bias="bf16", accumulate=True)

@@ -1,4 +1,4 @@
-// What the warps of a block share: the kernel's arguments, and shared memory.
+// The state that all warps of a CTA share: the kernel's arguments, and the layout of smem.
 #pragma once
 
 #include <cstddef>
@@ -13,97 +13,110 @@ namespace mixprec::cuda::gemm::sm90 {
 struct Arguments {
   CUtensorMap a, b, out, c;
   MatmulOp op;
-  TileOrder order;
+  RasterOrder order;
   int instruction;
-  int stages;  // In use, of those that there is room for.
-  Divisor by_stages;
+  int stages;  // The stages in use, which may be fewer than the config has room for.
+  FastDivmod stages_divmod;
   bool a_transposed, b_transposed, stores_by_tma;
-  bool has_vectors;     // Constant scales, or a bias.
-  int stage_shift;      // A stage is 1 << stage_shift elements of K.
-  int stage_bytes;      // What TMA brings to one.
-  int addend_stages;    // They follow a tile's operands through the ring.
-  int addend_boxes;     // In each of those.
-  int store_buffers;    // For each consumer.
-  int stages_promoted;  // Together.
+  bool has_vectors;   // Whether the epilogue has row or column vectors: scales that are constant along K, or a bias.
+  int stage_shift;    // A stage holds 1 << stage_shift elements of K.
+  int stage_bytes;    // The bytes that TMA writes to one stage.
+  int c_stages;       // The stages that carry a tile of C. They follow the tile's operands through the pipeline.
+  int c_boxes;        // The boxes of C in each of those stages.
+  int store_buffers;  // The output buffers of each consumer warpgroup.
+  int stages_per_promotion;  // The stages that one partial sum covers.
 
-  // An empty stretch of K takes one stage, of zeros.
-  __device__ __forceinline__ int k_stages(int depth) const { return (greater(depth - 1, 0) >> stage_shift) + 1; }
+  // An empty K range still takes one stage, which TMA fills with zeros.
+  __device__ __forceinline__ int k_stages(int k_size) const { return (max(k_size - 1, 0) >> stage_shift) + 1; }
 };
 
-// The addend's boxes are as tall as the tile. Two share a stage where they fit, which leaves more to the next tile.
-constexpr int addend_boxes(const Kernel& kernel, DType type) {
-  return kernel.tile_n >= kernel.tile_m && boxes_across(kernel, type) % 2 == 0 ? 2 : 1;
+// The boxes of C in one stage. Each box is as tall as the tile. Two boxes share a stage if they fit, which leaves more
+// stages for loading the next tile's operands.
+constexpr int c_boxes(const Config& config, DType type) {
+  return config.tile_n >= config.tile_m && boxes_n(config, type) % 2 == 0 ? 2 : 1;
 }
 
-// Where one matrix starts in a tensor map.
-__device__ __forceinline__ ptx::Corner corner_of(const Matrices& matrices, const BatchCoord& place) {
-  ptx::Corner corner{};
+// The TMA coordinate at which one matrix of the batch starts.
+__device__ __forceinline__ ptx::TmaCoord tma_coord_of(const Matrices& matrices, const BatchCoord& batch_coord) {
+  ptx::TmaCoord coord{};
 #pragma unroll
   for (int axis = 0; axis < kBatchAxes; ++axis)
-    corner.outer[kBatchAxes - 1 - axis] = matrices.batch_strides[axis] ? place.index[axis] : 0;
-  return corner;
+    coord.outer[kBatchAxes - 1 - axis] = matrices.batch_strides[axis] ? batch_coord.index[axis] : 0;
+  return coord;
 }
 
-__device__ __forceinline__ ptx::Corner at(ptx::Corner corner, int x, int y) {
-  corner.x = x, corner.y = y;
-  return corner;
+__device__ __forceinline__ ptx::TmaCoord at(ptx::TmaCoord coord, int x, int y) {
+  coord.x = x, coord.y = y;
+  return coord;
 }
 
-// Everything swizzled comes last, in multiples of 1024 bytes: the stages in use, then the store buffers.
-template <Kernel kKernel>
-struct SharedLayout {
-  static constexpr int kStages = kKernel.stages;
-  static constexpr int kVectorsStart = kStages * kKernel.scale_bytes();
-  static constexpr int kTilesStart = kVectorsStart + kKernel.teams * kKernel.vector_bytes();
-  static constexpr int kRingsStart = kTilesStart + kMailboxSlots * kTileBytes;
-  static constexpr int kMailbox = kStages, kVectors = kMailbox + kMailboxSlots, kTurn = kVectors + kKernel.teams;
-  static_assert(kStages >= 3 && kRingsStart + (kTurn + 1) * kRingSlotBytes <= kKernel.unswizzled_bytes());
-  static_assert(sizeof(Tile) == kTileBytes);
+// Smem holds, in order: each stage's block scales, the epilogue's vectors, the tile queue, the barriers, the operand
+// stages in use, and the store buffers. The last two are swizzled, so they start on multiples of 1024 bytes.
+template <Config kConfig>
+struct SmemLayout {
+  static constexpr int kStages = kConfig.stages;
+  static constexpr int kVectorsStart = kStages * kConfig.scale_bytes();
+  static constexpr int kTilesStart = kVectorsStart + kConfig.tiles_in_flight() * kConfig.vector_bytes();
+  static constexpr int kBarriersStart = kTilesStart + kTileQueueSlots * kWorkTileBytes;
+  static constexpr int kTileQueue = kStages, kVectors = kTileQueue + kTileQueueSlots,
+                       kOrderBarrier = kVectors + kConfig.tiles_in_flight();
+  static_assert(kStages >= 3 && kBarriersStart + (kOrderBarrier + 1) * kBarrierPairBytes <= kConfig.unswizzled_bytes());
+  static_assert(sizeof(WorkTile) == kWorkTileBytes);
 
-  SharedAddress base;
+  SmemAddress base;
 
-  __device__ __forceinline__ SharedAddress store_buffers(const Arguments& arguments, int consumer) const {
+  __device__ __forceinline__ SmemAddress store_buffers(const Arguments& arguments, int consumer) const {
     return a(arguments.stages) + consumer * arguments.store_buffers * kBoxBytes;
   }
-  __device__ __forceinline__ SharedAddress a(int stage) const {
-    return base + kKernel.unswizzled_bytes() + stage * kKernel.operand_bytes();
+  __device__ __forceinline__ SmemAddress a(int stage) const {
+    return base + kConfig.unswizzled_bytes() + stage * kConfig.operand_bytes();
   }
-  __device__ __forceinline__ SharedAddress b(int stage) const { return a(stage) + kKernel.a_bytes(); }
-  // A's scales, then B's.
-  __device__ __forceinline__ SharedAddress scales(int stage) const { return base + stage * kKernel.scale_bytes(); }
-  // A's constant scales, then B's, then the bias.
-  __device__ __forceinline__ SharedAddress vectors(int team) const {
-    return base + kVectorsStart + team * kKernel.vector_bytes();
+  __device__ __forceinline__ SmemAddress b(int stage) const { return a(stage) + kConfig.a_bytes(); }
+  // A stage's block scales: those of A, then those of B.
+  __device__ __forceinline__ SmemAddress scales(int stage) const { return base + stage * kConfig.scale_bytes(); }
+  // The epilogue's vectors: the scales of A, the scales of B, then the bias.
+  __device__ __forceinline__ SmemAddress vectors(int ping_pong_id) const {
+    return base + kVectorsStart + ping_pong_id * kConfig.vector_bytes();
   }
-  __device__ __forceinline__ SharedAddress tile(int slot) const { return base + kTilesStart + slot * kTileBytes; }
+  __device__ __forceinline__ SmemAddress tile(int slot) const { return base + kTilesStart + slot * kWorkTileBytes; }
 
-  __device__ __forceinline__ Ring stage_ring(const Arguments& arguments) const { return ring(0, arguments.stages); }
-  __device__ __forceinline__ Ring mailbox() const { return ring(kMailbox, kMailboxSlots); }
-  __device__ __forceinline__ Ring vector_ring() const { return ring(kVectors, kKernel.teams); }
-  __device__ __forceinline__ Ring vector_slot(int team) const { return ring(kVectors + team, 1); }
-  // The right to the next stages. The first team holds it as a writer, and the second as a reader.
-  __device__ __forceinline__ Ring turn() const { return ring(kTurn, 1); }
+  __device__ __forceinline__ Pipeline stage_pipeline(const Arguments& arguments) const {
+    return pipeline(0, arguments.stages);
+  }
+  __device__ __forceinline__ Pipeline tile_queue() const { return pipeline(kTileQueue, kTileQueueSlots); }
+  __device__ __forceinline__ Pipeline vector_pipeline() const { return pipeline(kVectors, kConfig.tiles_in_flight()); }
+  __device__ __forceinline__ Pipeline vector_slot(int ping_pong_id) const {
+    return pipeline(kVectors + ping_pong_id, 1);
+  }
+  // Ping-pong order barrier: only one consumer warpgroup runs its mainloop at a time. Warpgroup 0 uses the producer
+  // side of this one-slot pipeline, and warpgroup 1 the consumer side.
+  __device__ __forceinline__ Pipeline order_barrier() const { return pipeline(kOrderBarrier, 1); }
+  // Lets the other ping-pong warpgroup start its mainloop.
+  __device__ __forceinline__ void signal_order_barrier(int ping_pong_id) const {
+    if constexpr (kConfig.ping_pong)
+      ping_pong_id ? order_barrier().consumer_release(0) : order_barrier().producer_commit(0);
+  }
 
-  // By one thread, ahead of a cluster barrier.
+  // One thread must call this, before a cluster-wide barrier.
   __device__ __forceinline__ void init_barriers(const Arguments& arguments) const {
-    constexpr int kTeamWarps = 4 * kKernel.split_m;
-    ring(0, kStages).init(kKernel.scales_along_k() ? 33 : 1, kTeamWarps * arguments.order.cluster.size());
-    mailbox().init(1, kKernel.teams * kTeamWarps + 1 + kKernel.scales_along_k() + arguments.has_vectors);
-    vector_ring().init(1, kTeamWarps);
-    turn().init(kTeamWarps, kTeamWarps);
+    constexpr int kTileWarps = 4 * kConfig.atoms_m;
+    pipeline(0, kStages).init(kConfig.scales_along_k() ? 33 : 1, kTileWarps * arguments.order.cluster.size());
+    tile_queue().init(1, kConfig.tiles_in_flight() * kTileWarps + 1 + kConfig.scales_along_k() + arguments.has_vectors);
+    vector_pipeline().init(1, kTileWarps);
+    order_barrier().init(kTileWarps, kTileWarps);
     ptx::fence_mbarrier_init();
   }
 
-  __device__ __forceinline__ void write_tile(int slot, const Tile& value) const {
+  __device__ __forceinline__ void write_tile(int slot, const WorkTile& value) const {
     const Halves halves = bit_cast<Halves>(value);
     ptx::st_shared(tile(slot), halves.first);
     ptx::st_shared(tile(slot) + 16, halves.second);
   }
-  __device__ __forceinline__ Tile read_tile(int slot) const {
-    return bit_cast<Tile>(Halves{ptx::ld_shared<int4>(tile(slot)), ptx::ld_shared<int4>(tile(slot) + 16)});
+  __device__ __forceinline__ WorkTile read_tile(int slot) const {
+    return bit_cast<WorkTile>(Halves{ptx::ld_shared<int4>(tile(slot)), ptx::ld_shared<int4>(tile(slot) + 16)});
   }
-  __device__ __forceinline__ int read_depth(int slot) const {
-    return ptx::ld_shared<int>(tile(slot) + offsetof(Tile, depth));
+  __device__ __forceinline__ int read_k_size(int slot) const {
+    return ptx::ld_shared<int>(tile(slot) + offsetof(WorkTile, k_size));
   }
 
  private:
@@ -111,8 +124,8 @@ struct SharedLayout {
     int4 first, second;
   };
 
-  __device__ __forceinline__ Ring ring(int first_slot, int slots) const {
-    return Ring(base + kRingsStart + first_slot * kRingSlotBytes, slots);
+  __device__ __forceinline__ Pipeline pipeline(int first_slot, int slots) const {
+    return Pipeline(base + kBarriersStart + first_slot * kBarrierPairBytes, slots);
   }
 };
 

@@ -1,39 +1,41 @@
-// From a consumer's totals to the output: scales, bias and addend in registers, then swizzled boxes of 64 rows.
+// Hopper's side of the epilogue. A consumer applies the scales, the bias and C to its accumulators in registers, and
+// then writes them to smem as swizzled boxes of 64 rows.
 //
-// A box leaves by TMA, which drains while the next tile is multiplied. An output that TMA cannot describe, or
-// would overrun, leaves the same boxes by masked stores, as do the last rows of a group.
+// TMA stores each box to global memory while the next tile's mainloop runs. Masked stores copy the boxes instead if TMA
+// cannot describe the output, if it would write past the end of a row, or if the tile holds the last rows of a group.
 #pragma once
 
 #include "cuda/gemm/sm90/mainloop.cuh"
 
 namespace mixprec::cuda::gemm::sm90 {
 
-// TMA clips stores only to 16 bytes, so tiles at the end of other rows still take masked stores.
+// Whether TMA can describe the output. TMA clips stores only at multiples of 16 bytes, so if the rows' length is not
+// such a multiple, the last tile of each row still takes masked stores.
 inline bool can_store_by_tma(const MatmulOp& op) {
   bool forward = op.out.row_stride > 0 || op.m == 1;
   for (const int64_t stride : op.out.batch_strides) forward &= stride >= 0;
   return forward && op.out.has_aligned_rows(16);
 }
 
-// How a slab's totals are cut into boxes, and those into the pieces that one instruction moves.
-template <Kernel kKernel, DType kOut>
-struct Boxes {
-  static constexpr int kSize = size_of(kOut), kWidth = output_box_bytes(kKernel, kOut), kColumns = kWidth / kSize;
-  static constexpr int kAcross = boxes_across(kKernel, kOut), kCount = kKernel.slabs() * kAcross;
-  using Layout = Swizzled<kSlabRows, kWidth>;
+// Maps a thread's accumulators to smem boxes, and cuts each box into pieces that one instruction moves.
+template <Config kConfig, DType kOut>
+struct OutputBoxes {
+  static constexpr int kSize = size_of(kOut), kWidth = output_box_bytes(kConfig, kOut), kColumns = kWidth / kSize;
+  static constexpr int kBoxesN = boxes_n(kConfig, kOut), kCount = kConfig.subtiles() * kBoxesN;
+  using Layout = Swizzled<kSubtileRows, kWidth>;
 
-  // In float32, four rows are moved at once, and the swizzle puts them two by two in the same banks. So one row of each
-  // such two takes the halves of a box in the other order.
+  // A float32 access covers four rows at once, and the swizzle puts pairs of those rows in the same banks. To avoid the
+  // conflict, one row of each pair swaps the order in which it takes the two halves of the box.
   bool swaps;
-  uint32_t first;  // Where this thread's first piece lies in a box.
+  uint32_t first;  // The offset of this thread's first piece in a box.
 
-  __device__ __forceinline__ explicit Boxes(bool may_swap = true, Thread thread = {})
+  __device__ __forceinline__ explicit OutputBoxes(bool may_swap = true, ConsumerThread thread = {})
       : swaps(may_swap && thread.row() & 128 / kWidth),
         first(kSize == 4 ? Layout::offset(thread.row(), 4 * thread.column() + swaps * kWidth / 2)
                          : Layout::offset(thread.index / 32 * 16 + thread.index % 16, thread.index % 32 / 16 * 16)) {}
 
-  __device__ __forceinline__ void write(SharedAddress box, Totals<kKernel>& totals, int index) const {
-    for_each_piece(totals[index / kAcross], index % kAcross, [&](int i, const float* values) {
+  __device__ __forceinline__ void write(SmemAddress box, Accumulators<kConfig>& acc, int index) const {
+    for_each_piece(acc[index / kBoxesN], index % kBoxesN, [&](int i, const float* values) {
       if constexpr (kSize == 4) {
         const float2 left{values[0], values[1]}, right{values[kHalf], values[kHalf + 1]};
         ptx::st_shared(piece(box, i), swaps ? right.x : left.x, swaps ? right.y : left.y);
@@ -47,203 +49,256 @@ struct Boxes {
     });
   }
 
-  __device__ __forceinline__ void add(SharedAddress box, float* slab, int across) const {
-    for_each_piece(slab, across, [&](int i, float* values) {
+  // Sets each of a subtile's accumulators in this box to apply(accumulator, its element of the box).
+  template <class Op>
+  __device__ __forceinline__ void read(SmemAddress box, float* subtile, int box_n, Op apply) const {
+    for_each_piece(subtile, box_n, [&](int i, float* values) {
       if constexpr (kSize == 4) {
-        using Pair = Chunk<kOut, 2>;
+        using Pair = Vec<kOut, 2>;
         const Pair one = ptx::ld_shared<Pair>(piece(box, i)), other = ptx::ld_shared<Pair>(piece(box, i + kHalf));
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
-          values[j] = add_term(values[j], swaps ? other[j] : one[j]);
-          values[kHalf + j] = add_term(values[kHalf + j], swaps ? one[j] : other[j]);
+          values[j] = apply(values[j], swaps ? other[j] : one[j]);
+          values[kHalf + j] = apply(values[kHalf + j], swaps ? one[j] : other[j]);
         }
       } else {
-        Chunk<kOut, 8> terms;
+        Vec<kOut, 8> terms;
         ptx::ldmatrix_x4(terms.words, piece(box, i));
 #pragma unroll
-        for (int j = 0; j < 8; ++j) values[j] = add_term(values[j], terms[j]);
+        for (int j = 0; j < 8; ++j) values[j] = apply(values[j], terms[j]);
       }
     });
   }
 
  private:
-  static constexpr int kHalf = kColumns / 4;  // Of a thread's totals in a box.
+  static constexpr int kHalf = kColumns / 4;  // Half of the accumulators that a thread has in one box.
 
-  __device__ __forceinline__ SharedAddress piece(SharedAddress box, int i) const {
+  __device__ __forceinline__ SmemAddress piece(SmemAddress box, int i) const {
     return box + Layout::moved(first, (i & 2) * 4, i / 4 * 8 * kSize);
   }
 
-  // Calls body(i, totals from the box's i-th): for two float32 in each half, else for eight, as ldmatrix moves them.
+  // Calls body(i, pointer to the box's i-th accumulator) for each piece. A float32 piece is two values from each half
+  // of the box. A 16-bit piece is the eight values that one ldmatrix or stmatrix moves.
   template <class Body>
-  __device__ __forceinline__ static void for_each_piece(float* slab, int across, Body body) {
+  __device__ __forceinline__ static void for_each_piece(float* subtile, int box_n, Body body) {
 #pragma unroll
     for (int i = 0; i < (kSize == 4 ? kHalf : 2 * kHalf); i += kSize == 4 ? 2 : 8)
-      body(i, slab + across * 2 * kHalf + i);
+      body(i, subtile + box_n * 2 * kHalf + i);
   }
 };
 
-template <Kernel kKernel>
-class Epilogue {
+// Stores a consumer warpgroup's finished accumulators through its smem buffers.
+template <Config kConfig>
+class TileStore {
  public:
-  __device__ __forceinline__ Epilogue(const Arguments& arguments, SharedLayout<kKernel> shared, int warp, int first_row)
-      : arguments_(arguments), op_(arguments.op), shared_(shared), warp_(warp), first_row_(first_row) {}
+  __device__ __forceinline__ TileStore(const Arguments& arguments, SmemLayout<kConfig> smem, int warp, int first_row)
+      : arguments_(arguments), op_(arguments.op), smem_(smem), warp_(warp), first_row_(first_row) {}
 
-  __device__ __forceinline__ void scale_and_add_bias(Totals<kKernel>& totals, int team) const {
-    const SharedAddress rows = shared_.vectors(team) + 4 * (first_row_ + Thread().row());
-    const SharedAddress columns = shared_.vectors(team) + 4 * (kKernel.tile_m + Thread().column());
-    if (!kKernel.scales_along_k() && op_.scales_at_end()) {
-      float scales[2 * kSlabs];
-#pragma unroll
-      for (int i = 0; i < 2 * kSlabs; ++i)
-        scales[i] = ptx::ld_shared<float>(rows + 4 * (i / 2 * kSlabRows + i % 2 * 8));
-      const auto scale = [&](float total, int row, float column) {
-        return apply_scale(total, combine_scales(scales[row], column));
-      };
-      if (op_.b.rows_per_scale >= op_.n) {
-        const float only = ptx::ld_shared<float>(columns);
-        update(totals, [&](int) { return float2{only, only}; }, scale);
-      } else {
-        update(totals, [&](int offset) { return ptx::ld_shared<float2>(columns + offset); }, scale);
-      }
-    }
-    if (op_.bias.data)
-      update(
-          totals, [&](int offset) { return ptx::ld_shared<float2>(columns + 4 * kKernel.tile_n + offset); },
-          [](float total, int, float bias) { return add_term(total, bias); });
-  }
-
-  __device__ __forceinline__ void add_addend(Totals<kKernel>& totals, StageReader& stages) const {
-    visit_wide(op_.out.type, [&]<DType kOut>() {
-      using Cut = Boxes<kKernel, kOut>;
-      const Cut cut(sizeof totals < 192 * sizeof(float));  // So many totals leave no registers to swap in.
-      constexpr int kBoxes = addend_boxes(kKernel, kOut);
-#pragma unroll
-      for (int across = 0; across < Cut::kAcross; across += kBoxes) {
-        const int stage = stages.acquire();
-#pragma unroll
-        for (int i = 0; i < kBoxes * kSlabs; ++i) {
-          const int box = i / kSlabs, slab = i % kSlabs, row = box * kKernel.tile_m + first_row_ + slab * kSlabRows;
-          cut.add(shared_.a(stage) + row * Cut::kWidth, totals[slab], across + box);
-          ptx::pin(totals[slab]);
-        }
-        ptx::fence_proxy_async();  // These reads come before TMA's next write.
-        stages.release(stage);
-      }
-    });
-  }
-
-  __device__ __forceinline__ void store(Totals<kKernel>& totals, Tile tile) const {
+  __device__ __forceinline__ void store(Accumulators<kConfig>& acc, WorkTile tile) const {
     tile.row = ptx::uniform(tile.row + first_row_);
     tile.row_end = ptx::uniform(tile.row_end), tile.column = ptx::uniform(tile.column);
     if (tile.row >= tile.row_end || tile.column >= op_.n) return;
-    const bool ends_group = tile.row_end < op_.m && tile.row + kSlabs * kSlabRows > tile.row_end;
-    const bool ends_in_chunk = tile.column + kKernel.tile_n > op_.n && op_.n * size_of(op_.out.type) % 16;
-    const bool by_chunks = arguments_.stores_by_tma && !ends_in_chunk;
-    if (issues()) ptx::bulk_wait_group_read<0>();
+    const bool ends_group = tile.row_end < op_.m && tile.row + kSubtiles * kSubtileRows > tile.row_end;
+    const bool ends_inside_vec = tile.column + kConfig.tile_n > op_.n && op_.n * size_of(op_.out.type) % 16;
+    const bool by_vecs = arguments_.stores_by_tma && !ends_inside_vec;
+    if (is_store_thread()) ptx::bulk_wait_group_read<0>();
     synchronize();
-    if (by_chunks && !ends_group)
-      visit_wide(op_.out.type, [&]<DType kOut>() { store_by_tma<Boxes<kKernel, kOut>>(totals, tile); });
+    if (by_vecs && !ends_group)
+      visit_wide(op_.out.type, [&]<DType kOut>() { store_by_tma<OutputBoxes<kConfig, kOut>>(acc, tile); });
     else
-      visit_wide(op_.out.type, [&]<DType kOut>() { store_masked<Boxes<kKernel, kOut>>(totals, tile, by_chunks); });
+      visit_wide(op_.out.type, [&]<DType kOut>() { store_masked<OutputBoxes<kConfig, kOut>>(acc, tile, by_vecs); });
   }
 
-  // The block's memory must outlive its stores' reads of it.
+  // The CTA must not exit while TMA is still reading its store buffers.
   __device__ __forceinline__ void drain() const {
-    if (issues()) ptx::bulk_wait_group_read<0>();
+    if (is_store_thread()) ptx::bulk_wait_group_read<0>();
   }
 
  private:
-  static constexpr int kSlabs = kKernel.slabs(), kBuffers = kKernel.store_buffers;
+  static constexpr int kSubtiles = kConfig.subtiles(), kBuffers = kConfig.store_buffers;
   static_assert(kBuffers >= 2);
 
-  __device__ __forceinline__ bool issues() const { return warp_ % 4 == 0 && ptx::elect_sync(); }
+  __device__ __forceinline__ bool is_store_thread() const { return warp_ % 4 == 0 && ptx::elect_sync(); }
   __device__ __forceinline__ void synchronize() const { ptx::bar_sync(1 + warp_ / 4, 128); }
   __device__ __forceinline__ bool reuses_buffers() const { return arguments_.store_buffers == kBuffers; }
-  __device__ __forceinline__ SharedAddress buffer(unsigned index) const {
-    return shared_.store_buffers(arguments_, warp_ / 4) + (reuses_buffers() ? index % kBuffers : index) * kBoxBytes;
+  __device__ __forceinline__ SmemAddress buffer(unsigned index) const {
+    return smem_.store_buffers(arguments_, warp_ / 4) + (reuses_buffers() ? index % kBuffers : index) * kBoxBytes;
   }
 
-  // total = change(total, which of this thread's rows, its column's value), with values from pair_at(byte offset).
-  template <class PairAt, class Change>
-  __device__ __forceinline__ static void update(Totals<kKernel>& totals, PairAt pair_at, Change change) {
-#pragma unroll
-    for (int i = 0; i < kKernel.tile_n / 2; i += 4) {
-      const float2 pair = pair_at(8 * i);
-#pragma unroll
-      for (int j = 0; j < 4 * kSlabs; ++j) {
-        float& total = totals[j / 4][i + j % 4];
-        total = change(total, j / 2, j % 2 ? pair.y : pair.x);
-      }
-    }
-  }
-
-  // One barrier says both that a box is written and that the next one's buffer is free again.
-  template <class Cut>
-  __device__ __forceinline__ void store_by_tma(Totals<kKernel>& totals, const Tile& tile) const {
-    const Cut cut;
-    ptx::Corner matrix = corner_of(op_.out, tile.place);
+  // The barrier after each box signals both that the box is written and that the next box's buffer is free again.
+  template <class Boxes>
+  __device__ __forceinline__ void store_by_tma(Accumulators<kConfig>& acc, const WorkTile& tile) const {
+    const Boxes boxes;
+    ptx::TmaCoord matrix = tma_coord_of(op_.out, tile.batch_coord);
 #pragma unroll
     for (int& index : matrix.outer) index = ptx::uniform(index);
 #pragma unroll
-    for (int box = 0; box < Cut::kCount; ++box) {
-      cut.write(buffer(box), totals, box);
+    for (int box = 0; box < Boxes::kCount; ++box) {
+      boxes.write(buffer(box), acc, box);
       ptx::fence_proxy_async();
-      if (box + 1 >= kBuffers && box + 1 < Cut::kCount && reuses_buffers() && issues())
+      if (box + 1 >= kBuffers && box + 1 < Boxes::kCount && reuses_buffers() && is_store_thread())
         ptx::bulk_wait_group_read<kBuffers - 2>();
       synchronize();
-      if (issues()) {
-        const int column = tile.column + box % Cut::kAcross * Cut::kColumns;
-        ptx::tma_store(arguments_.out, at(matrix, column, tile.row + box / Cut::kAcross * kSlabRows), buffer(box));
+      if (is_store_thread()) {
+        const int column = tile.column + box % Boxes::kBoxesN * Boxes::kColumns;
+        ptx::tma_store(arguments_.out, at(matrix, column, tile.row + box / Boxes::kBoxesN * kSubtileRows), buffer(box));
         ptx::bulk_commit_group();
       }
     }
   }
 
-  // A rolled loop, to keep rare code small.
-  template <class Cut>
-  __device__ __forceinline__ void store_masked(Totals<kKernel>& totals, const Tile& tile, bool by_chunks) const {
+  // This path is rare, so its loop stays rolled to keep the code small.
+  template <class Boxes>
+  __device__ __forceinline__ void store_masked(Accumulators<kConfig>& acc, const WorkTile& tile, bool by_vecs) const {
 #pragma unroll 1
-    for (unsigned box = 0; box < Cut::kCount; ++box) {
+    for (unsigned box = 0; box < Boxes::kCount; ++box) {
 #pragma unroll
-      for (int i = 0; i < Cut::kCount; ++i)
-        if (i == box) Cut().write(buffer(i), totals, i);
+      for (int i = 0; i < Boxes::kCount; ++i)
+        if (i == box) Boxes().write(buffer(i), acc, i);
       synchronize();
-      const int row = tile.row + box / Cut::kAcross * kSlabRows,
-                column = tile.column + box % Cut::kAcross * Cut::kColumns;
-      char* to = op_.out.address(tile.place, row, column);
-      if (by_chunks)
-        copy_out<Cut, 16>(buffer(box), to, tile.row_end - row, op_.n - column);
+      const int row = tile.row + box / Boxes::kBoxesN * kSubtileRows,
+                column = tile.column + box % Boxes::kBoxesN * Boxes::kColumns;
+      char* to = op_.out.address(tile.batch_coord, row, column);
+      if (by_vecs)
+        copy_out<Boxes, 16>(buffer(box), to, tile.row_end - row, op_.n - column);
       else
-        copy_out<Cut, Cut::kSize>(buffer(box), to, tile.row_end - row, op_.n - column);
+        copy_out<Boxes, Boxes::kSize>(buffer(box), to, tile.row_end - row, op_.n - column);
     }
   }
 
-  template <class Cut, int kUnit>
-  __device__ __forceinline__ void copy_out(SharedAddress box, char* to, int rows, int columns) const {
-    constexpr int kUnits = Cut::kWidth / kUnit, kRowStep = 128 / kUnits;
-    constexpr int kBatch = kUnit == 16 ? 1 : 4;  // Loads in flight.
-    const uint32_t thread = Thread().index;
-    const int x = thread % kUnits * (kUnit / Cut::kSize), first = thread / kUnits;
+  template <class Boxes, int kUnit>
+  __device__ __forceinline__ void copy_out(SmemAddress box, char* to, int rows, int columns) const {
+    constexpr int kUnits = Boxes::kWidth / kUnit, kRowStep = 128 / kUnits;
+    constexpr int kLoadsInFlight = kUnit == 16 ? 1 : 4;
+    const uint32_t thread = ConsumerThread().index;
+    const int x = thread % kUnits * (kUnit / Boxes::kSize), first = thread / kUnits;
     to += first * op_.out.row_stride + x * op_.out.column_stride;
-    rows = lesser(rows, kSlabRows);
+    rows = min(rows, kSubtileRows);
     const int own_rows = x < columns ? rows - first : 0;
 #pragma unroll 1
-    for (int y = 0; y < rows; y += kBatch * kRowStep) {
-      Unit<kUnit> units[kBatch];
+    for (int y = 0; y < rows; y += kLoadsInFlight * kRowStep) {
+      Unit<kUnit> units[kLoadsInFlight];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        units[i] = ptx::ld_shared<Unit<kUnit>>(box + Cut::Layout::offset(y + i * kRowStep + first, x * Cut::kSize));
+      for (int i = 0; i < kLoadsInFlight; ++i)
+        units[i] = ptx::ld_shared<Unit<kUnit>>(box + Boxes::Layout::offset(y + i * kRowStep + first, x * Boxes::kSize));
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i, to += kRowStep * op_.out.row_stride)
+      for (int i = 0; i < kLoadsInFlight; ++i, to += kRowStep * op_.out.row_stride)
         if (y + i * kRowStep < own_rows) *reinterpret_cast<Unit<kUnit>*>(to) = units[i];
     }
   }
 
   const Arguments& arguments_;
   const MatmulOp& op_;
-  SharedLayout<kKernel> shared_;
-  unsigned warp_;  // Among the consumers.
+  SmemLayout<kConfig> smem_;
+  unsigned warp_;  // Counted from the first consumer warp.
   int first_row_;
+};
+
+// One consumer thread's share of one tile, as run_epilogue's Fragment. Each step also waits for, and then releases, the
+// pipeline slot that brings its operands.
+template <Config kConfig>
+struct EpilogueFragment {
+  static constexpr int kSubtiles = kConfig.subtiles();
+
+  const Arguments& arguments;
+  SmemLayout<kConfig> smem;
+  const TileStore<kConfig>& tile_store;
+  Accumulators<kConfig>& acc;
+  StageConsumer& stages;
+  Pipeline& vectors;
+  int queue_slot, k_size, first_row, ping_pong_id;
+  // The scales of A and B for this thread's first row and column. The bias follows the scales of B.
+  SmemAddress rows, columns;
+
+  template <class Steps>
+  __device__ __forceinline__ void with_vectors(Steps steps) {
+    if (!arguments.has_vectors) return;
+    vectors.consumer_wait();
+    if (k_size) {
+      rows = smem.vectors(ping_pong_id) + 4 * (first_row + ConsumerThread().row());
+      columns = smem.vectors(ping_pong_id) + 4 * (kConfig.tile_m + ConsumerThread().column());
+      steps(*this);
+    }
+    vectors.consumer_release(0);
+  }
+
+  // Waiting for C and for the store buffers does not depend on the dtype, so each step dispatches on it for itself.
+  template <class Steps>
+  __device__ __forceinline__ void with_output(Steps steps) const {
+    steps(*this);
+  }
+
+  template <class Op>
+  __device__ __forceinline__ void apply_scales(Op apply) const {
+    if (!kConfig.scales_along_k() && arguments.op.scales_at_end()) {
+      float a_scales[2 * kSubtiles];
+#pragma unroll
+      for (int i = 0; i < 2 * kSubtiles; ++i)
+        a_scales[i] = ptx::ld_shared<float>(rows + 4 * (i / 2 * kSubtileRows + i % 2 * 8));
+      const auto scale = [&](float value, int row, float b_scale) { return apply(value, a_scales[row], b_scale); };
+      if (arguments.op.b.rows_per_scale >= arguments.op.n) {
+        const float only = ptx::ld_shared<float>(columns);
+        update([&](int) { return float2{only, only}; }, scale);
+      } else {
+        update([&](int offset) { return ptx::ld_shared<float2>(columns + offset); }, scale);
+      }
+    }
+  }
+
+  template <class Op>
+  __device__ __forceinline__ void apply_bias(Op apply) const {
+    if (!arguments.op.bias.data) return;
+    update([&](int offset) { return ptx::ld_shared<float2>(columns + 4 * kConfig.tile_n + offset); },
+           [&](float value, int, float bias) { return apply(value, bias); });
+  }
+
+  // C arrives through the operands' stages, so the other ping-pong warpgroup may start only after C has been read.
+  template <class Op>
+  __device__ __forceinline__ void apply_c(Op apply) const {
+    if (!arguments.c_stages) return;
+    visit_wide(arguments.op.out.type, [&]<DType kOut>() {
+      using Boxes = OutputBoxes<kConfig, kOut>;
+      // With 192 accumulators there are no registers to spare for swapping halves.
+      const Boxes boxes(sizeof acc < 192 * sizeof(float));
+      constexpr int kBoxes = c_boxes(kConfig, kOut);
+#pragma unroll
+      for (int box_n = 0; box_n < Boxes::kBoxesN; box_n += kBoxes) {
+        const int stage = stages.consumer_wait();
+#pragma unroll
+        for (int i = 0; i < kBoxes * kSubtiles; ++i) {
+          const int box = i / kSubtiles, subtile = i % kSubtiles;
+          const int row = box * kConfig.tile_m + first_row + subtile * kSubtileRows;
+          boxes.read(smem.a(stage) + row * Boxes::kWidth, acc[subtile], box_n + box, apply);
+          ptx::pin(acc[subtile]);
+        }
+        ptx::fence_proxy_async();  // Orders these reads before TMA's next write to the stage.
+        stages.consumer_release(stage);
+      }
+    });
+    smem.signal_order_barrier(ping_pong_id);
+  }
+
+  // The tile's position stays in the queue until now, so that it takes no registers during the mainloop.
+  __device__ __forceinline__ void store() const {
+    const WorkTile tile = smem.read_tile(queue_slot);
+    smem.tile_queue().consumer_release(queue_slot);
+    tile_store.store(acc, tile);
+  }
+
+  // Sets each accumulator to change(accumulator, index among this thread's rows, value for its column). pair_at(byte
+  // offset) gives the values for two neighbouring columns.
+  template <class PairAt, class Change>
+  __device__ __forceinline__ void update(PairAt pair_at, Change change) const {
+#pragma unroll
+    for (int i = 0; i < kConfig.tile_n / 2; i += 4) {
+      const float2 pair = pair_at(8 * i);
+#pragma unroll
+      for (int j = 0; j < 4 * kSubtiles; ++j) {
+        float& value = acc[j / 4][i + j % 4];
+        value = change(value, j / 2, j % 2 ? pair.y : pair.x);
+      }
+    }
+  }
 };
 
 }  // namespace mixprec::cuda::gemm::sm90
