@@ -7,7 +7,6 @@ from .. import _native
 
 CPU = -1
 LEGACY_STREAM = 0
-ADA, HOPPER = 89, 90  # Compute capabilities.
 _REBUILD = "install it again with pip's --force-reinstall --no-cache-dir"
 _OLDEST_DRIVER = (12, 1)  # Lists of tensors travel as kernel arguments of 16 KB.
 
