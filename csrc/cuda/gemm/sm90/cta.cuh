@@ -102,7 +102,7 @@ struct SmemLayout {
     constexpr int kTileWarps = 4 * kConfig.atoms_m;
     pipeline(0, kStages).init(kConfig.scales_along_k() ? 33 : 1, kTileWarps * arguments.order.cluster.size());
     tile_queue().init(1, kConfig.tiles_in_flight() * kTileWarps + 1 + kConfig.scales_along_k() + arguments.has_vectors);
-    vector_pipeline().init(1, kTileWarps);
+    vector_pipeline().init(32, kTileWarps);
     order_barrier().init(kTileWarps, kTileWarps);
     ptx::fence_mbarrier_init();
   }

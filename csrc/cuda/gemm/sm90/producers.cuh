@@ -186,7 +186,9 @@ __device__ __forceinline__ void load_vectors(const Arguments& arguments, SmemLay
       load_bias(columns.values, op, tile.batch_coord, tile.column + lane, 32);
       columns.store(smem.vectors(ping_pong_id) + 4 * (kConfig.tile_m + kConfig.tile_n));
     }
-    pipeline.producer_commit(ping_pong_id);
+    // Every lane has stored, so every lane arrives. One arrival after __syncwarp would order the stores too, but ptxas
+    // drops that barrier where the warp has converged, and compute-sanitizer's racecheck then reports a race.
+    ptx::mbarrier_arrive_if(true, pipeline.full(ping_pong_id));
   });
 }
 
