@@ -3,6 +3,7 @@
 #include "cpu/runtime/thread_pool.hpp"
 
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
@@ -16,6 +17,8 @@
 #include <system_error>
 #include <thread>
 #include <utility>
+
+#include "cpu/runtime/scratch.hpp"
 
 namespace mixprec::cpu {
 namespace {
@@ -88,6 +91,18 @@ struct Abandoned {};
 
 thread_local InterruptScope* interrupt_scope = nullptr;
 
+// glibc allocates a loaded library's thread-local data at a thread's first use of it, and aborts the process if memory
+// has run out by then. So a worker claims ours and the C++ runtime's as it starts, if there is room for them.
+bool claim_thread_local_data() {
+  constexpr size_t kRoomBytes = 1 << 20;
+  void* const room = mmap(nullptr, kRoomBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (room == MAP_FAILED) return false;
+  munmap(room, kRoomBytes);
+  [[maybe_unused]] const volatile bool touched = interrupt_scope != nullptr, also_touched = std::uncaught_exceptions();
+  take_scratch(0), give_back_scratch();  // Registering its destructor allocates too.
+  return true;
+}
+
 class Pool {
  public:
   // The pool is never destroyed, since its threads outlive main(). A forked child has none of them, and makes a new
@@ -109,14 +124,26 @@ class Pool {
   void post(Job& job) {
     {
       const std::lock_guard lock(mutex_);
-      try {
-        for (; workers_ < job.threads - 1; ++workers_) std::thread(&Pool::serve, this).detach();
-      } catch (const std::exception&) {  // At a limit on threads or memory, fewer do the work.
-      }
+      while (workers_ < job.threads - 1 && start_worker()) ++workers_;
       job_ = &job;
       vacancies_ = job.threads - 1;
     }
     posted_.notify_all();
+  }
+
+  // At a limit on threads or memory it fails, and fewer do the work. It waits for the new thread, so that no task takes
+  // the memory which that thread has just found.
+  bool start_worker() try {
+    start_ = Start::kPending;
+    std::thread([this] {
+      const bool has_room = claim_thread_local_data();
+      start_ = has_room ? Start::kReady : Start::kFailed;
+      if (has_room) serve();
+    }).detach();
+    while (start_ == Start::kPending) std::this_thread::yield();
+    return start_ == Start::kReady;
+  } catch (const std::exception&) {
+    return false;
   }
 
   bool has_finished() {
@@ -142,6 +169,8 @@ class Pool {
     }
   }
 
+  enum class Start { kPending, kReady, kFailed };
+  std::atomic<Start> start_;
   std::atomic<bool> is_taken_ = false;
   std::mutex mutex_;
   std::condition_variable posted_, finished_;
