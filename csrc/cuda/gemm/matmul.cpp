@@ -25,6 +25,8 @@ gemm::Launcher launcher_of(int index, std::integer_sequence<int, kShard...>) {
 }  // namespace
 
 void matmul(const MatmulOp& op, int capability, Stream stream) {
+  WideTypes::require(op.out.type);  // The epilogue branches on these dtypes at run time.
+  if (op.bias.data) WideTypes::require(op.bias.type);
   const MatmulOp pass = gemm::main_pass(op);
   const Context context = context_of(stream);
   const gemm::Plan plan = gemm::choose_plan(pass, {capability, context.sms});
