@@ -76,7 +76,7 @@ def shares_of(path: Listing) -> dict[str, float]:
 
 
 def readable(symbol: str) -> str:
-    name = re.sub(r"\(mixprec::Type\)(\d)", lambda code: TYPES[int(code[1])], output_of("c++filt", symbol))
+    name = re.sub(r"\(mixprec::DType\)(\d)", lambda code: TYPES[int(code[1])], output_of("c++filt", symbol))
     name = re.sub(r"^void |(mixprec|cuda|\(anonymous namespace\))::", "", name)
     return re.sub(r"\([\w:]+\)(?=\d)", "", name).partition("(")[0]
 

@@ -127,10 +127,10 @@ void quantize_with_transpose(const QuantizeWithTransposeOp& op) {
     } else {
       constexpr int64_t kPitch = kTileColumns + 64;  // Spreads a column over the cache's sets.
       const Scratch<char[kTileRows * kPitch]> scratch;
-      char* const staged = *scratch;
+      char* const buffer = *scratch;
       direct.quantize(first, tile, codes, grid.columns, 4 * grid.columns);
-      transposed.quantize(second, tile, staged, kPitch, 0);
-      transpose_bytes(staged, kPitch, transposed_codes, grid.rows, tile.rows, tile.columns);
+      transposed.quantize(second, tile, buffer, kPitch, 0);
+      transpose_bytes(buffer, kPitch, transposed_codes, grid.rows, tile.rows, tile.columns);
     }
   });
 }

@@ -78,7 +78,8 @@ std::string get_isa() { return current.load()->name; }
 void set_isa(const std::string& name) {
   for (const Isa& isa : usable)
     if (isa.name == name) return current.store(&isa);
-  throw std::invalid_argument("this CPU cannot run the level '" + name + "'; its best is '" + usable.back().name + "'");
+  throw std::invalid_argument("this CPU cannot run the instruction set '" + name + "'; its best is '" +
+                              usable.back().name + "'");
 }
 
 #define MIXPREC_DISPATCH(name, Op) \
