@@ -1,5 +1,7 @@
 #include "ops/params/dtype_checks.hpp"
 
+#include <initializer_list>
+
 #include "numerics/adamw.hpp"
 #include "numerics/summation.hpp"
 #include "ops/params/rowwise.hpp"
