@@ -42,7 +42,7 @@ def one_weight(backend, value, dtype=BF16, size=1, **options):
 
 def test_python_and_the_kernels_agree_on_the_records():
     sizes = _native.RECORD_BYTES
-    assert (sizes["TensorEntry"], sizes["Verdict"]) == (multi_tensor.LISTED_TENSOR.size, grad_stats.VERDICT.itemsize)
+    assert (sizes["TensorEntry"], sizes["GradStats"]) == (multi_tensor.LISTED_TENSOR.size, grad_stats.VERDICT.itemsize)
     assert sizes["Parameter"] == multi_tensor.LISTED_TENSOR.size + updates.PARAMETER.size
     assert sizes["ScalerState"] == scaler.STATE.itemsize
 
