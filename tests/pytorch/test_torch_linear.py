@@ -12,7 +12,7 @@ from mixprec import _native
 from support import backends
 from support.torch_tools import DEVICES, RECIPES, assert_same, batch, distance, linear, mxt, network, results, torch
 
-from mixprec.torch import _linear_ops, _recipes  # isort: skip
+from mixprec.torch import _linear, _linear_ops, _recipes  # isort: skip
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -207,6 +207,7 @@ def test_a_failed_backward_pass_does_not_stop_the_histories():
 def test_a_cached_cast_lasts_as_long_as_its_weight(recipe, monkeypatch):
     layer, x, casts = mxt.Linear(1, 1, bias=False, recipe=recipe), torch.ones(1, 1, requires_grad=True), []
     monkeypatch.setattr(_linear_ops, "operands", lambda x, *rest: casts.append(x) or _recipes.operands(x, *rest))
+    monkeypatch.setattr(_linear, "linear_forward", lambda *rest: casts.append(rest[2]) or _native.linear_forward(*rest))
 
     def weight_casts():
         return sum(each is layer.weight for each in casts)

@@ -140,7 +140,7 @@ def longer(x):
 REASONS = (
     "not supported; leave|no forward-mode derivative|needs a second derivative|no autograd formula|Batching rule|"
     "traced variables cannot|would share one history|JoinedStr|Unknown type constructor|cannot be used as a value|"
-    "redefine method"
+    "redefine method|variable number of arguments"
 )
 ALL, NONE = set(LAYERS), set()
 # How each transform is used, and the layers on which it raises.
