@@ -8,7 +8,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(csrc)
 # No contraction: a fused multiply-add would change bits from one CPU to the next.
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wno-ignored-attributes>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Werror=switch;-Wno-ignored-attributes>")
 
 # A call must fit a thread's stack of 128 KB. Unoptimised and instrumented builds have larger frames.
 set(small_frames -Werror=frame-larger-than=32768)

@@ -56,7 +56,7 @@ endif()
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
-add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;-Xcompiler=-Werror=switch>")
 
 # CMake keeps the first compiler that a build folder had.
 if(NOT CMAKE_CUDA_COMPILER_VERSION MATCHES "^${release}\\.")

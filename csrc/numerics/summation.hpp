@@ -22,7 +22,7 @@ struct SumOp {
   Result result;
   ValueRule accumulator;  // It may have float64's exponent range.
   bool in_float32;        // The accumulator has float32's precision, rounds to nearest, and the source is not fp64.
-  PhiloxState noise;
+  PhiloxState philox;
   char* workspace;  // It has sum_workspace_bytes bytes.
 
   // Each term has a Philox counter of its own. Each rounding of that term takes one half-word of the output.
@@ -156,7 +156,7 @@ MIXPREC_INLINE SerialCarry serial_sum(const SumOp& op, const Adder adder, int64_
   using Scalar = typename Adder::Scalar;
   Scalar total = carry.total, error = carry.error;
   for (int64_t i = begin, at = (outer_index * op.length + begin) * op.inner + column; i < end; ++i, at += op.inner) {
-    const ScalarDraw draw{op.noise, op.counter_of(outer_index, i, column)};
+    const ScalarDraw draw{op.philox, op.counter_of(outer_index, i, column)};
     const Scalar x = reinterpret_cast<const Source*>(op.source.data)[at];
     const Scalar term = adder.term(op.result == SumOp::kNorm ? x * x : x, draw);
     if (op.method == SumOp::kNaive) {
@@ -237,7 +237,7 @@ MIXPREC_INLINE void merge_subtrees(const SumPass& scan, const Adder adder, int64
     for (int half = 1 << level, i = 2 * half - 1; i < kCount; i += 2 * half) {
       const int64_t right = (first + (i + 1 - half) * stride) << scan.segment_shift;
       totals[i] = adder.add(totals[i - half], totals[i],
-                            ScalarDraw{scan.op.noise, scan.counter_of(outer_index, right, column)});
+                            ScalarDraw{scan.op.philox, scan.counter_of(outer_index, right, column)});
     }
   for (int i = 1; i < kCount; i += 2)
     if (i < count) at(i) = totals[i];

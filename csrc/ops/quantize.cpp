@@ -25,7 +25,7 @@ struct Source {
     op.source = view.elements();
     op.scale_rule = options.scale_rule;
     op.rounding = options.rounding;
-    op.noise = ctx.random_bits(options.rounding);
+    op.philox = ctx.random_bits(options.rounding);
   }
 
   TensorView view;

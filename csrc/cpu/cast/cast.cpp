@@ -18,7 +18,7 @@ MIXPREC_INLINE I32 encode_doubles(const char* from, RoundingRule rule, const uin
 template <DType kSource, DType kTarget, bool kNearest>
 void cast_range(const CastOp& op, int64_t begin, int64_t end) {
   constexpr int kSourceBytes = size_of(kSource), kTargetBytes = size_of(kTarget);
-  RandomBitsBuffer buffer(kNearest ? Rounding::kNearest : op.rule.rounding, op.noise);
+  RandomBitsBuffer buffer(kNearest ? Rounding::kNearest : op.rule.rounding, op.philox);
   for_each_run(op.target, begin, end, [&](int64_t first, int64_t count) {
     const auto cast_quad = [=, rule = op.rule, rand_bits = buffer.fill(first, count)](const char* from,
                                                                                       QuadWriter writer, int64_t i) {

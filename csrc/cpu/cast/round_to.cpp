@@ -9,7 +9,7 @@ namespace {
 template <DType kType, bool kNearest>
 void round_range(const RoundOp& op, int64_t begin, int64_t end) {
   constexpr int kBytes = size_of(kType);
-  RandomBitsBuffer buffer(op.to.rule.rounding, op.noise);
+  RandomBitsBuffer buffer(op.to.rule.rounding, op.philox);
   for_each_run({op.target, kType}, begin, end, [&](int64_t first, int64_t count) {
     const auto round_quad = [=, to = op.to, rand_bits = buffer.fill(first, count)](const char* from, QuadWriter writer,
                                                                                    int64_t i) {

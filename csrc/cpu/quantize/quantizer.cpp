@@ -7,7 +7,7 @@
 namespace mixprec::cpu::MIXPREC_ISA {
 
 Quantizer::Quantizer(const QuantizeOp& op, const BlockGrid& grid)
-    : op_(op), grid_(grid), rand_bits_(op.rounding, op.noise) {
+    : op_(op), grid_(grid), rand_bits_(op.rounding, op.philox) {
   StoredTypes::visit(op.source.type, [&]<DType kSource>() {
     measure_ = measure_as<kSource>;
     Fp8Types::visit(op.codes.type, [&]<DType kCodes>() {

@@ -28,7 +28,7 @@ struct SimdAdder {
       U64 counters;
       for (int lane = 0; lane < kLanes / 2; ++lane) counters[lane] = counter(lane);
       const auto multiply = [](U64 a, uint32_t b) { return multiply_low_words(a, b); };
-      return I64(rand_bits_in_slot(pass.op.noise, counters, counters >> 32, slot, multiply));
+      return I64(rand_bits_in_slot(pass.op.philox, counters, counters >> 32, slot, multiply));
     };
   }
 

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads) cast_kernel(const CastOp op, bool so
   load_vecs(vecs, op.source.data, source_aligned && tile.whole_vecs, tile);
 
   VecRandomBits<kCount> rand_bits[kVecs] = {};
-  if (!kNearest) RandomBitsSource(op.rule.rounding, op.noise).fill(rand_bits, tile, skipped);
+  if (!kNearest) RandomBitsSource(op.rule.rounding, op.philox).fill(rand_bits, tile, skipped);
 #pragma unroll
   for (int c = 0; c < kVecs; ++c) {
     typename Source::Real values[kCount];

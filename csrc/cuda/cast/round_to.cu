@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kThreads)
   load_vecs(vecs, op.source.data, source_aligned && tile.whole_vecs, tile);
 
   VecRandomBits<kCount> rand_bits[kVecs] = {};
-  if (!kNearest) RandomBitsSource(op.to.rule.rounding, op.noise).fill(rand_bits, tile);
+  if (!kNearest) RandomBitsSource(op.to.rule.rounding, op.philox).fill(rand_bits, tile);
   const auto round_all = [&]<bool kInRange>(bool vectorised) {
 #pragma unroll
     for (int c = 0; c < kVecs; ++c) {

@@ -28,7 +28,7 @@ class CodeWriter {
   using Codes = Vec<DType::kE4m3, kCount>;
 
   __device__ __forceinline__ CodeWriter(const QuantizeOp& op, bool vectorised)
-      : codes_(op.codes), rand_bits_(kNearest ? Rounding::kNearest : op.rounding, op.noise), vectorised_(vectorised) {}
+      : codes_(op.codes), rand_bits_(kNearest ? Rounding::kNearest : op.rounding, op.philox), vectorised_(vectorised) {}
 
   // Copying a writer is cheaper than making a new one, which may read the Philox offset from memory.
   __device__ __forceinline__ CodeWriter aligned_if(bool vectorised) const {

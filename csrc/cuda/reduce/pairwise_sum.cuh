@@ -24,10 +24,10 @@ struct NoinlineFormatAdder {
   const SumOp& op;
 
   __device__ __noinline__ static double term_of(const SumOp& op, double x, int64_t counter) {
-    return FormatAdder{op.accumulator}.term(x, ScalarDraw{op.noise, counter});
+    return FormatAdder{op.accumulator}.term(x, ScalarDraw{op.philox, counter});
   }
   __device__ __noinline__ static double sum_of(const SumOp& op, double a, double b, int64_t counter) {
-    return FormatAdder{op.accumulator}.add(a, b, ScalarDraw{op.noise, counter});
+    return FormatAdder{op.accumulator}.add(a, b, ScalarDraw{op.philox, counter});
   }
 
   __device__ __forceinline__ double term(double x, ScalarDraw draw) const { return term_of(op, x, draw.counter); }

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kSumThreads)
 
   const auto range = [&](int row) { return VecRange{origin + row * inner, row < rows ? columns : 0}; };
   const auto draw = [&](int64_t row, int i) {
-    return ScalarDraw{pass.op.noise, pass.counter_of(outer_index, row, column + i)};
+    return ScalarDraw{pass.op.philox, pass.counter_of(outer_index, row, column + i)};
   };
   pdl_wait();
   Vec<kSource, kCount> vecs[kRows];

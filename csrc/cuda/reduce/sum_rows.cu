@@ -18,7 +18,7 @@ struct RowPlan {
 };
 
 __device__ __forceinline__ ScalarDraw draw_at_segment(const SumPass& pass, int64_t row, uint32_t segment) {
-  return {pass.op.noise, pass.counter_of(row, int64_t(segment) << pass.segment_shift, 0)};
+  return {pass.op.philox, pass.counter_of(row, int64_t(segment) << pass.segment_shift, 0)};
 }
 
 // Decoupled look-back, which lets a scan read its input once. One warp of each CTA publishes, in `subtrees`, the
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kSumThreads, !kScan                       ? 0
   };
   const auto draw = [&](int slot, int i = 0) {
     const int64_t index = start + (slot & (slots - 1)) * kCount + i;
-    return ScalarDraw{pass.op.noise, pass.counter_of(first_row + (slot >> plan.slot_shift), index, 0)};
+    return ScalarDraw{pass.op.philox, pass.counter_of(first_row + (slot >> plan.slot_shift), index, 0)};
   };
   pdl_wait();
   Vec<kSource, kCount> vecs[kVecs];

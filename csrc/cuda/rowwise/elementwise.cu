@@ -96,6 +96,9 @@ __global__ void __launch_bounds__(kThreads) elementwise_kernel(const Elementwise
     else
       write([&](float x) { return power.general(x); });
   } else {
+    static_assert(
+        kFunction == ElementwiseFunction::kSquaredError || kFunction == ElementwiseFunction::kSquaredErrorBackward,
+        "this function needs a branch of its own");
     const Input<kStorage> target(op.target, tile);
     const float slope = squared_error_slope(op);
     if constexpr (kFunction == ElementwiseFunction::kSquaredError) {

@@ -19,7 +19,7 @@ struct CastOp {
   Elements source, target;
   int64_t count;
   RoundingRule rule;
-  PhiloxState noise;
+  PhiloxState philox;
 };
 
 // The target has the source's type.
@@ -28,7 +28,7 @@ struct RoundOp {
   char* target;
   int64_t count;
   ValueRule to;
-  PhiloxState noise;
+  PhiloxState philox;
 };
 
 // The target is float64 for a float64 source, else float32.
@@ -70,7 +70,7 @@ struct QuantizeOp {
   BlockGrid grid;
   ScaleRule scale_rule;
   Rounding rounding;
-  PhiloxState noise;
+  PhiloxState philox;
   // If a block is a whole row or column, the workspace has a word for each row and each column. For a per-tensor scale
   // it has kQuantizeWorkspaceBytes.
   char* workspace;

@@ -1,4 +1,4 @@
-"""Seeds for child processes, so that workers do not all draw the noise that their parent would."""
+"""Seeds for child processes, so that workers do not all draw the random bits that their parent would."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""The noise of stochastic rounding."""
+"""The random bits of stochastic rounding."""
 
 import os
 import re
@@ -72,15 +72,15 @@ os.register_at_fork(after_in_child=_leave_gpus)
 
 
 class Generator(Locked):
-    """A stream of noise for stochastic rounding, the same on every CPU and GPU.
+    """A stream of random bits for stochastic rounding, the same on every CPU and GPU.
 
     Each use takes the next call number, and so does each replay of a captured graph. Replays on two GPUs cannot share a
-    count without waiting for each other, so each GPU after the first that captures it branches off a stream of its own.
+    count without waiting for each other, so each further GPU that captures it gets an independent stream, its branch.
 
     Args:
         seed: From 0 to 2^64 - 1.
         subsequence: From 0 to 2^24 - 1. Generators that differ only in this are independent: give
-            each rank its own where their noise should differ.
+            each rank its own where their random bits should differ.
     """
 
     def __init__(self, seed: int, subsequence: int = 0) -> None:
@@ -212,7 +212,7 @@ def rounding_of(function: str, rounding: object, rng: object) -> tuple[_native.R
     if not isinstance(rng, Generator):
         raise TypeError(
             f"{function}: rng has type {type_name(rng)}; pass a mixprec.Generator(seed), made once "
-            "outside the loop so that each call gets fresh noise"
+            "outside the loop so that each call gets fresh random bits"
         )
     if mode != _STOCHASTIC:
         raise ValueError(f"{function}: rng is given but rounding is {rounding!r}; pass rounding='stochastic'")

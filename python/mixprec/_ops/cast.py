@@ -27,7 +27,7 @@ def cast(
         fmt: ``"fp32"``, ``"tf32"``, ``"bf16"``, ``"fp16"``, ``"e4m3"`` or ``"e5m2"``, or a dtype.
         rounding: ``"nearest"`` (ties to even), ``"stochastic"`` or ``"toward_zero"``.
         saturate: Clamp overflow and infinities to the largest finite value.
-        rng: The noise of stochastic rounding; `default_generator` if None.
+        rng: The random bits of stochastic rounding; `default_generator` if None.
         out: Where to write. It may be any view that does not overlap `x`.
         device: ``"cuda"`` sends a host array through the GPU.
 

@@ -48,7 +48,7 @@ def quantize(
             weights, ``(128, 1)`` for column tiles, ``(1, -1)`` for whole rows, None for one scale. Blocks
             at the edge are short.
         rounding: ``"nearest"``, ``"stochastic"`` or ``"toward_zero"``.
-        rng: The noise of stochastic rounding; `default_generator` if None.
+        rng: The random bits of stochastic rounding; `default_generator` if None.
         power_of_two: Round m down to a power of two, which makes the scaling exact.
         amax_floor: The least amax that a block is taken to have.
         out: A Quantized of the same shape, format and block to write into.
@@ -74,7 +74,7 @@ def quantize_with_transpose(
 
     Training needs both, because fp8 tensor cores take each operand with K contiguous. The arguments are those of
     `quantize`, and `block` cuts each result in its own orientation. Stochastic rounding draws once, so an element has
-    the same noise in both.
+    the same random bits in both.
     """
     function = "quantize_with_transpose"
     scaling, block = scaling_of(function, fmt, 0, amax_floor, power_of_two), checked_block(function, block)

@@ -27,9 +27,9 @@ def to_host(x: Any) -> Any:
 def asarray(x: Any, *, like: Any) -> Any:
     """`x` in the library and on the device of `like`, with its dtype, bf16 and fp8 included.
 
-    On one device the result shares `x`'s memory, unless that library cannot show it: PyTorch has no
-    negative strides, and only NumPy and DeviceArray can be read-only. Gradients do not follow: a
-    tensor on another device raises in backward.
+    On one device the result shares `x`'s memory, unless that library cannot describe the same view: PyTorch has no
+    negative strides, and only NumPy and DeviceArray can be read-only. Gradients do not flow through a move to another
+    device, so backward raises there.
 
     Args:
         x: An array, a Quantized, or a dict. Dicts are walked through, with the dicts and lists inside
