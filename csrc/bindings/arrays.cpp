@@ -115,9 +115,7 @@ void bind_view(py::module_& module) {
   MIXPREC_PROPERTY("size", v.size());
   MIXPREC_PROPERTY("span", std::pair(v.span().low, v.span().high));
   MIXPREC_PROPERTY("is_contiguous", v.is_contiguous());
-  MIXPREC_PROPERTY("is_disjoint", v.is_disjoint());
   MIXPREC_PROPERTY("is_aligned", v.is_aligned());
-  MIXPREC_PROPERTY("is_dense", v.is_dense());
 #undef MIXPREC_PROPERTY
   property("library", [](const View& v) { return adapter_of(*v.library).self; });
   property("owner", [](const View& v) { return v.keeper; });
@@ -133,8 +131,6 @@ void bind_view(py::module_& module) {
   view.def("reshaped", [](const View& v, const Dims& shape) { return std::optional<View>(v.reshaped(shape)); });
   view.def("transposed", [](const View& v) { return View(v.transposed()); });
   view.def("permuted", [](const View& v, const Dims& order) { return View(v.permuted(order)); });
-  view.def("in_any_order", [](const View& v) { return View(v.in_any_order()); });
-  view.def("overlaps", [](const View& v, const View& other) { return v.spans_meet(other) && shares_memory(v, other); });
   view.def("as_numpy", [](const View& v) { return as_numpy(v); });
   view.def("as_array", [](py::handle self) { return called(self.attr("library").attr("wrap"), self); });
   view.def("__reduce__", [](py::handle) {

@@ -16,6 +16,16 @@ class Call final : public ops::OpContext {
   // An array, or a View, that takes part in the call. The first one decides where the call runs.
   ops::TensorView input(std::string_view name, py::handle array);
   std::optional<ops::TensorView> optional_input(std::string_view name, py::handle array_or_none);
+  // One of many inputs. `label()` gives its name, and is called only for the call's first input or for an error.
+  template <class Label>
+  ops::TensorView listed_input(py::handle array, Label label) {
+    if (!inputs_.empty()) try {
+        View found = view_of(function(), "", array);
+        if (found.library == library_ && found.device == device()) return keep(std::move(found));
+      } catch (const ops::TypeError&) {  // `input` raises it again, with the name.
+      }
+    return input(label(), array);
+  }
   // An array that may be in any library and on any device, such as one made from a list.
   ops::TensorView view(std::string_view name, py::handle array) { return keep(view_of(function(), name, array)); }
   ops::Out out(py::handle array_or_none, std::string_view name = "out");
@@ -28,7 +38,7 @@ class Call final : public ops::OpContext {
 
   // The array of an output: `out` if that is not None. It tells the library of the write, and autograd of the call.
   py::object result(const ops::TensorView& output, py::handle out = py::none());
-  void mark_written(const ops::TensorView& view);
+  void mark_written(const ops::TensorView& view) override;
   py::object site();  // A CallSite, for Python's stateful objects.
 
   std::string repr(ops::Handle object) const override { return py::repr(static_cast<PyObject*>(object)); }

@@ -21,7 +21,10 @@ inline int64_t saturated_integer(py::handle number) {
 }
 
 inline ops::Dims dims_of(py::handle sequence, int64_t factor = 1) {
-  const py::object items = owned(PySequence_Fast(sequence.ptr(), "a shape or its strides must be a sequence"));
+  // PySequence_Fast would copy a subclass of tuple, such as torch.Size.
+  const py::object items = PyTuple_Check(sequence.ptr())
+                               ? py::reinterpret_borrow<py::object>(sequence)
+                               : owned(PySequence_Fast(sequence.ptr(), "a shape or its strides must be a sequence"));
   ops::Dims dims;
   for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(items.ptr()); ++i)
     dims.push_back(saturated_integer(PySequence_Fast_GET_ITEM(items.ptr(), i)) * factor);

@@ -81,7 +81,6 @@ void bind_cuda(py::module_& module) {
         const auto done = cuda::watch(stream);
         return done ? std::optional(CompletionFlag{done}) : std::nullopt;
       });
-  def_on_device(module, "allocate_pinned", +[](Stream, int bytes) { return uintptr_t(cuda::allocate_pinned(bytes)); });
   def_on_device(
       module, "copy_from_peer", +[](Stream stream, Address target, Address source, int source_device, int64_t bytes) {
         cuda::copy_from_peer(pointer(target), pointer(source), source_device, bytes, stream);

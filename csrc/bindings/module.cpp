@@ -38,7 +38,10 @@ PYBIND11_MODULE(_native, module) {
   bindings::bind_reduce(module);
   bindings::bind_stats(module);
   bindings::bind_arch(module);
-  bindings::bind_training(module);
+  bindings::bind_gradients(module);
+  bindings::bind_loss_scaler(module);
+  bindings::bind_adamw(module);
+  bindings::bind_torch_state(module);
   bindings::bind_dlpack(module);
   bindings::bind_testing(module);
   py::dict build("compiler"_a = MIXPREC_COMPILER, "cuda"_a = py::none(), "architectures"_a = py::none());

@@ -167,12 +167,12 @@ void OpContext::deliver(const TensorView& staged, const TensorView& target) {
 
 #define MIXPREC_DEFINE_LAUNCH(name, Op)                      \
   static std::atomic<int64_t> name##_launches;               \
-  void OpContext::launch(const Op& op) {                     \
+  void OpContext::launch(const Op& op, CtrlC ctrl_c) {       \
     name##_launches.fetch_add(1, std::memory_order_relaxed); \
     if (on_gpu())                                            \
       with_gpu(device(), [&] { cuda::name(op, stream_); });  \
     else                                                     \
-      unlocked([&] { cpu::name(op); });                      \
+      unlocked(ctrl_c, [&] { cpu::name(op); });              \
   }
 MIXPREC_FOR_EACH_OPERATION(MIXPREC_DEFINE_LAUNCH)
 

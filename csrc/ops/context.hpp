@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "cpu/runtime/thread_pool.hpp"
 #include "cuda/runtime/runtime.hpp"
 #include "ops/params/copy.hpp"
 #include "ops/params/entry_points.hpp"
@@ -26,6 +27,9 @@ struct IntegerArgument {
   Handle source;
 };
 
+// Work that changes the caller's memory in place must not be left half done.
+enum class CtrlC { kInterrupts, kWaits };
+
 // Results belong to the library and device of the first input. Kernels run there too, unless the caller has sent host
 // arrays through a GPU. An operator checks everything, then lays its arrays out, then launches, so that a call which
 // raises has changed nothing.
@@ -39,6 +43,7 @@ class OpContext {
 
   std::string_view function() const { return function_; }
   cuda::Stream stream() const { return stream_; }
+  const Library& library() const { return *library_; }
   int device() const { return stream_.device; }
   bool on_gpu() const { return device() != kCpu; }
   bool is_capturing();
@@ -91,15 +96,27 @@ class OpContext {
   TensorView stage(const TensorView& target) { return stage(target, target.is_dense()); }
   void deliver(const TensorView& staged, const TensorView& target);
 
+  // Tells an array's library that the array is changed in place. It may run Python code, and so be interrupted.
+  virtual void mark_written(const TensorView& view) = 0;
+
   // Kernels
 
-#define MIXPREC_DECLARE_LAUNCH(name, Op) void launch(const Op& op);
+#define MIXPREC_DECLARE_LAUNCH(name, Op) void launch(const Op& op, CtrlC ctrl_c = CtrlC::kInterrupts);
   MIXPREC_FOR_EACH_OPERATION(MIXPREC_DECLARE_LAUNCH)
 
   // Runs `body` without the GIL. A long CPU kernel in it answers Ctrl-C.
   template <class Body>
   void unlocked(Body body) {
     run_unlocked([](void* erased) { (*static_cast<Body*>(erased))(); }, &body);
+  }
+
+  template <class Body>
+  void unlocked(CtrlC ctrl_c, Body body) {
+    unlocked([&] {
+      std::optional<cpu::InterruptScope> uninterrupted;
+      if (ctrl_c == CtrlC::kWaits) uninterrupted.emplace(nullptr);
+      body();
+    });
   }
 
   // The same, with a GPU current. Python refuses GPU arrays in a build without CUDA.

@@ -4,7 +4,6 @@
 #include <new>
 
 #include "cpu/cpu.hpp"
-#include "cpu/runtime/thread_pool.hpp"
 #include "cuda/cuda.hpp"
 #include "cuda/runtime/ordering.hpp"
 
@@ -29,11 +28,7 @@ void copy(OpContext& ctx, const TensorView& source, const TensorView& target, Ct
     const cuda::Stream stream = ctx.stream_of(*target.library, target.device);
     return ctx.with_gpu(stream.device, [&] { cuda::copy(op, stream); });
   }
-  ctx.unlocked([&] {
-    std::optional<cpu::InterruptScope> uninterrupted;
-    if (ctrl_c == CtrlC::kWaits) uninterrupted.emplace(nullptr);
-    cpu::copy(op);
-  });
+  ctx.unlocked(ctrl_c, [&] { cpu::copy(op); });
 }
 
 static std::atomic<int64_t> host_copies;

@@ -8,9 +8,6 @@ namespace mixprec::ops {
 // Throws std::bad_alloc for a size that no memory could have, as a broadcast input can ask for.
 int64_t bytes_of(const Dims& shape, const ItemType& item);
 
-// A copy into the caller's memory must not be left half done.
-enum class CtrlC { kInterrupts, kWaits };
-
 // Between views of one shape, dtype and device, on the current stream of the target's library.
 void copy(OpContext& ctx, const TensorView& source, const TensorView& target, CtrlC ctrl_c = CtrlC::kInterrupts);
 

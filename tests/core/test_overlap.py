@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mixprec as mxp
-from mixprec._core import arrays, overlap
+from mixprec import _native
 
 ARRANGEMENTS = {
     "columns": lambda n: list(np.ones((8, n), np.float32).T),
@@ -23,14 +23,16 @@ ARRANGEMENTS = {
 }
 
 
+def find_overlap(arrays, written_count):
+    """The indices of two arrays that overlap, or None; and how many spans were sorted and pairs compared."""
+    return _native.find_overlap([_native.view_of("", "", x) for x in arrays], written_count)
+
+
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
-def test_interleaved_views_are_not_compared_in_pairs(monkeypatch, arrangement):
-    views, work = ARRANGEMENTS[arrangement](1000), []
-    overlaps, clusters = arrays.View.overlaps, overlap._clusters
-    monkeypatch.setattr(arrays.View, "overlaps", lambda *pair: work.append(1) or overlaps(*pair))
-    monkeypatch.setattr(overlap, "_clusters", lambda spans: work.append(len(spans)) or clusters(spans))
+def test_interleaved_views_are_not_compared_in_pairs(arrangement):
+    views = ARRANGEMENTS[arrangement](1000)
     assert mxp.clip_grad_norm(views, np.inf) == pytest.approx(sum(view.size for view in views) ** 0.5)
-    assert sum(work) < 15 * len(views)
+    assert len(views) <= find_overlap(views, len(views))[1] < 15 * len(views)
     with pytest.raises(ValueError, match=rf"grads\[(500|{len(views)})\] overlaps grads\[(500|{len(views)})\]"):
         mxp.clip_grad_norm([*views, views[500][-1:]], 1.0)
 
@@ -46,7 +48,9 @@ def test_it_agrees_with_comparing_every_byte(rng):
             touched[label] = {start + np.dot(index, strides) for index in np.ndindex(shape)}
         written = {label for label in arrays if rng.random() < 0.7}
         pairs = {(a, b) for a, b in itertools.permutations(arrays, 2) if touched[a] & touched[b] and written & {a, b}}
-        found = overlap.find_overlap({key: arrays.view_of("", "", x) for key, x in arrays.items()}, written)
+        labels = sorted(arrays, key=lambda label: label not in written)
+        found, _ = find_overlap([arrays[label] for label in labels], len(written))
+        found = found and tuple(labels[index] for index in found)
         assert found in (pairs or {None})
         outcomes.add(found is None)
     assert outcomes == {False, True}

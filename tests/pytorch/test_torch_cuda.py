@@ -1,5 +1,6 @@
 """What only CUDA tensors show: waits, streams, graphs, and arguments on the wrong device."""
 
+import contextlib
 import copy
 import gc
 
@@ -61,6 +62,65 @@ def test_a_scheduler_drives_a_captured_step():
         schedule.step()
         graph.replay()
     torch.testing.assert_close(weight.detach(), start - (0.5 + 0.25 + 0.125))
+
+
+@pytest.mark.parametrize("kind", ["number", "tensor"])
+def test_replays_follow_schedulers_assignments_and_loads(kind):
+    ours, theirs = parameter(), parameter("cpu")
+    optimizer = mxt.AdamW([ours], 0.5 if kind == "number" else torch.tensor(0.5, device="cuda"))
+    reference = torch.optim.AdamW([theirs], 0.5)
+    schedules = [torch.optim.lr_scheduler.OneCycleLR(each, 0.5, 10) for each in (optimizer, reference)]
+    optimizer.step(), reference.step()
+    for schedule in schedules:
+        schedule.step()
+    graph = captured(optimizer.step)
+
+    def replay():
+        for weight in (ours, theirs):
+            weight.grad.neg_().add_(1)
+        graph.replay(), reference.step()
+        torch.testing.assert_close(ours, theirs, check_device=False)
+
+    for _ in range(3):
+        replay()
+        with no_waiting() if kind == "number" else contextlib.nullcontext():
+            schedules[0].step()
+        schedules[1].step()
+    for each in (optimizer, reference):
+        each.param_groups[0]["lr"] = 0.03125
+    replay()
+    for each in (optimizer, reference):
+        each.param_groups[0].update(lr=0.125, betas=(0.25, 0.5))
+    replay()
+    reference.param_groups[0]["lr"] = torch.tensor(0.25)
+    optimizer.load_state_dict(reference.state_dict())
+    replay()
+    for each in (optimizer, reference):
+        each.param_groups[0]["lr"] = 0.0625
+    replay()
+    assert type(copy.deepcopy(optimizer).param_groups[0]) is type(optimizer.state_dict()["param_groups"][0]) is dict
+
+
+def test_settings_that_a_graph_cannot_follow_are_refused_or_warned_of():
+    optimizer, on_cpu = mxt.AdamW([parameter()], 0.5), mxt.AdamW([parameter()], torch.tensor(0.5))
+    optimizer.step(), on_cpu.step()
+
+    def work():
+        optimizer.step()
+        with pytest.raises(ValueError, match="would set it again; set it between replays"):
+            optimizer.param_groups[0]["lr"] = 0.25
+        with pytest.raises(ValueError, match="is a CPU tensor, which the replays"):
+            on_cpu.step()
+
+    graph, group = captured(work), optimizer.param_groups[0]
+    for value, message in [(-1.0, "lr is -1"), (torch.tensor(0.25, device="cuda"), "would not follow a tensor")]:
+        with pytest.raises(ValueError, match=message):
+            group["lr"] = value
+    assert group["lr"] == 0.5
+    with pytest.warns(RuntimeWarning, match="has captured weight_decay, and its replays keep the old value") as seen:
+        group["weight_decay"] = 0.5
+    assert seen[0].filename == __file__
+    del graph
 
 
 def test_a_schedule_may_end_a_rounding_error_below_zero():

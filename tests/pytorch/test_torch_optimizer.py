@@ -4,7 +4,7 @@ import io
 import pytest
 
 import mixprec as mxp
-from mixprec._core.call import Call
+from mixprec import _native
 from support.torch_tools import DEVICES, assert_same, batch, distance, mxt, network, torch
 
 
@@ -140,7 +140,8 @@ def test_a_parameter_listed_twice_counts_once(device):
 def test_state_is_not_made_during_a_capture(monkeypatch):
     weight = torch.nn.Parameter(torch.ones(1))
     optimizer, weight.grad = mxt.AdamW([weight]), torch.ones(1)
-    monkeypatch.setattr(Call, "is_capturing", True)
+    site = _native.TensorList.site
+    monkeypatch.setattr(_native.TensorList, "site", property(lambda self: site.fget(self)._replace(is_capturing=True)))
     with pytest.raises(ValueError, match="take one step before the capture"):
         optimizer.step()
     assert (weight.item(), optimizer.state[weight]) == (1, {})

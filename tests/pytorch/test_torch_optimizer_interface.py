@@ -270,6 +270,7 @@ def test_what_is_not_supported_raises_and_changes_no_weight():
         optimizer.step()
 
     weight, sparse, wide = ones(2), ones(2), ones(2)
+    (offloaded := torch.ones(2)).untyped_storage().resize_(0)
     wide.grad_dtype = None
     sparse.grad, wide.grad = sparse.grad.to_sparse(), wide.grad.double()
     for option in ("amsgrad", "maximize", "differentiable"):
@@ -292,6 +293,8 @@ def test_what_is_not_supported_raises_and_changes_no_weight():
         (lambda: mxt.AdamW([weight]).add_param_group([sparse]), TypeError, "a group has type list"),
         (lambda: with_state(step=0), ValueError, "no longer fits"),
         (lambda: with_state(exp_avg=torch.ones(1)), ValueError, "no longer fits"),
+        (lambda: with_state(exp_avg=torch.ones(2, device="meta")), ValueError, "no longer fits"),
+        (lambda: with_state(exp_avg=offloaded), ValueError, "no longer fits"),
     ]:
         with pytest.raises(error, match=message):
             call()

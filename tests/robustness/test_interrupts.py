@@ -153,9 +153,9 @@ def adding(emulate):
     ("kernel", "prepare", "dtype", "outcome"),
     [
         ("adamw", stepping, np.float32, 0.5),
-        ("multi_tensor_scale", lambda x: lambda: mxp.accumulate(x, ones(*x.shape)), np.float32, 2),
-        ("multi_tensor_scale", lambda x: lambda: mxp.clip_grad_norm([x], 1024), np.float32, 0.5),
-        ("deliver", lambda x: lambda: mxp.accumulate(x.T, ones(*x.shape)), np.float32, 2),
+        ("accumulate", lambda x: lambda: mxp.accumulate(x, ones(*x.shape)), np.float32, 2),
+        ("clip_grad_norm", lambda x: lambda: mxp.clip_grad_norm([x], 1024), np.float32, 0.5),
+        ("accumulate", lambda x: lambda: mxp.accumulate(x.T, ones(*x.shape)), np.float32, 2),
         ("matmul", adding("h100"), np.float32, 1),
         ("deliver", adding("h100"), np.float32, 2),
         ("deliver", adding(None), BF16, 2),

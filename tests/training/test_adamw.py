@@ -11,7 +11,6 @@ import pytest
 
 import mixprec as mxp
 from mixprec import _native
-from mixprec._training import grad_stats, multi_tensor, scaler, updates
 from reference import adamw
 from reference.rounding import values
 from support import backends
@@ -38,13 +37,6 @@ def put_all(backend, arrays):
 def one_weight(backend, value, dtype=BF16, size=1, **options):
     weight = backend.put(np.full(size, value, dtype))
     return weight, mxp.AdamW([weight], **options)
-
-
-def test_python_and_the_kernels_agree_on_the_records():
-    sizes = _native.RECORD_BYTES
-    assert (sizes["TensorEntry"], sizes["GradStats"]) == (multi_tensor.LISTED_TENSOR.size, grad_stats.VERDICT.itemsize)
-    assert sizes["Parameter"] == multi_tensor.LISTED_TENSOR.size + updates.PARAMETER.size
-    assert sizes["ScalerState"] == scaler.STATE.itemsize
 
 
 @pytest.mark.parametrize("moments", ["fp32", "bf16"])
@@ -186,6 +178,19 @@ def test_weights_and_gradients_may_be_views(library, rng):
             mxp.AdamW([weight], 0.1, update="stochastic", moments="bf16").step([gradient])
         view(expected)[...] = packed
         assert_same_bits(library.get(whole), expected)
+
+
+def test_a_gradient_may_be_another_parameters_weights(library):
+    """As the gradients of a * b are."""
+    a, b = (library.put(np.full(9000, value, np.float32)) for value in (0.25, -0.25))
+    optimizer = mxp.AdamW([a, b], 0.5, betas=(0, 0), weight_decay=0)
+    optimizer.step([b, a])
+    assert_values(library.get(a), 0.75)
+    assert_values(library.get(b), -0.75)
+    optimizer.lr = 1
+    optimizer.step([a, a])
+    assert_values(library.get(b), -1.75)
+    assert_values(optimizer.state_dict()["state"][1]["exp_avg"], 0.75)
 
 
 @pytest.mark.parametrize("update", ["master", "kahan"])
@@ -377,8 +382,8 @@ def test_ctrl_c_waits_for_transposed_arrays_to_be_written_back(library, rng, mon
         optimizer, loss_scale = mxp.AdamW(arrays), mxp.LossScaler()
         call, kernel = {
             "step": (lambda: optimizer.step(grads, loss_scale), "adamw"),
-            "clip_grad_norm": (lambda: mxp.clip_grad_norm(arrays, 1), "multi_tensor_scale"),
-            "accumulate": (lambda: mxp.accumulate(arrays, grads), "multi_tensor_scale"),
+            "clip_grad_norm": (lambda: mxp.clip_grad_norm(arrays, 1), "clip_grad_norm"),
+            "accumulate": (lambda: mxp.accumulate(arrays, grads), "accumulate"),
         }[function]
         if interrupts:
             launch = getattr(_native, kernel)

@@ -121,7 +121,7 @@ def test_the_scale_follows_pytorch(processor, rng, growth, backoff, interval):
 def test_the_scale_stops_at_the_floor_and_says_so_once(processor):
     run = Run(processor, mxp.LossScaler())
     with pytest.warns(
-        RuntimeWarning, match=r"step 16 .* even at min_scale \(first in the gradient 'w'\).* forward"
+        RuntimeWarning, match=r"step 16 .* even at min_scale \(only the gradient 'w' was not finite\).* forward"
     ) as seen:
         for _ in range(300):
             run.step(np.nan)

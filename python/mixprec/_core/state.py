@@ -15,7 +15,7 @@ _NAN_WORD = 2**64 - 1
 
 
 def _idle_gpu(function: str, view: View) -> "_native.DeviceStream":
-    """Waits for every stream, since a graph may have been replayed on any."""
+    """Wait for all of the GPU's streams, since a graph may have been replayed on any, and return one for copies."""
     if _native.is_capturing(view.stream):
         raise ValueError(f"{function}: this waits for the GPU, which a CUDA graph cannot; call it after the capture")
     keepalive.wait_for_gpu(view.device)
@@ -23,7 +23,7 @@ def _idle_gpu(function: str, view: View) -> "_native.DeviceStream":
 
 
 def read_when_idle(function: str, view: View) -> Array:
-    """A NumPy copy of a contiguous view."""
+    """A NumPy copy of a contiguous view, made after all work on its GPU has finished."""
     if view.device == CPU:
         return view.as_numpy().copy()
     values, stream = np.empty(view.shape, view.dtype), _idle_gpu(function, view)
@@ -44,24 +44,25 @@ class _Place:
 class DeviceState(Locked):
     """A small array that lives on the device which last used it. Uses run in the order of their calls, on any stream.
 
-    A call takes `address` and queues its kernels inside ``with resident:``, whose end marks them as the last use.
-    Other threads wait for that end.
+    A call takes `address` and queues its kernels inside ``with state:``. The end of that block records an event, which
+    the next use waits for. Other threads cannot enter the block meanwhile.
 
-    It is put on a GPU outside any capture under way, so replays carry it forward instead of resetting it. While such a
-    graph lives the state stays there, and a call on another device works on a copy that is written back.
+    The upload to a GPU bypasses any capture that is under way, so replays carry the state forward instead of resetting
+    it. While such a graph lives, the state stays on that GPU, and a call on another device works on a copy that is
+    written back.
     """
 
     def __init__(self, values: Array) -> None:
         super().__init__()
-        self.library: Library = NUMPY  # That of the last call, whose current stream takes the next.
+        self.library: Library = NUMPY  # The last call's. A call with no array runs on its current stream.
         self.device = CPU
-        self.was_updated_on_host = False  # By a last call that had no array to take a device from.
+        self.was_updated_on_host = False  # Whether the last call had no array, and so ran on the CPU.
         self._values = values  # Out of date while the state is on a GPU.
         self._pointer = _native.address(values)
-        self._places: dict[int, _Place] = {}  # Those that it has left are kept, since it may come back at each step.
+        self._places: dict[int, _Place] = {}  # A GPU's memory is kept, since the state may return at each step.
         self._graphs: list[keepalive.Pending] = []
         self._in_use_on: _native.DeviceStream | None = None
-        self._copy: tuple[str, DeviceState] | None = None  # With the name of the function that uses it.
+        self._copy: tuple[str, DeviceState] | None = None  # The function that is using a copy, and that copy.
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -77,8 +78,8 @@ class DeviceState(Locked):
         if stream:
             self._places[stream[0]].last_use.record(stream)
         if copy:
-            function, resident = copy
-            self.write(function, resident.read(function))
+            function, state = copy
+            self.write(function, state.read(function))
 
     @property
     def is_in_a_graph(self) -> bool:
@@ -111,13 +112,21 @@ class DeviceState(Locked):
             return read_when_idle(function, self.view())
 
     def write(self, function: str, values: Array) -> None:
-        """In place, so that graphs which were captured earlier follow."""
+        """The memory is overwritten in place, so that graphs which were captured earlier see the new values."""
         with self._lock:
             stream = None if self.device == CPU else _idle_gpu(function, self.view())
             self._values[...] = values
             if stream:
                 _native.upload(stream, self._pointer, _native.address(self._values), self._values.nbytes)
                 _native.synchronize_device(stream)
+
+    def store_float64(self, function: str, value: float) -> None:
+        """Overwrite the state's first word in stream order, without waiting for the GPU."""
+        site = CallSite.of(function, self.view())
+        if site.is_capturing:
+            raise ValueError(f"{function}: every replay of this CUDA graph would set it again; set it between replays")
+        with self:
+            _native.store_word(site, self.address(site), int(np.float64(value).view(np.uint64)))
 
     def _address_of_copy(self, call: CallSite) -> int:
         if call.is_capturing:
@@ -129,7 +138,7 @@ class DeviceState(Locked):
         return self._copy[1].address(call)
 
     def _move(self, call: CallSite) -> None:
-        """Whoever still has a view of the old place sees NaN there, and not a value that has stopped changing."""
+        """The old memory is set to NaN, so that an old view of it cannot pass for the current value."""
         if self.was_updated_on_host and call.is_capturing:
             raise ValueError(
                 f"{call.function}: the last update ran on the CPU, so this CUDA graph would lack it; "
@@ -153,11 +162,12 @@ class DeviceState(Locked):
     def _move_between_gpus(self, call: CallSite) -> None:
         if call.device not in self._places:
             self._places[call.device] = _Place(call.device, self._values)
-        old, new, behind = self._places[self.device], self._places[call.device], self.view().stream
+        old, new = self._places[self.device], self._places[call.device]
+        old_site = CallSite.of(call.function, self.view())
         old.last_use.block(call.stream)
         new.last_use.block(call.stream)
         _native.copy_from_peer(call.stream, new.memory.pointer, self._pointer, self.device, self._values.nbytes)
         new.last_use.record(call.stream)
-        new.last_use.block(behind)
-        _native.store_word(behind, self._pointer, _NAN_WORD)  # Views show no more than the first word.
-        old.last_use.record(behind)
+        new.last_use.block(old_site.stream)
+        _native.store_word(old_site, self._pointer, _NAN_WORD)  # Users get views of the first word only.
+        old.last_use.record(old_site.stream)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from .arguments import type_name
 from .arrays import View, view_of
-from .call import check_writable
-from .formats import WIDE, DType, stored_type
-from .overlap import find_overlap
+from .formats import stored_type
 
 
 class Tensors:
@@ -31,19 +29,23 @@ class Tensors:
     def label(self, key: Hashable) -> str:
         return self.name if self.kind is None else f"{self.name}[{key!r}]"
 
+    def labelled(self) -> tuple[list[Any], Callable[[int], str]]:
+        """As the operators take them: the arrays, and a function that gives the label of one when an error needs it."""
+        return list(self.arrays.values()), lambda index: self.label(list(self.arrays)[index])
+
     def views(self, function: str | None = None) -> dict[str, View]:
-        """By their labels."""
+        """A view of each array, under its label."""
         labelled = {self.label(key): array for key, array in self.arrays.items()}
         return {label: view_of(function or self.function, label, array) for label, array in labelled.items()}
 
     def holding(self, arrays: Iterable[Any]) -> Any:
-        """Other arrays in this argument's form."""
+        """Other arrays, in the form of this argument: a dict with its keys, a list, or one array."""
         if self.kind is dict:
             return dict(zip(self.arrays, arrays, strict=True))
         return list(arrays) if self.kind else next(iter(arrays))
 
     def follow(self, model: Tensors) -> Tensors:
-        """Put in the order of `model`, whose keys it must have."""
+        """Put the arrays in the order of `model`, whose keys they must have."""
         start = f"{self.function}: {self.name}"
         if (self.kind is dict) != (model.kind is dict):
             wanted = "a dict with the same keys" if model.kind is dict else "a list in the same order"
@@ -70,21 +72,3 @@ def check_shapes(function: str, views: dict[str, View], models: dict[str, View])
                 f"{function}: {label} has shape {view.shape} but {model_label} has {model.shape}; "
                 "pass the same shapes, in the same order"
             )
-
-
-def written_type(function: str, label: str, view: View, allowed: tuple[DType, ...] = WIDE) -> DType:
-    """The type of an array that will be changed in place."""
-    found = stored_type(function, label, view)
-    if found not in allowed:
-        names = " or ".join(each.dtype.name for each in allowed)
-        raise TypeError(
-            f"{function}: {label} has dtype {view.dtype}, and is changed in place; pass an array of {names}"
-        )
-    check_writable(f"{function}: {label}", view)
-    return found
-
-
-def check_apart(function: str, written: dict[str, View], read: dict[str, View] | None = None) -> None:
-    """No array that is written may share memory with another."""
-    if pair := find_overlap(written | (read or {}), written):
-        raise ValueError(f"{function}: {pair[0]} overlaps {pair[1]}; pass each array once, tied weights too")

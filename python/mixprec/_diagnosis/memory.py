@@ -2,7 +2,7 @@
 
 from .._core.arguments import integer
 from .._core.formats import WIDE, FormatLike, named_type
-from .._training.updates import Storage
+from .._training.settings import Storage
 
 
 def training_memory(
@@ -31,7 +31,7 @@ def training_memory(
     count = integer(function, "n_params", int(n_params) if is_whole else n_params, 0, 10**18)
     weight_type = named_type(function, "weights", weights, WIDE)
     grad_type = weight_type if grads is None else named_type(function, "grads", grads, WIDE)
-    kept = Storage.checked(function, update, moments).arrays(weight_type)
+    kept = {name: type_.dtype for name, type_ in Storage.checked(function, update, moments).arrays(weight_type).items()}
     parts = {
         "weights": weight_type.dtype.itemsize,
         "gradients": grad_type.dtype.itemsize,

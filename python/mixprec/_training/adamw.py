@@ -12,30 +12,20 @@ from .._core import keepalive
 from .._core.arguments import check_keys, integer, type_name
 from .._core.arrays import NUMPY, Array, View, view_of
 from .._core.arrays.memory import moved
-from .._core.call import Call, converted
 from .._core.device import CPU
-from .._core.formats import FP32, FormatLike
+from .._core.formats import FormatLike, stored_type
 from .._core.saved import check_saved
+from .._core.site import CallSite
 from .._core.state import DeviceState, read_when_idle
-from .._core.tensors import Tensors, check_apart, check_shapes, written_type
+from .._core.tensors import Tensors
 from .alarms import SkipAlarm
-from .grad_stats import StepResult, Survey
+from .grad_stats import StepResult
 from .gradients import Gradients
-from .masters import EXTRAS, taken_up
-from .multi_tensor import Table, uninterrupted
+from .masters import EXTRAS, checked_extra
 from .scaler import LossScaler
-from .updates import (
-    MOST_PARAMETERS,
-    Hyperparameters,
-    Storage,
-    checked_lr,
-    checked_max_norm,
-    hyperparameters,
-    update_parameters,
-)
+from .settings import Hyperparameters, Storage, checked_lr, checked_max_norm, hyperparameters
 
 _SETTINGS = ("lr", "betas", "eps", "weight_decay", "max_grad_norm", "seed")
-_WORD_BYTES = 8
 
 
 class AdamW:
@@ -72,45 +62,42 @@ class AdamW:
         function = "AdamW"
         self._params = Tensors(function, "params", params)
         views = self._params.views()
-        if not 0 < len(views) <= MOST_PARAMETERS:
-            raise ValueError(f"{function}: params has {len(views)} arrays; pass from 1 to {MOST_PARAMETERS}")
-        self._types = [written_type(function, label, view) for label, view in views.items()]
+        if not 0 < len(views) <= _native.MOST_PARAMETERS:
+            raise ValueError(f"{function}: params has {len(views)} arrays; pass from 1 to {_native.MOST_PARAMETERS}")
+        _native.check_weights(function, self._params.labelled())
+        self._originals = list(views.values())  # Each call checks that the weights still have these shapes and dtypes.
         self._storage = Storage.checked(function, update, moments)
-        self._values, self._max_norm, self._seed = self._checked(
-            function, lr, betas, eps, weight_decay, max_grad_norm, seed
-        )
-        call = Call(function, dict(views))
-        self._places: list[object] = []  # Where the weights lay when they were last found apart.
-        self._alarm = SkipAlarm()
-        self._has_just_loaded = False
-        self._check_apart(function, views)
-        if call.is_capturing:
+        settings = self._checked(function, lr, betas, eps, weight_decay, max_grad_norm, seed)
+        site = CallSite.of(function, self._originals[0])
+        if site.is_capturing:
             raise ValueError(f"{function}: every replay of this CUDA graph would reset it; make it before the capture")
 
         self._arrays = [
-            {name: _zeros(call, view, dtype) for name, dtype in self._storage.arrays(type_).items()}
-            for view, type_ in zip(views.values(), self._types, strict=True)
+            {
+                name: _native.zeros(site, view.shape, type_.code)
+                for name, type_ in self._storage.arrays(stored_type(function, label, view)).items()
+            }
+            for label, view in views.items()
         ]
-        # The learning rate, so that a graph follows it, and then each parameter's step count.
-        self._words = DeviceState(self._packed_words(0))
+        self._alarm = SkipAlarm()
+        self._has_just_loaded = False
+        # The learning rate is kept on the device so that a graph follows it. Each parameter's step count follows.
+        self._words = DeviceState(self._packed_words(settings[0][0].lr, 0))
         with self._words:
-            self._words.address(call)
+            self._words.address(site)
+            self._take_settings(*settings)
             self.sync_master()
 
     @property
     def lr(self) -> float:
         """The learning rate. Setting it does not wait for the GPU, and holds for later replays of a graph too."""
-        return self._values[0].lr
+        return self._lr
 
     @lr.setter
     def lr(self, lr: float) -> None:
         lr = checked_lr("AdamW.lr", lr)
-        call = Call("AdamW.lr", {"state": self._words.view()})
-        if call.is_capturing:
-            raise ValueError("AdamW.lr: every replay of this CUDA graph would set it again; set it between replays")
-        self._values = [values._replace(lr=lr) for values in self._values]
-        with self._words:
-            _native.store_word(call.stream, self._words.address(call), int(np.float64(lr).view(np.uint64)))
+        self._words.store_float64("AdamW.lr", lr)
+        self._lr = lr
         self._alarm.warn()
 
     def step(self, grads: Any, scaler: LossScaler | None = None) -> StepResult:
@@ -125,38 +112,29 @@ class AdamW:
         function = "AdamW.step"
         if not (scaler is None or isinstance(scaler, LossScaler)):
             raise TypeError(f"{function}: scaler has type {type_name(scaler)}; pass a mixprec.LossScaler or None")
-        weights, gradients = self._weights(function), Gradients(function, "grads", grads).follow(self._params).views()
-        check_shapes(function, gradients, weights)
-        call = Call(function, weights | gradients)
-        table, keys = Table(call), list(self._params.arrays)
-        with self._words:
-            words = self._words.address(call)
-            for place, (gradient, target) in enumerate(zip(gradients.values(), weights.values(), strict=True)):
-                table.add(gradient, target, self._record(place, words))
-            if call.is_capturing:
-                keepalive.deferred_free(call.stream, self._arrays)
-
-            scaling = scaler._for_survey(call, keys) if scaler else nullcontext(self._alarm.for_survey(call, keys))
-            with uninterrupted(table):
-                with scaling as scale:
-                    survey = Survey(table, table.gradients_only(), self._max_norm, scale)
-                update_parameters(table, survey, self._seed)
-                self._has_just_loaded = False
-                if scaler is not None:
-                    scaler._update(call, survey.field("found").pointer, 1)
+        gradients, keys = Gradients(function, "grads", grads).follow(self._params), list(self._params.arrays)
+        with self._words, scaler._state if scaler else nullcontext():
+            tensors = _native.parameter_list(
+                function, self._params.labelled(), gradients.labelled(), self._originals, ""
+            )
+            self._words.address(site := tensors.site)
+            if site.is_capturing:
+                keepalive.deferred_free(site.stream, self._arrays)
+            stats = (scaler._grad_stats if scaler else self._alarm.grad_stats)(tensors, keys, self._max_norm)
+            tensors.mark_weights_written()
+            self._has_just_loaded = False
+            to_update = (scaler._state, scaler._alarms) if scaler else (None, None)
+            _native.adamw([(tensors, self._kernel_states, stats)], self._seed, False, *to_update)
+        if scaler:
+            scaler._warn(stacklevel=2)
         self._alarm.warn()
-        return StepResult(survey, [(survey, keys)])
+        return StepResult(stats, [(stats, keys)])
 
     def sync_master(self) -> None:
         """Set the masters to the weights at once, and clear the remainders. A step does not need this."""
-        weights = self._weights("AdamW.sync_master")
-        call = Call("AdamW.sync_master", dict(weights))
+        extras = [arrays.get("master", arrays.get("remainder")) for arrays in self._arrays]
         with self._words:
-            for view, type_, arrays in zip(weights.values(), self._types, self._arrays, strict=True):
-                if "master" in arrays:
-                    converted(call, view, type_, FP32, arrays["master"])
-                elif "remainder" in arrays:
-                    call.clear(arrays["remainder"])
+            _native.sync_masters(self._params.labelled(), self._originals, extras)
 
     def state_dict(self) -> dict[str, Any]:
         """The settings, the ``"step"`` count, and each parameter's ``"state"`` as NumPy copies. It waits for the GPU.
@@ -167,14 +145,14 @@ class AdamW:
         function, first = "AdamW.state_dict", self._values[0]
         with self._words:
             state = [{name: read_when_idle(function, view) for name, view in each.items()} for each in self._arrays]
-            for view, type_, arrays in zip(self._params.views(function).values(), self._types, state, strict=True):
-                if not self._has_just_loaded and (view.shape, view.dtype) == (arrays["exp_avg"].shape, type_.dtype):
+            for view, old, arrays in zip(self._params.views(function).values(), self._originals, state, strict=True):
+                if not self._has_just_loaded and (view.shape, view.dtype) == (old.shape, old.dtype):
                     for name in arrays.keys() & EXTRAS:
-                        arrays[name] = taken_up(np, moved(view, NUMPY, CPU).as_numpy(), name, arrays[name])
+                        arrays[name] = checked_extra(np, moved(view, NUMPY, CPU).as_numpy(), name, arrays[name])
             step = int(self._words.read(function)[1])
         self._alarm.warn()
         return {
-            "lr": first.lr,
+            "lr": self._lr,
             "betas": (first.beta1, first.beta2),
             "eps": first.eps,
             "weight_decay": self._each([values.weight_decay for values in self._values]),
@@ -207,8 +185,8 @@ class AdamW:
                 check_saved(function, label, pairs[-1][0], target.shape, target.dtype)
 
         with self._words:
-            self._words.write(function, self._packed_words(step, settings[0]))
-            self._values, self._max_norm, self._seed = settings
+            self._words.write(function, self._packed_words(settings[0][0].lr, step))
+            self._take_settings(*settings)
             self._has_just_loaded = True
             for source, target in pairs:
                 _native.copy(moved(source, target.library, target.device), target)
@@ -224,44 +202,24 @@ class AdamW:
     def _checked(
         self, function: str, lr: object, betas: object, eps: object, decay: object, max_norm: object, seed: object
     ) -> tuple[list[Hyperparameters], float, int]:
-        decays = [decay] * len(self._types)
+        decays = [decay] * len(self._originals)
         if isinstance(decay, Mapping | list | tuple):
             decays = list(Tensors(function, "weight_decay", decay).follow(self._params).arrays.values())
         values = [hyperparameters(function, lr, betas, eps, each) for each in decays]
         return values, checked_max_norm(function, max_norm), integer(function, "seed", seed, 0, 2**64 - 1)
 
-    def _record(self, place: int, words: int) -> bytes:
-        arrays, steps = [view.pointer for view in self._arrays[place].values()], words + _WORD_BYTES * (1 + place)
-        values = self._values[place]._replace(lr_address=words)
-        return self._storage.record(self._types[place], arrays, steps, values, place)
+    def _take_settings(self, values: list[Hyperparameters], max_norm: float, seed: int) -> None:
+        """The state's arrays never move, so what the update needs to know of them is worked out here, once."""
+        self._values, self._lr, self._max_norm, self._seed = values, values[0].lr, max_norm, seed
+        words = self._words.view()
+        self._kernel_states: list[_native.ParameterState] = []
+        for place, arrays in enumerate(self._arrays):
+            settings = self._storage.kernel_settings(values[place], lr_address=words.pointer)
+            step_count = words.pointer + words.strides[0] * (1 + place)
+            self._kernel_states.append((settings, place, [step_count, *(view.pointer for view in arrays.values())]))
 
-    def _packed_words(self, step: int, values: list[Hyperparameters] | None = None) -> Array:
-        lr = np.float64((values or self._values)[0].lr)
-        return np.array([lr.view(np.int64), *[step] * len(self._types)], np.int64)
+    def _packed_words(self, lr: float, step: int) -> Array:
+        return np.array([np.float64(lr).view(np.int64), *[step] * len(self._originals)], np.int64)
 
     def _each(self, items: list[Any]) -> Any:
         return self._params.holding(items) if self._params.kind is dict else items
-
-    def _weights(self, function: str) -> dict[str, View]:
-        """Some libraries let an array be given other memory, so each call looks afresh."""
-        views = self._params.views(function)
-        for (label, view), type_, arrays in zip(views.items(), self._types, self._arrays, strict=True):
-            model = arrays["exp_avg"]
-            if (view.shape, view.device) != (model.shape, model.device) or written_type(
-                function, label, view
-            ) is not type_:
-                raise ValueError(f"{function}: {label} has changed its shape, dtype or device; make a new AdamW")
-        self._check_apart(function, views)
-        return views
-
-    def _check_apart(self, function: str, views: dict[str, View]) -> None:
-        places: list[object] = [(view.pointer, view.strides) for view in views.values()]
-        if places != self._places:
-            check_apart(function, views)
-            self._places = places
-
-
-def _zeros(call: Call, like: View, dtype: Any) -> View:
-    view = call.output(None, like.shape, dtype)
-    call.clear(view)
-    return view

@@ -10,15 +10,12 @@ from .. import _native
 from .._core.arguments import number
 from .._core.arrays import Array
 from .._core.autograd import note_update
-from .._core.call import Call
-from .._core.formats import FP32
-from .._core.tensors import Tensors, check_apart, check_shapes, written_type
-from .grad_stats import Survey
-from .multi_tensor import Table, uninterrupted
+from .._core.tensors import Tensors
+from .grad_stats import field_array
 
 
 class Gradients(Tensors):
-    """Refuses PyTorch's weights, since its own functions take those and look up their gradients."""
+    """Refuses PyTorch's parameters. Users pass them by habit, since PyTorch's functions look up their gradients."""
 
     def __init__(self, function: str, name: str, arrays: Any) -> None:
         super().__init__(function, name, arrays)
@@ -49,21 +46,11 @@ def clip_grad_norm(grads: Any, max_norm: float) -> Array:
         The norm before clipping, as a float32 array with no axes on the gradients' device.
     """
     function = "clip_grad_norm"
-    views = Gradients(function, "grads", grads).views()
+    gradients = Gradients(function, "grads", grads)
     max_norm = number(function, "max_norm", max_norm, 0, math.inf, "(]")
-    if not views:
+    if not gradients.arrays:
         return np.zeros((), np.float32)
-    for label, view in views.items():
-        written_type(function, label, view)
-    table = Table(Call(function, dict(views)))
-    check_apart(function, views)
-    for view in views.values():
-        table.add(view, view)
-    survey = Survey(table, table.gradients_only(), max_norm)
-    with uninterrupted(table):
-        _native.multi_tensor_scale(table.call.stream, table.native(), survey.memory.pointer, 1.0)
-        table.deliver()
-    return survey.array("norm")
+    return field_array(_native.clip_grad_norm(gradients.labelled(), max_norm), "norm")
 
 
 def accumulate(total: Any, grad: Any, weight: float = 1.0) -> Any:
@@ -79,20 +66,10 @@ def accumulate(total: Any, grad: Any, weight: float = 1.0) -> Any:
     """
     function = "accumulate"
     totals = Gradients(function, "total", total)
-    targets, gradients = totals.views(), Tensors(function, "grad", grad).follow(totals).views()
+    gradients = Tensors(function, "grad", grad).follow(totals)
     weight = number(function, "weight", weight)
-    if not targets:
-        return total
-    for label, view in targets.items():
-        written_type(function, label, view, (FP32,))
-    check_shapes(function, gradients, targets)
-    table = Table(Call(function, targets | gradients))
-    check_apart(function, targets, gradients)
-    for gradient, target in zip(gradients.values(), targets.values(), strict=True):
-        table.add(gradient, target)
-    with uninterrupted(table):
-        _native.multi_tensor_scale(table.call.stream, table.native(), 0, weight)
-        table.deliver()
-    for gradient, target in zip(gradients.values(), targets.values(), strict=True):
-        note_update(function, target.owner, gradient.owner)
+    if totals.arrays:
+        _native.accumulate(totals.labelled(), gradients.labelled(), weight)
+    for key, gradient in gradients.arrays.items():
+        note_update(function, totals.arrays[key], gradient)
     return total

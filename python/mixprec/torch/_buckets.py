@@ -1,21 +1,19 @@
-"""An optimiser's gradients, sorted by where they live, and one verdict on them all."""
+"""An optimiser's parameters, sorted into one TensorList for each device, and the GradStats of them all."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from .._core.arrays import View, view_of
-from .._core.call import Call
-from .._core.formats import WIDE, DType
-from .._core.tensors import check_apart, written_type
-from .._training.grad_stats import LossScale, StepResult, Survey
-from .._training.multi_tensor import Table
+from .. import _native
+from .._core.arrays import View
+from .._training.grad_stats import StepResult, field_array
+
+_TIE_HINT = ". Tie weights by assigning the Parameter itself, again after assign=True"
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -23,131 +21,130 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-@dataclass
-class Entry:
-    place: int  # Among all of the optimiser's parameters.
-    key: Hashable  # Its name, if the optimiser was given names, or else its place.
-    parameter: torch.Tensor
-    group: dict[str, Any]
-
-    def view(self, function: str, name: str, tensor: torch.Tensor) -> View:
-        return view_of(function, f"{name} of parameter {self.key!r}", local(tensor))
+def gradient_values(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.values() if gradient.is_sparse else local(gradient)
 
 
-def entries_of(optimizer: torch.optim.Optimizer) -> Iterator[Entry]:
-    groups = ((group, index, p) for group in optimizer.param_groups for index, p in enumerate(group["params"]))
-    for place, (group, index, parameter) in enumerate(groups):
-        yield Entry(place, group["param_names"][index] if "param_names" in group else place, parameter, group)
+def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[tuple[int, Hashable, torch.Tensor, int]]:
+    """Each parameter's place among them all, its key, the parameter, and the index of its group.
 
-
-def _labelled(entries: list[Entry], views: list[View]) -> dict[str, View]:
-    """Names need not be unique, so each label has the place too."""
-    labels = (f"parameter {each.place}" + (f" ({each.key!r})" if each.key != each.place else "") for each in entries)
-    return dict(zip(labels, views, strict=True))
-
-
-def weight_views(function: str, entries: list[Entry]) -> list[View]:
-    views = [entry.view(function, "the weights", entry.parameter) for entry in entries]
-    try:
-        check_apart(function, _labelled(entries, views))
-    except ValueError as overlap:
-        raise ValueError(f"{overlap}. Tie weights by assigning the Parameter itself, again after assign=True") from None
-    return views
-
-
-def gradient_views(
-    function: str, entries: list[Entry], to_write: bool, allowed: tuple[DType, ...] = WIDE
-) -> list[View]:
-    """Autograd may give two parameters views of one gradient. To be written, those are replaced by copies."""
-    views = [entry.view(function, "the gradient", entry.parameter.grad) for entry in entries]
-    if not to_write:
-        return views
-    with suppress(ValueError):
-        for entry, view in zip(entries, views, strict=True):
-            written_type(function, f"the gradient of parameter {entry.key!r}", view, allowed)
-        check_apart(function, _labelled(entries, views))
-        return views
-    for entry in entries:
-        entry.parameter.grad = entry.parameter.grad.clone()
-    return gradient_views(function, entries, to_write, allowed)
+    The key is the parameter's name if the optimiser was given names, and otherwise its place.
+    """
+    place = 0
+    for group_index, group in enumerate(optimizer.param_groups):
+        names = group.get("param_names")
+        for index, parameter in enumerate(group["params"]):
+            yield place, names[index] if names else place, parameter, group_index
+            place += 1
 
 
 @dataclass
 class Bucket:
-    """Parameters on one device that are sharded over the same ranks."""
+    """Parameters on one device that are sharded over the same ranks. The lists have an item for each parameter."""
 
-    table: Table
     device: torch.device
     shard_groups: tuple[dist.ProcessGroup, ...]
-    entries: list[Entry] = field(default_factory=list)
-    survey: Survey = field(init=False)  # Its verdict is on every bucket of every rank.
+    places: list[int] = field(default_factory=list)
+    keys: list[Hashable] = field(default_factory=list)
+    group_indices: list[int] = field(default_factory=list)
+    parameters: list[torch.Tensor] = field(default_factory=list)
+    weights: list[torch.Tensor] = field(default_factory=list)  # This rank's part of each parameter.
+    gradients: list[torch.Tensor] = field(default_factory=list)  # Likewise.
+    tensors: _native.TensorList = field(init=False)
+    stats: View = field(init=False)  # The GradStats of every bucket of every rank, on this bucket's device.
 
-    @property
-    def keys(self) -> list[Hashable]:
-        return [entry.key for entry in self.entries]
+    def list_parameters(self, function: str, writes_gradients: bool) -> None:
+        """Check the weights and the gradients, and set `tensors` to both."""
+        places, keys = self.places, self.keys
 
+        def label(index: int) -> str:
+            """Names need not be unique, so the label has the place too."""
+            return f"parameter {places[index]}" + (f" ({keys[index]!r})" if keys[index] != places[index] else "")
 
-# Gives the loss scale on a bucket's device, for as long as its survey is being queued.
-ScaleOf: TypeAlias = Callable[[Bucket], AbstractContextManager[LossScale]]
+        weights = self.weights, label
+        self.tensors = _native.parameter_list(function, weights, self._labelled_gradients(), [], _TIE_HINT)
+        if writes_gradients and not self.tensors.can_write_gradients(allows_float64=False):
+            self._copy_gradients()
+            self.list_parameters(function, writes_gradients)
+
+    def list_gradients(self, function: str) -> None:
+        """Set `tensors` to the gradients alone, which are going to be unscaled in place."""
+        self.gradients = [gradient_values(parameter.grad) for parameter in self.parameters]
+        self.tensors = _native.gradient_list(function, self._labelled_gradients())
+        if not self.tensors.can_write_gradients(allows_float64=True):
+            self._copy_gradients()
+            self.list_gradients(function)
+
+    def _labelled_gradients(self) -> "_native.LabelledArrays":
+        keys = self.keys  # A TensorList keeps the function, and the garbage collector would not see a cycle through it.
+        return self.gradients, lambda index: f"the gradient of parameter {keys[index]!r}"
+
+    def _copy_gradients(self) -> None:
+        """Autograd may give two parameters views of one gradient, which would then be unscaled twice."""
+        for parameter in self.parameters:
+            parameter.grad = parameter.grad.clone()
+        self.gradients = [local(parameter.grad) for parameter in self.parameters]
 
 
 def sort_into_buckets(function: str, optimizer: torch.optim.Optimizer) -> list[Bucket]:
-    """The parameters that have gradients, each once. The tables are left for the caller to fill."""
+    """The parameters that have gradients, each once."""
     buckets: dict[Hashable, Bucket] = {}
     seen: set[int] = set()  # A group may list a tied weight twice, and a kernel would race with itself on it.
-    for entry in entries_of(optimizer):
-        parameter, groups = entry.parameter, ()
+    for place, key, parameter, group_index in parameters_of(optimizer):
         if getattr(parameter, "_fsdp_flattened", False):
             raise ValueError(
-                f"{function}: parameter {entry.key!r} belongs to FullyShardedDataParallel, under which each rank would "
+                f"{function}: parameter {key!r} belongs to FullyShardedDataParallel, under which each rank would "
                 "clip and skip steps by itself; shard the model with torch.distributed.fsdp.fully_shard"
             )
-        if parameter.grad is None or id(parameter) in seen:
+        weights, gradient, shard_groups = parameter, parameter.grad, ()
+        if gradient is None or id(parameter) in seen:
             continue
         seen.add(id(parameter))
         if isinstance(parameter, DTensor):
-            if parameter.grad.placements != parameter.placements:
-                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+            if gradient.placements != parameter.placements:
+                gradient = parameter.grad = gradient.redistribute(placements=parameter.placements)
             axes = [axis for axis, placement in enumerate(parameter.placements) if not placement.is_replicate()]
-            groups = tuple(map(parameter.device_mesh.get_group, axes))
-        key = (device := local(parameter).device), groups
-        if key not in buckets:
-            call = Call(function, {"params": entry.view(function, "the weights", parameter)})
-            buckets[key] = Bucket(Table(call), device, groups)
-        buckets[key].entries.append(entry)
+            shard_groups = tuple(map(parameter.device_mesh.get_group, axes))
+            weights, gradient = local(parameter), local(gradient)
+        bucket = buckets.get(where := (weights.get_device(), shard_groups))
+        if bucket is None:
+            bucket = buckets[where] = Bucket(weights.device, shard_groups)
+        bucket.places.append(place)
+        bucket.keys.append(key)
+        bucket.group_indices.append(group_index)
+        bucket.parameters.append(parameter)
+        bucket.weights.append(weights)
+        bucket.gradients.append(gradient)
     return list(buckets.values())
 
 
-def judge(
-    buckets: list[Bucket],
-    scale_of: ScaleOf,
-    max_norm: float = math.inf,
-    found: torch.Tensor | None = None,
+def reduce_grad_stats(
+    buckets: list[Bucket], grad_stats: Callable[..., View], found: torch.Tensor | None = None
 ) -> StepResult:
-    """Survey the buckets' tables, with the norm and the overflow flag of the whole model.
+    """Give each bucket a GradStats with the norm and the overflow flag of the whole model.
 
-    `found` is not zero if someone else has seen an overflow.
+    Args:
+        grad_stats: Runs `_native.unscale_check_norm` on a bucket, and passes its keyword arguments on.
+        found: Not zero if the caller has already seen an overflow.
     """
     squares = None if found is None else torch.where(found.bool().any(), math.nan, 0.0).double()
+
+    def stats_with_squares(bucket: Bucket, **options: Any) -> View:
+        return grad_stats(bucket, other_squares=None if squares is None else squares.to(bucket.device), **options)
+
     if len(buckets) == 1 and not buckets[0].shard_groups:
         (bucket,) = buckets
-        bucket.survey = _survey(bucket, bucket.table.gradients_only(), max_norm, scale_of, squares)
-        return StepResult(bucket.survey, [(bucket.survey, bucket.keys)])
+        bucket.stats = stats_with_squares(bucket)
+        return StepResult(bucket.stats, [(bucket.stats, bucket.keys)])
 
-    parts = [_survey(bucket, bucket.table.gradients_only(), max_norm, scale_of, None) for bucket in buckets]
+    parts = [grad_stats(bucket) for bucket in buckets]
     for bucket, part in zip(buckets, parts, strict=True):
-        own = part.array("squares")
+        own = field_array(part, "squares")
         if bucket.shard_groups and not own.is_cuda:  # FSDP may offload shards to the CPU, where NCCL cannot reduce.
-            own = own.to(bucket.entries[0].parameter.device_mesh.device_type)
+            own = own.to(bucket.parameters[0].device_mesh.device_type)
         for group in bucket.shard_groups:
             dist.all_reduce(own, group=group)
         squares = own if squares is None else squares + own.to(squares.device)
-    for bucket in reversed(buckets):  # A scaler's state is on the last one's device by now.
-        bucket.survey = _survey(bucket, (0, 0), max_norm, scale_of, squares)
-    return StepResult(buckets[0].survey, [(part, bucket.keys) for part, bucket in zip(parts, buckets, strict=True)])
-
-
-def _survey(bucket: Bucket, records: Any, max_norm: float, scale_of: ScaleOf, others: torch.Tensor | None) -> Survey:
-    others = None if others is None else others.to(bucket.device)
-    with scale_of(bucket) as scale:
-        return Survey(bucket.table, records, max_norm, scale, 0 if others is None else others.data_ptr())
+    for bucket in reversed(buckets):  # A scaler's state is now on the last bucket's device, so this saves it a move.
+        bucket.stats = stats_with_squares(bucket, reads_gradients=False)
+    return StepResult(buckets[0].stats, [(part, bucket.keys) for part, bucket in zip(parts, buckets, strict=True)])

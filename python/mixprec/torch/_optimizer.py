@@ -1,28 +1,23 @@
 """AdamW as a PyTorch optimiser."""
 
-import itertools
 import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
-from .. import LossScaler, StepResult
-from .._core.arguments import integer, type_name
+from .. import LossScaler, StepResult, _native
+from .._core.arguments import type_name
 from .._core.arrays import View
-from .._core.tensors import check_shapes, written_type
 from .._training.alarms import SkipAlarm
-from .._training.grad_stats import LossScale
 from .._training.masters import EXTRAS
-from .._training.multi_tensor import uninterrupted
-from .._training.updates import Hyperparameters, Storage, checked_max_norm, hyperparameters, update_parameters
-from ._buckets import Bucket, Entry, entries_of, gradient_views, judge, local, sort_into_buckets, weight_views
+from .._training.settings import Hyperparameters, Storage
+from ._buckets import Bucket, local, parameters_of, reduce_grad_stats, sort_into_buckets
+from ._optimizer_groups import CapturedGroup, Group, global_settings, group_settings, setting_addresses
 from ._optimizer_state import (
     State,
-    address,
     corrected_state,
     corrections,
     fresh_state,
@@ -31,50 +26,6 @@ from ._optimizer_state import (
     state_dtypes,
 )
 from ._sharded_checkpoints import accept_pytorchs_checkpoints
-
-_GLOBAL = ("max_grad_norm", "seed")
-_ADDRESSES = ("lr_address", "beta1_address", "beta2_address")
-
-
-def _settings(function: str, group: dict[str, Any], waits: bool = True) -> tuple[Hyperparameters, Storage]:
-    """Unless it `waits`, a setting on a GPU counts as 0, and is left for the kernel to read and check."""
-
-    def number(name: str, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        if value.numel() != 1:
-            raise ValueError(f"{function}: {name} has shape {tuple(value.shape)}; pass a tensor with one element")
-        return value.item() if waits or not value.is_cuda else 0.0
-
-    for option in ("amsgrad", "maximize", "differentiable"):
-        if group.get(option):
-            raise ValueError(f"{function}: a group has {option}=True, which is not supported; use torch.optim.AdamW")
-    if not group.get("decoupled_weight_decay", True) and group["weight_decay"]:
-        raise ValueError(f"{function}: a group has Adam's coupled weight decay; use torch.optim.Adam")
-    betas = group["betas"]
-    if isinstance(betas, tuple | list):
-        betas = [number(f"betas[{index}]", beta) for index, beta in enumerate(betas)]
-    values = hyperparameters(function, number("lr", group["lr"]), betas, group["eps"], group["weight_decay"])
-    return values, Storage.checked(function, group["update"], group["moments"])
-
-
-def _with_addresses(
-    values: Hyperparameters, group: dict[str, Any], device: torch.device, kept: list[torch.Tensor]
-) -> Hyperparameters:
-    """Adds the settings that are CUDA tensors, as float64 tensors on `device`, which go into `kept`."""
-    for name, value in zip(_ADDRESSES, (group["lr"], *group["betas"]), strict=True):
-        if isinstance(value, torch.Tensor) and value.is_cuda:
-            kept.append(value.to(device, torch.float64))
-            values = values._replace(**{name: kept[-1].data_ptr()})
-    return values
-
-
-def _global_settings(function: str, groups: list[dict[str, Any]]) -> tuple[float, int]:
-    for key in _GLOBAL:
-        if any(group[key] != groups[0][key] for group in groups):
-            raise ValueError(f"{function}: {key} differs between groups, but holds for all; pass it to AdamW itself")
-    first = groups[0]
-    return checked_max_norm(function, first["max_grad_norm"]), integer(function, "seed", first["seed"], 0, 2**64 - 1)
 
 
 def _refuse_zero_redundancy() -> None:
@@ -94,7 +45,7 @@ class AdamW(torch.optim.Optimizer):
     loss scale from `GradScaler` or `torch.amp.GradScaler` in the same pass, and leaves ``.grad`` unscaled. A step with
     a gradient that is not finite, on any rank, changes nothing. Weights may be written from outside at any time.
 
-    `lr` and `betas` may be CUDA tensors, which a step reads on the GPU, so the replays of a graph follow them.
+    The replays of a CUDA graph follow a scheduler's changes to `lr` and `betas`, which may be numbers or CUDA tensors.
 
     Attributes:
         last_step: The `StepResult` of the last step that had gradients, or None.
@@ -141,14 +92,14 @@ class AdamW(torch.optim.Optimizer):
         """
         if not sys._getframe(1).f_globals.get("__name__", "").startswith("lightning"):
             return True
-        return any(entry.parameter.dtype is torch.float16 for entry in entries_of(self))
+        return any(parameter.dtype is torch.float16 for _, _, parameter, _ in parameters_of(self))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):
             raise TypeError(f"AdamW: a group has type {type_name(param_group)}; pass a dict with the key 'params'")
         group = self.defaults | param_group
-        _settings("AdamW", group)
-        _global_settings("AdamW", [*self.param_groups, group])
+        group_settings("AdamW", group)
+        global_settings("AdamW", [*self.param_groups, group])
         super().add_param_group(param_group)
 
     @torch.compiler.disable
@@ -158,43 +109,37 @@ class AdamW(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        max_norm, seed = _global_settings(function, self.param_groups)
-        groups = {id(group): group for group in self.param_groups}
-        settings = {key: _settings(function, group, waits=False) for key, group in groups.items()}
+        max_norm, seed = global_settings(function, self.param_groups)
+        settings = [group_settings(function, group, waits=False) for group in self.param_groups]
         buckets = sort_into_buckets(function, self)
         if not buckets:
             return loss
         # torch.amp.GradScaler sets these two for one step.
         scale, found = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         is_scaled = scale is not None or self._scaler is not None
-
-        entries = [entry for bucket in buckets for entry in bucket.entries]
-        views = zip(weight_views(function, entries), gradient_views(function, entries, is_scaled), strict=True)
-        tensors: list[torch.Tensor] = []  # The kernels get their addresses, so they are kept until those are queued.
         for bucket in buckets:
-            for key, members in itertools.groupby(bucket.entries, lambda entry: id(entry.group)):
-                values, storage = settings[key]
-                values = _with_addresses(values, groups[key], bucket.device, tensors)
-                for entry in members:
-                    self._add(function, bucket, entry, next(views), values, storage)
-        scales = {bucket.device: scale.to(bucket.device, torch.float32) for bucket in buckets if scale is not None}
+            bucket.list_parameters(function, writes_gradients=is_scaled)
+        kept: list[torch.Tensor] = []  # The kernels get their addresses, so they must live until those are queued.
+        states = [self._kernel_states(function, bucket, settings, kept) for bucket in buckets]
 
-        def scale_of(bucket: Bucket) -> AbstractContextManager[LossScale]:
+        def grad_stats(bucket: Bucket, **options: Any) -> View:
             if self._scaler is not None:
-                return self._scaler._for_survey(bucket.table.call, bucket.keys)
+                return self._scaler._grad_stats(bucket.tensors, bucket.keys, max_norm, **options)
             if scale is None and found is None:
                 alarm = self._alarms[bucket.device, bucket.shard_groups]
-                return nullcontext(alarm.for_survey(bucket.table.call, bucket.keys))
-            return nullcontext(LossScale(scales[bucket.device].data_ptr() if scales else 0))
+                return alarm.grad_stats(bucket.tensors, bucket.keys, max_norm, **options)
+            on_device = None if scale is None else scale.to(bucket.device, torch.float32)
+            return _native.unscale_check_norm(bucket.tensors, max_norm, scale=on_device, **options)
 
-        self._was_captured |= any(bucket.table.call.is_capturing for bucket in buckets)
-        result = judge(buckets, scale_of, max_norm, found)
-        with uninterrupted(*(bucket.table for bucket in buckets)):
-            self.last_step, self._has_just_loaded = result, False
-            for bucket in buckets:
-                update_parameters(bucket.table, bucket.survey, seed, is_scaled)
-            # A sharded parameter has a version beside its shard's.
-            torch.autograd.graph.increment_version([entry.parameter for entry in entries])
+        result = reduce_grad_stats(buckets, grad_stats, found)
+        updates = []
+        for bucket, bucket_states in zip(buckets, states, strict=True):
+            # A sharded parameter has a version counter of its own, beside that of its shard.
+            written = bucket.parameters + bucket.weights + (bucket.gradients if is_scaled else [])
+            torch.autograd.graph.increment_version(written)
+            updates.append((bucket.tensors, bucket_states, bucket.stats))
+        self.last_step, self._has_just_loaded = result, False
+        _native.adamw(updates, seed, is_scaled, None, None)
         for alarm in self._alarms.values():
             alarm.warn(stacklevel=6)
         return loss
@@ -202,9 +147,9 @@ class AdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def sync_master(self) -> None:
         """Take up weights that were written from outside at once, as the next step would by itself."""
-        for entry in entries_of(self):
-            state = self.state.get(entry.parameter, {})
-            for name, correction in corrections(entry.parameter, state).items():
+        for _, _, parameter, _ in parameters_of(self):
+            state = self.state.get(parameter, {})
+            for name, correction in corrections(parameter, state).items():
                 local(state[name]).copy_(correction)
 
     def state_dict(self) -> dict[str, Any]:
@@ -226,7 +171,7 @@ class AdamW(torch.optim.Optimizer):
         """
         states: dict[torch.Tensor, State] = {}
         before = self.state, self.param_groups
-        # The caller's own hooks come before the first of these and after the second, and so see the whole state.
+        # The user's own hooks run before this pre-hook and after this post-hook, and so see the whole state.
         with (
             self.register_load_state_dict_pre_hook(lambda _, saved: self._set_aside(saved, states)),
             self.register_load_state_dict_post_hook(lambda _: self._put_back(states, *before), prepend=True),
@@ -242,12 +187,14 @@ class AdamW(torch.optim.Optimizer):
                 packed[index] = corrected_state(owners[id(state)], state)
 
     def _put_back(
-        self, states: dict[torch.Tensor, State], old_states: dict[Any, State], old_groups: list[dict[str, Any]]
+        self, states: dict[torch.Tensor, State], old_states: dict[Any, State], old_groups: list[Group]
     ) -> None:
+        for index, old in enumerate(old_groups):
+            if isinstance(old, CapturedGroup):
+                old.load(self.param_groups[index])
+                self.param_groups[index] = old
         if self._was_captured:
-            for group, old in zip(self.param_groups, old_groups, strict=True):
-                group |= {key: overwritten(old[key], group[key]) for key in ("lr", "betas")}
-            states = {parameter: overwritten(old_states.get(parameter), state) for parameter, state in states.items()}
+            states = {key: overwritten(old_states.get(key, {}), state) for key, state in states.items()}
         self.state.update(states)
         self._has_just_loaded = True
 
@@ -262,45 +209,50 @@ class AdamW(torch.optim.Optimizer):
             {key: ours[key] for key in self.defaults if key in ours} | saved
             for ours, saved in zip(self.param_groups, saved_groups, strict=True)
         ]
-        _global_settings(function, groups)
-        saved_entries = [(_settings(function, group)[1], index) for group in groups for index in group["params"]]
+        global_settings(function, groups)
+        saved_entries = [(group_settings(function, group)[1], index) for group in groups for index in group["params"]]
         states |= {
-            entry.parameter: loaded_state(function, entry, storage, state_dict["state"].get(index))
-            for entry, (storage, index) in zip(entries_of(self), saved_entries, strict=True)
-            if state_dict["state"].get(index) or (self._was_captured and self.state.get(entry.parameter))
+            parameter: loaded_state(function, key, parameter, storage, state_dict["state"].get(index))
+            for (_, key, parameter, _), (storage, index) in zip(parameters_of(self), saved_entries, strict=True)
+            if state_dict["state"].get(index) or (self._was_captured and self.state.get(parameter))
         }
         others = state_dict["state"].keys() - {index for _, index in saved_entries}
         return {"state": {key: state_dict["state"][key] for key in others}, "param_groups": groups}
 
-    def _add(
-        self,
-        function: str,
-        bucket: Bucket,
-        entry: Entry,
-        views: tuple[View, View],
-        values: Hyperparameters,
-        storage: Storage,
-    ) -> None:
-        parameter, label, (weights, gradient) = entry.parameter, f"parameter {entry.key!r}", views
-        weight_type = written_type(function, label, weights)
-        check_shapes(function, {f"the gradient of {label}": gradient}, {label: weights})
-        state, dtypes = self.state[parameter], state_dtypes(storage, weight_type)
-        if "step" not in state:
-            if bucket.table.call.is_capturing:
+    def _kernel_states(
+        self, function: str, bucket: Bucket, settings: list[tuple[Hyperparameters, Storage]], kept: list[torch.Tensor]
+    ) -> "list[_native.ParameterState]":
+        """The settings and the state of each parameter in a bucket, as the update takes them. Missing state is made."""
+        tensors, site, groups = bucket.tensors, bucket.tensors.site, {}
+        self._was_captured |= site.is_capturing
+        for index in dict.fromkeys(bucket.group_indices):
+            if site.is_capturing and not isinstance(self.param_groups[index], CapturedGroup):
+                self.param_groups[index] = CapturedGroup(self.param_groups[index])
+            values, storage = settings[index]
+            addresses = setting_addresses(self.param_groups[index], values, site, kept)
+            groups[index] = storage.kernel_settings(values, **addresses), state_dtypes(storage)
+
+        states = []
+        members = zip(bucket.places, bucket.group_indices, bucket.parameters, bucket.weights, strict=True)
+        for index, (place, group_index, parameter, weights) in enumerate(members):
+            kernel_settings, dtypes_by_weights = groups[group_index]
+            state, dtypes = self.state[parameter], dtypes_by_weights[weights.dtype]
+            if "step" not in state:
+                if site.is_capturing:
+                    raise ValueError(
+                        f"{function}: parameter {bucket.keys[index]!r} has no state yet, and each replay of this CUDA "
+                        "graph would make it afresh; take one step before the capture"
+                    )
+                state.update(fresh_state(parameter, dtypes))
+            shards = state if weights is parameter else {name: local(value) for name, value in state.items()}
+            arrays = _native.torch_state_addresses(tensors, index, shards, dtypes, torch.Tensor)
+            if arrays is None:
                 raise ValueError(
-                    f"{function}: {label} has no state yet, and each replay of this CUDA graph would make it afresh; "
-                    "take one step before the capture"
+                    f"{function}: the state of parameter {bucket.keys[index]!r} no longer fits its dtype, shape, "
+                    "device or group; call load_state_dict(state_dict()) to convert it"
                 )
-            state.update(fresh_state(parameter, dtypes))
-        # Kernels get bare addresses, so whatever has been put in the state is checked first.
-        shape, device = weights.shape, bucket.device
-        addresses = [address(local(state.get(name)), dtype, shape, device) for name, dtype in dtypes.items()]
-        steps = address(state["step"], torch.int64, (), device)
-        if steps is None or None in addresses:
-            raise ValueError(
-                f"{function}: the state of {label} no longer fits its dtype, shape, device or group; "
-                "call load_state_dict(state_dict()) to convert it"
-            )
-        for name in EXTRAS - dtypes.keys():  # The dtype or the group has changed, and its memory is not needed.
-            state.pop(name, None)
-        bucket.table.add(gradient, weights, storage.record(weight_type, addresses, steps, values, entry.place))
+            if len(state) > len(arrays):
+                for name in EXTRAS - dtypes.keys():  # The dtype or the group has changed, and no longer needs it.
+                    state.pop(name, None)
+            states.append((kernel_settings, place, arrays))
+        return states

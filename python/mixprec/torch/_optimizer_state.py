@@ -2,58 +2,57 @@
 
 import copy
 import functools
+from collections.abc import Hashable
 from typing import Any, TypeAlias
 
 import torch
 
 from .._core.arguments import integer
-from .._core.arrays import Shape
-from .._core.formats import BF16, FP32, DType, named_type
-from .._training.masters import EXTRAS, taken_up
-from .._training.updates import Storage
-from ._buckets import Entry, local
+from .._core.formats import WIDE, DType, named_type
+from .._training.masters import EXTRAS, checked_extra
+from .._training.settings import Storage
+from ._buckets import local
 
 State: TypeAlias = dict[str, Any]
 
-_DTYPES = {FP32.dtype: torch.float32, BF16.dtype: torch.bfloat16}
-
 
 @functools.cache
-def state_dtypes(storage: Storage, weights: DType) -> dict[str, torch.dtype]:
-    return {name: _DTYPES[dtype] for name, dtype in storage.arrays(weights).items()}
+def state_dtypes(storage: Storage) -> dict[torch.dtype, dict[str, torch.dtype]]:
+    """For each dtype of weights: that of the step count, and then those of the tensors with the weights' shape."""
+    return {
+        _torch_dtype(weights): {"step": torch.int64}
+        | {name: _torch_dtype(type_) for name, type_ in storage.arrays(weights).items()}
+        for weights in WIDE
+    }
 
 
-def address(array: object, dtype: torch.dtype, shape: Shape, device: torch.device) -> Any:
-    """None unless it is such an array, and contiguous."""
-    if not isinstance(array, torch.Tensor) or (array.dtype, array.shape, array.device) != (dtype, shape, device):
-        return None
-    return array.data_ptr() if array.is_contiguous() else None
+def _torch_dtype(type_: DType) -> torch.dtype:
+    return getattr(torch, type_.dtype.name)
 
 
 def fresh_state(parameter: torch.Tensor, dtypes: dict[str, torch.dtype]) -> State:
-    state = {"step": torch.zeros((), dtype=torch.int64, device=local(parameter).device)}
+    state = {"step": torch.zeros((), dtype=dtypes["step"], device=local(parameter).device)}
     for name, dtype in dtypes.items():
-        state[name] = torch.zeros_like(parameter, dtype=dtype, memory_format=torch.contiguous_format)
+        if name != "step":
+            state[name] = torch.zeros_like(parameter, dtype=dtype, memory_format=torch.contiguous_format)
     if "master" in state:
         state["master"].copy_(parameter)
     return state
 
 
 @torch.no_grad()
-def loaded_state(function: str, entry: Entry, storage: Storage, saved: State | None) -> State:
-    parameter = entry.parameter
-    state = fresh_state(parameter, state_dtypes(storage, named_type(function, "a parameter's dtype", parameter.dtype)))
+def loaded_state(function: str, key: Hashable, parameter: torch.Tensor, storage: Storage, saved: State | None) -> State:
+    named_type(function, f"the dtype of parameter {key!r}", parameter.dtype, WIDE)
+    state = fresh_state(parameter, state_dtypes(storage)[parameter.dtype])
     if not saved:
         return state
     if not {"step", "exp_avg", "exp_avg_sq"} <= saved.keys():
-        raise ValueError(
-            f"{function}: the state of parameter {entry.key!r} has the keys {list(saved)}; pass an AdamW's"
-        )
+        raise ValueError(f"{function}: the state of parameter {key!r} has the keys {list(saved)}; pass an AdamW's")
     state["step"].fill_(integer(function, "a step count", int(saved["step"]), 0, 2**62))
     for name in (state.keys() & saved.keys()) - {"step"}:
         if saved[name].shape != parameter.shape:
             raise ValueError(
-                f"{function}: {name} of parameter {entry.key!r} has shape {tuple(saved[name].shape)}, "
+                f"{function}: {name} of parameter {key!r} has shape {tuple(saved[name].shape)}, "
                 f"not {tuple(parameter.shape)}; pass the state of this model"
             )
         state[name].copy_(saved[name])
@@ -61,17 +60,15 @@ def loaded_state(function: str, entry: Entry, storage: Storage, saved: State | N
 
 
 @torch.no_grad()
-def overwritten(old: Any, new: Any) -> Any:
-    """`new`, in the memory of `old` wherever that is a CUDA tensor that fits, so that a graph follows it."""
-    if isinstance(old, dict):
-        return {key: overwritten(old.get(key), value) for key, value in new.items()}
-    if isinstance(old, tuple | list) and isinstance(new, tuple | list) and len(old) == len(new):
-        return type(new)(map(overwritten, old, new))
-    if not (isinstance(old, torch.Tensor) and old.is_cuda) or old is new:
-        return new
-    if isinstance(new, float):
-        return old.fill_(new)
-    return old.copy_(new) if isinstance(new, torch.Tensor) and (new.dtype, new.shape) == (old.dtype, old.shape) else new
+def overwritten(old: State, new: State) -> State:
+    """`new`, with each tensor copied into the CUDA tensor of `old` that it fits, so that a graph follows it."""
+
+    def in_old_memory(kept: Any, value: Any) -> Any:
+        are_tensors = isinstance(kept, torch.Tensor) and isinstance(value, torch.Tensor)
+        fits = are_tensors and kept.is_cuda and (kept.dtype, kept.shape) == (value.dtype, value.shape)
+        return kept.copy_(value) if fits else value
+
+    return {name: in_old_memory(old.get(name), value) for name, value in new.items()}
 
 
 @torch.no_grad()
@@ -82,7 +79,7 @@ def corrections(parameter: torch.Tensor, state: State) -> dict[str, torch.Tensor
     """
     weights = local(parameter).detach()
     return {
-        name: taken_up(torch, weights, name, extra)
+        name: checked_extra(torch, weights, name, extra)
         for name in EXTRAS
         if name in state and weights.itemsize == 2
         if ((extra := local(state[name])).shape, extra.device) == (weights.shape, weights.device)
@@ -91,7 +88,7 @@ def corrections(parameter: torch.Tensor, state: State) -> dict[str, torch.Tensor
 
 @torch.no_grad()
 def corrected_state(parameter: torch.Tensor, state: State) -> State:
-    """`state` itself, unless the weights have been written. It stays as it is, since they may be written back."""
+    """`state`, or a corrected copy if the weights have been written. `state` is kept, as they may be written back."""
     for name, correction in corrections(parameter, state).items():
         if not torch.equal(correction, local(state[name])):
             state = state | {name: state[name].clone()}

@@ -2,22 +2,20 @@
 
 import functools
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
-from .. import LossScaler, StepResult
+from .. import LossScaler, StepResult, _native
 from .._core.arguments import flag, type_name
-from .._core.formats import FP64, WIDE
-from .._training.scaler import OPEN_STEP, ScaleChange
-from ._buckets import gradient_views, judge, local, sort_into_buckets
+from .._core.arrays import View
+from .._training.grad_stats import field_array
+from .._training.scaler import ScaleChange
+from ._buckets import Bucket, local, reduce_grad_stats, sort_into_buckets
 from ._optimizer import AdamW
-
-
-def _values(gradient: torch.Tensor) -> torch.Tensor:
-    return gradient.values() if gradient.is_sparse else local(gradient)
 
 
 def _can_skip_on_gpu(optimizer: torch.optim.Optimizer) -> bool:
@@ -39,7 +37,7 @@ def _can_skip_on_gpu(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def _step_unless(found: torch.Tensor | None, optimizer: torch.optim.Optimizer, step: Callable[[], Any]) -> Any:
-    """For gradients that have been unscaled."""
+    """Take the step unless `found` is true. The gradients have already been unscaled."""
     if found is None or not _can_skip_on_gpu(optimizer):
         return None if found else step()
     optimizer.grad_scale, optimizer.found_inf = getattr(optimizer, "grad_scale", None), found.float()
@@ -150,7 +148,7 @@ class GradScaler:
             raise TypeError(f"GradScaler.scale: outputs has type {type_name(outputs)}; pass a tensor or a list of them")
         if not outputs.is_floating_point():
             raise TypeError(f"GradScaler.scale: outputs has dtype {outputs.dtype}; pass a floating-point loss")
-        self._scaler.scale_loss(local(outputs))
+        self._scaler.scale_loss(local(outputs.detach()))  # This only notes whether the loss is finite.
         self._has_given_scale = True
         with self._scaler._field("scale") as scale:
             copy = scale.clone()
@@ -167,28 +165,23 @@ class GradScaler:
         if id(optimizer) in self._found:
             raise RuntimeError(f"{function}: these gradients have been unscaled already; call update() first")
         buckets = sort_into_buckets(function, optimizer)
-        entries = [entry for bucket in buckets for entry in bucket.entries]
-        for entry in entries:
-            if entry.parameter.grad.dtype == torch.float16:
-                raise ValueError(
-                    f"{function}: the gradient of parameter {entry.key!r} is fp16, and would flush to zero; keep "
-                    "float32 parameters, or call only step() with mixprec's AdamW and its max_grad_norm"
-                )
-        dense = [entry for entry in entries if not entry.parameter.grad.is_sparse]
-        views = iter(gradient_views(function, dense, to_write=True, allowed=(FP64, *WIDE)))
         for bucket in buckets:
-            for entry in bucket.entries:
-                if entry.parameter.grad.is_sparse:  # Its terms for one element may overflow only when they are added.
-                    entry.parameter.grad = entry.parameter.grad.coalesce()
-                    bucket.table.add(entry.view(function, "the gradient", entry.parameter.grad.values()))
-                else:
-                    bucket.table.add(next(views))
-        self._note(
-            optimizer, buckets and judge(buckets, lambda each: self._scaler._for_survey(each.table.call, each.keys))
-        )
+            for key, parameter in zip(bucket.keys, bucket.parameters, strict=True):
+                if parameter.grad.dtype == torch.float16:
+                    raise ValueError(
+                        f"{function}: the gradient of parameter {key!r} is fp16, and would flush to zero; keep "
+                        "float32 parameters, or call only step() with mixprec's AdamW and its max_grad_norm"
+                    )
+                if parameter.grad.is_sparse:  # Its terms for one element may overflow only when they are added.
+                    parameter.grad = parameter.grad.coalesce()
+            bucket.list_gradients(function)
+
+        def grad_stats(bucket: Bucket, **options: Any) -> View:
+            return self._scaler._grad_stats(bucket.tensors, bucket.keys, math.inf, **options)
+
+        self._note(optimizer, reduce_grad_stats(buckets, grad_stats) if buckets else None)
         for bucket in buckets:
-            gradients = [_values(entry.parameter.grad) for entry in bucket.entries]
-            torch._foreach_mul_(gradients, bucket.survey.array("unscale"))
+            torch._foreach_mul_(bucket.gradients, field_array(bucket.stats, "unscale"))
 
     @torch.compiler.disable
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -225,8 +218,8 @@ class GradScaler:
         flags = [found for found in self._found.values() if found is not None]
         if new_scale is not None:
             self._set(function, "scale", "new_scale", new_scale)
-            for key, nothing in OPEN_STEP.items():
-                self._write(key, nothing)
+            for key, at_start in _native.OPEN_STEP_FIELDS.items():
+                self._write(key, at_start)
         elif not self._found:
             raise RuntimeError(f"{function}: no optimiser has stepped; call step(optimizer) first")
         self._found, self._stepped = {}, set()
@@ -257,7 +250,7 @@ class GradScaler:
         self._write(key, self._scaler._checked(function, key, name, value))
 
     def _write(self, key: str, value: float | torch.Tensor) -> None:
-        """In stream order, with no wait."""
+        """Set a field of the scaler's state in stream order, without waiting for the GPU."""
         with self._scaler._field(key) as array:
             field = torch.as_tensor(array)
             field.fill_(value.to(field.device) if isinstance(value, torch.Tensor) else value)
@@ -270,8 +263,8 @@ class GradScaler:
             result = step()
         finally:
             del optimizer._scaler, optimizer.found_inf
-        self._note(optimizer, optimizer.last_step is not earlier and optimizer.last_step)
+        self._note(optimizer, None if optimizer.last_step is earlier else optimizer.last_step)
         return result
 
-    def _note(self, optimizer: torch.optim.Optimizer, result: Any) -> None:
-        self._found[id(optimizer)] = result._survey.array("found") if isinstance(result, StepResult) else None
+    def _note(self, optimizer: torch.optim.Optimizer, result: StepResult | None) -> None:
+        self._found[id(optimizer)] = None if result is None else field_array(result._stats, "found")

@@ -9,8 +9,6 @@ import torch
 
 from .library import Array
 
-no_grad = torch.no_grad
-
 _WITH_AUTOGRAD = {
     "matmul": "Linear",
     **{name: name for name in ("cross_entropy", "layer_norm", "log_softmax", "rms_norm", "softmax")},
