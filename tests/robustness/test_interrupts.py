@@ -157,14 +157,18 @@ def adding(emulate):
         ("clip_grad_norm", lambda x: lambda: mxp.clip_grad_norm([x], 1024), np.float32, 0.5),
         ("accumulate", lambda x: lambda: mxp.accumulate(x.T, ones(*x.shape)), np.float32, 2),
         ("matmul", adding("h100"), np.float32, 1),
-        ("deliver", adding("h100"), np.float32, 2),
-        ("deliver", adding(None), BF16, 2),
+        ("matmul", adding("h100"), np.float32, 2),
+        ("matmul", adding(None), BF16, 2),
     ],
 )
 def test_an_update_in_place_is_whole_or_untouched(kernel, prepare, dtype, outcome):
+    """For an outcome of 1, Ctrl-C comes at once. For the others it comes as soon as the first element has changed."""
     x = ones(2048, 2048, dtype=dtype)
     update = prepare(x)
-    with signalled(press_ctrl_c, kernel) as endings, suppress(KeyboardInterrupt):
+    with (
+        signalled(lambda: (outcome == 1 or x[0, 0] != 1) and press_ctrl_c(), kernel) as endings,
+        suppress(KeyboardInterrupt),
+    ):
         update()
     assert endings == ["c_exception" if outcome == 1 else "c_return"]
     np.testing.assert_allclose(x.astype(np.float32), outcome, rtol=1e-5)

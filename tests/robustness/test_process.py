@@ -126,7 +126,7 @@ def test_an_optimisers_state_is_not_read_amid_another_threads_step(monkeypatch):
 def test_a_history_is_not_read_while_another_thread_casts(monkeypatch):
     scaling, seen, quantize = mxp.DelayedScaling(), [], mxp._native.quantize
     reader = threading.Thread(target=lambda: seen.append(scaling.state_dict()["amax"]))
-    monkeypatch.setattr(mxp._native, "quantize", lambda *op: (reader.start(), reader.join(0.1), quantize(*op)))
+    monkeypatch.setattr(mxp._native, "quantize", lambda *op: (reader.start(), reader.join(0.1), quantize(*op))[-1])
     scaling.quantize(np.float32([3]))
     reader.join()
     assert seen == [3]
