@@ -216,7 +216,7 @@ def plans(gemm: Gemm, capability: int, sms: int) -> list[dict[str, Any]]:
     if kind.is_fp8 and kind.promotes:
         accumulation = Accumulation.block_scaled if kind.has_block_scales else Accumulation.promoted
 
-    def matrices(fmt: str, transposed: bool = False) -> tuple[int, ...]:
+    def matrices(fmt: str, transposed: bool = False) -> tuple[object, ...]:
         type_ = formats.named_type("bench", "fmt", fmt)
         return (
             256,

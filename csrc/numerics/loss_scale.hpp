@@ -74,7 +74,7 @@ struct UpdateScaleOp {
   int found_bytes;
   // A word for each alarm, in pinned host memory, so that the host can poll it without synchronising. The word holds
   // the step plus 1 in its upper bits, and the culprit plus 1 in its low kCulpritBits.
-  uint64_t* mailbox;
+  uint64_t* alarm_words;
 
   static constexpr int kCulpritBits = 24;
 
@@ -82,12 +82,12 @@ struct UpdateScaleOp {
     bool is_found = !found && found_bytes;
     for (int i = 0; found && i < found_bytes; ++i) is_found |= found[i] != 0;
     const uint64_t message = uint64_t(state->steps + 1) << kCulpritBits | (state->blamed() + 1);
-    if (const ScalerState::Alarm alarm = state->update(is_found)) mailbox[alarm - 1] = message;
+    if (const ScalerState::Alarm alarm = state->update(is_found)) alarm_words[alarm - 1] = message;
   }
 };
 
 // Tells the host of a long run of skipped steps when there is no scaler to do so. It lies in pinned host memory, like
-// UpdateScaleOp::mailbox.
+// UpdateScaleOp::alarm_words.
 struct SkipAlarm {
   // Three fields, from the high bits down: how many alarms there have been; how many tensors were not finite, or 0 if
   // there are several and none was finite; and the index of the last such tensor. The lower two have kCulpritBits each.

@@ -1,9 +1,10 @@
 import enum
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, ClassVar, TypeAlias, TypedDict
 
 import numpy as np
+from typing_extensions import Self
 
 from ._core.arrays import Array, Library, NumPyDType, Shape
 from ._core.blocks import Block
@@ -15,14 +16,20 @@ from ._core.state import DeviceState
 # Pointers and streams are integers.
 DeviceStream: TypeAlias = tuple[int, int]  # The device, -1 for the CPU, and the stream.
 
-class DType(enum.Enum): ...
+class _Enum:
+    """One whose members Python finds by name."""
+
+    name: str
+    __members__: ClassVar[dict[str, Self]]
+
+class DType(_Enum): ...
 
 class Rounding(enum.Enum):
     nearest = ...
     stochastic = ...
     toward_zero = ...
 
-class TensorCoreModel(enum.Enum): ...
+class TensorCoreModel(_Enum): ...
 
 DTYPE_TRAITS: list[tuple[DType, str, int, int, bool]]  # NumPy's name for its storage, and the fields of its Format.
 SCALE_BLOCK_K: int
@@ -141,8 +148,8 @@ def matmul(
 
 # Softmax, norms, losses and elementwise functions. A `dtype` of None stands for `out`'s, or else the default.
 
-class ElementwiseFunction(enum.Enum): ...
-class Reduction(enum.Enum): ...
+class ElementwiseFunction(_Enum): ...
+class Reduction(_Enum): ...
 
 class NormKind(enum.Enum):
     layer = ...
@@ -196,8 +203,8 @@ def mse_loss_backward(
 
 # Sums and statistics
 
-class SumMethod(enum.Enum): ...
-class SumResult(enum.Enum): ...
+class SumMethod(_Enum): ...
+class SumResult(_Enum): ...
 
 class Histogram(TypedDict):
     """csrc/ops/stats.hpp describes the fields."""

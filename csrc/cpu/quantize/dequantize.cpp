@@ -60,9 +60,18 @@ class Dequantizer {
   float scales_[kRun];
 };
 
+// Rows that are shorter than a vector, and are one block each, are taken as the blocks of one long row.
+DequantizeOp with_short_rows_joined(DequantizeOp op) {
+  BlockGrid& grid = op.grid;
+  if (grid.block_rows == 1 && grid.block_columns == grid.columns && grid.columns < kLanes)
+    grid.columns *= grid.rows, grid.column_stride = grid.row_stride, grid.rows = 1;
+  return op;
+}
+
 }  // namespace
 
-void dequantize(const DequantizeOp& op) {
+void dequantize(const DequantizeOp& given) {
+  const DequantizeOp op = with_short_rows_joined(given);
   Fp8Types::visit(op.codes.type, [&]<DType kCodes>() {
     WideTypes::visit(dequantized_storage(op.target.type), [&]<DType kTarget>() {
       using Worker = Dequantizer<kCodes, kTarget>;

@@ -111,9 +111,9 @@ def matmul_options(
         named_type(function, "out_dtype", out_dtype, WIDE)
     ambient = autocast_type(function)
     return (
-        output and output.code,
+        None if output is None else output.code,
         None if compute is None else named_type(function, "compute", compute, (TF32, *HALVES)).code,
-        ambient and ambient.code,
+        None if ambient is None else ambient.code,
         flag(function, "accumulate", accumulate),
         promote_every,
         integer(function, "split_k", split_k, 1, 2**31 - 1),
