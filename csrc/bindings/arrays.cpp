@@ -18,6 +18,7 @@ struct Registry {
   std::deque<Adapter> adapters;
   const Adapter *numpy = nullptr, *device_array = nullptr;
   PyTypeObject* view_type = nullptr;
+  std::vector<int> usable_gpus;
   std::vector<const ItemType*> common_items;  // Found by the address of their NumPy dtype.
   py::dict items;                             // The address of the ItemType of each dtype that has been seen.
 };
@@ -164,7 +165,9 @@ View view_of(std::string_view function, std::string_view name, py::handle array)
 }
 
 void require_gpu(std::string_view function, std::string_view name, int device) {
-  if (device != ops::kCpu) called(hooks().require_gpu, py::str(function), py::str(name), py::int_(device));
+  if (device == ops::kCpu || std::ranges::count(registry->usable_gpus, device)) return;
+  called(hooks().require_gpu, py::str(function), py::str(name), py::int_(device));
+  registry->usable_gpus.push_back(device);
 }
 
 View allocate(const Adapter& library, int device, const Dims& shape, const Dims* strides, const ItemType& item,

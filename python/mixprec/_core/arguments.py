@@ -31,6 +31,8 @@ def is_integer(value: object) -> bool:
 
 
 def integer(function: str, name: str, value: Any, low: int, high: int) -> int:
+    if type(value) is int and low <= value <= high:
+        return value
     if not is_integer(value):
         raise TypeError(f"{function}: {name} is {value!r}; pass an integer from {low} to {high}")
     if not low <= int(value) <= high:
@@ -46,6 +48,8 @@ def number(
     function: str, name: str, value: object, low: float = -_FLOAT32_MAX, high: float = _FLOAT32_MAX, ends: str = "[]"
 ) -> float:
     """A real number in an interval. `ends` has its brackets: round for an end that is left out."""
+    if type(value) is float and (low < value < high or (value == low and ends[0] == "[")):
+        return value
     error: type[Exception] = TypeError
     if is_number(value):
         error = ValueError

@@ -18,6 +18,10 @@ def round_up(count: int, multiple: int) -> int:
 def checked_block(function: str, block: object) -> Block:
     if block is None:
         return None
+    if type(block) is tuple and len(block) == 2:
+        rows, columns = block
+        if type(rows) is int is type(columns) and rows > 0 < columns:  # The usual case, with no calls.
+            return block
     error: type[Exception] = TypeError
     if isinstance(block, (tuple, list)) and len(block) == 2 and is_integer(block[0]) and is_integer(block[1]):
         rows, columns, error = int(block[0]), int(block[1]), ValueError

@@ -120,7 +120,7 @@ def find_type(fmt: FormatLike) -> DType | None:
 
 
 def named_type(function: str, name: str, fmt: FormatLike, allowed: Collection[DType] = NAMED) -> DType:
-    found = find_type(fmt)
+    found = _BY_NAME.get(fmt.lower()) if type(fmt) is str else find_type(fmt)
     if found is not None and found in allowed:
         return found
     error = ValueError if found or isinstance(fmt, str | Format) else TypeError

@@ -114,7 +114,7 @@ def matmul_options(
         None if output is None else output.code,
         None if compute is None else named_type(function, "compute", compute, (TF32, *HALVES)).code,
         None if ambient is None else ambient.code,
-        flag(function, "accumulate", accumulate),
+        accumulate is not False and flag(function, "accumulate", accumulate),
         promote_every,
         integer(function, "split_k", split_k, 1, 2**31 - 1),
         None if emulate is None else (GPUS[named_model(function, emulate)], emulate),

@@ -85,7 +85,7 @@ def scaling_of(
     function: str, fmt: FormatLike, margin: int, amax_floor: object, power_of_two: object
 ) -> "_native.Scaling":
     dtype, floor = named_type(function, "fmt", fmt, FP8), number(function, "amax_floor", amax_floor, 0)
-    return dtype.code, margin, floor, flag(function, "power_of_two", power_of_two)
+    return dtype.code, margin, floor, power_of_two is not False and flag(function, "power_of_two", power_of_two)
 
 
 def run_quantize(
