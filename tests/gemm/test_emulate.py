@@ -136,6 +136,13 @@ def test_an_output_does_not_depend_on_its_tile(cpu_isa, rng):
     assert_same_bits(whole[np.ix_(rows, columns)], tensor_core.matmul(a[rows], b[:, columns], "a100", ("bf16", "bf16")))
 
 
+def test_a_huge_promote_every_is_still_checked():
+    a = mxp.quantize(np.ones((1, 256)))
+    assert_values(mxp.matmul(a, a.T, emulate="h100", promote_every=2**70), 256)
+    with pytest.raises(ValueError, match="pass 'auto', None or a multiple of 32"):
+        mxp.matmul(a, a.T, emulate="h100", promote_every=2**70 + 1)
+
+
 def test_v100_takes_what_compute_rounds_to_fp16():
     assert_values(mxp.matmul(np.ones((1, 5), BF16), np.ones((5, 1), BF16), compute="fp16", emulate="v100"), 5)
 

@@ -96,6 +96,34 @@ def one_rank(tmp_path, monkeypatch):
     torch.distributed.destroy_process_group()
 
 
+def plain_and_sharded(first, second, gradient):
+    """Two parameters on these tensors, with one gradient between them."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh = torch.distributed.init_device_mesh("cpu", (1,))
+    plain, sharded = torch.nn.Parameter(first), torch.nn.Parameter(DTensor.from_local(second, mesh, [Shard(0)]))
+    plain.grad, sharded.grad = gradient, DTensor.from_local(gradient, mesh, [Shard(0)])
+    return plain, sharded
+
+
+def test_a_plain_and_a_sharded_parameter_on_one_memory_are_refused(one_rank):
+    weights = torch.ones(4)
+    with pytest.raises(ValueError, match="parameter 1 overlaps parameter 0"):
+        mxt.AdamW(plain_and_sharded(weights, weights, torch.ones(4))).step()
+    assert weights.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("unscales_first", [False, True])
+def test_a_gradient_that_a_plain_and_a_sharded_parameter_share_is_unscaled_once(one_rank, unscales_first):
+    plain, sharded = parameters = plain_and_sharded(torch.ones(4), torch.ones(4), torch.full((4,), 8.0))
+    optimizer, scaler = mxt.AdamW(parameters), mxt.GradScaler(4.0)
+    scaler.scale(torch.ones(()))
+    if unscales_first:
+        scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    assert plain.grad.tolist() == sharded.grad.to_local().tolist() == [2] * 4
+
+
 @pytest.mark.parametrize("reshards", [False, True])
 def test_cached_weights_see_a_change_of_the_shards(one_rank, reshards):
     from torch.distributed.fsdp import fully_shard

@@ -230,6 +230,13 @@ def test_a_cached_cast_lasts_as_long_as_its_weight(recipe, monkeypatch):
     assert weight_casts() == 6
 
 
+def test_a_hook_that_converts_saved_codes_is_refused():
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.float, lambda saved: saved):
+        y = mxt.Linear(8, 4)(torch.ones(5, 8, requires_grad=True))
+    with pytest.raises(ValueError, match="Linear: a saved-tensor hook changed the dtype"):
+        y.sum().backward()
+
+
 def twice_to_parameters(layer):
     vector = torch.ones_like(layer.weight).flatten()
     torch.nn.utils.vector_to_parameters(vector, [layer.weight])

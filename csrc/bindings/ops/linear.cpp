@@ -47,7 +47,12 @@ py::tuple backward(const LinearOptions& options, py::handle dy, const py::tuple&
   Call call("Linear");
   const auto gradient = call.input("the gradient", dy);
   const auto saved_at = [&](size_t first, ops::Block block) -> ops::QuantizedView {
-    return {call.input("saved codes", saved[first]), call.input("saved scales", saved[first + 1]), block};
+    const ops::QuantizedView operand{call.input("saved codes", saved[first]),
+                                     call.input("saved scales", saved[first + 1]), block};
+    if (*operand.codes.item != ops::kByteItem || operand.codes.ndim() != 2)
+      call.fail(
+          "a saved-tensor hook changed the dtype or shape of the saved fp8 codes; have it give them back as they were");
+    return operand;
   };
   ops::LinearSaved operands;
   std::optional<ops::MatmulOptions> dgrad, wgrad;

@@ -52,7 +52,11 @@ inline ops::PromoteEvery promote_every_of(py::handle value) {
   const std::string repr = py::repr(value);
   if (value.is_none()) return {ops::PromoteEvery::kNever, 0, repr};
   if (!is_integer(value)) return {is_text ? ops::PromoteEvery::kOtherText : ops::PromoteEvery::kOtherType, 0, repr};
-  return {ops::PromoteEvery::kInteger, std::min(saturated_integer(value), int64_t(1) << 62), repr};
+  // A huge number is clamped, but keeps its remainder, which decides whether it is valid.
+  constexpr int64_t kHuge = int64_t(1) << 62;
+  int64_t products = saturated_integer(value);
+  if (products > kHuge) products = kHuge + saturated_integer(value.attr("__mod__")(kScaleBlockK));
+  return {ops::PromoteEvery::kInteger, products, repr};
 }
 
 struct ParsedMatmulOptions {

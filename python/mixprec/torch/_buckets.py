@@ -118,6 +118,30 @@ def sort_into_buckets(function: str, optimizer: torch.optim.Optimizer) -> list[B
     return list(buckets.values())
 
 
+def keep_buckets_apart(function: str, buckets: list[Bucket], writes_weights: bool, writes_gradients: bool) -> None:
+    """A bucket checks its own tensors for shared memory. This does so for buckets that share a device.
+
+    Sharded and plain parameters give such buckets.
+    """
+    for device in {bucket.device for bucket in buckets}:
+        sharing = [bucket for bucket in buckets if bucket.device == device]
+        if len(sharing) == 1:
+            continue
+        whole = Bucket(device, ())
+        for bucket in sharing:
+            whole.places += bucket.places
+            whole.keys += bucket.keys
+            whole.parameters += bucket.parameters
+            whole.weights += bucket.weights
+            whole.gradients += bucket.gradients
+        if writes_weights:
+            whole.list_parameters(function, writes_gradients)
+        else:
+            whole.list_gradients(function)
+        for bucket in sharing:  # Gradients that shared memory have been replaced by copies.
+            bucket.gradients = [local(parameter.grad) for parameter in bucket.parameters]
+
+
 def reduce_grad_stats(
     buckets: list[Bucket], grad_stats: Callable[..., View], found: torch.Tensor | None = None
 ) -> StepResult:

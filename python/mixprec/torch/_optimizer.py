@@ -14,7 +14,7 @@ from .._core.arrays import View
 from .._training.alarms import SkipAlarm
 from .._training.masters import EXTRAS
 from .._training.settings import Hyperparameters, Storage
-from ._buckets import Bucket, local, parameters_of, reduce_grad_stats, sort_into_buckets
+from ._buckets import Bucket, keep_buckets_apart, local, parameters_of, reduce_grad_stats, sort_into_buckets
 from ._optimizer_groups import CapturedGroup, Group, global_settings, group_settings, setting_addresses
 from ._optimizer_state import (
     State,
@@ -117,6 +117,7 @@ class AdamW(torch.optim.Optimizer):
         # torch.amp.GradScaler sets these two for one step.
         scale, found = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         is_scaled = scale is not None or self._scaler is not None
+        keep_buckets_apart(function, buckets, writes_weights=True, writes_gradients=is_scaled)
         for bucket in buckets:
             bucket.list_parameters(function, writes_gradients=is_scaled)
         kept: list[torch.Tensor] = []  # The kernels get their addresses, so they must live until those are queued.
@@ -146,7 +147,7 @@ class AdamW(torch.optim.Optimizer):
 
     @torch.no_grad()
     def sync_master(self) -> None:
-        """Take up weights that were written from outside at once, as the next step would by itself."""
+        """Bring the masters in line with weights that were written from outside. The next step would do so too."""
         for _, _, parameter, _ in parameters_of(self):
             state = self.state.get(parameter, {})
             for name, correction in corrections(parameter, state).items():

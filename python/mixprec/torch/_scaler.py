@@ -14,7 +14,7 @@ from .._core.arguments import flag, type_name
 from .._core.arrays import View
 from .._training.grad_stats import field_array
 from .._training.scaler import ScaleChange
-from ._buckets import Bucket, local, reduce_grad_stats, sort_into_buckets
+from ._buckets import Bucket, keep_buckets_apart, local, reduce_grad_stats, sort_into_buckets
 from ._optimizer import AdamW
 
 
@@ -174,6 +174,8 @@ class GradScaler:
                     )
                 if parameter.grad.is_sparse:  # Its terms for one element may overflow only when they are added.
                     parameter.grad = parameter.grad.coalesce()
+        keep_buckets_apart(function, buckets, writes_weights=False, writes_gradients=True)
+        for bucket in buckets:
             bucket.list_gradients(function)
 
         def grad_stats(bucket: Bucket, **options: Any) -> View:
