@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Write docs/reference/api.md from the docstrings. It needs PyTorch."""
 
 import inspect

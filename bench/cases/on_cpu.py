@@ -14,7 +14,7 @@ from ..harness.accuracy import require_close
 from ..harness.cpu_memory import peak_mib
 from . import casts, host_time, linear, programs, training
 from .gemms import DEFAULT_KINDS, KINDS, Gemm
-from .rowwise import both_ways, every_fp32_op
+from .rowwise import ELEMENTWISE, both_ways, every_fp32_op
 
 NARROW = ("bf16", "fp16", "e4m3", "e5m2")
 FP32_OP_TAGS = {"softmax": "softmax", "log_softmax": "softmax", "layer_norm": "norms", "group_norm": "norms"}
@@ -111,7 +111,7 @@ def _beside_pytorch(backend: Backend, shape: Shape) -> Iterator[Entry]:
     for kind in () if backend.tiny else ("softmax", "layer_norm", "cross_entropy"):
         ops += [*both_ways(kind, (2**18, 64)), *both_ways(kind, (128, 2**17))]
     for op in ops:
-        tag = FP32_OP_TAGS.get(op.kind, "elementwise" if op.kind in ("exp", "log", "pow") else "losses")
+        tag = FP32_OP_TAGS.get(op.kind, "elementwise" if op.kind in ELEMENTWISE else "losses")
         yield Entry(op.title, partial(op.case, backend, allocates=True), (tag,))
     layer = (64, 128, 256) if backend.tiny else (1024, 1024, 3584)
     for recipe in linear.RECIPES:

@@ -13,6 +13,7 @@ import mixprec as mxp
 from ..harness import COPY, TORCH, Backend, Candidate, Case, Check, Shape
 from ..harness.accuracy import bits, require_close, rows_of, sample
 
+ELEMENTWISE = ("exp", "log", "pow")
 GROUPS = 32
 SAMPLED_ELEMENTS = 1 << 18
 
@@ -195,4 +196,4 @@ def both_ways(kind: str, shape: Shape, fmt: str = "bf16") -> Iterator[Fp32Op]:
 def every_fp32_op(matrix: Shape, images: Shape) -> Iterator[Fp32Op]:
     for kind in ("softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm", "cross_entropy", "mse_loss"):
         yield from both_ways(kind, images if kind == "group_norm" else matrix)
-    yield from (Fp32Op(name, matrix) for name in ("exp", "log", "pow"))
+    yield from (Fp32Op(name, matrix) for name in ELEMENTWISE)

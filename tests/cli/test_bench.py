@@ -562,7 +562,7 @@ def test_the_tables_in_the_docs_are_those_of_the_saved_runs(device):
 
 def test_only_a_real_run_reaches_the_docs(tmp_path):
     page, saved = tmp_path / "page.md", tmp_path / "run"
-    before = "a\n<!-- published: cpu -->\nkept\n<!-- end -->\nb\n<!-- bench/publish.py: cuda -->\n"
+    before = "a\n<!-- published: cpu -->\nkept\n<!-- end -->\nb\n<!-- published: cuda -->\n"
     page.write_text(f"{before}stale\n<!-- end -->\nc")
     report = report_of("ragged", [result_of("a", 1, cuBLASLt=1.25)], gpu="A card")
     records.save(saved, report)

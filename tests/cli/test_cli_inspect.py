@@ -61,7 +61,7 @@ def test_many_small_tensors_take_few_calls(tmp_path, monkeypatch):
 
     save_file({str(i): np.full((2, 2), i, np.float32) for i in range(50_000)}, tmp_path / "file")
     calls, quantize = [], mxp._native.quantize
-    monkeypatch.setattr(mxp._native, "quantize", lambda *arguments: calls.append(quantize(*arguments)))
+    monkeypatch.setattr(mxp._native, "quantize", lambda *arguments: calls.append(1) or quantize(*arguments))
     facts, _ = inspection.inspect(tmp_path / "file", 128, None, with_report=False)
     assert 0 < len(calls) <= 4
     x = np.arange(1, 50_000, dtype=np.float32)

@@ -104,6 +104,7 @@ def make_trainer(job, folder, model, **options):
         disable_tqdm=True,
         **options,
     )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # With more GPUs, Trainer would enlarge the batch and use DataParallel.
     trainer = transformers.Trainer(
         model,
         arguments,

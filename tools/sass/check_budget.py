@@ -16,7 +16,7 @@ from listing import Listing, count, cuobjdump, output_of, parse
 
 from mixprec import _native
 
-TYPES = ("fp64", "fp32", "tf32", "bf16", "fp16", "e4m3", "e5m2")
+TYPES = {dtype.value: dtype.name for dtype, *_ in _native.DTYPE_TRAITS}
 # Each pipe's instructions, and how many it can take for a byte.
 PIPES = {
     "all": ("", 9.9),
@@ -31,7 +31,7 @@ CHECKED = "|".join(
     [
         r"(amax|cast|quantize_(rows|tiles|tensor|with_transpose_\w+)|line_amaxes|round_to)_kernel<(fp32|bf16|fp16)",
         r"sum_(rows|columns)_kernel<\w+, [01]",
-        "(unscale_check_norm|multi_tensor_scale|adamw|dequantize)_kernel|elementwise_kernel<[0-4]",
+        "(unscale_check_norm|multi_tensor_scale|adamw|dequantize|elementwise)_kernel",
     ]
 )
 

@@ -113,9 +113,11 @@ def _squared_error(function: Callable[..., Array], data: Data, shape: Shape, fmt
     return Setup({"x": x, "target": target}, call, _within(_size(call(x, target))))
 
 
-def _elementwise(function: Callable[..., Array], ulps: float, data: Data, shape: Shape, fmt: str) -> Setup:
+def _elementwise(
+    function: Callable[..., Array], ulps: float, data: Data, shape: Shape, fmt: str, *, positive: bool = False
+) -> Setup:
     x = _floats(data.normal(shape, fmt)) / 2
-    x = mxp.cast(x if function is mxp.exp else np.abs(x) + 2.0**-10, fmt)
+    x = mxp.cast(np.abs(x) + 2.0**-10 if positive else x, fmt)
     return Setup({"x": x}, function, _within(0, ulps=ulps if fmt == "fp32" else 1))
 
 
@@ -157,6 +159,6 @@ FP32_OPS = {
         partial(_squared_error, partial(mxp.mse_loss_backward, 3.0)), _flat_shapes, *_REDUCTIONS
     ),
     "exp": _operation(partial(_elementwise, mxp.exp, 3), _flat_shapes),
-    "log": _operation(partial(_elementwise, mxp.log, 3), _flat_shapes),
-    "pow": _operation(partial(_elementwise, partial(mxp.pow, p=1.5), 7), _flat_shapes),
+    "log": _operation(partial(_elementwise, mxp.log, 3, positive=True), _flat_shapes),
+    "pow": _operation(partial(_elementwise, partial(mxp.pow, p=1.5), 7, positive=True), _flat_shapes),
 }
