@@ -12,7 +12,10 @@ TensorView Call::keep(View view) {
 }
 
 TensorView Call::input(std::string_view name, py::handle array) {
-  View found = view_of(function(), name, array);
+  return input(name, view_of(function(), name, array));
+}
+
+TensorView Call::input(std::string_view name, View found) {
   if (inputs_.empty() || found.device != device()) require_gpu(function(), name, found.device);
   if (found.is_recorded) recorded_inputs_.push_back(found.keeper);
   add_input(name, found);

@@ -15,6 +15,7 @@ class Call final : public ops::OpContext {
 
   // An array, or a View, that takes part in the call. The first one decides where the call runs.
   ops::TensorView input(std::string_view name, py::handle array);
+  ops::TensorView input(std::string_view name, View view);
   std::optional<ops::TensorView> optional_input(std::string_view name, py::handle array_or_none);
   // One of many inputs. `label()` gives its name, and is called only for the call's first input or for an error.
   template <class Label>

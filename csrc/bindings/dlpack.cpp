@@ -1,4 +1,6 @@
 // DLPack capsules, in and out, and what the CUDA Array Interface needs. The structures follow the DLPack 1.x ABI.
+#include "bindings/dlpack.hpp"
+
 #include <memory>
 #include <optional>
 
@@ -8,18 +10,9 @@
 namespace mixprec::bindings {
 namespace {
 
-struct Tensor {
-  char* data;
-  int32_t device_type, device_id, ndim;
-  uint8_t type_code, bits;
-  uint16_t lanes;
-  int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
-
 struct Unversioned {
   static constexpr const char *kName = "dltensor", *kUsedName = "used_dltensor";
-  Tensor tensor;
+  DLTensor tensor;
   void* context;
   void (*deleter)(Unversioned*);
 };
@@ -30,9 +23,17 @@ struct Versioned {
   void* context;
   void (*deleter)(Versioned*);
   uint64_t flags;
-  Tensor tensor;
+  DLTensor tensor;
 };
 
+struct ExchangeTable {
+  uint32_t major, minor;
+  void *older_table, *allocate, *managed_from_array, *array_from_managed;
+  int (*describe)(void* array, DLTensor* tensor);
+};
+
+constexpr int kCpuDevice = 1, kCudaDevice = 2;
+constexpr uint8_t kUnsigned = 1, kFloat = 2, kBfloat = 4;
 constexpr uint64_t kReadOnly = 1, kCopied = 2;
 
 using Pair = std::pair<int, int>;
@@ -43,7 +44,7 @@ struct Exported {
 };
 
 template <class Managed>
-py::capsule wrap(Tensor tensor, std::unique_ptr<Exported> exported, [[maybe_unused]] uint64_t flags) {
+py::capsule wrap(DLTensor tensor, std::unique_ptr<Exported> exported, [[maybe_unused]] uint64_t flags) {
   auto* managed = new Managed{};
   managed->tensor = tensor;
   managed->context = exported.release();
@@ -70,16 +71,16 @@ py::capsule wrap(Tensor tensor, std::unique_ptr<Exported> exported, [[maybe_unus
 py::capsule export_dlpack(py::object owner, Address data, Pair device, Pair type, std::vector<int64_t> shape,
                           std::vector<int64_t> strides, bool writable, bool copied, bool versioned) {
   auto exported = std::make_unique<Exported>(Exported{std::move(shape), std::move(strides), std::move(owner)});
-  const Tensor tensor{pointer(data),
-                      device.first,
-                      device.second,
-                      int32_t(exported->shape.size()),
-                      uint8_t(type.first),
-                      uint8_t(type.second),
-                      1,
-                      exported->shape.data(),
-                      exported->strides.data(),
-                      0};
+  const DLTensor tensor{pointer(data),
+                        device.first,
+                        device.second,
+                        int32_t(exported->shape.size()),
+                        uint8_t(type.first),
+                        uint8_t(type.second),
+                        1,
+                        exported->shape.data(),
+                        exported->strides.data(),
+                        0};
   const uint64_t flags = (writable ? 0 : kReadOnly) | (copied ? kCopied : 0);
   return (versioned ? wrap<Versioned> : wrap<Unversioned>)(tensor, std::move(exported), flags);
 }
@@ -99,7 +100,7 @@ py::tuple unwrap(py::capsule capsule) {
       managed, +[](void* self) {
         if (auto* taken = static_cast<Managed*>(self); taken->deleter) taken->deleter(taken);
       });
-  const Tensor& t = managed->tensor;
+  const DLTensor& t = managed->tensor;
   std::optional<std::vector<int64_t>> strides;
   if (t.strides) strides.emplace(t.strides, t.strides + t.ndim);
   return py::make_tuple(owner, uintptr_t(t.data) + t.byte_offset, Pair(t.device_type, t.device_id),
@@ -113,7 +114,34 @@ py::tuple import_dlpack(py::capsule capsule) {
   throw py::buffer_error("__dlpack__ did not return an unused DLPack capsule");
 }
 
+const ops::ItemType* common_item(const DLTensor& t) {
+  if (t.type_code == kUnsigned && t.bits == 8) return &ops::kByteItem;
+  if (t.type_code == kBfloat && t.bits == 16) return &ops::item_type(DType::kBf16);
+  if (t.type_code == kFloat && t.bits <= 32) return &ops::item_type(t.bits == 16 ? DType::kFp16 : DType::kFp32);
+  return nullptr;
+}
+
 }  // namespace
+
+ExchangeReader::ExchangeReader(py::handle library, const py::capsule& capsule) : library_(adapter_of(library)) {
+  const auto* table = capsule.get_pointer<ExchangeTable>();
+  while (table && table->major != 1) table = static_cast<ExchangeTable*>(table->older_table);
+  if (!table) throw py::buffer_error(library_.name + " has a newer DLPack than mixprec reads");
+  describe_ = table->describe;
+}
+
+std::optional<View> ExchangeReader::view_of(py::handle array) const {
+  DLTensor t;
+  if (describe_(array.ptr(), &t) != 0) return PyErr_Clear(), std::nullopt;
+  const ops::ItemType* const item = common_item(t);
+  // A view of freed storage has only its offset for an address, and the adapter can tell whether a low one is that.
+  const bool has_memory = reinterpret_cast<uintptr_t>(t.data) >> 40;
+  if (!item || !has_memory || (t.device_type != kCpuDevice && t.device_type != kCudaDevice)) return std::nullopt;
+  ops::Dims strides(t.strides, t.strides + t.ndim);
+  for (int axis = 0; axis < t.ndim; ++axis) strides[axis] *= item->bytes;
+  return View({t.data + t.byte_offset, item, ops::Dims(t.shape, t.shape + t.ndim), strides,
+               t.device_type == kCpuDevice ? ops::kCpu : t.device_id, true, &library_, array.ptr()});
+}
 
 void bind_dlpack(py::module_& module) {
   module.def("export_dlpack", export_dlpack);

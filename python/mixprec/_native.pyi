@@ -20,6 +20,7 @@ class _Enum:
     """One whose members Python finds by name."""
 
     name: str
+    value: int
     __members__: ClassVar[dict[str, Self]]
 
 class DType(_Enum): ...
@@ -240,6 +241,8 @@ class LinearOptions:
         weight: tuple[DType, Block],
         gradient: tuple[DType, Block],
         gemm: MatmulOptions,
+        library: object,
+        exchange_table: object,
         /,
     ) -> None: ...
 

@@ -147,6 +147,15 @@ def test_compute_rounds_to_nearest_first(backend, rng, compute):
     assert_same_bits(multiply(backend, a, b, compute=compute), expected)
 
 
+@pytest.mark.parametrize("size", [2, 100])
+def test_an_overflow_on_the_cpu_is_quiet_and_keeps_numpys_error_state(size):
+    a = np.full((size, size), 1e30, np.float32)
+    with np.errstate(all="raise"):
+        assert np.isposinf(mxp.matmul(a, a)).all()
+        assert np.isposinf(mxp.matmul(a / 1e30, a / size * 3e8, out=a * 3e8, accumulate=True)).all()
+        assert np.geterr()["over"] == "raise"
+
+
 @pytest.mark.parametrize("blas", [False, True])
 def test_tf32_is_rounded_to_nearest_even(backend, blas):
     x, one = (

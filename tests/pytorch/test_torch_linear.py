@@ -230,6 +230,39 @@ def test_a_cached_cast_lasts_as_long_as_its_weight(recipe, monkeypatch):
     assert weight_casts() == 6
 
 
+VIEWS = {
+    "offset": lambda x: torch.cat([x, x])[len(x) :],
+    "transposed": lambda x: x.mT.contiguous().mT,
+    "stepped": lambda x: torch.stack([x, -x], -1)[..., 0],
+    "negated lazily": lambda x: torch._neg_view(-x),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_views_give_what_their_copies_give(view, dtype, device):
+    x, weight, dy = (torch.randn(shape).to(device, dtype) for shape in [(5, 24), (16, 24), (5, 16)])
+
+    def both_ways(x, weight, dy):
+        layer = mxt.Linear(24, 16, bias=False, device="meta")
+        layer.weight = torch.nn.Parameter(weight)
+        y = layer(x.requires_grad_())
+        return y, *torch.autograd.grad(y, (x, layer.weight), dy)
+
+    viewed = both_ways(view(x), view(weight), view(dy))
+    assert_same(viewed, both_ways(x, weight, dy))
+
+
+@pytest.mark.parametrize("offset", [0, 32])
+def test_a_weight_whose_memory_was_freed_is_refused(offset):
+    layer = mxt.Linear(8, 4)
+    layer.weight.data = torch.ones(offset + 32)[offset:].view(4, 8)
+    layer.weight.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match=r"Linear: weight .*no memory of its own"):
+        layer(torch.ones(5, 8))
+
+
 def test_a_hook_that_converts_saved_codes_is_refused():
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.float, lambda saved: saved):
         y = mxt.Linear(8, 4)(torch.ones(5, 8, requires_grad=True))

@@ -1,5 +1,6 @@
 #include "ops/linear.hpp"
 
+#include "bindings/dlpack.hpp"
 #include "bindings/ops/options.hpp"
 
 namespace mixprec::bindings {
@@ -9,8 +10,18 @@ namespace {
 struct LinearOptions {
   using Storage = std::pair<DType, ops::Block>;
 
-  LinearOptions(const Storage& input, const Storage& weight, const Storage& gradient, const MatmulArguments& arguments)
-      : recipe{quantized_as(input), quantized_as(weight), quantized_as(gradient)}, gemm(arguments) {}
+  LinearOptions(const Storage& input, const Storage& weight, const Storage& gradient, const MatmulArguments& arguments,
+                py::handle library, const py::capsule& exchange_table)
+      : recipe{quantized_as(input), quantized_as(weight), quantized_as(gradient)},
+        gemm(arguments),
+        reader(library, exchange_table) {}
+
+  // Python has seen that the tensors are plain, and autograd does not record inside a Function. For a tensor that the
+  // reader leaves, the adapter gives the view or the error.
+  ops::TensorView input(Call& call, std::string_view name, py::handle tensor) const {
+    std::optional<View> view = reader.view_of(tensor);
+    return view ? call.input(name, std::move(*view)) : call.input(name, tensor);
+  }
 
   static ops::QuantizeOptions quantized_as(const Storage& storage) {
     return quantize_options({storage.first, 0, 0.0, false}, storage.second, Rounding::kNearest, {});
@@ -24,18 +35,20 @@ struct LinearOptions {
 
   const ops::LinearRecipe recipe;
   const ParsedMatmulOptions gemm;
+  const ExchangeReader reader;
 };
 
 // Returns y, and then the codes and scales for wgrad and for dgrad, where those are needed.
 py::list forward(const LinearOptions& options, py::handle x, py::handle weight, py::handle bias, DType dtype,
                  bool needs_dx, bool needs_dw) {
   Call call("Linear");
-  const auto input = call.input("input", x), matrix = call.input("weight", weight);
+  const auto input = options.input(call, "input", x), matrix = options.input(call, "weight", weight);
   if (input.ndim() < 1 || matrix.ndim() != 2) call.fail("weight has shape ", matrix.shape, "; give the layer a matrix");
+  const auto addend = bias.is_none() ? std::nullopt : std::optional(options.input(call, "bias", bias));
   ops::LinearSaved saved;
   py::list results;
-  results.append(call.result(ops::linear_forward(call, input, matrix, call.optional_input("bias", bias), options.recipe,
-                                                 options.gemm_to(dtype), needs_dx, needs_dw, saved)));
+  results.append(call.result(ops::linear_forward(call, input, matrix, addend, options.recipe, options.gemm_to(dtype),
+                                                 needs_dx, needs_dw, saved)));
   for (const auto* operand : {&saved.input_t, &saved.weight_t})
     if (*operand) results.append(call.result((*operand)->codes)), results.append(call.result((*operand)->scales));
   return results;
@@ -45,10 +58,10 @@ py::list forward(const LinearOptions& options, py::handle x, py::handle weight, 
 py::tuple backward(const LinearOptions& options, py::handle dy, const py::tuple& saved, std::optional<DType> dx_dtype,
                    std::optional<DType> dw_dtype, bool wants_dbias) {
   Call call("Linear");
-  const auto gradient = call.input("the gradient", dy);
+  const auto gradient = options.input(call, "the gradient", dy);
   const auto saved_at = [&](size_t first, ops::Block block) -> ops::QuantizedView {
-    const ops::QuantizedView operand{call.input("saved codes", saved[first]),
-                                     call.input("saved scales", saved[first + 1]), block};
+    const ops::QuantizedView operand{options.input(call, "saved codes", saved[first]),
+                                     options.input(call, "saved scales", saved[first + 1]), block};
     if (*operand.codes.item != ops::kByteItem || operand.codes.ndim() != 2)
       call.fail(
           "a saved-tensor hook changed the dtype or shape of the saved fp8 codes; have it give them back as they were");
@@ -69,7 +82,8 @@ py::tuple backward(const LinearOptions& options, py::handle dy, const py::tuple&
 
 void bind_linear(py::module_& module) {
   using Storage = const LinearOptions::Storage&;
-  py::class_<LinearOptions>(module, "LinearOptions").def(py::init<Storage, Storage, Storage, const MatmulArguments&>());
+  py::class_<LinearOptions>(module, "LinearOptions")
+      .def(py::init<Storage, Storage, Storage, const MatmulArguments&, py::handle, const py::capsule&>());
   module.def("linear_forward", forward);
   module.def("linear_backward", backward);
 }

@@ -1,5 +1,7 @@
 """The CPU's plain product. csrc/ops/matmul/blas.cpp decodes the operands, and then calls these."""
 
+import contextvars
+
 import numpy as np
 
 from .._core.arrays import Array
@@ -8,8 +10,13 @@ from .._core.threads import get_num_threads
 # In multiply-adds times their bytes: 34 GFLOP of float32 for each thread. BLAS starts with as many as the pool does.
 _MOST_WORK = 2**36 * get_num_threads()
 
+# The extension calls the functions below in this context, where NumPy ignores overflow. np.errstate would take longer.
+QUIET = contextvars.Context()
+QUIET.run(np.seterr, all="ignore")
 
-@np.errstate(all="ignore")
+multiply_small = np.matmul
+
+
 def multiply(left: Array, right: Array, bias: Array | None, result: Array, k_per_split: int) -> None:
     """``result = left @ right + bias`` in the dtype of `result`, which is contiguous."""
     if result.itemsize == 8:
@@ -27,7 +34,6 @@ def multiply(left: Array, right: Array, bias: Array | None, result: Array, k_per
         result += bias
 
 
-@np.errstate(all="ignore")
 def add(result: Array, term: Array) -> None:
     result += term
 

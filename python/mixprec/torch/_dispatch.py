@@ -13,6 +13,7 @@ import torch
 from torch._C import _dispatch_keys, _dispatch_tls_local_include_set, _has_torch_function
 from torch._C._autograd import _profiler_enabled
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.compiler import is_compiling
 
 from ._transforms import is_forward_mode
 
@@ -30,7 +31,7 @@ _OTHER_KEYS = ~functools.reduce(
 def is_plain_eager(*arguments: object) -> bool:
     """Whether no part of PyTorch needs to see an operator that is called with these arguments."""
     if (
-        torch.compiler.is_compiling()
+        is_compiling()
         or get_eval_frame_callback() is not None  # After a graph break, Dynamo would trace mixprec's own Python.
         or _has_torch_function(arguments)
         or is_forward_mode()  # The operators refuse tangents.

@@ -24,6 +24,7 @@ from ._weight_cache import is_caching
 
 # With fewer products than this, computing an unwanted gradient is no slower than asking whether it is wanted.
 _FEW_PRODUCTS = 2**18
+_ONLY_TENSORS = {torch.Tensor}
 
 
 def checked_options(function: str, recipe: object, emulate: object) -> tuple[str, str | None]:
@@ -88,7 +89,7 @@ def _is_usual(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) 
         return False
     if device >= 0:
         require_gpu("Linear", "input", device)
-    return dtype in DTYPES and x.dtype in DTYPES and x.shape[-1:] == weight.shape[1:]
+    return dtype in DTYPES and x.dtype in DTYPES and x.ndim > 0 and weight.ndim == 2 and x.shape[-1] == weight.shape[1]
 
 
 class _LinearFunction(torch.autograd.Function):
@@ -104,9 +105,9 @@ class _LinearFunction(torch.autograd.Function):
         recipe, emulate, dtype, needs_dx, needs_dw, is_sharded, is_direct = options
         # A whole pass is one call, unless a cast needs a history, the cache, or to be repeated in the backward pass.
         can_fuse = recipe != "bf16" and handle is None and not is_sharded
-        ctx.options = handle, recipe, emulate, is_sharded, can_fuse, needs_dw * (1 if recipe == "bf16" else 2)
-        ctx.dtypes = x.dtype, _gradient_dtype(weight), None if bias is None else _gradient_dtype(bias)
-        ctx.is_tiny = is_direct and x.numel() * weight.size(0) < _FEW_PRODUCTS
+        dtypes = x.dtype, _gradient_dtype(weight), None if bias is None else _gradient_dtype(bias)
+        is_tiny = is_direct and x.numel() * weight.shape[0] < _FEW_PRODUCTS
+        ctx.options = handle, recipe, emulate, is_sharded, can_fuse, needs_dw, is_tiny, dtypes
         if is_direct and can_fuse and not is_caching(weight):
             y, *saved = linear_forward(
                 fused_options(recipe, emulate), x, weight, bias, find_code(dtype), needs_dx, needs_dw
@@ -129,19 +130,20 @@ class _LinearFunction(torch.autograd.Function):
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("Linear: create_graph=True needs a second derivative; leave such layers unconverted")
-        handle, recipe, emulate, is_sharded, can_fuse, wgrad_tensors = ctx.options
-        dx_dtype, dw_dtype, dbias_dtype = ctx.dtypes
+        handle, recipe, emulate, is_sharded, can_fuse, needs_dw, is_tiny, dtypes = ctx.options
+        dx_dtype, dw_dtype, dbias_dtype = dtypes
         saved = ctx.saved_tensors
-        is_direct = is_plain_eager(dy, *saved)
+        # A saved-tensor hook may give back a subclass. Saved codes and scales cannot be special in any other way.
+        is_own = can_fuse and set(map(type, saved)) == _ONLY_TENSORS
+        is_direct = is_plain_eager(dy) if is_own else is_plain_eager(dy, *saved)
         is_fused = is_direct and can_fuse
-        wants_dx, wants_dw, wants_dbias = (
-            ctx.needs_input_grad[:3] if is_fused and ctx.is_tiny else _wanted_gradients(ctx)
-        )
+        wants_dx, wants_dw, wants_dbias = ctx.needs_input_grad[:3] if is_fused and is_tiny else _wanted_gradients(ctx)
         if is_fused:
             dx_code, dw_code = find_code(dx_dtype) if wants_dx else None, find_code(dw_dtype) if wants_dw else None
             dx, dw, sums = linear_backward(fused_options(recipe, emulate), dy, saved, dx_code, dw_code, wants_dbias)
             return dx, dw, _as_dtype(sums, dbias_dtype) if wants_dbias else None, None, None
 
+        wgrad_tensors = needs_dw * (1 if recipe == "bf16" else 2)
         rows, for_wgrad, for_dgrad = _rows(dy), list(saved[:wgrad_tensors]), list(saved[wgrad_tensors:])
         dx = dw = None
         if wants_dx or wants_dw:

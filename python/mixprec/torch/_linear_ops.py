@@ -13,6 +13,7 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from .. import Quantized, _native, sum
+from .._core.arrays.torch_arrays import TORCH
 from .._core.blocks import Block, ceil_div, round_up
 from .._core.formats import named_type
 from .._native import SCALE_PITCH_MULTIPLE as PITCH_MULTIPLE
@@ -83,7 +84,8 @@ def _gemm_options(dtype: torch.dtype, emulate: str | None) -> "_native.MatmulOpt
 def fused_options(recipe: str, emulate: str | None) -> _native.LinearOptions:
     """For csrc/ops/linear.hpp, which runs a whole pass in one call."""
     input, weight, gradient = ((find_code(fmt), block) for fmt, block in RECIPES[recipe].values())
-    return _native.LinearOptions(input, weight, gradient, _gemm_options(torch.float32, emulate))
+    gemms = _gemm_options(torch.float32, emulate)
+    return _native.LinearOptions(input, weight, gradient, gemms, TORCH, torch.Tensor.__dlpack_c_exchange_api__)
 
 
 @functools.cache

@@ -6,6 +6,8 @@ from torch.autograd import forward_ad
 
 def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
     """The dtype of `torch.autocast` on `x`'s device, or None where it is off."""
+    if not torch._C._is_any_autocast_enabled():
+        return None
     device = "cuda" if x.is_cuda else "cpu"
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) and not x.is_meta else None
 

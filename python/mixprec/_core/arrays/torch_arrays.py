@@ -63,7 +63,8 @@ class Torch(Library):
             raise UnusableArray(
                 "has no memory of its own, as under torch.func's transforms; call this function outside them"
             ) from None
-        if not pointer and array.numel():
+        # Once its storage has been freed, a view has only its offset for an address.
+        if pointer <= array.storage_offset() * dtype.itemsize and array.numel():
             raise UnusableArray(
                 f"is a {type(array).__name__} with no memory of its own; pass a plain tensor, such as x.to_local()"
             )
@@ -73,8 +74,8 @@ class Torch(Library):
     def allocate(
         self, shape: Shape, strides: Shape | None, dtype: NumPyDType, nbytes: int, device: int
     ) -> tuple[Array, int]:
-        size = shape if strides is None else nbytes // dtype.itemsize
-        array = torch.empty(size, dtype=_TORCH_DTYPES[dtype], device=_CPU if device == CPU else device)
+        size = (shape or ((),)) if strides is None else (nbytes // dtype.itemsize,)  # Unpacked lengths parse sooner.
+        array = torch.empty(*size, dtype=_TORCH_DTYPES[dtype], device=_CPU if device == CPU else device)
         return array if strides is None else array.as_strided_(shape, strides), array.data_ptr()
 
     def wrap(self, view: View) -> Array:
