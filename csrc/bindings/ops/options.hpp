@@ -29,34 +29,32 @@ using MatmulArguments = std::tuple<std::optional<DType>, std::optional<DType>, s
 
 class NumPyBlas final : public ops::Blas {
  public:
-  explicit NumPyBlas(const py::object& module)
-      : matmul_(module.attr("multiply_small")),
-        multiply_(module.attr("multiply")),
-        add_(module.attr("add")),
-        quiet_(module.attr("QUIET")) {}
+  explicit NumPyBlas(const py::object& module) : module_(module) {}
 
   void multiply(const ops::TensorView& a, const ops::TensorView& b, const ops::TensorView* bias,
                 const ops::TensorView& result, int64_t k_per_split) override {
+    static const py::handle small = PyUnicode_InternFromString("multiply_small"),
+                            any = PyUnicode_InternFromString("multiply");
     constexpr int64_t kFewProducts = 1 << 17;  // So few need no pieces, and Python's part of the time would show.
     if (!bias && !k_per_split && result.ndim() == 2 && result.dtype() == DType::kFp32 &&
         result.size() * a.shape[-1] <= kFewProducts)
-      return quietly(matmul_, as_numpy(a), as_numpy(b), as_numpy(result));
-    quietly(multiply_, as_numpy(a), as_numpy(b), bias ? as_numpy(*bias) : py::none(), as_numpy(result),
+      return quietly(module_.attr(small), as_numpy(a), as_numpy(b), as_numpy(result));
+    quietly(module_.attr(any), as_numpy(a), as_numpy(b), bias ? as_numpy(*bias) : py::none(), as_numpy(result),
             py::int_(k_per_split));
   }
 
   void add(const ops::TensorView& result, const ops::TensorView& term) override {
-    quietly(add_, as_numpy(result), as_numpy(term));
+    quietly(module_.attr("add"), as_numpy(result), as_numpy(term));
   }
 
  private:
   // Only one thread at a time may be inside a context, so each call enters a copy.
   void quietly(const auto&... function_and_arguments) const {
-    static const py::handle run = PyUnicode_InternFromString("run");
-    called(owned(PyContext_Copy(quiet_.ptr())).attr(run), function_and_arguments...);
+    static const py::handle run = PyUnicode_InternFromString("run"), quiet = PyUnicode_InternFromString("QUIET");
+    called(owned(PyContext_Copy(module_.attr(quiet).ptr())).attr(run), function_and_arguments...);
   }
 
-  const py::object matmul_, multiply_, add_, quiet_;
+  const py::object module_;
 };
 
 inline ops::PromoteEvery promote_every_of(py::handle value) {
