@@ -263,6 +263,16 @@ def test_a_weight_whose_memory_was_freed_is_refused(offset):
         layer(torch.ones(5, 8))
 
 
+def test_a_hook_may_give_back_lazily_negated_scales():
+    layer, x = mxt.Linear(8, 4), torch.randn(5, 8, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: saved, lambda saved: torch._neg_view(-saved) if saved.is_floating_point() else saved
+    ):
+        y = layer(x)
+    hooked, plain = (torch.autograd.grad(each.sum(), (x, layer.weight)) for each in (y, layer(x)))
+    assert_same(hooked, plain)
+
+
 def test_a_hook_that_converts_saved_codes_is_refused():
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.float, lambda saved: saved):
         y = mxt.Linear(8, 4)(torch.ones(5, 8, requires_grad=True))

@@ -24,7 +24,6 @@ from ._weight_cache import is_caching
 
 # With fewer products than this, computing an unwanted gradient is no slower than asking whether it is wanted.
 _FEW_PRODUCTS = 2**18
-_ONLY_TENSORS = {torch.Tensor}
 
 
 def checked_options(function: str, recipe: object, emulate: object) -> tuple[str, str | None]:
@@ -92,6 +91,11 @@ def _is_usual(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) 
     return dtype in DTYPES and x.dtype in DTYPES and x.ndim > 0 and weight.ndim == 2 and x.shape[-1] == weight.shape[1]
 
 
+def _are_plain_casts(saved: tuple[torch.Tensor, ...]) -> bool:
+    """A quick test that no saved-tensor hook gave back a subclass or a lazy negation for the codes or scales."""
+    return set(map(type, saved)) == {torch.Tensor} and not any(map(torch.Tensor.is_neg, saved))
+
+
 class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -133,9 +137,7 @@ class _LinearFunction(torch.autograd.Function):
         handle, recipe, emulate, is_sharded, can_fuse, needs_dw, is_tiny, dtypes = ctx.options
         dx_dtype, dw_dtype, dbias_dtype = dtypes
         saved = ctx.saved_tensors
-        # A saved-tensor hook may give back a subclass. Saved codes and scales cannot be special in any other way.
-        is_own = can_fuse and set(map(type, saved)) == _ONLY_TENSORS
-        is_direct = is_plain_eager(dy) if is_own else is_plain_eager(dy, *saved)
+        is_direct = is_plain_eager(dy) and ((can_fuse and _are_plain_casts(saved)) or is_plain_eager(*saved))
         is_fused = is_direct and can_fuse
         wants_dx, wants_dw, wants_dbias = ctx.needs_input_grad[:3] if is_fused and is_tiny else _wanted_gradients(ctx)
         if is_fused:
