@@ -97,8 +97,13 @@ TensorView Call::allocate(const ops::Library& library, int device, const ops::Di
 }
 
 void Call::run_unlocked(void (*body)(void*), void* argument) {
-  const ReleasedGil released;
+  ReleasedGil released;
+  released_ = &released;
   body(argument);
+}
+
+char* Call::workspace_while_unlocked(int64_t bytes) {
+  return released_->retaken([&] { return workspace(bytes); });
 }
 
 CUstream_st* Call::current_stream(const ops::Library& library, int device) {

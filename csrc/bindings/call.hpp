@@ -43,6 +43,7 @@ class Call final : public ops::OpContext {
   py::object site();  // A CallSite, for Python's stateful objects.
 
   std::string repr(ops::Handle object) const override { return py::repr(static_cast<PyObject*>(object)); }
+  char* workspace_while_unlocked(int64_t bytes) override;
   char* address_of(ops::Handle state) override;
   ops::TensorView allocate(const ops::Library& library, int device, const ops::Dims& shape, const ops::Dims* strides,
                            const ops::ItemType& item, int64_t bytes) override;
@@ -65,6 +66,7 @@ class Call final : public ops::OpContext {
   std::vector<py::handle> recorded_inputs_;
   bool has_recorded_output_ = false;
   py::handle generator_;
+  const ReleasedGil* released_ = nullptr;  // It is valid only inside run_unlocked.
 };
 
 }  // namespace mixprec::bindings

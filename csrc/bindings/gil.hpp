@@ -32,24 +32,32 @@ class ReleasedGil {
   ReleasedGil(const ReleasedGil&) = delete;
   ~ReleasedGil() { take_back(thread_); }
 
+  // Returns body(), which runs with the GIL.
+  template <class Body>
+  auto retaken(Body body) const {
+    take_back(thread_);
+    const struct Releaser {
+      ~Releaser() { PyEval_SaveThread(); }
+    } releaser;
+    return body();
+  }
+
  private:
   // Unlike PyGILState_Ensure, this is safe after the interpreter has gone.
   static void take_back(void* thread) {
     sleeping_at_shutdown([thread] { PyEval_RestoreThread(static_cast<PyThreadState*>(thread)); });
   }
 
-  static void run_signal_handlers(void* thread) {
-    take_back(thread);
-    const struct Releaser {
-      ~Releaser() { PyEval_SaveThread(); }
-    } releaser;
-    int status;
-    sleeping_at_shutdown([&] { status = PyErr_CheckSignals(); });
-    if (status < 0) throw pybind11::error_already_set();
+  static void run_signal_handlers(void* self) {
+    static_cast<ReleasedGil*>(self)->retaken([] {
+      int status;
+      sleeping_at_shutdown([&] { status = PyErr_CheckSignals(); });
+      if (status < 0) throw pybind11::error_already_set();
+    });
   }
 
   PyThreadState* const thread_ = PyEval_SaveThread();
-  cpu::InterruptScope interrupts_{run_signal_handlers, thread_};
+  cpu::InterruptScope interrupts_{run_signal_handlers, this};
 };
 
 // Takes over the result of a Python API function, which is null if that raised.

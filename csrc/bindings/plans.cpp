@@ -3,7 +3,7 @@
 
 #include "bindings/testing.hpp"
 #include "cuda/gemm/families.hpp"
-#include "cuda/gemm/heuristics.hpp"
+#include "cuda/gemm/plan_cache.hpp"
 
 namespace mixprec::bindings {
 namespace {
@@ -25,14 +25,13 @@ py::dict count_mainloops(const typename Family::Config& config) {
 }
 
 py::dict describe_kernel(int kernel) {
-  constexpr const char* kAccumModes[] = {"chained", "promoted", "block-scaled-1d2d", "block-scaled-1d1d"};
   py::dict description;
   Families::visit_kernel(kernel, [&]<class Family>(int index) {
     const auto& config = Family::kKernels[index];
     py::list clusters;
     for (const Cluster cluster : Family::kClusters) clusters.append(Pair(cluster.m, cluster.n));
-    description = py::dict("kernel"_a = kernel, "family"_a = Family::kName, "index"_a = index,
-                           "accum_mode"_a = kAccumModes[int(config.accum_mode)],
+    description = py::dict("kernel"_a = kernel, "name"_a = kernel_name(kernel), "family"_a = Family::kName,
+                           "index"_a = index, "accum_mode"_a = kAccumModeNames[int(config.accum_mode)],
                            "tile"_a = Pair(config.tile_m, config.tile_n), "stages"_a = config.stages,
                            "min_stages"_a = Family::min_stages(config), "tile_k_bytes"_a = config.tile_k_bytes,
                            "threads"_a = config.threads(), "atom_layout"_a = Pair(config.atoms_m, config.atoms_n),
@@ -53,6 +52,7 @@ py::dict describe_plan(const Plan& plan) {
   description["stages"] = plan.stages;
   description["cluster"] = Pair(plan.order.cluster.m, plan.order.cluster.n);
   description["raster_width"] = plan.order.raster_width;
+  description["balanced"] = plan.balanced;
   description["cluster_tiles"] = plan.order.cluster_tiles;
   description["wave_efficiency"] = plan.wave_efficiency;
   description["clocks"] = plan.clocks;
@@ -61,7 +61,7 @@ py::dict describe_plan(const Plan& plan) {
 
 py::list describe_plans(const ProductTuple& product, int capability, int sms) {
   py::list plans;
-  for (const Plan& plan : candidate_plans(main_pass(unpack(product)), {capability, sms}))
+  for (const Plan& plan : candidate_plans(problem_of(main_pass(unpack(product)), {capability, sms})))
     plans.append(describe_plan(plan));
   return plans;
 }
@@ -79,8 +79,8 @@ py::dict locate_tile(const ProductTuple& product, int capability, int sms, int c
                   "out"_a = uintptr_t(op.out.address(batch_coord, tile.row, tile.column)));
 }
 
-void force_plan(std::optional<int> kernel, Pair cluster, int stages, int raster_width) {
-  force_choice(kernel ? std::optional(Choice{*kernel, {cluster.first, cluster.second}, stages, raster_width})
+void force_plan(std::optional<int> kernel, Pair cluster, int stages, int raster_width, bool balanced) {
+  force_choice(kernel ? std::optional(Choice{*kernel, {cluster.first, cluster.second}, stages, raster_width, balanced})
                       : std::nullopt);
 }
 
@@ -90,7 +90,8 @@ void bind_plans(py::module_& module) {
   module.def("gemm_kernels", describe_kernels);
   module.def("gemm_plans", describe_plans);
   module.def("gemm_tile", locate_tile);
-  module.def("force_gemm_plan", force_plan, "kernel"_a, "cluster"_a = Pair(1, 1), "stages"_a = 0, "raster_width"_a = 0);
+  module.def("force_gemm_plan", force_plan, "kernel"_a, "cluster"_a = Pair(1, 1), "stages"_a = 0, "raster_width"_a = 0,
+             "balanced"_a = false);
 }
 
 }  // namespace mixprec::bindings

@@ -15,7 +15,7 @@ void copy(const CopyOp& op, Stream stream);
 // The rows of C, and each operand's rows or 16-bit columns, are contiguous and start on 16-byte boundaries. In a
 // grouped GEMM, A must have contiguous rows. `capability` chooses the family of kernels. The mma.sync family needs its
 // tf32 operands already rounded.
-void matmul(const MatmulOp& op, int capability, Stream stream);
+void matmul(const MatmulOp& op, int capability, Stream stream, const Workspace& workspace);
 
 // *offset = (*counter)++, on the device, so that each replay of a graph gets a new Philox offset.
 void next_philox_offset(uint64_t* counter, uint64_t* offset, Stream stream);

@@ -81,6 +81,7 @@ class OpContext {
   TensorView scratch(const Dims& shape, const ItemType& item);
   TensorView scratch(const Dims& shape, DType dtype) { return scratch(shape, item_type(dtype)); }
   char* workspace(int64_t bytes) { return bytes ? scratch({bytes}, kByteItem).data : nullptr; }
+  virtual char* workspace_while_unlocked(int64_t bytes) = 0;  // The same, for code that runs without the GIL.
   TensorView zeros(const Dims& shape, const ItemType& item);  // One zero, broadcast.
   void clear(const TensorView& contiguous);
 

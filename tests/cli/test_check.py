@@ -125,26 +125,11 @@ def test_each_kernel_meets_every_main_loop_in_every_cluster_and_fills_the_gpu():
             assert outputs > 2 * sms * kernel["tile"][0] * kernel["tile"][1]
 
 
-def test_kernels_that_share_a_tile_have_names_of_their_own():
-    first = {
-        "kernel": 0,
-        "family": "sm90",
-        "accum_mode": "chained",
-        "tile": (64, 32),
-        "atom_layout": (2, 1),
-        "ping_pong": False,
-    }
-    kernels = [
-        first,
-        {**first, "kernel": 1, "atom_layout": (1, 1), "ping_pong": True},
-        {**first, "kernel": 2, "tile": (64, 16)},
-    ]
-    assert list(named_kernels(kernels)) == [
-        "sm90-chained-64x32-atom_layout2x1-ping_pongFalse",
-        "sm90-chained-64x32-atom_layout1x1-ping_pongTrue",
-        "sm90-chained-64x16",
-    ]
-    assert len(named_kernels([first, {**first, "kernel": 1}])) == 2
+@pytest.mark.skipif(not _native.HAS_CUDA, reason="this build has no CUDA")
+def test_each_gemm_kernel_has_a_name_of_its_own():
+    names = list(named_kernels(_native.gemm_kernels()))
+    assert len(names) == len(_native.gemm_kernels())
+    assert {"sm90-chained-128x256", "sm90-chained-128x128-ping-pong", "sm80-promoted-16x32"} <= set(names)
 
 
 @needs_two_isas

@@ -49,9 +49,10 @@ enum class AccumMode : int {
   kBlockScaled1D2D,  // In each stage, one scale of B serves 64 or 128 columns.
   kBlockScaled1D1D,  // In each stage, every column has its own scale of B.
 };
+constexpr const char* kAccumModeNames[] = {"chained", "promoted", "block-scaled-1d2d", "block-scaled-1d1d"};
 
-// The base of each family's Config, which must add threads(), smem_bytes(), tiles_in_flight() and
-// loops_per_instruction().
+// The base of each family's Config, which must add threads(), smem_bytes(), tiles_in_flight(),
+// loops_per_instruction() and name_suffix(), which tells apart its kernels with the same mode and tile.
 struct KernelConfig {
   AccumMode accum_mode;
   int tile_m, tile_n;

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "cuda/gemm/families.hpp"
-#include "cuda/runtime/memo.hpp"
 
 namespace mixprec::cuda::gemm {
 namespace {
@@ -21,25 +20,7 @@ constexpr double kEpilogueOutputsPerClock = 16, kLoadLatencyClocks = 1500, kClus
 // Work that is not the bottleneck still counts at this weight, because it draws power and never overlaps perfectly.
 constexpr double kHiddenWeight = 0.05;
 
-constexpr Choice kFreeChoice{-1};
-
-thread_local Choice forced = kFreeChoice;
-
 Shape shape_of(const MatmulOp& op) { return {op.m, op.n, op.matrices(), op.groups.count}; }
-
-Problem problem_of(const MatmulOp& op, Gpu gpu) {
-  return {shape_of(op),
-          (op.k_per_split ? op.k_per_split : op.k) * size_of(op.a.values.type),
-          op.b.rows_per_scale,
-          instruction_of(op),
-          op.out.type,
-          op.accumulation,
-          op.promote_every != kScaleBlockK,
-          op.groups.ends != nullptr,
-          op.out.has_aligned_rows(16),
-          op.c.data != nullptr,
-          gpu};
-}
 
 RasterOrder order_of(const Shape& shape, int tile_m, int tile_n, Cluster cluster, int sms) {
   const int cluster_tile_m = tile_m * cluster.m, cluster_tile_n = tile_n * cluster.n;
@@ -55,6 +36,7 @@ RasterOrder order_of(const Shape& shape, int tile_m, int tile_n, Cluster cluster
 struct Candidate {
   int index;  // Within the family.
   Cluster cluster;
+  bool balanced;
   int64_t cluster_tiles, waves;
   double mainloop_clocks;  // For one tile.
   double clocks;           // For the whole GEMM.
@@ -93,7 +75,24 @@ class Planner {
     return {first_kernel_ + candidate.index,
             candidate.waves > 1 ? Family::stages_for(config, problem_, candidate.mainloop_clocks) : config.stages,
             order_of(problem_, config.tile_m, config.tile_n, candidate.cluster, sms),
-            double(candidate.cluster_tiles) * candidate.cluster.size() / (candidate.waves * sms), candidate.clocks};
+            candidate.balanced,
+            double(candidate.cluster_tiles) * candidate.cluster.size() / (candidate.waves * sms),
+            candidate.clocks};
+  }
+
+  std::optional<Plan> plan_of(const Choice& choice) const {
+    std::optional<Plan> plan;
+    for_each_candidate([&](const Candidate& candidate) {
+      if (first_kernel_ + candidate.index != choice.kernel || candidate.cluster != choice.cluster ||
+          candidate.balanced != choice.balanced || choice.raster_width < 0)
+        return;
+      const Config& config = Family::kKernels[candidate.index];
+      if (choice.stages && (choice.stages < Family::min_stages(config) || choice.stages > config.stages)) return;
+      plan = make_plan(candidate);
+      if (choice.stages) plan->stages = choice.stages;
+      if (choice.raster_width) plan->order.raster_width = std::min(choice.raster_width, plan->order.cluster_tiles_n);
+    });
+    return plan;
   }
 
  private:
@@ -142,7 +141,7 @@ class Planner {
         overlaps ? waves * std::max(mainloop, (mainloop + epilogue) / 2) + epilogue : waves * (mainloop + epilogue);
     const double clocks = std::max(work, memory_clocks_) + kHiddenWeight * std::min(work, memory_clocks_) +
                           (cluster.size() > 1 ? kClusterLaunchClocks : 0);
-    return {index, cluster, tiles, waves, mainloop, clocks};
+    return {index, cluster, false, tiles, waves, mainloop, clocks};
   }
 
   const Problem& problem_;
@@ -153,47 +152,10 @@ class Planner {
   double memory_clocks_;     // The time to move every operand through global memory once.
 };
 
-// The key under which a plan is cached.
-struct Request : Problem {
-  Choice choice;
-  int padding = 0;
-};
-
-Plan plan_for(const Request& request) {
-  const Choice& choice = request.choice;
-  Plan plan;
-  Families::visit(arch_of(request.gpu.capability), [&]<class Family>(int first_kernel) {
-    const Planner<Family> planner(request, first_kernel);
-    std::optional<Candidate> best;
-    planner.for_each_candidate([&](const Candidate& candidate) {
-      const bool allowed =
-          choice.kernel < 0 || (first_kernel + candidate.index == choice.kernel && candidate.cluster == choice.cluster);
-      if (allowed && (!best || candidate.clocks < best->clocks)) best = candidate;
-    });
-    if (!best) throw std::invalid_argument("matmul: no GPU kernel serves these operands");
-    plan = planner.make_plan(*best);
-  });
-  if (choice.stages) plan.stages = choice.stages;
-  if (choice.raster_width) plan.order.raster_width = std::min(choice.raster_width, plan.order.cluster_tiles_n);
-  return plan;
-}
-
-void require_within(const std::string& name, int value, int least, int most) {
-  if (value < least || value > most)
-    throw std::invalid_argument("force_gemm_plan: " + name + " must be from " + std::to_string(least) + " to " +
-                                std::to_string(most) + ", got " + std::to_string(value));
-}
-
-template <class Family>
-void require_cluster(Cluster cluster) {
-  if (std::ranges::count(Family::kClusters, cluster)) return;
-  const auto text = [](Cluster each) {
-    return std::string("(") + std::to_string(each.m) + ", " + std::to_string(each.n) + ")";
-  };
-  std::string allowed;
-  for (const Cluster each : Family::kClusters) allowed += (allowed.empty() ? "" : " or ") + text(each);
-  throw std::invalid_argument("force_gemm_plan: cluster must be " + allowed + " for an " + std::string(Family::kName) +
-                              " kernel, got " + text(cluster));
+template <class Body>
+void with_planner(const Problem& problem, Body body) {
+  Families::visit(arch_of(problem.gpu.capability),
+                  [&]<class Family>(int first_kernel) { body(Planner<Family>(problem, first_kernel)); });
 }
 
 }  // namespace
@@ -212,34 +174,78 @@ RasterOrder make_order(const MatmulOp& op, int tile_m, int tile_n, Cluster clust
   return order_of(shape_of(op), tile_m, tile_n, cluster, sms);
 }
 
-std::vector<Plan> candidate_plans(const MatmulOp& op, Gpu gpu) {
-  const Problem problem = problem_of(op, gpu);
+Problem problem_of(const MatmulOp& op, Gpu gpu) {
+  return {shape_of(op),
+          (op.k_per_split ? op.k_per_split : op.k) * size_of(op.a.values.type),
+          op.b.rows_per_scale,
+          instruction_of(op),
+          op.out.type,
+          op.accumulation,
+          op.promote_every != kScaleBlockK,
+          op.groups.ends != nullptr,
+          op.out.has_aligned_rows(16),
+          op.c.data != nullptr,
+          gpu};
+}
+
+Choice choice_of(const Plan& plan) {
+  return {plan.kernel, plan.order.cluster, plan.stages, plan.order.raster_width, plan.balanced};
+}
+
+std::vector<Plan> candidate_plans(const Problem& problem) {
   std::vector<Plan> plans;
-  Families::visit(arch_of(gpu.capability), [&]<class Family>(int first_kernel) {
-    const Planner<Family> planner(problem, first_kernel);
+  with_planner(problem, [&](const auto& planner) {
     planner.for_each_candidate([&](const Candidate& candidate) { plans.push_back(planner.make_plan(candidate)); });
   });
   std::ranges::stable_sort(plans, {}, &Plan::clocks);
   return plans;
 }
 
-Plan choose_plan(const MatmulOp& op, Gpu gpu) {
-  thread_local Memo<Request, Plan, 4096> plans;
-  return plans.get({problem_of(op, gpu), forced}, plan_for);
+std::optional<Plan> cheapest_plan(const Problem& problem) {
+  std::optional<Plan> plan;
+  with_planner(problem, [&](const auto& planner) {
+    std::optional<Candidate> best;
+    planner.for_each_candidate([&](const Candidate& candidate) {
+      if (!best || candidate.clocks < best->clocks) best = candidate;
+    });
+    if (best) plan = planner.make_plan(*best);
+  });
+  return plan;
 }
 
-void force_choice(std::optional<Choice> choice) {
-  if (choice) {
-    require_within("kernel", choice->kernel, 0, Families::kKernelCount - 1);
-    Families::visit_kernel(choice->kernel, [&]<class Family>(int index) {
-      const auto& config = Family::kKernels[index];
-      require_cluster<Family>(choice->cluster);
-      if (choice->stages)
-        require_within("this kernel's stages", choice->stages, Family::min_stages(config), config.stages);
-    });
-    require_within("raster_width", choice->raster_width, 0, INT32_MAX);
-  }
-  forced = choice.value_or(kFreeChoice);
+std::vector<Plan> variants_of(const Problem& problem, const Plan& plan) {
+  std::vector<Plan> plans;
+  const auto add = [&](int Choice::* field, int value) {
+    Choice choice = choice_of(plan);
+    if (std::exchange(choice.*field, value) == value) return;
+    if (const auto variant = plan_of(problem, choice)) plans.push_back(*variant);
+  };
+  // Fewer stages leave room for more store buffers or, with half as many, for the next kernel's CTA.
+  Families::visit_kernel(plan.kernel, [&]<class Family>(int index) {
+    const int most = Family::kKernels[index].stages;
+    for (const int stages : {most, most - 1, most / 2 - 1})
+      if (stages >= 3) add(&Choice::stages, stages);
+  });
+  const int widest = plan.order.cluster_tiles_n;
+  for (int width = 2; width < widest && width <= 32; width *= 2) add(&Choice::raster_width, width);
+  add(&Choice::raster_width, widest);
+  return plans;
+}
+
+std::optional<Plan> plan_of(const Problem& problem, const Choice& choice) {
+  std::optional<Plan> plan;
+  with_planner(problem, [&](const auto& planner) { plan = planner.plan_of(choice); });
+  return plan;
+}
+
+std::string kernel_name(int kernel) {
+  std::string name;
+  Families::visit_kernel(kernel, [&]<class Family>(int index) {
+    const auto& config = Family::kKernels[index];
+    name = std::string(Family::kName) + "-" + kAccumModeNames[int(config.accum_mode)] + "-" +
+           std::to_string(config.tile_m) + "x" + std::to_string(config.tile_n) + config.name_suffix();
+  });
+  return name;
 }
 
 }  // namespace mixprec::cuda::gemm

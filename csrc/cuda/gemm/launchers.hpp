@@ -7,7 +7,8 @@
 namespace mixprec::cuda::gemm {
 
 // Launches a main pass. `context` is the context that `stream` belongs to.
-using Launcher = void (*)(const MatmulOp& op, const Plan& plan, const Context& context, Stream stream);
+using Launcher = void (*)(const MatmulOp& op, const Plan& plan, const Context& context, Stream stream,
+                          const Workspace& workspace);
 
 // The launcher of kernel `index` in the family whose config type is Config. A family's kernel.cu is compiled
 // MIXPREC_SHARDS times, so that a build can use many cores. Shard s holds the kernels with index % MIXPREC_SHARDS == s,

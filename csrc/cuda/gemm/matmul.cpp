@@ -7,6 +7,7 @@
 #include "cuda/cuda.hpp"
 #include "cuda/gemm/families.hpp"
 #include "cuda/gemm/launchers.hpp"
+#include "cuda/gemm/plan_cache.hpp"
 
 namespace mixprec::cuda {
 namespace {
@@ -24,14 +25,15 @@ gemm::Launcher launcher_of(int index, std::integer_sequence<int, kShard...>) {
 
 }  // namespace
 
-void matmul(const MatmulOp& op, int capability, Stream stream) {
+void matmul(const MatmulOp& op, int capability, Stream stream, const Workspace& workspace) {
   WideTypes::require(op.out.type);  // The epilogue branches on these dtypes at run time.
   if (op.bias.data) WideTypes::require(op.bias.type);
   const MatmulOp pass = gemm::main_pass(op);
   const Context context = context_of(stream);
   const gemm::Plan plan = gemm::choose_plan(pass, {capability, context.sms});
   gemm::Families::visit_kernel(plan.kernel, [&]<class Family>(int index) {
-    launcher_of<Family>(index, std::make_integer_sequence<int, MIXPREC_SHARDS>())(pass, plan, context, stream);
+    launcher_of<Family>(index, std::make_integer_sequence<int, MIXPREC_SHARDS>())(pass, plan, context, stream,
+                                                                                  workspace);
   });
   if (op.k_per_split) gemm::split_k_reduce(op, stream);
 }

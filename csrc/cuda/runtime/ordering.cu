@@ -7,7 +7,8 @@ namespace {
 
 constexpr const char* kOrdering = "ordering two streams";
 
-// Zero if the stream is not being captured.
+}  // namespace
+
 uint64_t capture_of(Stream stream) {
   if (is_legacy(stream)) return 0;
   cudaStreamCaptureStatus status;
@@ -15,8 +16,6 @@ uint64_t capture_of(Stream stream) {
   check(cudaStreamGetCaptureInfo(stream.handle, &status, &id), kOrdering);
   return status == cudaStreamCaptureStatusActive ? id + 1 : 0;
 }
-
-}  // namespace
 
 bool is_legacy(Stream stream) { return !stream.handle || stream.handle == cudaStreamLegacy; }
 

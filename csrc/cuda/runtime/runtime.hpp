@@ -18,6 +18,10 @@ struct Stream {
   CUstream_st* handle;
 };
 
+// Gives device memory from the caller's allocator, for work that is queued on the call's stream before the call
+// returns. It may run Python code, so no lock may be held.
+using Workspace = std::function<char*(int64_t bytes)>;
+
 struct DeviceInfo {
   std::string name;
   int capability;  // 90 for an H100.
@@ -55,6 +59,7 @@ void synchronize_device();
 // Work that `later` is given from now on waits for what `earlier` has been given so far.
 void order_streams(Stream earlier, Stream later);
 bool is_capturing(Stream stream);
+uint64_t capture_of(Stream stream);  // A number that no other capture has, or zero if the stream is not being captured.
 
 // Returns a flag that turns true when the work now in the stream has run. During a capture it turns true when the graph
 // and everything instantiated from it are destroyed. The result is null while a capture on another stream bars this

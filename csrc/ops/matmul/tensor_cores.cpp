@@ -217,7 +217,9 @@ void multiply_on_tensor_cores(OpContext& ctx, GemmProblem& problem, std::optiona
     if (model)
       ctx.unlocked([&] { cpu::matmul(op, cpu::tensor_core_of(*model, op.a.values.type), nullptr); });
     else
-      ctx.with_gpu(ctx.device(), [&] { cuda::matmul(op, capability, ctx.stream()); });
+      ctx.with_gpu(ctx.device(), [&] {
+        cuda::matmul(op, capability, ctx.stream(), [&](int64_t bytes) { return ctx.workspace_while_unlocked(bytes); });
+      });
   });
   ctx.deliver(staged, target);
 }

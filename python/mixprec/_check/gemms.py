@@ -17,7 +17,6 @@ Options: TypeAlias = dict[str, Any]
 _OUTPUTS = ("fp32", "bf16", "fp16")
 _FP8_PAIRS = list(itertools.product(("e4m3", "e5m2"), repeat=2))
 _ROWS, _TILES, _SQUARES = (1, -1), (1, 128), (128, 128)
-_DERIVED_KEYS = ("kernel", "index", "smem_bytes", "threads", "min_stages", "mainloops")
 _BLOCKWISE: Options = {"formats": ("e4m3", "e4m3"), "blocks": (_TILES, _SQUARES)}
 
 
@@ -28,19 +27,7 @@ def kernels_of(device: int) -> dict[str, Kernel]:
 
 
 def named_kernels(kernels: list[Kernel]) -> dict[str, Kernel]:
-    """Name each kernel as in "sm90-chained-128x256". Kernels with equal names also get the fields that differ."""
-
-    def stem(kernel: Kernel) -> str:
-        return "{}-{}-{}x{}".format(kernel["family"], kernel["accum_mode"], *kernel["tile"])
-
-    def name(kernel: Kernel) -> str:
-        twins = [each for each in kernels if stem(each) == stem(kernel)]
-        keys = [key for key in kernel if any(each[key] != kernel[key] for each in twins)]
-        keys = [key for key in keys if key not in _DERIVED_KEYS] or keys
-        values = ("x".join(map(str, kernel[key])) if isinstance(kernel[key], tuple) else kernel[key] for key in keys)
-        return "-".join([stem(kernel), *map("{}{}".format, keys, values)])
-
-    named = {name(kernel): kernel for kernel in kernels}
+    named = {kernel["name"]: kernel for kernel in kernels}
     assert len(named) == len(kernels)
     return named
 

@@ -12,6 +12,7 @@ struct Config : KernelConfig {
   constexpr int tiles_in_flight() const { return 1; }
   constexpr int threads() const { return 32 * atoms_m * atoms_n; }
   constexpr int loops_per_instruction() const { return 1; }
+  constexpr const char* name_suffix() const { return ""; }
   constexpr int smem_bytes() const { return stages * operand_bytes() + kScaleSlots * scale_bytes(); }
 };
 

@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kConfigs[kIndex].threads())
 
 template <int kIndex>
 struct Entry {
-  static void launch(const MatmulOp& op, const Plan& plan, const Context& context, Stream stream) {
+  static void launch(const MatmulOp& op, const Plan& plan, const Context& context, Stream stream, const Workspace&) {
     constexpr Config kConfig = kConfigs[kIndex];
     thread_local PerContext smem_bytes;
     const int bytes = smem_bytes.get(context, [&] {

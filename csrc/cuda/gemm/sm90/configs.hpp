@@ -15,6 +15,7 @@ struct Config : KernelConfig {
   bool ping_pong;     // Whether two consumer warpgroups take alternate tiles, instead of sharing each tile.
   int store_buffers;  // The smem buffers through which each consumer warpgroup stores the output.
 
+  constexpr const char* name_suffix() const { return ping_pong ? "-ping-pong" : ""; }
   constexpr int tiles_in_flight() const { return ping_pong ? 2 : 1; }
   constexpr int consumers() const { return atoms_m * tiles_in_flight(); }
   constexpr int threads() const { return 128 * (1 + consumers()); }

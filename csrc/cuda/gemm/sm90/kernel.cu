@@ -180,7 +180,7 @@ void launch_kernel(void (*entry)(Arguments), int index, const MatmulOp& op, Plan
 
 template <int kIndex>
 struct Entry {
-  static void launch(const MatmulOp& op, const Plan& plan, const Context& context, Stream stream) {
+  static void launch(const MatmulOp& op, const Plan& plan, const Context& context, Stream stream, const Workspace&) {
     launch_kernel(sm90_gemm_kernel<kIndex>, kIndex, op, plan, context, stream);
   }
 };
