@@ -98,8 +98,9 @@ TensorView Call::allocate(const ops::Library& library, int device, const ops::Di
 
 void Call::run_unlocked(void (*body)(void*), void* argument) {
   ReleasedGil released;
-  released_ = &released;
+  const ReleasedGil* const outer = std::exchange(released_, &released);  // Allocating a workspace may call in here.
   body(argument);
+  released_ = outer;
 }
 
 char* Call::workspace_while_unlocked(int64_t bytes) {
