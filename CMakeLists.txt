@@ -31,7 +31,7 @@ file(GLOB_RECURSE cpu_kernel_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 list(REMOVE_ITEM cpu_kernel_sources ${cpu_runtime_sources})
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu csrc/cuda/*.cpp)
 list(FILTER cuda_sources EXCLUDE REGEX "/gemm/sm[0-9]+/kernel.cu$")
-list(FILTER binding_sources EXCLUDE REGEX "/(cuda|plans).cpp$")
+list(FILTER binding_sources EXCLUDE REGEX "/(cuda|plans|tuning).cpp$")
 
 add_library(operators OBJECT ${operator_sources} ${cpu_runtime_sources})
 target_compile_options(operators PRIVATE ${small_frames})
@@ -72,7 +72,7 @@ endif()
 
 if(with_cuda)
   add_library(cuda_common OBJECT ${cuda_sources})
-  target_sources(_native PRIVATE csrc/bindings/cuda.cpp csrc/bindings/plans.cpp)
+  target_sources(_native PRIVATE csrc/bindings/cuda.cpp csrc/bindings/plans.cpp csrc/bindings/tuning.cpp)
   target_compile_definitions(operators PUBLIC MIXPREC_WITH_CUDA)
   target_link_libraries(_native PRIVATE cuda_common)
 

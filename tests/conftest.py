@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import numpy as np
 import pytest
@@ -18,6 +19,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    cache = tempfile.TemporaryDirectory(prefix="mixprec-cache-")  # The user's tuned plans are neither read nor changed.
+    config.add_cleanup(cache.cleanup)
+    os.environ["MIXPREC_CACHE_DIR"] = cache.name
     mxp.set_num_threads(
         max(2, mxp.get_num_threads())
     )  # CI sets OMP_NUM_THREADS=1, which would leave the pool untested.

@@ -42,6 +42,7 @@ void bind_testing(py::module_& module);
 void bind_arch(py::module_& module);
 void bind_cuda(py::module_& module);
 void bind_plans(py::module_& module);
+void bind_tuning(py::module_& module);
 
 }  // namespace mixprec::bindings
 

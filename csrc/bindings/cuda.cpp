@@ -99,6 +99,7 @@ void bind_cuda(py::module_& module) {
       module, "fill_zero",
       +[](Stream stream, Address target, int64_t bytes) { cuda::fill_zero(pointer(target), bytes, stream); });
   bind_plans(module);
+  bind_tuning(module);
 }
 
 }  // namespace mixprec::bindings

@@ -20,6 +20,7 @@ from ._ops.softmax import log_softmax, log_softmax_backward, softmax, softmax_ba
 from ._ops.transfer import asarray, to_device, to_host
 from ._training import AdamW, LossScaler, StepResult, accumulate, clip_grad_norm
 from ._training.delayed_scaling import DelayedScaling
+from ._tuning import autotune
 
 __version__ = "0.1.0"
 
@@ -39,6 +40,7 @@ __all__ = [
     "analyze",
     "asarray",
     "autocast",
+    "autotune",
     "cast",
     "clip_grad_norm",
     "cross_entropy",

@@ -461,3 +461,29 @@ def force_gemm_plan(
     raster_width: int = 0,
     balanced: bool = False,
 ) -> None: ...
+
+TUNING_PHASES: int
+
+def begin_tuning(tiles: int, samples: int, /) -> None: ...
+def end_tuning() -> list[dict[str, Any]]: ...
+def set_tuned_plan(
+    device: int,
+    problem: str,
+    phases: int,
+    kernel: str,
+    cluster: tuple[int, int],
+    stages: int,
+    raster_width: int,
+    balanced: bool,
+) -> None: ...
+def clear_tuned_plans() -> None: ...
+def tune_with_timer(
+    product: Product,
+    capability: int,
+    sms: int,
+    device: int,
+    timer: Callable[[dict[str, Any]], float],
+    checksum: Callable[[dict[str, Any]], int],
+    /,
+) -> None: ...
+def chosen_gemm_plan(product: Product, capability: int, sms: int, device: int, /) -> dict[str, Any]: ...

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "cuda/gemm/families.hpp"
+#include "cuda/gemm/tuning/table.hpp"
 #include "cuda/runtime/memo.hpp"
 
 namespace mixprec::cuda::gemm {
@@ -16,10 +17,18 @@ thread_local Choice forced = kFreeChoice;
 // The key under which a plan is cached.
 struct Request : Problem {
   Choice choice;
+  int device;
+  unsigned table_generation;
 };
 
+std::optional<Plan> free_plan(const Request& request) {
+  const auto entry = tuning::find_entry(request.device, request);
+  const auto tuned = entry ? plan_of(request, entry->choice) : std::nullopt;
+  return tuned ? tuned : cheapest_plan(request);
+}
+
 Plan plan_for(const Request& request) {
-  const auto plan = request.choice == kFreeChoice ? cheapest_plan(request) : plan_of(request, request.choice);
+  const auto plan = request.choice == kFreeChoice ? free_plan(request) : plan_of(request, request.choice);
   if (!plan) throw std::invalid_argument("matmul: no GPU kernel serves these operands");
   return *plan;
 }
@@ -44,10 +53,12 @@ void require_cluster(Cluster cluster) {
 
 }  // namespace
 
-Plan choose_plan(const MatmulOp& op, Gpu gpu) {
+Plan choose_plan(const MatmulOp& op, Gpu gpu, int device) {
   thread_local Memo<Request, Plan, 4096> plans;
-  return plans.get({problem_of(op, gpu), forced}, plan_for);
+  return plans.get({problem_of(op, gpu), forced, device, tuning::table_generation}, plan_for);
 }
+
+bool is_choice_forced() { return forced != kFreeChoice; }
 
 void force_choice(std::optional<Choice> choice) {
   if (choice) {

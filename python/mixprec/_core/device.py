@@ -4,6 +4,7 @@ import functools
 import re
 
 from .. import _native
+from .locks import importing
 
 CPU = -1
 LEGACY_STREAM = 0
@@ -55,6 +56,15 @@ def require_gpu(function: str, name: str, device: int) -> None:
         raise ValueError(f"{function}: {name} names GPU {device}; pass one from 0 to {count - 1}")
     if refusal := why_unusable(device):
         raise ValueError(f"{function}: {name} is on GPU {device}, but {refusal}")
+    _load_tuned_plans(device)
+
+
+@functools.cache
+def _load_tuned_plans(device: int) -> None:
+    with importing:
+        from . import plan_tables
+
+    plan_tables.load(device)
 
 
 @functools.cache
