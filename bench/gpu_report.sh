@@ -133,7 +133,8 @@ stage_tune() {
   [[ -s $logs/quick.json ]] || bench ratios 75 --save "$logs/quick.json"
   local everything=(--all)
   [[ -z $dry ]] || everything=()
-  bench sweep "$(left 120)" --sweep "${everything[@]}" --save "$logs/sweep.json"
+  bench plans "$(left 120)" --tune "${everything[@]}" --save "$logs/tune.json"
+  without_progress
   local profiler=(ncu --target-processes all --clock-control none) section
   [[ $dry ]] || works ncu "${profiler[@]}" python3 -c "import cupy; cupy.arange(9).get()" || return
   for section in SpeedOfLight LaunchStats Occupancy ComputeWorkloadAnalysis MemoryWorkloadAnalysis WarpStateStats; do

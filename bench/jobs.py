@@ -24,9 +24,9 @@ def _entries(backend: Any, shapes: Shapes) -> dict[str, Entry]:
     return {entry.name: entry for entry in on_gpu.entries(backend, shapes)}
 
 
-def inventory(backend: Backend, shapes: Shapes, sweeps: bool) -> Result:
+def inventory(backend: Backend, shapes: Shapes, tunes: bool) -> Result:
     """Describe the machine, and give each case's tags and whether the default run takes it."""
-    if sweeps:
+    if tunes:
         cases = {gemm.name: (tags, is_default) for gemm, tags, is_default in gemms.chosen(backend.tiny, shapes)}
     else:
         cases = {name: (entry.tags, entry.is_default) for name, entry in _entries(backend, shapes).items()}
@@ -60,11 +60,11 @@ def measure(backend: Backend, shapes: Shapes, name: str, isas: list[str | None],
     return results
 
 
-def sweep(gpu: Any, shapes: Shapes, name: str, rounds: int) -> Result:
-    from .sweep import sweep
+def tune(gpu: Any, shapes: Shapes, name: str, rounds: int) -> Result:
+    from .tuning import tune
 
     (gemm,) = (gemm for gemm, _, _ in gemms.chosen(gpu.tiny, shapes) if gemm.name == name)
-    return sweep(gpu, gemm, rounds)
+    return tune(gpu, gemm, rounds)
 
 
 def profile(gpu: Any, shapes: Shapes, name: str) -> Result:

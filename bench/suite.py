@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from mixprec._core.device import require_gpu
+from mixprec._tuning import SAMPLES
 
 from . import jobs
 from .harness import Result
@@ -18,9 +19,9 @@ from .report.records import Report
 from .report.targets import judge
 
 HANG_SECONDS = {"cpu": 360, "cuda": 90}
-ROUNDS = {"measure": 9, "sweep": 3, "profile": 1}
+ROUNDS = {"measure": 9, "tune": SAMPLES, "profile": 1}
 
-Mode = Literal["measure", "sweep", "profile"]
+Mode = Literal["measure", "tune", "profile"]
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Run:
             self.report |= {"instructions": self._isas, "brief": not choice.everything or bool(choice.shapes)}
 
     def __enter__(self) -> "Run":
-        inventory = self._child.call(jobs.inventory, self._choice.shapes, self.mode == "sweep")
+        inventory = self._child.call(jobs.inventory, self._choice.shapes, self.mode == "tune")
         cases = inventory.get("cases", {})
         self.names = [name for name, (_, is_default) in cases.items() if self._choice.takes(name, is_default)]
         if not self.names:
@@ -108,8 +109,8 @@ class Run:
 
     def _results(self, name: str) -> list[Result]:
         shapes, rounds = self._choice.shapes, self.report["rounds"]
-        if self.mode == "sweep":
-            return [{"case": name, **self._child.call(jobs.sweep, shapes, name, rounds)}]
+        if self.mode == "tune":
+            return [{"case": name, **self._child.call(jobs.tune, shapes, name, rounds)}]
         if self.mode == "profile":
             return [{"case": name, **self._child.call(jobs.profile, shapes, name)}]
         answer = self._child.call(jobs.measure, shapes, name, self._isas, rounds)

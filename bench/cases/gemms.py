@@ -75,6 +75,10 @@ class Gemm(NamedTuple):
         return [8 * round(share * self.m / 8) for share in shares[:-1] / shares[-1]] + [self.m]
 
     @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
     def name(self) -> str:
         extras = [
             f"{key}={getattr(self, key)}" for key, plain in self._field_defaults.items() if getattr(self, key) != plain
@@ -209,8 +213,8 @@ def chosen(tiny: bool, shapes: Sequence[tuple[int, ...]]) -> list[Listed]:
     return [Listed(Gemm(kind, *shape), (), kind in DEFAULT_KINDS) for shape in sides for kind in KINDS]
 
 
-def plans(gemm: Gemm, capability: int, sms: int) -> list[dict[str, Any]]:
-    """Every kernel and cluster that can serve, in the cost model's order."""
+def described(gemm: Gemm, capability: int) -> Any:
+    """The product as the planner's bindings take it, with made-up addresses."""
     kind = KINDS[gemm.kind]
     accumulation = Accumulation.chained
     if kind.is_fp8 and kind.promotes:
@@ -234,13 +238,24 @@ def plans(gemm: Gemm, capability: int, sms: int) -> list[dict[str, Any]]:
     rows_per_scale = (1, kind.blocks[1][0] if kind.blocks[1] else gemm.n)
     rule = accumulation, SCALE_BLOCK_K, k_per_split(gemm.k, gemm.split_k)
     groups = (256 if gemm.groups else 0, 4, gemm.groups)
-    return _native.gemm_plans((arrays, rows_per_scale, (1, 1, gemm.batch, *gemm[1:4]), rule, groups), capability, sms)
+    return arrays, rows_per_scale, (1, 1, gemm.batch, *gemm[1:4]), rule, groups
+
+
+def plans(gemm: Gemm, capability: int, sms: int) -> list[dict[str, Any]]:
+    """Every kernel and cluster that can serve, in the cost model's order."""
+    return _native.gemm_plans(described(gemm, capability), capability, sms)
 
 
 def plan_name(plan: dict[str, Any]) -> str:
     """The tile, the cluster, and "p" for ping-pong or "c" for a scale in each column."""
     suffix = "p" * plan["ping_pong"] + "c" * (plan["accum_mode"] == "block-scaled-1d1d")
     return "{}x{}{}/{}x{}".format(*plan["tile"], suffix, *plan["cluster"])
+
+
+def full_plan_name(stored: dict[str, Any]) -> str:
+    """The name of a plan as a table stores it, with its stages and its raster width."""
+    (kernel,) = (each for each in _native.gemm_kernels() if each["name"] == stored["kernel"])
+    return f"{plan_name(kernel | stored)} s{stored['stages']} r{stored['raster_width']}"
 
 
 def choices(products: Sequence[Gemm], capability: int, sms: int) -> Iterator[dict[str, Any]]:

@@ -21,7 +21,7 @@ SAMPLED_ROWS, SAMPLED_COLUMNS = 48, 128
 
 
 class Product:
-    def __init__(self, gpu: Gpu, gemm: Gemm, rotates: bool = True) -> None:
+    def __init__(self, gpu: Gpu, gemm: Gemm, rotates: bool = True, checks: bool = True) -> None:
         self.gpu, self.gemm, self.kind = gpu, gemm, KINDS[gemm.kind]
         batch = (gemm.batch,) * (gemm.batch > 1)
         self._x = gpu.normal((*batch, gemm.m, gemm.k), 1)
@@ -40,7 +40,7 @@ class Product:
         formats = [fmt.replace("tf32", "fp32") for fmt in (*self.kind.formats, self.kind.out)]
         self.nbytes = sum(count * mxp.finfo(fmt).bits // 8 for count, fmt in zip(counts, formats, strict=True))
         self.sets = gpu.sets(self.nbytes, make) if rotates else [make()]
-        self._expected = list(self._samples())
+        self._expected = list(self._samples()) if checks else []
 
     def _samples(self) -> Iterator[tuple[Any, Any, Any, Any]]:
         """For each group, and for some matrices of a stack: its index in y, rows, columns, and their exact values."""
@@ -138,5 +138,4 @@ class Product:
             baselines[TORCH] = self._pytorchs
         if deepgemm.offers(self.gemm):
             baselines[DEEPGEMM] = self._deepgemms
-        flops = 2 * self.gemm.batch * self.gemm.m * self.gemm.n * self.gemm.k
-        return Case(self.ours(), baselines, flops, self.nbytes, self.reset)
+        return Case(self.ours(), baselines, self.gemm.flops, self.nbytes, self.reset)

@@ -63,7 +63,7 @@ def load(path: Path) -> Report:
     if not (
         isinstance(report, dict) and {"device", "tiny", "instructions", "machine", "suite", "results"} <= report.keys()
     ):
-        raise ValueError(f"{path} is not a saved run of the suite; pass a file that --save wrote, without --sweep")
+        raise ValueError(f"{path} is not a saved run of the suite; pass a file that --save wrote, without --tune")
     if not (isinstance(report["machine"], dict) and isinstance(report["results"], list)):
         raise ValueError(f"{path} is damaged: its machine or its results are missing")
     for number, result in enumerate(report["results"], 1):

@@ -252,10 +252,10 @@ def test_a_run_that_is_stopped_in_a_hang_prints_and_saves_what_it_has(tmp_path, 
         ("--save .", "is a directory"),
         ("--save old/run.json", "not a folder"),
         ("--save old --plot run.gif", "ends in one of"),
-        ("--save old --sweep --device cpu", "only for a GPU"),
+        ("--save old --tune --device cpu", "only for a GPU"),
         ("--save old --device cuda --instructions sse2", "needs --device cpu"),
         ("--save old --list", "--save does nothing beside --list"),
-        ("--sweep --plot run.png", "--plot does nothing beside --sweep"),
+        ("--tune --plot run.png", "--plot does nothing beside --tune"),
         ("--load list 8x8", "SHAPE does nothing beside --load"),
         ("--publish old", "takes its run from --load"),
         ("--plans sm_70x80", "sm_80 or later"),
@@ -578,48 +578,29 @@ def test_only_a_real_run_reaches_the_docs(tmp_path):
         publish.updated(before, report)
 
 
-# The sweep.
+# Tuning.
 
 
 @pytest.mark.gpu
-def test_the_sweep_times_every_plan(tmp_path):
+def test_tuning_keeps_each_candidates_time_and_saves_the_winner_even_of_a_tuned_product(tmp_path, monkeypatch):
     pytest.importorskip("cupy")
-    options = ["--only", "e4m3 tiles", "--save", tmp_path / "sweep"]
-    assert "Speed lost" in run("--sweep", *ON_GPU, *options).stdout
-    (swept,) = json.loads((tmp_path / "sweep").read_text())["results"]
+    monkeypatch.setenv("MIXPREC_CACHE_DIR", str(tmp_path / "cache"))
     plans = gemms.plans(gemms.Gemm("e4m3 tiles +=", 40, 144, 256), *_native.device_info(0)[1:])
-    assert [(each["kernel"], tuple(each["cluster"])) for each in swept["tiles"]] == [
-        (plan["kernel"], plan["cluster"]) for plan in plans
-    ]
-    best = min(swept["tiles"], key=lambda each: each["seconds"])
-    stages = set(range(2, best["stages"] + 1)) if plans[0]["family"] == "sm90" else {best["stages"]}
-    assert {each["stages"] for each in swept["settings"]} == stages
-    assert swept["choice"]["plan"] == swept["tiles"][0]["plan"]
-    assert swept["loss"] == pytest.approx(
-        max(0, 1 - swept["fastest"]["seconds"] / swept["choice"]["seconds"]), abs=1e-3
-    )
-
-
-def sweep_with_a_kernel_that_is_one_bit_off(gpu):
-    from mixprec._bench import sweep
-
-    gemm = gemms.Gemm("bf16", 40, 144, 256)
-    trials, plan = sweep.Trials(gpu, gemm), gemms.plans(gemm, gpu.capability, gpu.sms)[-1]
-    runs = trials._case.ours.runs
-    real = runs[0]
-
-    def flipped():
-        real().view(np.uint16)[7, 7] ^= 1
-
-    runs[0] = flipped
-    with pytest.raises(RuntimeError) as error:
-        trials.timed([plan], 1)
-    return {"message": str(error.value)}
-
-
-@pytest.mark.gpu
-def test_the_sweep_refuses_a_plan_that_changes_a_bit():
-    assert "bits differ" in on_gpu(sweep_with_a_kernel_that_is_one_bit_off)["message"]
+    for _ in range(2):
+        assert "Speedup" in run("--tune", *ON_GPU, "--only", "e4m3 tiles", "--save", tmp_path / "run").stdout
+        (tuned,) = json.loads((tmp_path / "run").read_text())["results"]
+        tiles, variants = tuned["phases"]
+        cheapest = [(plan["name"], list(plan["cluster"]), round(plan["clocks"])) for plan in plans[:3]]
+        tried = [
+            (each["plan"]["kernel"], each["plan"]["cluster"], each["model_clocks"]) for each in tiles["candidates"]
+        ]
+        assert tried[:3] == cheapest
+        assert all(
+            each["seconds"] > 0 and each["has_same_bits"] for each in tiles["candidates"] + variants["candidates"]
+        )
+        (table,) = (tmp_path / "cache").glob("*.json")
+        winner = variants["candidates"][variants["winner"]]["plan"]
+        assert json.loads(table.read_text())["plans"] == {variants["problem"]: {**winner, "phases": 2}}
 
 
 @pytest.mark.skipif(not _native.HAS_CUDA, reason="needs the cost model")

@@ -75,7 +75,7 @@ def test_it_builds_for_this_gpu_and_then_checks_and_times_before_anything_else(t
 def test_a_tool_that_does_not_work_is_skipped_aloud_and_the_rest_runs(tree):
     assert start(tree, "sanitize", "tune", "--no-build").wait() == 0
     skipped = [line.split()[1] for line in summary(tree).splitlines() if "SKIPPED" in line and "not supported" in line]
-    assert (skipped, "--sweep" in (tree / "calls").read_text()) == (["sanitizer", "ncu"], True)
+    assert (skipped, "--tune" in (tree / "calls").read_text()) == (["sanitizer", "ncu"], True)
 
 
 def test_a_hung_test_is_named_and_the_others_still_run(tree):

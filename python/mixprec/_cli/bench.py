@@ -17,9 +17,9 @@ _RUNNING = _CHOOSING | {"device", "tiny", "without", "seconds", "hang_seconds"}
 # For each option that changes what the command does, in order of precedence: the other options that then take effect.
 _TAKES = {
     "plans": _CHOOSING,
-    "listing": _CHOOSING | {"device", "tiny", "without", "sweep"},
+    "listing": _CHOOSING | {"device", "tiny", "without", "tune"},
     "profile": _RUNNING | {"load"},
-    "sweep": _RUNNING - {"without"} | {"rounds", "save"},
+    "tune": _RUNNING - {"without"} | {"rounds", "save"},
     "load": {"against", "picture", "publish"},
 }
 
@@ -96,7 +96,7 @@ def bench(
     load: Annotated[Path | None, _file("--load", "Report this saved run, and measure nothing.")] = None,
     against: Annotated[Path | None, _file("--against", "Compare with this saved run.")] = None,
     publish: Annotated[Path | None, _file("--publish", "Write the loaded run's targets into this page.")] = None,
-    sweep: Annotated[bool, typer.Option("--sweep", help="Time every plan of each product on the GPU.")] = False,
+    tune: Annotated[bool, typer.Option("--tune", help="Tune each product on the GPU, and keep the winners.")] = False,
     plans: Annotated[
         str | None, typer.Option(metavar="GPU", help="Print the plans chosen on such a GPU, as in sm_90x132.")
     ] = None,
@@ -135,10 +135,10 @@ def bench(
     if device and device.lower().startswith("cuda:"):
         raise typer.BadParameter(f"--device is {device!r}; pass cuda, and choose the GPU with CUDA_VISIBLE_DEVICES")
     (device,) = _among(
-        "--device", [device or ("cuda" if sweep or profile or cuda_available() else "cpu")], ("cpu", "cuda")
+        "--device", [device or ("cuda" if tune or profile or cuda_available() else "cpu")], ("cpu", "cuda")
     )
-    if (sweep or profile) and (device == "cpu" or (saved and saved["device"] == "cpu")):
-        raise typer.BadParameter(f"{'--sweep' if sweep else '--profile'} is only for a GPU")
+    if (tune or profile) and (device == "cpu" or (saved and saved["device"] == "cpu")):
+        raise typer.BadParameter(f"{'--tune' if tune else '--profile'} is only for a GPU")
     if instructions and device == "cuda":
         raise typer.BadParameter("--instructions needs --device cpu")
     if saved:
@@ -147,11 +147,11 @@ def bench(
             bench_reports.show_names([], as_json, "No target is short, so there is nothing to profile.")
             return
     isas = _among("--instructions", instructions, _native.cpu_isas()) or [_native.get_cpu_isa()]
-    left_out = (harness.TORCH,) if sweep else tuple(_among("--without", without, harness.BASELINES))
+    left_out = (harness.TORCH,) if tune else tuple(_among("--without", without, harness.BASELINES))
     with suite.Run(
         isolation.Setting(device, tiny, left_out),
         choice,
-        "sweep" if sweep else "profile" if profile else "measure",
+        "tune" if tune else "profile" if profile else "measure",
         isas=isas if device == "cpu" else [None],
         rounds=rounds,
         seconds=seconds,

@@ -7,7 +7,7 @@ import typer
 
 from .._bench import suite
 from .._bench.cases import gemms
-from .._bench.report import compare, publish, sweep_tables, tables
+from .._bench.report import compare, publish, tables, tuning_tables
 from .._bench.report.records import Report
 from .output import Facts, counted, report, steps, table
 
@@ -24,8 +24,8 @@ def _measured(facts: Report) -> Iterator[str]:
         yield from ("", *tables.target_table(facts).splitlines(), "", *tables.shortfalls(facts))
 
 
-def _swept(facts: Report) -> Iterator[str]:
-    for rows in sweep_tables.summary(facts):
+def _tuned(facts: Report) -> Iterator[str]:
+    for rows in tuning_tables.summary(facts):
         yield from (*_table(rows), "")
 
 
@@ -35,7 +35,7 @@ def _profiled(facts: Report) -> Iterator[str]:
             yield f"Profiled {result['case']}: {', then '.join(result['profiled'])}"
 
 
-_BODIES = {"measure": _measured, "sweep": _swept, "profile": _profiled}
+_BODIES = {"measure": _measured, "tune": _tuned, "profile": _profiled}
 
 
 def _faults(facts: Report) -> int:
