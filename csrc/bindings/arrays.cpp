@@ -14,7 +14,6 @@ using ops::TensorView;
 
 // It is never destroyed, since its Python objects cannot be released after the interpreter has gone.
 struct Registry {
-  Hooks hooks;
   std::deque<Adapter> adapters;
   const Adapter *numpy = nullptr, *device_array = nullptr;
   PyTypeObject* view_type = nullptr;
@@ -87,10 +86,7 @@ py::object python_view_of(std::string_view function, std::string_view name, py::
   return view;
 }
 
-void connect(py::handle numpy, py::handle device_array, py::kwargs given) {
-  registry->hooks = {given["adapters"],      given["adapter_for"],   given["unusable_array"], given["require_gpu"],
-                     given["named_device"],  given["pending_frees"], given["parked_frees"],   given["poll_frees"],
-                     given["deferred_free"], given["call_site"]};
+void set_own_libraries(py::handle numpy, py::handle device_array) {
   registry->numpy = &adapter_of(numpy);
   registry->device_array = &adapter_of(device_array);
 }
@@ -142,7 +138,6 @@ void bind_view(py::module_& module) {
 
 }  // namespace
 
-const Hooks& hooks() { return registry->hooks; }
 const Adapter& numpy_adapter() { return *registry->numpy; }
 const Adapter& device_array_adapter() { return *registry->device_array; }
 
@@ -215,7 +210,7 @@ void bind_arrays(py::module_& module) {
 
   bind_view(module);
   registry->view_type = reinterpret_cast<PyTypeObject*>(py::type::of<View>().ptr());
-  module.def("connect", connect);
+  module.def("set_own_libraries", set_own_libraries);
   module.def("view_of", python_view_of);
   module.def("numpy_view", [](const py::array& array, bool may_write) { return numpy_view(array, may_write); });
   module.def("contiguous_strides", ops::contiguous_strides);

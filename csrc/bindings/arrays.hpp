@@ -2,17 +2,9 @@
 #pragma once
 
 #include "bindings/casters.hpp"
+#include "bindings/hooks.hpp"
 
 namespace mixprec::bindings {
-
-// What the extension needs of mixprec._core, which hands it over once, on import.
-struct Hooks {
-  py::dict adapters;
-  py::object adapter_for, unusable_array, require_gpu, named_device;
-  py::object pending_frees, parked_frees, poll_frees, deferred_free;
-  py::object call_site;
-};
-const Hooks& hooks();
 
 // A Library of mixprec/_core/arrays/library.py. It lives as long as the process.
 struct Adapter : ops::Library {

@@ -11,6 +11,7 @@
 namespace mixprec::bindings {
 
 namespace py = pybind11;
+using py::handle;
 
 // Arguments are converted first, so the function itself must not touch Python objects.
 using WithoutGil = py::call_guard<ReleasedGil>;
@@ -23,7 +24,16 @@ T* pointer(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
+// An attribute's name, for a lookup on a hot path. It is never released.
+inline py::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
+// For a plain class, so that no Python code runs.
+inline bool is_instance(py::handle value, py::handle type) {
+  return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
+}
+
 void bind_enums(py::module_& module);
+void bind_arguments(py::module_& module);
 void bind_arrays(py::module_& module);
 void bind_memory(py::module_& module);
 void bind_cast(py::module_& module);

@@ -4,6 +4,27 @@ namespace mixprec::bindings {
 
 using ops::TensorView;
 
+int64_t Call::integer(std::string_view name, ops::Handle value, int64_t low, int64_t high) const {
+  return argument(name, static_cast<PyObject*>(value)).integer(low, high);
+}
+
+Rounding Call::rounding(py::handle rounding, py::handle rng) {
+  constexpr Named<Rounding> kModes[] = {
+      {"nearest", Rounding::kNearest}, {"stochastic", Rounding::kStochastic}, {"toward_zero", Rounding::kTowardZero}};
+  const Rounding mode = argument("rounding", rounding).choice(kModes);
+  generator_ = rng.is_none() ? hooks().default_generator : rng;
+  if (!is_instance(generator_, py::type::handle_of(hooks().default_generator)))
+    argument("rng", rng)
+        .refuse_type("a mixprec.Generator(seed), made once outside the loop so that each call gets fresh random bits");
+  if (!rng.is_none() && mode != Rounding::kStochastic)
+    fail("rng is given but rounding is ", repr(rounding.ptr()), "; pass rounding='stochastic'");
+  return mode;
+}
+
+std::optional<DType> Call::autocast_type() const {
+  return called(hooks().autocast_type, py::str(function())).cast<std::optional<DType>>();
+}
+
 TensorView Call::keep(View view) {
   constexpr size_t kUsualArrays = 12;
   kept_.reserve(std::max(kUsualArrays, kept_.capacity()));

@@ -2,16 +2,19 @@
 // returns `result`.
 #pragma once
 
+#include "bindings/arguments.hpp"
 #include "bindings/arrays.hpp"
 
 namespace mixprec::bindings {
 
-// What mixprec._core.random.rounding_of gives: the mode, and the Generator.
-using RoundingArguments = std::pair<Rounding, py::object>;
-
 class Call final : public ops::OpContext {
  public:
   using OpContext::OpContext;
+
+  Argument argument(std::string_view name, py::handle value) const { return {function(), name, value}; }
+  int64_t integer(std::string_view name, ops::Handle value, int64_t low, int64_t high) const override;
+  Rounding rounding(py::handle rounding, py::handle rng);  // The call will draw its random bits from `rng`.
+  std::optional<DType> autocast_type() const;              // What the current region gives this function.
 
   // An array, or a View, that takes part in the call. The first one decides where the call runs.
   ops::TensorView input(std::string_view name, py::handle array);
@@ -35,7 +38,6 @@ class Call final : public ops::OpContext {
   void choose_device(py::handle device_or_none);
   // For a call that has no input: it runs where a CallSite says.
   void run_at(py::handle site);
-  Rounding rounding(const RoundingArguments& arguments) { return generator_ = arguments.second, arguments.first; }
 
   // The array of an output: `out` if that is not None. It tells the library of the write, and autograd of the call.
   py::object result(const ops::TensorView& output, py::handle out = py::none());

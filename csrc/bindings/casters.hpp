@@ -61,17 +61,6 @@ struct type_caster<mixprec::ops::BlockShape> {
   }
 };
 
-template <>
-struct type_caster<mixprec::ops::IntegerArgument> {
-  PYBIND11_TYPE_CASTER(mixprec::ops::IntegerArgument, const_name("object"));
-
-  bool load(handle source, bool) {
-    value = {std::nullopt, source.ptr()};
-    if (mixprec::bindings::is_integer(source)) value.value = mixprec::bindings::saturated_integer(source);
-    return true;
-  }
-};
-
 // From a mixprec.Format.
 template <>
 struct type_caster<mixprec::Format> {

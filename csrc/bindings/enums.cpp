@@ -14,10 +14,6 @@ void bind_enums(py::module_& module) {
                                format.has_infinity));
   }
   module.attr("DTYPE_TRAITS") = rows;
-  py::enum_<Rounding>(module, "Rounding")
-      .value("nearest", Rounding::kNearest)
-      .value("stochastic", Rounding::kStochastic)
-      .value("toward_zero", Rounding::kTowardZero);
   module.attr("SCALE_PITCH_MULTIPLE") = ops::kScalePitchMultiple;
   module.attr("SCALE_BLOCK_K") = kScaleBlockK;
 }

@@ -1,6 +1,6 @@
 #include <pybind11/numpy.h>
 
-#include "bindings/bindings.hpp"
+#include "bindings/hooks.hpp"
 #include "cpu/cpu.hpp"
 #include "cpu/runtime/thread_pool.hpp"
 #include "cuda/runtime/driver_version.hpp"
@@ -27,7 +27,13 @@ PYBIND11_MODULE(_native, module) {
   module.def("cpu_isas", cpu::isas);
   module.def("get_cpu_isa", cpu::get_isa);
   module.def("set_cpu_isa", cpu::set_isa);
+  module.def("connect", [](const py::kwargs& given) {
+#define MIXPREC_CONNECT(name) \
+  if (given.contains(#name)) bindings::hooks().name = py::object(given[#name]).release();
+    MIXPREC_FOR_EACH_HOOK(MIXPREC_CONNECT)
+  });
   bindings::bind_enums(module);
+  bindings::bind_arguments(module);
   bindings::bind_arrays(module);
   bindings::bind_memory(module);
   bindings::bind_cast(module);

@@ -82,14 +82,6 @@ void OpContext::check_min_axes(std::string_view name, const TensorView& view, in
   if (view.ndim() < count) fail(name, " has shape ", view.shape, "; pass an array of shape ", pattern);
 }
 
-int64_t OpContext::integer(std::string_view name, const IntegerArgument& argument, int64_t low, int64_t high) const {
-  const auto& [value, source] = argument;
-  if (value && low <= *value && *value <= high) return *value;
-  const std::string message = concat(name, " is ", repr(source), "; pass an integer from ", low, " to ", high);
-  if (!value) fail<TypeError>(message);
-  fail(message);
-}
-
 TensorView OpContext::output(const Out& out, const Dims& shape, const ItemType& item, std::string_view name) {
   if (!out) return allocate(*home().library, home().device, shape, nullptr, item, bytes_of(shape, item));
   check_place(name, *out);

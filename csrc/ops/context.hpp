@@ -21,12 +21,6 @@ constexpr bool kHasCuda = false;
 // The caller's `out` argument, if there is one.
 using Out = std::optional<TensorView>;
 
-// An integer argument that the operator checks, because its range depends on the arrays.
-struct IntegerArgument {
-  std::optional<int64_t> value;  // It is absent if the caller passed something else.
-  Handle source;
-};
-
 // Work that changes the caller's memory in place must not be left half done.
 enum class CtrlC { kInterrupts, kWaits };
 
@@ -64,7 +58,8 @@ class OpContext {
   // `meaning` tells the user where the wanted shape comes from.
   void check_shape(std::string_view name, const TensorView& view, const Dims& shape, std::string_view meaning) const;
   void check_min_axes(std::string_view name, const TensorView& view, int count, std::string_view pattern) const;
-  int64_t integer(std::string_view name, const IntegerArgument& argument, int64_t low, int64_t high) const;
+  // For an integer argument whose range depends on the arrays.
+  virtual int64_t integer(std::string_view name, Handle argument, int64_t low, int64_t high) const = 0;
   virtual std::string repr(Handle object) const = 0;
   bool overlaps(const TensorView& a, const TensorView& b) { return a.spans_meet(b) && shares_memory(a, b); }
 

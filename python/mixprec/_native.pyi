@@ -1,7 +1,6 @@
 import enum
 from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import Any, ClassVar, TypeAlias, TypedDict
+from typing import Any, ClassVar, TypeAlias, TypedDict, TypeGuard, TypeVar
 
 import numpy as np
 from typing_extensions import Self
@@ -9,9 +8,11 @@ from typing_extensions import Self
 from ._core.arrays import Array, Library, NumPyDType, Shape
 from ._core.blocks import Block
 from ._core.formats import Format
-from ._core.random import Generator
 from ._core.site import CallSite
 from ._core.state import DeviceState
+from ._ops.quantized import Quantized
+
+_T = TypeVar("_T")
 
 # Pointers and streams are integers.
 DeviceStream: TypeAlias = tuple[int, int]  # The device, -1 for the CPU, and the stream.
@@ -24,18 +25,25 @@ class _Enum:
     __members__: ClassVar[dict[str, Self]]
 
 class DType(_Enum): ...
-
-class Rounding(enum.Enum):
-    nearest = ...
-    stochastic = ...
-    toward_zero = ...
-
 class TensorCoreModel(_Enum): ...
 
 DTYPE_TRAITS: list[tuple[DType, str, int, int, bool]]  # NumPy's name for its storage, and the fields of its Format.
 SCALE_BLOCK_K: int
 SCALE_PITCH_MULTIPLE: int
 MOST_EARLIER_STEPS: int
+
+def connect(**hooks: object) -> None: ...  # csrc/bindings/hooks.hpp lists them.
+
+# Plain arguments. An operator's own are `object` here, since it checks them.
+
+def is_integer(value: object, /) -> bool: ...
+def is_number(value: object, /) -> TypeGuard[float]: ...
+def flag(function: str, name: str, value: object, /) -> bool: ...
+def integer(function: str, name: str, value: object, low: int, high: int, /) -> int: ...
+def number(function: str, name: str, value: object, low: float = ..., high: float = ..., ends: str = "[]") -> float: ...
+def choice(function: str, name: str, value: object, choices: dict[str, _T], /) -> _T: ...
+def checked_block(function: str, block: object, /) -> Block: ...
+def named_type(function: str, name: str, fmt: object, allowed: list[DType], /) -> DType: ...
 
 # Arrays
 
@@ -74,7 +82,7 @@ class View:
     def as_numpy(self) -> Array: ...  # On a GPU's memory it serves for index arithmetic, and must never be read.
     def as_array(self) -> Array: ...
 
-def connect(numpy: Library, device_array: Library, /, **hooks: object) -> None: ...
+def set_own_libraries(numpy: Library, device_array: Library, /) -> None: ...
 def view_of(function: str, name: str, array: Array, /) -> View: ...
 def numpy_view(array: Array, may_write: bool, /) -> View: ...
 def contiguous_strides(shape: Shape, item_bytes: int, /) -> Shape: ...
@@ -85,40 +93,44 @@ def next_philox_offset(site: CallSite, counter: int, /) -> View: ...
 
 # Casts and quantisation
 
-RoundingArguments: TypeAlias = tuple[Rounding, Generator]
-Scaling: TypeAlias = tuple[DType, int, float, bool]  # The codes' type, the margin, amax_floor and power_of_two.
-History: TypeAlias = tuple[DeviceState, int, int]  # With its length, and how many steps ago.
-Parts: TypeAlias = tuple[Array, Array]  # Codes and scales.
+Delayed: TypeAlias = tuple[DeviceState, int, int, int]  # With its length, the margin, and how many steps ago.
 Words: TypeAlias = np.ndarray[Any, np.dtype[np.int32]]
 
-def cast(x: Array, to: DType, rounding: RoundingArguments, saturate: bool, out: Array, device: object, /) -> Array: ...
-def round_to(x: Array, to: Format, rounding: RoundingArguments, saturate: bool, out: Array, /) -> Array: ...
-def ulp(x: Array, format: Format, out: Array, /) -> Array: ...
+def cast(
+    x: Array, fmt: object, rounding: object, saturate: object, rng: object, out: Array, device: object, /
+) -> Array: ...
+def round_to(x: Array, fmt: object, rounding: object, saturate: object, rng: object, out: Array, /) -> Array: ...
+def ulp(x: Array, fmt: object, out: Array, /) -> Array: ...
 def amax(x: Array, out: Array, /) -> Array: ...
 def quantize(
     function: str,
     x: Array,
-    scaling: Scaling,
-    block: Block,
-    rounding: RoundingArguments,
-    history: History | None,
-    out: Parts | None,
+    fmt: object,
+    block: object,
+    rounding: object,
+    rng: object,
+    power_of_two: object,
+    amax_floor: object,
+    out: object,
     device: object,
+    delayed: Delayed | None,
     /,
-) -> Parts: ...
+) -> Quantized: ...
 def quantize_with_transpose(
     function: str,
     x: Array,
-    scaling: Scaling,
-    block: Block,
-    rounding: RoundingArguments,
-    history: History | None,
-    out: Parts | None,
-    transposed_out: Parts | None,
+    fmt: object,
+    block: object,
+    rounding: object,
+    rng: object,
+    power_of_two: object,
+    amax_floor: object,
+    out: object,
     device: object,
+    delayed: Delayed | None,
     /,
-) -> tuple[Parts, Parts]: ...
-def dequantize(data: Array, scale: Array, block: Block, to: DType, out: Array, /) -> Array: ...
+) -> tuple[Quantized, Quantized]: ...
+def dequantize(self: Quantized, dtype: object, out: Array, /) -> Array: ...
 def tiling(function: str, name: str, shape: Shape, block: Block, /) -> tuple[Shape, tuple[int, int]]: ...
 def check_same_place(function: str, data: View, scale: View, /) -> None: ...
 def check_unchanged(function: str, name: str, data: View, scale: View, block: Block, /) -> None: ...
@@ -128,45 +140,38 @@ def close_step(site: CallSite, history: DeviceState, /) -> None: ...
 
 # Products
 
-MatmulOperand: TypeAlias = tuple[Array, Array | None, Block]  # The data, the scales and the block.
-# out_dtype, compute and autocast's type; accumulate; promote_every; split_k; the model with `emulate`; _ops.blas.
-MatmulOptions: TypeAlias = tuple[
-    DType | None, DType | None, DType | None, bool, object, int, tuple[TensorCoreModel, object] | None, ModuleType
-]
-
 def matmul(
     function: str,
-    a: MatmulOperand,
-    b: MatmulOperand,
+    a: Array,
+    b: Array,
     offsets: Array,
     offsets_were_listed: bool,
-    bias: Array,
-    options: MatmulOptions,
     out: Array,
+    out_dtype: object,
+    bias: Array,
+    accumulate: object,
+    compute: object,
+    promote_every: object,
+    split_k: object,
+    emulate: object,
     device: object,
     /,
 ) -> Array: ...
 
-# Softmax, norms, losses and elementwise functions. A `dtype` of None stands for `out`'s, or else the default.
-
-class ElementwiseFunction(_Enum): ...
-class Reduction(_Enum): ...
+# Softmax, norms, losses and elementwise functions
 
 class NormKind(enum.Enum):
     layer = ...
     rms = ...
     group = ...
 
-Targets: TypeAlias = tuple[Array, bool, int]  # With whether they were made from a list, and ignore_index.
-Dloss: TypeAlias = tuple[Array, float | None]  # With its value, if it counts as a number.
+Targets: TypeAlias = tuple[Array, bool]  # With whether they were made from a list.
 
-def elementwise(
-    name: str, function: ElementwiseFunction, x: Array, exponent: float, out: Array, dtype: DType | None, /
-) -> Array: ...
-def softmax(x: Array, axis: object, out: Array, dtype: DType | None, /) -> Array: ...
-def softmax_backward(dy: Array, y: Array, axis: object, out: Array, dtype: DType | None, /) -> Array: ...
-def log_softmax(x: Array, axis: object, out: Array, dtype: DType | None, /) -> Array: ...
-def log_softmax_backward(dy: Array, y: Array, axis: object, out: Array, dtype: DType | None, /) -> Array: ...
+def elementwise(function: str, x: Array, p: object, out: Array, out_dtype: object, /) -> Array: ...
+def softmax(x: Array, axis: object, out: Array, out_dtype: object, /) -> Array: ...
+def softmax_backward(dy: Array, y: Array, axis: object, out: Array, out_dtype: object, /) -> Array: ...
+def log_softmax(x: Array, axis: object, out: Array, out_dtype: object, /) -> Array: ...
+def log_softmax_backward(dy: Array, y: Array, axis: object, out: Array, out_dtype: object, /) -> Array: ...
 def normalize(
     function: str,
     kind: NormKind,
@@ -174,9 +179,9 @@ def normalize(
     groups: object,
     weight: Array,
     bias: Array,
-    eps: float,
+    eps: object,
     out: Array,
-    dtype: DType | None,
+    out_dtype: object,
     /,
 ) -> Array: ...
 def normalize_backward(
@@ -186,26 +191,30 @@ def normalize_backward(
     x: Array,
     groups: object,
     weight: Array,
-    eps: float,
+    eps: object,
     out: Array,
-    dtype: DType | None,
+    out_dtype: object,
     /,
 ) -> tuple[Array, ...]: ...
 def cross_entropy(
-    logits: Array, targets: Targets, reduction: Reduction, out: Array, dtype: DType | None, /
+    logits: Array, targets: Targets, ignore_index: object, reduction: object, out: Array, out_dtype: object, /
 ) -> Array: ...
 def cross_entropy_backward(
-    dloss: Dloss, logits: Array, targets: Targets, reduction: Reduction, out: Array, dtype: DType | None, /
+    dloss: Array,
+    logits: Array,
+    targets: Targets,
+    ignore_index: object,
+    reduction: object,
+    out: Array,
+    out_dtype: object,
+    /,
 ) -> Array: ...
-def mse_loss(x: Array, target: Array, reduction: Reduction, out: Array, dtype: DType | None, /) -> Array: ...
+def mse_loss(x: Array, target: Array, reduction: object, out: Array, out_dtype: object, /) -> Array: ...
 def mse_loss_backward(
-    dloss: Dloss, x: Array, target: Array, reduction: Reduction, out: Array, dtype: DType | None, /
+    dloss: Array, x: Array, target: Array, reduction: object, out: Array, out_dtype: object, /
 ) -> Array: ...
 
 # Sums and statistics
-
-class SumMethod(_Enum): ...
-class SumResult(_Enum): ...
 
 class Histogram(TypedDict):
     """csrc/ops/stats.hpp describes the fields."""
@@ -220,13 +229,13 @@ HistogramInput: TypeAlias = tuple[str, View, list[int], list[int]]  # Its name, 
 
 def sum(
     function: str,
-    result: SumResult,
     x: Array,
-    axis: int | Sequence[int] | None,
-    keepdims: bool,
-    accumulator: DType | Format | None,
-    method: SumMethod,
-    rounding: RoundingArguments,
+    axis: object,
+    keepdims: object,
+    accumulator: object,
+    method: object,
+    rounding: object,
+    rng: object,
     out: Array,
     /,
 ) -> Array: ...
@@ -240,7 +249,7 @@ class LinearOptions:
         input: tuple[DType, Block],
         weight: tuple[DType, Block],
         gradient: tuple[DType, Block],
-        gemm: MatmulOptions,
+        emulate: str | None,
         library: object,
         exchange_table: object,
         /,

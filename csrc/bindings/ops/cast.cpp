@@ -5,20 +5,24 @@
 namespace mixprec::bindings {
 
 void bind_cast(py::module_& module) {
-  module.def("cast", [](py::handle x, DType to, const RoundingArguments& rounding, bool saturate, py::handle out,
-                        py::handle device) {
+  module.def("cast", [](handle x, handle fmt, handle rounding, handle saturate, handle rng, handle out, handle device) {
     Call call("cast");
+    const DType to = call.argument("fmt", fmt).dtype(kNamedDTypes);
+    const RoundingRule rule{call.rounding(rounding, rng), call.argument("saturate", saturate).flag()};
     const auto source = call.input("x", x);
     call.choose_device(device);
-    return call.result(ops::cast(call, source, to, {call.rounding(rounding), saturate}, call.out(out)), out);
+    return call.result(ops::cast(call, source, to, rule, call.out(out)), out);
   });
-  module.def("round_to", [](py::handle x, Format to, const RoundingArguments& rounding, bool saturate, py::handle out) {
+  module.def("round_to", [](handle x, handle fmt, handle rounding, handle saturate, handle rng, handle out) {
     Call call("round_to");
+    const Format to = call.argument("fmt", fmt).format();
+    const RoundingRule rule{call.rounding(rounding, rng), call.argument("saturate", saturate).flag()};
     const auto source = call.input("x", x);
-    return call.result(ops::round_to(call, source, to, {call.rounding(rounding), saturate}, call.out(out)), out);
+    return call.result(ops::round_to(call, source, to, rule, call.out(out)), out);
   });
-  module.def("ulp", [](py::handle x, Format format, py::handle out) {
+  module.def("ulp", [](handle x, handle fmt, handle out) {
     Call call("ulp");
+    const Format format = call.argument("fmt", fmt).format();
     const auto source = call.input("x", x);
     return call.result(ops::ulp(call, source, format, call.out(out)), out);
   });

@@ -10,10 +10,10 @@ namespace {
 struct LinearOptions {
   using Storage = std::pair<DType, ops::Block>;
 
-  LinearOptions(const Storage& input, const Storage& weight, const Storage& gradient, const MatmulArguments& arguments,
+  LinearOptions(const Storage& input, const Storage& weight, const Storage& gradient, py::handle emulate,
                 py::handle library, const py::capsule& exchange_table)
       : recipe{quantized_as(input), quantized_as(weight), quantized_as(gradient)},
-        gemm(arguments),
+        gemm(plain_matmul_options("Linear", emulate)),
         reader(library, exchange_table) {}
 
   // Python has seen that the tensors are plain, and autograd does not record inside a Function. For a tensor that the
@@ -24,17 +24,17 @@ struct LinearOptions {
   }
 
   static ops::QuantizeOptions quantized_as(const Storage& storage) {
-    return quantize_options({storage.first, 0, 0.0, false}, storage.second, Rounding::kNearest, {});
+    return {storage.first, storage.second, scale_rule(storage.first), Rounding::kNearest};
   }
 
   ops::MatmulOptions gemm_to(DType dtype) const {
-    ops::MatmulOptions options = gemm.options;
+    ops::MatmulOptions options = gemm;
     options.out_dtype = dtype;
     return options;
   }
 
   const ops::LinearRecipe recipe;
-  const ParsedMatmulOptions gemm;
+  const ops::MatmulOptions gemm;
   const ExchangeReader reader;
 };
 
@@ -83,7 +83,7 @@ py::tuple backward(const LinearOptions& options, py::handle dy, const py::tuple&
 void bind_linear(py::module_& module) {
   using Storage = const LinearOptions::Storage&;
   py::class_<LinearOptions>(module, "LinearOptions")
-      .def(py::init<Storage, Storage, Storage, const MatmulArguments&, py::handle, const py::capsule&>());
+      .def(py::init<Storage, Storage, Storage, py::handle, py::handle, const py::capsule&>());
   module.def("linear_forward", forward);
   module.def("linear_backward", backward);
 }

@@ -1,24 +1,48 @@
 #include "ops/matmul/matmul.hpp"
 
 #include "bindings/ops/options.hpp"
+#include "bindings/ops/quantized.hpp"
 
 namespace mixprec::bindings {
 namespace {
 
-// The data, the scales or None, and the block.
-using OperandArguments = std::tuple<py::object, py::object, ops::Block>;
-ops::MatmulInput matmul_input(Call& call, const char* name, const char* scale_name, const OperandArguments& arguments) {
-  const auto& [data, scale, block] = arguments;
-  return {call.input(name, data), call.optional_input(scale_name, scale), block};
+ops::PromoteEvery promote_every_of(handle value) {
+  const bool is_text = PyUnicode_Check(value.ptr());
+  if (is_text && PyUnicode_CompareWithASCIIString(value.ptr(), "auto") == 0) return {};
+  const std::string repr = py::repr(value);
+  if (value.is_none()) return {ops::PromoteEvery::kNever, 0, repr};
+  if (!is_integer(value)) return {is_text ? ops::PromoteEvery::kOtherText : ops::PromoteEvery::kOtherType, 0, repr};
+  // A huge number is clamped, but keeps its remainder, which decides whether it is valid.
+  constexpr int64_t kHuge = int64_t(1) << 62;
+  int64_t products = saturated_integer(value);
+  if (products > kHuge) products = kHuge + saturated_integer(value.attr("__mod__")(kScaleBlockK));
+  return {ops::PromoteEvery::kInteger, products, repr};
+}
+
+// The operator checks float64, which only float64 operands allow.
+std::optional<DType> product_type(const Argument& out_dtype) {
+  const bool is_float64 = !out_dtype.value.is_none() && out_dtype.find_dtype() == DType::kFp64;
+  return is_float64 ? DType::kFp64 : out_dtype.optional_dtype(kWideDTypes);
+}
+
+ops::MatmulInput matmul_input(Call& call, const char* name, const char* scale_name, handle operand) {
+  const std::optional<Quantized> parts = Quantized::from(operand);
+  if (!parts) return {call.input(name, operand)};
+  return {call.input(name, parts->data), call.input(scale_name, parts->scale), parts->block.cast<ops::Block>()};
 }
 
 // `offsets` is None for a dense product. Those made from a list may go with arrays of any library.
-py::object run_matmul(std::string_view function, const OperandArguments& a, const OperandArguments& b,
-                      py::handle offsets, bool offsets_were_listed, py::handle bias, const MatmulArguments& arguments,
-                      py::handle out, py::handle device) {
-  const ParsedMatmulOptions parsed(arguments);
-  const ops::MatmulOptions& options = parsed.options;
+py::object run_matmul(std::string_view function, handle a, handle b, handle offsets, bool offsets_were_listed,
+                      handle out, handle out_dtype, handle bias, handle accumulate, handle compute,
+                      handle promote_every, handle split_k, handle emulate, handle device) {
   Call call(function);
+  ops::MatmulOptions options = plain_matmul_options(function, emulate);
+  options.out_dtype = product_type(call.argument("out_dtype", out_dtype));
+  options.compute = call.argument("compute", compute).optional_dtype({{DType::kTf32, DType::kBf16, DType::kFp16}});
+  options.autocast = call.autocast_type();
+  options.accumulate = call.argument("accumulate", accumulate).flag();
+  options.promote_every = promote_every_of(promote_every);
+  options.split_k = call.integer("split_k", split_k.ptr(), 1, INT32_MAX);
   const auto left = matmul_input(call, "a", "a.scale", a), right = matmul_input(call, "b", "b.scale", b);
   const auto biases = call.optional_input("bias", bias);
   const auto ends = offsets_were_listed ? call.view("offsets", offsets) : call.optional_input("offsets", offsets);

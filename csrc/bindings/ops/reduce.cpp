@@ -1,46 +1,49 @@
 #include "ops/reduce.hpp"
 
-#include <variant>
-
 #include "bindings/call.hpp"
 
 namespace mixprec::bindings {
 namespace {
 
-using AccumulatorArgument = std::optional<std::variant<DType, Format>>;
+constexpr Named<SumOp::Result> kSumFunctions[] = {
+    {"sum", SumOp::kSum}, {"mean", SumOp::kMean}, {"norm", SumOp::kNorm}, {"cumsum", SumOp::kRunning}};
+constexpr Named<SumOp::Method> kSumMethods[] = {
+    {"pairwise", SumOp::kPairwise}, {"naive", SumOp::kNaive}, {"kahan", SumOp::kKahan}};
 
-std::optional<Format> accumulator_of(const AccumulatorArgument& argument) {
-  if (!argument) return std::nullopt;
-  if (const Format* format = std::get_if<Format>(&*argument)) return *format;
-  const DType dtype = std::get<DType>(*argument);
-  return dtype == DType::kFp64 ? ops::kFloat64Accumulator : format_of(dtype);
+std::optional<Format> accumulator_of(const Argument& accumulator) {
+  using enum DType;
+  if (accumulator.value.is_none()) return std::nullopt;
+  if (accumulator.is_format()) return accumulator.format();
+  const DType dtype = accumulator.dtype({{kFp64, kFp32, kTf32, kBf16, kFp16, kE4m3, kE5m2}});
+  return dtype == kFp64 ? ops::kFloat64Accumulator : format_of(dtype);
 }
 
-// From None, an integer, or a sequence of integers.
-std::optional<ops::Dims> axes_of(py::handle axis) {
-  if (axis.is_none()) return std::nullopt;
-  return PyTuple_Check(axis.ptr()) || PyList_Check(axis.ptr()) ? dims_of(axis) : ops::Dims{saturated_integer(axis)};
+std::optional<ops::Dims> axes_of(const Argument& axis, SumOp::Result result) {
+  const py::handle value = axis.value;
+  if (value.is_none()) return std::nullopt;
+  if (is_integer(value)) return ops::Dims{saturated_integer(value)};
+  if (result == SumOp::kRunning) axis.refuse(false, "one integer, or None for the flattened array");
+  if (!(PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) ||
+      !std::all_of(value.begin(), value.end(), is_integer))
+    axis.refuse(false, "an integer, a tuple of them, or None");
+  return dims_of(value);
 }
 
 }  // namespace
 
 void bind_reduce(py::module_& module) {
-  py::enum_<SumOp::Method>(module, "SumMethod")
-      .value("pairwise", SumOp::kPairwise)
-      .value("naive", SumOp::kNaive)
-      .value("kahan", SumOp::kKahan);
-  py::enum_<SumOp::Result>(module, "SumResult")
-      .value("sum", SumOp::kSum)
-      .value("mean", SumOp::kMean)
-      .value("norm", SumOp::kNorm)
-      .value("cumsum", SumOp::kRunning);
-  module.def("sum", [](std::string_view function, SumOp::Result result, py::handle x, py::handle axis, bool keepdims,
-                       const AccumulatorArgument& accumulator, SumOp::Method method, const RoundingArguments& rounding,
-                       py::handle out) {
-    Call call(function);
+  module.def("sum", [](handle function, handle x, handle axis, handle keepdims, handle accumulator, handle method,
+                       handle rounding, handle rng, handle out) {
+    Call call(function.cast<std::string_view>());
+    const SumOp::Result result = call.argument("function", function).choice(kSumFunctions);
+    const ops::SumOptions options{.result = result,
+                                  .axes = axes_of(call.argument("axis", axis), result),
+                                  .axis_argument = axis.ptr(),
+                                  .keepdims = call.argument("keepdims", keepdims).flag(),
+                                  .accumulator = accumulator_of(call.argument("accumulator", accumulator)),
+                                  .method = call.argument("method", method).choice(kSumMethods),
+                                  .rounding = call.rounding(rounding, rng)};
     const auto source = call.input("x", x);
-    const ops::SumOptions options{result, axes_of(axis),          axis.ptr(), keepdims, accumulator_of(accumulator),
-                                  method, call.rounding(rounding)};
     return call.result(ops::sum(call, source, options, call.out(out)), out);
   });
 }

@@ -1,4 +1,4 @@
-// Softmax, the norms, the losses and the elementwise functions. Each ends with `out` and the result's dtype or None.
+// Softmax, the norms, the losses and the elementwise functions. Each ends with `out` and `out_dtype`.
 #include <pybind11/numpy.h>
 
 #include "bindings/call.hpp"
@@ -10,52 +10,61 @@
 namespace mixprec::bindings {
 namespace {
 
-using OutDType = std::optional<DType>;
-// dloss itself, and its value if it is a number or a NumPy scalar array.
-using DlossArguments = std::pair<py::object, std::optional<double>>;
-// The targets, whether they were made from a list, and ignore_index.
-using TargetArguments = std::tuple<py::object, bool, int64_t>;
+// A row for each function of one array, under its public name.
+constexpr Named<ElementwiseFunction> kElementwiseFunctions[] = {
+    {"exp", ElementwiseFunction::kExp}, {"log", ElementwiseFunction::kLog}, {"pow", ElementwiseFunction::kPow}};
+constexpr Named<Reduction> kReductions[] = {
+    {"mean", Reduction::kMean}, {"sum", Reduction::kSum}, {"none", Reduction::kNone}};
 
-ops::Dloss dloss_input(Call& call, const DlossArguments& arguments) {
-  const auto& [dloss, number] = arguments;
-  if (number) return {std::nullopt, *number, py::isinstance<py::array>(dloss)};
-  return {call.input("dloss", dloss)};
+// The result's dtype is `out_dtype`, else that of `out`, else the autocast region's, else the operator's default.
+ops::OutputOptions output_options(Call& call, handle out, handle out_dtype) {
+  using enum DType;
+  const auto dtype = call.argument("out_dtype", out_dtype).optional_dtype({{kFp32, kBf16, kFp16, kE4m3, kE5m2, kFp64}});
+  return {call.out(out), dtype || !out.is_none() ? dtype : call.autocast_type()};
 }
 
-// Targets that were made from a list may go with logits of any library.
-ops::CrossEntropyInputs cross_entropy_inputs(Call& call, py::handle logits, const TargetArguments& arguments,
-                                             Reduction reduction) {
-  const auto& [targets, were_listed, ignore_index] = arguments;
-  return {call.input("logits", logits), were_listed ? call.view("targets", targets) : call.input("targets", targets),
-          ignore_index, reduction};
+// A NumPy scalar array counts as a number, so that a new scaler's scale may go with arrays of any library.
+ops::Dloss dloss_input(Call& call, handle dloss) {
+  if (Py_TYPE(dloss.ptr()) == py::detail::npy_api::get().PyArray_Type_)
+    if (const auto array = dloss.cast<py::array>(); array.ndim() == 0 && array.dtype().kind() == 'f')
+      return {std::nullopt, dloss.cast<double>(), true};
+  if (!is_number(dloss)) return {call.input("dloss", dloss)};
+  return {std::nullopt, PyLong_Check(dloss.ptr()) ? call.argument("dloss", dloss).number() : dloss.cast<double>()};
+}
+
+// The targets, and whether they were made from a list. Those may go with logits of any library.
+using Targets = std::pair<py::object, bool>;
+
+ops::CrossEntropyInputs cross_entropy_inputs(Call& call, handle logits, const Targets& targets, handle ignore_index,
+                                             handle reduction) {
+  const auto& [array, were_listed] = targets;
+  return {call.input("logits", logits), were_listed ? call.view("targets", array) : call.input("targets", array),
+          call.integer("ignore_index", ignore_index.ptr(), INT64_MIN, INT64_MAX),
+          call.argument("reduction", reduction).choice(kReductions)};
 }
 
 void bind_elementwise(py::module_& module) {
-  // A row for each function of one array, under its public name.
-  py::enum_<ElementwiseFunction>(module, "ElementwiseFunction")
-      .value("exp", ElementwiseFunction::kExp)
-      .value("log", ElementwiseFunction::kLog)
-      .value("pow", ElementwiseFunction::kPow);
-  module.def("elementwise", [](std::string_view name, ElementwiseFunction function, py::handle x, double exponent,
-                               py::handle out, OutDType dtype) {
-    Call call(name);
+  module.def("elementwise", [](handle name, handle x, handle p, handle out, handle out_dtype) {
+    Call call(name.cast<std::string_view>());
+    const ElementwiseFunction function = call.argument("function", name).choice(kElementwiseFunctions);
+    const double exponent = call.argument("p", p).number();
     const auto source = call.input("x", x);
-    return call.result(ops::elementwise(call, function, source, exponent, {call.out(out), dtype}), out);
+    return call.result(ops::elementwise(call, function, source, exponent, output_options(call, out, out_dtype)), out);
   });
 }
 
 void bind_softmax(py::module_& module, bool is_log, const char* name, const char* backward_name) {
-  module.def(name, [=](py::handle x, ops::IntegerArgument axis, py::handle out, OutDType dtype) {
+  module.def(name, [=](handle x, handle axis, handle out, handle out_dtype) {
     Call call(name);
     const auto source = call.input("x", x);
-    return call.result(ops::softmax(call, is_log, source, axis, {call.out(out), dtype}), out);
+    return call.result(ops::softmax(call, is_log, source, axis.ptr(), output_options(call, out, out_dtype)), out);
   });
-  module.def(
-      backward_name, [=](py::handle dy, py::handle y, ops::IntegerArgument axis, py::handle out, OutDType dtype) {
-        Call call(backward_name);
-        const auto output = call.input("y", y), gradient = call.input("dy", dy);
-        return call.result(ops::softmax_backward(call, is_log, gradient, output, axis, {call.out(out), dtype}), out);
-      });
+  module.def(backward_name, [=](handle dy, handle y, handle axis, handle out, handle out_dtype) {
+    Call call(backward_name);
+    const auto output = call.input("y", y), gradient = call.input("dy", dy);
+    const auto options = output_options(call, out, out_dtype);
+    return call.result(ops::softmax_backward(call, is_log, gradient, output, axis.ptr(), options), out);
+  });
 }
 
 void bind_norms(py::module_& module) {
@@ -63,21 +72,24 @@ void bind_norms(py::module_& module) {
       .value("layer", ops::NormKind::kLayer)
       .value("rms", ops::NormKind::kRms)
       .value("group", ops::NormKind::kGroup);
-  module.def("normalize", [](std::string_view function, ops::NormKind kind, py::handle x, ops::IntegerArgument groups,
-                             py::handle weight, py::handle bias, double eps, py::handle out, OutDType dtype) {
+  module.def("normalize", [](std::string_view function, ops::NormKind kind, handle x, handle groups, handle weight,
+                             handle bias, handle eps, handle out, handle out_dtype) {
     Call call(function);
-    const ops::NormInputs inputs{
-        kind, call.input("x", x), call.optional_input("weight", weight), call.optional_input("bias", bias), groups,
-        eps};
-    return call.result(ops::normalize(call, inputs, {call.out(out), dtype}), out);
+    const ops::NormInputs inputs{kind,
+                                 call.input("x", x),
+                                 call.optional_input("weight", weight),
+                                 call.optional_input("bias", bias),
+                                 groups.ptr(),
+                                 call.argument("eps", eps).number(0)};
+    return call.result(ops::normalize(call, inputs, output_options(call, out, out_dtype)), out);
   });
-  module.def("normalize_backward", [](std::string_view function, ops::NormKind kind, py::handle dy, py::handle x,
-                                      ops::IntegerArgument groups, py::handle weight, double eps, py::handle out,
-                                      OutDType dtype) {
+  module.def("normalize_backward", [](std::string_view function, ops::NormKind kind, handle dy, handle x, handle groups,
+                                      handle weight, handle eps, handle out, handle out_dtype) {
     Call call(function);
     const auto source = call.input("x", x), gradient = call.input("dy", dy);
-    const ops::NormInputs inputs{kind, source, call.optional_input("weight", weight), std::nullopt, groups, eps};
-    const auto gradients = ops::normalize_backward(call, gradient, inputs, {call.out(out), dtype});
+    const ops::NormInputs inputs{kind,         source,       call.optional_input("weight", weight),
+                                 std::nullopt, groups.ptr(), call.argument("eps", eps).number(0)};
+    const auto gradients = ops::normalize_backward(call, gradient, inputs, output_options(call, out, out_dtype));
     py::tuple arrays(gradients.size());
     for (size_t i = 0; i < gradients.size(); ++i) arrays[i] = call.result(gradients[i], i == 0 ? out : py::none());
     return arrays;
@@ -85,36 +97,34 @@ void bind_norms(py::module_& module) {
 }
 
 void bind_losses(py::module_& module) {
-  py::enum_<Reduction>(module, "Reduction")
-      .value("mean", Reduction::kMean)
-      .value("sum", Reduction::kSum)
-      .value("none", Reduction::kNone);
-  module.def("cross_entropy", [](py::handle logits, const TargetArguments& targets, Reduction reduction, py::handle out,
-                                 OutDType dtype) {
+  module.def("cross_entropy", [](handle logits, const Targets& targets, handle ignore_index, handle reduction,
+                                 handle out, handle out_dtype) {
     Call call("cross_entropy");
-    const auto inputs = cross_entropy_inputs(call, logits, targets, reduction);
-    return call.result(ops::cross_entropy(call, inputs, {call.out(out), dtype}), out);
+    const auto inputs = cross_entropy_inputs(call, logits, targets, ignore_index, reduction);
+    return call.result(ops::cross_entropy(call, inputs, output_options(call, out, out_dtype)), out);
   });
-  module.def("cross_entropy_backward",
-             [](const DlossArguments& dloss, py::handle logits, const TargetArguments& targets, Reduction reduction,
-                py::handle out, OutDType dtype) {
-               Call call("cross_entropy_backward");
-               const auto inputs = cross_entropy_inputs(call, logits, targets, reduction);
-               const auto gradient = dloss_input(call, dloss);
-               return call.result(ops::cross_entropy_backward(call, gradient, inputs, {call.out(out), dtype}), out);
-             });
-  module.def("mse_loss", [](py::handle x, py::handle target, Reduction reduction, py::handle out, OutDType dtype) {
-    Call call("mse_loss");
-    const auto source = call.input("x", x), wanted = call.input("target", target);
-    return call.result(ops::mse_loss(call, source, wanted, reduction, {call.out(out), dtype}), out);
-  });
-  module.def("mse_loss_backward", [](const DlossArguments& dloss, py::handle x, py::handle target, Reduction reduction,
-                                     py::handle out, OutDType dtype) {
-    Call call("mse_loss_backward");
-    const auto source = call.input("x", x), wanted = call.input("target", target);
+  module.def("cross_entropy_backward", [](handle dloss, handle logits, const Targets& targets, handle ignore_index,
+                                          handle reduction, handle out, handle out_dtype) {
+    Call call("cross_entropy_backward");
+    const auto inputs = cross_entropy_inputs(call, logits, targets, ignore_index, reduction);
     const auto gradient = dloss_input(call, dloss);
-    return call.result(ops::mse_loss_backward(call, gradient, source, wanted, reduction, {call.out(out), dtype}), out);
+    return call.result(ops::cross_entropy_backward(call, gradient, inputs, output_options(call, out, out_dtype)), out);
   });
+  module.def("mse_loss", [](handle x, handle target, handle reduction, handle out, handle out_dtype) {
+    Call call("mse_loss");
+    const Reduction mode = call.argument("reduction", reduction).choice(kReductions);
+    const auto source = call.input("x", x), wanted = call.input("target", target);
+    return call.result(ops::mse_loss(call, source, wanted, mode, output_options(call, out, out_dtype)), out);
+  });
+  module.def("mse_loss_backward",
+             [](handle dloss, handle x, handle target, handle reduction, handle out, handle out_dtype) {
+               Call call("mse_loss_backward");
+               const Reduction mode = call.argument("reduction", reduction).choice(kReductions);
+               const auto source = call.input("x", x), wanted = call.input("target", target);
+               const auto gradient = dloss_input(call, dloss);
+               const auto options = output_options(call, out, out_dtype);
+               return call.result(ops::mse_loss_backward(call, gradient, source, wanted, mode, options), out);
+             });
 }
 
 }  // namespace

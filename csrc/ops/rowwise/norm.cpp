@@ -10,7 +10,7 @@ struct NormShape {
   int64_t channels, groups = 1, spatial = 1;
 };
 
-NormShape grouped_shape(const OpContext& ctx, const TensorView& x, const IntegerArgument& groups_argument) {
+NormShape grouped_shape(const OpContext& ctx, const TensorView& x, Handle groups_argument) {
   ctx.check_min_axes("x", x, 2, "(batch, channels, ...)");
   const int64_t channels = x.shape[1],
                 groups = ctx.integer("groups", groups_argument, 1, std::max<int64_t>(channels, 1));

@@ -11,7 +11,7 @@ struct NormInputs {
   NormKind kind;
   TensorView x;
   std::optional<TensorView> weight, bias;
-  IntegerArgument groups;  // Only a group norm reads it.
+  Handle groups;  // Only a group norm reads it.
   double eps;
 };
 

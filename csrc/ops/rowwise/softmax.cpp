@@ -5,7 +5,7 @@ namespace {
 
 // `dy` is null in a forward pass. In a backward pass, `x` is the forward pass's output.
 TensorView along_axis(OpContext& ctx, RowFunction function, const TensorView& x, const TensorView* dy,
-                      const IntegerArgument& axis_argument, const OutputOptions& options) {
+                      Handle axis_argument, const OutputOptions& options) {
   const char* name = dy ? "y" : "x";
   const DType dtype = ctx.dtype_of(name, x);
   ctx.check_min_axes(name, x, 1, "(..., n)");
@@ -27,13 +27,12 @@ TensorView along_axis(OpContext& ctx, RowFunction function, const TensorView& x,
 
 }  // namespace
 
-TensorView softmax(OpContext& ctx, bool is_log, const TensorView& x, const IntegerArgument& axis,
-                   const OutputOptions& options) {
+TensorView softmax(OpContext& ctx, bool is_log, const TensorView& x, Handle axis, const OutputOptions& options) {
   return along_axis(ctx, is_log ? RowFunction::kLogSoftmax : RowFunction::kSoftmax, x, nullptr, axis, options);
 }
 
-TensorView softmax_backward(OpContext& ctx, bool is_log, const TensorView& dy, const TensorView& y,
-                            const IntegerArgument& axis, const OutputOptions& options) {
+TensorView softmax_backward(OpContext& ctx, bool is_log, const TensorView& dy, const TensorView& y, Handle axis,
+                            const OutputOptions& options) {
   return along_axis(ctx, is_log ? RowFunction::kLogSoftmaxBackward : RowFunction::kSoftmaxBackward, y, &dy, axis,
                     options);
 }

@@ -5,9 +5,8 @@
 
 namespace mixprec::ops {
 
-TensorView softmax(OpContext& ctx, bool is_log, const TensorView& x, const IntegerArgument& axis,
-                   const OutputOptions& options);
-TensorView softmax_backward(OpContext& ctx, bool is_log, const TensorView& dy, const TensorView& y,
-                            const IntegerArgument& axis, const OutputOptions& options);
+TensorView softmax(OpContext& ctx, bool is_log, const TensorView& x, Handle axis, const OutputOptions& options);
+TensorView softmax_backward(OpContext& ctx, bool is_log, const TensorView& dy, const TensorView& y, Handle axis,
+                            const OutputOptions& options);
 
 }  // namespace mixprec::ops

@@ -13,9 +13,9 @@ from .._core.arguments import is_integer
 from .._core.arrays import NUMPY, Array, Shape, View, view_of
 from .._core.arrays.dlpack import CODES
 from .._core.arrays.memory import moved
-from .._core.blocks import Block, checked_block
+from .._core.blocks import Block
 from .._core.device import CPU
-from .._native import tiling
+from .._native import checked_block, tiling
 from .._ops.quantized import Quantized, assemble
 from .contents import FP8_CODES, Contents
 from .folder import Shards, config_of, configured_block, find_shards

@@ -7,12 +7,11 @@ from types import MappingProxyType
 
 from .. import _native
 from .arguments import flag
-from .formats import FP8, FP32, FP64, HALVES, TF32, WIDE, DType, FormatLike, named_type
+from .formats import FP32, HALVES, TF32, DType, FormatLike, named_type
 
 _PRODUCTS = ("matmul", "grouped_matmul")
 _ROWWISE = ("softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm", "cross_entropy", "mse_loss")
 _WIDE_RANGED = ("exp", "log", "pow", "sum", "mean", "cumsum", "norm")
-_RESULT_TYPES = (*WIDE, *FP8, FP64)
 
 #: What each operation gives under `autocast`: ``"low"`` is the autocast format. The rest ignore it.
 AUTOCAST_POLICY: Mapping[str, str] = MappingProxyType(
@@ -51,17 +50,12 @@ class autocast(ContextDecorator):
         regions.types.pop()
 
 
-def autocast_type(function: str) -> DType | None:
+def _autocast_type(function: str) -> _native.DType | None:
     """The type that the current region gives an operation, if any."""
     low = regions.types[-1]
     if low is None or function not in AUTOCAST_POLICY:
         return None
-    return low if AUTOCAST_POLICY[function] == "low" else FP32
+    return (low if AUTOCAST_POLICY[function] == "low" else FP32).code
 
 
-def result_type(function: str, out: object, out_dtype: FormatLike | None) -> _native.DType | None:
-    """`out_dtype`, or else the current region's type. None leaves the choice to `out`, or to the operator's default."""
-    if out_dtype is not None:
-        return named_type(function, "out_dtype", out_dtype, _RESULT_TYPES).code
-    ambient = autocast_type(function) if out is None else None
-    return ambient.code if ambient else None
+_native.connect(autocast_type=_autocast_type)

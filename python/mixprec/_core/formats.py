@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .. import _native
-from .arguments import flag, integer, listing
+from .arguments import flag, integer
 from .arrays import NumPyDType, View, numpy_dtype
 
 FormatLike: TypeAlias = Any
@@ -99,6 +99,7 @@ WIDE = (FP32, BF16, FP16)
 HALVES = (BF16, FP16)
 FP8 = (E4M3, E5M2)
 
+_BY_CODE = {type_.code: type_ for type_ in _DTYPES.values()}
 _BY_FORMAT = {type_.format: type_ for type_ in NAMED}
 _BY_DTYPE = {type_.dtype: type_ for type_ in (FP64, *WIDE, *FP8)}
 _BY_NAME = {
@@ -120,11 +121,7 @@ def find_type(fmt: FormatLike) -> DType | None:
 
 
 def named_type(function: str, name: str, fmt: FormatLike, allowed: Collection[DType] = NAMED) -> DType:
-    found = _BY_NAME.get(fmt.lower()) if type(fmt) is str else find_type(fmt)
-    if found is not None and found in allowed:
-        return found
-    error = ValueError if found or isinstance(fmt, str | Format) else TypeError
-    raise error(f"{function}: {name} is {fmt!r}; pass {listing(type_.name for type_ in allowed)}, or the dtype")
+    return _BY_CODE[_native.named_type(function, name, fmt, [type_.code for type_ in allowed])]
 
 
 def stored_type(function: str, name: str, view: View) -> DType:
@@ -145,3 +142,6 @@ def format_of(function: str, fmt: FormatLike) -> Format:
 def finfo(fmt: FormatLike) -> Format:
     """Describe a format, given as a name in any letter case, a dtype of any library, or a Format."""
     return format_of("finfo", fmt)
+
+
+_native.connect(find_type=find_type, format_class=Format)

@@ -9,16 +9,13 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from .. import _native
-from .arguments import check_keys, choice, integer, type_name
+from .arguments import check_keys, integer
 from .arrays import View
 from .children import Inheritance, mixed
 from .locks import Locked
 from .site import CallSite
 from .state import DeviceState
 
-_STOCHASTIC = _native.Rounding.stochastic
-
-_ROUNDINGS = dict(_native.Rounding.__members__)
 _LIMITS = {"seed": 1 << 64, "subsequence": 1 << 24, "call": 1 << 40}
 _BRANCH = "call_on_gpu_"
 _CHILDREN = "children"
@@ -194,6 +191,7 @@ def _branch_keys(state: object) -> dict[int, str]:
 _default = Generator(0)
 _default._inheritance = Inheritance(_default._seed_for_child, _default._start_in_child)
 _default._inheritance.claim()
+_native.connect(default_generator=_default)
 
 
 def default_generator() -> Generator:
@@ -202,18 +200,3 @@ def default_generator() -> Generator:
     It gives each forked child and each worker, such as a DataLoader's, a stream of its own, the same from run to run.
     """
     return _default
-
-
-def rounding_of(function: str, rounding: object, rng: object) -> tuple[_native.Rounding, Generator]:
-    """The `rounding` and `rng` arguments, checked."""
-    mode = choice(function, "rounding", rounding, _ROUNDINGS)
-    if rng is None:
-        return mode, _default
-    if not isinstance(rng, Generator):
-        raise TypeError(
-            f"{function}: rng has type {type_name(rng)}; pass a mixprec.Generator(seed), made once "
-            "outside the loop so that each call gets fresh random bits"
-        )
-    if mode != _STOCHASTIC:
-        raise ValueError(f"{function}: rng is given but rounding is {rounding!r}; pass rounding='stochastic'")
-    return mode, rng

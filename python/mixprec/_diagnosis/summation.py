@@ -12,7 +12,6 @@ from .._core.arrays import Array, view_of
 from .._core.formats import FP32, FP64, NAMED, Format, FormatLike, format_of, named_type, stored_type
 from .._ops.cast import round_to
 from .._ops.quantize import amax
-from .._ops.reduce import ACCUMULATOR_TYPES
 from .._ops.reduce import sum as pairwise_sum
 from .._ops.transfer import to_host
 
@@ -45,7 +44,7 @@ _FLOAT64 = _Accumulator(2.0**-53, math.ulp(0.0), sys.float_info.max)
 def _accumulator(function: str, fmt: FormatLike) -> Format | _Accumulator:
     if isinstance(fmt, Format):
         return fmt
-    named = named_type(function, "fmt", fmt, ACCUMULATOR_TYPES)
+    named = named_type(function, "fmt", fmt, (FP64, *NAMED))
     return _FLOAT64 if named is FP64 else named.format
 
 

@@ -1,10 +1,9 @@
 """Elementwise rounding."""
 
 from .. import _native
-from .._core.arguments import flag
 from .._core.arrays import Array
-from .._core.formats import FormatLike, format_of, named_type
-from .._core.random import Generator, rounding_of
+from .._core.formats import FormatLike
+from .._core.random import Generator
 
 
 def cast(
@@ -34,8 +33,7 @@ def cast(
     Returns:
         An array of `x`'s library, device and shape, in the format's dtype; tf32 is held in float32.
     """
-    dtype, mode = named_type("cast", "fmt", fmt), rounding_of("cast", rounding, rng)
-    return _native.cast(x, dtype.code, mode, flag("cast", "saturate", saturate), out, device)
+    return _native.cast(x, fmt, rounding, saturate, rng, out, device)
 
 
 def round_to(
@@ -52,8 +50,7 @@ def round_to(
     Where that dtype cannot hold the format's largest value, the format ends at the largest value that both hold.
     The other arguments are those of `cast`.
     """
-    format_, mode = format_of("round_to", fmt), rounding_of("round_to", rounding, rng)
-    return _native.round_to(x, format_, mode, flag("round_to", "saturate", saturate), out)
+    return _native.round_to(x, fmt, rounding, saturate, rng, out)
 
 
 def ulp(x: Array, fmt: FormatLike, *, out: Array | None = None) -> Array:
@@ -65,4 +62,4 @@ def ulp(x: Array, fmt: FormatLike, *, out: Array | None = None) -> Array:
     Returns:
         float64 for float64 input, else float32.
     """
-    return _native.ulp(x, format_of("ulp", fmt), out)
+    return _native.ulp(x, fmt, out)

@@ -1,16 +1,8 @@
 """Functions of each element, worked out in float32."""
 
 from .. import _native
-from .._core.arguments import number
 from .._core.arrays import Array
-from .._core.autocast import result_type
 from .._core.formats import FormatLike
-
-_FUNCTIONS = dict(_native.ElementwiseFunction.__members__)
-
-
-def _apply(function: str, x: Array, out: Array | None, out_dtype: FormatLike | None, exponent: float = 0.0) -> Array:
-    return _native.elementwise(function, _FUNCTIONS[function], x, exponent, out, result_type(function, out, out_dtype))
 
 
 def exp(x: Array, *, out: Array | None = None, out_dtype: FormatLike | None = None) -> Array:
@@ -21,12 +13,12 @@ def exp(x: Array, *, out: Array | None = None, out_dtype: FormatLike | None = No
         out: Where to write. It may be any view that does not overlap `x`.
         out_dtype: The result's dtype. By default it is `out`'s, else float32 under `autocast`, else `x`'s.
     """
-    return _apply("exp", x, out, out_dtype)
+    return _native.elementwise("exp", x, 0.0, out, out_dtype)
 
 
 def log(x: Array, *, out: Array | None = None, out_dtype: FormatLike | None = None) -> Array:
     """The natural logarithm of each element: -inf at zero, and NaN below. Arguments are as for `exp`."""
-    return _apply("log", x, out, out_dtype)
+    return _native.elementwise("log", x, 0.0, out, out_dtype)
 
 
 def pow(x: Array, p: float, *, out: Array | None = None, out_dtype: FormatLike | None = None) -> Array:
@@ -34,4 +26,4 @@ def pow(x: Array, p: float, *, out: Array | None = None, out_dtype: FormatLike |
 
     A negative element gives NaN unless `p` is whole. NaN stays NaN, even where `p` is 0.
     """
-    return _apply("pow", x, out, out_dtype, number("pow", "p", p))
+    return _native.elementwise("pow", x, p, out, out_dtype)

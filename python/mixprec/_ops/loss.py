@@ -3,19 +3,15 @@
 import numpy as np
 
 from .. import _native
-from .._core.arguments import choice, integer, is_number, number
 from .._core.arrays import Array
 from .._core.arrays.numpy_arrays import HOLDS_MASKED, holds_masked_array
-from .._core.autocast import result_type
 from .._core.formats import FormatLike
 
-_REDUCTIONS = dict(_native.Reduction.__members__)
 
-
-def _targets(function: str, targets: Array, ignore_index: int) -> "_native.Targets":
-    ignore_index = integer(function, "ignore_index", ignore_index, -(2**63), 2**63 - 1)
+def _targets(function: str, targets: Array) -> tuple[Array, bool]:
+    """The targets as an array, and whether they were listed, in which case they may go with logits of any library."""
     if not isinstance(targets, int | np.integer | list | tuple | range):
-        return targets, False, ignore_index
+        return targets, False
     if holds_masked_array(targets):
         raise TypeError(f"{function}: targets {HOLDS_MASKED}")
     try:
@@ -24,14 +20,7 @@ def _targets(function: str, targets: Array, ignore_index: int) -> "_native.Targe
         raise TypeError(
             f"{function}: targets is not made of integers in rows of equal length ({error}); pass an array"
         ) from None
-    return array.astype(np.int64) if array.size == 0 else array, True, ignore_index
-
-
-def _dloss(function: str, dloss: Array) -> "_native.Dloss":
-    """A NumPy scalar array counts as a number, so that a new scaler's scale may go with arrays of any library."""
-    if is_number(dloss) or (type(dloss) is np.ndarray and dloss.ndim == 0 and dloss.dtype.kind == "f"):
-        return dloss, number(function, "dloss", dloss) if isinstance(dloss, int) else float(dloss)
-    return dloss, None
+    return array.astype(np.int64) if array.size == 0 else array, True
 
 
 def cross_entropy(
@@ -56,9 +45,7 @@ def cross_entropy(
     Raises:
         ValueError: If a target on the host is out of range. One on a GPU gives NaN instead.
     """
-    function = "cross_entropy"
-    mode, dtype = choice(function, "reduction", reduction, _REDUCTIONS), result_type(function, out, out_dtype)
-    return _native.cross_entropy(logits, _targets(function, targets, ignore_index), mode, out, dtype)
+    return _native.cross_entropy(logits, _targets("cross_entropy", targets), ignore_index, reduction, out, out_dtype)
 
 
 def cross_entropy_backward(
@@ -80,10 +67,8 @@ def cross_entropy_backward(
         out: Where to write. It may be `logits` itself.
         out_dtype: The result's dtype. By default it is `out`'s, else `logits`'s.
     """
-    function = "cross_entropy_backward"
-    mode, dtype = choice(function, "reduction", reduction, _REDUCTIONS), result_type(function, out, out_dtype)
-    labels = _targets(function, targets, ignore_index)
-    return _native.cross_entropy_backward(_dloss(function, dloss), logits, labels, mode, out, dtype)
+    labels = _targets("cross_entropy_backward", targets)
+    return _native.cross_entropy_backward(dloss, logits, labels, ignore_index, reduction, out, out_dtype)
 
 
 def mse_loss(
@@ -103,9 +88,7 @@ def mse_loss(
         out: Where to write.
         out_dtype: The result's dtype. By default it is `out`'s, else float32.
     """
-    function = "mse_loss"
-    mode, dtype = choice(function, "reduction", reduction, _REDUCTIONS), result_type(function, out, out_dtype)
-    return _native.mse_loss(x, target, mode, out, dtype)
+    return _native.mse_loss(x, target, reduction, out, out_dtype)
 
 
 def mse_loss_backward(
@@ -122,6 +105,4 @@ def mse_loss_backward(
     `dloss` is a number, or an array of one element such as a loss scale. With ``reduction="none"`` it may also
     have the shape of `x`.
     """
-    function = "mse_loss_backward"
-    mode, dtype = choice(function, "reduction", reduction, _REDUCTIONS), result_type(function, out, out_dtype)
-    return _native.mse_loss_backward(_dloss(function, dloss), x, target, mode, out, dtype)
+    return _native.mse_loss_backward(dloss, x, target, reduction, out, out_dtype)

@@ -3,10 +3,9 @@
 import numpy as np
 
 from .. import _native
-from .._core.arguments import flag, integer, is_integer
+from .._core.arguments import is_integer
 from .._core.arrays import Array
-from .._core.autocast import autocast_type
-from .._core.formats import FP64, HALVES, TF32, WIDE, FormatLike, find_type, named_type
+from .._core.formats import FormatLike
 from . import blas
 from .quantized import Quantized
 from .tensor_core_models import GPUS, named_model
@@ -49,8 +48,8 @@ def matmul(
             the model of this machine's current GPU, and raises if there is no GPU or no model of it.
         device: ``"cuda"`` sends host arrays through the GPU.
     """
-    options = matmul_options("matmul", out_dtype, compute, accumulate, promote_every, split_k, emulate)
-    return _native.matmul("matmul", _operand(a), _operand(b), None, False, bias, options, out, device)
+    options = out, out_dtype, bias, accumulate, compute, promote_every, split_k, emulate, device
+    return _native.matmul("matmul", a, b, None, False, *options)
 
 
 def grouped_matmul(
@@ -89,34 +88,8 @@ def grouped_matmul(
                 f"{function}: offsets holds something other than 64-bit integers; pass each group's end row"
             )
         offsets = np.array(offsets, np.int64)
-    options = matmul_options(function, out_dtype, compute, accumulate, promote_every, split_k, emulate)
-    return _native.matmul(function, _operand(a), _operand(b), offsets, is_listed, bias, options, out, device)
+    options = out, out_dtype, bias, accumulate, compute, promote_every, split_k, emulate, device
+    return _native.matmul(function, a, b, offsets, is_listed, *options)
 
 
-def _operand(x: Array | Quantized) -> "_native.MatmulOperand":
-    return (x._data, x._scale, x._block) if isinstance(x, Quantized) else (x, None, None)
-
-
-def matmul_options(
-    function: str,
-    out_dtype: object,
-    compute: object,
-    accumulate: object,
-    promote_every: object,
-    split_k: object,
-    emulate: object,
-) -> "_native.MatmulOptions":
-    output = None if out_dtype is None else find_type(out_dtype)
-    if out_dtype is not None and output is not FP64 and output not in WIDE:  # Only float64 operands allow float64.
-        named_type(function, "out_dtype", out_dtype, WIDE)
-    ambient = autocast_type(function)
-    return (
-        None if output is None else output.code,
-        None if compute is None else named_type(function, "compute", compute, (TF32, *HALVES)).code,
-        None if ambient is None else ambient.code,
-        accumulate is not False and flag(function, "accumulate", accumulate),
-        promote_every,
-        integer(function, "split_k", split_k, 1, 2**31 - 1),
-        None if emulate is None else (GPUS[named_model(function, emulate)], emulate),
-        blas,
-    )
+_native.connect(blas=blas, tensor_core_model=lambda function, emulate: GPUS[named_model(function, emulate)])

@@ -1,9 +1,7 @@
 """Layer, RMS and group norm."""
 
 from .. import _native
-from .._core.arguments import number
 from .._core.arrays import Array
-from .._core.autocast import result_type
 from .._core.formats import FormatLike
 
 _LAYER, _RMS, _GROUP = _native.NormKind.layer, _native.NormKind.rms, _native.NormKind.group
@@ -31,9 +29,7 @@ def layer_norm(
         out: Where to write. It may be any view that overlaps no input.
         out_dtype: The result's dtype. By default it is `out`'s, else float32 under `autocast`, else `x`'s.
     """
-    function = "layer_norm"
-    eps, dtype = number(function, "eps", eps, 0), result_type(function, out, out_dtype)
-    return _native.normalize(function, _LAYER, x, 1, weight, bias, eps, out, dtype)
+    return _native.normalize("layer_norm", _LAYER, x, 1, weight, bias, eps, out, out_dtype)
 
 
 def layer_norm_backward(
@@ -51,9 +47,7 @@ def layer_norm_backward(
         ``(dx, dweight, dbias)``. `out` and `out_dtype` are for `dx`, which by default has `x`'s dtype. The others
         are float32, summed in a fixed order, and are there even if `weight` is None.
     """
-    function = "layer_norm_backward"
-    eps, dtype = number(function, "eps", eps, 0), result_type(function, out, out_dtype)
-    return _native.normalize_backward(function, _LAYER, dy, x, 1, weight, eps, out, dtype)
+    return _native.normalize_backward("layer_norm_backward", _LAYER, dy, x, 1, weight, eps, out, out_dtype)
 
 
 def rms_norm(
@@ -65,9 +59,7 @@ def rms_norm(
     out_dtype: FormatLike | None = None,
 ) -> Array:
     """``x / sqrt(mean(x**2) + eps) * weight`` over the last axis. Arguments and NaNs are as for `layer_norm`."""
-    function = "rms_norm"
-    eps, dtype = number(function, "eps", eps, 0), result_type(function, out, out_dtype)
-    return _native.normalize(function, _RMS, x, 1, weight, None, eps, out, dtype)
+    return _native.normalize("rms_norm", _RMS, x, 1, weight, None, eps, out, out_dtype)
 
 
 def rms_norm_backward(
@@ -80,9 +72,7 @@ def rms_norm_backward(
     out_dtype: FormatLike | None = None,
 ) -> tuple[Array, Array]:
     """``(dx, dweight)`` for `rms_norm`, on the terms of `layer_norm_backward`."""
-    function = "rms_norm_backward"
-    eps, dtype = number(function, "eps", eps, 0), result_type(function, out, out_dtype)
-    return _native.normalize_backward(function, _RMS, dy, x, 1, weight, eps, out, dtype)
+    return _native.normalize_backward("rms_norm_backward", _RMS, dy, x, 1, weight, eps, out, out_dtype)
 
 
 def group_norm(
@@ -99,9 +89,7 @@ def group_norm(
 
     `x` has shape ``(batch, channels, ...)``, and `groups` divides the channels. The rest is as for `layer_norm`.
     """
-    function = "group_norm"
-    eps, dtype = number(function, "eps", eps, 0), result_type(function, out, out_dtype)
-    return _native.normalize(function, _GROUP, x, groups, weight, bias, eps, out, dtype)
+    return _native.normalize("group_norm", _GROUP, x, groups, weight, bias, eps, out, out_dtype)
 
 
 def group_norm_backward(
@@ -115,6 +103,4 @@ def group_norm_backward(
     out_dtype: FormatLike | None = None,
 ) -> tuple[Array, Array, Array]:
     """``(dx, dweight, dbias)`` for `group_norm`, on the terms of `layer_norm_backward`."""
-    function = "group_norm_backward"
-    eps, dtype = number(function, "eps", eps, 0), result_type(function, out, out_dtype)
-    return _native.normalize_backward(function, _GROUP, dy, x, groups, weight, eps, out, dtype)
+    return _native.normalize_backward("group_norm_backward", _GROUP, dy, x, groups, weight, eps, out, out_dtype)

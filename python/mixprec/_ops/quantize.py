@@ -1,14 +1,11 @@
 """Scales taken from the values at hand."""
 
-from typing import Any
-
 from .. import _native
-from .._core.arguments import flag, number, type_name
 from .._core.arrays import Array
-from .._core.blocks import Block, checked_block
-from .._core.formats import FP8, FormatLike, named_type
-from .._core.random import Generator, rounding_of
-from .quantized import Quantized, assemble
+from .._core.blocks import Block
+from .._core.formats import FormatLike
+from .._core.random import Generator
+from .quantized import Quantized
 
 
 def amax(x: Array, *, out: Array | None = None) -> Array:
@@ -54,8 +51,7 @@ def quantize(
         out: A Quantized of the same shape, format and block to write into.
         device: ``"cuda"`` sends a host array through the GPU.
     """
-    scaling = scaling_of("quantize", fmt, 0, amax_floor, power_of_two)
-    return run_quantize("quantize", x, scaling, checked_block("quantize", block), rounding, rng, None, out, device)
+    return _native.quantize("quantize", x, fmt, block, rounding, rng, power_of_two, amax_floor, out, device, None)
 
 
 def quantize_with_transpose(
@@ -76,76 +72,5 @@ def quantize_with_transpose(
     `quantize`, and `block` cuts each result in its own orientation. Stochastic rounding draws once, so an element has
     the same random bits in both.
     """
-    function = "quantize_with_transpose"
-    scaling, block = scaling_of(function, fmt, 0, amax_floor, power_of_two), checked_block(function, block)
-    return run_quantize_with_transpose(function, x, scaling, block, rounding, rng, None, out, device)
-
-
-def scaling_of(
-    function: str, fmt: FormatLike, margin: int, amax_floor: object, power_of_two: object
-) -> "_native.Scaling":
-    dtype, floor = named_type(function, "fmt", fmt, FP8), number(function, "amax_floor", amax_floor, 0)
-    return dtype.code, margin, floor, power_of_two is not False and flag(function, "power_of_two", power_of_two)
-
-
-def run_quantize(
-    function: str,
-    x: Array,
-    scaling: "_native.Scaling",
-    block: Block,
-    rounding: object,
-    rng: object,
-    history: "_native.History | None",
-    out: Any,
-    device: object,
-) -> Quantized:
-    """Serves delayed scaling too, which passes its history."""
-    mode, parts = (
-        rounding_of(function, rounding, rng),
-        None if out is None else _writable_parts(function, "out", out, block),
-    )
-    data, scale = _native.quantize(function, x, scaling, block, mode, history, parts, device)
-    return assemble(data, scale, block) if out is None else out
-
-
-def run_quantize_with_transpose(
-    function: str,
-    x: Array,
-    scaling: "_native.Scaling",
-    block: Block,
-    rounding: object,
-    rng: object,
-    history: "_native.History | None",
-    out: Any,
-    device: object,
-) -> tuple[Quantized, Quantized]:
-    if not (out is None or (isinstance(out, tuple | list) and len(out) == 2)):
-        raise TypeError(f"{function}: out is {out!r}; pass a pair of Quantized, such as an earlier result")
-    first, second = out or (None, None)
-    direct, transposed = _native.quantize_with_transpose(
-        function,
-        x,
-        scaling,
-        block,
-        rounding_of(function, rounding, rng),
-        history,
-        None if first is None else _writable_parts(function, "out[0]", first, block),
-        None if second is None else _writable_parts(function, "out[1]", second, block),
-        device,
-    )
-    return assemble(*direct, block) if first is None else first, assemble(
-        *transposed, block
-    ) if second is None else second
-
-
-def _writable_parts(function: str, name: str, out: object, block: Block) -> tuple[Array, Array]:
-    if not isinstance(out, Quantized):
-        raise TypeError(f"{function}: {name} has type {type_name(out)}; pass a Quantized, such as an earlier result")
-    if out.block != block:
-        raise ValueError(f"{function}: {name} has block {out.block} but block is {block}; pass the same block")
-    if out._is_partial_view:
-        raise ValueError(
-            f"{function}: {name} is a view that shares a scale with values outside it, which would change "
-            "too; write into the whole Quantized, or make it with a scale for each row, as block=(1, -1) does"
-        )
-    return out.data, out.scale
+    options = fmt, block, rounding, rng, power_of_two, amax_floor, out, device
+    return _native.quantize_with_transpose("quantize_with_transpose", x, *options, None)

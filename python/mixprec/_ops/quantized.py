@@ -11,9 +11,8 @@ from .. import _native
 from .._core.arrays import Array, Shape, View, view_of
 from .._core.arrays.memory import indexed, moved, reshaped, resolve_shape
 from .._core.autograd import derived
-from .._core.blocks import Block, checked_block
-from .._core.formats import FP8, FP32, WIDE, Format, FormatLike, named_type, stored_type
-from .._core.random import rounding_of
+from .._core.blocks import Block
+from .._core.formats import FP8, FP32, Format, FormatLike, stored_type
 
 Parts: TypeAlias = tuple[View, View]  # Codes and scales.
 
@@ -38,7 +37,7 @@ class Quantized:
                 f"Quantized: data has dtype {codes.dtype}; pass float8_e4m3fn or float8_e5m2 codes "
                 "(view raw bytes as that dtype), or call quantize"
             )
-        block = checked_block("Quantized", block)
+        block = _native.checked_block("Quantized", block)
         shape, _ = _native.tiling("Quantized", "data", codes.shape, block)
         if scales.shape != shape and not (block is None and scales.size == 1):
             raise ValueError(
@@ -47,12 +46,7 @@ class Quantized:
             )
         given = scales
         if stored_type("Quantized", "scale", scales) is not FP32:
-            # Given a View, the cast leaves autograd to `derived`.
-            scales = view_of(
-                "Quantized",
-                "scale",
-                _native.cast(scales, FP32.code, rounding_of("", "nearest", None), False, None, None),
-            )
+            scales = view_of("Quantized", "scale", _native.cast(scales, "fp32", "nearest", False, None, None, None))
         if isinstance(scale, int | float | list | tuple | np.generic):
             scales = moved(scales, codes.library, codes.device)
         _native.check_same_place("Quantized", codes, scales)
@@ -152,9 +146,7 @@ class Quantized:
         A magnitude past the type's largest value becomes that value if it is at most the next power of two, which the
         rounding of a code can reach. Anything larger becomes infinite.
         """
-        return _native.dequantize(
-            self._data, self._scale, self._block, named_type("dequantize", "dtype", dtype, WIDE).code, out
-        )
+        return _native.dequantize(self, dtype, out)
 
     def __repr__(self) -> str:
         return f"Quantized(shape={self.shape}, format={self.format.name!r}, block={self._block})"
@@ -210,3 +202,6 @@ def parts_of(function: str, name: str, quantized: Quantized) -> Parts:
     codes, scales = view_of(function, name, quantized._data), view_of(function, name, quantized._scale)
     _native.check_unchanged(function, name, codes, scales, quantized._block)
     return codes, scales
+
+
+_native.connect(quantized_class=Quantized)

@@ -4,16 +4,11 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from .. import _native
-from .._core.arguments import choice, flag, is_integer
 from .._core.arrays import Array
-from .._core.formats import FP64, NAMED, Format, FormatLike, named_type
-from .._core.random import Generator, rounding_of
+from .._core.formats import FormatLike
+from .._core.random import Generator
 
 Axes: TypeAlias = int | Sequence[int] | None
-
-ACCUMULATOR_TYPES = (FP64, *NAMED)
-_METHODS = dict(_native.SumMethod.__members__)
-_RESULTS = dict(_native.SumResult.__members__)
 
 
 def sum(
@@ -44,7 +39,7 @@ def sum(
     Returns:
         float32, or float64 if the input or the accumulator is.
     """
-    return _sum("sum", x, axis, keepdims, accumulator, method, rounding, rng, out)
+    return _native.sum("sum", x, axis, keepdims, accumulator, method, rounding, rng, out)
 
 
 def mean(
@@ -59,7 +54,7 @@ def mean(
     out: Array | None = None,
 ) -> Array:
     """`sum`, divided by the number of terms in the result's type. The mean of nothing is NaN."""
-    return _sum("mean", x, axis, keepdims, accumulator, method, rounding, rng, out)
+    return _native.sum("mean", x, axis, keepdims, accumulator, method, rounding, rng, out)
 
 
 def norm(
@@ -78,7 +73,7 @@ def norm(
     An accumulator with float32's exponent range gets float64's, so a norm that fits float32 neither overflows nor
     underflows on the way.
     """
-    return _sum("norm", x, axis, keepdims, accumulator, method, rounding, rng, out)
+    return _native.sum("norm", x, axis, keepdims, accumulator, method, rounding, rng, out)
 
 
 def cumsum(
@@ -92,26 +87,4 @@ def cumsum(
     out: Array | None = None,
 ) -> Array:
     """Running sums along one axis, or along the flattened array. Element i is the `sum` of elements 0 to i."""
-    if not (axis is None or is_integer(axis)):
-        raise TypeError(f"cumsum: axis is {axis!r}; pass one integer, or None for the flattened array")
-    return _sum("cumsum", x, axis, False, accumulator, method, rounding, rng, out)
-
-
-def _sum(
-    function: str,
-    x: Array,
-    axis: Axes,
-    keepdims: object,
-    accumulator: FormatLike | None,
-    method: object,
-    rounding: object,
-    rng: object,
-    out: Array | None,
-) -> Array:
-    if axis is not None and not all(map(is_integer, axis if isinstance(axis, tuple | list) else [axis])):
-        raise TypeError(f"{function}: axis is {axis!r}; pass an integer, a tuple of them, or None")
-    keepdims, method = flag(function, "keepdims", keepdims), choice(function, "method", method, _METHODS)
-    mode = rounding_of(function, rounding, rng)
-    if not (accumulator is None or isinstance(accumulator, Format)):
-        accumulator = named_type(function, "accumulator", accumulator, ACCUMULATOR_TYPES).code
-    return _native.sum(function, _RESULTS[function], x, axis, keepdims, accumulator, method, mode, out)
+    return _native.sum("cumsum", x, axis, False, accumulator, method, rounding, rng, out)

@@ -2,7 +2,6 @@
 
 from .. import _native
 from .._core.arrays import Array
-from .._core.autocast import result_type
 from .._core.formats import FormatLike
 
 
@@ -17,23 +16,23 @@ def softmax(x: Array, axis: int = -1, *, out: Array | None = None, out_dtype: Fo
         out: Where to write. It may be any view that does not overlap `x`.
         out_dtype: The result's dtype. By default it is `out`'s, else float32 under `autocast`, else `x`'s.
     """
-    return _native.softmax(x, axis, out, result_type("softmax", out, out_dtype))
+    return _native.softmax(x, axis, out, out_dtype)
 
 
 def softmax_backward(
     dy: Array, y: Array, axis: int = -1, *, out: Array | None = None, out_dtype: FormatLike | None = None
 ) -> Array:
     """The gradient of x, given ``y = softmax(x, axis)`` and its gradient `dy`. By default it has `y`'s dtype."""
-    return _native.softmax_backward(dy, y, axis, out, result_type("softmax_backward", out, out_dtype))
+    return _native.softmax_backward(dy, y, axis, out, out_dtype)
 
 
 def log_softmax(x: Array, axis: int = -1, *, out: Array | None = None, out_dtype: FormatLike | None = None) -> Array:
     """``x - log(sum(exp(x)))`` along an axis, worked out in float32. Arguments and NaNs are as for `softmax`."""
-    return _native.log_softmax(x, axis, out, result_type("log_softmax", out, out_dtype))
+    return _native.log_softmax(x, axis, out, out_dtype)
 
 
 def log_softmax_backward(
     dy: Array, y: Array, axis: int = -1, *, out: Array | None = None, out_dtype: FormatLike | None = None
 ) -> Array:
     """The gradient of x, given ``y = log_softmax(x, axis)`` and its gradient `dy`. By default it has `y`'s dtype."""
-    return _native.log_softmax_backward(dy, y, axis, out, result_type("log_softmax_backward", out, out_dtype))
+    return _native.log_softmax_backward(dy, y, axis, out, out_dtype)

@@ -1,13 +1,13 @@
 """Scales taken from earlier steps."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
 from .. import _native
-from .._core.arguments import check_keys, integer, number
+from .._core.arguments import check_keys, flag, integer, number
 from .._core.arrays import Array
 from .._core.device import CPU
 from .._core.formats import FP8, FP32, Format, FormatLike, named_type
@@ -15,8 +15,9 @@ from .._core.random import Generator
 from .._core.saved import host_values
 from .._core.site import CallSite
 from .._core.state import DeviceState
-from .._ops.quantize import run_quantize, run_quantize_with_transpose, scaling_of
 from .._ops.quantized import Quantized
+
+T = TypeVar("T")
 
 MAX_DEPTH = _native.MOST_EARLIER_STEPS
 
@@ -48,7 +49,9 @@ class DelayedScaling:
         function = "DelayedScaling"
         self._type = named_type(function, "fmt", fmt, FP8)
         self._length = integer(function, "history", history, 1, 1 << 20)
-        self._scaling = scaling_of(function, fmt, integer(function, "margin", margin, 0, 64), amax_floor, power_of_two)
+        self._margin = integer(function, "margin", margin, 0, 64)
+        self._amax_floor = number(function, "amax_floor", amax_floor, 0)
+        self._power_of_two = flag(function, "power_of_two", power_of_two)
         self._state = DeviceState(self._packed(np.zeros(self._length, np.float32), None))
 
     @property
@@ -65,9 +68,7 @@ class DelayedScaling:
         device: str | None = None,
     ) -> Quantized:
         """Cast `x`, and fold its amax into the open step. The arguments are those of `mixprec.quantize`."""
-        function, history = "DelayedScaling.quantize", (self._state, self._length, 0)
-        with self._state:
-            return run_quantize(function, x, self._scaling, None, rounding, rng, history, out, device)
+        return self._cast(_native.quantize, "DelayedScaling.quantize", x, rounding, rng, out, device)
 
     def quantize_with_transpose(
         self,
@@ -79,9 +80,8 @@ class DelayedScaling:
         device: str | None = None,
     ) -> tuple[Quantized, Quantized]:
         """As `quantize`, for `x` and ``x.mT`` at once."""
-        function, history = "DelayedScaling.quantize_with_transpose", (self._state, self._length, 0)
-        with self._state:
-            return run_quantize_with_transpose(function, x, self._scaling, None, rounding, rng, history, out, device)
+        function = "DelayedScaling.quantize_with_transpose"
+        return self._cast(_native.quantize_with_transpose, function, x, rounding, rng, out, device)
 
     def update(self) -> None:
         """Close the step: its amax enters the history, and the oldest leaves.
@@ -135,14 +135,29 @@ class DelayedScaling:
     def __repr__(self) -> str:
         return f"DelayedScaling({', '.join(f'{key}={value!r}' for key, value in self._settings().items())})"
 
+    def _cast(
+        self,
+        run: Callable[..., T],
+        function: str,
+        x: Array,
+        rounding: str,
+        rng: Any,
+        out: Any,
+        device: Any,
+        ago: int = 0,
+    ) -> T:
+        """With the scale of a step that was closed `ago` steps ago, the amax is not recorded."""
+        options = self._type.name, None, rounding, rng, self._power_of_two, self._amax_floor, out, device
+        with self._state:
+            return run(function, x, *options, (self._state, self._length, self._margin, ago))
+
     def _settings(self) -> dict[str, Any]:
-        _, margin, amax_floor, power_of_two = self._scaling
         return {
             "fmt": self._type.name,
             "history": self._length,
-            "margin": margin,
-            "power_of_two": power_of_two,
-            "amax_floor": amax_floor,
+            "margin": self._margin,
+            "power_of_two": self._power_of_two,
+            "amax_floor": self._amax_floor,
         }
 
     def _tail(self) -> tuple[float, int]:
@@ -162,19 +177,10 @@ class LayerScaling(DelayedScaling):
     def cast(self, x: Array, transposed: bool, steps_ago: int = 0) -> tuple[Quantized, ...]:
         """`x` and, if asked for, its transpose. With the scale of a closed step, the amax is not recorded."""
         self.is_open |= not steps_ago
-        arguments = (
-            "Linear",
-            x,
-            self._scaling,
-            None,
-            "nearest",
-            None,
-            (self._state, self._length, steps_ago),
-            None,
-            None,
-        )
-        with self._state:
-            return run_quantize_with_transpose(*arguments) if transposed else (run_quantize(*arguments),)
+        arguments = "Linear", x, "nearest", None, None, None, steps_ago
+        if transposed:
+            return self._cast(_native.quantize_with_transpose, *arguments)
+        return (self._cast(_native.quantize, *arguments),)
 
     def update(self) -> None:
         super().update()

@@ -17,7 +17,6 @@ from .._core.arrays.torch_arrays import TORCH
 from .._core.blocks import Block, ceil_div, round_up
 from .._core.formats import named_type
 from .._native import SCALE_PITCH_MULTIPLE as PITCH_MULTIPLE
-from .._ops.matmul import matmul_options
 from .._ops.quantized import assemble
 from ._dispatch import custom_op
 from ._histories import Histories
@@ -60,32 +59,16 @@ def gemm(
     """``a @ b.T + bias``, as a matrix or in `shape`. Packed operands go through the custom operator."""
     if isinstance(a, list):
         return product(a, b, recipe, a_role, b_role, bias, dtype, emulate, shape)
-    result = _native.matmul("Linear", *_sides(a, b), None, False, bias, _gemm_options(dtype, emulate), None, None)
+    result = _native.matmul("Linear", a, b.mT, None, False, None, dtype, bias, False, None, "auto", 1, emulate, None)
     # If the result were a view, an operation in place on it would drop its hooks, FSDP's among them.
     return result if shape is None or len(shape) == 2 else torch.ops.aten._unsafe_view.default(result, shape)
-
-
-def _sides(a: Any, b: Any) -> tuple["_native.MatmulOperand", "_native.MatmulOperand"]:
-    """`a` and ``b.T``, as the extension takes them."""
-    if not isinstance(a, Quantized):
-        return (a, None, None), (b.mT, None, None)
-    if b._block is None:
-        return (a._data, a._scale, None), (b._data.mT, b._scale, None)
-    return (a._data, a._scale, a._block), (b._data.mT, b._scale.mT, b._block[::-1])
-
-
-@functools.cache
-def _gemm_options(dtype: torch.dtype, emulate: str | None) -> "_native.MatmulOptions":
-    """They can be cached, since `mixprec.autocast` has no rule for "Linear"."""
-    return matmul_options("Linear", dtype, None, False, "auto", 1, emulate)
 
 
 @functools.cache
 def fused_options(recipe: str, emulate: str | None) -> _native.LinearOptions:
     """For csrc/ops/linear.hpp, which runs a whole pass in one call."""
     input, weight, gradient = ((find_code(fmt), block) for fmt, block in RECIPES[recipe].values())
-    gemms = _gemm_options(torch.float32, emulate)
-    return _native.LinearOptions(input, weight, gradient, gemms, TORCH, torch.Tensor.__dlpack_c_exchange_api__)
+    return _native.LinearOptions(input, weight, gradient, emulate, TORCH, torch.Tensor.__dlpack_c_exchange_api__)
 
 
 @functools.cache

@@ -2,10 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from .. import cast
+from .. import _native, cast
 from .._core.arrays import Array
 from .._core.blocks import Block
-from .._ops.quantize import run_quantize, run_quantize_with_transpose, scaling_of
 
 ROLES = ("input", "weight", "gradient")
 
@@ -26,8 +25,6 @@ RECIPES = {
         "gradient": Storage("e4m3", (1, 128)),
     },
 }
-# The options are checked once, here, because checking them takes as long as quantising a small matrix.
-_SCALINGS = {fmt: scaling_of("Linear", fmt, 0, 0.0, False) for fmt in ("e4m3", "e5m2")}
 
 
 def operands(x: Array, storage: Storage, transposed: bool) -> tuple[Any, ...]:
@@ -35,5 +32,5 @@ def operands(x: Array, storage: Storage, transposed: bool) -> tuple[Any, ...]:
     if storage.fmt == "bf16":
         low = cast(x, "bf16")
         return (low, low.T) if transposed else (low,)
-    arguments = "Linear", x, _SCALINGS[storage.fmt], storage.block, "nearest", None, None, None, None
-    return run_quantize_with_transpose(*arguments) if transposed else (run_quantize(*arguments),)
+    arguments = "Linear", x, storage.fmt, storage.block, "nearest", None, False, 0.0, None, None, None
+    return _native.quantize_with_transpose(*arguments) if transposed else (_native.quantize(*arguments),)

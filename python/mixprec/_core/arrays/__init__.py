@@ -96,9 +96,8 @@ def numpy_dtype(dtype: object) -> NumPyDType | None:
         return None
 
 
+_native.set_own_libraries(NUMPY, DEVICE)
 _native.connect(
-    NUMPY,
-    DEVICE,
     adapters=_adapters,
     adapter_for=_adapter_for,
     unusable_array=UnusableArray,

@@ -1,0 +1,31 @@
+// All that the extension uses of the Python package. Each module hands its own objects to `connect` on import.
+#pragma once
+
+#include "bindings/bindings.hpp"
+
+namespace mixprec::bindings {
+
+// clang-format off
+#define MIXPREC_FOR_EACH_HOOK(X)                                                  \
+  X(adapters) X(adapter_for) X(unusable_array)    /* _core/arrays */              \
+  X(require_gpu) X(named_device)                  /* _core/device.py */           \
+  X(pending_frees) X(parked_frees) X(poll_frees) X(deferred_free) X(call_site)    \
+  X(find_type) X(format_class)                    /* _core/formats.py */          \
+  X(autocast_type)                                /* _core/autocast.py */         \
+  X(default_generator)                            /* _core/random.py */           \
+  X(quantized_class)                              /* _ops/quantized.py */         \
+  X(tensor_core_model) X(blas)                    /* _ops/matmul.py */
+// clang-format on
+
+// They are never released, since that cannot be done after the interpreter has gone.
+struct Hooks {
+#define MIXPREC_DECLARE_HOOK(name) py::handle name;
+  MIXPREC_FOR_EACH_HOOK(MIXPREC_DECLARE_HOOK)
+};
+
+inline Hooks& hooks() {
+  static Hooks all;
+  return all;
+}
+
+}  // namespace mixprec::bindings
