@@ -67,22 +67,27 @@ View described_view(py::handle description) {
   return view;
 }
 
-// A Description, or a View.
-py::object adapted(std::string_view function, std::string_view name, py::handle array) {
-  try {
-    PyObject* const known = PyDict_GetItem(hooks().adapters.ptr(), py::type::handle_of(array).ptr());
-    return called(known ? py::reinterpret_borrow<py::object>(known) : called(hooks().adapter_for, array), array);
-  } catch (const py::error_already_set& error) {
-    if (!error.matches(hooks().unusable_array)) throw;
-    throw ops::TypeError(ops::concat(function, ": ", name, " ", std::string(py::str(error.value()))));
-  }
+// A block-scaled product reads four arrays, and a Description of each would add a tenth to its host time.
+View cupy_view(py::handle array) {
+  static const py::handle data = interned("data"), ptr = interned("ptr"), device_id = interned("device_id"),
+                          dtype = interned("dtype"), shape = interned("shape"), strides = interned("strides");
+  const py::object memory = attribute(array, data);
+  return View({static_cast<char*>(PyLong_AsVoidPtr(attribute(memory, ptr).ptr())), &item_of(attribute(array, dtype)),
+               dims_of(attribute(array, shape)), dims_of(attribute(array, strides)),
+               int(saturated_integer(attribute(memory, device_id))), true, &adapter_of(hooks().cupy), array.ptr()});
 }
 
-py::object python_view_of(std::string_view function, std::string_view name, py::handle array) {
-  if (is_plain_numpy(array)) return py::cast(numpy_view(array, true));
-  py::object view = adapted(function, name, array);
-  if (PyTuple_CheckExact(view.ptr())) view = py::cast(described_view(view));
-  require_gpu(function, name, view.cast<const View&>().device);
+View adapted_view(py::handle array) {
+  PyObject* const known = PyDict_GetItem(hooks().adapters.ptr(), py::type::handle_of(array).ptr());
+  const py::object adapter = known ? py::reinterpret_borrow<py::object>(known) : called(hooks().adapter_for, array);
+  if (adapter.is(hooks().cupy)) return cupy_view(array);
+  const py::object found = called(adapter, array);
+  return PyTuple_CheckExact(found.ptr()) ? described_view(found) : found.cast<const View&>();
+}
+
+View python_view_of(std::string_view function, std::string_view name, py::handle array) {
+  View view = view_of(function, name, array);
+  require_gpu(function, name, view.device);
   return view;
 }
 
@@ -155,8 +160,12 @@ const Adapter& adapter_of(py::handle library) {
 View view_of(std::string_view function, std::string_view name, py::handle array) {
   if (is_plain_numpy(array)) return numpy_view(array, true);
   if (Py_TYPE(array.ptr()) == registry->view_type) return array.cast<const View&>();
-  const py::object found = adapted(function, name, array);
-  return PyTuple_CheckExact(found.ptr()) ? described_view(found) : found.cast<const View&>();
+  try {
+    return adapted_view(array);
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(hooks().unusable_array)) throw;
+    throw ops::TypeError(ops::concat(function, ": ", name, " ", std::string(py::str(error.value()))));
+  }
 }
 
 void require_gpu(std::string_view function, std::string_view name, int device) {

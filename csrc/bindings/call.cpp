@@ -22,6 +22,7 @@ Rounding Call::rounding(py::handle rounding, py::handle rng) {
 }
 
 std::optional<DType> Call::autocast_type() const {
+  if (PyList_GET_SIZE(hooks().open_regions.ptr()) == 0) return std::nullopt;
   return called(hooks().autocast_type, py::str(function())).cast<std::optional<DType>>();
 }
 

@@ -78,4 +78,11 @@ pybind11::object called(pybind11::handle function, const Arguments&... arguments
   return owned(result);
 }
 
+// A property may run Python code too.
+inline pybind11::object attribute(pybind11::handle object, pybind11::handle name) {
+  PyObject* result;
+  sleeping_at_shutdown([&] { result = PyObject_GetAttr(object.ptr(), name.ptr()); });
+  return owned(result);
+}
+
 }  // namespace mixprec::bindings

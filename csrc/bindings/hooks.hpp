@@ -7,11 +7,11 @@ namespace mixprec::bindings {
 
 // clang-format off
 #define MIXPREC_FOR_EACH_HOOK(X)                                                  \
-  X(adapters) X(adapter_for) X(unusable_array)    /* _core/arrays */              \
+  X(adapters) X(adapter_for) X(unusable_array) X(cupy) /* _core/arrays */              \
   X(require_gpu) X(named_device)                  /* _core/device.py */           \
   X(pending_frees) X(parked_frees) X(poll_frees) X(deferred_free) X(call_site)    \
   X(find_type) X(format_class)                    /* _core/formats.py */          \
-  X(autocast_type)                                /* _core/autocast.py */         \
+  X(autocast_type) X(open_regions)                /* _core/autocast.py */         \
   X(default_generator)                            /* _core/random.py */           \
   X(quantized_class)                              /* _ops/quantized.py */         \
   X(tensor_core_model) X(blas)                    /* _ops/matmul.py */

@@ -23,7 +23,15 @@ void check_block(const OpContext& ctx, Block block, std::string_view name, const
              " to a matrix, or pass block=None");
 }
 
-Tiling::Tiling(const Dims& shape, Block block, bool merges_rows) {
+Dims scale_shape_of(const Dims& shape, Block block) {
+  if (!block) return {};
+  Dims scales = shape;
+  scales[-1] = blocks_along(block->columns, shape[-1]);
+  if (shape.size() > 1) scales[-2] = blocks_along(block->rows, shape[-2]);
+  return scales;
+}
+
+Tiling::Tiling(const Dims& shape, Block block, bool merges_rows) : scale_shape(scale_shape_of(shape, block)) {
   if (!block && merges_rows) {
     grid = {1, 1, shape.product(), 1, shape.product()};
     return;
@@ -35,10 +43,9 @@ Tiling::Tiling(const Dims& shape, Block block, bool merges_rows) {
     grid = {batches, rows, columns, rows, columns};
     return;
   }
-  const int64_t down = blocks_along(block->rows, rows), across = blocks_along(block->columns, columns);
+  const int64_t down = is_vector ? 1 : scale_shape[-2], across = scale_shape[-1];
   grid = {batches, rows, columns, clamped_side(block->rows, rows), clamped_side(block->columns, columns)};
   stacked_scales_ = {batches, down, across};
-  scale_shape = is_vector ? Dims{across} : batch + Dims{down, across};
   if (block->rows != 1) {
     const Dims padded = batch + Dims{down, round_up(across, kScalePitchMultiple)};
     scale_strides = contiguous_strides(padded, kScaleBytes);
@@ -70,7 +77,7 @@ std::optional<BlockGrid> Tiling::grid_of(const TensorView& scales) const {
 void check_unchanged(const OpContext& ctx, std::string_view name, const QuantizedView& quantized) {
   const auto& [codes, scales, block] = quantized;
   if (!codes.item->dtype || !is_fp8(codes.dtype()) || scales.item->dtype != DType::kFp32 ||
-      !has_axes_for(block, codes.shape) || scales.shape != Tiling(codes.shape, block).scale_shape)
+      !has_axes_for(block, codes.shape) || scales.shape != scale_shape_of(codes.shape, block))
     ctx.fail(name, "'s data or scale was changed in shape or dtype; make a new Quantized");
 }
 

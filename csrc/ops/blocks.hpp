@@ -24,6 +24,8 @@ inline Block transposed(Block block) { return block ? Block({block->columns, blo
 // Raises if `name` has too few axes for the block.
 void check_block(const OpContext& ctx, Block block, std::string_view name, const Dims& shape);
 
+Dims scale_shape_of(const Dims& shape, Block block);
+
 // An array as the quantising kernels see it: a stack of matrices, with a stack of scales.
 struct Tiling {
   // With `merges_rows`, a stack is seen as one matrix, or one row, where the block allows that.

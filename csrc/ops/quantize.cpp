@@ -12,8 +12,7 @@ QuantizedView quantized_output(OpContext& ctx, const QuantizedOut& out, const Di
                                const QuantizeOptions& options, const std::string& name) {
   if (!out) return new_quantized(ctx, shape, item_type(options.dtype), options.block);
   return {ctx.output(out->codes, shape, options.dtype, name + ".data"),
-          ctx.output(out->scales, Tiling(shape, options.block).scale_shape, DType::kFp32, name + ".scale"),
-          options.block};
+          ctx.output(out->scales, scale_shape_of(shape, options.block), DType::kFp32, name + ".scale"), options.block};
 }
 
 // The input as the kernels take it, and all of their arguments but the outputs.

@@ -25,6 +25,7 @@ class _Regions(threading.local):
 
 
 regions = _Regions()
+_open_regions: list[None] = []  # One item for each, in all threads. With none, an operator need not ask.
 
 
 class autocast(ContextDecorator):
@@ -44,10 +45,12 @@ class autocast(ContextDecorator):
         self._type = named if flag("autocast", "enabled", enabled) else None
 
     def __enter__(self) -> None:
+        _open_regions.append(None)
         regions.types.append(self._type)
 
     def __exit__(self, *exception: object) -> None:
         regions.types.pop()
+        _open_regions.pop()
 
 
 def _autocast_type(function: str) -> _native.DType | None:
@@ -58,4 +61,4 @@ def _autocast_type(function: str) -> _native.DType | None:
     return (low if AUTOCAST_POLICY[function] == "low" else FP32).code
 
 
-_native.connect(autocast_type=_autocast_type)
+_native.connect(autocast_type=_autocast_type, open_regions=_open_regions)

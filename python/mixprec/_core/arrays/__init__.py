@@ -31,7 +31,7 @@ __all__ = [
     "view_of",
 ]
 
-Adapter: TypeAlias = Callable[[Array], Description | View]
+Adapter: TypeAlias = Callable[[Array], Description | View] | Library
 
 _adapters: dict[type, Adapter] = {}
 
@@ -63,7 +63,7 @@ def _find_adapter(array: Array) -> Adapter:
     if is_instance(array, "cupy", "ndarray"):
         from .cupy_arrays import CUPY
 
-        return CUPY.describe
+        return CUPY  # The extension reads its arrays itself.
     if is_instance(array, "torch", "Tensor"):
         from .torch_arrays import TORCH
 

@@ -5,17 +5,13 @@ from cupy import ndarray
 from cupy.cuda import alloc, get_current_stream
 from cupy.cuda.runtime import getDevice
 
-from ..._native import View
-from .library import Array, Description, Library, NumPyDType, Shape
+from ..._native import View, connect
+from .library import Array, Library, NumPyDType, Shape
 
 
 class CuPy(Library):
     name = "CuPy"
     reuses_captured_memory = True
-
-    def describe(self, array: Array) -> Description:
-        memory = array.data
-        return self, array, memory.ptr, array.shape, array.strides, array.dtype, memory.device_id, True, False
 
     def allocate(
         self, shape: Shape, strides: Shape | None, dtype: NumPyDType, nbytes: int, device: int
@@ -51,3 +47,4 @@ class CuPy(Library):
 
 
 CUPY = CuPy()
+connect(cupy=CUPY)

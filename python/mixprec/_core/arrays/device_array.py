@@ -174,7 +174,7 @@ class Device(Library):
         return array
 
     def array_for(self, view: View, original: Array) -> Array:
-        return original if isinstance(original, DeviceArray) and original._view is view else self.wrap(view)
+        return original if isinstance(original, DeviceArray) else self.wrap(view)
 
 
 DEVICE = Device()

@@ -24,9 +24,6 @@ class Library(ABC):
     # Whether memory that is dropped during a graph capture can be handed out again while the graph lives.
     reuses_captured_memory = False
 
-    @abstractmethod
-    def describe(self, array: Array) -> Description | View: ...
-
     def allocate(
         self, shape: Shape, strides: Shape | None, dtype: NumPyDType, nbytes: int, device: int
     ) -> tuple[Array, int]:
