@@ -21,9 +21,17 @@ struct Request : Problem {
   unsigned table_generation;
 };
 
-std::optional<Plan> free_plan(const Request& request) {
+Choice tuned_choice(const Request& request) {
   const auto entry = tuning::find_entry(request.device, request);
-  const auto tuned = entry ? plan_of(request, entry->choice) : std::nullopt;
+  return entry ? entry->choice : kFreeChoice;
+}
+
+// A program whose number of rows keeps changing gets here at every call, so each bucket's entry is cached too.
+std::optional<Plan> free_plan(const Request& request) {
+  thread_local Memo<Request, Choice, 1024> choices;
+  const Choice choice =
+      choices.get({tuning::bucket_of(request), kFreeChoice, request.device, request.table_generation}, tuned_choice);
+  const auto tuned = choice == kFreeChoice ? std::nullopt : plan_of(request, choice);
   return tuned ? tuned : cheapest_plan(request);
 }
 

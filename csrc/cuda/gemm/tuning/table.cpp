@@ -18,6 +18,11 @@ auto& tables = *new std::map<int, std::unordered_map<std::string, Entry>>;
 
 }  // namespace
 
+Problem bucket_of(Problem problem) {
+  if (problem.m > kMostExactRows) problem.m = round_up(problem.m, kBucketRows);
+  return problem;
+}
+
 std::string problem_name(const Problem& problem) {
   std::string name;
   name.reserve(96);
@@ -26,8 +31,7 @@ std::string problem_name(const Problem& problem) {
   using std::to_string;
 
   const Instruction& mma = kInstructions[problem.instruction];
-  add(to_string(problem.m > kMostExactRows ? round_up(problem.m, kBucketRows) : problem.m), 'x', to_string(problem.n),
-      'x', to_string(problem.k_bytes / size_of(mma.a)));
+  add(to_string(bucket_of(problem).m), 'x', to_string(problem.n), 'x', to_string(problem.k_bytes / size_of(mma.a)));
   add(' ', dtype_name(mma.a), mma.a_transposed ? ".T " : " ", dtype_name(mma.b), mma.b_transposed ? ".T" : "", " -> ",
       dtype_name(problem.output));
   switch (problem.accumulation) {

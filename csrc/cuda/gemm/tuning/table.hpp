@@ -9,8 +9,12 @@
 
 namespace mixprec::cuda::gemm::tuning {
 
+// Above 256 rows, the problems that have as many 128-row tiles share an entry. This is the one that stands for them
+// all.
+Problem bucket_of(Problem problem);
+
 // The name under which a problem's plan is kept, such as "4096x7168x2048 bf16 bf16.T -> fp32 chained += sm_90x132".
-// It means the same in every build. Above 256 rows, the problems that have as many 128-row tiles share a name.
+// It means the same in every build.
 std::string problem_name(const Problem& problem);
 
 struct Entry {
