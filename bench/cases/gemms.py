@@ -247,9 +247,11 @@ def plans(gemm: Gemm, capability: int, sms: int) -> list[dict[str, Any]]:
 
 
 def plan_name(plan: dict[str, Any]) -> str:
-    """The tile, the cluster, and "p" for ping-pong or "c" for a scale in each column."""
-    suffix = "p" * plan["ping_pong"] + "c" * (plan["accum_mode"] == "block-scaled-1d1d")
-    return "{}x{}{}/{}x{}".format(*plan["tile"], suffix, *plan["cluster"])
+    """The tile, the cluster, "p" for ping-pong, "c" for a scale in each column, and "b" for a balanced last wave."""
+    tile = "{}x{}".format(*plan["tile"])
+    form = plan["name"].partition(tile)[2].replace("-ping-pong", "p")
+    by_column = "c" * (plan["accum_mode"] == "block-scaled-1d1d")
+    return "{}{}{}/{}x{}{}".format(tile, by_column, form, *plan["cluster"], "b" * plan["balanced"])
 
 
 def full_plan_name(stored: dict[str, Any]) -> str:
