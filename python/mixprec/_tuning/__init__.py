@@ -13,7 +13,7 @@ class autotune(ContextDecorator):
     """A region, or a decorated function, in which products on a GPU try their plans and keep the fastest.
 
     Put a few warm-up steps inside. A product's first call tries tiles, and a later call tries settings of the best
-    tile, each with one or two hundred extra launches on scratch memory. Every plan gives the same bits. The winners are
+    tile, each with up to about 600 extra launches on scratch memory. Every plan gives the same bits. The winners are
     saved for this GPU, driver and build, and are used from then on, by every thread and by later processes.
 
     The region holds for the whole process, so it covers PyTorch's backward pass. Leaving it waits for the trials.
