@@ -23,18 +23,6 @@ struct Registry {
 };
 Registry* registry;
 
-const ItemType& item_of(py::handle dtype) {
-  for (const ItemType* item : registry->common_items)
-    if (item->numpy_dtype == dtype.ptr()) return *item;
-  if (registry->items.contains(dtype)) return *reinterpret_cast<ItemType*>(registry->items[dtype].cast<uintptr_t>());
-  const ItemType& item = ops::item_type(std::string(py::str(dtype)), dtype.cast<py::dtype>().itemsize());
-  if (!item.numpy_dtype) item.numpy_dtype = dtype.inc_ref().ptr();
-  registry->items[dtype] = reinterpret_cast<uintptr_t>(&item);
-  return item;
-}
-
-py::handle numpy_dtype_of(const ItemType& item) { return static_cast<PyObject*>(item.numpy_dtype); }
-
 View numpy_view(py::handle array, bool may_write) {
   const auto* fields = py::detail::array_proxy(array.ptr());
   return View({fields->data, &item_of(fields->descr), Dims(fields->dimensions, fields->dimensions + fields->nd),
@@ -114,6 +102,7 @@ void bind_view(py::module_& module) {
   MIXPREC_PROPERTY("strides", v.strides);
   MIXPREC_PROPERTY("device", v.device);
   MIXPREC_PROPERTY("writable", v.writable);
+  MIXPREC_PROPERTY("is_recorded", v.is_recorded);
   MIXPREC_PROPERTY("size", v.size());
   MIXPREC_PROPERTY("span", std::pair(v.span().low, v.span().high));
   MIXPREC_PROPERTY("is_contiguous", v.is_contiguous());
@@ -142,6 +131,16 @@ void bind_view(py::module_& module) {
 }
 
 }  // namespace
+
+const ItemType& item_of(py::handle dtype) {
+  for (const ItemType* item : registry->common_items)
+    if (item->numpy_dtype == dtype.ptr()) return *item;
+  if (registry->items.contains(dtype)) return *reinterpret_cast<ItemType*>(registry->items[dtype].cast<uintptr_t>());
+  const ItemType& item = ops::item_type(std::string(py::str(dtype)), dtype.cast<py::dtype>().itemsize());
+  if (!item.numpy_dtype) item.numpy_dtype = dtype.inc_ref().ptr();
+  registry->items[dtype] = reinterpret_cast<uintptr_t>(&item);
+  return item;
+}
 
 const Adapter& numpy_adapter() { return *registry->numpy; }
 const Adapter& device_array_adapter() { return *registry->device_array; }

@@ -6,6 +6,9 @@
 
 namespace mixprec::bindings {
 
+const ops::ItemType& item_of(handle numpy_dtype);
+inline handle numpy_dtype_of(const ops::ItemType& item) { return static_cast<PyObject*>(item.numpy_dtype); }
+
 // A Library of mixprec/_core/arrays/library.py. It lives as long as the process.
 struct Adapter : ops::Library {
   py::object self, allocate, stream;

@@ -33,15 +33,19 @@ TensorView Call::keep(View view) {
   return std::move(view);
 }
 
+TensorView Call::keep_input(View view) {
+  if (view.is_recorded) recorded_inputs_.push_back(view.keeper);
+  return keep(std::move(view));
+}
+
 TensorView Call::input(std::string_view name, py::handle array) {
   return input(name, view_of(function(), name, array));
 }
 
 TensorView Call::input(std::string_view name, View found) {
   if (inputs_.empty() || found.device != device()) require_gpu(function(), name, found.device);
-  if (found.is_recorded) recorded_inputs_.push_back(found.keeper);
   add_input(name, found);
-  return keep(std::move(found));
+  return keep_input(std::move(found));
 }
 
 std::optional<TensorView> Call::optional_input(std::string_view name, py::handle array_or_none) {
@@ -96,6 +100,13 @@ py::object Call::result(const TensorView& output, py::handle out) {
     called(adapter_of(*output.library).self.attr("refuse_backward"), py::str(function()), owner_of(output),
            recorded_inputs());
   return py::reinterpret_borrow<py::object>(out.is_none() ? owner_of(output) : out);
+}
+
+py::object Call::result_of(const TensorView& output, const TensorView& input) {
+  if (std::ranges::count(recorded_inputs_, input.owner, [](handle array) -> void* { return array.ptr(); }))
+    called(adapter_of(*output.library).self.attr("refuse_backward"), py::str(function()), owner_of(output),
+           py::make_tuple(owner_of(input)));
+  return py::reinterpret_borrow<py::object>(owner_of(output));
 }
 
 py::object Call::site() {

@@ -25,7 +25,7 @@ class Call final : public ops::OpContext {
   ops::TensorView listed_input(py::handle array, Label label) {
     if (!inputs_.empty()) try {
         View found = view_of(function(), "", array);
-        if (found.library == library_ && found.device == device()) return keep(std::move(found));
+        if (found.library == library_ && found.device == device()) return keep_input(std::move(found));
       } catch (const ops::TypeError&) {  // `input` raises it again, with the name.
       }
     return input(label(), array);
@@ -41,6 +41,8 @@ class Call final : public ops::OpContext {
 
   // The array of an output: `out` if that is not None. It tells the library of the write, and autograd of the call.
   py::object result(const ops::TensorView& output, py::handle out = py::none());
+  // The same, for an output of a list that depends on one input alone.
+  py::object result_of(const ops::TensorView& output, const ops::TensorView& input);
   void mark_written(const ops::TensorView& view) override;
   py::object site();  // A CallSite, for Python's stateful objects.
 
@@ -53,6 +55,7 @@ class Call final : public ops::OpContext {
 
  private:
   ops::TensorView keep(View view);
+  ops::TensorView keep_input(View view);
   py::list recorded_inputs() const;
 
   void run_on(const ops::Library& library, int device) override;

@@ -1,10 +1,11 @@
 // DLPack capsules, in and out, and what the CUDA Array Interface needs. The structures follow the DLPack 1.x ABI.
 #include "bindings/dlpack.hpp"
 
-#include <memory>
-#include <optional>
+#include <pybind11/numpy.h>
 
-#include "bindings/bindings.hpp"
+#include <memory>
+#include <span>
+
 #include "cuda/runtime/context.hpp"
 
 namespace mixprec::bindings {
@@ -33,13 +34,43 @@ struct ExchangeTable {
 };
 
 constexpr int kCpuDevice = 1, kCudaDevice = 2;
-constexpr uint8_t kUnsigned = 1, kFloat = 2, kBfloat = 4;
 constexpr uint64_t kReadOnly = 1, kCopied = 2;
 
-using Pair = std::pair<int, int>;
+struct DLType {
+  uint8_t code;
+  const ops::ItemType* item;
+};
+
+// The dtypes that can move between libraries and devices, with DLPack's code for each.
+std::vector<DLType> list_dl_types() {
+  const std::pair<uint8_t, std::vector<const char*>> names_by_code[] = {{2, {"float32", "float16", "float64"}},
+                                                                        {4, {"bfloat16"}},
+                                                                        {1, {"uint8", "uint16", "uint32", "uint64"}},
+                                                                        {0, {"int8", "int16", "int32", "int64"}},
+                                                                        {5, {"complex64", "complex128"}},
+                                                                        {6, {"bool"}},
+                                                                        {10, {"float8_e4m3fn"}},
+                                                                        {12, {"float8_e5m2"}}};
+  std::vector<DLType> types;
+  for (const auto& [code, names] : names_by_code)
+    for (const char* name : names) types.push_back({code, &item_of(py::dtype(name))});
+  return types;
+}
+std::span<const DLType> dl_types;
+
+// The view borrows `owner`. Its item is null if mixprec does not know the type.
+ops::TensorView view_of_tensor(const DLTensor& t, const Adapter& library, int device, handle owner) {
+  const auto type = std::ranges::find_if(
+      dl_types, [&](const DLType& each) { return each.code == t.type_code && 8 * each.item->bytes == t.bits; });
+  const ops::Dims shape(t.shape, t.shape + t.ndim);
+  ops::Dims strides = t.strides ? ops::Dims(t.strides, t.strides + t.ndim) : ops::contiguous_strides(shape, 1);
+  for (int64_t& stride : strides) stride *= t.bits / 8;
+  const ops::ItemType* const item = type != dl_types.end() && t.lanes == 1 ? type->item : nullptr;
+  return {t.data + t.byte_offset, item, shape, strides, device, true, &library, owner.ptr()};
+}
 
 struct Exported {
-  std::vector<int64_t> shape, strides;
+  ops::Dims shape, strides;
   py::object owner;
 };
 
@@ -68,25 +99,28 @@ py::capsule wrap(DLTensor tensor, std::unique_ptr<Exported> exported, [[maybe_un
       });
 }
 
-py::capsule export_dlpack(py::object owner, Address data, Pair device, Pair type, std::vector<int64_t> shape,
-                          std::vector<int64_t> strides, bool writable, bool copied, bool versioned) {
-  auto exported = std::make_unique<Exported>(Exported{std::move(shape), std::move(strides), std::move(owner)});
-  const DLTensor tensor{pointer(data),
-                        device.first,
-                        device.second,
-                        int32_t(exported->shape.size()),
-                        uint8_t(type.first),
-                        uint8_t(type.second),
-                        1,
-                        exported->shape.data(),
-                        exported->strides.data(),
-                        0};
+// The capsule shows the view's items as `dtype`.
+py::capsule export_dlpack(const View& view, handle dtype, bool versioned, bool copied) {
+  const auto type = std::ranges::find(dl_types, &item_of(dtype), &DLType::item);
+  if (type == dl_types.end()) throw py::buffer_error(ops::concat("DLPack has no code for ", item_of(dtype)));
+  auto exported = std::make_unique<Exported>(Exported{view.shape, view.strides, view.keeper});
+  for (int64_t& stride : exported->strides) stride /= view.item_bytes();
+  const bool on_gpu = view.device != ops::kCpu, writable = view.writable;
+  const DLTensor tensor{.data = view.data,
+                        .device_type = on_gpu ? kCudaDevice : kCpuDevice,
+                        .device_id = on_gpu ? view.device : 0,
+                        .ndim = view.ndim(),
+                        .type_code = type->code,
+                        .bits = uint8_t(8 * view.item_bytes()),
+                        .lanes = 1,
+                        .shape = exported->shape.begin(),
+                        .strides = exported->strides.begin()};
   const uint64_t flags = (writable ? 0 : kReadOnly) | (copied ? kCopied : 0);
   return (versioned ? wrap<Versioned> : wrap<Unversioned>)(tensor, std::move(exported), flags);
 }
 
 template <class Managed>
-py::tuple unwrap(py::capsule capsule) {
+View unwrap(py::capsule capsule, const Adapter& library, int device) {
   auto* managed = capsule.get_pointer<Managed>();
   bool writable = false;  // An unversioned capsule cannot say that it is read-only, and JAX's are.
   if constexpr (std::is_same_v<Managed, Versioned>) {
@@ -101,24 +135,23 @@ py::tuple unwrap(py::capsule capsule) {
         if (auto* taken = static_cast<Managed*>(self); taken->deleter) taken->deleter(taken);
       });
   const DLTensor& t = managed->tensor;
-  std::optional<std::vector<int64_t>> strides;
-  if (t.strides) strides.emplace(t.strides, t.strides + t.ndim);
-  return py::make_tuple(owner, uintptr_t(t.data) + t.byte_offset, Pair(t.device_type, t.device_id),
-                        std::tuple(t.type_code, t.bits, t.lanes), std::vector<int64_t>(t.shape, t.shape + t.ndim),
-                        strides, writable);
+  View view(view_of_tensor(t, library, device, owner));
+  if (!view.item) {
+    const std::string message =
+        ops::concat("has the DLPack type (code, bits, lanes) = ", ops::Dims{t.type_code, t.bits, t.lanes},
+                    "; convert it to float32");
+    py::set_error(hooks().unusable_array, message.c_str());
+    throw py::error_already_set();
+  }
+  view.writable = writable;
+  return view;
 }
 
-py::tuple import_dlpack(py::capsule capsule) {
-  if (PyCapsule_IsValid(capsule.ptr(), Versioned::kName)) return unwrap<Versioned>(capsule);
-  if (PyCapsule_IsValid(capsule.ptr(), Unversioned::kName)) return unwrap<Unversioned>(capsule);
+View import_dlpack(py::capsule capsule, handle library, int device) {
+  const Adapter& adapter = adapter_of(library);
+  if (PyCapsule_IsValid(capsule.ptr(), Versioned::kName)) return unwrap<Versioned>(capsule, adapter, device);
+  if (PyCapsule_IsValid(capsule.ptr(), Unversioned::kName)) return unwrap<Unversioned>(capsule, adapter, device);
   throw py::buffer_error("__dlpack__ did not return an unused DLPack capsule");
-}
-
-const ops::ItemType* common_item(const DLTensor& t) {
-  if (t.type_code == kUnsigned && t.bits == 8) return &ops::kByteItem;
-  if (t.type_code == kBfloat && t.bits == 16) return &ops::item_type(DType::kBf16);
-  if (t.type_code == kFloat && t.bits <= 32) return &ops::item_type(t.bits == 16 ? DType::kFp16 : DType::kFp32);
-  return nullptr;
 }
 
 }  // namespace
@@ -133,17 +166,18 @@ ExchangeReader::ExchangeReader(py::handle library, const py::capsule& capsule) :
 std::optional<View> ExchangeReader::view_of(py::handle array) const {
   DLTensor t;
   if (describe_(array.ptr(), &t) != 0) return PyErr_Clear(), std::nullopt;
-  const ops::ItemType* const item = common_item(t);
+  View view(view_of_tensor(t, library_, t.device_type == kCpuDevice ? ops::kCpu : t.device_id, array));
   // A view of freed storage has only its offset for an address, and the adapter can tell whether a low one is that.
   const bool has_memory = reinterpret_cast<uintptr_t>(t.data) >> 40;
-  if (!item || !has_memory || (t.device_type != kCpuDevice && t.device_type != kCudaDevice)) return std::nullopt;
-  ops::Dims strides(t.strides, t.strides + t.ndim);
-  for (int axis = 0; axis < t.ndim; ++axis) strides[axis] *= item->bytes;
-  return View({t.data + t.byte_offset, item, ops::Dims(t.shape, t.shape + t.ndim), strides,
-               t.device_type == kCpuDevice ? ops::kCpu : t.device_id, true, &library_, array.ptr()});
+  if (!view.item || !has_memory || (t.device_type != kCpuDevice && t.device_type != kCudaDevice)) return std::nullopt;
+  return view;
 }
 
 void bind_dlpack(py::module_& module) {
+  dl_types = *new std::vector(list_dl_types());  // A daemon thread may read it while the process exits.
+  py::set dtypes;
+  for (const DLType& type : dl_types) dtypes.add(numpy_dtype_of(*type.item));
+  module.attr("MOVABLE_DTYPES") = py::frozenset(dtypes);
   module.def("export_dlpack", export_dlpack);
   module.def("import_dlpack", import_dlpack);
 #ifdef MIXPREC_WITH_CUDA

@@ -20,8 +20,7 @@ class ExchangeReader {
  public:
   ExchangeReader(py::handle library, const py::capsule& table);
 
-  // There is no view unless the array surely has memory on the CPU or a CUDA GPU, and holds bytes or 16-bit or 32-bit
-  // floats.
+  // There is no view unless the array surely has memory on the CPU or a CUDA GPU, and a dtype that mixprec knows.
   std::optional<View> view_of(py::handle array) const;
 
  private:

@@ -5,6 +5,8 @@ namespace {
 
 constexpr int64_t kScaleBytes = sizeof(float);
 
+bool holds_fp8(const TensorView& view) { return view.item->dtype && is_fp8(view.dtype()); }
+
 bool has_axes_for(Block block, const Dims& shape) { return !block || shape.size() >= (block->rows == 1 ? 1 : 2); }
 
 int64_t clamped_side(int64_t side, int64_t length) {
@@ -74,10 +76,24 @@ std::optional<BlockGrid> Tiling::grid_of(const TensorView& scales) const {
   return result;
 }
 
+void check_parts(OpContext& ctx, const QuantizedView& quantized) {
+  const auto& [codes, scales, block] = quantized;
+  if (!holds_fp8(codes))
+    ctx.fail<TypeError>("data has dtype ", *codes.item,
+                        "; pass float8_e4m3fn or float8_e5m2 codes (view raw bytes as that dtype), or call quantize");
+  check_block(ctx, block, "data", codes.shape);
+  if (const Dims shape = scale_shape_of(codes.shape, block); block ? scales.shape != shape : scales.size() != 1)
+    ctx.fail("scale has shape ", scales.shape, " but data of shape ", codes.shape,
+             " with block=", block ? concat(*block) : "None", " needs ", shape,
+             "; pass the block that the scales were made for");
+  ctx.add_input("data", codes);
+  ctx.add_input("scale", scales);
+}
+
 void check_unchanged(const OpContext& ctx, std::string_view name, const QuantizedView& quantized) {
   const auto& [codes, scales, block] = quantized;
-  if (!codes.item->dtype || !is_fp8(codes.dtype()) || scales.item->dtype != DType::kFp32 ||
-      !has_axes_for(block, codes.shape) || scales.shape != scale_shape_of(codes.shape, block))
+  if (!holds_fp8(codes) || scales.item->dtype != DType::kFp32 || !has_axes_for(block, codes.shape) ||
+      scales.shape != scale_shape_of(codes.shape, block))
     ctx.fail(name, "'s data or scale was changed in shape or dtype; make a new Quantized");
 }
 

@@ -53,6 +53,9 @@ struct QuantizedView {
   }
 };
 
+// For the arrays that a user makes a Quantized from. A single scale may have any shape.
+void check_parts(OpContext& ctx, const QuantizedView& quantized);
+
 // Arrays can be resized in place, so a Quantized is checked at each use.
 void check_unchanged(const OpContext& ctx, std::string_view name, const QuantizedView& quantized);
 

@@ -62,14 +62,16 @@ void bind_gradients(py::module_& module) {
   });
   module.def("accumulate", [](const LabelledArrays& totals, const LabelledArrays& gradients, double weight) {
     Call call("accumulate");
-    const ops::ListArgument targets = list_input(call, totals);
-    ops::accumulate(call, targets, list_input(call, gradients), weight);
+    const ops::ListArgument targets = list_input(call, totals), sources = list_input(call, gradients);
+    ops::accumulate(call, targets, sources, weight);
+    for (size_t i = 0; i < targets.views.size(); ++i) call.result_of(targets.views[i], sources.views[i]);
   });
   module.def("unscale", [](const LabelledArrays& gradients, py::handle scaler, int first_number) {
     Call call("LossScaler.unscale");
-    const auto [unscaled, stats] = ops::unscale(call, list_input(call, gradients), scaler.ptr(), first_number);
+    const ops::ListArgument sources = list_input(call, gradients);
+    const auto [unscaled, stats] = ops::unscale(call, sources, scaler.ptr(), first_number);
     py::list arrays;
-    for (const ops::TensorView& view : unscaled) arrays.append(owner_of(view));
+    for (size_t i = 0; i < unscaled.size(); ++i) arrays.append(call.result_of(unscaled[i], sources.views[i]));
     return std::pair(arrays, View(stats));
   });
 

@@ -118,10 +118,11 @@ void bind_quantize(py::module_& module) {
     const ops::Tiling tiling(shape, block, shape.size() < 2);
     return std::pair(tiling.scale_shape, std::pair(tiling.grid.block_rows, tiling.grid.block_columns));
   });
-  module.def("check_same_place", [](std::string_view function, const View& data, const View& scale) {
-    Call call(function);
-    call.add_input("data", data);
-    call.add_input("scale", scale);
+  // For Quantized's constructor. It returns the shape that the scales must be given.
+  module.def("check_parts", [](const View& data, const View& scale, ops::Block block) {
+    Call call("Quantized");
+    ops::check_parts(call, {data, scale, block});
+    return ops::scale_shape_of(data.shape, block);
   });
   module.def("check_unchanged",
              [](std::string_view function, std::string_view name, const View& data, const View& scale,

@@ -11,11 +11,10 @@ import numpy as np
 
 from .._core.arguments import is_integer
 from .._core.arrays import NUMPY, Array, Shape, View, view_of
-from .._core.arrays.dlpack import CODES
 from .._core.arrays.memory import moved
 from .._core.blocks import Block
 from .._core.device import CPU
-from .._native import checked_block, tiling
+from .._native import MOVABLE_DTYPES, checked_block, tiling
 from .._ops.quantized import Quantized, assemble
 from .contents import FP8_CODES, Contents
 from .folder import Shards, config_of, configured_block, find_shards
@@ -88,7 +87,7 @@ class Reader:
     def _placed(self, name: str, array: Array) -> Array:
         if self._library is NUMPY:
             return array
-        if array.dtype not in CODES:
+        if array.dtype not in MOVABLE_DTYPES:
             raise self._homes[name].error(f"{name!r} is {array.dtype}, which loads only into NumPy; leave like= out")
         return moved(NUMPY.describe(array), self._library, self._device).as_array()
 

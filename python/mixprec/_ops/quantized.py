@@ -9,10 +9,10 @@ import numpy as np
 
 from .. import _native
 from .._core.arrays import Array, Shape, View, view_of
-from .._core.arrays.memory import indexed, moved, reshaped, resolve_shape
-from .._core.autograd import derived
+from .._core.arrays.memory import derived, indexed, moved, reshaped, resolve_shape
 from .._core.blocks import Block
-from .._core.formats import FP8, FP32, Format, FormatLike, stored_type
+from .._core.formats import FP32, Format, FormatLike, stored_type
+from .cast import cast
 
 Parts: TypeAlias = tuple[View, View]  # Codes and scales.
 
@@ -31,32 +31,19 @@ class Quantized:
     _is_partial_view = False
 
     def __init__(self, data: Array, scale: Array, block: Block = None) -> None:
-        codes, scales = view_of("Quantized", "data", data), view_of("Quantized", "scale", scale)
-        if codes.dtype not in [type_.dtype for type_ in FP8]:
-            raise TypeError(
-                f"Quantized: data has dtype {codes.dtype}; pass float8_e4m3fn or float8_e5m2 codes "
-                "(view raw bytes as that dtype), or call quantize"
-            )
-        block = _native.checked_block("Quantized", block)
-        shape, _ = _native.tiling("Quantized", "data", codes.shape, block)
-        if scales.shape != shape and not (block is None and scales.size == 1):
-            raise ValueError(
-                f"Quantized: scale has shape {scales.shape} but data of shape {codes.shape} with block={block} "
-                f"needs {shape}; pass the block that the scales were made for"
-            )
-        given = scales
-        if stored_type("Quantized", "scale", scales) is not FP32:
-            scales = view_of("Quantized", "scale", _native.cast(scales, "fp32", "nearest", False, None, None, None))
+        function = "Quantized"
+        codes, given = view_of(function, "data", data), view_of(function, "scale", scale)
+        self._block = _native.checked_block(function, block)
+        scales = given
+        if stored_type(function, "scale", given) is not FP32:
+            scales = view_of(function, "scale", cast(given, "fp32"))
         if isinstance(scale, int | float | list | tuple | np.generic):
             scales = moved(scales, codes.library, codes.device)
-        _native.check_same_place("Quantized", codes, scales)
-        self._data = codes.library.array_for(codes, data)
+        shape = _native.check_parts(codes, scales, self._block)
         if scales.shape != shape:
             scales = reshaped(scales, shape)
-        self._scale = derived(
-            "Quantized", scales.library.array_for(scales, scale) if scales is given else scales.as_array(), scale
-        )
-        self._block = block
+        self._data = codes.library.array_for(codes, data)
+        self._scale = given.library.array_for(given, scale) if scales is given else derived(function, scales, given)
 
     @property
     def data(self) -> Array:
@@ -160,9 +147,8 @@ class Quantized:
 
     def _on(self, function: str, old: Parts, codes: View, scales: View) -> Quantized:
         new = moved(codes, codes.library, codes.device), moved(scales, scales.library, scales.device)
-        data, scale = new[0].as_array(), self._scale if new[1] is old[1] else new[1].as_array()
-        data, scale = derived(function, data, self._data), derived(function, scale, self._scale)
-        return assemble(data, scale, self._block, is_partial_view(self, old, new))
+        scale = self._scale if new[1] is old[1] else derived(function, new[1], old[1])
+        return assemble(derived(function, new[0], old[0]), scale, self._block, is_partial_view(self, old, new))
 
     def _first_axis(self) -> range:
         """Python would otherwise iterate by indexing, and take a refusal for the end."""

@@ -6,9 +6,8 @@ from typing import Any
 from .._core import device as _device
 from .._core.arguments import integer
 from .._core.arrays import DEVICE, NUMPY, Array, Library, view_of
-from .._core.arrays.dlpack import CODES
-from .._core.arrays.memory import moved
-from .._core.autograd import derived
+from .._core.arrays.memory import derived, moved
+from .._native import MOVABLE_DTYPES
 from .quantized import Quantized, assemble, is_partial_view
 
 
@@ -43,11 +42,11 @@ def asarray(x: Any, *, like: Any) -> Any:
 def _move(function: str, name: str, x: Any, library: Library, device: int) -> Any:
     def move_array(name: str, array: Array, keep_gaps: bool = False) -> Array:
         view = view_of(function, name, array)
-        if view.dtype not in CODES:
+        if view.dtype not in MOVABLE_DTYPES:
             raise TypeError(f"{function}: {name} has dtype {view.dtype}; convert it to a plain number type")
         if view.library is library and view.device == device:
             return library.array_for(view, array)
-        return derived(function, moved(view, library, device, keep_gaps).as_array(), array)
+        return derived(function, moved(view, library, device, keep_gaps), view)
 
     def move(name: str, item: Any, nested: bool) -> Any:
         if isinstance(item, Quantized):

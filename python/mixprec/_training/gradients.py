@@ -9,7 +9,6 @@ import numpy as np
 from .. import _native
 from .._core.arguments import number
 from .._core.arrays import Array
-from .._core.autograd import note_update
 from .._core.tensors import Tensors
 from .grad_stats import field_array
 
@@ -70,6 +69,4 @@ def accumulate(total: Any, grad: Any, weight: float = 1.0) -> Any:
     weight = number(function, "weight", weight)
     if totals.arrays:
         _native.accumulate(totals.labelled(), gradients.labelled(), weight)
-    for key, gradient in gradients.arrays.items():
-        note_update(function, totals.arrays[key], gradient)
     return total

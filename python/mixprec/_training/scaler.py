@@ -10,7 +10,6 @@ import numpy as np
 from .. import _native
 from .._core.arguments import check_keys, integer, number
 from .._core.arrays import Array, View, view_of
-from .._core.autograd import derived
 from .._core.device import CPU
 from .._core.formats import FP32
 from .._core.site import CallSite
@@ -116,8 +115,7 @@ class LossScaler:
             return gradients.holding([]), np.zeros((), np.bool_)
         with self._state:
             first_number = self._numbers.first_number(tuple(gradients.arrays))
-            arrays, stats = _native.unscale(gradients.labelled(), self._state, first_number)
-        unscaled = [derived(function, *pair) for pair in zip(arrays, gradients.arrays.values(), strict=True)]
+            unscaled, stats = _native.unscale(gradients.labelled(), self._state, first_number)
         return gradients.holding(unscaled), field_array(stats, "found")
 
     def update(self, found: Array) -> None:

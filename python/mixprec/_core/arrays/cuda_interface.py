@@ -5,15 +5,15 @@ import operator
 from typing import Any
 
 from ... import _native
-from ..._native import View
+from ..._native import MOVABLE_DTYPES, View
 from .. import device as _device
-from .dlpack import CODES, LEGACY_STREAM_CODE
+from .dlpack import LEGACY_STREAM_CODE
 from .library import Array, Library, UnusableArray
 
 VERSION = 3
 
 # A typestr can name only NumPy's own dtypes, and so neither bf16 nor fp8.
-_DTYPES = {dtype.str: dtype for dtype in CODES if dtype.isbuiltin == 1}
+_DTYPES = {dtype.str: dtype for dtype in MOVABLE_DTYPES if dtype.isbuiltin == 1}
 
 
 def export(view: View) -> dict[str, Any]:

@@ -101,7 +101,7 @@ class DeviceArray:
         return cuda_interface.export(self._view)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.device_of(self._view)
+        return dlpack.CUDA, self.device
 
     def __dlpack__(
         self,
@@ -133,7 +133,7 @@ class DeviceArray:
             raise BufferError("DeviceArray: this array is read-only; pass max_version=(1, 0) or copy=True")
         if waiting and not to_host:
             _native.order_streams(view.stream, waiting)
-        return dlpack.export(view, view.dtype, versioned, copied)
+        return _native.export_dlpack(view, view.dtype, versioned, copied)
 
 
 def _waiting_stream(stream: int | None) -> int | None:

@@ -51,3 +51,7 @@ class Library(ABC):
     def mark_written(self, array: Array) -> None:
         """Called after a write into an array that the caller passed."""
         return None
+
+    def tied_alias(self, function: str, array: Array, source: Array) -> Array:
+        """`array`, which was made out of autograd's sight from a `source` that autograd is recording."""
+        return array

@@ -8,7 +8,7 @@ from ... import _native
 from ..._native import View
 from ..arguments import is_integer
 from ..keepalive import ForeignStreamKeepAlive, StreamKeepAlive
-from .library import Library, Shape
+from .library import Array, Library, Shape
 
 
 def resolve_shape(function: str, view: View, arguments: tuple[int | Shape, ...]) -> Shape:
@@ -53,3 +53,9 @@ def moved(view: View, library: Library, device: int, keep_gaps: bool = False) ->
         keeper = library.stream_owner(device)
         owner = ForeignStreamKeepAlive(stream, owner) if keeper is None else StreamKeepAlive(stream, owner, keeper)
     return View(library, owner, view.pointer, view.shape, view.strides, view.dtype, device, view.writable)
+
+
+def derived(function: str, view: View, source: View) -> Array:
+    """The array of a view or a copy of `source`. If autograd is recording the source, backward will raise."""
+    array = view.as_array()
+    return source.library.tied_alias(function, array, source.owner) if source.is_recorded else array

@@ -6,8 +6,7 @@ import sys
 import numpy as np
 
 from ... import _native
-from ..._native import View
-from .dlpack import CODES
+from ..._native import MOVABLE_DTYPES, View
 from .library import Array, Library, UnusableArray
 
 _MOST_AXES = 64
@@ -56,7 +55,7 @@ def view_of_numbers(numbers: Array) -> View:
         raise UnusableArray(HOLDS_MASKED)
     try:
         array = np.asarray(numbers)
-        is_real = array.dtype in CODES and array.dtype.kind != "c"
+        is_real = array.dtype in MOVABLE_DTYPES and array.dtype.kind != "c"
         if not (is_real or all(isinstance(item, int | float) for item in array.flat)):
             raise TypeError(f"it reads as {array.dtype}")
         return _native.numpy_view(array.astype(np.float64), False)

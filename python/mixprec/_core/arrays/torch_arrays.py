@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from ..._native import View
+from ..._native import MOVABLE_DTYPES, View, export_dlpack
 from ..device import CPU
-from . import dlpack, torch_autograd
+from . import torch_autograd
 from .library import Array, Description, Library, NumPyDType, Shape, UnusableArray
 
-_TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in dlpack.CODES}
+_TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in MOVABLE_DTYPES}
 NUMPY_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in _TORCH_DTYPES.items()}
 
 
@@ -89,7 +89,7 @@ class Torch(Library):
             return shown if torch.is_grad_enabled() and not owner.requires_grad else shown.detach()
         # Not every supported PyTorch knows DLPack's fp8 codes.
         sent = np.dtype(np.uint8) if view.dtype.itemsize == 1 else view.dtype
-        return torch.from_dlpack(dlpack.export(view, sent, False)).view(_TORCH_DTYPES[view.dtype])
+        return torch.from_dlpack(export_dlpack(view, sent, False, False)).view(_TORCH_DTYPES[view.dtype])
 
     def can_wrap(self, view: View) -> bool:
         return view.writable and view.is_aligned and min(view.strides, default=0) >= 0
@@ -106,9 +106,10 @@ class Torch(Library):
     def mark_written(self, array: Array) -> None:
         torch.autograd.graph.increment_version(array)
 
-    # The extension calls these two only for a call that autograd is recording.
+    # These are called only for a call that autograd is recording.
     check_recordable = staticmethod(torch_autograd.check_recordable)
     refuse_backward = staticmethod(torch_autograd.refuse_backward)
+    tied_alias = staticmethod(torch_autograd.tied_alias)
 
 
 TORCH = Torch()

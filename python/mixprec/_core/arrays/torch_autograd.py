@@ -3,6 +3,7 @@
 So a result that depends on a tensor which requires grad gets a `grad_fn` that raises in backward.
 """
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -55,7 +56,7 @@ def check_recordable(function: str, target: torch.Tensor) -> None:
         )
 
 
-def refuse_backward(function: str, target: torch.Tensor, sources: list[torch.Tensor]) -> None:
+def refuse_backward(function: str, target: torch.Tensor, sources: Sequence[torch.Tensor]) -> None:
     """`target` has just been written, so what it was computed from before no longer gives its gradient either."""
     if (sources or target.requires_grad) and not _is_parameter(target):
         NoGradient.apply(target, function, True, *sources)
