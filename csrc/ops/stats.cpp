@@ -61,8 +61,11 @@ std::vector<Histogram> exponent_histograms(OpContext& ctx, const std::vector<His
   return histograms;
 }
 
-UpdateCounts lost_updates(OpContext& ctx, const std::vector<TensorView>& weights,
-                          const std::vector<TensorView>& updates, Format format) {
+UpdateCounts lost_updates(OpContext& ctx, const ListArgument& weight_list, const ListArgument& update_list,
+                          Format format) {
+  check_floats(ctx, weight_list);
+  check_shapes(ctx, update_list, weight_list);
+  const auto &weights = weight_list.views, &updates = update_list.views;
   const TensorView counts = zeroed_words(ctx, {sizeof(UpdateCounts) / kWordBytes});
   for (size_t i = 0; i < weights.size(); ++i) {
     if (weights[i].size() == 0) continue;
@@ -76,12 +79,11 @@ UpdateCounts lost_updates(OpContext& ctx, const std::vector<TensorView>& weights
   return *on_host(ctx, counts).as<UpdateCounts>();
 }
 
-UpdateCounts lost_updates(OpContext& ctx, const std::vector<TensorView>& weights, const TensorView& scalar,
-                          Format format) {
+UpdateCounts lost_updates(OpContext& ctx, const ListArgument& weights, const TensorView& scalar, Format format) {
   const TensorView update = convert(ctx, scalar, DType::kFp32);
-  std::vector<TensorView> updates;
-  for (const TensorView& weight : weights)
-    updates.push_back(update.restrided(weight.shape, Dims::zeros(weight.ndim())));
+  ListArgument updates;
+  for (const TensorView& weight : weights.views)
+    updates.views.push_back(update.restrided(weight.shape, Dims::zeros(weight.ndim())));
   return lost_updates(ctx, weights, updates, format);
 }
 

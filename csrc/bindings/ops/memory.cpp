@@ -7,6 +7,9 @@
 namespace mixprec::bindings {
 
 void bind_memory(py::module_& module) {
+  module.def("dtype_of", [](std::string_view function, std::string_view name, const View& view) {
+    return Call(function).dtype_of(name, view);
+  });
   module.def("copy", [](const View& source, const View& target) {
     Call call("copy");
     ops::copy(call, source, target, ops::CtrlC::kWaits);

@@ -32,14 +32,14 @@ py::list run_exponent_histograms(const std::vector<HistogramArguments>& argument
 std::pair<int64_t, int64_t> run_lost_updates(const py::dict& weights, py::handle updates, Format format) {
   Call call("lost_updates");
   const auto inputs_of = [&](const py::dict& arrays) {
-    std::vector<ops::TensorView> views;
-    for (const auto [name, array] : arrays) views.push_back(call.input(name.cast<std::string>(), array));
-    return views;
+    ops::ListArgument list{{}, [arrays](size_t i) { return py::list(arrays)[i].cast<std::string>(); }};
+    for (const auto [name, array] : arrays) list.views.push_back(call.input(name.cast<std::string>(), array));
+    return list;
   };
-  const auto weight_views = inputs_of(weights);
+  const auto stored = inputs_of(weights);
   const UpdateCounts counts = py::isinstance<py::dict>(updates)
-                                  ? ops::lost_updates(call, weight_views, inputs_of(updates.cast<py::dict>()), format)
-                                  : ops::lost_updates(call, weight_views, call.view("updates", updates), format);
+                                  ? ops::lost_updates(call, stored, inputs_of(updates.cast<py::dict>()), format)
+                                  : ops::lost_updates(call, stored, call.view("updates", updates), format);
   return {counts.nonzero, counts.lost};
 }
 

@@ -126,13 +126,7 @@ def named_type(function: str, name: str, fmt: FormatLike, allowed: Collection[DT
 
 def stored_type(function: str, name: str, view: View) -> DType:
     """The type of an array's elements."""
-    found = _BY_DTYPE.get(view.dtype)
-    if found is None:
-        raise TypeError(
-            f"{function}: {name} has dtype {view.dtype}; convert it to one of "
-            f"{', '.join(dtype.name for dtype in _BY_DTYPE)} (view it as one, if it holds raw codes)"
-        )
-    return found
+    return _BY_CODE[_native.dtype_of(function, name, view)]
 
 
 def format_of(function: str, fmt: FormatLike) -> Format:

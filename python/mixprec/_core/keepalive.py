@@ -76,19 +76,16 @@ def _park(stream: "_native.DeviceStream", memory: object) -> None:
     parked_frees.setdefault(stream, []).append(memory)
 
 
-class ForeignStreamKeepAlive:
-    """The same as `StreamKeepAlive`, for a stream whose owner may have destroyed it when the memory is dropped."""
+class StreamKeepAlive:
+    """Stands in for the owner of memory that another stream uses, and lets it go only after that stream has.
 
-    def __init__(self, stream: "_native.DeviceStream", memory: object) -> None:
-        if not _native.is_capturing(stream):
+    `stream_owner` is None for a foreign stream, whose owner may have destroyed it by the time the memory is dropped.
+    """
+
+    def __init__(self, stream: "_native.DeviceStream", memory: object, stream_owner: object) -> None:
+        is_foreign = stream_owner is None
+        if is_foreign and not _native.is_capturing(stream):
             _unpark(stream)
             if sum(device == stream[0] for device, _ in list(parked_frees)) >= _MOST_PARKED_STREAMS:
                 wait_for_gpu(stream[0])  # These streams may never come back, and nothing else shows that they are done.
-        weakref.finalize(self, _park, stream, memory).atexit = False
-
-
-class StreamKeepAlive:
-    """Stands in for the owner of memory that another stream uses, and lets it go only after that stream has."""
-
-    def __init__(self, stream: "_native.DeviceStream", *keep: object) -> None:
-        weakref.finalize(self, deferred_free, stream, keep).atexit = False
+        weakref.finalize(self, _park if is_foreign else deferred_free, stream, (memory, stream_owner)).atexit = False

@@ -20,19 +20,22 @@ importing = global_lock()
 
 
 class Locked:
-    """An object with a `_lock` of its own, which a forked child replaces."""
+    """An object with a `_lock` of its own, which a forked child replaces in `_after_fork`."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         _all_locked.add(self)
 
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+
 
 _all_locked: "weakref.WeakSet[Locked]" = weakref.WeakSet()
 
 
-def _replace_locks() -> None:
+def _repair_all() -> None:
     for each in _all_locked:
-        each._lock = threading.RLock()
+        each._after_fork()
 
 
-os.register_at_fork(after_in_child=_replace_locks)
+os.register_at_fork(after_in_child=_repair_all)

@@ -1,8 +1,6 @@
 """The random bits of stochastic rounding."""
 
-import os
 import re
-import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 
@@ -51,21 +49,8 @@ class _Count:
         """Memory that a kernel fills with the number."""
         if self.on_gpu is None:
             self.on_gpu = DeviceState(np.array(self.call, np.uint64))
-            _on_gpus.add(self)
         with self.on_gpu:
             return _native.next_philox_offset(call, self.on_gpu.address(call))
-
-
-_on_gpus: "weakref.WeakSet[_Count]" = weakref.WeakSet()
-
-
-def _leave_gpus() -> None:
-    """A forked child cannot read its parent's GPUs, so it counts on from what the host last saw."""
-    for count in _on_gpus:
-        count.on_gpu = None
-
-
-os.register_at_fork(after_in_child=_leave_gpus)
 
 
 class Generator(Locked):
@@ -81,12 +66,12 @@ class Generator(Locked):
     """
 
     def __init__(self, seed: int, subsequence: int = 0) -> None:
-        super().__init__()
         self._count = _Count(0)
         self._first_gpu: int | None = None  # The first that captured it, whose replays advance that count.
         self._branches: dict[int, _Count] = {}
         self._children = 0  # The processes that it has seeded.
         self._inheritance: Inheritance | None = None
+        super().__init__()  # From here on, a fork calls `_after_fork`.
         self._load("Generator", {"seed": seed, "subsequence": subsequence, "call": 0})
 
     def state_dict(self) -> dict[str, int]:
@@ -127,6 +112,12 @@ class Generator(Locked):
                 self._inheritance.claim(is_seeding)
         return self._lock
 
+    def _after_fork(self) -> None:
+        """A forked child cannot read its parent's GPUs, so it counts on from what the host last saw."""
+        super()._after_fork()
+        for count in (self._count, *self._branches.values()):
+            count.on_gpu = None
+
     def _seed_for_child(self) -> int:
         with self._current():
             self._children += 1
@@ -161,12 +152,6 @@ class Generator(Locked):
                 self._branches.setdefault(gpu, _Count(0)).write(function, branches.get(gpu, 0))
             self._seed, self._subsequence, self._children = seed, subsequence, children
 
-    def _stream_on(self, device: int) -> tuple[int, _Count]:
-        """The seed and the count that a device uses."""
-        if device in self._branches:
-            return (self._seed + (device + 1) * _BRANCH_STEP) % _LIMITS["seed"], self._branches[device]
-        return self._seed, self._count
-
     def _draw(self, call: CallSite) -> tuple[int, int, int | View]:
         """For an operator: the seed, the subsequence and the call number, which after a capture is on the GPU."""
         with self._current():
@@ -176,7 +161,9 @@ class Generator(Locked):
                     self._first_gpu = call.device
                 else:
                     self._branches[call.device] = _Count(0)
-            seed, count = self._stream_on(call.device)
+            seed, count = self._seed, self._branches.get(call.device, self._count)
+            if call.device in self._branches:
+                seed = (seed + (call.device + 1) * _BRANCH_STEP) % _LIMITS["seed"]
             if capturing or (count.on_gpu and count.on_gpu.device == call.device):
                 return seed, self._subsequence, count.take_on_gpu(call)
             return seed, self._subsequence, count.take_on_host(call.function)

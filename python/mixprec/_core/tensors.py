@@ -6,8 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from .arguments import type_name
-from .arrays import View, view_of
-from .formats import stored_type
+from .arrays import Array, NumPyDType, Shape, View, view_of
 
 
 class Tensors:
@@ -64,11 +63,12 @@ class Tensors:
         return self
 
 
-def check_shapes(function: str, views: dict[str, View], models: dict[str, View]) -> None:
-    for (label, view), (model_label, model) in zip(views.items(), models.items(), strict=True):
-        stored_type(function, label, view)
-        if view.shape != model.shape:
-            raise ValueError(
-                f"{function}: {label} has shape {view.shape} but {model_label} has {model.shape}; "
-                "pass the same shapes, in the same order"
-            )
+def saved_view(function: str, name: str, array: Array, shape: Shape, dtype: NumPyDType) -> View:
+    """An array of any library, from a state dict that is being loaded."""
+    view = view_of(function, name, array)
+    if (view.shape, view.dtype) != (shape, dtype):
+        raise ValueError(
+            f"{function}: {name} is {view.dtype} of shape {view.shape}, not {dtype} of shape {shape}; "
+            "pass the state as it was saved, by an object like this one"
+        )
+    return view

@@ -8,7 +8,6 @@ from .. import _native
 from .._core.arguments import is_number, number
 from .._core.arrays import View
 from .._core.formats import Format, FormatLike, format_of
-from .._core.tensors import check_shapes
 from .counting import by_place, keep_floats, tensors_of
 
 
@@ -31,13 +30,11 @@ def lost_updates(weights: Any, updates: Any, fmt: FormatLike) -> float:
     keep_floats(added)
     stored.arrays = {key: stored.arrays[key] for key in added.arrays}
     weight_views = stored.views()
-    check_shapes(function, weight_views, weight_views)
     given: float | dict[str, tuple[str, View]]
     if added is stored:
         given = number(function, "updates", updates)
     else:
-        check_shapes(function, update_views := added.views(), weight_views)
-        given = dict(zip(weight_views, update_views.items(), strict=True))
+        given = dict(zip(weight_views, added.views().items(), strict=True))
     nonzero, lost = np.sum([_count(place, given, format_) for place in by_place(weight_views)], axis=0)
     return float(lost / max(nonzero, 1))
 

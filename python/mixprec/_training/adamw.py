@@ -10,14 +10,13 @@ import numpy as np
 from .. import _native
 from .._core import keepalive
 from .._core.arguments import check_keys, integer, type_name
-from .._core.arrays import NUMPY, Array, View, view_of
+from .._core.arrays import NUMPY, Array, View
 from .._core.arrays.memory import moved
 from .._core.device import CPU
 from .._core.formats import FormatLike, stored_type
-from .._core.saved import check_saved
 from .._core.site import CallSite
 from .._core.state import DeviceState, read_when_idle
-from .._core.tensors import Tensors
+from .._core.tensors import Tensors, saved_view
 from .alarms import SkipAlarm
 from .grad_stats import StepResult
 from .gradients import Gradients
@@ -181,8 +180,7 @@ class AdamW:
             check_keys(function, theirs, ours, saved.label(key))
             for name, target in ours.items():
                 label = f"{saved.label(key)}[{name!r}]"
-                pairs.append((view_of(function, label, theirs[name]), target))
-                check_saved(function, label, pairs[-1][0], target.shape, target.dtype)
+                pairs.append((saved_view(function, label, theirs[name], target.shape, target.dtype), target))
 
         with self._words:
             self._words.write(function, self._packed_words(settings[0][0].lr, step))

@@ -8,13 +8,14 @@ import numpy as np
 
 from .. import _native
 from .._core.arguments import check_keys, flag, integer, number
-from .._core.arrays import Array
+from .._core.arrays import NUMPY, Array
+from .._core.arrays.memory import moved
 from .._core.device import CPU
 from .._core.formats import FP8, FP32, Format, FormatLike, named_type
 from .._core.random import Generator
-from .._core.saved import host_values
 from .._core.site import CallSite
 from .._core.state import DeviceState
+from .._core.tensors import saved_view
 from .._ops.quantized import Quantized
 
 T = TypeVar("T")
@@ -116,7 +117,8 @@ class DelayedScaling:
                     f"{function}: state has {key}={state[key]!r} but this object has {value!r}; "
                     "make it with the settings that the state was saved with"
                 )
-        ring = host_values(function, "state['amax_history']", state["amax_history"], (self._length,), FP32.dtype)
+        saved = saved_view(function, "state['amax_history']", state["amax_history"], (self._length,), FP32.dtype)
+        ring = moved(saved, NUMPY, CPU).as_numpy()
         if not (np.isfinite(ring) & (ring >= 0)).all():
             raise ValueError(f"{function}: state['amax_history'] holds a negative or non-finite value; pass amaxes")
         current = state["amax"]

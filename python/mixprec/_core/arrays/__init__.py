@@ -45,7 +45,7 @@ def _kept_for_stream(view: View) -> View:
     """Keeps a producer's memory until the GPU is done with it."""
     if view.device == _device.CPU or not _device.cuda_available():
         return view
-    owner = keepalive.StreamKeepAlive(view.stream, view.owner)
+    owner = keepalive.StreamKeepAlive(view.stream, view.owner, view.library)
     return View(view.library, owner, view.pointer, view.shape, view.strides, view.dtype, view.device, view.writable)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from ... import _native
 from ..._native import View
 from ..arguments import is_integer
-from ..keepalive import ForeignStreamKeepAlive, StreamKeepAlive
+from ..keepalive import StreamKeepAlive
 from .library import Array, Library, Shape
 
 
@@ -50,8 +50,7 @@ def moved(view: View, library: Library, device: int, keep_gaps: bool = False) ->
     owner, stream = view.owner, (device, library.stream(device))
     if stream != view.stream:
         _native.order_streams(view.stream, stream[1])
-        keeper = library.stream_owner(device)
-        owner = ForeignStreamKeepAlive(stream, owner) if keeper is None else StreamKeepAlive(stream, owner, keeper)
+        owner = StreamKeepAlive(stream, owner, library.stream_owner(device))
     return View(library, owner, view.pointer, view.shape, view.strides, view.dtype, device, view.writable)
 
 
