@@ -5,8 +5,9 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
+from .. import _native
 from .._check import Verdict, Worker, checks_for, judge
-from .._core.device import CPU, cuda_available, may_compile_ptx, named_device
+from .._core.device import CPU, cuda_available, named_device
 from .._ops.tensor_core_models import model_of
 from . import machine
 from .output import Facts, counted, steps, table
@@ -23,6 +24,12 @@ _MEANINGS = {
 }
 
 
+def _may_compile_ptx(device: int) -> bool:
+    """Whether this GPU is of a later generation than its family's code, which the driver may then have to compile."""
+    capability = _native.device_info(device)[1]
+    return capability // 10 > _native.arch_of(capability).code // 10
+
+
 def check(device_name: str | None, quick: bool, only: list[str], timeout_seconds: int | None) -> Facts:
     start = time.perf_counter()
     device = named_device("check", ("cuda" if cuda_available() else "cpu") if device_name is None else device_name)
@@ -32,7 +39,7 @@ def check(device_name: str | None, quick: bool, only: list[str], timeout_seconds
             raise ValueError(f"--only is {text!r}; pass a part of a check's name, such as {checks[-1].name}")
     checks = [each for each in checks if not only or any(text in each.name for text in only)]
     if timeout_seconds is None:
-        compiles = device != CPU and may_compile_ptx(device)
+        compiles = device != CPU and _may_compile_ptx(device)
         timeout_seconds = _COMPILING_TIMEOUT_SECONDS if compiles else _TIMEOUT_SECONDS
 
     results = []

@@ -84,12 +84,6 @@ def why_unusable(device: int) -> str | None:
     return None
 
 
-def may_compile_ptx(device: int) -> bool:
-    """Whether this GPU is of a later generation than its family's code, which the driver may then have to compile."""
-    capability = _native.device_info(device)[1]
-    return capability // 10 > _native.arch_of(capability).code // 10
-
-
 def named_device(function: str, device: object) -> int:
     """The number of "cpu", "cuda" (the current GPU) or "cuda:N". A torch.device prints as one of them."""
     kind, colon, number = str(device).lower().partition(":")

@@ -20,8 +20,6 @@ from .._ops.quantized import Quantized
 
 T = TypeVar("T")
 
-MAX_DEPTH = _native.MOST_EARLIER_STEPS
-
 
 class DelayedScaling:
     """One scale for a tensor, taken from its amax in earlier steps, so that a cast reads it only once.
@@ -171,30 +169,7 @@ class DelayedScaling:
         return _native.pack_history(np.abs(ring).view(np.int32), bits, *self._tail())
 
 
-class LayerScaling(DelayedScaling):
-    """As a linear layer needs it: a history far above its step's amax is emptied, and earlier scales are kept."""
-
-    is_open = False  # Whether the host knows of a cast since the last update.
-
-    def cast(self, x: Array, transposed: bool, steps_ago: int = 0) -> tuple[Quantized, ...]:
-        """`x` and, if asked for, its transpose. With the scale of a closed step, the amax is not recorded."""
-        self.is_open |= not steps_ago
-        arguments = "Linear", x, "nearest", None, None, None, steps_ago
-        if transposed:
-            return self._cast(_native.quantize_with_transpose, *arguments)
-        return (self._cast(_native.quantize, *arguments),)
-
-    def update(self) -> None:
-        super().update()
-        self.is_open = False
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.is_open = state["amax"] is not None
-
-    def _tail(self) -> tuple[float, int]:
-        # A stale scale wastes over half of the format's normal range.
-        return {"e4m3": 2.0**8, "e5m2": 2.0**16}[self._type.name], MAX_DEPTH
+LayerScaling = DelayedScaling  # Pickles of a delayed Linear hold this name, and only their state dicts are read.
 
 
 def _as_float(bits: int) -> float:

@@ -8,13 +8,18 @@ import collections
 import inspect
 import itertools
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from .. import _native
+from .._core.arrays import Array
 from .._ops.quantized import Quantized
-from .._training.delayed_scaling import MAX_DEPTH, LayerScaling
+from .._training.delayed_scaling import DelayedScaling
 from ._recipes import RECIPES, operands
+
+MAX_DEPTH = _native.MOST_EARLIER_STEPS
 
 _by_number: "weakref.WeakValueDictionary[int, Histories]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -37,6 +42,32 @@ def _recording_node(records_gradients: bool) -> Any:
             if is_node and (records_gradients or type(ctx).__name__ != "CompiledFunctionBackward"):
                 return ctx
     return None
+
+
+class LayerScaling(DelayedScaling):
+    """As a linear layer needs it: a history far above its step's amax is emptied, and earlier scales are kept."""
+
+    is_open = False  # Whether the host knows of a cast since the last update.
+
+    def cast(self, x: Array, transposed: bool, steps_ago: int = 0) -> tuple[Quantized, ...]:
+        """`x` and, if asked for, its transpose. With the scale of a closed step, the amax is not recorded."""
+        self.is_open |= not steps_ago
+        arguments = "Linear", x, "nearest", None, None, None, steps_ago
+        if transposed:
+            return self._cast(_native.quantize_with_transpose, *arguments)
+        return (self._cast(_native.quantize, *arguments),)
+
+    def update(self) -> None:
+        super().update()
+        self.is_open = False
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.is_open = state["amax"] is not None
+
+    def _tail(self) -> tuple[float, int]:
+        # A stale scale wastes over half of the format's normal range.
+        return {"e4m3": 2.0**8, "e5m2": 2.0**16}[self._type.name], MAX_DEPTH
 
 
 class Histories:
