@@ -115,7 +115,9 @@ std::optional<DType> Argument::optional_dtype(std::span<const DType> allowed) co
 
 bool Argument::is_format() const { return is_instance(value, hooks().format_class); }
 
-Format Argument::format() const { return is_format() ? value.cast<Format>() : format_of(dtype(kNamedDTypes)); }
+Format Argument::format() const {
+  return is_format() ? value.cast<Format>() : format_of(dtype(kDTypesIn<CastTargets>));
+}
 
 size_t Argument::index_among(std::span<const char* const> names) const {
   const auto index_of = [&](py::handle text) {

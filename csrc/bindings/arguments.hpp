@@ -46,10 +46,11 @@ struct Argument {
   [[noreturn]] void refuse_type(std::string_view cure) const;  // For a value whose repr may be long.
 };
 
-// The lists of mixprec/_core/formats.py, in the order that messages give them.
-constexpr DType kNamedDTypes[] = {DType::kFp32, DType::kTf32, DType::kBf16, DType::kFp16, DType::kE4m3, DType::kE5m2};
-constexpr DType kWideDTypes[] = {DType::kFp32, DType::kBf16, DType::kFp16};
-constexpr DType kFp8DTypes[] = {DType::kE4m3, DType::kE5m2};
+// A DTypeList as an array, for `Argument::dtype`.
+template <class List>
+constexpr int kDTypesIn = 0;
+template <DType... kTypes>
+constexpr std::array kDTypesIn<DTypeList<kTypes...>>{kTypes...};
 
 // A real number of any type, but not a bool.
 bool is_number(py::handle value);

@@ -1,4 +1,4 @@
-// Python's arrays as TensorViews. NumPy's are read and made here; every other library has an adapter in Python.
+// Python's arrays as TensorViews. NumPy's are read and made here, and CuPy's are read. Adapters in Python do the rest.
 #pragma once
 
 #include "bindings/casters.hpp"

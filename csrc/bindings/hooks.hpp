@@ -1,4 +1,4 @@
-// All that the extension uses of the Python package. Each module hands its own objects to `connect` on import.
+// The package's Python objects that the extension uses. The package hands them to `connect` as it is imported.
 #pragma once
 
 #include "bindings/bindings.hpp"
@@ -6,15 +6,16 @@
 namespace mixprec::bindings {
 
 // clang-format off
-#define MIXPREC_FOR_EACH_HOOK(X)                                                  \
-  X(adapters) X(adapter_for) X(unusable_array) X(cupy) /* _core/arrays */              \
-  X(require_gpu) X(named_device)                  /* _core/device.py */           \
-  X(pending_frees) X(parked_frees) X(poll_frees) X(deferred_free) X(call_site)    \
-  X(find_type) X(format_class)                    /* _core/formats.py */          \
-  X(autocast_type) X(open_regions)                /* _core/autocast.py */         \
-  X(default_generator)                            /* _core/random.py */           \
-  X(quantized_class)                              /* _ops/quantized.py */         \
-  X(tensor_core_model) X(blas)                    /* _ops/matmul.py */
+#define MIXPREC_FOR_EACH_HOOK(X)                                                                \
+  X(adapters) X(adapter_for) X(unusable_array) X(cupy)             /* _core/arrays/ */          \
+  X(require_gpu) X(named_device)                                   /* _core/device.py */        \
+  X(pending_frees) X(parked_frees) X(poll_frees) X(deferred_free)  /* _core/keepalive.py */     \
+  X(call_site)                                                     /* _core/site.py */          \
+  X(find_type) X(format_class)                                     /* _core/formats.py */       \
+  X(autocast_type) X(open_regions)                                 /* _core/autocast.py */      \
+  X(default_generator)                                             /* _core/random.py */        \
+  X(quantized_class)                                               /* _ops/quantized.py */      \
+  X(tensor_core_model) X(blas)                                     /* _ops/matmul.py */
 // clang-format on
 
 // They are never released, since that cannot be done after the interpreter has gone.

@@ -7,7 +7,7 @@ namespace mixprec::bindings {
 void bind_cast(py::module_& module) {
   module.def("cast", [](handle x, handle fmt, handle rounding, handle saturate, handle rng, handle out, handle device) {
     Call call("cast");
-    const DType to = call.argument("fmt", fmt).dtype(kNamedDTypes);
+    const DType to = call.argument("fmt", fmt).dtype(kDTypesIn<CastTargets>);
     const RoundingRule rule{call.rounding(rounding, rng), call.argument("saturate", saturate).flag()};
     const auto source = call.input("x", x);
     call.choose_device(device);

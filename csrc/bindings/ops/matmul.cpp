@@ -22,7 +22,7 @@ ops::PromoteEvery promote_every_of(handle value) {
 // The operator checks float64, which only float64 operands allow.
 std::optional<DType> product_type(const Argument& out_dtype) {
   const bool is_float64 = !out_dtype.value.is_none() && out_dtype.find_dtype() == DType::kFp64;
-  return is_float64 ? DType::kFp64 : out_dtype.optional_dtype(kWideDTypes);
+  return is_float64 ? DType::kFp64 : out_dtype.optional_dtype(kDTypesIn<WideTypes>);
 }
 
 ops::MatmulInput matmul_input(Call& call, const char* name, const char* scale_name, handle operand) {

@@ -16,7 +16,7 @@ using Delayed = std::optional<std::tuple<py::object, int, int, int>>;
 ops::QuantizeOptions quantize_options(Call& call, handle fmt, handle checked_block, handle rounding, handle rng,
                                       handle power_of_two, handle amax_floor, const Delayed& delayed) {
   const auto [state, length, margin, steps_ago] = delayed.value_or(Delayed::value_type());
-  const DType dtype = call.argument("fmt", fmt).dtype(kFp8DTypes);
+  const DType dtype = call.argument("fmt", fmt).dtype(kDTypesIn<Fp8Types>);
   const double floor = call.argument("amax_floor", amax_floor).number(0);
   const ScaleRule rule = scale_rule(dtype, margin, floor, call.argument("power_of_two", power_of_two).flag());
   return {dtype, checked_block.cast<ops::Block>(), rule, call.rounding(rounding, rng), state.ptr(), steps_ago, length};
@@ -106,7 +106,7 @@ void bind_quantize(py::module_& module) {
   module.def("quantize_with_transpose", run_quantize_with_transpose);
   module.def("dequantize", [](handle self, handle dtype, handle out) {
     Call call("Quantized.dequantize");
-    const DType to = Argument{"dequantize", "dtype", dtype}.dtype(kWideDTypes);
+    const DType to = Argument{"dequantize", "dtype", dtype}.dtype(kDTypesIn<WideTypes>);
     const auto [data, scale, block] = Quantized::from(self).value();
     const ops::QuantizedView source{call.input("data", data), call.input("scale", scale), block.cast<ops::Block>()};
     return call.result(ops::dequantize(call, source, to, call.out(out)), out);

@@ -29,7 +29,8 @@ ops::Dloss dloss_input(Call& call, handle dloss) {
     if (const auto array = dloss.cast<py::array>(); array.ndim() == 0 && array.dtype().kind() == 'f')
       return {std::nullopt, dloss.cast<double>(), true};
   if (!is_number(dloss)) return {call.input("dloss", dloss)};
-  return {std::nullopt, PyLong_Check(dloss.ptr()) ? call.argument("dloss", dloss).number() : dloss.cast<double>()};
+  if (PyLong_Check(dloss.ptr())) return {std::nullopt, call.argument("dloss", dloss).number()};
+  return {std::nullopt, py::float_(py::reinterpret_borrow<py::object>(dloss))};  // A float need not be finite.
 }
 
 // The targets, and whether they were made from a list. Those may go with logits of any library.
