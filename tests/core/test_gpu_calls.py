@@ -194,3 +194,11 @@ def test_calls_leak_no_python_objects(gpu, rng):
 
     (blocks, references), (later_blocks, later_references) = held_after(100), held_after(500)
     assert later_references == references and later_blocks - blocks < 500 / 2
+
+
+@pytest.mark.gpu
+def test_a_subclass_of_cupys_array_is_read_with_its_offset_and_strides():
+    gpu, x = backends.CuPy(), np.arange(24, dtype=np.float32).reshape(4, 6)
+    subclassed = gpu.put(x).view(type=type("Subclass", (gpu.cupy.ndarray,), {}))[1:, ::-2]
+    assert type(subclassed).__name__ == "Subclass"
+    np.testing.assert_array_equal(gpu.get(mxp.cast(subclassed, "fp16")), x[1:, ::-2].astype(np.float16), strict=True)

@@ -4,6 +4,7 @@ import copy
 import functools
 import gzip
 import io
+import pickle
 
 import pytest
 
@@ -227,6 +228,15 @@ def test_a_layer_and_a_state_from_the_first_release_open():
     for layer in (saved["layer"], loaded):
         layer(torch.ones(1, 4)).sum().backward()
         assert (remembered(layer, "input"), remembered(layer, "gradient")) == ([1, 3, 1], [2, 6, 1])
+
+
+def test_a_layer_opens_whose_pickle_has_the_former_name_of_its_scalings():
+    layer, name = warm_layer(), b"mixprec.torch._histories\nLayerScaling"
+    saved = pickle.dumps(layer, protocol=2)
+    assert name in saved
+    loaded = pickle.loads(saved.replace(name, b"mixprec._training.delayed_scaling\nLayerScaling"))
+    assert_same(results(loaded, batch(1)), results(layer, batch(1)))
+    assert_same(mxt.scaling_state_dict(loaded), mxt.scaling_state_dict(layer))
 
 
 def test_the_state_is_a_module_that_holds_no_weights(tmp_path):

@@ -19,6 +19,8 @@ class UnusableArray(Exception):
 
 
 class Library(ABC):
+    """The extension reads NumPy's and CuPy's arrays itself. For others, `describe` gives a Description or a View."""
+
     name: str
     counts_strides_in_items = False  # In `describe` and `allocate`. A View's strides are always in bytes.
     # Whether memory that is dropped during a graph capture can be handed out again while the graph lives.
