@@ -17,6 +17,7 @@ using AdamMetadata = TensorListMetadata<Parameter>;
 
 __global__ void __launch_bounds__(AdamMetadata::kCapacity)
     begin_step_kernel(const __grid_constant__ AdamMetadata metadata, const __grid_constant__ AdamOp op) {
+  pdl_wait();
   if (!op.stats->found) op.coefficients[metadata.first + threadIdx.x] = op.begin_step(metadata.tensors[threadIdx.x]);
 }
 
@@ -94,6 +95,7 @@ struct ParameterVec {
 // A thread has at least 56 bytes of loads in flight, and an SM 42 KB.
 __global__ void __launch_bounds__(kMultiTensorThreads, 3)
     adamw_kernel(const __grid_constant__ AdamMetadata metadata, const __grid_constant__ AdamOp op) {
+  pdl_wait();
   if (op.stats->found) return;
   const TensorTile tile(metadata, true);
   const Parameter& p = tile.tensor;
@@ -124,8 +126,8 @@ __global__ void store_word_kernel(const StoreWordOp op) { *op.target = op.word; 
 void adamw(const AdamOp& op, Stream stream) {
   check_dtypes(op);
   multi_tensor_apply(op.list, [&](const AdamMetadata& metadata) {
-    launch(begin_step_kernel, {1, metadata.count}, stream, metadata, op);
-    if (metadata.tiles()) launch(adamw_kernel, {metadata.tiles(), kMultiTensorThreads}, stream, metadata, op);
+    launch_pdl(begin_step_kernel, {1, metadata.count}, stream, metadata, op);
+    if (metadata.tiles()) launch_pdl(adamw_kernel, {metadata.tiles(), kMultiTensorThreads}, stream, metadata, op);
   });
 }
 

@@ -68,6 +68,7 @@ __device__ __forceinline__ double unscale_and_sum_squares(const TensorTile<Tenso
 __global__ void __launch_bounds__(kMultiTensorThreads, 4)
     unscale_check_norm_kernel(const __grid_constant__ TensorListMetadata<TensorEntry> metadata,
                               const __grid_constant__ UnscaleCheckNormOp op) {
+  pdl_wait();
   const TensorTile tile(metadata, false);
   const float unscale = op.unscale();
   double squares;
@@ -85,6 +86,7 @@ __global__ void __launch_bounds__(kMultiTensorThreads, 4)
 __global__ void __launch_bounds__(kNormLanes)
     finalize_grad_stats_kernel(const __grid_constant__ UnscaleCheckNormOp op, int64_t tiles) {
   constexpr int kInFlight = 8;
+  pdl_wait();
   for (int i = threadIdx.x; i < op.list.count; i += kNormLanes) op.stats->flags()[i] = 0;
   __syncthreads();
   double lane = 0;
@@ -131,6 +133,7 @@ __device__ __forceinline__ void scale_vecs(const TensorTile<TensorEntry>& tile, 
 __global__ void __launch_bounds__(kMultiTensorThreads, 4)
     multi_tensor_scale_kernel(const __grid_constant__ TensorListMetadata<TensorEntry> metadata, const GradStats* stats,
                               float weight) {
+  pdl_wait();
   const float factor = stats ? stats->clip : weight;
   if (stats && factor == 1) return;
   const TensorTile tile(metadata, stats != nullptr);
@@ -155,16 +158,17 @@ void unscale_check_norm(const UnscaleCheckNormOp& op, Stream stream) {
   check_dtypes(op);
   multi_tensor_apply(op.list, [&](const auto& metadata) {
     if (metadata.tiles())
-      launch(unscale_check_norm_kernel, {metadata.tiles(), kMultiTensorThreads}, stream, metadata, op);
+      launch_pdl(unscale_check_norm_kernel, {metadata.tiles(), kMultiTensorThreads}, stream, metadata, op);
   });
-  launch(finalize_grad_stats_kernel, {1, kNormLanes}, stream, op, op.list.tiles());
+  launch_pdl(finalize_grad_stats_kernel, {1, kNormLanes}, stream, op, op.list.tiles());
 }
 
 void multi_tensor_scale(const MultiTensorScaleOp& op, Stream stream) {
   check_dtypes(op);
   multi_tensor_apply(op.list, [&](const auto& metadata) {
     if (metadata.tiles())
-      launch(multi_tensor_scale_kernel, {metadata.tiles(), kMultiTensorThreads}, stream, metadata, op.stats, op.weight);
+      launch_pdl(multi_tensor_scale_kernel, {metadata.tiles(), kMultiTensorThreads}, stream, metadata, op.stats,
+                 op.weight);
   });
 }
 

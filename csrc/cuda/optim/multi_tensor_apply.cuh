@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "cuda/common/convert.cuh"
-#include "cuda/runtime/launch.cuh"
+#include "cuda/runtime/pdl.cuh"
 #include "numerics/gradients.hpp"
 
 namespace mixprec::cuda {
