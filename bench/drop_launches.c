@@ -11,6 +11,10 @@ int cudaLaunchKernelExC(const void* config, const void* kernel, void** arguments
     ++mixprec_dropped_launches;
     return 0;
   }
-  const __typeof__(&cudaLaunchKernelExC) launch = dlsym(RTLD_NEXT, "cudaLaunchKernelExC");
+  // Python loads an extension and its libraries privately, so RTLD_NEXT would not find the caller's CUDA runtime.
+  Dl_info caller;
+  dladdr(__builtin_return_address(0), &caller);
+  const __typeof__(&cudaLaunchKernelExC) launch =
+      dlsym(dlopen(caller.dli_fname, RTLD_LAZY | RTLD_NOLOAD), "cudaLaunchKernelExC");
   return launch(config, kernel, arguments);
 }

@@ -28,7 +28,21 @@ MOST_SETS = 2048  # With this limit, calls that move under about 75 KB on an H10
 TRIAL_ROUNDS, FINALISTS = 3, 4
 POOL_BYTES = 16 << 30  # The memory pools may keep this between cases. The largest case needs as much again.
 
-_copy_kernel = cupy.ElementwiseKernel("T x", "T y", "y = x", "bench_copy")
+# A thread loads all of its 16-byte vectors before it stores one.
+COPY_THREADS, COPY_VECTORS = 256, 4
+_copy_kernel = cupy.RawKernel(
+    f"""
+    extern "C" __global__ void bench_copy(const uint4* source, uint4* target, long long count) {{
+      const long long first = blockIdx.x * {COPY_THREADS * COPY_VECTORS}LL + threadIdx.x;
+      uint4 vectors[{COPY_VECTORS}];
+      for (int i = 0; i < {COPY_VECTORS}; ++i)
+        if (first + i * {COPY_THREADS} < count) vectors[i] = source[first + i * {COPY_THREADS}];
+      for (int i = 0; i < {COPY_VECTORS}; ++i)
+        if (first + i * {COPY_THREADS} < count) target[first + i * {COPY_THREADS}] = vectors[i];
+    }}
+    """,
+    "bench_copy",
+)
 
 
 # Box and Muller's transform of SplitMix64's bits. CuPy's generator needs cuRAND, which no extra of ours brings.
@@ -111,7 +125,7 @@ class Gpu(Backend):
         return [make() for _ in range(count)]
 
     def copy(self, elements: int, nbytes: int) -> Candidate:
-        """The faster of the driver's copy and a kernel that moves 16 bytes a thread."""
+        """The faster of the driver's copy and a kernel that moves 64 bytes a thread."""
         first = self.normal((max(nbytes // 32, 1) * 4,), 0)
         pairs = self.sets(nbytes, lambda: (first.copy(), cupy.zeros_like(first)))
 
@@ -119,7 +133,8 @@ class Gpu(Backend):
             target.data.copy_from_device_async(source.data, source.nbytes)
 
         def by_kernel(source: Any, target: Any) -> None:
-            _copy_kernel(source.view(np.complex128), target.view(np.complex128))
+            count = source.nbytes // 16
+            _copy_kernel((-(-count // (COPY_THREADS * COPY_VECTORS)),), (COPY_THREADS,), (source, target, count))
 
         def check(_: object) -> float:
             return require_close(pairs[0][1][-99:].get(), first[-99:].get(), 0)

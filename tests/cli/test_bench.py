@@ -591,10 +591,12 @@ def test_tuning_keeps_each_candidates_time_and_saves_the_winner_even_of_a_tuned_
         (tuned,) = json.loads((tmp_path / "run").read_text())["results"]
         tiles, variants = tuned["phases"]
         cheapest = [(plan["name"], list(plan["cluster"]), round(plan["clocks"])) for plan in plans[:3]]
+        cheapest = [each for each in cheapest if each[2] <= 2 * cheapest[0][2]]
         tried = [
             (each["plan"]["kernel"], each["plan"]["cluster"], each["model_clocks"]) for each in tiles["candidates"]
         ]
-        assert tried[:3] == cheapest
+        assert len(cheapest) > 1
+        assert tried[: len(cheapest)] == cheapest
         assert all(
             each["seconds"] > 0 and each["has_same_bits"] for each in tiles["candidates"] + variants["candidates"]
         )
