@@ -137,7 +137,23 @@ void Call::run_unlocked(void (*body)(void*), void* argument) {
 }
 
 char* Call::workspace_while_unlocked(int64_t bytes) {
-  return released_->retaken([&] { return workspace(bytes); });
+  const auto allocate = [&] { return released_->retaken([&] { return workspace(bytes); }); };
+  if constexpr (ops::kHasCuda) {
+    // Such a library's memory is kept for the graph's life, so the calls that a graph takes from one stream share
+    // theirs.
+    thread_local struct {
+      uint64_t capture;
+      CUstream_st* stream;
+      int64_t bytes;
+      char* data;
+    } last{};
+    if (const uint64_t capture = adapter_of(library()).reuses_captured_memory ? cuda::capture_of(stream()) : 0) {
+      if (last.capture != capture || last.stream != stream().handle || last.bytes < bytes)
+        last = {capture, stream().handle, bytes, allocate()};
+      return last.data;
+    }
+  }
+  return allocate();
 }
 
 CUstream_st* Call::current_stream(const ops::Library& library, int device) {

@@ -30,20 +30,27 @@ py::dict describe_kernel(int kernel) {
     const auto& config = Family::kKernels[index];
     py::list clusters;
     for (const Cluster cluster : Family::kClusters) clusters.append(Pair(cluster.m, cluster.n));
-    description = py::dict("kernel"_a = kernel, "name"_a = kernel_name(kernel), "family"_a = Family::kName,
-                           "index"_a = index, "accum_mode"_a = kAccumModeNames[int(config.accum_mode)],
-                           "tile"_a = Pair(config.tile_m, config.tile_n), "stages"_a = config.stages,
-                           "min_stages"_a = Family::min_stages(config), "tile_k_bytes"_a = config.tile_k_bytes,
-                           "threads"_a = config.threads(), "atom_layout"_a = Pair(config.atoms_m, config.atoms_n),
-                           "ping_pong"_a = config.tiles_in_flight() > 1, "smem_bytes"_a = config.smem_bytes(),
-                           "clusters"_a = clusters, "mainloops"_a = count_mainloops<Family>(config));
+    description = py::dict(
+        "kernel"_a = kernel, "name"_a = kernel_name(kernel), "family"_a = Family::kName, "index"_a = index,
+        "accum_mode"_a = kAccumModeNames[int(config.accum_mode)], "tile"_a = Pair(config.tile_m, config.tile_n),
+        "stages"_a = config.stages, "min_stages"_a = Family::min_stages(config), "tile_k_bytes"_a = config.tile_k_bytes,
+        "threads"_a = config.threads(), "atom_layout"_a = Pair(config.atoms_m, config.atoms_n),
+        "ping_pong"_a = config.tiles_in_flight() > 1, "smem_bytes"_a = config.smem_bytes(), "clusters"_a = clusters,
+        "can_balance"_a = Family::can_balance(config), "defers_stores"_a = Family::defers_stores(config),
+        "long_partials"_a = Family::supports_long_partials(config), "mainloops"_a = count_mainloops<Family>(config));
   });
   return description;
 }
 
-py::list describe_kernels() {
+// Every kernel, or those that a GPU of this compute capability can run.
+py::list describe_kernels(std::optional<int> capability) {
   py::list kernels;
-  for (int kernel = 0; kernel < Families::kKernelCount; ++kernel) kernels.append(describe_kernel(kernel));
+  for (int kernel = 0; kernel < Families::kKernelCount; ++kernel)
+    Families::visit_kernel(kernel, [&]<class Family>(int index) {
+      if (!capability || (cuda::arch_of(*capability).gemm_family == Family::kName &&
+                          Family::rates(*capability).ctas_that_fit(Family::kKernels[index].smem_bytes())))
+        kernels.append(describe_kernel(kernel));
+    });
   return kernels;
 }
 
@@ -72,10 +79,10 @@ py::dict locate_tile(const ProductTuple& product, int capability, int sms, int c
   const WorkTile tile = choose_plan(op, {capability, sms}).order.tile(op, 0, op.m, cluster_tile, rank);
   const BatchCoord& batch_coord = tile.batch_coord;
   return py::dict("batch_coord"_a = std::to_array(batch_coord.index), "row"_a = tile.row, "column"_a = tile.column,
-                  "k"_a = tile.k, "k_size"_a = tile.k_size,
-                  "a"_a = uintptr_t(op.a.values.address(batch_coord, tile.row, tile.k)),
-                  "b"_a = uintptr_t(op.b.values.address(batch_coord, tile.column, tile.k)),
-                  "a_scale"_a = uintptr_t(op.a.scale_address(batch_coord, unsigned(tile.row), tile.k)),
+                  "k"_a = tile.range.first, "k_size"_a = tile.range.size,
+                  "a"_a = uintptr_t(op.a.values.address(batch_coord, tile.row, tile.range.first)),
+                  "b"_a = uintptr_t(op.b.values.address(batch_coord, tile.column, tile.range.first)),
+                  "a_scale"_a = uintptr_t(op.a.scale_address(batch_coord, unsigned(tile.row), tile.range.first)),
                   "out"_a = uintptr_t(op.out.address(batch_coord, tile.row, tile.column)));
 }
 
@@ -87,7 +94,7 @@ void force_plan(std::optional<int> kernel, Pair cluster, int stages, int raster_
 }  // namespace
 
 void bind_plans(py::module_& module) {
-  module.def("gemm_kernels", describe_kernels);
+  module.def("gemm_kernels", describe_kernels, "capability"_a = py::none());
   module.def("gemm_plans", describe_plans);
   module.def("gemm_tile", locate_tile);
   module.def("force_gemm_plan", force_plan, "kernel"_a, "cluster"_a = Pair(1, 1), "stages"_a = 0, "raster_width"_a = 0,

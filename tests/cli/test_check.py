@@ -89,7 +89,10 @@ def test_every_kernel_of_this_gpu_passes(size):
     facts = report_of(*size, "--timeout", 300)
     assert [each for each in facts["checks"] if each["verdict"] != "passed" or not each["cases"]] == []
     family = "sm90" if _native.device_info(0)[1] == 90 else "sm80"
-    count = sum(each["family"] == family for each in _native.gemm_kernels())
+    has_a100_smem = _native.device_info(0)[1] == 80
+    count = sum(
+        each["family"] == family and (has_a100_smem or "deep" not in each["name"]) for each in _native.gemm_kernels()
+    )
     assert len({each["name"] for each in facts["checks"] if each["name"].startswith(family)}) == count
     assert (facts["device"], facts["machine"]["gpus"][0]["name"]) == ("cuda:0", _native.device_info(0)[0])
 

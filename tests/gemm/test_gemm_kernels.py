@@ -8,6 +8,7 @@ A forced kernel runs or raises, so a kernel that these tests do not reach fails 
 
 import contextlib
 import itertools
+import math
 import subprocess
 import sys
 
@@ -16,7 +17,7 @@ import pytest
 
 import mixprec as mxp
 from mixprec import _native
-from mixprec._check.gemms import kernels_of, named_kernels
+from mixprec._check.gemms import clusters_of, kernels_of, named_kernels
 from mixprec._ops.tensor_core_models import model_of
 from reference import scaling
 from reference.rounding import DTYPES, FORMATS, cast
@@ -85,8 +86,8 @@ def numbers(rng):
 
 
 @contextlib.contextmanager
-def forced(kernel, cluster, stages=0, raster_width=0):
-    _native.force_gemm_plan(kernel["kernel"], cluster, stages, raster_width)
+def forced(kernel, cluster, stages=0, raster_width=0, balanced=False):
+    _native.force_gemm_plan(kernel["kernel"], cluster, stages, raster_width, balanced)
     try:
         yield
     finally:
@@ -95,13 +96,13 @@ def forced(kernel, cluster, stages=0, raster_width=0):
 
 @pytest.fixture(params=KERNELS.values(), ids=list(KERNELS))
 def kernel(request):
-    if (request.param["family"] == "sm90") != (_native.device_info(0)[1] == 90):
+    if request.param not in kernels_of(0).values():
         pytest.skip("a kernel for another GPU")
     return request.param
 
 
 def clusters(kernel):
-    return [(1, 1), (2, 1), (1, 2)] if kernel["family"] == "sm90" and _native.device_info(0)[2] > 1 else [(1, 1)]
+    return clusters_of(kernel, _native.device_info(0)[2])
 
 
 def placed(x, transposed=False):
@@ -123,12 +124,13 @@ class Case:
         self.numbers, self.host, self.options = numbers, (a, w.mT), options
         self.device = placed(a, transposed[0]), placed(w, transposed[1]).mT
 
-    def check(self, kernel, cluster, dtype, ends=None, bias=None, before=None, stages=0, raster_width=0, **options):
+    def check(self, kernel, cluster, dtype, ends=None, bias=None, before=None, **options):
+        plan = {key: options.pop(key) for key in ("stages", "raster_width", "balanced") if key in options}
         options = {**self.options, **options, "out_dtype": dtype, "accumulate": before is not None}
         function, extra = (mxp.matmul, ()) if ends is None else (mxp.grouped_matmul, (ends,))
         out = None if before is None else cast(before, dtype)
         on_device = {name: x if x is None else mxp.to_device(x) for name, x in (("out", out), ("bias", bias))}
-        with forced(kernel, cluster, stages, raster_width):
+        with forced(kernel, cluster, **plan):
             result = function(*self.device, *extra, **on_device, **options)
         self.numbers.compare(result, self.numbers.on_cpu(function, *self.host, *extra, out=out, bias=bias, **options))
 
@@ -184,7 +186,7 @@ def test_the_pipeline_of_stages_wraps(kernel, numbers):
     *_, case = random_cases(kernel, numbers, (9, k), (kernel["tile"][1] + 8, k))
     case.check(kernel, clusters(kernel)[-1], "fp32")
     case.check(kernel, (1, 1), "bf16", split_k=3, bias=numbers.draw(kernel["tile"][1] + 8))
-    if kernel["accum_mode"] == "promoted" and kernel["tile"][0] <= 128:
+    if kernel["accum_mode"] == "promoted" and kernel["long_partials"]:
         case.check(kernel, (1, 1), "fp32", promote_every=384)
 
 
@@ -229,6 +231,84 @@ def test_several_tiles_for_each_sm(kernel, numbers):
     case, before = next(random_cases(kernel, numbers, a_shape, w_shape)), numbers.draw((2, a_shape[1], w_shape[1]))
     for cluster, accumulate in zip(clusters(kernel), (False, True, False), strict=False):
         case.check(kernel, cluster, "bf16", bias=numbers.draw(w_shape[1]), before=before if accumulate else None)
+
+
+def uneven_waves(kernel, cluster, waves):
+    """The m and n of a product that fills that many waves, and has one more cluster tile. Its edges are ragged."""
+    tiles = waves * (_native.device_info(0)[2] // (cluster[0] * cluster[1])) + 1
+    return kernel["tile"][0] * cluster[0] * tiles - 7, kernel["tile"][1] * cluster[1] - 8
+
+
+def test_a_balanced_last_wave_keeps_the_order_of_each_sum(kernel, numbers):
+    if not kernel["can_balance"] or _native.device_info(0)[2] < 4:
+        pytest.skip("has no balanced plans")
+    usable = [cluster for cluster in clusters(kernel) if _native.device_info(0)[2] >= 2 * cluster[0] * cluster[1]]
+    for turn, (cluster, dtype) in enumerate(zip(usable, itertools.cycle(OUTPUTS))):
+        (m, n), k = uneven_waves(kernel, cluster, 1 + turn % 2), 400
+        every = random_cases(kernel, numbers, (m, k), (n, k))
+        before = numbers.draw((m, n)) if turn != 1 else None
+        next(itertools.islice(every, (0, 3, 1)[turn], None)).check(
+            kernel, cluster, dtype, bias=numbers.draw(n), before=before, balanced=True
+        )
+
+
+def test_a_graph_replays_balanced_products_that_share_one_workspace(rng):
+    """Each replay has the same tokens and other operands, so a flag left set would resume from stale accumulators."""
+    cupy = pytest.importorskip("cupy")
+    kernel = next((each for each in kernels_of(0).values() if each["can_balance"]), None)
+    if not kernel or _native.device_info(0)[2] < 2:
+        pytest.skip("this GPU has no balanced plans")
+    (m, n), k = uneven_waves(kernel, (1, 1), 1), 1024
+    a, w = cupy.zeros((m, k), np.float16), cupy.asarray(integers(rng, (n, k), "fp16"))
+    outs, pool = cupy.zeros((3, m, n), np.float32), cupy.get_default_memory_pool()
+    with cupy.cuda.Stream(non_blocking=True) as stream, forced(kernel, (1, 1), balanced=True):
+        cupy.cuda.runtime.deviceSynchronize()
+        before = pool.used_bytes()
+        stream.begin_capture()
+        for out in outs:
+            mxp.matmul(a, w.T, out=out)
+        graph = stream.end_capture()
+        assert pool.used_bytes() - before < 1.1 * _native.device_info(0)[2] * math.prod(kernel["tile"]) * 4
+        for _ in range(2):
+            a.set(values := integers(rng, (m, k), "fp16"), stream)
+            graph.launch(stream)
+            np.testing.assert_array_equal(outs.get(stream), [np.float32(values) @ np.float32(w.get()).T] * 3)
+
+
+@pytest.mark.parametrize("first_row", [0, 4, 1], ids="row{}".format)
+def test_contiguous_scales_at_any_alignment(kernel, numbers, first_row):
+    """Aligned ones come by bulk copy, but for those of a ragged tile. Both kinds of tile pass through the same stages."""
+    if (kernel["family"], kernel["accum_mode"][:5]) != ("sm90", "block"):
+        pytest.skip("takes no scales by bulk copy")
+    (tile_m, tile_n), sms = kernel["tile"], _native.device_info(0)[2]
+    blocks = (1, 128), (1, 128) if kernel["accum_mode"].endswith("1d1d") else (128, 128)
+    shapes = (tile_m * (sms // 2 + 1) + 8, 400), (tile_n + 8, 400)
+    case = Case(
+        numbers, *(numbers.quantize(numbers.draw(x, spread=2), "e4m3", y) for x, y in zip(shapes, blocks, strict=True))
+    )
+
+    def with_contiguous_scales(x):
+        rows, columns = x.scale.shape
+        whole = np.full((columns, rows // 4 * 4 + 8), np.nan, np.float32)
+        whole[:, first_row : first_row + rows] = x.scale.T
+        return mxp.Quantized(placed(x.data), mxp.to_device(whole)[:, first_row : first_row + rows].T, x.block)
+
+    case.device = with_contiguous_scales(case.host[0]), with_contiguous_scales(case.host[1].mT).mT
+    case.check(kernel, (1, 1), "fp32")
+
+
+@pytest.mark.parametrize("k", [64, 200, 330, 600])
+def test_deferred_stores_end_whatever_the_next_tile_is(kernel, numbers, k):
+    """Its mainloop may be shorter than the stores, and it may take masked stores itself or lie outside the output."""
+    if not kernel["defers_stores"]:
+        pytest.skip("stores each tile at once")
+    m, n = kernel["tile"][0] * (_native.device_info(0)[2] + 1) - 70, 2 * kernel["tile"][1] + 3
+    case, expected = next(random_cases(kernel, numbers, (m, k), (n, k))), poison((m, n + 13), DTYPES["fp16"])
+    whole = mxp.to_device(expected)
+    with forced(kernel, clusters(kernel)[k % 3 % len(clusters(kernel))]):
+        mxp.matmul(*case.device, out=whole[:, :n])
+    numbers.on_cpu(mxp.matmul, *case.host, out=expected[:, :n])
+    numbers.compare(whole, expected)
 
 
 def test_fewer_stages_and_other_raster_widths(kernel, numbers):
@@ -352,8 +432,8 @@ def test_hopper_runs_the_mma_sync_kernels_from_ptx(request, numbers, fmt):
     _native.force_capability(89)
     request.addfinalizer(lambda: _native.force_capability(0))
     a, w = (numbers.draw(shape, fmt) for shape in ((150, 200), (264, 200)))
-    for kernel in _native.gemm_kernels():
-        if (kernel["family"], kernel["accum_mode"]) == ("sm80", "chained"):
+    for kernel in _native.gemm_kernels(89):
+        if kernel["accum_mode"] == "chained":
             for transposed in (False, True):
                 Case(numbers, a, w, (transposed, transposed)).check(kernel, (1, 1), fmt)
 

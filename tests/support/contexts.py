@@ -149,7 +149,7 @@ def check_products(gpu, rng, cluster):
     """Small integers, which every tensor core sums exactly. There are more tiles than a partition has SMs."""
     a, b = integers(rng, (1100, 256), "bf16"), integers(rng, (1200, 256), "bf16")
     family = "sm90" if _native.device_info(0)[1] == 90 else "sm80"
-    kernels = [each for each in _native.gemm_kernels() if (each["family"], each["accum_mode"]) == (family, "chained")]
+    kernels = [each for each in _native.gemm_kernels(_native.device_info(0)[1]) if each["accum_mode"] == "chained"]
     exact, on_gpu = a.astype(np.float32) @ b.astype(np.float32).T, (gpu.put(a), gpu.put(b).T)
     for kernel in kernels if cluster else [{"kernel": None}]:
         _native.force_gemm_plan(kernel["kernel"], cluster if cluster and family == "sm90" else (1, 1))

@@ -43,6 +43,19 @@ def loops_around(listing: Listing, pattern: str) -> list[Listing]:
     return [[line for line in listing if start <= line[0] <= end] for start, end in sorted(spans)]
 
 
+def mainloops(listing: Listing) -> list[Listing]:
+    """The loops around MMAs, without the deferred stores, which all but two stages of a tile branch over."""
+
+    def without_stores(loop: Listing) -> Listing:
+        skips = [(at, int(text.split()[-1], 16)) for at, text in loop if text.startswith("BRA")]
+        for start, end in skips:
+            if count([line for line in loop if start < line[0] < end <= loop[-1][0]], "STSM"):
+                return [line for line in loop if not start < line[0] < end]
+        return loop
+
+    return list(map(without_stores, loops_around(listing, MMA)))
+
+
 def banned(loop: Listing, name: str, *others: str) -> Iterator[str]:
     # ptxas leaves some long loops by a "call" to the instruction after them, which never returns.
     loop = [line for line in loop if line[1] != f"CALL.REL.NOINC {loop[-1][0] + 16:#x}"]
@@ -65,18 +78,21 @@ def in_order(loop: Listing, letters: dict[str, str]) -> str:
 def sm90_faults(listing: Listing, kernel: Kernel) -> Iterator[str]:
     needed = ["UTMALDG.5D.MULTICAST", "F2FP", "STSM", "UTMASTG"]
     needed += ["USETMAXREG.TRY_ALLOC", "USETMAXREG.DEALLOC"] * (kernel["threads"] == 384)
+    needed += ["UBLKCP"] * kernel["accum_mode"].startswith("block-scaled")
     yield from (f"no {opcode}" for opcode in needed if not count(listing, opcode))
-    if count(listing, "MEMBAR.*GPU"):
-        yield "a GPU-wide memory barrier"
+    if count(listing, "MEMBAR.*GPU") > kernel["can_balance"]:
+        yield "a GPU-wide memory barrier, beyond the one that publishes a suspended tile"
     for loop in loops_around(listing, "UTMALDG|LDGSTS"):
         yield from banned(loop, "a producer's loop", "BAR")
 
-    for loop in loops_around(listing, MMA):
+    for loop in mainloops(listing):
         yield from banned(loop, "a mainloop", "BAR")
         letters = {"WARPGROUP.ARRIVE": "a", "[HQ]GMMA.*gsb0": "L", "[HQ]GMMA": "m", "WARPGROUP.DEPBAR": "w"}
         pipeline = in_order(loop, letters)
         stages = stages_in(loop, kernel)
-        if not re.fullmatch("(am{3,}Lw)+" if stages == 1 else "ammmL" * stages + "w" * stages, pipeline):
+        # A chained loop may hold two waits, of which it runs one: the second is for releasing stages early.
+        waits = "ww?" if kernel["accum_mode"] == "chained" else "w"
+        if not re.fullmatch(f"(am{{3,}}L{waits})+" if stages == 1 else "ammmL" * stages + "w" * stages, pipeline):
             yield f"the wgmma run is serialised: {pipeline}"
         if count(loop, "[HQ]GMMA") != count(loop, rf"[HQ]GMMA.64x{kernel['tile'][1]}x"):
             yield "a wgmma is narrower than the tile"
@@ -98,7 +114,7 @@ def sm80_faults(listing: Listing, kernel: Kernel) -> Iterator[str]:
         "BAR": 1,
         r"LDGSTS\S*\.128 ": sum(kernel["tile"]) * kernel["tile_k_bytes"] // (16 * kernel["threads"]),
     }
-    for loop in loops_around(listing, MMA):
+    for loop in mainloops(listing):
         yield from banned(loop, "a mainloop")
         yield from promotion_faults(loop, kernel, rows * columns // 32)
         for opcode, wanted in expected.items():
@@ -116,7 +132,7 @@ def kernel_faults(target: str, kernel: Kernel, messages: str, listing: Listing) 
         yield "local memory is used"
     if kernel["threads"] == 384 and "Used 168 registers" not in messages:
         yield "it does not start with 168 registers"
-    found, expected = len(loops_around(listing, MMA)), kernel["mainloops"][TARGETS[target].name]
+    found, expected = len(mainloops(listing)), kernel["mainloops"][TARGETS[target].name]
     if found != expected:
         yield f"it has {found} mainloops, not {expected}"
     yield from FAMILY_FAULTS[kernel["family"]](listing, kernel)
@@ -124,7 +140,7 @@ def kernel_faults(target: str, kernel: Kernel, messages: str, listing: Listing) 
 
 def worst_cost(target: str, kernel: Kernel, listing: Listing) -> Cost:
     """The worst over all dtypes and layouts. It leaves out loops that only take the stages left over by another."""
-    loops = loops_around(listing, MMA)
+    loops = mainloops(listing)
     most = max(count(loop, MMA) for loop in loops)
     return max(cost_of(loop, kernel, target) for loop in loops if count(loop, MMA) == most)
 
@@ -144,7 +160,7 @@ def main() -> None:
         (target, kernel["index"]): (f"{target} {name}", kernel)
         for target, arch in TARGETS.items()
         for name, kernel in kernels.items()
-        if kernel["family"] == arch.gemm_family
+        if kernel["mainloops"].get(arch.name)
     }
     faults, costs = [], {}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
@@ -154,6 +170,8 @@ def main() -> None:
             faults += [line for line in log.splitlines() if "(C75" in line]  # ptxas warns that it serialised wgmmas.
             messages = by_kernel(log, "Compiling entry function '")
             for index, text in by_kernel(sass, "Function : ").items():
+                if not count(parse(text)[0], MMA):  # It needs more smem than any GPU of this target has.
+                    continue
                 (name, kernel), (listing, _) = unchecked.pop((target, index)), parse(text)
                 costs[name] = worst_cost(target, kernel, listing)
                 found = dict.fromkeys(kernel_faults(target, kernel, messages[index], listing))

@@ -60,8 +60,8 @@ __device__ const float kUnitScale = 1;
 
 // The address of the scale for `row` at the start of the tile's K range. A row past the edge uses the last row's scale.
 __device__ __forceinline__ const char* first_scale(const Operand& operand, const WorkTile& tile, int row, int rows) {
-  if (!operand.scales.data || !tile.k_size) return reinterpret_cast<const char*>(&kUnitScale);
-  return operand.scale_address(tile.batch_coord, unsigned(min(row, rows - 1)), tile.k);
+  if (!operand.scales.data || !tile.range.size) return reinterpret_cast<const char*>(&kUnitScale);
+  return operand.scale_address(tile.batch_coord, unsigned(min(row, rows - 1)), tile.range.first);
 }
 
 // Loads the scales of kCount rows that are `step` apart, for an operand whose scales are constant along K. A row past

@@ -14,6 +14,9 @@ struct Rates {
   double tensor;                  // The tensor cores' outputs times bytes of K.
   double l2_bytes, memory_bytes;  // The SM's equal share of the bandwidth of L2 and of global memory.
   int smem_capacity;
+
+  // CUDA keeps 1 KiB of smem for each CTA.
+  constexpr int ctas_that_fit(int smem_bytes) const { return smem_capacity / (smem_bytes + 1024); }
 };
 
 struct Gpu {
@@ -27,6 +30,7 @@ struct Shape {
 // Everything that a plan depends on.
 struct Problem : Shape {
   int64_t k_bytes;  // The length of K, or of one split of it.
+  int64_t splits;   // The pieces into which split-K has cut K, or 1. They count among the matrices too.
   int64_t columns_per_scale;
   int instruction;
   DType output;

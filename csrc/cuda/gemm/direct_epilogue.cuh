@@ -16,8 +16,8 @@ class DirectEpilogue {
         tile_(tile),
         column_(column),
         columns_(op.n - column),
-        has_scales_(op.scales_at_end() && tile.k_size),
-        has_bias_(op.bias.data && tile.k_size) {
+        has_scales_(op.scales_at_end() && tile.range.size),
+        has_bias_(op.bias.data && tile.range.size) {
     if (has_scales_) load_scales(b_scales_, op.b, tile.batch_coord, column, 1, op.n);
     if (has_bias_) load_bias(bias_, op, tile.batch_coord, column, 1);
   }

@@ -7,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "cuda/gemm/balanced_wave.hpp"
 #include "cuda/gemm/families.hpp"
 
 namespace mixprec::cuda::gemm {
@@ -17,6 +18,7 @@ constexpr double kSmemBytesPerClock = 128, kL2BytesPerClock = 48;
 
 // These are estimates.
 constexpr double kEpilogueOutputsPerClock = 16, kLoadLatencyClocks = 1500, kClusterLaunchClocks = 1000;
+constexpr double kDeferredShare = 0.25, kBalancingGain = 0.7;
 // Work that is not the bottleneck still counts at this weight, because it draws power and never overlaps perfectly.
 constexpr double kHiddenWeight = 0.05;
 
@@ -63,10 +65,15 @@ class Planner {
   template <class Body>
   void for_each_candidate(Body body) const {
     if (problem_.instruction == kInstructionCount) return;
-    for (int index = 0; index < std::ssize(Family::kKernels); ++index)
-      if (supports(Family::kKernels[index]))
-        for (const Cluster cluster : Family::kClusters)
-          if (cluster.size() <= problem_.gpu.sms) body(estimate(index, cluster));
+    for (int index = 0; index < std::ssize(Family::kKernels); ++index) {
+      if (!supports(Family::kKernels[index])) continue;
+      for (const Cluster cluster : Family::kClusters) {
+        if (cluster.size() > problem_.gpu.sms) continue;
+        const Candidate plain = estimate(index, cluster, false);
+        body(plain);
+        if (can_balance(plain)) body(estimate(index, cluster, true));
+      }
+    }
   }
 
   Plan make_plan(const Candidate& candidate) const {
@@ -96,7 +103,18 @@ class Planner {
   }
 
  private:
+  // A cut must fall where a partial sum is promoted, and only the device knows how many tiles a grouped GEMM has.
+  bool can_balance(const Candidate& plain) const {
+    const bool promotes_seldom = problem_.accumulation != Accumulation::kChained && problem_.long_partials;
+    if (!Family::can_balance(Family::kKernels[plain.index]) || promotes_seldom || problem_.grouped ||
+        problem_.splits > 1)
+      return false;
+    return BalancedWave::is_possible(plain.cluster_tiles, problem_.gpu.sms / plain.cluster.size(),
+                                     ceil_div(problem_.k_bytes, kStepBytes));
+  }
+
   bool supports(const Config& config) const {
+    if (!rates_.ctas_that_fit(config.smem_bytes())) return false;
     if (!config.has_mainloop_for(kInstructions[problem_.instruction], has_fp8_mma_)) return false;
     if (problem_.accumulation == Accumulation::kChained) return config.accum_mode == AccumMode::kChained;
     if (problem_.accumulation == Accumulation::kPromoted)
@@ -120,16 +138,16 @@ class Planner {
     return std::max({tensor, smem, l2, fetch, latency, serial}) + kHiddenWeight * (l2 + serial);
   }
 
-  Candidate estimate(int index, Cluster cluster) const {
+  Candidate estimate(int index, Cluster cluster, bool balanced) const {
     const Config& config = Family::kKernels[index];
     const int sms = problem_.gpu.sms, cluster_tile_m = config.tile_m * cluster.m;
-    // Groups differ in length, so each one wastes half a cluster tile along M on average.
+    // Groups that differ in length waste half a cluster tile each on average. Equal ones may waste more.
     const double tiles_m =
-        problem_.grouped ? std::max(1.0, double(rows_) / cluster_tile_m + 0.5) : ceil_div(problem_.m, cluster_tile_m);
+        std::max<double>(ceil_div(rows_, cluster_tile_m), problem_.grouped ? double(rows_) / cluster_tile_m + 0.5 : 0);
     const int64_t tiles = std::ceil(tiles_m * ceil_div(problem_.n, config.tile_n * cluster.n) * matrices_);
     const int64_t tiles_per_wave = sms / cluster.size(), waves = ceil_div(tiles, tiles_per_wave);
     const double busy = double(std::min(tiles, tiles_per_wave)) * cluster.size() / sms;
-    const int resident = std::min<int64_t>({waves, 2, rates_.smem_capacity / (config.smem_bytes() + 1024)});
+    const int resident = std::min<int64_t>({waves, 2, rates_.ctas_that_fit(config.smem_bytes())});
 
     const double mainloop = ceil_div(problem_.k_bytes, kStepBytes) * step_clocks(config, cluster, busy, resident);
     const double outputs_per_clock = problem_.aligned ? kEpilogueOutputsPerClock : kEpilogueOutputsPerClock / 2;
@@ -137,11 +155,18 @@ class Planner {
     // Another tile's mainloop hides the epilogue, with ping-pong or with a second CTA on the SM. Ping-pong cannot hide
     // an epilogue that reads C, because C arrives through the same stages as the operands.
     const bool overlaps = (config.tiles_in_flight() > 1 && !problem_.has_c) || resident > 1;
+    const bool defers = Family::defers_stores(config) && is_half(problem_.output) && problem_.aligned;
+    const double tile_clocks = overlaps ? std::max(mainloop, (mainloop + epilogue) / 2)
+                                        : mainloop + (defers && !problem_.has_c ? kDeferredShare : 1) * epilogue;
+    const double last_epilogue = overlaps || defers ? epilogue : 0;
+    const double handoff = kLoadLatencyClocks + 2 * sizeof(float) * config.tile_m * config.tile_n / kL2BytesPerClock;
+    // Idle SMs leave their power and their share of L2 to the others, so balancing saves only a part of the idle time.
+    const double idle_waves = waves - double(tiles) / tiles_per_wave;
     const double work =
-        overlaps ? waves * std::max(mainloop, (mainloop + epilogue) / 2) + epilogue : waves * (mainloop + epilogue);
+        (waves - (balanced ? kBalancingGain * idle_waves : 0)) * tile_clocks + last_epilogue + (balanced ? handoff : 0);
     const double clocks = std::max(work, memory_clocks_) + kHiddenWeight * std::min(work, memory_clocks_) +
                           (cluster.size() > 1 ? kClusterLaunchClocks : 0);
-    return {index, cluster, false, tiles, waves, mainloop, clocks};
+    return {index, cluster, balanced, tiles, waves, mainloop, clocks};
   }
 
   const Problem& problem_;
@@ -177,6 +202,7 @@ RasterOrder make_order(const MatmulOp& op, int tile_m, int tile_n, Cluster clust
 Problem problem_of(const MatmulOp& op, Gpu gpu) {
   return {shape_of(op),
           (op.k_per_split ? op.k_per_split : op.k) * size_of(op.a.values.type),
+          op.k_per_split ? op.batch[kSplitAxis] : 1,
           op.b.rows_per_scale,
           instruction_of(op),
           op.out.type,

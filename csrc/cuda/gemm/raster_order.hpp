@@ -13,16 +13,21 @@ struct Cluster {
   constexpr bool operator==(const Cluster&) const = default;
 };
 
+// The elements of K to sum. The range is empty for the rows after the last group.
+struct KRange {
+  int first, size;
+};
+
 // One CTA's unit of work. At a ragged edge a tile may lie outside the output. Its CTA still runs the mainloop, because
 // the other CTA of the cluster needs its multicast loads.
 struct alignas(16) WorkTile {
   int row, row_end;  // Rows from `row_end` on belong to another group, or lie outside the output.
+  KRange range;
   int column;
-  int k, k_size;  // The range of K to sum. It is empty for the rows after the last group.
   BatchCoord batch_coord;
 
-  MIXPREC_INLINE static WorkTile invalid() { return {0, 0, 0, 0, -1}; }
-  MIXPREC_INLINE bool is_valid() const { return k_size >= 0; }
+  MIXPREC_INLINE static WorkTile invalid() { return {0, 0, {0, -1}}; }
+  MIXPREC_INLINE bool is_valid() const { return range.size >= 0; }
 };
 
 // The output is cut along N into raster groups that are `raster_width` cluster tiles wide (CUTLASS's swizzle), and the
@@ -51,9 +56,11 @@ struct RasterOrder {
     const int m = raster_group % 2 ? tiles_m - 1 - group_m : group_m, n = raster_group * raster_width + group_n;
     const BatchCoord batch_coord = matrix ? op.batch_coord(matrix) : BatchCoord{};
     const int k = batch_coord.index[kSplitAxis] * op.k_per_split;
-    return {row + (m * cluster.m + (cluster.m > 1 ? rank : 0)) * tile_m, row_end,
-            (n * cluster.n + (cluster.n > 1 ? rank : 0)) * tile_n,       k,
-            int(op.k_per_split ? min(op.k_per_split, op.k - k) : op.k),  batch_coord};
+    return {row + (m * cluster.m + (cluster.m > 1 ? rank : 0)) * tile_m,
+            row_end,
+            {k, int(op.k_per_split ? min(op.k_per_split, op.k - k) : op.k)},
+            (n * cluster.n + (cluster.n > 1 ? rank : 0)) * tile_n,
+            batch_coord};
   }
 };
 

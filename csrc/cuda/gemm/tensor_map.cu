@@ -12,7 +12,8 @@ constexpr int kRank = 2 + kBatchAxes;
 struct Description {
   char* data;
   cuuint64_t sizes[kRank], strides[kRank - 1];
-  int box_rows, box_bytes;
+  int16_t box_rows, box_bytes;
+  int fetch_bytes;
   DType type;
   int device;
 };
@@ -27,12 +28,13 @@ CUtensorMap encode(const Description& of) {
   const CUtensorMapSwizzle swizzle = of.box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : of.box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                           : CU_TENSOR_MAP_SWIZZLE_32B;
+  const auto promotion =
+      of.fetch_bytes == 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const cuuint32_t box[kRank] = {cuuint32_t(of.box_bytes / bytes), cuuint32_t(of.box_rows), 1, 1, 1};
   const cuuint32_t steps[kRank] = {1, 1, 1, 1, 1};
   CUtensorMap map;
-  const CUresult status =
-      driver(&map, type, kRank, of.data, of.sizes, of.strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = driver(&map, type, kRank, of.data, of.sizes, of.strides, box, steps,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("CUDA refused a tensor map, with driver error " + std::to_string(status));
   return map;
@@ -41,14 +43,15 @@ CUtensorMap encode(const Description& of) {
 }  // namespace
 
 CUtensorMap make_tensor_map(int device, const MatmulOp& op, const Matrices& matrices, Extent extent, int box_rows,
-                            int box_bytes) {
+                            int box_bytes, int fetch_bytes) {
   const bool by_rows = matrices.has_contiguous_rows();
   Description description{
       matrices.data,
       {cuuint64_t(by_rows ? extent.columns : extent.rows), cuuint64_t(by_rows ? extent.rows : extent.columns)},
       {cuuint64_t(by_rows ? matrices.row_stride : matrices.column_stride)},
-      box_rows,
-      box_bytes,
+      int16_t(box_rows),
+      int16_t(box_bytes),
+      fetch_bytes,
       matrices.type,
       device};
   cuuint64_t *sizes = description.sizes, *strides = description.strides;

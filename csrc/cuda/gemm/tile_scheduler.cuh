@@ -18,7 +18,7 @@ class TileScheduler {
       return WorkTile::invalid();
     WorkTile tile = order_.tile(op_, row, row_end, cluster_tile, rank);
     if (op_.groups.ends && group == op_.groups.count)
-      tile.k_size = 0;
+      tile.range.size = 0;
     else
       tile.batch_coord.index[kGroupAxis] += group;
     return tile;

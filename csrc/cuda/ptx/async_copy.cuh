@@ -39,6 +39,14 @@ __device__ __forceinline__ void tma_load_multicast(SmemAddress to, const CUtenso
       : "memory");
 }
 
+// Copies contiguous bytes, which count toward the barrier's. The addresses and the size are multiples of 16.
+__device__ __forceinline__ void bulk_load(SmemAddress to, const void* from, uint32_t bytes, SmemAddress barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(to.bytes), "l"(from), "r"(bytes), "r"(barrier.bytes)
+               : "memory");
+}
+
 // Prefetches a box into L2.
 __device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, TmaCoord corner) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"

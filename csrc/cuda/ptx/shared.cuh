@@ -80,4 +80,8 @@ __device__ __forceinline__ void bar_sync(uint32_t barrier, uint32_t threads) {
   asm volatile("bar.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
 
+__device__ __forceinline__ void bar_arrive(uint32_t barrier, uint32_t threads) {
+  asm volatile("bar.arrive %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
+}
+
 }  // namespace mixprec::ptx

@@ -19,7 +19,7 @@ struct Stream {
 };
 
 // Gives device memory from the caller's allocator, for work that is queued on the call's stream before the call
-// returns. It may run Python code, so no lock may be held.
+// returns. It may run Python code, so no lock may be held. During a capture, two requests may get the same memory.
 using Workspace = std::function<char*(int64_t bytes)>;
 
 struct DeviceInfo {

@@ -22,8 +22,7 @@ _BLOCKWISE: Options = {"formats": ("e4m3", "e4m3"), "blocks": (_TILES, _SQUARES)
 
 def kernels_of(device: int) -> dict[str, Kernel]:
     """The GEMM kernels that this GPU can choose, by name."""
-    family = _native.arch_of(_native.device_info(device)[1]).gemm_family
-    return {name: each for name, each in named_kernels(_native.gemm_kernels()).items() if each["family"] == family}
+    return named_kernels(_native.gemm_kernels(_native.device_info(device)[1]))
 
 
 def named_kernels(kernels: list[Kernel]) -> dict[str, Kernel]:
@@ -75,6 +74,11 @@ def kernel_cases(kernel: Kernel, sms: int, quick: bool, integers: bool) -> Itera
     yield case((9, tile_n + 8, long_k), last, out="fp32")
     ends = (0, 3, 3, tile_m + 5, tile_m + 70)
     yield case((tile_m + 80, tile_n + 8, 144), first, ends=ends, bias="fp32", accumulate=True)
+    # One more cluster tile than a wave holds makes the clusters hand tiles on. Whole tiles take their scales in bulk.
+    for cluster in (clusters[:1] if quick or not integers else clusters) if kernel["can_balance"] else []:
+        if (wave := sms // math.prod(cluster)) > 1:
+            shape = (tile_m * cluster[0] * (wave + 1), tile_n * cluster[1], 1040 if integers and not quick else 272)
+            yield case(shape, first, cluster=cluster, balanced=True, out="bf16")
     if quick:
         return
 
@@ -90,7 +94,7 @@ def kernel_cases(kernel: Kernel, sms: int, quick: bool, integers: bool) -> Itera
         # A lone consumer promotes several stages at a time, and then what is left over.
         for k in range(512, 1025, 128):
             yield case((20, 24, k), first, out="fp32")
-    if kernel["accum_mode"] == "promoted" and tile_m // kernel["atom_layout"][0] <= 64:
+    if kernel["accum_mode"] == "promoted" and kernel["long_partials"]:
         yield case((9, tile_n + 8, long_k), first, promote_every=384, out="fp32")
     for out, aligned, accumulate in itertools.product(_OUTPUTS, (True, False), (False, True)):
         options = {"out": out, "aligned": aligned, "accumulate": accumulate, "bias": "fp32" if accumulate else out}

@@ -43,6 +43,7 @@ class Product(Case):
     non_finite: bool = False
     kernel: int | None = None  # None leaves the choice to the planner.
     cluster: tuple[int, int] = (1, 1)
+    balanced: bool = False  # It needs a cluster and a shape that leave the last wave partly empty.
     # With integers, any order of summing gives the same values, so no model of the tensor cores is needed.
     integers: bool = True
     model: str | None = None
@@ -71,7 +72,7 @@ class Product(Case):
             bias, out = processor.put(inputs["bias"]) if self.bias else None, processor.put(frame)
             options = {"emulate": self.model if processor.device == CPU else None, "promote_every": self.promote_every}
             if processor.device != CPU:
-                _native.force_gemm_plan(self.kernel, self.cluster)
+                _native.force_gemm_plan(self.kernel, self.cluster, 0, 0, self.balanced)
             self._multiply(a, w, bias, out[window], options)
             return _parts(fetched(out)["result"], window)
 
@@ -79,6 +80,9 @@ class Product(Case):
         return Trial(inputs, run, _parts(expected, window), {"out": 0.0} if self.integers else {})
 
     def smaller(self) -> Iterator[Case]:
+        if self.balanced:
+            yield replace(self, balanced=False)
+            return
         for option in dataclasses.fields(self):
             if option.name in _SIMPLIFIED and getattr(self, option.name) != option.default:
                 simpler: dict[str, Any] = {option.name: option.default}
@@ -91,12 +95,9 @@ class Product(Case):
             return None
         if self.kernel is None:
             return [self]
-        kernels = _native.gemm_kernels()
-        ours = kernels[self.kernel]
-        alike = [
-            each for each in kernels if (each["family"], each["accum_mode"]) == (ours["family"], ours["accum_mode"])
-        ]
-        return [replace(self, kernel=each["kernel"], cluster=(1, 1)) for each in alike]
+        mode = _native.gemm_kernels()[self.kernel]["accum_mode"]
+        alike = [each for each in _native.gemm_kernels(_native.device_info(0)[1]) if each["accum_mode"] == mode]
+        return [replace(self, kernel=each["kernel"], cluster=(1, 1), balanced=False) for each in alike]
 
     def _operand(self, data: Data, side: int, shape: Shape) -> Array | Quantized:
         fmt = self.formats[side]

@@ -25,11 +25,18 @@ struct Family {
 
   static constexpr bool supports_long_partials(const Config&) { return true; }
 
+  // The kernel is not persistent, so it has no waves of its own.
+  static constexpr bool can_balance(const Config&) { return false; }
+  static constexpr bool defers_stores(const Config&) { return false; }
+
   // Each row of warps reads all of B.
   static constexpr int b_reads(const Config& config) { return config.atoms_m; }
 
-  // Other warps hide the time that one warp spends promoting.
-  static constexpr double serial_clocks(const Config&, double) { return 0; }
+  // Other warps hide the time that one warp spends promoting, but all of them wait at each stage's barrier.
+  static constexpr double serial_clocks(const Config& config, double) {
+    constexpr double kBarrierClocks = 40;
+    return kBarrierClocks * kStepBytes / config.tile_k_bytes;
+  }
 
   // The number of stages is compiled into the kernel.
   static constexpr int min_stages(const Config& config) { return config.stages; }

@@ -65,7 +65,7 @@ template <int kIndex>
 __global__ void __launch_bounds__(kConfigs[kIndex].threads())
     sm80_gemm_kernel(const __grid_constant__ Arguments arguments) {
   constexpr Config kConfig = kConfigs[kIndex];
-  static_assert(kConfig.smem_bytes() <= kMaxSmemBytes);
+  static_assert(kConfig.smem_bytes() <= kMaxA100SmemBytes);
   extern __shared__ __align__(128) char memory[];
   const SmemAddress smem = ptx::smem_address(memory);
   const WorkTile tile = TileScheduler(arguments.op, arguments.order).find(blockIdx.x, 0);

@@ -20,7 +20,7 @@ class Loader {
       : leading_stride_(kTransposed ? values.column_stride : values.row_stride),
         rows_(min(rows - first_row, kRows)),
         to_(Layout::offset(smem_row(), byte())),
-        from_(values.address(tile.batch_coord, first_row, tile.k) + smem_row() * leading_stride_ + byte()),
+        from_(values.address(tile.batch_coord, first_row, tile.range.first) + smem_row() * leading_stride_ + byte()),
         copies_(kTransposed ? (byte() < 2 * rows_ ? kCopies : 0)
                             : (rows_ - smem_row() + kSmemRowStep - 1) / kSmemRowStep) {}
 

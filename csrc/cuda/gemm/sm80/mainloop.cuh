@@ -31,7 +31,7 @@ class Mainloop {
   __device__ __forceinline__ Mainloop(const MatmulOp& op, const WorkTile& tile, SmemAddress smem)
       : op_(op),
         smem_(smem),
-        k_size_(tile.k_size),
+        k_size_(tile.range.size),
         a_(op.a.values, tile, tile.row, tile.row_end),
         b_(op.b.values, tile, tile.column, op.n),
         scales_(op, tile),

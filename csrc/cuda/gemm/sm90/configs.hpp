@@ -16,6 +16,20 @@ struct Config : KernelConfig {
   int store_buffers;  // The smem buffers through which each consumer warpgroup stores the output.
 
   constexpr const char* name_suffix() const { return ping_pong ? "-ping-pong" : ""; }
+  // Whether there are registers to hold a tile's 16-bit output while the next tile's mainloop starts.
+  constexpr bool defers_stores() const {
+    return accum_mode == AccumMode::kChained && !ping_pong && tile_m * tile_n == 128 * 256;
+  }
+  // The small tiles are for products that have only one wave.
+  constexpr bool can_balance() const { return tile_m * tile_n >= 128 * 128; }
+  // Whether a consumer tests the next stage's barrier before it promotes. On an H100 that gains 2 to 3%, but it loses
+  // 1% where the loop also branches on the length of its partial sums.
+  constexpr bool polls_early() const { return consumers() > 1 && (subtiles() > 1 || scales_along_k()); }
+  // A chained mainloop normally holds a stage until it has issued the next one's wgmmas. With three stages that would
+  // leave TMA only one to fill, and the other consumer keeps the tensor cores busy while this one waits.
+  constexpr bool releases_early(int stages_in_use) const {
+    return atoms_m > 1 && tile_m * tile_n >= 128 * 256 && stages_in_use <= 3;
+  }
   constexpr int tiles_in_flight() const { return ping_pong ? 2 : 1; }
   constexpr int consumers() const { return atoms_m * tiles_in_flight(); }
   constexpr int threads() const { return 128 * (1 + consumers()); }
@@ -69,8 +83,10 @@ constexpr Config make_config(AccumMode mode, int tile_m, int tile_n, int store_b
 // clang-format off
 inline constexpr Config kConfigs[] = {
     make_config(AccumMode::kChained,         128, 256),
+    make_config(AccumMode::kChained,         256, 192, 3),
     make_config(AccumMode::kChained,         128, 192, 3, kPingPong),
     make_config(AccumMode::kChained,         128, 128, 3, kPingPong),
+    make_config(AccumMode::kChained,         128, 128),
     make_config(AccumMode::kChained,         128,  64),
     make_config(AccumMode::kChained,          64,  64),
     make_config(AccumMode::kChained,          64,  32),
@@ -86,6 +102,7 @@ inline constexpr Config kConfigs[] = {
     make_config(AccumMode::kBlockScaled1D2D, 128, 192, 3),
     make_config(AccumMode::kBlockScaled1D2D, 128, 128, 3),
     make_config(AccumMode::kBlockScaled1D2D, 128,  64),
+    make_config(AccumMode::kBlockScaled1D1D, 256, 128, 4),
     make_config(AccumMode::kBlockScaled1D1D, 128, 128, 3),
     make_config(AccumMode::kBlockScaled1D1D, 128,  64),
     make_config(AccumMode::kBlockScaled1D1D,  64,  64),

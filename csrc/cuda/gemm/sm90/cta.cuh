@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "cuda/common/fast_divmod.cuh"
+#include "cuda/gemm/balanced_wave.hpp"
 #include "cuda/gemm/sm90/pipeline.cuh"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/control.cuh"
@@ -25,6 +26,18 @@ struct Arguments {
   int c_boxes;        // The boxes of C in each of those stages.
   int store_buffers;  // The output buffers of each consumer warpgroup.
   int stages_per_promotion;  // The stages that one partial sum covers.
+  bool releases_early;       // Whether a chained mainloop waits for each stage's wgmmas, to release the stage at once.
+
+  BalancedWave wave;
+  float4* suspended;  // For each CTA, the accumulators of the tile that it suspends.
+  uint64_t* flags;    // A CTA sets its flag to `token` once it has stored those.
+  uint64_t token;
+
+  __device__ __forceinline__ bool resumes(KRange range) const { return wave.tile_stages && range.first > 0; }
+  __device__ __forceinline__ bool suspends(KRange range) const {
+    return wave.tile_stages && range.first + range.size < int(op.k);
+  }
+  __device__ __forceinline__ int c_stages_after(KRange range) const { return suspends(range) ? 0 : c_stages; }
 
   // An empty K range still takes one stage, which TMA fills with zeros.
   __device__ __forceinline__ int k_stages(int k_size) const { return (max(k_size - 1, 0) >> stage_shift) + 1; }
@@ -60,7 +73,8 @@ struct SmemLayout {
   static constexpr int kBarriersStart = kTilesStart + kTileQueueSlots * kWorkTileBytes;
   static constexpr int kTileQueue = kStages, kVectors = kTileQueue + kTileQueueSlots,
                        kOrderBarrier = kVectors + kConfig.tiles_in_flight();
-  static_assert(kStages >= 3 && kBarriersStart + (kOrderBarrier + 1) * kBarrierPairBytes <= kConfig.unswizzled_bytes());
+  static_assert(kStages >= 3 && kStages <= 32 &&
+                kBarriersStart + (kOrderBarrier + 1) * kBarrierPairBytes <= kConfig.unswizzled_bytes());
   static_assert(sizeof(WorkTile) == kWorkTileBytes);
 
   SmemAddress base;
@@ -97,7 +111,7 @@ struct SmemLayout {
       ping_pong_id ? order_barrier().consumer_release(0) : order_barrier().producer_commit(0);
   }
 
-  // One thread must call this, before a cluster-wide barrier.
+  // One whole warp must call this, before a cluster-wide barrier.
   __device__ __forceinline__ void init_barriers(const Arguments& arguments) const {
     constexpr int kTileWarps = 4 * kConfig.atoms_m;
     pipeline(0, kStages).init(kConfig.scales_along_k() ? 33 : 1, kTileWarps * arguments.order.cluster.size());
@@ -115,8 +129,14 @@ struct SmemLayout {
   __device__ __forceinline__ WorkTile read_tile(int slot) const {
     return bit_cast<WorkTile>(Halves{ptx::ld_shared<int4>(tile(slot)), ptx::ld_shared<int4>(tile(slot) + 16)});
   }
-  __device__ __forceinline__ int read_k_size(int slot) const {
-    return ptx::ld_shared<int>(tile(slot) + offsetof(WorkTile, k_size));
+  __device__ __forceinline__ KRange read_range(int slot) const {
+    const KRange range = ptx::ld_shared<KRange>(tile(slot) + offsetof(WorkTile, range));
+    return {int(ptx::uniform(range.first)), int(ptx::uniform(range.size))};
+  }
+  // Whether any row of the tile from `first_row` on lies inside its group and the output.
+  __device__ __forceinline__ bool has_rows_from(int slot, int first_row) const {
+    const int2 rows = ptx::ld_shared<int2>(tile(slot) + offsetof(WorkTile, row));
+    return ptx::uniform(rows.x + first_row < rows.y);
   }
 
  private:

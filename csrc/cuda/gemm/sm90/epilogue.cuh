@@ -49,6 +49,19 @@ struct OutputBoxes {
     });
   }
 
+  // These two do the work of `write` in two steps, for a 16-bit output. Each word holds two rounded values.
+  static constexpr int kWords = kColumns / 4;
+  __device__ __forceinline__ static void round(uint32_t (&words)[kWords], const Accumulators<kConfig>& acc, int index) {
+    const float* values = acc[index / kBoxesN] + index % kBoxesN * 2 * kWords;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words[i] = ptx::cvt_rn_x2<kOut>(values[2 * i], values[2 * i + 1]);
+  }
+  __device__ __forceinline__ void write(SmemAddress box, const uint32_t (&words)[kWords]) const {
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4)
+      ptx::stmatrix_x4(piece(box, 2 * i), {words[i], words[i + 1], words[i + 2], words[i + 3]});
+  }
+
   // Sets each of a subtile's accumulators in this box to apply(accumulator, its element of the box).
   template <class Op>
   __device__ __forceinline__ void read(SmemAddress box, float* subtile, int box_n, Op apply) const {
@@ -94,19 +107,48 @@ class TileStore {
   __device__ __forceinline__ TileStore(const Arguments& arguments, SmemLayout<kConfig> smem, int warp, int first_row)
       : arguments_(arguments), op_(arguments.op), smem_(smem), warp_(warp), first_row_(first_row) {}
 
-  __device__ __forceinline__ void store(Accumulators<kConfig>& acc, WorkTile tile) const {
+  __device__ __forceinline__ void store(Accumulators<kConfig>& acc, WorkTile tile) {
     tile.row = ptx::uniform(tile.row + first_row_);
     tile.row_end = ptx::uniform(tile.row_end), tile.column = ptx::uniform(tile.column);
-    if (tile.row >= tile.row_end || tile.column >= op_.n) return;
+    if (tile.row >= tile.row_end || tile.column >= op_.n) return defer_nothing();
     const bool ends_group = tile.row_end < op_.m && tile.row + kSubtiles * kSubtileRows > tile.row_end;
     const bool ends_inside_vec = tile.column + kConfig.tile_n > op_.n && op_.n * size_of(op_.out.type) % 16;
     const bool by_vecs = arguments_.stores_by_tma && !ends_inside_vec;
+    if constexpr (kConfig.defers_stores())
+      if (by_vecs && !ends_group && op_.out.type != DType::kFp32) return defer(acc, tile);
     if (is_store_thread()) ptx::bulk_wait_group_read<0>();
     synchronize();
     if (by_vecs && !ends_group)
       visit_wide(op_.out.type, [&]<DType kOut>() { store_by_tma<OutputBoxes<kConfig, kOut>>(acc, tile); });
     else
       visit_wide(op_.out.type, [&]<DType kOut>() { store_masked<OutputBoxes<kConfig, kOut>>(acc, tile, by_vecs); });
+    defer_nothing();
+  }
+
+  // A mainloop calls this during its k-th stage. The stages between two stores give TMA time to read the buffers.
+  __device__ __forceinline__ void continue_deferred(int k) {
+    constexpr int kStagesPerStore = 4;
+    if constexpr (kConfig.defers_stores())
+      if (deferred_boxes_ > 0 && k % kStagesPerStore == 0) store_deferred();
+  }
+
+  // A short mainloop leaves some boxes, and none follows the last tile.
+  __device__ __forceinline__ void finish_deferred() {
+    if constexpr (kConfig.defers_stores()) {
+#pragma unroll 1
+      while (deferred_boxes_ > 0) store_deferred();
+    }
+  }
+
+  // Each tile ends with this unless its stores are deferred. It tells ptxas that the old words are dead, so that the
+  // epilogue before it can use their registers.
+  __device__ __forceinline__ void defer_nothing() {
+    if constexpr (kConfig.defers_stores()) {
+#pragma unroll
+      for (int i = 0; i < HalfBoxes::kCount * HalfBoxes::kWords; ++i)
+        deferred_[i / HalfBoxes::kWords][i % HalfBoxes::kWords] = 0;
+      deferred_corner_ = {};
+    }
   }
 
   // The CTA must not exit while TMA is still reading its store buffers.
@@ -117,6 +159,7 @@ class TileStore {
  private:
   static constexpr int kSubtiles = kConfig.subtiles(), kBuffers = kConfig.store_buffers;
   static_assert(kBuffers >= 2);
+  using HalfBoxes = OutputBoxes<kConfig, DType::kBf16>;  // fp16 has the same layout.
 
   __device__ __forceinline__ bool is_store_thread() const { return warp_ % 4 == 0 && ptx::elect_sync(); }
   __device__ __forceinline__ void synchronize() const { ptx::bar_sync(1 + warp_ / 4, 128); }
@@ -125,13 +168,62 @@ class TileStore {
     return smem_.store_buffers(arguments_, warp_ / 4) + (reuses_buffers() ? index % kBuffers : index) * kBoxBytes;
   }
 
+  // Rounds the tile into registers, so that the tensor cores wait only for the rounding and not for the stores.
+  __device__ __forceinline__ void defer(const Accumulators<kConfig>& acc, const WorkTile& tile) {
+    const auto round = [&]<DType kOut>() {
+#pragma unroll
+      for (int box = 0; box < HalfBoxes::kCount; ++box) OutputBoxes<kConfig, kOut>::round(deferred_[box], acc, box);
+    };
+    if (op_.out.type == DType::kBf16)
+      round.template operator()<DType::kBf16>();
+    else
+      round.template operator()<DType::kFp16>();
+    deferred_boxes_ = HalfBoxes::kCount;
+    deferred_corner_ = corner_of(tile);
+  }
+
+  // Stores one deferred box from each buffer, and moves the later boxes to the front.
+  __device__ __forceinline__ void store_deferred() {
+    static_assert(HalfBoxes::kCount % kBuffers == 0);
+    if (is_store_thread()) ptx::bulk_wait_group_read<0>();
+    synchronize();
+    const HalfBoxes boxes;
+#pragma unroll
+    for (int i = 0; i < kBuffers; ++i) boxes.write(buffer(i), deferred_[i]);
+    ptx::fence_proxy_async();
+    synchronize();
+    if (is_store_thread()) {
+#pragma unroll
+      for (int i = 0; i < kBuffers; ++i)
+        issue<HalfBoxes>(deferred_corner_, HalfBoxes::kCount - deferred_boxes_ + i, buffer(i));
+      ptx::bulk_commit_group();
+    }
+    __syncwarp();
+    deferred_boxes_ -= kBuffers;
+#pragma unroll
+    for (int i = 0; i < (HalfBoxes::kCount - kBuffers) * HalfBoxes::kWords; ++i)
+      deferred_[i / HalfBoxes::kWords][i % HalfBoxes::kWords] =
+          deferred_[kBuffers + i / HalfBoxes::kWords][i % HalfBoxes::kWords];
+  }
+
+  __device__ __forceinline__ ptx::TmaCoord corner_of(const WorkTile& tile) const {
+    ptx::TmaCoord corner = at(tma_coord_of(op_.out, tile.batch_coord), tile.column, tile.row);
+#pragma unroll
+    for (int& index : corner.outer) index = ptx::uniform(index);
+    return corner;
+  }
+
+  template <class Boxes>
+  __device__ __forceinline__ void issue(ptx::TmaCoord corner, unsigned box, SmemAddress from) const {
+    corner.x += box % Boxes::kBoxesN * Boxes::kColumns, corner.y += box / Boxes::kBoxesN * kSubtileRows;
+    ptx::tma_store(arguments_.out, corner, from);
+  }
+
   // The barrier after each box signals both that the box is written and that the next box's buffer is free again.
   template <class Boxes>
   __device__ __forceinline__ void store_by_tma(Accumulators<kConfig>& acc, const WorkTile& tile) const {
     const Boxes boxes;
-    ptx::TmaCoord matrix = tma_coord_of(op_.out, tile.batch_coord);
-#pragma unroll
-    for (int& index : matrix.outer) index = ptx::uniform(index);
+    const ptx::TmaCoord corner = corner_of(tile);
 #pragma unroll
     for (int box = 0; box < Boxes::kCount; ++box) {
       boxes.write(buffer(box), acc, box);
@@ -140,8 +232,7 @@ class TileStore {
         ptx::bulk_wait_group_read<kBuffers - 2>();
       synchronize();
       if (is_store_thread()) {
-        const int column = tile.column + box % Boxes::kBoxesN * Boxes::kColumns;
-        ptx::tma_store(arguments_.out, at(matrix, column, tile.row + box / Boxes::kBoxesN * kSubtileRows), buffer(box));
+        issue<Boxes>(corner, box, buffer(box));
         ptx::bulk_commit_group();
       }
     }
@@ -192,6 +283,9 @@ class TileStore {
   SmemLayout<kConfig> smem_;
   unsigned warp_;  // Counted from the first consumer warp.
   int first_row_;
+  int deferred_boxes_ = 0;
+  uint32_t deferred_[HalfBoxes::kCount][HalfBoxes::kWords] = {};
+  ptx::TmaCoord deferred_corner_{};
 };
 
 // One consumer thread's share of one tile, as run_epilogue's Fragment. Each step also waits for, and then releases, the
@@ -202,7 +296,7 @@ struct EpilogueFragment {
 
   const Arguments& arguments;
   SmemLayout<kConfig> smem;
-  const TileStore<kConfig>& tile_store;
+  TileStore<kConfig>& tile_store;
   Accumulators<kConfig>& acc;
   StageConsumer& stages;
   Pipeline& vectors;
@@ -258,8 +352,8 @@ struct EpilogueFragment {
     if (!arguments.c_stages) return;
     visit_wide(arguments.op.out.type, [&]<DType kOut>() {
       using Boxes = OutputBoxes<kConfig, kOut>;
-      // With 192 accumulators there are no registers to spare for swapping halves.
-      const Boxes boxes(sizeof acc < 192 * sizeof(float));
+      // With 128 accumulators or more, swapping halves would make ptxas spill.
+      const Boxes boxes(sizeof acc < 128 * sizeof(float));
       constexpr int kBoxes = c_boxes(kConfig, kOut);
 #pragma unroll
       for (int box_n = 0; box_n < Boxes::kBoxesN; box_n += kBoxes) {

@@ -24,6 +24,12 @@ struct Family {
   // consumer with two subtiles cannot keep a partial sum from one stage to the next.
   static constexpr bool supports_long_partials(const Config& config) { return config.subtiles() < 2; }
 
+  // Whether the kernel can balance its last wave.
+  static constexpr bool can_balance(const Config& config) { return config.can_balance(); }
+
+  // Whether a 16-bit output is stored during the next tile's mainloop.
+  static constexpr bool defers_stores(const Config& config) { return config.defers_stores(); }
+
   // How many times a stage's B is read from smem. Each wgmma reads all of B for its 64 rows.
   static constexpr int b_reads(const Config& config) { return config.tile_m / kSubtileRows; }
 
@@ -45,7 +51,7 @@ struct Family {
     constexpr double kStoreBytes = 16;    // What one SM writes in a clock when all SMs are writing.
     constexpr double kStageWorth = 0.02;  // The fraction by which losing one stage lengthens the mainloop.
     const int fewer = config.stages - 1;
-    if (config.ping_pong || !problem.aligned) return config.stages;
+    if (config.ping_pong || config.defers_stores() || !problem.aligned) return config.stages;
     if (fewer < (problem.has_c ? 4 : 3) || waiting_boxes(config, problem.output, fewer)) return config.stages;
     const int waiting_bytes = config.consumers() * waiting_boxes(config, problem.output, config.stages) * kBoxBytes;
     return waiting_bytes / kStoreBytes > kStageWorth * mainloop_clocks ? fewer : config.stages;

@@ -9,6 +9,8 @@
 //               epilogue while the other runs its mainloop).
 //
 // K is summed in the same order whatever the tile size, so results repeat bit for bit. TMA zero-fills ragged edges.
+#include <random>
+
 #include "cuda/gemm/launchers.hpp"
 #include "cuda/gemm/sm90/epilogue.cuh"
 #include "cuda/gemm/sm90/producers.cuh"
@@ -35,7 +37,8 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SmemLayout<k
   const int ping_pong_id = kConfig.ping_pong ? consumer : 0;
   const int first_row = kConfig.atoms_m > 1 ? consumer * kConfig.subtiles() * kSubtileRows : 0;
   const Mainloop<kConfig> mainloop(arguments, smem, first_row);
-  const TileStore<kConfig> tile_store(arguments, smem, warp, first_row);
+  const Handoff<kConfig> handoff(arguments);
+  TileStore<kConfig> tile_store(arguments, smem, warp, first_row);
   StageConsumer stages(smem.stage_pipeline(arguments), arguments.order.cluster);
   // The accumulators are initialised once, outside the loop. The first wgmma overwrites them without reading them, but
   // ptxas would treat registers that are never initialised as live throughout the kernel.
@@ -46,20 +49,43 @@ __device__ __forceinline__ void consume(const Arguments& arguments, SmemLayout<k
     auto tile_queue = after(smem.tile_queue(), count);
     auto order_barrier = after(smem.order_barrier(), count / kConfig.tiles_in_flight());
     auto vectors = after(smem.vector_slot(ping_pong_id), count / kConfig.tiles_in_flight());
-    const int slot = tile_queue.consumer_wait(), k_size = ptx::uniform(smem.read_k_size(slot));
-    if (k_size < 0) break;
+    const int slot = tile_queue.consumer_wait();
+    const KRange range = smem.read_range(slot);
+    if (range.size < 0) break;
+    const int k_stages = arguments.k_stages(range.size), c_stages = arguments.c_stages_after(range);
     if (count % kConfig.tiles_in_flight() != ping_pong_id) {
       tile_queue.consumer_release(slot);
-      stages.skip(arguments.k_stages(k_size) + arguments.c_stages, arguments.stages_divmod);
+      stages.skip(k_stages + c_stages, arguments.stages_divmod);
       continue;
     }
+    const bool resumes = kConfig.can_balance() && arguments.resumes(range);
+    resumes ? handoff.resume(acc) : mainloop.clear(acc);
     if constexpr (kConfig.ping_pong) ping_pong_id ? order_barrier.consumer_wait() : order_barrier.producer_acquire();
-    mainloop.run(acc, stages, arguments.k_stages(k_size), [&] {
-      if (!arguments.c_stages) smem.signal_order_barrier(ping_pong_id);
-    });
-    run_epilogue(EpilogueFragment<kConfig>{arguments, smem, tile_store, acc, stages, vectors, slot, k_size, first_row,
-                                           ping_pong_id});
+    if (kConfig.atoms_m == 1 || smem.has_rows_from(slot, first_row)) {
+      mainloop.run(
+          acc, stages, k_stages, resumes, [&](int k) { tile_store.continue_deferred(k); },
+          [&] {
+            if (!c_stages) smem.signal_order_barrier(ping_pong_id);
+          });
+    } else {
+      // This consumer has nothing to store, so it leaves the tensor cores to the other one.
+#pragma unroll 1
+      for (int k = 0; k < k_stages; ++k) stages.consumer_release(stages.consumer_wait());
+    }
+    tile_store.finish_deferred();
+    // The range is read again, because keeping it through the mainloop would cost registers.
+    const KRange finished = smem.read_range(slot);
+    if (kConfig.can_balance() && arguments.suspends(finished)) {
+      handoff.suspend(acc);
+      tile_store.defer_nothing();
+      tile_queue.consumer_release(slot);
+      if (arguments.has_vectors) vectors.consumer_release(vectors.consumer_wait());
+    } else {
+      run_epilogue(EpilogueFragment<kConfig>{arguments, smem, tile_store, acc, stages, vectors, slot, finished.size,
+                                             first_row, ping_pong_id});
+    }
   }
+  tile_store.finish_deferred();
   tile_store.drain();
 }
 
@@ -77,7 +103,7 @@ __global__ void __launch_bounds__(kConfigs[kIndex].threads(), 1)
     if (arguments.stores_by_tma) ptx::prefetch_tensormap(arguments.out);
     if (arguments.c_stages) ptx::prefetch_tensormap(arguments.c);
   }
-  if (warp == 1 && ptx::elect_sync()) smem.init_barriers(arguments);
+  if (warp == 1) smem.init_barriers(arguments);
   __syncwarp();
   ptx::barrier_cluster_sync_relaxed();
   if (warp != 1) ptx::griddepcontrol_wait();
@@ -122,10 +148,12 @@ Arguments make_arguments(const Config& config, const MatmulOp& op, const Plan& p
   const bool whole = arguments.a_transposed || order.cluster.n > 1;
   const int a_rows = whole ? config.tile_m : min<int64_t>(config.tile_m, round_up(op.m, 8));
   arguments.stage_bytes = (a_rows + config.tile_n) * 128;
+  // A few rows are bound by DRAM, and gain 2% on an H100 from fetching 256 bytes at a time. Larger products lose 1%.
+  const int fetch_bytes = op.m <= 128 ? 256 : 128;
   const auto map_operand = [&](const Matrices& values, int64_t rows, int box_rows, int multicast_ctas) {
     if (values.has_contiguous_rows())
-      return make_tensor_map(device, op, values, {rows, op.k}, box_rows / multicast_ctas, 128);
-    return make_tensor_map(device, op, values, {rows, op.k}, 64 / multicast_ctas, min(128, 2 * box_rows));
+      return make_tensor_map(device, op, values, {rows, op.k}, box_rows / multicast_ctas, 128, fetch_bytes);
+    return make_tensor_map(device, op, values, {rows, op.k}, 64 / multicast_ctas, min(128, 2 * box_rows), fetch_bytes);
   };
   arguments.a = map_operand(op.a.values, op.m, a_rows, order.cluster.n);
   arguments.b = map_operand(op.b.values, op.n, config.tile_n, order.cluster.m);
@@ -140,12 +168,28 @@ Arguments make_arguments(const Config& config, const MatmulOp& op, const Plan& p
   }
   arguments.store_buffers =
       config.subtiles() * boxes_n(config, op.out.type) - waiting_boxes(config, op.out.type, plan.stages);
+  arguments.releases_early = config.releases_early(plan.stages);
+  arguments.wave = BalancedWave::none(order.cluster_tiles);
   return arguments;
+}
+
+// The workspace is not cleared. A flag holds this launch's token by chance once in 2^64 launches.
+void balance(Arguments& arguments, const Config& config, int ctas, const Workspace& workspace) {
+  const RasterOrder& order = arguments.order;
+  const int64_t tile_stages = ceil_div(arguments.op.k, 1 << arguments.stage_shift);
+  arguments.wave = BalancedWave::of(order.cluster_tiles, ctas / order.cluster.size(), tile_stages);
+  if (!arguments.wave.tile_stages) return;
+  const int64_t accumulator_bytes = int64_t(ctas) * config.tile_m * config.tile_n * sizeof(float);
+  char* const memory = workspace(accumulator_bytes + ctas * sizeof(uint64_t));
+  arguments.suspended = reinterpret_cast<float4*>(memory);
+  arguments.flags = reinterpret_cast<uint64_t*>(memory + accumulator_bytes);
+  thread_local std::mt19937_64 tokens(std::random_device{}());
+  arguments.token = tokens() | 1;
 }
 
 // `entry` is the kernel for kConfigs[index].
 void launch_kernel(void (*entry)(Arguments), int index, const MatmulOp& op, Plan plan, const Context& context,
-                   Stream stream) {
+                   Stream stream, const Workspace& workspace) {
   const Config& config = kConfigs[index];
   const int cluster_size = plan.order.cluster.size();
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeClusterDimension},
@@ -167,10 +211,11 @@ void launch_kernel(void (*entry)(Arguments), int index, const MatmulOp& op, Plan
   });
   if (resident == 0) {
     plan.order = make_order(op, config.tile_m, config.tile_n, {}, context.sms);
-    return launch_kernel(entry, index, op, plan, context, stream);
+    return launch_kernel(entry, index, op, plan, context, stream, workspace);
   }
   const int ctas = min(resident, plan.order.cluster_tiles) * cluster_size;
-  const Arguments arguments = make_arguments(config, op, plan, stream.device);
+  Arguments arguments = make_arguments(config, op, plan, stream.device);
+  if (plan.balanced) balance(arguments, config, ctas, workspace);
   // Only the stages in use are allocated, so a plan with few stages leaves room on the SM for the next kernel's CTA.
   const int bytes = config.unswizzled_bytes() + plan.stages * config.operand_bytes() +
                     config.consumers() * arguments.store_buffers * kBoxBytes;
@@ -180,8 +225,9 @@ void launch_kernel(void (*entry)(Arguments), int index, const MatmulOp& op, Plan
 
 template <int kIndex>
 struct Entry {
-  static void launch(const MatmulOp& op, const Plan& plan, const Context& context, Stream stream, const Workspace&) {
-    launch_kernel(sm90_gemm_kernel<kIndex>, kIndex, op, plan, context, stream);
+  static void launch(const MatmulOp& op, const Plan& plan, const Context& context, Stream stream,
+                     const Workspace& workspace) {
+    launch_kernel(sm90_gemm_kernel<kIndex>, kIndex, op, plan, context, stream, workspace);
   }
 };
 

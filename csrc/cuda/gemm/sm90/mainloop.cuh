@@ -33,17 +33,22 @@ class Mainloop {
                   4 * (kConfig.tile_m +
                        (kConfig.accum_mode == AccumMode::kBlockScaled1D1D ? ConsumerThread().column() : 0))) {}
 
-  // Calls issued() as soon as the wgmmas of the last stage have been issued, before they finish.
-  template <class Issued>
-  __device__ __forceinline__ void run(Accumulators<kConfig>& acc, StageConsumer& stages, int k_stages,
-                                      Issued issued) const {
+  // Call this for a tile that does not resume. A chained mainloop needs no zeros, since its first wgmma overwrites.
+  __device__ __forceinline__ static void clear(Accumulators<kConfig>& acc) {
     if constexpr (kConfig.accum_mode != AccumMode::kChained) {
 #pragma unroll
       for (int i = 0; i < kSubtiles * kRegs; ++i) acc[i / kRegs][i % kRegs] = 0;
     }
+  }
+
+  // A chained mainloop calls in_flight(k)
+  // while the wgmmas of its k-th stage run, and issued() as soon as it has issued those of its last stage.
+  template <class InFlight, class Issued>
+  __device__ __forceinline__ void run(Accumulators<kConfig>& acc, StageConsumer& stages, int k_stages, bool resumes,
+                                      InFlight in_flight, Issued issued) const {
     visit_instruction<kConfig, true>(arguments_.instruction, [&]<Instruction kInstruction>() {
       if constexpr (kConfig.accum_mode == AccumMode::kChained)
-        run_chained<kInstruction>(acc, stages, k_stages, issued);
+        run_chained<kInstruction>(acc, stages, k_stages, resumes, in_flight, issued);
       else if (const int left = promote_pipelined<kInstruction>(acc, stages, k_stages);
                kConfig.stages_in_flight() == 1 || left)
         run_promoted<kInstruction>(acc, stages, left);
@@ -76,10 +81,11 @@ class Mainloop {
   }
 
   // Accumulates all of K in the tensor core. One stage's wgmmas stay in flight while the next stage's are issued.
-  template <Instruction kInstruction, class Issued>
+  template <Instruction kInstruction, class InFlight, class Issued>
   __device__ __forceinline__ void run_chained(Accumulators<kConfig>& acc, StageConsumer& stages, int k_stages,
-                                              Issued issued) const {
+                                              bool resumes, InFlight in_flight, Issued issued) const {
     int previous = 0, k = 0;
+    const bool releases_early = kConfig.releases_early(0) && arguments_.releases_early;
 #pragma unroll
     for (auto& subtile : acc) ptx::pin(subtile);
 #pragma unroll 1
@@ -87,48 +93,61 @@ class Mainloop {
       const int stage = stages.consumer_wait();
       ptx::wgmma_fence();
 #pragma unroll
-      for (int subtile = 0; subtile < kSubtiles; ++subtile) issue<kInstruction>(acc[subtile], stage, subtile, k > 0);
+      for (int subtile = 0; subtile < kSubtiles; ++subtile)
+        issue<kInstruction>(acc[subtile], stage, subtile, k > 0 || resumes);
       ptx::wgmma_commit_group();
-      ptx::wgmma_wait_group<1>();
-      if (k > 0) stages.consumer_release(previous);
+      releases_early ? ptx::wgmma_wait_group<0>() : ptx::wgmma_wait_group<1>();
+      if (releases_early || k > 0) stages.consumer_release(releases_early ? stage : previous);
       previous = stage;
+      in_flight(k);
     } while (++k < k_stages);
     issued();
     ptx::wgmma_wait_group<0>();
 #pragma unroll
     for (auto& subtile : acc) ptx::pin(subtile);
-    stages.consumer_release(previous);
+    if (!releases_early) stages.consumer_release(previous);
   }
 
   // The block scales that this thread needs for one stage, if the kernel has any. They are read while the stage's
   // wgmmas run, and must be read before the stage is released.
   struct Scales {
-    static constexpr int kPairs =
-        kConfig.accum_mode == AccumMode::kBlockScaled1D1D ? kRegs / 4 : kConfig.column_scales();
+    static constexpr bool kPerColumn = kConfig.accum_mode == AccumMode::kBlockScaled1D1D;
+    static constexpr int kPairs = kPerColumn ? kRegs / 4 : kConfig.column_scales();
+    // Two subtiles leave no room for the scales of all columns. The last are read again for each subtile, once the
+    // first additions have freed some registers.
+    static constexpr int kLatePairs = kPerColumn && kSubtiles > 1 ? 5 : 0, kEarlyRegs = kLatePairs ? 16 : 0;
     float rows[kSubtiles][2];
     float2 columns[kPairs];
 
-    __device__ __forceinline__ void read(const Mainloop& from, int stage) {
+    __device__ __forceinline__ void read(const Mainloop& from, int stage, int subtile = 0) {
       if constexpr (kConfig.scales_along_k()) {
+        if (subtile > 0 && !kLatePairs) return;
         __syncwarp();  // Without this, ptxas moves the loads in between the wgmmas, which stalls the wgmmas.
-        const int offset = stage * kConfig.scale_bytes();
-        const SmemAddress a = from.a_scales_ + offset, b = from.b_scales_ + offset;
+        const SmemAddress a = from.a_scales_ + stage * kConfig.scale_bytes();
 #pragma unroll
         for (int i = 0; i < 2 * kSubtiles; ++i)
-          rows[i / 2][i % 2] = ptx::ld_shared<float>(a + 4 * (i / 2 * kSubtileRows + i % 2 * 8));
-#pragma unroll
-        for (int i = 0; i < kPairs; ++i) {
-          if constexpr (kConfig.accum_mode == AccumMode::kBlockScaled1D1D)
-            columns[i] = ptx::ld_shared<float2>(b + 32 * i);
-          else
-            columns[i].x = columns[i].y = ptx::ld_shared<float>(b + 4 * i);
-        }
+          if (!kLatePairs || i / 2 == subtile)
+            rows[i / 2][i % 2] = ptx::ld_shared<float>(a + 4 * (i / 2 * kSubtileRows + i % 2 * 8));
+        if (subtile == 0) read_columns(from, stage, 0, kPairs - kLatePairs);
       }
     }
 
-    __device__ __forceinline__ void add(Accumulators<kConfig>& acc, int subtile, const float (&partial)[kRegs]) const {
+    __device__ __forceinline__ void read_columns(const Mainloop& from, int stage, int begin, int end) {
+      const SmemAddress b = from.b_scales_ + stage * kConfig.scale_bytes();
 #pragma unroll
-      for (int i = 0; i < kRegs; ++i) {
+      for (int i = begin; i < end; ++i) {
+        if constexpr (kPerColumn)
+          columns[i] = ptx::ld_shared<float2>(b + 32 * i);
+        else
+          columns[i].x = columns[i].y = ptx::ld_shared<float>(b + 4 * i);
+      }
+    }
+
+    // Promotes a subtile's registers from `begin` to `end`.
+    __device__ __forceinline__ void add(Accumulators<kConfig>& acc, int subtile, const float (&partial)[kRegs],
+                                        int begin = 0, int end = kRegs) const {
+#pragma unroll
+      for (int i = begin; i < end; ++i) {
         float& value = acc[subtile][i];
         if constexpr (kConfig.scales_along_k()) {
           const float2 pair = columns[i / (kRegs / kPairs)];
@@ -155,6 +174,7 @@ class Mainloop {
   template <Instruction kInstruction>
   __device__ __forceinline__ void run_promoted(Accumulators<kConfig>& acc, StageConsumer& stages, int k_stages) const {
     constexpr bool kLongPartials = kConfig.accum_mode == AccumMode::kPromoted && kSubtiles == 1;
+    bool is_full = false;
     float partial[kRegs];
     // Unless `partial` is zeroed here, ptxas 12.8 initialises it inside the loop and serialises the wgmmas.
     if constexpr (kLongPartials) {
@@ -165,18 +185,25 @@ class Mainloop {
     int since_promotion = 0;
 #pragma unroll 1
     do {
-      const int stage = stages.consumer_wait();
+      const int stage = kConfig.polls_early() ? stages.consumer_wait(is_full) : stages.consumer_wait();
       Scales scales;
 #pragma unroll
       for (int subtile = 0; subtile < kSubtiles; ++subtile) {
         start_partial<kInstruction>(partial, stage, subtile, kLongPartials && since_promotion > 0);
-        if (subtile == 0) scales.read(*this, stage);
+        scales.read(*this, stage, subtile);
         ptx::wgmma_wait_group<0>();
         ptx::pin(partial);
-        if (subtile == kSubtiles - 1) stages.consumer_release(stage);
+        if constexpr (Scales::kLatePairs > 0) {
+          scales.add(acc, subtile, partial, 0, Scales::kEarlyRegs);
+          scales.read_columns(*this, stage, Scales::kPairs - Scales::kLatePairs, Scales::kPairs);
+        }
+        if (subtile == kSubtiles - 1) {
+          stages.consumer_release(stage);
+          if constexpr (kConfig.polls_early()) is_full = stages.consumer_poll();
+        }
         if (kLongPartials && ++since_promotion < arguments_.stages_per_promotion && k_stages > 1) continue;
         since_promotion = 0;
-        scales.add(acc, subtile, partial);
+        scales.add(acc, subtile, partial, Scales::kEarlyRegs);
       }
     } while (--k_stages > 0);
   }

@@ -17,9 +17,9 @@ class Pipeline {
   __device__ __forceinline__ SmemAddress full(int slot) const { return barriers_ + slot * kBarrierPairBytes; }
   __device__ __forceinline__ SmemAddress empty(int slot) const { return full(slot) + 8; }
 
-  // Sets how many arrivals complete each slot's full barrier and empty barrier.
+  // Sets how many arrivals complete each slot's full barrier and empty barrier. A whole warp calls it.
   __device__ __forceinline__ void init(int producer_arrivals, int consumer_arrivals) const {
-    for (int slot = 0; slot < slots_; ++slot) {
+    if (const int slot = threadIdx.x % 32; slot < slots_) {
       ptx::mbarrier_init(full(slot), producer_arrivals);
       ptx::mbarrier_init(empty(slot), consumer_arrivals);
     }
@@ -28,6 +28,13 @@ class Pipeline {
   // The producer waits until the next slot is empty, and the consumer until it is full. Both return the slot's index.
   __device__ __forceinline__ int producer_acquire() { return next(empty(slot_), phase_ ^ 1); }
   __device__ __forceinline__ int consumer_wait() { return next(full(slot_), phase_); }
+
+  // Whether the next slot is full. A consumer asks while it has other work in flight, and may then skip the wait.
+  __device__ __forceinline__ bool consumer_poll() const { return ptx::mbarrier_test_wait(full(slot_), phase_); }
+  __device__ __forceinline__ int consumer_wait(bool is_full) {
+    ptx::mbarrier_wait_unless(is_full, full(slot_), phase_);
+    return advance();
+  }
 
   // A whole warp calls either of these, and counts as one arrival.
   __device__ __forceinline__ void producer_commit(int slot) const { arrive(full(slot)); }
@@ -48,6 +55,10 @@ class Pipeline {
 
   __device__ __forceinline__ int next(SmemAddress barrier, uint32_t phase) {
     ptx::mbarrier_wait(barrier, phase);
+    return advance();
+  }
+
+  __device__ __forceinline__ int advance() {
     const int slot = slot_;
     if (++slot_ == slots_) slot_ = 0, phase_ ^= 1;
     return slot;

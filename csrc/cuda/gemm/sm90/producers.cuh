@@ -1,7 +1,7 @@
 // The four warps of the producer warpgroup. Each warp runs as far ahead of the consumers as its pipeline allows.
 #pragma once
 
-#include "cuda/gemm/sm90/cta.cuh"
+#include "cuda/gemm/sm90/handoff.cuh"
 #include "cuda/gemm/tile_scheduler.cuh"
 #include "cuda/ptx/async_copy.cuh"
 
@@ -12,16 +12,36 @@ namespace mixprec::cuda::gemm::sm90 {
 template <Config kConfig>
 __device__ __forceinline__ void schedule(const Arguments& arguments, SmemLayout<kConfig> smem) {
   if (arguments.op.groups.ends) ptx::griddepcontrol_wait();
-  const int shift = arguments.order.cluster.size() / 2;
+  const BalancedWave& wave = arguments.wave;
+  const bool is_balanced = kConfig.can_balance() && wave.tile_stages;
+  const int shift = arguments.order.cluster.size() / 2, cluster = blockIdx.x >> shift;
   TileScheduler scheduler(arguments.op, arguments.order);
   auto tile_queue = smem.tile_queue();
-  for (int cluster_tile = blockIdx.x >> shift;; cluster_tile += gridDim.x >> shift) {
-    const WorkTile tile = scheduler.find(cluster_tile, blockIdx.x & shift);
+  int run_end = wave.run_start(cluster + 1);
+  for (int cluster_tile = cluster;; cluster_tile += gridDim.x >> shift) {
+    Piece piece{cluster_tile, 0, 0};
+    if (is_balanced && cluster_tile >= wave.whole_tiles) {
+      piece.cluster_tile = arguments.order.cluster_tiles;
+      if (const int run_start = wave.run_start(cluster); run_end > run_start)
+        piece = wave.last_piece(run_start, run_end);
+      run_end -= piece.stages;
+    }
+    WorkTile tile = scheduler.find(piece.cluster_tile, blockIdx.x & shift);
+    if (piece.stages) {
+      const int first = piece.first_stage << arguments.stage_shift;
+      tile.range = {first,
+                    int(min<unsigned>(unsigned(piece.stages) << arguments.stage_shift, tile.range.size - first))};
+    }
     const int slot = tile_queue.producer_acquire();
     if (threadIdx.x % 32 == 0) smem.write_tile(slot, tile);
     tile_queue.producer_commit(slot);
-    if (!tile.is_valid()) return;
+    if (!tile.is_valid()) break;
   }
+  if (!is_balanced) return;
+  ptx::griddepcontrol_wait();
+  const Handoff<kConfig> handoff(arguments);
+  if (wave.cuts_tile_before(cluster + 1)) handoff.release();
+  if (wave.cuts_tile_before(cluster)) handoff.acquire();
 }
 
 // Calls body(tile) for each tile in the tile queue. The caller is a whole warp if kWholeWarp, and otherwise one thread.
@@ -65,9 +85,9 @@ __device__ __forceinline__ void load_stages(const Arguments& arguments, SmemLayo
   constexpr bool kTransposes = kConfig.accum_mode == AccumMode::kChained;
   const MatmulOp& op = arguments.op;
   const Cluster cluster = arguments.order.cluster;
-  const int boxes = arguments.c_stages * arguments.c_boxes;
   auto pipeline = smem.stage_pipeline(arguments);
   for_each_tile<false>(smem, [&](const WorkTile& tile) {
+    const int boxes = arguments.c_stages_after(tile.range) * arguments.c_boxes;
     const auto c_coord = [&](int box) {
       return at(tma_coord_of(op.c, tile.batch_coord), tile.column + box * (op.out.type == DType::kFp32 ? 32 : 64),
                 tile.row);
@@ -75,9 +95,9 @@ __device__ __forceinline__ void load_stages(const Arguments& arguments, SmemLayo
     const ptx::TmaCoord a = tma_coord_of(op.a.values, tile.batch_coord),
                         b = tma_coord_of(op.b.values, tile.batch_coord);
     // A tile with an empty K range loads from a negative k, for which TMA writes zeros.
-    int k = tile.k_size ? tile.k : -kScaleBlockK;
+    int k = tile.range.size ? tile.range.first : -kScaleBlockK;
 #pragma unroll 1
-    for (int left = arguments.k_stages(tile.k_size); left > 0; --left, k += 1 << arguments.stage_shift) {
+    for (int left = arguments.k_stages(tile.range.size); left > 0; --left, k += 1 << arguments.stage_shift) {
       const int stage = pipeline.producer_acquire();
       // A CTA's barrier counts all the bytes that arrive in its smem, including those that the other CTA multicasts.
       ptx::mbarrier_arrive_expect_tx(pipeline.full(stage), arguments.stage_bytes);
@@ -104,8 +124,8 @@ __device__ __forceinline__ void load_stages(const Arguments& arguments, SmemLayo
   for (int i = 0; cluster.size() > 1 && i < arguments.stages; ++i) pipeline.producer_acquire();
 }
 
-// Copies one operand's block scales to smem, with each lane taking every 32nd. It uses cp.async instead of TMA because
-// the scales may have any strides.
+// Copies one operand's block scales to smem, with each lane taking every 32nd. Contiguous, aligned scales take one bulk
+// copy, and any others take cp.async.
 template <int kScales, int kRowsApart = 1>
 class ScaleCopier {
  public:
@@ -113,9 +133,20 @@ class ScaleCopier {
       : step_(operand.scales.column_stride) {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) from_[i] = first_scale(operand, tile, first_row + index(i) * kRowsApart, rows);
+    const bool is_contiguous = kRowsApart == 1 && operand.rows_per_scale == 1 && operand.scales.row_stride == 4 &&
+                               tile.range.size && first_row + kScales <= rows;
+    in_bulk_ = is_contiguous && ptx::uniform(reinterpret_cast<uintptr_t>(from_[0]) | step_) % 16 == 0;
   }
 
-  __device__ __forceinline__ void copy_next(SmemAddress to) {
+  __device__ __forceinline__ void copy_next(SmemAddress to, SmemAddress full) {
+    if (in_bulk_) {
+      if (threadIdx.x % 32 == 0) {
+        ptx::mbarrier_expect_tx(full, 4 * kScales);
+        ptx::bulk_load(to, from_[0], 4 * kScales, full);
+      }
+      from_[0] += step_;
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       if (kScales >= 32 || index(i) < kScales) ptx::cp_async_4(to + 4 * index(i), from_[i]);
@@ -129,6 +160,7 @@ class ScaleCopier {
 
   const char* from_[kPerLane];
   const int64_t& step_;
+  bool in_bulk_;
 };
 
 // The scale warp. It copies the block scales of each stage, and arrives on the same full barrier as the operands do.
@@ -139,12 +171,13 @@ __device__ __forceinline__ void load_stage_scales(const Arguments& arguments, Sm
   for_each_tile<true>(smem, [&](const WorkTile& tile) {
     ScaleCopier<kConfig.tile_m> a(op.a, tile, tile.row, op.m);
     ScaleCopier<kConfig.column_scales(), kConfig.columns_per_scale()> b(op.b, tile, tile.column, op.n);
+    const int c_stages = arguments.c_stages_after(tile.range);
 #pragma unroll 1
-    for (int left = arguments.k_stages(tile.k_size); left > -arguments.c_stages; --left) {
+    for (int left = arguments.k_stages(tile.range.size); left > -c_stages; --left) {
       const int stage = pipeline.producer_acquire();
       if (left > 0) {
-        a.copy_next(smem.scales(stage));
-        b.copy_next(smem.scales(stage) + 4 * kConfig.tile_m);
+        a.copy_next(smem.scales(stage), pipeline.full(stage));
+        b.copy_next(smem.scales(stage) + 4 * kConfig.tile_m, pipeline.full(stage));
       }
       ptx::cp_async_mbarrier_arrive_noinc(pipeline.full(stage));
     }
@@ -176,13 +209,13 @@ __device__ __forceinline__ void load_vectors(const Arguments& arguments, SmemLay
     const int ping_pong_id = pipeline.producer_acquire();
     Vector<kConfig.tile_m> rows;
     Vector<kConfig.tile_n> columns;
-    if (!kConfig.scales_along_k() && op.scales_at_end() && tile.k_size) {
+    if (!kConfig.scales_along_k() && op.scales_at_end() && tile.range.size) {
       load_scales(rows.values, op.a, tile.batch_coord, tile.row + lane, 32, op.m);
       rows.store(smem.vectors(ping_pong_id));
       load_scales(columns.values, op.b, tile.batch_coord, tile.column + lane, 32, op.n);
       columns.store(smem.vectors(ping_pong_id) + 4 * kConfig.tile_m);
     }
-    if (op.bias.data && tile.k_size) {
+    if (op.bias.data && tile.range.size) {
       load_bias(columns.values, op, tile.batch_coord, tile.column + lane, 32);
       columns.store(smem.vectors(ping_pong_id) + 4 * (kConfig.tile_m + kConfig.tile_n));
     }

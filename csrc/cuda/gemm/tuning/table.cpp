@@ -39,7 +39,8 @@ std::string problem_name(const Problem& problem) {
     case Accumulation::kPromoted: add(problem.long_partials ? " promoted-seldom" : " promoted"); break;
     case Accumulation::kBlockScaled: add(" columns_per_scale=", to_string(problem.columns_per_scale)); break;
   }
-  if (problem.matrices > 1) add(" batch=", to_string(problem.matrices));
+  if (problem.matrices > problem.splits) add(" batch=", to_string(problem.matrices / problem.splits));
+  if (problem.splits > 1) add(" split_k=", to_string(problem.splits));
   if (problem.grouped) add(" groups=", to_string(problem.groups));
   if (!problem.aligned) add(" unaligned");
   if (problem.has_c) add(" +=");
