@@ -240,7 +240,7 @@ def uneven_waves(kernel, cluster, waves):
 
 
 def test_a_balanced_last_wave_keeps_the_order_of_each_sum(kernel, numbers):
-    if not kernel["can_balance"] or _native.device_info(0)[2] < 4:
+    if not kernel["can_balance"] or _native.device_info(0)[2] < 2:
         pytest.skip("has no balanced plans")
     usable = [cluster for cluster in clusters(kernel) if _native.device_info(0)[2] >= 2 * cluster[0] * cluster[1]]
     for turn, (cluster, dtype) in enumerate(zip(usable, itertools.cycle(OUTPUTS))):

@@ -27,9 +27,16 @@ def test_every_kernel_is_the_choice_for_some_product():
     assert [kernel for kernel in _native.gemm_kernels() if kernel["kernel"] not in chosen] == []
 
 
-def test_kernels_fit_their_gpus_shared_memory():
-    for kernel in _native.gemm_kernels():
-        assert kernel["smem_bytes"] <= {"sm90": 227, "sm80": 99}[kernel["family"]] * 1024
+@pytest.mark.parametrize(("capability", "kib"), [(80, 163), (86, 99), (87, 163), (89, 99), (90, 227), (120, 99)])
+def test_kernels_fit_their_gpus_shared_memory(capability, kib):
+    planned = [plan for kind in gemms.KINDS for plan in gemms.plans(Gemm(kind, 4096, 4096, 4096), capability, 84)]
+    assert {each["name"] for each in planned} == {each["name"] for each in _native.gemm_kernels(capability)}
+    assert max(each["smem_bytes"] for each in planned) <= kib * 1024
+
+
+def test_only_an_a100_takes_the_deep_stages():
+    depths = [best("bf16", 8192, 8192, 8192, gpu)["tile_k_bytes"] for gpu in (A100, (86, 84), ADA)]
+    assert depths == [128, 64, 64]
 
 
 @pytest.mark.parametrize("capability", [80, 86, 89, 90, 100, 120])
@@ -62,10 +69,10 @@ def test_short_k_hides_its_epilogue():
 @pytest.mark.parametrize(
     ("kind", "m", "k", "stages"),
     [
-        ("bf16", 4096, 4096, 3),
+        ("bf16", 4096, 4096, 4),  # It defers its stores instead.
         ("e4m3 per tensor", 4096, 4096, 3),
-        ("bf16", 4096, 16384, 4),  # Stores are rare.
-        ("bf16", 1024, 4096, 4),  # No tile follows another.
+        ("e4m3 per tensor", 4096, 16384, 4),  # Stores are rare.
+        ("e4m3 per tensor", 512, 4096, 4),  # No tile follows another.
         ("tf32", 4096, 2048, 4),  # One stage is too little room for float32.
     ],
 )
@@ -75,7 +82,33 @@ def test_the_large_tile_trades_a_stage_for_store_buffers(kind, m, k, stages):
 
 
 def test_a_nearly_empty_last_wave_is_avoided():
-    assert best("bf16", 2176, 2048, 4096)["tile"] != (128, 256)  # That would be 136 tiles.
+    plan = best("bf16", 2176, 2048, 4096)
+    assert plan["balanced"] or plan["tile"] != (128, 256)  # That is 136 tiles.
+
+
+@pytest.mark.parametrize(
+    "gemm",
+    [
+        Gemm("bf16", 2048, 2048, 4096),  # One wave at most.
+        Gemm("bf16", 2176, 2048, 64),  # One stage.
+        Gemm("bf16", 2176, 2048, 4096, groups=2),
+        Gemm("bf16", 2176, 2048, 4096, split_k=2),
+    ],
+    ids=lambda gemm: gemm.name,
+)
+def test_some_products_have_no_balanced_plan_for_the_large_tile(gemm):
+    def has_one(gemm):
+        return any(plan["balanced"] and plan["tile"] == (128, 256) for plan in gemms.plans(gemm, *H100))
+
+    assert not has_one(gemm)
+    assert has_one(Gemm("bf16", 2176, 2048, 4096))
+
+
+def test_equal_groups_are_priced_too():
+    """Groups of 160 rows need two tiles of 128 each, though ragged ones of that mean would need 1.75."""
+    plans = gemms.plans(Gemm("bf16", 160 * 33, 512, 4096, groups=33), *H100)
+    (plan,) = (each for each in plans if (each["tile"], each["cluster"]) == ((128, 256), (1, 1)))
+    assert plan["wave_efficiency"] == 1
 
 
 def test_no_large_benchmark_wastes_much_of_an_h100():
@@ -92,7 +125,7 @@ def test_split_k_makes_more_and_shorter_tiles():
 def test_the_table_can_be_printed():
     lines = text_of("bench", "--plans", "sm_90x132", "--all").splitlines()
     assert len(lines) == 1 + len(gemms.GEMMS)
-    assert lines[1].split() == ["bf16", "4096x4096x4096", "128x256/2x1", "3", "0.97"]
+    assert lines[1].split() == ["bf16", "4096x4096x4096", "128x256/2x1", "4", "0.97"]
 
 
 def dense_product(batch, m, n, k, k_per_split=0):

@@ -1,5 +1,4 @@
-// What the planner tells a family's cost rules, and the units in which they answer. No figure in the cost model has
-// been calibrated on a GPU.
+// What the planner tells a family's cost rules, and the units in which they answer.
 #pragma once
 
 #include "ops/params/matmul.hpp"
@@ -9,11 +8,17 @@ namespace mixprec::cuda::gemm {
 // The cost model counts K in steps of this many bytes.
 constexpr int kStepBytes = 128;
 
-// What one SM can do in one clock, from a GPU's data sheet, and the smem that it has.
+// What one SM can do in one clock, and the smem that it has. The defaults are estimates.
 struct Rates {
   double tensor;                  // The tensor cores' outputs times bytes of K.
   double l2_bytes, memory_bytes;  // The SM's equal share of the bandwidth of L2 and of global memory.
   int smem_capacity;
+  double fetch_bytes = 48;     // The most that it can read from L2, when the other SMs leave it that.
+  double epilogue_bytes = 32;  // The output that it finishes and stores.
+  double load_latency = 1500;  // In clocks.
+  // Traffic that is not the bottleneck still counts at these weights, because it draws power and never overlaps
+  // perfectly.
+  double l2_weight = 0.05, memory_weight = 0.05;
 
   // CUDA keeps 1 KiB of smem for each CTA.
   constexpr int ctas_that_fit(int smem_bytes) const { return smem_capacity / (smem_bytes + 1024); }

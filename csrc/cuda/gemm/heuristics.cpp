@@ -13,14 +13,21 @@
 namespace mixprec::cuda::gemm {
 namespace {
 
-// The most bytes that one SM can read in a clock, from smem and from L2.
-constexpr double kSmemBytesPerClock = 128, kL2BytesPerClock = 48;
+constexpr double kSmemBytesPerClock = 128;
 
-// These are estimates.
-constexpr double kEpilogueOutputsPerClock = 16, kLoadLatencyClocks = 1500, kClusterLaunchClocks = 1000;
-constexpr double kDeferredShare = 0.25, kBalancingGain = 0.7;
-// Work that is not the bottleneck still counts at this weight, because it draws power and never overlaps perfectly.
-constexpr double kHiddenWeight = 0.05;
+// The rest are fitted to an H100's times, as docs/internals/gemm-kernels.md describes.
+constexpr double kLaunchClocks = 4700, kClusterLaunchClocks = 860;
+constexpr double kHiddenWeight = 0.045;   // Like Rates::l2_weight, for smem traffic and for a consumer's serial work.
+constexpr double kDeferredShare = 0.86;   // The part of an epilogue's time that deferring its stores leaves.
+constexpr double kIdleWorth = 0.13;       // Idle SMs leave the others their power and their share of L2.
+constexpr double kStraddleFactor = 1.7;   // L2 traffic grows if a stage's rows straddle cache lines.
+constexpr double kFilledRowFactor = 1.9;  // TMA fills a row with zeros more slowly than it loads one.
+// Multicast gains most on an operand that few CTAs share, since that one comes from global memory. The clusters of a
+// grouped GEMM fall out of step, and may then each fetch B anew.
+constexpr double kUnsharedWeight = 0.1, kGroupedUnsharedWeight = 0.9;
+// A balanced wave moves a tile's accumulators twice. Its whole tiles also run out of step, so they share less in L2,
+// and nothing once K has kUnsharedKBytes.
+constexpr double kHandoffClocksPerOutput = 0.64, kOutOfStepShare = 0.8, kUnsharedKBytes = 32768;
 
 Shape shape_of(const MatmulOp& op) { return {op.m, op.n, op.matrices(), op.groups.count}; }
 
@@ -57,41 +64,58 @@ class Planner {
     const int64_t groups = std::clamp<int64_t>(problem.groups, 1, problem.m);
     rows_ = ceil_div(problem.m, groups);
     matrices_ = problem.matrices * groups;
-    const int64_t matrix_bytes = (rows_ + problem.n) * problem.k_bytes + rows_ * problem.n * size_of(problem.output);
+    const int64_t matrix_bytes =
+        (rows_ + problem.n) * problem.k_bytes + rows_ * problem.n * size_of(problem.output) * (1 + problem.has_c);
     memory_clocks_ = double(matrices_) * matrix_bytes / (rates_.memory_bytes * problem.gpu.sms);
+    steps_ = ceil_div(problem.k_bytes, kStepBytes);
   }
 
-  // Calls body(candidate) for each kernel and cluster shape that can run the problem, in the order of their tables.
+  // Calls body(candidate) for each way to run the problem with kernel `index`.
+  template <class Body>
+  void for_each_candidate(int index, Body body) const {
+    if (problem_.instruction == kInstructionCount || !supports(Family::kKernels[index])) return;
+    for (const Cluster cluster : Family::kClusters)
+      if (cluster.size() <= problem_.gpu.sms) estimate(index, cluster, body);
+  }
+
   template <class Body>
   void for_each_candidate(Body body) const {
-    if (problem_.instruction == kInstructionCount) return;
-    for (int index = 0; index < std::ssize(Family::kKernels); ++index) {
-      if (!supports(Family::kKernels[index])) continue;
-      for (const Cluster cluster : Family::kClusters) {
-        if (cluster.size() > problem_.gpu.sms) continue;
-        const Candidate plain = estimate(index, cluster, false);
-        body(plain);
-        if (can_balance(plain)) body(estimate(index, cluster, true));
-      }
+    for (int index = 0; index < std::ssize(Family::kKernels); ++index) for_each_candidate(index, body);
+  }
+
+  // A program whose shapes keep changing waits for this at every call. It starts from the smallest kernels, and skips
+  // any whose MMAs and epilogue for one tile would already take longer. A tie goes to the earlier candidate.
+  std::optional<Plan> cheapest_plan() const {
+    std::optional<Candidate> best;
+    for (int index = std::ssize(Family::kKernels) - 1; index >= 0; --index) {
+      if (best &&
+          kLaunchClocks + steps_ * tensor_clocks(Family::kKernels[index]) + epilogue_clocks(Family::kKernels[index]) >
+              best->clocks)
+        continue;
+      for_each_candidate(index, [&](const Candidate& candidate) {
+        if (!best || std::pair(candidate.clocks, index) < std::pair(best->clocks, best->index)) best = candidate;
+      });
     }
+    return best ? std::optional(make_plan(*best)) : std::nullopt;
   }
 
   Plan make_plan(const Candidate& candidate) const {
     const Config& config = Family::kKernels[candidate.index];
     const int sms = problem_.gpu.sms;
-    return {first_kernel_ + candidate.index,
-            candidate.waves > 1 ? Family::stages_for(config, problem_, candidate.mainloop_clocks) : config.stages,
-            order_of(problem_, config.tile_m, config.tile_n, candidate.cluster, sms),
-            candidate.balanced,
-            double(candidate.cluster_tiles) * candidate.cluster.size() / (candidate.waves * sms),
-            candidate.clocks};
+    return {
+        first_kernel_ + candidate.index,
+        candidate.waves > 1 ? Family::stages_for(config, problem_, candidate.mainloop_clocks) : config.stages,
+        order_of(problem_, config.tile_m, config.tile_n, candidate.cluster, sms),
+        candidate.balanced,
+        candidate.balanced ? 1 : double(candidate.cluster_tiles) * candidate.cluster.size() / (candidate.waves * sms),
+        candidate.clocks};
   }
 
   std::optional<Plan> plan_of(const Choice& choice) const {
     std::optional<Plan> plan;
-    for_each_candidate([&](const Candidate& candidate) {
-      if (first_kernel_ + candidate.index != choice.kernel || candidate.cluster != choice.cluster ||
-          candidate.balanced != choice.balanced || choice.raster_width < 0)
+    if (choice.kernel < first_kernel_ || choice.kernel - first_kernel_ >= std::ssize(Family::kKernels)) return plan;
+    for_each_candidate(choice.kernel - first_kernel_, [&](const Candidate& candidate) {
+      if (candidate.cluster != choice.cluster || candidate.balanced != choice.balanced || choice.raster_width < 0)
         return;
       const Config& config = Family::kKernels[candidate.index];
       if (choice.stages && (choice.stages < Family::min_stages(config) || choice.stages > config.stages)) return;
@@ -109,8 +133,7 @@ class Planner {
     if (!Family::can_balance(Family::kKernels[plain.index]) || promotes_seldom || problem_.grouped ||
         problem_.splits > 1)
       return false;
-    return BalancedWave::is_possible(plain.cluster_tiles, problem_.gpu.sms / plain.cluster.size(),
-                                     ceil_div(problem_.k_bytes, kStepBytes));
+    return BalancedWave::is_possible(plain.cluster_tiles, problem_.gpu.sms / plain.cluster.size(), steps_);
   }
 
   bool supports(const Config& config) const {
@@ -124,21 +147,44 @@ class Planner {
            (problem_.columns_per_scale >= problem_.n || problem_.columns_per_scale % config.columns_per_scale() == 0);
   }
 
+  double tensor_clocks(const Config& config) const {
+    return double(config.tile_m) * config.tile_n * kStepBytes / rates_.tensor;
+  }
+
+  double epilogue_clocks(const Config& config) const {
+    const int passes = (1 + problem_.has_c) * (problem_.aligned ? 1 : 2);
+    return passes * config.tile_m * config.tile_n * size_of(problem_.output) / rates_.epilogue_bytes;
+  }
+
+  // The rows that one CTA asks of L2 for each step, weighted by what they cost.
+  double l2_rows(const Config& config, Cluster cluster, int a_rows) const {
+    const double b_weight = problem_.grouped && cluster.n > 1 ? kGroupedUnsharedWeight : kUnsharedWeight;
+    const double a = (1 + kUnsharedWeight * std::min(1.0, double(config.tile_n) / problem_.n)) * a_rows / cluster.n;
+    const double b = (1 + b_weight * std::min(1.0, double(config.tile_m) / rows_)) * config.tile_n / cluster.m;
+    const Instruction& mma = kInstructions[problem_.instruction];
+    const bool straddles = problem_.k_bytes % kStepBytes && !(mma.a_transposed && mma.b_transposed);
+    return (a + b) * (straddles ? kStraddleFactor : 1);
+  }
+
   // The clocks that one tile needs for kStepBytes of K. `busy` is the fraction of the SMs that have work, and
   // `resident` is the number of CTAs on each SM.
   double step_clocks(const Config& config, Cluster cluster, double busy, int resident) const {
     const int a_rows = std::min<int64_t>(config.tile_m, problem_.m), loaded_rows = a_rows + config.tile_n;
+    const int filled_rows = cluster.n > 1 ? config.tile_m - a_rows : 0;  // A multicast loads the whole tile of A.
     const int read_rows = config.atoms_n * config.tile_m + Family::b_reads(config) * config.tile_n;
-    const double tensor = double(config.tile_m) * config.tile_n * kStepBytes / rates_.tensor;
+    const double tensor = tensor_clocks(config);
     const double smem = (loaded_rows + read_rows) * kStepBytes / kSmemBytesPerClock;
-    const double l2 = busy * (a_rows / cluster.n + config.tile_n / cluster.m) * kStepBytes / rates_.l2_bytes;
-    const double fetch = loaded_rows * kStepBytes / kL2BytesPerClock;
-    const double latency = kLoadLatencyClocks * kStepBytes / (config.tile_k_bytes * (config.stages - 1) * resident);
+    const double l2 = busy * l2_rows(config, cluster, a_rows) * kStepBytes / rates_.l2_bytes;
+    const double fetch = (loaded_rows + kFilledRowFactor * filled_rows) * kStepBytes / rates_.fetch_bytes;
+    const double latency = rates_.load_latency * kStepBytes / (config.tile_k_bytes * (config.stages - 1) * resident);
     const double serial = Family::serial_clocks(config, tensor);
-    return std::max({tensor, smem, l2, fetch, latency, serial}) + kHiddenWeight * (l2 + serial);
+    return std::max({tensor, smem, l2, fetch, latency, serial}) + rates_.l2_weight * l2 +
+           kHiddenWeight * (smem + serial);
   }
 
-  Candidate estimate(int index, Cluster cluster, bool balanced) const {
+  // Calls body(candidate) for the plain form and then, if there is one, for the balanced form.
+  template <class Body>
+  void estimate(int index, Cluster cluster, Body& body) const {
     const Config& config = Family::kKernels[index];
     const int sms = problem_.gpu.sms, cluster_tile_m = config.tile_m * cluster.m;
     // Groups that differ in length waste half a cluster tile each on average. Equal ones may waste more.
@@ -148,25 +194,32 @@ class Planner {
     const int64_t tiles_per_wave = sms / cluster.size(), waves = ceil_div(tiles, tiles_per_wave);
     const double busy = double(std::min(tiles, tiles_per_wave)) * cluster.size() / sms;
     const int resident = std::min<int64_t>({waves, 2, rates_.ctas_that_fit(config.smem_bytes())});
+    const double mainloop = steps_ * step_clocks(config, cluster, busy, resident), epilogue = epilogue_clocks(config);
 
-    const double mainloop = ceil_div(problem_.k_bytes, kStepBytes) * step_clocks(config, cluster, busy, resident);
-    const double outputs_per_clock = problem_.aligned ? kEpilogueOutputsPerClock : kEpilogueOutputsPerClock / 2;
-    const double epilogue = config.tiles_in_flight() * config.tile_m * config.tile_n / outputs_per_clock;
     // Another tile's mainloop hides the epilogue, with ping-pong or with a second CTA on the SM. Ping-pong cannot hide
     // an epilogue that reads C, because C arrives through the same stages as the operands.
     const bool overlaps = (config.tiles_in_flight() > 1 && !problem_.has_c) || resident > 1;
-    const bool defers = Family::defers_stores(config) && is_half(problem_.output) && problem_.aligned;
-    const double tile_clocks = overlaps ? std::max(mainloop, (mainloop + epilogue) / 2)
-                                        : mainloop + (defers && !problem_.has_c ? kDeferredShare : 1) * epilogue;
-    const double last_epilogue = overlaps || defers ? epilogue : 0;
-    const double handoff = kLoadLatencyClocks + 2 * sizeof(float) * config.tile_m * config.tile_n / kL2BytesPerClock;
-    // Idle SMs leave their power and their share of L2 to the others, so balancing saves only a part of the idle time.
-    const double idle_waves = waves - double(tiles) / tiles_per_wave;
-    const double work =
-        (waves - (balanced ? kBalancingGain * idle_waves : 0)) * tile_clocks + last_epilogue + (balanced ? handoff : 0);
-    const double clocks = std::max(work, memory_clocks_) + kHiddenWeight * std::min(work, memory_clocks_) +
-                          (cluster.size() > 1 ? kClusterLaunchClocks : 0);
-    return {index, cluster, balanced, tiles, waves, mainloop, clocks};
+    const bool defers =
+        Family::defers_stores(config) && is_half(problem_.output) && problem_.aligned && !problem_.has_c;
+    const double exposed = overlaps ? 0 : defers ? kDeferredShare : 1;
+    // With ping-pong, one warpgroup runs the last epilogue alone.
+    const double last_epilogue = (1 - exposed) * epilogue * (config.tiles_in_flight() + 1) / 2;
+    const double idle = waves - double(tiles) / tiles_per_wave;  // As a part of one wave.
+    const auto clocks = [&](double paid_waves, double extra) {
+      const double work = paid_waves * std::max(mainloop + exposed * epilogue, epilogue / 2) + last_epilogue + extra;
+      return std::max(work, memory_clocks_) + rates_.memory_weight * std::min(work, memory_clocks_) + kLaunchClocks +
+             (cluster.size() > 1 ? kClusterLaunchClocks : 0);
+    };
+
+    Candidate candidate{
+        index, cluster, false, tiles, waves, mainloop, clocks(waves - (waves > 1 ? kIdleWorth * idle : 0), 0)};
+    body(candidate);
+    if (!can_balance(candidate)) return;
+    const double out_of_step =
+        kOutOfStepShare * (1 - idle) * mainloop * std::min(1.0, problem_.k_bytes / kUnsharedKBytes);
+    candidate.balanced = true;
+    candidate.clocks = clocks(waves - idle, kHandoffClocksPerOutput * config.tile_m * config.tile_n + out_of_step);
+    body(candidate);
   }
 
   const Problem& problem_;
@@ -174,7 +227,8 @@ class Planner {
   const Rates rates_;
   const bool has_fp8_mma_;
   int64_t rows_, matrices_;  // A grouped GEMM counts as a batch of matrices, each with an average group's rows.
-  double memory_clocks_;     // The time to move every operand through global memory once.
+  int64_t steps_;
+  double memory_clocks_;  // The time to move every operand through global memory once.
 };
 
 template <class Body>
@@ -229,13 +283,7 @@ std::vector<Plan> candidate_plans(const Problem& problem) {
 
 std::optional<Plan> cheapest_plan(const Problem& problem) {
   std::optional<Plan> plan;
-  with_planner(problem, [&](const auto& planner) {
-    std::optional<Candidate> best;
-    planner.for_each_candidate([&](const Candidate& candidate) {
-      if (!best || candidate.clocks < best->clocks) best = candidate;
-    });
-    if (best) plan = planner.make_plan(*best);
-  });
+  with_planner(problem, [&](const auto& planner) { plan = planner.cheapest_plan(); });
   return plan;
 }
 

@@ -16,7 +16,8 @@ struct Plan {
   int stages;
   RasterOrder order;
   bool balanced;           // Whether the last two waves are cut into equal runs of stages. See balanced_wave.hpp.
-  double wave_efficiency;  // The number of tiles, divided by the number of SMs times the number of waves.
+  double wave_efficiency;  // The number of tiles, divided by the number of SMs times the number of waves, or 1 if
+                           // balanced.
   double clocks;           // An estimate that is good only for comparing plans.
 };
 

@@ -17,8 +17,18 @@ struct Family {
   // The cluster shapes that every kernel can run in.
   static constexpr Cluster kClusters[] = {{1, 1}, {2, 1}, {1, 2}};
 
-  // The rates to assume for a GPU of this compute capability: an H100's.
-  static constexpr Rates rates(int) { return {4096, 46, 14, 228 * 1024}; }
+  // The rates to assume for a GPU of this compute capability. These are fitted to an H100's times.
+  static constexpr Rates rates(int) {
+    return {.tensor = 4096,
+            .l2_bytes = 50,
+            .memory_bytes = 11,
+            .smem_capacity = 228 * 1024,
+            .fetch_bytes = 52,
+            .epilogue_bytes = 16,
+            .load_latency = 2100,
+            .l2_weight = 0.19,
+            .memory_weight = 0.28};
+  }
 
   // Whether a partial sum can span several stages. Subtiles take turns with one set of registers for partial sums, so a
   // consumer with two subtiles cannot keep a partial sum from one stage to the next.
@@ -36,9 +46,9 @@ struct Family {
   // The clocks that one warp or warpgroup needs for a step of K, if its work cannot overlap its own MMAs. A consumer
   // that promotes waits for its wgmmas, and only then adds the partial sums.
   static constexpr double serial_clocks(const Config& config, double tensor_clocks) {
-    constexpr double kDrainClocks = 130;  // An estimate of the latency of waiting for a wgmma.
+    constexpr double kDrainClocks = 120;  // The latency of waiting for a wgmma.
     if (config.accum_mode == AccumMode::kChained) return 0;
-    const double additions = (config.accum_mode == AccumMode::kBlockScaled1D1D ? 0.75 : 0.5) * config.tile_n;
+    const double additions = (config.accum_mode == AccumMode::kBlockScaled1D1D ? 4.1 : 0.5) * config.tile_n;
     return tensor_clocks / config.atoms_m + config.subtiles() * (kDrainClocks / config.stages_in_flight() + additions);
   }
 
