@@ -483,7 +483,8 @@ def test_verdicts(tag, results, planned, mean, word):
     (verdict,) = (each for each in judge(report, None) if each.target.tags == tag)
     assert (verdict.mean if verdict.values else None, verdict.word) == (mean and pytest.approx(mean), word)
     assert f"| {word} |" in next(row for row in tables.target_table(report).splitlines() if verdict.target.title in row)
-    assert len(list(tables.shortfalls(report))) == word.startswith("short")
+    under_the_floor = tag == "bf16"  # Both bf16 cases have a shape under 0.95, which is a target of its own.
+    assert len(list(tables.shortfalls(report))) == word.startswith("short") + under_the_floor
 
 
 def test_the_table_gives_our_speed_over_each_baselines_or_says_that_it_is_missing():
@@ -568,7 +569,7 @@ def test_only_a_real_run_reaches_the_docs(tmp_path):
     records.save(saved, report)
     text_of("bench", "--load", saved, "--publish", page)
     filled = page.read_text("utf-8")
-    assert "| ragged sizes | cuBLASLt or PyTorch | 0.90 | 1.25 | 1.25 | 1 of 1 | met |" in filled
+    assert "| ragged sizes | cuBLASLt or PyTorch | 0.95 | 1.25 | 1.25 | 1 of 1 | met |" in filled
     assert ("A card" in filled, "stale" in filled, filled.startswith(before), filled[-2:]) == (True, False, True, "\nc")
     for key in ("tiny", "brief"):
         records.save(saved, {**report, key: True})
