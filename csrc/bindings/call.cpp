@@ -123,9 +123,13 @@ TensorView Call::allocate(const ops::Library& library, int device, const ops::Di
   const Adapter& adapter = adapter_of(library);
   View made = bindings::allocate(adapter, device, shape, strides, item, bytes);
   // Each replay of a graph will write this memory, even if its array has been dropped by then.
+  graph_keeps_last_allocation_ = false;
   if (adapter.reuses_captured_memory)
-    if (const cuda::Stream stream = stream_of(library, device); is_capturing(stream))
+    if (const cuda::Stream stream = stream_of(library, device);
+        is_capturing(stream) && !called(adapter.self.attr("is_stream_ordered"), owner_of(made)).cast<bool>()) {
       called(hooks().deferred_free, py::cast(stream), made.keeper);
+      graph_keeps_last_allocation_ = true;
+    }
   return keep(std::move(made));
 }
 
@@ -139,8 +143,7 @@ void Call::run_unlocked(void (*body)(void*), void* argument) {
 char* Call::workspace_while_unlocked(int64_t bytes) {
   const auto allocate = [&] { return released_->retaken([&] { return workspace(bytes); }); };
   if constexpr (ops::kHasCuda) {
-    // Such a library's memory is kept for the graph's life, so the calls that a graph takes from one stream share
-    // theirs.
+    // If a workspace is kept for the graph's life, the calls that the graph takes from one stream share it.
     thread_local struct {
       uint64_t capture;
       CUstream_st* stream;
@@ -148,9 +151,10 @@ char* Call::workspace_while_unlocked(int64_t bytes) {
       char* data;
     } last{};
     if (const uint64_t capture = adapter_of(library()).reuses_captured_memory ? cuda::capture_of(stream()) : 0) {
-      if (last.capture != capture || last.stream != stream().handle || last.bytes < bytes)
-        last = {capture, stream().handle, bytes, allocate()};
-      return last.data;
+      if (last.capture == capture && last.stream == stream().handle && last.bytes >= bytes) return last.data;
+      char* const data = allocate();
+      if (graph_keeps_last_allocation_) last = {capture, stream().handle, bytes, data};
+      return data;
     }
   }
   return allocate();

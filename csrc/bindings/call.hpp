@@ -69,7 +69,7 @@ class Call final : public ops::OpContext {
 
   std::vector<py::object> kept_;
   std::vector<py::handle> recorded_inputs_;
-  bool has_recorded_output_ = false;
+  bool has_recorded_output_ = false, graph_keeps_last_allocation_ = false;
   py::handle generator_;
   const ReleasedGil* released_ = nullptr;  // It is valid only inside run_unlocked.
 };

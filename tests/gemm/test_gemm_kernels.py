@@ -18,6 +18,7 @@ import pytest
 import mixprec as mxp
 from mixprec import _native
 from mixprec._check.gemms import clusters_of, kernels_of, named_kernels
+from mixprec._core import keepalive
 from mixprec._ops.tensor_core_models import model_of
 from reference import scaling
 from reference.rounding import DTYPES, FORMATS, cast
@@ -252,7 +253,8 @@ def test_a_balanced_last_wave_keeps_the_order_of_each_sum(kernel, numbers):
         )
 
 
-def test_a_graph_replays_balanced_products_that_share_one_workspace(rng):
+@pytest.mark.parametrize("allocator", ["pool", "malloc_async"])
+def test_a_graph_replays_balanced_products(rng, allocator):
     """Each replay has the same tokens and other operands, so a flag left set would resume from stale accumulators."""
     cupy = pytest.importorskip("cupy")
     kernel = next((each for each in kernels_of(0).values() if each["can_balance"]), None)
@@ -260,15 +262,18 @@ def test_a_graph_replays_balanced_products_that_share_one_workspace(rng):
         pytest.skip("this GPU has no balanced plans")
     (m, n), k = uneven_waves(kernel, (1, 1), 1), 1024
     a, w = cupy.zeros((m, k), np.float16), cupy.asarray(integers(rng, (n, k), "fp16"))
-    outs, pool = cupy.zeros((3, m, n), np.float32), cupy.get_default_memory_pool()
+    outs, pool = cupy.zeros((3, m, n), np.float32), cupy.cuda.MemoryPool()
     with cupy.cuda.Stream(non_blocking=True) as stream, forced(kernel, (1, 1), balanced=True):
         cupy.cuda.runtime.deviceSynchronize()
-        before = pool.used_bytes()
         stream.begin_capture()
-        for out in outs:
-            mxp.matmul(a, w.T, out=out)
+        kept = len(keepalive.pending_frees)
+        with cupy.cuda.using_allocator(pool.malloc if allocator == "pool" else cupy.cuda.malloc_async):
+            for out in outs:
+                mxp.matmul(a, w.T, out=out)
         graph = stream.end_capture()
-        assert pool.used_bytes() - before < 1.1 * _native.device_info(0)[2] * math.prod(kernel["tile"]) * 4
+        # A pool's memory is kept once for all three. CUDA replays no graph that leaves its own allocation unfreed.
+        assert len(keepalive.pending_frees) - kept == (allocator == "pool")
+        assert pool.used_bytes() < 1.1 * _native.device_info(0)[2] * math.prod(kernel["tile"]) * 4
         for _ in range(2):
             a.set(values := integers(rng, (m, k), "fp16"), stream)
             graph.launch(stream)

@@ -33,6 +33,9 @@ class CuPy(Library):
         memory = cupy.cuda.UnownedMemory(view.pointer + low, high - low, view.owner, view.device)
         return ndarray(view.shape, view.dtype, cupy.cuda.MemoryPointer(memory, -low), view.strides)
 
+    def is_stream_ordered(self, array: Array) -> bool:
+        return isinstance(array.data.mem, cupy.cuda.MemoryAsync)
+
     def can_wrap(self, view: View) -> bool:
         return view.writable and view.is_aligned
 
