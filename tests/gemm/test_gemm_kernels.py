@@ -282,7 +282,7 @@ def test_a_graph_replays_balanced_products(rng, allocator):
 
 @pytest.mark.parametrize("first_row", [0, 4, 1], ids="row{}".format)
 def test_contiguous_scales_at_any_alignment(kernel, numbers, first_row):
-    """Aligned ones come by bulk copy, but for those of a ragged tile. Both kinds of tile pass through the same stages."""
+    """Aligned ones come by bulk copy, except in a ragged tile. Both kinds of tile pass through the same stages."""
     if (kernel["family"], kernel["accum_mode"][:5]) != ("sm90", "block"):
         pytest.skip("takes no scales by bulk copy")
     (tile_m, tile_n), sms = kernel["tile"], _native.device_info(0)[2]
