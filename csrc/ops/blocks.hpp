@@ -1,6 +1,7 @@
 // How a scale block cuts an array, and where the scales go.
 #pragma once
 
+#include "numerics/quant_format.hpp"
 #include "ops/context.hpp"
 
 namespace mixprec::ops {
@@ -41,6 +42,18 @@ struct Tiling {
 
  private:
   Dims stacked_scales_{1, 1, 1};  // Matrices, blocks down and blocks across.
+};
+
+// Where 4-bit codes lie two to a byte. An array of them counts bytes, so its shape is not that of the values.
+struct Packing {
+  int axis = 0;         // -1 or -2, or 0 where each code has a byte.
+  bool is_odd = false;  // Whether the last byte along that axis holds one value, and a zero above it.
+
+  Packing transposed() const { return {axis ? -3 - axis : 0, is_odd}; }
+  Dims values_in(Dims bytes) const {
+    if (axis) bytes[axis] = 2 * bytes[axis] - is_odd;
+    return bytes;
+  }
 };
 
 // fp8 codes with a float32 scale for each block.

@@ -16,8 +16,11 @@ GemmOperand operand_of(const OpContext& ctx, const char* name, const MatmulInput
   if (scales) check_unchanged(ctx, name, {data, *scales, block});
   const DType dtype = ctx.dtype_of(name, data);
   if (data.ndim() == 0) ctx.fail(name, " has no axes; pass a vector or a matrix");
-  if (data.ndim() == 1) return {name, with_row_axis(data), dtype, block ? with_row_axis(*scales) : scales, block};
-  GemmOperand operand{name, data, dtype, scales, block};
+  const QuantFormat* format =
+      scales ? &kQuantFormats[int(dtype == DType::kE4m3 ? Scheme::kE4m3 : Scheme::kE5m2)] : nullptr;
+  if (data.ndim() == 1)
+    return {name, with_row_axis(data), dtype, block ? with_row_axis(*scales) : scales, block, format};
+  GemmOperand operand{name, data, dtype, scales, block, format};
   return is_b ? operand.transposed() : operand;
 }
 

@@ -6,18 +6,20 @@
 namespace mixprec::ops {
 
 GemmOperand GemmOperand::transposed() const {
-  return {name, data.transposed(), dtype, block ? scales->transposed() : scales, ops::transposed(block)};
+  return {name,   data.transposed(),    dtype,       block ? scales->transposed() : scales, ops::transposed(block),
+          format, packing.transposed(), tensor_scale};
 }
 
 GemmOperand GemmOperand::of_group(int64_t group) const {
   if (data.ndim() == 2) return *this;
-  return {name, data.at(group), dtype, block ? scales->at(group) : scales, block};
+  return {name, data.at(group), dtype, block ? scales->at(group) : scales, block, format, packing, tensor_scale};
 }
 
 void GemmOperand::fetch(OpContext& ctx) {
   if (data.device == ctx.device()) return;
   data = ctx.fetch(data);
   if (scales) scales = ctx.fetch(*scales);
+  if (tensor_scale) tensor_scale = ctx.fetch(*tensor_scale);
 }
 
 void GemmOperand::recode(OpContext& ctx, DType to) {

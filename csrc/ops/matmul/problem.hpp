@@ -6,12 +6,28 @@
 namespace mixprec::ops {
 
 // A stack of matrices whose rows run along K: `a` as given, or `b` transposed.
+//
+// For a weight of shape (N, K), `quantize` gives this layout, and matmul(x, q.T) brings it here unchanged:
+//   codes    C-contiguous bytes, (N, K) or for 4 bits (N, ceil(K / 2)). Rows have no padding, so they start on 16 bytes
+//            only if K allows it.
+//   scales   (blocks down, blocks across). They are C-contiguous with no padding for the block and integer formats, so
+//   a
+//            row's scales are neighbours along K. For fp8 they lie as Tiling says: column by column for blocks of one
+//            row. With one scale for the tensor, `block` is empty and `scales` has no axes.
+// A user may build a Quantized from arrays with any strides and alignment, so a kernel's caller must check both.
 struct GemmOperand {
   const char* name;
-  TensorView data;
-  DType dtype;  // That of `data`, or tf32.
-  std::optional<TensorView> scales;
-  Block block;
+  TensorView data;  // Read its bytes only by `format` if that is set: its item need not be a DType.
+  DType dtype;      // That of `data`, or tf32. Block and integer formats say e4m3, since they are promoted as fp8 is.
+  std::optional<TensorView> scales;        // Of format->scale.
+  Block block;                             // It counts values, not bytes.
+  const QuantFormat* format = nullptr;     // Set exactly when there are scales.
+  Packing packing;                         // An axis of -1 means that the pairs lie along K.
+  std::optional<TensorView> tensor_scale;  // One float32, if format->has_tensor_scale.
+
+  Dims shape() const { return packing.values_in(data.shape); }
+  int64_t rows() const { return shape()[-2]; }
+  int64_t k() const { return shape()[-1]; }
 
   GemmOperand transposed() const;
   GemmOperand of_group(int64_t group) const;  // Indexed along its leading axis, if it has one.

@@ -10,6 +10,8 @@
   X(quantize_with_transpose, QuantizeWithTransposeOp) \
   X(close_step, CloseStepOp)                          \
   X(dequantize, DequantizeOp)                         \
+  X(block_quantize, BlockQuantizeOp)                  \
+  X(block_dequantize, BlockDequantizeOp)              \
   X(rowwise, RowwiseOp)                               \
   X(elementwise, ElementwiseOp)                       \
   X(sum, SumOp)                                       \
