@@ -115,8 +115,15 @@ std::optional<DType> Argument::optional_dtype(std::span<const DType> allowed) co
 
 bool Argument::is_format() const { return is_instance(value, hooks().format_class); }
 
-Format Argument::format() const {
-  return is_format() ? value.cast<Format>() : format_of(dtype(kDTypesIn<CastTargets>));
+std::optional<ops::ValueFormat> Argument::find_unstored_format() const {
+  if (is_format()) return value.cast<ops::ValueFormat>();
+  if (find_dtype()) return std::nullopt;
+  return called(hooks().find_unstored_format, value).cast<std::optional<ops::ValueFormat>>();
+}
+
+ops::ValueFormat Argument::format() const {
+  const std::optional<ops::ValueFormat> found = find_unstored_format();
+  return found ? *found : ops::ValueFormat(format_of(dtype(kDTypesIn<CastTargets>)));
 }
 
 size_t Argument::index_among(std::span<const char* const> names) const {

@@ -29,7 +29,8 @@ struct Argument {
   std::optional<DType> find_dtype() const;
   DType dtype(std::span<const DType> allowed) const;
   std::optional<DType> optional_dtype(std::span<const DType> allowed) const;
-  Format format() const;
+  std::optional<ops::ValueFormat> find_unstored_format() const;  // A Format, or the name of one that has no dtype.
+  ops::ValueFormat format() const;
   bool is_format() const;
 
   // A name, in any letter case.

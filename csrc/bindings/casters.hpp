@@ -3,6 +3,7 @@
 
 #include "bindings/bindings.hpp"
 #include "ops/blocks.hpp"
+#include "ops/cast.hpp"
 
 namespace mixprec::bindings {
 
@@ -63,12 +64,13 @@ struct type_caster<mixprec::ops::BlockShape> {
 
 // From a mixprec.Format.
 template <>
-struct type_caster<mixprec::Format> {
-  PYBIND11_TYPE_CASTER(mixprec::Format, const_name("Format"));
+struct type_caster<mixprec::ops::ValueFormat> {
+  PYBIND11_TYPE_CASTER(mixprec::ops::ValueFormat, const_name("Format"));
 
   bool load(handle source, bool) {
-    value = {source.attr("exponent_bits").cast<int>(), source.attr("mantissa_bits").cast<int>(),
-             source.attr("has_infinity").cast<bool>()};
+    value = {{source.attr("exponent_bits").cast<int>(), source.attr("mantissa_bits").cast<int>(),
+              source.attr("has_infinity").cast<bool>()},
+             source.attr("has_nan").cast<bool>()};
     return true;
   }
 };

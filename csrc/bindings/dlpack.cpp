@@ -50,7 +50,8 @@ std::vector<DLType> list_dl_types() {
                                                                         {5, {"complex64", "complex128"}},
                                                                         {6, {"bool"}},
                                                                         {10, {"float8_e4m3fn"}},
-                                                                        {12, {"float8_e5m2"}}};
+                                                                        {12, {"float8_e5m2"}},
+                                                                        {14, {"float8_e8m0fnu"}}};
   std::vector<DLType> types;
   for (const auto& [code, names] : names_by_code)
     for (const char* name : names) types.push_back({code, &item_of(py::dtype(name))});

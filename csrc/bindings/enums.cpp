@@ -14,6 +14,12 @@ void bind_enums(py::module_& module) {
                                format.has_infinity));
   }
   module.attr("DTYPE_TRAITS") = rows;
+  py::dict schemes;
+  for (const QuantFormat& format : kQuantFormats)
+    schemes[format.name] =
+        py::make_tuple(ops::item_type(format.code).name, bits_of(format.code), mixprec::is_integer(format.code),
+                       ops::item_type(format.scale).name, format.has_tensor_scale);
+  module.attr("QUANT_FORMATS") = schemes;
   module.attr("SCALE_PITCH_MULTIPLE") = ops::kScalePitchMultiple;
   module.attr("SCALE_BLOCK_K") = kScaleBlockK;
 }

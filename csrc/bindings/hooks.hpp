@@ -11,7 +11,7 @@ namespace mixprec::bindings {
   X(require_gpu) X(named_device)                                   /* _core/device.py */        \
   X(pending_frees) X(parked_frees) X(poll_frees) X(deferred_free)  /* _core/keepalive.py */     \
   X(call_site)                                                     /* _core/site.py */          \
-  X(find_type) X(format_class)                                     /* _core/formats.py */       \
+  X(find_type) X(find_unstored_format) X(format_class)             /* _core/formats.py */       \
   X(autocast_type) X(open_regions)                                 /* _core/autocast.py */      \
   X(default_generator)                                             /* _core/random.py */        \
   X(quantized_class)                                               /* _ops/quantized.py */      \

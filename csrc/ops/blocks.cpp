@@ -7,6 +7,10 @@ constexpr int64_t kScaleBytes = sizeof(float);
 
 bool holds_fp8(const TensorView& view) { return view.item->dtype && is_fp8(view.dtype()); }
 
+bool holds_codes(const QuantizedView& x) {
+  return x.encoding.format ? *x.codes.item == item_type(x.encoding.format->code) : holds_fp8(x.codes);
+}
+
 bool has_axes_for(Block block, const Dims& shape) { return !block || shape.size() >= (block->rows == 1 ? 1 : 2); }
 
 int64_t clamped_side(int64_t side, int64_t length) {
@@ -23,6 +27,31 @@ void check_block(const OpContext& ctx, Block block, std::string_view name, const
   if (!has_axes_for(block, shape))
     ctx.fail("block ", *block, " covers two axes but ", name, " has shape ", shape, "; reshape ", name,
              " to a matrix, or pass block=None");
+}
+
+const ItemType& item_type(CodeType type) {
+  static const ItemType& int8 = item_type("int8", 1);
+  return is_fp8(type) ? item_type(fp8_dtype(type)) : type == CodeType::kInt8 ? int8 : kByteItem;
+}
+
+const ItemType& item_type(ScaleType type) {
+  static const ItemType& e8m0 = item_type("float8_e8m0fnu", 1);
+  return type == ScaleType::kE8m0 ? e8m0 : item_type(type == ScaleType::kE4m3 ? DType::kE4m3 : DType::kFp32);
+}
+
+void check_block(const OpContext& ctx, const QuantFormat& format, BlockShape block, bool may_be_transposed) {
+  const auto [rows, columns] = block;
+  if (format.scale == ScaleType::kFp32) {
+    if (columns != BlockShape::kWholeAxis && columns % format.codes_per_byte())
+      ctx.fail("block is ", block, ", but two ", format.name, " codes share a byte; pass an even width, or -1");
+    return;
+  }
+  const int64_t side = format.block_columns;
+  const bool takes_squares = format.has_tensor_scale;
+  if (columns == side && (rows == 1 || (takes_squares && rows == side))) return;
+  if (may_be_transposed && format.codes_per_byte() == 1 && rows == side && columns == 1) return;
+  ctx.fail("block is ", block, ", which ", format.name, " does not have; pass None or ", BlockShape{1, side},
+           takes_squares ? concat(" or ", BlockShape{side, side}) : "");
 }
 
 Dims scale_shape_of(const Dims& shape, Block block) {
@@ -77,23 +106,34 @@ std::optional<BlockGrid> Tiling::grid_of(const TensorView& scales) const {
 }
 
 void check_parts(OpContext& ctx, const QuantizedView& quantized) {
-  const auto& [codes, scales, block] = quantized;
-  if (!holds_fp8(codes))
+  const auto& [codes, scales, block, encoding] = quantized;
+  if (const QuantFormat* format = encoding.format; format && !holds_codes(quantized))
+    ctx.fail<TypeError>("data has dtype ", *codes.item, "; pass ", format->name, " codes as ", item_type(format->code));
+  if (!holds_codes(quantized))
     ctx.fail<TypeError>("data has dtype ", *codes.item,
-                        "; pass float8_e4m3fn or float8_e5m2 codes (view raw bytes as that dtype), or call quantize");
+                        "; pass float8_e4m3fn or float8_e5m2 codes (view raw bytes as that dtype), name their scheme, "
+                        "or call quantize");
   check_block(ctx, block, "data", codes.shape);
-  if (const Dims shape = scale_shape_of(codes.shape, block); block ? scales.shape != shape : scales.size() != 1)
-    ctx.fail("scale has shape ", scales.shape, " but data of shape ", codes.shape,
+  if (const Dims shape = scale_shape_of(quantized.shape(), block); block ? scales.shape != shape : scales.size() != 1)
+    ctx.fail("scale has shape ", scales.shape, " but data of shape ", quantized.shape(),
              " with block=", block ? concat(*block) : "None", " needs ", shape,
              "; pass the block that the scales were made for");
   ctx.add_input("data", codes);
   ctx.add_input("scale", scales);
+  if (const auto& tensor_scale = encoding.tensor_scale) {
+    if (tensor_scale->size() != 1) ctx.fail("tensor_scale has shape ", tensor_scale->shape, "; pass one number");
+    ctx.add_input("tensor_scale", *tensor_scale);
+  }
 }
 
 void check_unchanged(const OpContext& ctx, std::string_view name, const QuantizedView& quantized) {
-  const auto& [codes, scales, block] = quantized;
-  if (!holds_fp8(codes) || scales.item->dtype != DType::kFp32 || !has_axes_for(block, codes.shape) ||
-      scales.shape != scale_shape_of(codes.shape, block))
+  const auto& [codes, scales, block, encoding] = quantized;
+  const auto& [format, packing, tensor_scale] = encoding;
+  const bool tensor_scale_fits = tensor_scale ? tensor_scale->item->dtype == DType::kFp32 && tensor_scale->ndim() == 0
+                                              : !format || !format->has_tensor_scale;
+  if (!holds_codes(quantized) || *scales.item != item_type(format ? format->scale : ScaleType::kFp32) ||
+      !has_axes_for(block, codes.shape) || !tensor_scale_fits || (packing.is_odd && codes.shape[packing.axis] == 0) ||
+      scales.shape != scale_shape_of(quantized.shape(), block))
     ctx.fail(name, "'s data or scale was changed in shape or dtype; make a new Quantized");
 }
 

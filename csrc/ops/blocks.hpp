@@ -50,19 +50,38 @@ struct Packing {
   bool is_odd = false;  // Whether the last byte along that axis holds one value, and a zero above it.
 
   Packing transposed() const { return {axis ? -3 - axis : 0, is_odd}; }
+  int64_t values_along(int from_end, int64_t bytes) const { return from_end == axis ? 2 * bytes - is_odd : bytes; }
   Dims values_in(Dims bytes) const {
-    if (axis) bytes[axis] = 2 * bytes[axis] - is_odd;
+    if (axis) bytes[axis] = values_along(axis, bytes[axis]);
     return bytes;
   }
 };
 
-// fp8 codes with a float32 scale for each block.
+// How codes and scales are read. It is empty for fp8 with float32 scales, whose dtypes say it all.
+struct Encoding {
+  const QuantFormat* format = nullptr;
+  Packing packing;
+  std::optional<TensorView> tensor_scale;
+
+  Encoding transposed() const { return {format, packing.transposed(), tensor_scale}; }
+};
+
+// The dtypes of the arrays that hold codes and scales.
+const ItemType& item_type(CodeType type);
+const ItemType& item_type(ScaleType type);
+
+// Raises unless the format has this block. A transposed view has its blocks transposed.
+void check_block(const OpContext& ctx, const QuantFormat& format, BlockShape block, bool may_be_transposed);
+
+// Codes with a scale for each block.
 struct QuantizedView {
   TensorView codes, scales;
   Block block;
+  Encoding encoding;
 
+  Dims shape() const { return encoding.packing.values_in(codes.shape); }
   QuantizedView transposed() const {
-    return {codes.transposed(), block ? scales.transposed() : scales, ops::transposed(block)};
+    return {codes.transposed(), block ? scales.transposed() : scales, ops::transposed(block), encoding.transposed()};
   }
 };
 

@@ -14,7 +14,7 @@ TensorView cast(OpContext& ctx, const TensorView& x, DType to, RoundingRule rule
   return target;
 }
 
-TensorView round_to(OpContext& ctx, const TensorView& x, Format to, RoundingRule rule, const Out& out) {
+TensorView round_to(OpContext& ctx, const TensorView& x, ValueFormat to, RoundingRule rule, const Out& out) {
   const DType dtype = ctx.dtype_of("x", x);
   const TensorView target = ctx.output(out, x.shape, dtype);
   const TensorView source = ctx.dense(x), staged = ctx.stage(target);
@@ -47,7 +47,7 @@ void convert_into(OpContext& ctx, const TensorView& source, DType to, const Tens
   ctx.launch(CastOp{ctx.dense(source).elements(), {target.data, to}, source.size(), {}, {}});
 }
 
-ValueRule value_rule(Format format, Format storage, RoundingRule rule) {
+ValueRule value_rule(ValueFormat format, ValueFormat storage, RoundingRule rule) {
   const double limit = std::min(format.max(), storage.max());
   const double last_place = std::ldexp(1.0, std::ilogb(limit) - std::min(format.mantissa_bits, storage.mantissa_bits));
   return {format, limit - std::fmod(limit, last_place), rule};

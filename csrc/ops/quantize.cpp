@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "ops/amax_history.hpp"
+#include "ops/block_quantize.hpp"
 #include "ops/cast.hpp"
 
 namespace mixprec::ops {
@@ -10,6 +11,7 @@ namespace {
 
 QuantizedView quantized_output(OpContext& ctx, const QuantizedOut& out, const Dims& shape,
                                const QuantizeOptions& options, const std::string& name) {
+  if (options.format) return block_quantized_output(ctx, out, shape, options, name);
   if (!out) return new_quantized(ctx, shape, item_type(options.dtype), options.block);
   return {ctx.output(out->codes, shape, options.dtype, name + ".data"),
           ctx.output(out->scales, scale_shape_of(shape, options.block), DType::kFp32, name + ".scale"), options.block};
@@ -49,7 +51,7 @@ char* workspace_for(OpContext& ctx, const BlockGrid& grid, bool is_one_block) {
 }
 
 void run_quantize(OpContext& ctx, const Source& source, const QuantizedView& target) {
-  const auto& [codes, scales, block] = target;
+  const auto& [codes, scales, block, encoding] = target;
   if (source.view.size() == 0) {
     if (scales.size() == 0) return;
     // A block with no elements gets the scale of a block of zeros.
@@ -115,6 +117,7 @@ QuantizedView new_quantized(OpContext& ctx, const Dims& shape, const ItemType& c
 }
 
 void quantize_into(OpContext& ctx, const TensorView& x, const QuantizeOptions& options, const QuantizedView& target) {
+  if (options.format) return block_quantize_into(ctx, x, options, target, nullptr);
   run_quantize(ctx, Source(ctx, x, options, ctx.on_gpu()), target);
 }
 
@@ -132,6 +135,7 @@ std::array<QuantizedView, 2> quantize_with_transpose(OpContext& ctx, const Tenso
 
 void quantize_with_transpose_into(OpContext& ctx, const TensorView& x, const QuantizeOptions& options,
                                   const QuantizedView& direct, const QuantizedView& second) {
+  if (options.format) return block_quantize_into(ctx, x, options, direct, &second);
   const QuantizedView turned = second.transposed();  // The second result in x's coordinates.
   const std::optional<TileBlocks> blocks = tile_blocks_of(options.block);
   const Source source(ctx, x, options, blocks || ctx.on_gpu());
@@ -155,7 +159,7 @@ void quantize_with_transpose_into(OpContext& ctx, const TensorView& x, const Qua
 
 TensorView dequantize(OpContext& ctx, const QuantizedView& x, DType to, const Out& out) {
   check_unchanged(ctx, "self", x);
-  const TensorView target = ctx.output(out, x.codes.shape, to), staged = ctx.stage(target);
+  const TensorView target = ctx.output(out, x.shape(), to), staged = ctx.stage(target);
   dequantize_into(ctx, x, to, staged);
   ctx.deliver(staged, target);
   return target;
@@ -164,6 +168,7 @@ TensorView dequantize(OpContext& ctx, const QuantizedView& x, DType to, const Ou
 void dequantize_into(OpContext& ctx, const QuantizedView& x, DType to, const TensorView& target) {
   if (x.codes.size() == 0) return;
   const OpContext::ScratchScope scope(ctx);
+  if (x.encoding.format) return block_dequantize_into(ctx, x, to, target);
   const TensorView codes = ctx.dense(x.codes), scales = ctx.fetch(x.scales);
   const Tiling tiling(codes.shape, x.block);
   std::optional<BlockGrid> grid = tiling.grid_of(scales);

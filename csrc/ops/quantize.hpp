@@ -1,8 +1,9 @@
-// Measuring, scaling and casting to fp8, and back.
+// Measuring, scaling and casting to a quantised format, and back.
 #pragma once
 
 #include <array>
 
+#include "numerics/quantize.hpp"
 #include "ops/blocks.hpp"
 
 namespace mixprec::ops {
@@ -15,6 +16,8 @@ struct QuantizeOptions {
   Handle history = nullptr;  // For delayed scaling, the DeviceState that holds an AmaxHistory.
   int steps_ago = 0;         // Above 0, the cast takes the scale of a closed step, and records no amax.
   int history_length = 0;
+  const QuantFormat* format = nullptr;  // For a block or integer format, which has a block and ignores `dtype`.
+  MxRule mx_rule = MxRule::kUp;
 };
 
 using QuantizedOut = std::optional<QuantizedView>;

@@ -41,7 +41,7 @@ Dims result_shape(const TensorView& x, const Axes& axes, const SumOptions& optio
 bool is_float64(Format accumulator) { return accumulator.mantissa_bits == kFloat64Accumulator.mantissa_bits; }
 
 ValueRule accumulator_rule(const OpContext& ctx, DType source, const SumOptions& options) {
-  const Format format =
+  const ValueFormat format =
       options.accumulator.value_or(source == DType::kFp64 ? kFloat64Accumulator : format_of(DType::kFp32));
   const RoundingRule rule{options.rounding, false};
   if (is_float64(format)) {

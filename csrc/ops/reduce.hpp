@@ -2,7 +2,7 @@
 #pragma once
 
 #include "numerics/summation.hpp"
-#include "ops/context.hpp"
+#include "ops/cast.hpp"
 
 namespace mixprec::ops {
 
@@ -14,7 +14,7 @@ struct SumOptions {
   std::optional<Dims> axes;  // Without them, every axis is summed.
   Handle axis_argument;      // For messages.
   bool keepdims;
-  std::optional<Format> accumulator;  // By default float32, or float64 for float64 input.
+  std::optional<ValueFormat> accumulator;  // By default float32, or float64 for float64 input.
   SumOp::Method method;
   Rounding rounding;
 };

@@ -62,7 +62,7 @@ std::vector<Histogram> exponent_histograms(OpContext& ctx, const std::vector<His
 }
 
 UpdateCounts lost_updates(OpContext& ctx, const ListArgument& weight_list, const ListArgument& update_list,
-                          Format format) {
+                          ValueFormat format) {
   check_floats(ctx, weight_list);
   check_shapes(ctx, update_list, weight_list);
   const auto &weights = weight_list.views, &updates = update_list.views;
@@ -79,7 +79,7 @@ UpdateCounts lost_updates(OpContext& ctx, const ListArgument& weight_list, const
   return *on_host(ctx, counts).as<UpdateCounts>();
 }
 
-UpdateCounts lost_updates(OpContext& ctx, const ListArgument& weights, const TensorView& scalar, Format format) {
+UpdateCounts lost_updates(OpContext& ctx, const ListArgument& weights, const TensorView& scalar, ValueFormat format) {
   const TensorView update = convert(ctx, scalar, DType::kFp32);
   ListArgument updates;
   for (const TensorView& weight : weights.views)

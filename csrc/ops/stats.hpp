@@ -4,6 +4,7 @@
 #include <array>
 
 #include "numerics/stats.hpp"
+#include "ops/cast.hpp"
 #include "ops/optim/multi_tensor.hpp"
 
 namespace mixprec::ops {
@@ -27,9 +28,9 @@ struct Histogram {
 // These three wait for the GPU once, however many arrays there are.
 std::vector<Histogram> exponent_histograms(OpContext& ctx, const std::vector<HistogramInput>& inputs);
 // The caller has checked that all are floats, and that each update has its weight's shape.
-UpdateCounts lost_updates(OpContext& ctx, const ListArgument& weights, const ListArgument& updates, Format format);
+UpdateCounts lost_updates(OpContext& ctx, const ListArgument& weights, const ListArgument& updates, ValueFormat format);
 // The same, with one scalar for every weight. The scalar may be on the host.
-UpdateCounts lost_updates(OpContext& ctx, const ListArgument& weights, const TensorView& scalar, Format format);
+UpdateCounts lost_updates(OpContext& ctx, const ListArgument& weights, const TensorView& scalar, ValueFormat format);
 
 // The magnitudes of x's elements, in no particular order or shape.
 TensorView magnitudes(OpContext& ctx, const TensorView& x);

@@ -48,7 +48,11 @@ class NumPy:
         return x
 
     def put_quantized(self, q):
-        return mxp.Quantized(self.put(q.data), self.put(q.scale), q.block)
+        if q._encoding and q._encoding[1] == -2:  # The constructor takes pairs only along the last axis.
+            return self.put_quantized(q.mT).mT
+        tensor_scale = None if q.tensor_scale is None else self.put(q.tensor_scale)
+        options = {"scheme": q.scheme, "tensor_scale": tensor_scale, "shape": q.shape}
+        return mxp.Quantized(self.put(q.data), self.put(q.scale), q.block, **options)
 
     def put_operand(self, x):
         return self.put_quantized(x) if isinstance(x, mxp.Quantized) else self.put(x)

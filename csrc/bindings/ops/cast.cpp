@@ -15,7 +15,7 @@ void bind_cast(py::module_& module) {
   });
   module.def("round_to", [](handle x, handle fmt, handle rounding, handle saturate, handle rng, handle out) {
     Call call("round_to");
-    const Format to = call.argument("fmt", fmt).format();
+    const ops::ValueFormat to = call.argument("fmt", fmt).format();
     const RoundingRule rule{call.rounding(rounding, rng), call.argument("saturate", saturate).flag()};
     const auto source = call.input("x", x);
     return call.result(ops::round_to(call, source, to, rule, call.out(out)), out);

@@ -28,7 +28,11 @@ std::optional<DType> product_type(const Argument& out_dtype) {
 ops::MatmulInput matmul_input(Call& call, const char* name, const char* scale_name, handle operand) {
   const std::optional<Quantized> parts = Quantized::from(operand);
   if (!parts) return {call.input(name, operand)};
-  return {call.input(name, parts->data), call.input(scale_name, parts->scale), parts->block.cast<ops::Block>()};
+  const auto [codes, scales, block, encoding] = parts->view([&](std::string_view attribute, handle array) {
+    if (attribute == "tensor_scale") return call.input(ops::concat(name, ".", attribute), array);
+    return call.input(attribute == "data" ? name : scale_name, array);
+  });
+  return {codes, scales, block, encoding};
 }
 
 // `offsets` is None for a dense product. Those made from a list may go with arrays of any library.

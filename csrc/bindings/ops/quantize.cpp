@@ -6,6 +6,7 @@
 #include "bindings/ops/quantized.hpp"
 #include "numerics/amax_history.hpp"
 #include "ops/amax_history.hpp"
+#include "ops/gather.hpp"
 
 namespace mixprec::bindings {
 namespace {
@@ -13,19 +14,66 @@ namespace {
 // For delayed scaling: the DeviceState, the length of its history, the margin, and how many steps ago.
 using Delayed = std::optional<std::tuple<py::object, int, int, int>>;
 
-ops::QuantizeOptions quantize_options(Call& call, handle fmt, handle checked_block, handle rounding, handle rng,
-                                      handle power_of_two, handle amax_floor, const Delayed& delayed) {
-  const auto [state, length, margin, steps_ago] = delayed.value_or(Delayed::value_type());
-  const DType dtype = call.argument("fmt", fmt).dtype(kDTypesIn<Fp8Types>);
-  const double floor = call.argument("amax_floor", amax_floor).number(0);
-  const ScaleRule rule = scale_rule(dtype, margin, floor, call.argument("power_of_two", power_of_two).flag());
-  return {dtype, checked_block.cast<ops::Block>(), rule, call.rounding(rounding, rng), state.ptr(), steps_ago, length};
+// Null for plain fp8, which is then in `dtype`.
+const QuantFormat* quant_format_of(const Argument& fmt, DType& dtype) {
+  const std::optional<DType> found = fmt.find_dtype();
+  dtype = found.value_or(DType::kE4m3);
+  if (found && is_fp8(dtype)) return nullptr;
+  if (const QuantFormat* format = find_quant_format(fmt.value)) return format;
+  std::string names;
+  for (const QuantFormat& format : kQuantFormats)
+    if (!format.is_plain_fp8()) names += ops::concat(names.empty() ? "'" : ", '", format.name, "'");
+  fmt.refuse(found || PyUnicode_Check(fmt.value.ptr()) || fmt.is_format(),
+             "'e4m3' or 'e5m2', or the dtype, or one of " + names);
 }
 
-ops::QuantizedOut quantized_out(Call& call, handle out, handle block, const char* name) {
+// The `block` argument, with the format's own in place of None.
+py::object block_of(const Call& call, const QuantFormat* format, handle argument, bool may_be_transposed) {
+  py::object block = call.argument("block", argument).block();
+  if (!format) return block;
+  if (block.is_none()) return py::make_tuple(1, format->block_columns);
+  ops::check_block(call, *format, block.cast<ops::BlockShape>(), may_be_transposed);
+  return block;
+}
+
+// The arguments that quantize and quantize_with_transpose share.
+struct QuantizeArguments {
+  QuantizeArguments(Call& call, handle fmt, handle block_argument, handle rounding, handle rng, handle power_of_two,
+                    handle amax_floor, const Delayed& delayed, handle mx_rule) {
+    const auto [state, length, margin, steps_ago] = delayed.value_or(Delayed::value_type());
+    DType dtype;
+    const QuantFormat* const format = quant_format_of(call.argument("fmt", fmt), dtype);
+    block = block_of(call, format, block_argument, false);
+    const double floor = call.argument("amax_floor", amax_floor).number(0);
+    const ScaleRule rule = scale_rule(dtype, margin, floor, call.argument("power_of_two", power_of_two).flag());
+    options = {dtype, block.cast<ops::Block>(), rule, call.rounding(rounding, rng), state.ptr(), steps_ago, length,
+               format};
+    if (format) options.scale_rule.largest = amax_target(format->code);
+    if (format && format->scale != ScaleType::kFp32 && (rule.power_of_two || floor))
+      call.fail(rule.power_of_two ? "power_of_two" : "amax_floor", " is for float32 scales, which ", format->name,
+                " does not have; leave it out");
+    if (mx_rule.is_none()) return;
+    constexpr Named<MxRule> kRules[] = {{"up", MxRule::kUp}, {"floor", MxRule::kFloor}, {"even", MxRule::kEven}};
+    options.mx_rule = call.argument("scale_rule", mx_rule).choice(kRules);
+    if (!format || format->scale != ScaleType::kE8m0)
+      call.fail("scale_rule is for 'mxfp8' and 'mxfp4', but fmt is ", call.repr(fmt.ptr()), "; leave it out");
+  }
+
+  py::object block;
+  ops::QuantizeOptions options;
+};
+
+ops::QuantizedOut quantized_out(Call& call, handle out, const QuantizeArguments& arguments, const char* name) {
   if (out.is_none()) return std::nullopt;
   const std::optional<Quantized> parts = Quantized::from(out);
   if (!parts) call.argument(name, out).refuse_type("a Quantized, such as an earlier result");
+  const ops::QuantizedView view = parts->view(
+      [&](const char* attribute, handle array) { return *call.out(array, ops::concat(name, ".", attribute)); });
+  const auto& [block, options] = arguments;
+  if (view.encoding.format != options.format)
+    call.fail<ops::TypeError>(name, " has the scheme ", call.repr(py::object(out.attr("scheme")).ptr()),
+                              "; pass a Quantized of '",
+                              options.format ? options.format->name : ops::name_of(options.dtype), "'");
   if (!parts->block.equal(block))
     call.fail(name, " has block ", call.repr(parts->block.ptr()), " but block is ", call.repr(block.ptr()),
               "; pass the same block");
@@ -33,36 +81,34 @@ ops::QuantizedOut quantized_out(Call& call, handle out, handle block, const char
     call.fail(name,
               " is a view that shares a scale with values outside it, which would change too; write into the whole "
               "Quantized, or make it with a scale for each row, as block=(1, -1) does");
-  return {{*call.out(parts->data, ops::concat(name, ".data")), *call.out(parts->scale, ops::concat(name, ".scale")),
-           block.cast<ops::Block>()}};
+  return view;
 }
 
 py::object quantized_result(Call& call, const ops::QuantizedView& result, const py::object& block, handle out) {
-  if (out.is_none()) return Quantized{call.result(result.codes), call.result(result.scales), block}.to_python();
+  if (out.is_none()) return Quantized::from(call, result, block).to_python();
   const Quantized parts = *Quantized::from(out);
   call.result(result.codes, parts.data);
   call.result(result.scales, parts.scale);
+  if (result.encoding.tensor_scale) call.result(*result.encoding.tensor_scale, parts.tensor_scale);
   return py::reinterpret_borrow<py::object>(out);
 }
 
-py::object run_quantize(std::string_view function, handle x, handle fmt, handle block_argument, handle rounding,
-                        handle rng, handle power_of_two, handle amax_floor, handle out, handle device,
-                        const Delayed& delayed) {
+py::object run_quantize(std::string_view function, handle x, handle fmt, handle block, handle rounding, handle rng,
+                        handle power_of_two, handle amax_floor, handle out, handle device, const Delayed& delayed,
+                        handle mx_rule) {
   Call call(function);
-  const py::object block = call.argument("block", block_argument).block();
-  const auto options = quantize_options(call, fmt, block, rounding, rng, power_of_two, amax_floor, delayed);
+  const QuantizeArguments arguments(call, fmt, block, rounding, rng, power_of_two, amax_floor, delayed, mx_rule);
   const auto source = call.input("x", x);
   call.choose_device(device);
-  const ops::QuantizedOut target = quantized_out(call, out, block, "out");
-  return quantized_result(call, ops::quantize(call, source, options, target), block, out);
+  const ops::QuantizedOut target = quantized_out(call, out, arguments, "out");
+  return quantized_result(call, ops::quantize(call, source, arguments.options, target), arguments.block, out);
 }
 
-py::tuple run_quantize_with_transpose(std::string_view function, handle x, handle fmt, handle block_argument,
-                                      handle rounding, handle rng, handle power_of_two, handle amax_floor, handle out,
-                                      handle device, const Delayed& delayed) {
+py::tuple run_quantize_with_transpose(std::string_view function, handle x, handle fmt, handle block, handle rounding,
+                                      handle rng, handle power_of_two, handle amax_floor, handle out, handle device,
+                                      const Delayed& delayed, handle mx_rule) {
   Call call(function);
-  const py::object block = call.argument("block", block_argument).block();
-  const auto options = quantize_options(call, fmt, block, rounding, rng, power_of_two, amax_floor, delayed);
+  const QuantizeArguments arguments(call, fmt, block, rounding, rng, power_of_two, amax_floor, delayed, mx_rule);
   if (!out.is_none() && !((PyTuple_Check(out.ptr()) || PyList_Check(out.ptr())) && py::len(out) == 2))
     call.argument("out", out).refuse(false, "a pair of Quantized, such as an earlier result");
   const auto [first, second] = out.is_none() ? std::pair<py::object, py::object>(py::none(), py::none())
@@ -70,10 +116,26 @@ py::tuple run_quantize_with_transpose(std::string_view function, handle x, handl
   const auto source = call.input("x", x);
   call.choose_device(device);
   const auto [direct, transposed] = ops::quantize_with_transpose(
-      call, source, options,
-      {quantized_out(call, first, block, "out[0]"), quantized_out(call, second, block, "out[1]")});
-  return py::make_tuple(quantized_result(call, direct, block, first),
-                        quantized_result(call, transposed, block, second));
+      call, source, arguments.options,
+      {quantized_out(call, first, arguments, "out[0]"), quantized_out(call, second, arguments, "out[1]")});
+  return py::make_tuple(quantized_result(call, direct, arguments.block, first),
+                        quantized_result(call, transposed, arguments.block, second));
+}
+
+// `rows` is an array. One that was made from a list may go with arrays of any library.
+py::object run_gather_rows(handle self, handle rows, bool rows_were_listed) {
+  Call call("Quantized.__getitem__");
+  const ops::QuantizedView source = Quantized::from(self).value().input(call);
+  const auto indices = rows_were_listed ? call.view("the index", rows) : call.input("the index", rows);
+  const ops::QuantizedView result = ops::gather_rows(call, source, indices);
+  const ops::Block block = result.block;
+  return Quantized::from(call, result, block ? py::object(py::make_tuple(block->rows, block->columns)) : py::none())
+      .to_python();
+}
+
+// For Python's own methods. The arrays are only checked.
+ops::QuantizedView parts_to_check(Call& call, std::string_view name, handle quantized) {
+  return Quantized::from(quantized).value().view([&](const char*, handle array) { return call.view(name, array); });
 }
 
 void bind_history(py::module_& module) {
@@ -107,8 +169,7 @@ void bind_quantize(py::module_& module) {
   module.def("dequantize", [](handle self, handle dtype, handle out) {
     Call call("Quantized.dequantize");
     const DType to = Argument{"dequantize", "dtype", dtype}.dtype(kDTypesIn<WideTypes>);
-    const auto [data, scale, block] = Quantized::from(self).value();
-    const ops::QuantizedView source{call.input("data", data), call.input("scale", scale), block.cast<ops::Block>()};
+    const ops::QuantizedView source = Quantized::from(self).value().input(call);
     return call.result(ops::dequantize(call, source, to, call.out(out)), out);
   });
 
@@ -118,15 +179,21 @@ void bind_quantize(py::module_& module) {
     const ops::Tiling tiling(shape, block, shape.size() < 2);
     return std::pair(tiling.scale_shape, std::pair(tiling.grid.block_rows, tiling.grid.block_columns));
   });
-  // For Quantized's constructor. It returns the shape that the scales must be given.
-  module.def("check_parts", [](const View& data, const View& scale, ops::Block block) {
-    Call call("Quantized");
-    ops::check_parts(call, {data, scale, block});
-    return ops::scale_shape_of(data.shape, block);
+  module.def("gather_rows", run_gather_rows);
+  // These two are for Quantized's constructor. The second returns the shape that the scales must be given.
+  module.def("scheme_block", [](std::string_view function, handle scheme, handle block) {
+    return block_of(Call(function), find_quant_format(scheme), block, true);
   });
-  module.def("check_unchanged",
-             [](std::string_view function, std::string_view name, const View& data, const View& scale,
-                ops::Block block) { ops::check_unchanged(Call(function), name, {data, scale, block}); });
+  module.def("check_parts", [](handle quantized) {
+    Call call("Quantized");
+    const ops::QuantizedView parts = parts_to_check(call, "data", quantized);
+    ops::check_parts(call, parts);
+    return ops::scale_shape_of(parts.shape(), parts.block);
+  });
+  module.def("check_unchanged", [](std::string_view function, std::string_view name, handle quantized) {
+    Call call(function);
+    ops::check_unchanged(call, name, parts_to_check(call, name, quantized));
+  });
   bind_history(module);
 }
 

@@ -10,10 +10,10 @@ constexpr Named<SumOp::Result> kSumFunctions[] = {
 constexpr Named<SumOp::Method> kSumMethods[] = {
     {"pairwise", SumOp::kPairwise}, {"naive", SumOp::kNaive}, {"kahan", SumOp::kKahan}};
 
-std::optional<Format> accumulator_of(const Argument& accumulator) {
+std::optional<ops::ValueFormat> accumulator_of(const Argument& accumulator) {
   using enum DType;
   if (accumulator.value.is_none()) return std::nullopt;
-  if (accumulator.is_format()) return accumulator.format();
+  if (const auto format = accumulator.find_unstored_format()) return format;
   const DType dtype = accumulator.dtype({{kFp64, kFp32, kTf32, kBf16, kFp16, kE4m3, kE5m2}});
   return dtype == kFp64 ? ops::kFloat64Accumulator : format_of(dtype);
 }

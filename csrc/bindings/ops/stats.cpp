@@ -29,7 +29,7 @@ py::list run_exponent_histograms(const std::vector<HistogramArguments>& argument
 
 // `updates` is a dict in the order of `weights`, or one number. It returns how many are not zero, and how many are
 // lost.
-std::pair<int64_t, int64_t> run_lost_updates(const py::dict& weights, py::handle updates, Format format) {
+std::pair<int64_t, int64_t> run_lost_updates(const py::dict& weights, py::handle updates, ops::ValueFormat format) {
   Call call("lost_updates");
   const auto inputs_of = [&](const py::dict& arrays) {
     ops::ListArgument list{{}, [arrays](size_t i) { return py::list(arrays)[i].cast<std::string>(); }};

@@ -3,6 +3,7 @@
 
 #include "cpu/kernel_table.hpp"
 #include "cpu/quantize/amax.hpp"
+#include "cpu/quantize/quant_store.hpp"
 
 namespace mixprec::cpu::MIXPREC_ISA {
 
@@ -62,8 +63,7 @@ void Quantizer::choose_scales(const Panel& panel, bool store_scales) {
 template <DType kSource, DType kCodes, bool kNearest>
 void Quantizer::cast_run_as(Quantizer& self, int64_t position, int64_t count, char* codes, int64_t ahead) {
   constexpr int kBytes = size_of(kSource);
-  // Every overflow saturates, so rounding toward zero is stochastic rounding with random bits of zero.
-  constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic, true};
+  constexpr CodeType kCode = kCodes == DType::kE4m3 ? CodeType::kE4m3 : CodeType::kE5m2;
   const auto cast_quad = [=, factors = &self.factors_, rand_bits = self.rand_bits_.fill(position, count)](
                              const char* from, QuadWriter writer, int64_t i) {
     for (int line = 0; line < kQuadElements * kBytes; line += 64)
@@ -71,7 +71,7 @@ void Quantizer::cast_run_as(Quantizer& self, int64_t position, int64_t count, ch
     F32 values[kQuadVectors];
     factors->template load_quad<kSource>(from, i, values,
                                          [](F32 x, F32 multiplier) { return unless_non_finite(x * multiplier, x); });
-    writer.put_values<kCodes, kNearest>(values, kRule, rand_bits + i);
+    store_quantized<kCode, kNearest>(writer.to, values, rand_bits + i);
   };
   map_quads<kBytes, 1>(self.op_.source.data + position * kBytes, codes, count, false, cast_quad);
 }

@@ -12,16 +12,17 @@ TensorView with_row_axis(const TensorView& view) {
 }
 
 GemmOperand operand_of(const OpContext& ctx, const char* name, const MatmulInput& input, bool is_b) {
-  const auto& [data, scales, block] = input;
-  if (scales) check_unchanged(ctx, name, {data, *scales, block});
-  const DType dtype = ctx.dtype_of(name, data);
+  const auto& [data, scales, block, encoding] = input;
+  if (scales) check_unchanged(ctx, name, {data, *scales, block, encoding});
+  const DType dtype = encoding.format ? DType::kE4m3 : ctx.dtype_of(name, data);
   if (data.ndim() == 0) ctx.fail(name, " has no axes; pass a vector or a matrix");
-  const QuantFormat* format =
-      scales ? &kQuantFormats[int(dtype == DType::kE4m3 ? Scheme::kE4m3 : Scheme::kE5m2)] : nullptr;
-  if (data.ndim() == 1)
-    return {name, with_row_axis(data), dtype, block ? with_row_axis(*scales) : scales, block, format};
-  GemmOperand operand{name, data, dtype, scales, block, format};
-  return is_b ? operand.transposed() : operand;
+  GemmOperand operand{name, data, dtype, scales, block, encoding.format, encoding.packing, encoding.tensor_scale};
+  if (scales && !operand.format)
+    operand.format = &kQuantFormats[int(dtype == DType::kE4m3 ? Scheme::kE4m3 : Scheme::kE5m2)];
+  if (data.ndim() > 1) return is_b ? operand.transposed() : operand;
+  operand.data = with_row_axis(data);
+  if (block) operand.scales = with_row_axis(*scales);
+  return operand;
 }
 
 void check_k(const OpContext& ctx, const Dims& a, const Dims& b) {
@@ -69,11 +70,26 @@ void check_offsets(OpContext& ctx, const TensorView& offsets, int64_t groups, in
   }
 }
 
+bool is_plain_fp8(const GemmOperand& operand) {
+  return is_fp8(operand.dtype) && (!operand.format || operand.format->is_plain_fp8());
+}
+
+bool scales_vary_along_k(const GemmOperand& operand) {
+  if (!operand.block || operand.block->columns == BlockShape::kWholeAxis) return false;
+  return operand.block->columns == kScaleBlockK || operand.block->columns < operand.k();
+}
+
+// Whether fp8 tensor cores take it as it is.
+bool suits_fp8_mma(const GemmOperand& operand) {
+  return is_plain_fp8(operand) && (!scales_vary_along_k(operand) || operand.block->columns == kScaleBlockK);
+}
+
 // The type that both operands take before they are multiplied, or nothing if they stay fp8.
 std::optional<DType> compute_type(const OpContext& ctx, const GemmOperand& a, const GemmOperand& b,
-                                  std::optional<DType> asked, bool on_tensor_cores) {
+                                  std::optional<DType> asked, bool on_tensor_cores, bool stays_fp8) {
   if (asked) {
-    if (a.scales && b.scales) ctx.fail("compute rounds plain operands, but a and b are both Quantized; leave it out");
+    if (a.scales && b.scales && suits_fp8_mma(a) && suits_fp8_mma(b))
+      ctx.fail("compute rounds plain operands, but a and b are both Quantized; leave it out");
     return asked;
   }
   for (const DType wide : {DType::kFp64, DType::kFp32})
@@ -86,7 +102,8 @@ std::optional<DType> compute_type(const OpContext& ctx, const GemmOperand& a, co
   if (is_half(a.dtype) && is_half(b.dtype) && a.dtype != b.dtype)
     ctx.fail<TypeError>("a is ", name_of(a.dtype), " and b is ", name_of(b.dtype),
                         "; pass compute='bf16', 'fp16' or 'tf32'");
-  if (is_fp8(a.dtype) && is_fp8(b.dtype)) return std::nullopt;
+  if (stays_fp8) return std::nullopt;
+  if (is_fp8(a.dtype) && is_fp8(b.dtype)) return DType::kBf16;
   return is_fp8(a.dtype) ? b.dtype : a.dtype;
 }
 
@@ -95,14 +112,6 @@ DType natural_output_type(DType a, DType b, bool are_rounded) {
   if (a == DType::kFp64 || b == DType::kFp64) return are_rounded ? DType::kFp32 : DType::kFp64;
   if (is_fp8(a)) return is_fp8(b) ? DType::kBf16 : b;
   return is_fp8(b) || a == b ? a : DType::kFp32;
-}
-
-bool scales_vary_along_k(const OpContext& ctx, const GemmOperand& operand, const char* cure) {
-  const int64_t block_k = operand.block ? operand.block->columns : BlockShape::kWholeAxis;
-  if (block_k == kScaleBlockK) return true;
-  if (block_k == BlockShape::kWholeAxis || block_k >= operand.data.shape[-1]) return false;
-  ctx.fail("the scales of ", operand.name, " change every ", block_k,
-           " elements of K, but tensor cores take one for each ", kScaleBlockK, " or for all; pass ", cure);
 }
 
 // For fp8 by fp8 on tensor cores.
@@ -114,9 +123,7 @@ void choose_promotion(const OpContext& ctx, GemmProblem& problem, const MatmulOp
     if (kind == PromoteEvery::kOtherType) ctx.fail<TypeError>(message);
     ctx.fail(message);
   }
-  const bool a_varies = scales_vary_along_k(ctx, problem.a, "quantize(a, block=(1, 128))");
-  const bool b_varies = scales_vary_along_k(
-      ctx, problem.b, "quantize(w, block=(128, 128)).T for a weight, or quantize(b, block=(128, 1))");
+  const bool a_varies = scales_vary_along_k(problem.a), b_varies = scales_vary_along_k(problem.b);
   if ((a_varies || b_varies) && every != kScaleBlockK)
     ctx.fail("promote_every is ", repr, ", but scales that change along K are applied every ", kScaleBlockK,
              " products; leave it out, or quantize with block=None");
@@ -130,14 +137,15 @@ void choose_promotion(const OpContext& ctx, GemmProblem& problem, const MatmulOp
 TensorView check_and_multiply(OpContext& ctx, GemmProblem& problem, const Dims& stack, const Dims& shape,
                               const MatmulOptions& options, const Out& out) {
   GemmOperand &a = problem.a, &b = problem.b;
-  const int64_t k = a.data.shape[-1];
+  const int64_t k = a.k();
   if (options.emulate && ctx.on_gpu())
     ctx.fail("emulate=", options.emulate->repr, " runs on the CPU; leave it out, or pass host arrays and no device");
   const bool on_tensor_cores = options.emulate || ctx.on_gpu();
 
-  const auto rounding_type =
-      options.compute || (is_fp8(a.dtype) && is_fp8(b.dtype)) ? options.compute : options.autocast;
-  const auto compute = problem.compute = compute_type(ctx, a, b, rounding_type, on_tensor_cores);
+  const auto is_taken = on_tensor_cores ? suits_fp8_mma : is_plain_fp8;
+  const bool stays_fp8 = is_taken(a) && is_taken(b);
+  const auto rounding_type = options.compute || stays_fp8 ? options.compute : options.autocast;
+  const auto compute = problem.compute = compute_type(ctx, a, b, rounding_type, on_tensor_cores, stays_fp8);
   if (options.emulate && options.emulate->gpu == cpu::Gpu::kV100 &&
       (compute == DType::kBf16 || compute == DType::kTf32))
     ctx.fail("emulate is 'v100', which has no ", name_of(*compute), "; pass compute='fp16' or a later GPU");
@@ -147,7 +155,8 @@ TensorView check_and_multiply(OpContext& ctx, GemmProblem& problem, const Dims& 
     choose_promotion(ctx, problem, options);
   else if (options.promote_every.kind != PromoteEvery::kAuto)
     ctx.fail("promote_every is ", options.promote_every.repr, ", but ",
-             compute ? "it applies only to fp8 by fp8" : "BLAS has no such step without emulate='h100'",
+             compute ? "it applies only to fp8 by fp8 with scales that tensor cores take"
+                     : "BLAS has no such step without emulate='h100'",
              "; leave it out");
 
   problem.accumulate = options.accumulate;
@@ -204,9 +213,9 @@ int64_t k_per_split(int64_t k, int64_t split_k) {
 TensorView matmul(OpContext& ctx, const MatmulInput& a, const MatmulInput& b, const std::optional<TensorView>& bias,
                   const MatmulOptions& options, const Out& out) {
   GemmProblem problem{operand_of(ctx, "a", a, false), operand_of(ctx, "b", b, true)};
-  check_k(ctx, a.data.shape, b.data.shape);
-  const int64_t m = problem.a.data.shape[-2], n = problem.b.data.shape[-2];
-  const Dims batch = broadcast_batch(ctx, a.data.shape, b.data.shape);
+  check_k(ctx, a.shape(), b.shape());
+  const int64_t m = problem.a.rows(), n = problem.b.rows();
+  const Dims batch = broadcast_batch(ctx, a.shape(), b.shape());
   Dims shape = batch;  // An operand that is a vector gives the result no axis.
   if (a.data.ndim() > 1) shape.push_back(m);
   if (b.data.ndim() > 1) shape.push_back(n);
@@ -217,7 +226,7 @@ TensorView matmul(OpContext& ctx, const MatmulInput& a, const MatmulInput& b, co
 TensorView grouped_matmul(OpContext& ctx, const MatmulInput& a, const MatmulInput& b, const TensorView& offsets,
                           const std::optional<TensorView>& bias, const MatmulOptions& options, const Out& out) {
   GemmProblem problem{operand_of(ctx, "a", a, false), operand_of(ctx, "b", b, true)};
-  const Dims &a_shape = a.data.shape, &b_shape = b.data.shape;
+  const Dims a_shape = a.shape(), b_shape = b.shape();
   if (a_shape.size() != 2 || b_shape.size() != 3)
     ctx.fail("a has shape ", a_shape, " and b has shape ", b_shape, "; pass (M, K) and (G, K, N)");
   check_k(ctx, a_shape, b_shape);

@@ -11,6 +11,9 @@ struct MatmulInput {
   TensorView data;
   std::optional<TensorView> scales;
   Block block;
+  Encoding encoding;
+
+  Dims shape() const { return encoding.packing.values_in(data.shape); }
 };
 
 // The `promote_every` argument. What is wrong with it depends on the operands, so it arrives unchecked.

@@ -29,13 +29,14 @@ void GemmOperand::recode(OpContext& ctx, DType to) {
 
 void GemmOperand::decode(OpContext& ctx, DType to) {
   if (dtype == to && !scales) return;
-  if (!data.is_contiguous() && data.transposed().is_contiguous()) {
+  if (packing.axis ? packing.axis == -2 : !data.is_contiguous() && data.transposed().is_contiguous()) {
     GemmOperand as_stored = transposed();
     as_stored.decode(ctx, to);
     *this = as_stored.transposed();
   } else if (scales) {
-    const TensorView decoded = ctx.scratch(data.shape, to);
-    dequantize_into(ctx, {data, *scales, block}, to, decoded);
+    const TensorView decoded = ctx.scratch(shape(), to);
+    const Encoding encoding = format->is_plain_fp8() ? Encoding{} : Encoding{format, packing, tensor_scale};
+    dequantize_into(ctx, {data, *scales, block, encoding}, to, decoded);
     *this = {name, decoded, decoded.dtype()};
     decode(ctx, to);  // Only tf32 is left to round.
   } else {

@@ -26,8 +26,8 @@ struct GemmOperand {
   std::optional<TensorView> tensor_scale;  // One float32, if format->has_tensor_scale.
 
   Dims shape() const { return packing.values_in(data.shape); }
-  int64_t rows() const { return shape()[-2]; }
-  int64_t k() const { return shape()[-1]; }
+  int64_t rows() const { return packing.values_along(-2, data.shape[-2]); }
+  int64_t k() const { return packing.values_along(-1, data.shape[-1]); }
 
   GemmOperand transposed() const;
   GemmOperand of_group(int64_t group) const;  // Indexed along its leading axis, if it has one.

@@ -33,7 +33,8 @@ def matmul(
 
     Args:
         a: A 16-bit or fp8 array, or a Quantized. float32 and float64 need `compute` on tensor cores.
-        b: Likewise. An fp8 operand beside a 16-bit one is dequantised to that type.
+        b: Likewise. Unless both are fp8 with scales that tensor cores take, a Quantized or fp8 operand is
+            dequantised to the other's type, and two of them to bf16.
         out: Where to write. It may be any view that overlaps no other argument.
         out_dtype: ``"fp32"``, ``"bf16"`` or ``"fp16"``. By default `out`'s, else `autocast`'s, else the
             operands', and bf16 if both are fp8.

@@ -22,6 +22,7 @@ def quantize(
     fmt: FormatLike = "e4m3",
     *,
     block: Block = None,
+    scale_rule: str | None = None,
     rounding: str = "nearest",
     rng: Generator | None = None,
     power_of_two: bool = False,
@@ -29,29 +30,37 @@ def quantize(
     out: Quantized | None = None,
     device: str | None = None,
 ) -> Quantized:
-    """Scale each block so that its largest magnitude becomes the format's, and cast it to fp8.
+    """Scale each block so that its largest magnitude becomes the format's, and cast it to that format.
 
-    In float32, with F the format's largest value::
+    For fp8 and the integers, in float32, with F the format's largest value (127.5 for int8 and 7.5 for int4)::
 
         m = min(F / max(amax, amax_floor), 2^126), or 1 where that maximum is 0
         data = saturating cast(x * m)        scale = 1 / m
 
-    A block that holds an infinity or a NaN gets a NaN scale and NaN codes.
+    ``"mxfp8"`` and ``"mxfp4"`` have a power of two for each 32 values. ``"nvfp4"`` has an e4m3 scale for each 16, and
+    a float32 scale for the tensor.
+
+    A block that holds an infinity or a NaN gets a NaN scale and NaN codes, or zeros where codes have no NaN. Under
+    ``"nvfp4"`` every block then does.
 
     Args:
         x: An array of float64, float32, bf16, fp16 or fp8, with any strides.
-        fmt: ``"e4m3"`` or ``"e5m2"``.
+        fmt: ``"e4m3"``, ``"e5m2"``, ``"mxfp8"``, ``"mxfp4"``, ``"nvfp4"``, ``"int8"`` or ``"int4"``.
         block: Rows and columns over the last two axes: ``(1, 128)`` for activations, ``(128, 128)`` for
             weights, ``(128, 1)`` for column tiles, ``(1, -1)`` for whole rows, None for one scale. Blocks
-            at the edge are short.
+            at the edge are short. For the other formats None is their own: ``(1, 32)`` for MX, ``(1, 16)`` for nvfp4,
+            which also takes ``(16, 16)``, ``(1, -1)`` for int8, and ``(1, 128)`` for int4, which takes any even width.
+        scale_rule: For MX: ``"up"`` (the default, which never clips), ``"floor"`` (the OCP rule) or ``"even"``.
         rounding: ``"nearest"``, ``"stochastic"`` or ``"toward_zero"``.
         rng: The random bits of stochastic rounding; `default_generator` if None.
-        power_of_two: Round m down to a power of two, which makes the scaling exact.
-        amax_floor: The least amax that a block is taken to have.
+        power_of_two: Round m down to a power of two, which makes the scaling exact. For float32 scales only.
+        amax_floor: The least amax that a block is taken to have. For float32 scales only.
         out: A Quantized of the same shape, format and block to write into.
         device: ``"cuda"`` sends a host array through the GPU.
     """
-    return _native.quantize("quantize", x, fmt, block, rounding, rng, power_of_two, amax_floor, out, device, None)
+    return _native.quantize(
+        "quantize", x, fmt, block, rounding, rng, power_of_two, amax_floor, out, device, None, scale_rule
+    )
 
 
 def quantize_with_transpose(
@@ -59,6 +68,7 @@ def quantize_with_transpose(
     fmt: FormatLike = "e4m3",
     *,
     block: Block = None,
+    scale_rule: str | None = None,
     rounding: str = "nearest",
     rng: Generator | None = None,
     power_of_two: bool = False,
@@ -73,4 +83,4 @@ def quantize_with_transpose(
     the same random bits in both.
     """
     options = fmt, block, rounding, rng, power_of_two, amax_floor, out, device
-    return _native.quantize_with_transpose("quantize_with_transpose", x, *options, None)
+    return _native.quantize_with_transpose("quantize_with_transpose", x, *options, None, scale_rule)

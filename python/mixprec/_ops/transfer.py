@@ -8,7 +8,7 @@ from .._core.arguments import integer
 from .._core.arrays import DEVICE, NUMPY, Array, Library, view_of
 from .._core.arrays.memory import derived, moved
 from .._native import MOVABLE_DTYPES
-from .quantized import Quantized, assemble, is_partial_view
+from .quantized import Quantized, is_partial_view
 
 
 def to_device(x: Any, device: int = 0) -> Any:
@@ -50,11 +50,9 @@ def _move(function: str, name: str, x: Any, library: Library, device: int) -> An
 
     def move(name: str, item: Any, nested: bool) -> Any:
         if isinstance(item, Quantized):
-            data, scale = move_array(name, item.data), move_array(name, item.scale, keep_gaps=True)
-            old, new = (
-                (view_of(function, name, a), view_of(function, name, b)) for a, b in (item._parts, (data, scale))
-            )
-            return assemble(data, scale, item.block, is_partial_view(item, old, new))
+            arrays = [move_array(name, part, keep_gaps=index > 0) for index, part in enumerate(item._parts)]
+            old, new = ([view_of(function, name, part) for part in parts] for parts in (item._parts, arrays))
+            return item._with(arrays, is_partial=is_partial_view(item, old, new))
         if isinstance(item, Mapping):
             return {key: move(f"{name}[{key!r}]", value, True) for key, value in item.items()}
         if nested and type(item) in (list, tuple):

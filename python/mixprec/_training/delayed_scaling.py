@@ -149,7 +149,7 @@ class DelayedScaling:
         """With the scale of a step that was closed `ago` steps ago, the amax is not recorded."""
         options = self._type.name, None, rounding, rng, self._power_of_two, self._amax_floor, out, device
         with self._state:
-            return run(function, x, *options, (self._state, self._length, self._margin, ago))
+            return run(function, x, *options, (self._state, self._length, self._margin, ago), None)
 
     def _settings(self) -> dict[str, Any]:
         return {

@@ -32,5 +32,5 @@ def operands(x: Array, storage: Storage, transposed: bool) -> tuple[Any, ...]:
     if storage.fmt == "bf16":
         low = cast(x, "bf16")
         return (low, low.T) if transposed else (low,)
-    arguments = "Linear", x, storage.fmt, storage.block, "nearest", None, False, 0.0, None, None, None
+    arguments = "Linear", x, storage.fmt, storage.block, "nearest", None, False, 0.0, None, None, None, None
     return _native.quantize_with_transpose(*arguments) if transposed else (_native.quantize(*arguments),)

@@ -8,7 +8,7 @@ from ... import _native
 from ..._native import View
 from ..arguments import is_integer
 from ..keepalive import StreamKeepAlive
-from .library import Array, Library, Shape
+from .library import Array, Library, NumPyDType, Shape
 
 
 def resolve_shape(function: str, view: View, arguments: tuple[int | Shape, ...]) -> Shape:
@@ -25,6 +25,11 @@ def resolve_shape(function: str, view: View, arguments: tuple[int | Shape, ...])
 def reshaped(view: View, shape: Shape) -> View:
     """It is copied if its strides do not allow that shape."""
     return view.reshaped(shape) or _native.clone(view, shape)
+
+
+def retyped(view: View, dtype: NumPyDType) -> View:
+    """The same bytes as another dtype of the same size."""
+    return View(view.library, view.owner, view.pointer, view.shape, view.strides, dtype, view.device, view.writable)
 
 
 def indexed(view: View, key: object) -> View:
