@@ -4,6 +4,6 @@
 namespace mixprec::cpu::MIXPREC_ISA {
 
 #define MIXPREC_NAME_KERNEL(name, Op) name,
-extern const Kernels kKernels{MIXPREC_FOR_EACH_OPERATION(MIXPREC_NAME_KERNEL) matmul};
+extern const Kernels kKernels{MIXPREC_FOR_EACH_OPERATION(MIXPREC_NAME_KERNEL) matmul, packed_matmul};
 
 }  // namespace mixprec::cpu::MIXPREC_ISA

@@ -11,10 +11,13 @@
 
 namespace mixprec::cpu {
 
+struct PackedMatmulOp;
+
 struct Kernels {
 #define MIXPREC_KERNEL_POINTER(name, Op) void (*name)(const Op&);
   MIXPREC_FOR_EACH_OPERATION(MIXPREC_KERNEL_POINTER)
   void (*matmul)(const MatmulOp&, const TensorCore&, const float*);
+  bool (*packed_matmul)(const PackedMatmulOp&);
 };
 
 #ifdef MIXPREC_ISA
@@ -22,6 +25,7 @@ namespace MIXPREC_ISA {
 #define MIXPREC_DECLARE_KERNEL(name, Op) void name(const Op& op);
 MIXPREC_FOR_EACH_OPERATION(MIXPREC_DECLARE_KERNEL)
 void matmul(const MatmulOp& op, const TensorCore& core, const float* start);
+bool packed_matmul(const PackedMatmulOp& op);
 }  // namespace MIXPREC_ISA
 #endif
 

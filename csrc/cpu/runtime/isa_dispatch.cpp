@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "cpu/cpu.hpp"
+#include "cpu/gemm/native/packed_matmul.hpp"
 #include "cpu/kernel_table.hpp"
 #include "cpu/runtime/thread_pool.hpp"
 #include "ops/params/cast_quantize.hpp"
@@ -87,5 +88,6 @@ void set_isa(const std::string& name) {
 MIXPREC_FOR_EACH_OPERATION(MIXPREC_DISPATCH)
 
 void matmul(const MatmulOp& op, const TensorCore& core, const float* start) { kernels().matmul(op, core, start); }
+bool packed_matmul(const PackedMatmulOp& op) { return kernels().packed_matmul(op); }
 
 }  // namespace mixprec::cpu

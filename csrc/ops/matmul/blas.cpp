@@ -1,9 +1,14 @@
-// Products on the CPU at its full speed: decode the operands, then call NumPy's BLAS.
+// The CPU's products that its own kernels do not take: decode the operands, then call NumPy's BLAS. Weights are decoded
+// a panel at a time.
 #include "ops/cast.hpp"
-#include "ops/matmul/problem.hpp"
+#include "ops/matmul/weight_panels.hpp"
+#include "ops/memory.hpp"
 
 namespace mixprec::ops {
 namespace {
+
+// The size of a panel of weights, and of the sums that go with it.
+constexpr int64_t kPanelElements = 1 << 20;
 
 // Rounded to the compute type, and then held in float32 or float64.
 TensorView decoded(OpContext& ctx, GemmOperand operand, std::optional<DType> compute) {
@@ -14,48 +19,91 @@ TensorView decoded(OpContext& ctx, GemmOperand operand, std::optional<DType> com
 
 TensorView decoded(OpContext& ctx, const TensorView& term) { return decoded(ctx, {"", term, term.dtype()}, {}); }
 
-TensorView rows_of(const TensorView& matrix, int64_t begin, int64_t end) {
-  return matrix.restrided({end - begin, matrix.shape[1]}, matrix.strides, begin * matrix.strides[0]);
-}
+class BlasProduct {
+ public:
+  BlasProduct(OpContext& ctx, const GemmProblem& problem, Blas& blas) : ctx_(ctx), problem_(problem), blas_(blas) {}
+
+  // Cuts a large product into columns.
+  void run() {
+    const OpContext::ScratchScope scope(ctx_);
+    const TensorView& target = problem_.out;
+    GemmViews views{decoded(ctx_, problem_.a, problem_.compute), problem_.b, problem_.bias, {}, target};
+    if (!needs_panels(views.b)) return write_columns(views);
+    // Short panels would spend their time adding partial sums, and narrow ones in BLAS's packing of `a`.
+    const int64_t n = target.shape[-1], rows = target.size() / n;
+    const int64_t depth = std::min(std::clamp<int64_t>(32 * rows, 128, 2048), views.b.k());
+    const int64_t width = round_up(std::max<int64_t>(kPanelElements / std::max(depth, rows), 256), 2);
+    if (n <= width) return write_columns(views);
+
+    // Ctrl-C must not leave the sum added to a part of `out`.
+    views.out = ctx_.stage(target, !problem_.accumulate);
+    if (problem_.accumulate) copy(ctx_, target, views.out);
+    for (int64_t begin = 0, end; begin < n; begin = end) {
+      end = panel_end(views.b, -2, begin, width);
+      write_columns(views.columns(begin, end));
+    }
+    ctx_.deliver(views.out, target);
+  }
+
+ private:
+  bool needs_panels(const GemmOperand& b) const {
+    const bool is_rounded = problem_.compute != DType::kFp32 && problem_.compute != DType::kFp64;
+    return (is_rounded || size_of(b.dtype) < 4) && b.shape().product() > kPanelElements;
+  }
+
+  void write_columns(GemmViews views) {
+    const OpContext::ScratchScope scope(ctx_);
+    const TensorView target = views.out;
+    const DType sum_type = problem_.compute == DType::kFp64 ? DType::kFp64 : DType::kFp32;
+    const bool in_place = target.dtype() == sum_type && !problem_.accumulate;
+    const TensorView& sums = views.out = in_place ? ctx_.stage(target) : ctx_.scratch(target.shape, sum_type);
+    if (problem_.ends)
+      ctx_.clear(for_each_group(views, *problem_.ends, [&](const GemmViews& group) { multiply(group); }).out);
+    else
+      multiply(views);
+    if (problem_.accumulate) blas_.add(sums, decoded(ctx_, target));
+    if (target.dtype() == sum_type) return ctx_.deliver(sums, target);
+
+    const TensorView rounded = ctx_.stage(target, target.is_dense() && !problem_.accumulate);
+    convert_into(ctx_, sums, target.dtype(), rounded);
+    ctx_.deliver(rounded, target);
+  }
+
+  // Cuts a large `b` into its matrices, and those along K.
+  void multiply(const GemmViews& views) {
+    if (!needs_panels(views.b)) return multiply_whole(views);
+    const auto& [a, b, bias, c, sums] = views;
+    if (b.data.ndim() > 2) {
+      const int64_t count = sums.shape[0], step = views.matrices_within(kPanelElements);
+      for (int64_t begin = 0; begin < count; begin += step)
+        multiply(views.matrices(begin, std::min(begin + step, count)));
+      return;
+    }
+    const OpContext::ScratchScope scope(ctx_);
+    const TensorView partial = ctx_.scratch(sums.shape, sums.dtype());
+    const int64_t k = b.k(), depth = round_up(ceil_div(kPanelElements, b.rows()), 2);
+    for (int64_t begin = 0, end; begin < k; begin = end) {
+      end = panel_end(b, -1, begin, depth);
+      multiply_whole({slice_of(a, -1, begin, end), panel_of(b, -1, begin, end), end == k ? bias : std::nullopt, c,
+                      begin ? partial : sums});
+      if (begin) blas_.add(sums, partial);
+    }
+  }
+
+  void multiply_whole(const GemmViews& views) {
+    const OpContext::ScratchScope scope(ctx_);
+    const auto bias = views.bias ? std::optional(decoded(ctx_, *views.bias)) : std::nullopt;
+    blas_.multiply(views.a, decoded(ctx_, views.b, problem_.compute).transposed(), bias ? &*bias : nullptr, views.out,
+                   problem_.k_per_split);
+  }
+
+  OpContext& ctx_;
+  const GemmProblem& problem_;
+  Blas& blas_;
+};
 
 }  // namespace
 
-void multiply_by_blas(OpContext& ctx, const GemmProblem& problem, Blas& blas) {
-  const TensorView& target = problem.out;
-  const DType sum_type = problem.compute == DType::kFp64 ? DType::kFp64 : DType::kFp32;
-  const bool in_place = target.dtype() == sum_type && !problem.accumulate;
-  const TensorView sums = in_place ? ctx.stage(target) : ctx.scratch(target.shape, sum_type);
-  const auto multiply = [&](const TensorView& a, const GemmOperand& b, std::optional<TensorView> bias,
-                            const TensorView& result) {
-    const OpContext::ScratchScope scope(ctx);
-    if (bias) bias = decoded(ctx, *bias);
-    blas.multiply(a, decoded(ctx, b, problem.compute).transposed(), bias ? &*bias : nullptr, result,
-                  problem.k_per_split);
-  };
-
-  if (const OpContext::ScratchScope scope(ctx); !problem.ends) {
-    multiply(decoded(ctx, problem.a, problem.compute), problem.b, problem.bias, sums);
-  } else {
-    const TensorView a = decoded(ctx, problem.a, problem.compute);
-    const Groups groups{problem.ends->data, int(problem.ends->item_bytes()), int(problem.ends->size())};
-    const bool has_bias_per_group = problem.bias && problem.bias->ndim() > 2;
-    const int64_t rows = sums.shape[0];
-    int64_t begin = 0;
-    for (int group = 0; group < groups.count; ++group)
-      if (const int64_t end = groups.end(group, rows); end > begin) {
-        multiply(rows_of(a, begin, end), problem.b.of_group(group),
-                 has_bias_per_group ? problem.bias->at(group) : problem.bias, rows_of(sums, begin, end));
-        begin = end;
-      }
-    ctx.clear(rows_of(sums, begin, rows));
-  }
-  if (problem.accumulate) blas.add(sums, decoded(ctx, target));
-  if (target.dtype() == sum_type) return ctx.deliver(sums, target);
-
-  // Ctrl-C must not leave the sum added to a part of `out`.
-  const TensorView rounded = ctx.stage(target, target.is_dense() && !problem.accumulate);
-  convert_into(ctx, sums, target.dtype(), rounded);
-  ctx.deliver(rounded, target);
-}
+void multiply_by_blas(OpContext& ctx, const GemmProblem& problem, Blas& blas) { BlasProduct(ctx, problem, blas).run(); }
 
 }  // namespace mixprec::ops

@@ -198,7 +198,7 @@ TensorView check_and_multiply(OpContext& ctx, GemmProblem& problem, const Dims& 
   if (problem.ends) problem.ends = ctx.dense(*problem.ends);
   if (on_tensor_cores)
     multiply_on_tensor_cores(ctx, problem, options.emulate ? std::optional(options.emulate->gpu) : std::nullopt);
-  else
+  else if (!multiply_packed(ctx, problem))
     multiply_by_blas(ctx, problem, *options.blas);
   return target;
 }

@@ -51,6 +51,9 @@ struct GemmProblem {
   TensorView out;
 };
 
+// Runs the CPU's own kernels on 16-bit or quantised weights. Returns false if they do not take this product.
+bool multiply_packed(OpContext& ctx, const GemmProblem& problem);
+
 // Decodes the operands, and calls NumPy's BLAS.
 void multiply_by_blas(OpContext& ctx, const GemmProblem& problem, Blas& blas);
 
