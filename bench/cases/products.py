@@ -40,7 +40,13 @@ class Product:
         formats = [fmt.replace("tf32", "fp32") for fmt in (*self.kind.formats, self.kind.out)]
         self.nbytes = sum(count * mxp.finfo(fmt).bits // 8 for count, fmt in zip(counts, formats, strict=True))
         self.sets = gpu.sets(self.nbytes, make) if rotates else [make()]
-        self._expected = list(self._samples()) if checks else []
+        self._expected: list[tuple[Any, Any, Any, Any]] = []
+        if checks:
+            self.draw_samples()
+
+    def draw_samples(self) -> None:
+        """Work out what `check` expects, from the operands as they are now."""
+        self._expected = list(self._samples())
 
     def _samples(self) -> Iterator[tuple[Any, Any, Any, Any]]:
         """For each group, and for some matrices of a stack: its index in y, rows, columns, and their exact values."""
@@ -73,7 +79,7 @@ class Product:
         expected = np.concatenate([values for *_, values in self._expected])
         return require_close(actual, expected, 0.01 if self.kind.promotes else 0.05)
 
-    def _our_call(self, arrays: Arrays) -> Work:
+    def our_call(self, arrays: Arrays) -> Work:
         x, w, y, bias, offsets = arrays
         options: dict[str, Any] = {
             "bias": bias,
@@ -87,7 +93,7 @@ class Product:
         return partial(mxp.grouped_matmul, x, w.mT, offsets, out=y, **options)
 
     def ours(self) -> Candidate:
-        return Candidate(list(map(self._our_call, self.sets)), self.check)
+        return Candidate(list(map(self.our_call, self.sets)), self.check)
 
     def _for_cublas(self, arrays: Arrays) -> list[cublaslt.Product]:
         """Each group is a product of its own."""

@@ -5,6 +5,7 @@
 #include "cuda/arch.hpp"
 #include "cuda/cuda.hpp"
 #include "ops/matmul/problem.hpp"
+#include "ops/matmul/quantized_weights.hpp"
 #include "ops/memory.hpp"
 
 namespace mixprec::ops {
@@ -94,7 +95,7 @@ Operand operand_of(const GemmOperand& from) {
   if (from.scales) operand.scales = {from.scales->data, DType::kFp32};
   if (from.block) {
     operand.scales.row_stride = from.scales->strides[-2];
-    operand.scales.column_stride = from.block->columns == kScaleBlockK ? from.scales->strides[-1] : 0;
+    operand.scales.column_stride = from.scales->shape[-1] > 1 ? from.scales->strides[-1] : 0;
     if (from.block->rows != BlockShape::kWholeAxis) operand.rows_per_scale = std::min(from.block->rows, rows);
   }
   return operand;
@@ -188,20 +189,15 @@ void for_each_launch(OpContext& ctx, const GemmProblem& problem, const std::opti
   }
 }
 
-}  // namespace
-
-void force_capability(int capability) { forced_capability = capability; }
-
-void multiply_on_tensor_cores(OpContext& ctx, GemmProblem& problem, std::optional<cpu::Gpu> model) {
-  const int capability = model ? 0 : capability_of(ctx.device());
-  for (GemmOperand* operand : {&problem.a, &problem.b})
-    lay_out(ctx, *operand, problem, model ? nullptr : &cuda::arch_of(capability));
+// Both operands are laid out. With `weights`, B is still codes, and the widening kernels multiply.
+void multiply(OpContext& ctx, GemmProblem& problem, std::optional<cpu::Gpu> model, int capability,
+              const cuda::gemm::widening::Weights* weights = nullptr) {
   if (problem.bias && !problem.bias->is_aligned()) problem.bias = ctx.pack(*problem.bias);
 
   // Stores along columns would be scattered: multiply the transposes instead or, failing that, transpose afterwards.
   TensorView target = problem.out;
   bool by_columns = std::min(target.shape[-2], target.shape[-1]) > 1 && target.strides[-2] == target.item_bytes();
-  if (by_columns && !problem.bias && !problem.ends) {
+  if (by_columns && !problem.bias && !problem.ends && !weights) {
     std::swap(problem.a, problem.b);
     target = target.transposed();
     by_columns = false;
@@ -216,12 +212,46 @@ void multiply_on_tensor_cores(OpContext& ctx, GemmProblem& problem, std::optiona
   for_each_launch(ctx, problem, c, [&](const MatmulOp& op) {
     if (model)
       ctx.unlocked([&] { cpu::matmul(op, cpu::tensor_core_of(*model, op.a.values.type), nullptr); });
+    else if (weights)
+      ctx.with_gpu(ctx.device(), [&] { cuda::gemm::widening::matmul(op, *weights, capability, ctx.stream()); });
     else
       ctx.with_gpu(ctx.device(), [&] {
         cuda::matmul(op, capability, ctx.stream(), [&](int64_t bytes) { return ctx.workspace_while_unlocked(bytes); });
       });
   });
   ctx.deliver(staged, target);
+}
+
+// A 16-bit product on a GPU, whose B is codes.
+void multiply_by_codes(OpContext& ctx, GemmProblem& problem, int capability) {
+  const cuda::ArchSpec* const arch = &cuda::arch_of(capability);
+  GemmOperand &a = problem.a, &b = problem.b;
+  lay_out(ctx, a, problem, arch);
+  if (const auto weights = has_loadable_rows(b.data) ? widening_weights(problem) : std::nullopt) {
+    a.data = with_loadable_rows(ctx, a.data), b.data = with_loadable_rows(ctx, b.data);
+    if (b.scales && !b.scales->is_aligned()) b.scales = ctx.pack(*b.scales);
+    return multiply(ctx, problem, std::nullopt, capability, &*weights);
+  }
+  for_each_panel(ctx, problem, [&](GemmProblem& panel) {
+    lay_out(ctx, panel.b, panel, arch);
+    multiply(ctx, panel, std::nullopt, capability);
+  });
+}
+
+}  // namespace
+
+void force_capability(int capability) { forced_capability = capability; }
+
+void multiply_on_tensor_cores(OpContext& ctx, GemmProblem& problem, std::optional<cpu::Gpu> model) {
+  const int capability = model ? 0 : capability_of(ctx.device());
+  if (!model && must_widen(problem, problem.a) && !must_widen(problem, problem.b) && !problem.bias && !problem.ends) {
+    std::swap(problem.a, problem.b);
+    problem.out = problem.out.transposed();
+  }
+  if (!model && must_widen(problem, problem.b)) return multiply_by_codes(ctx, problem, capability);
+  for (GemmOperand* operand : {&problem.a, &problem.b})
+    lay_out(ctx, *operand, problem, model ? nullptr : &cuda::arch_of(capability));
+  multiply(ctx, problem, model, capability);
 }
 
 }  // namespace mixprec::ops

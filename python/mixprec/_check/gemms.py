@@ -133,6 +133,20 @@ def planned_cases(sms: int, quick: bool, integers: bool) -> Iterator[Product]:
             yield replace(case, shape=(16 * sms, 1024, 1024 if integers else 256))
 
 
+def widening_cases(sms: int, quick: bool, integers: bool) -> Iterator[Product]:
+    """Every kernel that widens weights in registers, and the panels."""
+    schemes = ("e4m3", "e5m2", "mxfp8", "mxfp4", "nvfp4", "int8", "int4")
+    for index, formats in enumerate(itertools.product(("bf16", "fp16"), schemes)):
+        blocks = (None, (64, 64) if formats[1] in ("e4m3", "e5m2") else None)
+        case = Product((3, 24, 8200), formats, blocks, integers=integers)
+        for tile_m in [(8, 16, 32, 64, 0)[index % 5]] if quick else (8, 16, 32, 64, 0):
+            yield replace(case, shape=(tile_m + 3, 69, 300), widening_tile_m=tile_m)
+        if not quick:
+            yield replace(case, non_finite=not integers)
+            yield replace(case, shape=(9, 64 * (2 * sms + 1), 96), out="bf16")
+            yield replace(case, shape=(40, 24, 300), ends=(7, 7, 33), split_k=2, bias="fp32", accumulate=True)
+
+
 def emulated_cases(quick: bool, integers: bool) -> Iterator[Product]:
     for model in GPUS:
         # The V100 has no bf16 and no tf32.

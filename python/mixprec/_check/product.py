@@ -21,6 +21,8 @@ from .cases import Arrays, Case, Processor, Trial, fetched
 from .data import DTYPES, Data
 
 _MARGIN = 16  # Elements on each side of a row. They make a whole number of 16-byte chunks in any type.
+# With this amax in each block, a scheme's values are small multiples of 1/16, which any tensor core sums exactly.
+_EXACT_AMAX = {"nvfp4": 5.25, "int8": -127.5, "int4": -7.5}
 _SIMPLIFIED = ("batch", "ends", "bias", "accumulate", "split_k", "cluster", "transposed", "aligned", "out")
 
 
@@ -44,6 +46,8 @@ class Product(Case):
     kernel: int | None = None  # None leaves the choice to the planner.
     cluster: tuple[int, int] = (1, 1)
     balanced: bool = False  # It needs a cluster and a shape that leave the last wave partly empty.
+    # Forces the tile of the kernels that widen weights in registers or, with 0, the narrowest panels.
+    widening_tile_m: int | None = None
     # With integers, any order of summing gives the same values, so no model of the tensor cores is needed.
     integers: bool = True
     model: str | None = None
@@ -73,6 +77,7 @@ class Product(Case):
             options = {"emulate": self.model if processor.device == CPU else None, "promote_every": self.promote_every}
             if processor.device != CPU:
                 _native.force_gemm_plan(self.kernel, self.cluster, 0, 0, self.balanced)
+                _native.force_widening(self.widening_tile_m or 0, 0, int(self.widening_tile_m == 0))
             self._multiply(a, w, bias, out[window], options)
             return _parts(fetched(out)["result"], window)
 
@@ -101,14 +106,16 @@ class Product(Case):
 
     def _operand(self, data: Data, side: int, shape: Shape) -> Array | Quantized:
         fmt = self.formats[side]
-        is_fp8 = any(fmt == type_.name for type_ in FP8)
-        x = (data.integers if self.integers else data.normal)(shape, "fp32" if is_fp8 else fmt)
+        is_fp8, is_plain = any(fmt == type_.name for type_ in FP8), fmt in ("fp32", "bf16", "fp16")
+        x = (data.integers if self.integers else data.normal)(shape, fmt if is_plain else "fp32")
         if self.non_finite:
             data.with_values(x, np.nan, np.inf, -np.inf)
-        if not is_fp8:
+        if is_plain:
             return x
+        if self.integers and not is_fp8:
+            x[..., ::16] = _EXACT_AMAX.get(fmt, 6)
         quantized = quantize(x, fmt, block=self.blocks[side])
-        if self.integers:  # The scales keep the layout that `quantize` gives them.
+        if self.integers and is_fp8:  # The scales keep the layout that `quantize` gives them.
             quantized.data[...] = data.integers(shape, fmt)
             quantized.scale[...] = 2.0 ** data.rng.integers(-2, 3, quantized.scale.shape)
         return quantized
@@ -116,12 +123,14 @@ class Product(Case):
     def _placed(self, processor: Processor, x: Array | Quantized, side: int) -> Array | Quantized:
         """Place an operand with NaN all around it, so that an out-of-bounds load shows in the result."""
         if isinstance(x, Quantized):
-            return Quantized(self._placed(processor, x.data, side), processor.put(x).scale, x.block)
+            codes, placed = self._placed(processor, x.data, side), processor.put(x)
+            parts = {"scheme": x.scheme, "tensor_scale": placed.tensor_scale, "shape": x.shape}
+            return Quantized(codes, placed.scale, x.block, **parts)
         lines = x.mT if self.transposed[side] else x
         frame, window = _frame(lines.shape, x.dtype, self.aligned or self.kernel is not None)
         frame[window] = lines
-        placed = processor.put(frame)[window]
-        return placed.mT if self.transposed[side] else placed
+        view = processor.put(frame)[window]
+        return view.mT if self.transposed[side] else view
 
     def _multiply(self, a: Any, w: Any, bias: Array | None, out: Array, summing: dict[str, Any]) -> None:
         options = {"compute": self.compute, "split_k": self.split_k, "accumulate": self.accumulate, **summing}

@@ -40,6 +40,7 @@ def _gpu_checks(device: int, quick: bool) -> Iterator[Check]:
     for name, kernel in gemms.kernels_of(device).items():
         yield products(f"GEMM kernels, {kernel['accum_mode']}", name, partial(gemms.kernel_cases, kernel, sms))
     yield products("planned products", "matmul", partial(gemms.planned_cases, sms))
+    yield products("planned products", "quantised-weights", partial(gemms.widening_cases, sms))
     yield from _operation_checks(processor, sms, quick)
 
 

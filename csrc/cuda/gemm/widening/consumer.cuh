@@ -1,0 +1,202 @@
+// The warps that widen and multiply. Each has 16 rows of weights, which are the MMA's A operand, and all the tile's
+// rows of activations, which are its B operand. Its accumulators therefore hold the output transposed.
+//
+// Lane q of a quad takes values 4q to 4q + 3 of each step from both operands. That is not the order in which the plain
+// GEMM fills a fragment, but a tensor core's sum of one step does not depend on the order of its products.
+#pragma once
+
+#include "cuda/gemm/direct_epilogue.cuh"
+#include "cuda/gemm/widening/producer.cuh"
+#include "cuda/gemm/widening/widen.cuh"
+#include "cuda/ptx/mma.cuh"
+
+namespace mixprec::cuda::gemm::widening {
+
+// Fills the table that gives the mainloop's form of each byte scale. All the consumer warps call it.
+template <CodeType kCode, DType kType>
+__device__ __forceinline__ void fill_scale_table(const Arguments& arguments, SmemAddress table) {
+  const float tensor_scale = arguments.weights.tensor_scale ? *arguments.weights.tensor_scale : 1;
+#pragma unroll
+  for (int i = 0; i < 256; i += 32 * kConsumerWarps) {
+    const int byte = i + threadIdx.x;
+    float entry = byte_scale_value(arguments.scale_type, byte);
+    if constexpr (kCode == CodeType::kE2m1) entry = __uint_as_float(e2m1_factors<kType>(entry, tensor_scale));
+    ptx::st_shared(table + 4 * byte, entry);
+  }
+  ptx::bar_arrive(kScaleTableBarrier, kThreads);
+}
+
+// Sums one fragment of 16 rows of weights by 8 of activations, straight from global memory and by dequantize's rule.
+template <CodeType kCode, DType kType>
+__device__ __forceinline__ void sum_exactly(float (&acc)[4], const Arguments& arguments, const WorkTile& tile,
+                                            int first_column, int first_row) {
+  constexpr int kBits = bits_of(kCode);
+  const MatmulOp& op = arguments.op;
+  const int lane = threadIdx.x % 32, k_end = tile.range.first + tile.range.size;
+  const char* const activations = op.a.values.address(tile.batch_coord, min(first_row + lane / 4, tile.row_end - 1), 0);
+  const char *codes[2], *scales[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int row = min<int>(first_column + lane / 4 + 8 * i, op.n - 1);
+    codes[i] = op.b.values.address(tile.batch_coord, row, 0), scales[i] = row_scales(op, tile, row);
+  }
+  acc[0] = acc[1] = acc[2] = acc[3] = 0;
+#pragma unroll 1
+  for (int step_k = tile.range.first; step_k < k_end; step_k += kStepK) {
+    const int k = step_k + lane % 4 * 4, count = k_end - k;
+    const auto b = Vec<kType, 4>::load_partial(activations, k, count);
+    const int64_t offset = scale_offset(arguments, step_k);
+    uint32_t a[4];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t word =
+          Vec<DType::kE4m3, 4>::load_partial(codes[i], k / (8 / kBits), (min(count, 4) * kBits + 7) / 8).words[0];
+      const float scale = arguments.scale_type == ScaleType::kFp32
+                              ? *reinterpret_cast<const float*>(scales[i] + offset)
+                              : byte_scale_value(arguments.scale_type, uint8_t(scales[i][offset]));
+      uint64_t halves = 0;
+#pragma unroll 1
+      for (int j = 0; j < min(count, 4); ++j) {
+        const int code = word >> j * kBits & ((1 << kBits) - 1);
+        const float value = exact_value<kCode, kType>(code, scale, arguments.weights.tensor_scale);
+        halves |= uint64_t(ptx::cvt_rn_x2<kType>(value, 0)) << 16 * j;
+      }
+      a[i] = halves, a[i + 2] = halves >> 32;
+    }
+    __syncwarp();
+    ptx::mma<kType, kType>(acc, a, b.words);
+  }
+}
+
+template <Tile kTile, DType kType>
+class Consumer {
+ public:
+  __device__ __forceinline__ Consumer(const Arguments& arguments, const WorkTile& tile, SmemAddress smem, int warp)
+      : arguments_(arguments), tile_(tile), smem_(smem), warp_(warp), lane_(threadIdx.x % 32) {}
+
+  // One warp has a scheduler almost to itself, so nothing else hides its latencies. It reads smem one pair of steps
+  // ahead of the MMAs, across stages too, and tests the next stage's barrier before it needs the answer. The first pair
+  // that it multiplies is all zeros.
+  __device__ __forceinline__ void sum() {
+    Pair pair{};
+    bool is_full = false;
+    int index = 0, parity = 0;
+#pragma unroll 1
+    for (int left = tile_.range.size; left > 0; left -= kTile.stage_k()) {
+      const SmemAddress stage = smem_ + kFirstStage + index * kTile.stage_bytes();
+      const SmemAddress empty = smem_ + kEmptyBarriers + 8 * index;
+      ptx::mbarrier_poll_unless(is_full, smem_ + kFullBarriers + 8 * index, parity);
+      if (++index == arguments_.stages) index = 0, parity ^= 1;
+#pragma unroll
+      for (int i = 0; i < kTile.pairs(); ++i) {
+        const Pair next = read(stage, i);
+        if (i == kTile.pairs() - 1) is_full = ptx::mbarrier_test_wait(smem_ + kFullBarriers + 8 * index, parity);
+        __syncwarp();
+        multiply(pair);
+        pair = next;
+      }
+      __syncwarp();
+      ptx::mbarrier_arrive_if(lane_ == 0, empty);
+    }
+    multiply(pair);
+  }
+
+  // Each fragment passes through smem, which transposes it and gives a thread four neighbouring outputs.
+  __device__ __forceinline__ void store() const {
+    const int first_column = tile_.column + 16 * warp_;
+    if (first_column >= arguments_.op.n) return;
+    const SmemAddress buffer = smem_ + kOutputRows + warp_ * 8 * kOutputPitch;
+    const DirectEpilogue epilogue(arguments_.op, tile_, first_column + lane_ % 4 * 4);
+#pragma unroll 1
+    for (int fragment = 0, row = tile_.row; fragment < kFragments && row < tile_.row_end; ++fragment, row += 8) {
+      float acc[4];
+#pragma unroll
+      for (int i = 0; i < 4 * kFragments; ++i)
+        if (i < 4 || i / 4 == fragment) acc[i % 4] = acc_[i / 4][i % 4];
+
+      bool is_suspect = missed_nans_ & 0x8080'8080;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) is_suspect |= row + lane_ % 4 * 2 + i % 2 < tile_.row_end && !isfinite(acc[i]);
+      if (__any_sync(ptx::kAllLanes, is_suspect)) {
+        mark_unusual();
+        sum_exactly<kTile.code, kType>(acc, arguments_, tile_, first_column, row);
+      }
+
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        ptx::st_shared(buffer + (lane_ % 4 * 2 + i % 2) * kOutputPitch + 4 * (lane_ / 4 + i / 2 * 8), acc[i]);
+      __syncwarp();
+      const float4 four = ptx::ld_shared<float4>(buffer + lane_ / 4 * kOutputPitch + lane_ % 4 * 16);
+      float values[1][4] = {{four.x, four.y, four.z, four.w}};
+      epilogue.run(values, row + lane_ / 4, 0);
+      __syncwarp();
+    }
+  }
+
+ private:
+  static constexpr int kFragments = kTile.m / 8, kStepBytes = kStepK * bits_of(kTile.code) / 8;
+
+  // Two steps of both operands. Codes and scales are indexed by 2 * step + the half of the warp's rows.
+  struct Pair {
+    uint32_t codes[4], scales[4];
+    uint2 activations[2][kFragments];
+  };
+
+  __device__ __forceinline__ Pair read(SmemAddress stage, int index) const {
+    Pair pair;
+    if constexpr (kStepBytes == 16) {
+      const uint32_t first = CodesLayout::offset(16 * warp_ + lane_ % 16, lane_ / 16 * 16);
+      ptx::ldmatrix_x4(pair.codes, stage + CodesLayout::moved(first, 0, 32 * index));
+    } else {
+      const uint32_t first = CodesLayout::offset(16 * warp_ + lane_ / 4, lane_ % 4 * 2);
+      const SmemAddress unit = stage + CodesLayout::moved(first, 0, 16 * index);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        pair.codes[i] = ptx::ld_shared<uint16_t>(unit + i % 2 * 8 * kStageRowBytes + i / 2 * 8);
+    }
+
+    const SmemAddress entry = stage + kTile.scales_offset() + (8 * warp_ + lane_ / 4) * kTile.entry_bytes();
+    if constexpr (kTile.code == CodeType::kE2m1) {
+      const uint4 four = ptx::ld_shared<uint4>(entry + index * kTile.slot_bytes());
+      memcpy(pair.scales, &four, sizeof four);
+    } else {
+      const uint2 two = ptx::ld_shared<uint2>(entry + (index >> arguments_.slot_shift) * kTile.slot_bytes());
+      pair.scales[0] = pair.scales[2] = two.x, pair.scales[1] = pair.scales[3] = two.y;
+    }
+
+    const SmemAddress first =
+        stage + kTile.activations_offset() + lane_ / 4 * kTile.activations_pitch() + lane_ % 4 * 8;
+#pragma unroll
+    for (int i = 0; i < 2 * kFragments; ++i) {
+      const int step = i / kFragments, fragment = i % kFragments;
+      pair.activations[step][fragment] =
+          ptx::ld_shared<uint2>(first + 8 * fragment * kTile.activations_pitch() + 2 * kStepK * (2 * index + step));
+    }
+    return pair;
+  }
+
+  __device__ __forceinline__ void multiply(const Pair& pair) {
+#pragma unroll
+    for (int step = 0; step < 2; ++step) {
+      uint32_t a[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        a[i] = widen_pair<kTile.code, kType>(pair.codes[2 * step + i % 2], i / 2, pair.scales[2 * step + i % 2]);
+      missed_nans_ |= missed_nans<kTile.code>(pair.codes[2 * step]) | missed_nans<kTile.code>(pair.codes[2 * step + 1]);
+#pragma unroll
+      for (int i = 0; i < kFragments; ++i) {
+        const uint32_t b[2] = {pair.activations[step][i].x, pair.activations[step][i].y};
+        ptx::mma<kType, kType>(acc_[i], a, b);
+      }
+    }
+  }
+
+  const Arguments& arguments_;
+  const WorkTile& tile_;
+  SmemAddress smem_;
+  int warp_, lane_;
+  float acc_[kFragments][4] = {};
+  uint32_t missed_nans_ = 0;
+};
+
+}  // namespace mixprec::cuda::gemm::widening
