@@ -1,9 +1,9 @@
 // What the quantise kernels share. Each keeps its input on chip between finding the amax and casting.
 #pragma once
 
-#include "cuda/common/convert.cuh"
 #include "cuda/common/warp_reduce.cuh"
 #include "cuda/cuda.hpp"
+#include "cuda/quantize/quant_store.cuh"
 #include "cuda/runtime/launch.cuh"
 
 namespace mixprec::cuda {
@@ -66,16 +66,14 @@ class CodeWriter {
   template <class Multiplier>
   __device__ __forceinline__ Codes encode(const SourceVec<kSource>& vec, VecRandomBits<kCount> rand_bits,
                                           Multiplier multiplier) const {
-    // Every overflow saturates, so rounding toward zero is stochastic rounding with random bits of zero.
-    constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic, true};
     float values[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       values[i] = vec[i] * multiplier(i);
       if (kDelayed) values[i] = unless_non_finite(values[i], vec[i]);
     }
-    return codes_.type == DType::kE4m3 ? convert<DType::kE4m3, kNearest>(values, kRule, rand_bits)
-                                       : bit_cast<Codes>(convert<DType::kE5m2, kNearest>(values, kRule, rand_bits));
+    return codes_.type == DType::kE4m3 ? round_to_codes<CodeType::kE4m3, kNearest>(values, rand_bits)
+                                       : round_to_codes<CodeType::kE5m2, kNearest>(values, rand_bits);
   }
 
   __device__ __forceinline__ void store(const Codes& codes, VecRange range) const {
