@@ -245,3 +245,37 @@ def test_bad_paths(path):
         with pytest.raises(FileNotFoundError) as caught:
             call(path / "inside")
         assert caught.value.filename == str(path / "inside")
+
+
+SCHEMES = ["mxfp8", "mxfp4", "nvfp4", "int8", "int4"]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_block_and_integer_formats(library, rng, path, scheme):
+    q = mxp.quantize(normal(rng, (2, 5, 131)), scheme)
+    state = {"w": q, "turned": q.mT, "part": [q[1, 2:4]]}
+    loaded = round_trip(path, mxp.asarray(state, like=library.put(np.ones(1))), like=library.put(np.ones(1)))
+    for got, saved in [(loaded["w"], q), (loaded["turned"], q.mT), (loaded["part"][0], q[1, 2:4])]:
+        assert (got.scheme, got.block, got.shape) == (scheme, saved.block, saved.shape)
+        assert_same_bits(library.get(got.data), saved.data)
+        assert_same_bits(library.get(got.dequantize()), saved.dequantize())
+    assert list(mxp.load(path)) == list(state)
+    assert mxp.load(path, names=["part.0"])["part.0"].shape == (2, 131)
+
+
+def test_format_version_2_is_written_only_for_those_formats(path):
+    mxp.save(path, {"w": mxp.quantize(np.ones((3, 33)), "nvfp4").T})
+    with safe_open(path, "numpy") as file:
+        stored = {name: (file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        metadata = file.metadata()
+    assert stored == {"w": ("U8", [3, 17]), "w_scale_inv": ("F8_E4M3", [3, 3]), "w_tensor_scale": ("F32", [])}
+    node = {"coded": "w", "scheme": "nvfp4", "block": [1, 16], "shape": [3, 33], "transposed": True}
+    assert (metadata["mixprec_version"], json.loads(metadata["mixprec_tree"])) == ("2", {"dict": [["w", node]]})
+    with pytest.raises(ValueError, match=r"the file's metadata gives \(16, 1\)"):
+        mxp.load(path, block=(1, 32))
+
+    for old, new, cause in [(b"[3,33]", b"[3,35]", "does not fit its metadata"), (b"nvfp4", b"nvfp5", "damaged")]:
+        damaged = path.with_name("damaged.safetensors")
+        damaged.write_bytes(path.read_bytes().replace(old, new))
+        with pytest.raises(ValueError, match=cause):
+            mxp.load(damaged)

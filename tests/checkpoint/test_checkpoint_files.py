@@ -166,8 +166,8 @@ def test_a_type_that_numpy_lacks(path):
 
 
 def test_a_newer_format_version(path):
-    save_file({}, path, {"mixprec_version": "2"})
-    with refused(path, "format version 2, newer than the 1 that this mixprec reads; upgrade"):
+    save_file({}, path, {"mixprec_version": "3"})
+    with refused(path, "format version 3, newer than the 2 that this mixprec reads; upgrade"):
         mxp.load(path)
 
 

@@ -147,3 +147,14 @@ def test_the_picture(mixed, tmp_path):
     assert "does not exist" in error_of("inspect", mixed, "--plot", tmp_path / "no" / "a.png")
     save_file({"steps": np.arange(3)}, tmp_path / "integers")
     assert "no floating-point values" in error_of("inspect", tmp_path / "integers", "--plot", tmp_path / "b.png")
+
+
+def test_the_commands_take_a_file_of_4_bit_weights(tmp_path, rng):
+    q = mxp.quantize(rng.standard_normal((6, 33)), "nvfp4").T
+    mxp.save(tmp_path / "file", {"w": q})
+    (facts,) = json_of("inspect", tmp_path / "file")["tensors"]
+    assert (facts["dtype"], facts["shape"], facts["amax"]) == ("nvfp4", [33, 6], np.abs(q.dequantize()).max())
+    assert "already quantised" in error_of("quantize", tmp_path / "file", tmp_path / "again")
+    text_of("dequantize", tmp_path / "file", tmp_path / "back", "--dtype", "fp32")
+    assert list(back := mxp.load(tmp_path / "back")) == ["w"]
+    np.testing.assert_array_equal(back["w"], q.dequantize())

@@ -15,7 +15,7 @@ def save(path: str | os.PathLike[str], mapping: Mapping[Any, Any]) -> None:
     """Write a state dict as one safetensors file, without pickle, after waiting for the GPU.
 
     A tensor is named by its keys joined with dots, and a Quantized ``w`` is stored as ``w`` and
-    ``w_scale_inv``. If the save fails or is killed, the old file stays whole.
+    ``w_scale_inv``, with ``w_tensor_scale`` for nvfp4. If the save fails or is killed, the old file stays whole.
 
     Args:
         path: The file. Its folder must exist. A symbolic link is followed.

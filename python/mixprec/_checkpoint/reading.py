@@ -19,7 +19,7 @@ from .._ops.quantized import Quantized, assemble
 from .contents import FP8_CODES, Contents
 from .folder import Shards, config_of, configured_block, find_shards
 from .tensor_file import TensorFile, open_tensor_files
-from .tree import SCALE_SUFFIX, Stored, StoredPair, StoredQuantized, StoredScalar
+from .tree import SCALE_SUFFIX, Stored, StoredCoded, StoredPair, StoredQuantized, StoredScalar
 
 _SCALE_CODES = ("F32", "BF16", "F16", "F64", "F8_E8M0")
 
@@ -76,6 +76,8 @@ class Reader:
                 return {key: self.read(value) for key, value in node.items()}
             case list() | tuple():
                 return type(node)(map(self.read, node))
+            case StoredCoded():
+                return self._coded(node)
             case StoredPair():
                 return self._quantized(node)
             case StoredScalar(name):
@@ -90,6 +92,22 @@ class Reader:
         if array.dtype not in MOVABLE_DTYPES:
             raise self._homes[name].error(f"{name!r} is {array.dtype}, which loads only into NumPy; leave like= out")
         return moved(NUMPY.describe(array), self._library, self._device).as_array()
+
+    def _coded(self, node: StoredCoded) -> Quantized:
+        file = self._homes[node.name]
+        data, scale, *rest = (self._placed(name, file.read(name)) for name in (node.name, *node.scale_names()))
+        try:
+            tensor_scale = rest[0] if rest else None
+            stored = Quantized(data, scale, node.block, scheme=node.scheme, tensor_scale=tensor_scale, shape=node.shape)
+        except (TypeError, ValueError) as error:
+            raise file.error(f"{node.name!r} does not fit its metadata ({error}); save it again") from None
+        result = stored.mT if node.is_transposed else stored
+        if self._block and self._block != result.block:
+            raise file.error(
+                f"block is {self._block}, but the file's metadata gives {result.block} for {node.name!r}; "
+                "leave block= out"
+            )
+        return result
 
     def _quantized(self, pair: StoredPair) -> Quantized:
         name, scale_name = pair.name, pair.name + SCALE_SUFFIX

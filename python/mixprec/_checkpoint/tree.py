@@ -14,14 +14,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._core.arguments import is_integer, type_name
-from .._core.arrays import View, view_of
+from .._core.arrays import Shape, View, view_of
 from .._core.blocks import Block
+from .._core.schemes import SCHEMES
 from .._ops.quantized import Quantized, parts_of
 from .header import DTYPES, METADATA_KEY
 from .tensor_file import TensorFile
 
-VERSION = 1
-SCALE_SUFFIX = "_scale_inv"
+VERSION = 2  # The newest. A file has the oldest version that can describe it.
+SCALE_SUFFIX, TENSOR_SCALE_SUFFIX = "_scale_inv", "_tensor_scale"
 
 _VERSION_KEY, _TREE_KEY = "mixprec_version", "mixprec_tree"
 _MAX_DEPTH = 64
@@ -46,10 +47,25 @@ class StoredScalar(Stored):
 class StoredPair(Stored):
     """Codes with their scales, whose block the file does not record."""
 
+    def scale_names(self) -> list[str]:
+        return [self.name + SCALE_SUFFIX]
+
 
 @dataclass(frozen=True)
 class StoredQuantized(StoredPair):
     block: Block
+
+
+@dataclass(frozen=True)
+class StoredCoded(StoredQuantized):
+    """A block or integer format. With `is_transposed`, the rest describes the transpose, which is what is stored."""
+
+    scheme: str
+    shape: Shape
+    is_transposed: bool
+
+    def scale_names(self) -> list[str]:
+        return [*super().scale_names(), *[self.name + TENSOR_SCALE_SUFFIX] * SCHEMES[self.scheme].has_tensor_scale]
 
 
 def is_block(value: object) -> bool:
@@ -66,7 +82,7 @@ def flatten(mapping: Mapping[Any, Any]) -> tuple[dict[str, View], dict[str, str]
     encoder = _Encoder()
     tree = json.dumps(encoder.node((), mapping), separators=(",", ":"))
     # Some versions of transformers refuse a file whose metadata has no format.
-    return encoder.tensors, {"format": "pt", _VERSION_KEY: str(VERSION), _TREE_KEY: tree}
+    return encoder.tensors, {"format": "pt", _VERSION_KEY: str(encoder.version), _TREE_KEY: tree}
 
 
 def _spelled(keys: Keys) -> str:
@@ -76,6 +92,7 @@ def _spelled(keys: Keys) -> str:
 class _Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, View] = {}
+        self.version = 1
         self._owners = {METADATA_KEY: "the metadata of safetensors"}
 
     def node(self, keys: Keys, value: Any) -> Any:
@@ -105,10 +122,17 @@ class _Encoder:
 
     def _tensor_node(self, name: str, owner: str, value: Any) -> dict[str, Any]:
         if isinstance(value, Quantized):
-            codes, scales = parts_of("save", owner, value)
+            is_transposed = bool(value._encoding and value._encoding[1] == -2)
+            stored = value.mT if is_transposed else value
+            codes, *scales = parts_of("save", owner, stored)
             self._add(name, owner, codes)
-            self._add(name + SCALE_SUFFIX, f"the scale of {owner}", scales)
-            return {"quantized": name, "block": value.block}
+            for suffix, scale in zip((SCALE_SUFFIX, TENSOR_SCALE_SUFFIX), scales, strict=False):
+                self._add(name + suffix, f"the scale of {owner}", scale)
+            if not stored._encoding:
+                return {"quantized": name, "block": stored.block}
+            self.version = 2
+            facts = {"scheme": stored.scheme, "block": stored.block, "shape": stored.shape, "transposed": is_transposed}
+            return {"coded": name, **facts}
         if not (isinstance(value, np.generic) or hasattr(type(value), "__dlpack__")):
             cure = "its state_dict()" if hasattr(value, "state_dict") else "arrays, numbers, strings, dicts and lists"
             raise TypeError(f"save: {owner} has type {type_name(value)}, and nothing is pickled; pass {cure}")
@@ -135,7 +159,7 @@ def recorded_state(file: TensorFile) -> dict[Any, Any]:
             f"it has format version {version}, newer than the {VERSION} that this mixprec reads; upgrade mixprec"
         )
     try:
-        if version != str(VERSION):
+        if version not in map(str, range(1, VERSION + 1)):
             raise ValueError(f"{_VERSION_KEY} is {version!r}")
         state = _decoded(json.loads(file.metadata.get(_TREE_KEY, "null")))
         if not isinstance(state, dict):
@@ -172,6 +196,9 @@ def _decoded(node: Any) -> Any:
             return StoredScalar(name)
         case {"quantized": str(name), "block": block} if block is None or is_block(block):
             return StoredQuantized(name, block and tuple(block))
+        case {"coded": str(name), "scheme": str(scheme), "block": block, "shape": [*shape], "transposed": bool(turned)}:
+            if scheme in SCHEMES and is_block(block) and all(map(is_integer, shape)) and len(shape) > turned:
+                return StoredCoded(name, (block[0], block[1]), scheme, tuple(shape), turned)
     raise ValueError(f"{node!r:.100} stands for no value")
 
 
@@ -195,4 +222,4 @@ def tensor_names(state: dict[Any, Any]) -> Iterator[str]:
         if isinstance(value, Stored):
             yield value.name
         if isinstance(value, StoredPair):
-            yield value.name + SCALE_SUFFIX
+            yield from value.scale_names()

@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import Report, analyze
 from .._checkpoint.header import DTYPES
+from .._checkpoint.tree import StoredCoded
 from .._core.arrays import Array
 from .._ops.quantized import Quantized
 from .losses import PIECE_ELEMENTS, Scheme, losses
@@ -47,8 +48,12 @@ def inspect(path: Path, block: int, by: Scheme | None, with_report: bool) -> tup
 
 def _unmeasured(source: Source, name: str) -> Facts:
     code, shape, _ = source.entries[name]
-    facts: Facts = {"name": name, "dtype": _type_name(code), "shape": shape, "quantized": name in source.pairs}
-    reason = "empty" if 0 in shape else None if code in FLOAT_TYPES else "not a type that mixprec computes with"
+    dtype, is_readable = _type_name(code), code in FLOAT_TYPES
+    if isinstance(pair := source.pairs.get(name), StoredCoded):
+        dtype, is_readable = pair.scheme, True
+        shape = (*pair.shape[:-2], *pair.shape[:-3:-1]) if pair.is_transposed else pair.shape
+    facts: Facts = {"name": name, "dtype": dtype, "shape": shape, "quantized": name in source.pairs}
+    reason = "empty" if 0 in shape else None if is_readable else "not a type that mixprec computes with"
     return facts | dict.fromkeys(("amin", "amax", "nonfinite", "losses")) | {"not_measured": reason}
 
 

@@ -79,7 +79,11 @@ def _check_not_quantized(source: Source) -> None:
     if method := source.quantization_method():
         raise ValueError(f"{source.path} is already quantised: its config.json has the method {method!r}; {cure}")
     for name, entry in source.entries.items():
-        if entry.dtype_code.startswith(("F8", "F6_", "F4")) or name.endswith((".qweight", ".weight_packed")):
+        if (
+            entry.dtype_code.startswith(("F8", "F6_", "F4"))
+            or name in source.pairs
+            or name.endswith((".qweight", ".weight_packed"))
+        ):
             raise ValueError(f"{source.path} is already quantised: {name!r} is {entry.dtype_code}; {cure}")
 
 

@@ -11,7 +11,7 @@ from .._checkpoint.folder import Shards, config_of, config_parts, find_shards, r
 from .._checkpoint.header import DTYPES, Entry
 from .._checkpoint.reading import Reader
 from .._checkpoint.tensor_file import TensorFile, open_tensor_files
-from .._checkpoint.tree import SCALE_SUFFIX, Stored, StoredPair, walk
+from .._checkpoint.tree import Stored, StoredPair, walk
 from .._core.arrays import Array
 from .._core.formats import FP8, FP64, WIDE
 from .._ops.quantized import Quantized
@@ -32,7 +32,7 @@ class Source:
         contents = Contents(shards, files, pair_all=True)
         self.homes = contents.homes
         self.pairs = {node.name: node for _, node in walk(contents.state) if isinstance(node, StoredPair)}
-        scales = {name + SCALE_SUFFIX for name in self.pairs}
+        scales = {name for pair in self.pairs.values() for name in pair.scale_names()}
         self.entries = {name: file.entries[name] for name, file in self.homes.items() if name not in scales}
         self._reader = Reader(self.homes, (block, block) if block else None, config, None)
 
