@@ -13,12 +13,14 @@ from ..harness import COPY, ML_DTYPES, TORCH, Backend, Candidate, Case, Check, E
 from ..harness.accuracy import bits, require_close, rows_of, sample
 
 SAMPLED_ROWS = 16
+# For each block or integer format, a bound on the error of a row of normal values, under either rounding.
+SCHEME_ERRORS = {"mxfp8": 0.06, "mxfp4": 0.25, "nvfp4": 0.2, "int8": 0.025, "int4": 0.25}
 
 
 def _arrays(result: Any) -> list[Any]:
     if isinstance(result, tuple):
         return [array for part in result for array in _arrays(part)]
-    return [result.data, result.scale] if isinstance(result, mxp.Quantized) else [result]
+    return list(result._parts) if isinstance(result, mxp.Quantized) else [result]
 
 
 def _checker(backend: Backend, x: Any, fmt: Any, exact: bool) -> Check:
@@ -29,7 +31,8 @@ def _checker(backend: Backend, x: Any, fmt: Any, exact: bool) -> Check:
         results = (result[0], result[1].T) if isinstance(result, tuple) else (backend.own(result),)
         if exact:
             require_close(rows_of(results[0], rows), expected.astype(results[0].dtype), 0)
-        return max(require_close(rows_of(each, rows), expected, mxp.finfo(fmt).eps / 2) for each in results)
+        tolerance = SCHEME_ERRORS.get(fmt) or mxp.finfo(fmt).eps / 2
+        return max(require_close(rows_of(each, rows), expected, tolerance) for each in results)
 
     return check
 
@@ -99,8 +102,16 @@ def quantize(backend: Backend, shape: Shape, source: str, name: str, block: Any,
     return _case(backend, partial(mxp.cast, backend.normal(shape, 0), source), function, "e4m3", reads=reads)[0]
 
 
-def dequantize(backend: Backend, shape: Shape, target: str) -> Case:
-    source = partial(mxp.quantize, backend.normal(shape, 0), block=(128, 128))
+def quantize_to_scheme(
+    backend: Backend, shape: Shape, source: str, name: str, scheme: str, rounding: str = "nearest"
+) -> Case:
+    function = _rounded(getattr(mxp, name), rounding, fmt=scheme)
+    reads = 2 if scheme == "nvfp4" or (scheme == "int8" and name != "quantize") else 1
+    return _case(backend, partial(mxp.cast, backend.normal(shape, 0), source), function, scheme, reads=reads)[0]
+
+
+def dequantize(backend: Backend, shape: Shape, target: str, fmt: str = "e4m3") -> Case:
+    source = partial(mxp.quantize, backend.normal(shape, 0), fmt, block=(128, 128) if fmt == "e4m3" else None)
     return _case(backend, source, partial(mxp.Quantized.dequantize, dtype=target), target)[0]
 
 

@@ -90,6 +90,16 @@ def _casts(backend: Backend, shape: Shape) -> Iterator[Entry]:
                 tags = (tag, "in place") if name == "quantize" else (tag,)
                 is_default = (name, source) == ("quantize", "bf16") and block in (None, (1, 128), (128, 128))
                 yield Entry(f"{name} {source}, block={block}", make, tags, is_default)
+        for scheme in casts.SCHEME_ERRORS:
+            for name, rounding, tag in [
+                ("quantize", "nearest", "nvfp4" if scheme == "nvfp4" else "block formats"),
+                ("quantize", "stochastic", "block formats, other"),
+                ("quantize_with_transpose", "nearest", "block formats, other"),
+            ]:
+                make_case = partial(casts.quantize_to_scheme, backend, shape, source, name, scheme, rounding)
+                yield Entry(f"{name} {source} to {scheme}, {rounding}", make_case, (tag,))
+            make_case = partial(casts.dequantize, backend, shape, source, scheme)
+            yield Entry(f"dequantize {scheme} to {source}", make_case, ("block formats, back",))
         yield Entry(f"analyze {source}", partial(casts.analyze, backend, shape, source), ("analyze",))
     yield Entry("lost_updates bf16", partial(casts.lost_updates, backend, shape), ("lost",))
     yield Entry("round_to fp32, stochastic", partial(_round_to, backend, shape), ("round_to",))

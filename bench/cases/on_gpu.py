@@ -68,6 +68,14 @@ def _casts(gpu: Gpu) -> Iterator[Entry]:
                 is_default = drawn or (name, rounding, block) == ("quantize", "nearest", (128, 128))
                 title = f"{name} bf16, block={block}, {rounding}"
                 yield from _sized(gpu, title, "blocks" if block else "tensor", make, drawn, is_default)
+        for scheme in casts.SCHEME_ERRORS:
+            for name in ("quantize", "quantize_with_transpose"):
+                make = _on_matrix(casts.quantize_to_scheme, gpu, "bf16", "bf16", name, scheme, rounding)
+                tag = "block formats" if name == "quantize" else "block formats, both"
+                yield from _sized(gpu, f"{name} bf16 to {scheme}, {rounding}", tag, make)
+    for scheme in casts.SCHEME_ERRORS:
+        make = _on_matrix(casts.dequantize, gpu, "e4m3", "bf16", scheme)
+        yield from _sized(gpu, f"dequantize {scheme} to bf16", "block formats", make)
     yield from _sized(gpu, "dequantize to bf16", "casts", _on_matrix(casts.dequantize, gpu, "e4m3", "bf16"))
     for source in ("fp32", "bf16"):
         yield from _sized(gpu, f"analyze {source}", "analyze", _on_matrix(casts.analyze, gpu, source, source))

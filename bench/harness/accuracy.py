@@ -19,11 +19,25 @@ def bits(array: Any) -> Any:
     return array.view(f"u{array.itemsize}")
 
 
+def _nibble_values(matrix: mxp.Quantized, codes: Any) -> Any:
+    magnitudes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    table = np.r_[magnitudes, -magnitudes] if matrix.format else np.r_[0.0:8, -8:0]
+    return table[codes.astype(int) % 16]
+
+
 def rows_of(matrix: Any, rows: Any) -> Any:
     """The chosen rows in float64 on the host, from a NumPy or CuPy matrix or a Quantized of one."""
     if not isinstance(matrix, mxp.Quantized):
         return mxp.to_host(bits(matrix)[rows]).view(matrix.dtype).astype(np.float64)
-    codes = rows_of(matrix.data, rows)
+    if matrix.data.dtype != np.uint8:
+        codes = rows_of(matrix.data, rows)
+    elif matrix.data.shape[0] != matrix.shape[0]:  # Its pairs lie down the columns.
+        codes = _nibble_values(matrix, rows_of(matrix.data, rows // 2) // 16 ** (rows[:, None] % 2))
+    else:
+        pairs = rows_of(matrix.data, rows)
+        codes = _nibble_values(matrix, np.stack([pairs, pairs // 16], -1).reshape(len(rows), -1)[:, : matrix.shape[1]])
+    if matrix.tensor_scale is not None:
+        codes *= mxp.to_host(matrix.tensor_scale)
     if matrix.block is None:
         return codes * mxp.to_host(matrix.scale)
     height, width = (side if side > 0 else length for side, length in zip(matrix.block, matrix.shape, strict=True))

@@ -44,6 +44,11 @@ def _dequantize(data: Data, shape: Shape, source: str, block: Any, dtype: str) -
     return Setup({"q": mxp.quantize(data.normal(shape, "fp32"), source, block=block)}, lambda q: q.dequantize(dtype))
 
 
+def _gather(data: Data, shape: Shape, source: str) -> Setup:
+    inputs = {"q": mxp.quantize(data.normal(shape, "fp32"), source), "rows": np.arange(-shape[0], shape[0], 3)}
+    return Setup(inputs, lambda q, rows: q[rows])
+
+
 def _copies(x: Array) -> Array:
     """A cast to the same type packs a view. One of these is a transpose, and the others are gathered."""
     return [mxp.cast(view, x.dtype) for view in (x.T, x[::-1, ::2], x[:, 1:])]
@@ -121,6 +126,13 @@ _QUANTIZERS: list[Options] = [
     *({"block": block} for block in _BLOCKS),
     *({"fmt": "e5m2", "block": block, "rounding": "stochastic", "power_of_two": True} for block in _BLOCKS[:3]),
 ]
+_SCHEMES = ("mxfp8", "mxfp4", "nvfp4", "int8", "int4")
+_BLOCK_QUANTIZERS: list[Options] = [
+    *({"fmt": fmt, "rounding": rounding} for rounding in _ROUNDINGS[:2] for fmt in _SCHEMES),
+    {"fmt": "mxfp4", "scale_rule": "even"},
+    {"fmt": "nvfp4", "block": (16, 16)},
+    {"fmt": "int8", "block": (-1, 1)},
+]
 _SUMS: list[Options] = [
     *({"axis": axis} for axis in (None, 0, 1)),
     {"axis": 1, "accumulator": "bf16", "rounding": "stochastic"},
@@ -152,6 +164,12 @@ QUANTIZATION = {
     "dequantize": _operation(
         _dequantize, _FP8, [{"block": block, "dtype": dtype} for block, dtype in zip(_BLOCKS, itertools.cycle(_WIDE))]
     ),
+    "quantize, block formats": _operation(partial(_with_peak, mxp.quantize), _WIDE, _BLOCK_QUANTIZERS),
+    "quantize_with_transpose, block formats": _operation(
+        partial(_with_peak, mxp.quantize_with_transpose), _WIDE, _BLOCK_QUANTIZERS
+    ),
+    "dequantize, block formats": _operation(_dequantize, _SCHEMES, [{"block": None, "dtype": each} for each in _WIDE]),
+    "gather": _operation(_gather, ("mxfp4", "nvfp4", "int8"), [{}]),
     "DelayedScaling": _operation(partial(_with_peak, _delayed_steps), ("bf16", "fp32"), [{"fmt": fmt} for fmt in _FP8]),
 }
 SUMS = {

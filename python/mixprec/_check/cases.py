@@ -27,7 +27,7 @@ class Processor(NamedTuple):
         """Copy an input to this processor. The call may overwrite the copy."""
         if self.device != CPU:
             return to_device(x, self.device)
-        return Quantized(np.copy(x.data), np.copy(x.scale), x.block) if isinstance(x, Quantized) else np.copy(x)
+        return x._with(list(map(np.copy, x._parts))) if isinstance(x, Quantized) else np.copy(x)
 
 
 class Trial(NamedTuple):
@@ -77,7 +77,7 @@ class Check(NamedTuple):
 def fetched(value: Any, name: str = "result") -> Arrays:
     """Every array and number in a call's result, on the host, under a name that says where it was."""
     if isinstance(value, Quantized):
-        value = {"data": value.data, "scale": value.scale}
+        value = dict(zip(("data", "scale", "tensor_scale"), value._parts, strict=False))
     elif isinstance(value, tuple | list):
         value = dict(enumerate(value))
     if isinstance(value, Mapping):
