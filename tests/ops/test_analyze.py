@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mixprec as mxp
-from reference import any_format, rounding
+from reference import any_format, block_formats, rounding, scaling
 from reference.rounding import DTYPES, FORMATS, values
 from support.checks import misaligned, normal, views_for
 
@@ -258,3 +258,54 @@ def test_flush_to_zero_changes_nothing():
     finally:
         torch.set_flush_denormal(False)
     assert ({name: getattr(report, name) * 5 for name in FRACTIONS}, report.amin) == expected
+
+
+@pytest.mark.parametrize(
+    ("fmt", "block"), [("mxfp8", None), ("mxfp4", None), ("nvfp4", (16, 16)), ("int4", None), ("e4m3", (1, 128))]
+)
+def test_a_quantisation_is_judged_by_its_round_trip(library, rng, fmt, block):
+    arrays = {"w": normal(rng, (20, 150), "bf16", spread=9), "b": normal(rng, 70, spread=9)}
+    arrays["w"][0, :9] = 0
+    report = mxp.analyze({name: library.put(x) for name, x in arrays.items()}, fmt, block=block)
+    misses = sizes = 0
+    for name, x in arrays.items():
+        x, each = np.atleast_2d(x).astype(np.float64), report.tensors[name]
+        if fmt == "e4m3":
+            data, scale = scaling.quantize(x, fmt, block)
+            back = scaling.dequantize(data, scale, block)
+        else:
+            parts = block_formats.quantize(x, fmt, block)
+            data, back = parts.data, block_formats.dequantize(parts, fmt, x.shape, block)
+        if fmt.endswith("fp4"):
+            is_subnormal = block_formats.unpack(data, x.shape[1]) % 8 == 1
+        else:
+            is_subnormal = np.isin(data.view(np.uint8) % 128, range(1, 8)) & (fmt != "int4")
+        assert (each.flushed, each.subnormal) == (np.mean((back == 0) & (x != 0)), is_subnormal.mean())
+        assert each.relative_error == pytest.approx(np.linalg.norm(back - x) / np.linalg.norm(x), rel=1e-5)
+        misses, sizes = misses + np.sum((back - x) ** 2), sizes + np.sum(x**2)
+    assert report.relative_error == pytest.approx(np.sqrt(misses / sizes), rel=1e-5)
+    assert (report.scheme, report.safe_scales) == (fmt, ())
+    assert repr(report).startswith(f"Quantised to {fmt} in blocks of {report.block}")
+    assert repr(report).splitlines()[1].endswith("error")
+
+
+def test_a_nan_spoils_its_block_in_a_quantisation():
+    x = np.ones(64, np.float32)
+    x[:3], x[40] = (np.nan, 0, 0), 1e-9
+    report = mxp.analyze(x, "mxfp4")
+    assert [64 * each for each in (report.nonfinite, report.overflowed, report.flushed)] == [1, 31, 1]
+    assert np.isnan(report.relative_error)
+    assert mxp.analyze(x, "fp16").relative_error is None
+    for fmt, options, message in [
+        ("int8", {"scale": 2}, "chooses its own scales"),
+        ("bf16", {"block": (1, 32)}, "fmt is 'bf16'"),
+        ("mxfp4", {"block": (1, 8)}, "analyze: block is"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            mxp.analyze(x, fmt, **options)
+
+
+def test_a_quantisation_of_parameters_that_need_gradients():
+    torch = pytest.importorskip("torch")
+    layer = torch.nn.Linear(64, 8)
+    assert 0 < mxp.analyze(layer, "int8").relative_error < 0.01

@@ -181,8 +181,9 @@ void bind_quantize(py::module_& module) {
   });
   module.def("gather_rows", run_gather_rows);
   // These two are for Quantized's constructor. The second returns the shape that the scales must be given.
-  module.def("scheme_block", [](std::string_view function, handle scheme, handle block) {
-    return block_of(Call(function), find_quant_format(scheme), block, true);
+  module.def("scheme_block", [](std::string_view function, handle scheme, handle block, bool may_be_transposed) {
+    const QuantFormat* const format = find_quant_format(scheme);
+    return block_of(Call(function), format && !format->is_plain_fp8() ? format : nullptr, block, may_be_transposed);
   });
   module.def("check_parts", [](handle quantized) {
     Call call("Quantized");

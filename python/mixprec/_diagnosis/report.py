@@ -12,6 +12,7 @@ import numpy as np
 
 from .._core.arguments import printable
 from .._core.arrays import Array
+from .._core.blocks import Block
 from .._core.extras import require
 from .._core.formats import Format
 from .picture import draw_histogram
@@ -37,26 +38,29 @@ class Counts(NamedTuple):
     histogram: Counter[int]
     flushed_by_scale: Array  # For each of SCALE_EXPONENTS.
     overflowed_by_scale: Array
+    norm: float = 0.0  # These two are measured only for a quantisation.
+    error_norm: float = 0.0
 
     @staticmethod
     def total(parts: Sequence[Counts]) -> Counts:
-        *tallies, amins, amaxes, histograms, flushes, overflows = zip(*parts, strict=True)
+        *tallies, amins, amaxes, histograms, flushes, overflows, norms, errors = zip(*parts, strict=True)
         size, zeros, flushed, subnormal, overflowed, nonfinite = map(sum, tallies)
         histogram: Counter[int] = Counter()
         for each in histograms:
             histogram.update(each)
         amin, amax = min(filter(None, amins), default=0.0), max(amaxes)
         by_scale = sum(flushes), sum(overflows)
-        return Counts(size, zeros, flushed, subnormal, overflowed, nonfinite, amin, amax, histogram, *by_scale)
+        both = math.hypot(*norms), math.hypot(*errors)
+        return Counts(size, zeros, flushed, subnormal, overflowed, nonfinite, amin, amax, histogram, *by_scale, *both)
 
 
 class Report:
-    """What a cast would lose. `analyze` makes it, and it prints as a table.
+    """What a cast or a quantisation would lose. `analyze` makes it, and it prints as a table.
 
     Every fraction is of all the values, and 0 if there are none.
 
     Attributes:
-        format: The `Format` of the cast.
+        format: The `Format` of the cast or of the codes, or None for integers.
         scale: The factor before it.
         size: How many values there are.
         zeros: The fraction that is zero already.
@@ -70,11 +74,25 @@ class Report:
             scaling.
         safe_scales: In rising order, the powers of two under which nothing overflows and the fewest values flush: none
             at all, if the format is wide enough. It is empty if a value is not finite, or overflows at every scale.
-            They stand in place of `scale`, and do not depend on it.
+            They stand in place of `scale`, and do not depend on it. A quantisation chooses its own, and has none.
         tensors: For a dict or a list, each array's own Report, by key or position.
+        scheme: For a quantisation, the name that `quantize` takes. None for a cast, as the next two are.
+        block: Its block.
+        relative_error: The norm of the error over the norm of the values, or NaN if one is not finite.
     """
 
-    def __init__(self, format_: Format, scale: float, counts: Counts, tensors: dict[Hashable, Report]) -> None:
+    scheme: str | None = None
+    block: Block = None
+    relative_error: float | None = None
+
+    def __init__(
+        self,
+        format_: Format | None,
+        scale: float,
+        counts: Counts,
+        tensors: dict[Hashable, Report],
+        quantization: tuple[str, Block] | None = None,
+    ) -> None:
         self.format, self.scale, self.tensors = format_, scale, tensors
         self.size, self.amin, self.amax = counts.size, counts.amin, counts.amax
         size = max(counts.size, 1)
@@ -86,6 +104,9 @@ class Report:
         fewest = int(counts.flushed_by_scale[stays_finite].min(initial=size))
         self.safe_scales = tuple((2.0 ** SCALE_EXPONENTS[stays_finite & (counts.flushed_by_scale == fewest)]).tolist())
         self._least_loss = fewest / size
+        if quantization:
+            (self.scheme, self.block), self.safe_scales = quantization, ()
+            self.relative_error = math.nan if counts.nonfinite else counts.error_norm / (counts.norm or 1)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the histogram of the scaled values on a log2 axis, with the zones that the format loses shaded.
@@ -96,6 +117,8 @@ class Report:
         Returns:
             The Axes.
         """
+        if self.scheme or not self.format:
+            raise ValueError("Report.plot: each block of a quantisation has its own zones; plot the report of a cast")
         ax = ax or require("matplotlib.pyplot", "plot", "Report.plot").subplots(layout="constrained")[1]
         zones = {"flushed": self.flushed, "subnormal": self.subnormal, "overflowed": self.overflowed}
         labels = [f"{name} {_percent(fraction)}" for name, fraction in zones.items()]
@@ -121,6 +144,8 @@ class Report:
         return f"<table><caption>{self._title()}</caption>{table}</table>{''.join(rest)}"
 
     def _title(self) -> str:
+        if self.scheme or not self.format:
+            return f"Quantised to {self.scheme}" + f" in blocks of {self.block}" * bool(self.block)
         name = self.format.name or f"Format({self.format.exponent_bits}, {self.format.mantissa_bits})"
         return f"Cast to {name} at scale {_scale(self.scale)}"
 
@@ -129,19 +154,23 @@ class Report:
 
         def harm(key: Hashable) -> tuple[float, ...]:
             each = self.tensors[key]
+            if each.relative_error is not None or not self.format:
+                return each.nonfinite, each.relative_error or 0.0
             used = each.amax * self.scale / self.format.max
             risk = used if used >= _NEAR_OVERFLOW else 0
             return each.nonfinite + each.overflowed, max(each.flushed, risk), each.subnormal
 
         worst = sorted(self.tensors, key=harm, reverse=True)[:_MOST_ROWS]
-        rows = [_COLUMNS, self._row("all"), *(self.tensors[key]._row(printable(str(key))) for key in worst)]
+        columns = (*_COLUMNS[:-1], "error") if self.scheme else _COLUMNS
+        rows = [columns, self._row("all"), *(self.tensors[key]._row(printable(str(key))) for key in worst)]
         left_out = len(self.tensors) - len(worst)
         return rows, [f"and {left_out} more, none worse, in .tensors"] * bool(left_out)
 
     def _row(self, name: str) -> list[str]:
         fractions = self.flushed, self.subnormal, self.overflowed, self.nonfinite
         ends = f"{self.amin:.3g}", f"{self.amax:.3g}"
-        return [name, f"{self.size:,}", *ends, *map(_percent, fractions), self._safe_range()]
+        last = self._safe_range() if self.relative_error is None else _percent(self.relative_error)
+        return [name, f"{self.size:,}", *ends, *map(_percent, fractions), last]
 
     def _safe_range(self) -> str:
         if not self.safe_scales:

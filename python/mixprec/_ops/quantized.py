@@ -61,10 +61,8 @@ class Quantized:
         row = SCHEMES["e4m3"] if scheme is None else _native.choice(function, "scheme", scheme, SCHEMES)
         if shape is not None and not (isinstance(shape, tuple | list) and all(map(is_integer, shape))):
             raise TypeError(f"{function}: shape is {shape!r}; pass a tuple of integers")
-        if row.is_plain_fp8:
-            self._block = _native.checked_block(function, block)
-        else:
-            self._block = _native.scheme_block(function, row.name, block)
+        self._block = _native.scheme_block(function, row.name, block, True)
+        if not row.is_plain_fp8:
             is_odd = bool(row.is_packed and shape and shape[-1] > 0 and shape[-1] % 2)
             self._encoding = row.name, -row.is_packed, is_odd
         if scheme is not None and codes.dtype != row.code_dtype:
