@@ -80,15 +80,15 @@ class Weight:
             return codes.astype(np.float32) * scales * self.tensor_scale
 
 
-def assert_product(result, x, values, extra=0.0):
-    """`result` is x @ values.mT + extra. Beside 16-bit activations, the values may have been rounded to their type."""
+def assert_product(result, x, values, *terms):
+    """`result` is x @ values.mT + sum(terms). Beside 16-bit activations, the values may be rounded to their type."""
     assert result.dtype == np.float32
-    worst = []
+    worst, terms = [], [np.asarray(term, np.float64) for term in terms]
     for weights in [values] if x.itemsize == 4 else [values, values.astype(x.dtype)]:
         left, right = x.astype(np.float64), weights.astype(np.float64).mT
-        bound = 2.0**-19 * (abs(left) @ abs(right) + abs(extra)) + x.shape[-1] * 2.0**-149
+        bound = 2.0**-19 * (abs(left) @ abs(right) + sum(map(abs, terms))) + x.shape[-1] * 2.0**-149
         assert result.shape == bound.shape
-        worst.append(abs(result - (left @ right + extra)) / bound)
+        worst.append(abs(result - (left @ right + sum(terms))) / bound)
     assert np.min(worst, axis=0).max() <= 1
 
 
@@ -114,6 +114,17 @@ def test_ragged_products(cpu_isa, rng, kind):
             for dtype in activation_types(kind):
                 x = normal(rng, (m, k), dtype)
                 assert_product(mxp.matmul(x, packed.T, out_dtype="fp32"), x, values)
+
+
+@each(KERNEL_KINDS)
+def test_ragged_products_that_sum_down_the_columns(cpu_isa, rng, kind):
+    for shape, heights in [((263, 845), [1, 5, 32, 33]), ((2, 32), [2]), ((9, 47), [3])]:
+        weight = Weight(rng, kind, shape)
+        packed, values = weight.packed, weight.values
+        for m in heights:
+            for dtype in activation_types(kind)[:2]:
+                x = normal(rng, (m, shape[0]), dtype)
+                assert_product(mxp.matmul(x, packed, out_dtype="fp32"), x, values.T)
 
 
 @each(KERNEL_KINDS)
@@ -155,6 +166,8 @@ def test_a_scale_that_is_not_finite_reaches_exactly_its_column(cpu_isa, rng, kin
     result = mxp.matmul(x, weight.packed.T, out_dtype="fp32")
     assert not np.isfinite(result[:, [3, 7, 19]]).any()
     assert_product(np.delete(result, [3, 7, 19], 1), x, np.delete(weight.values, [3, 7, 19], 0))
+    down = mxp.matmul(x[:, :20], weight.packed, out_dtype="fp32")
+    np.testing.assert_array_equal(np.isfinite(down), np.tile(np.isfinite(weight.values).all(0), (m, 1)))
 
 
 @each(SCALED_KINDS)
@@ -177,6 +190,7 @@ def test_huge_and_tiny_scales(cpu_isa, rng, kind, m, dtype, is_huge):
     result = np.ones((m, 20), np.float32)
     mxp.matmul(x, weight.packed.T, out=result, accumulate=True)
     assert_product(result, x, weight.values, 1.0)
+    assert_product(mxp.matmul(x[:, :20], weight.packed, out_dtype="fp32"), x[:, :20], weight.values.T)
 
 
 @pytest.mark.parametrize("m", FEW_AND_MANY)
@@ -199,18 +213,20 @@ def test_bf16_keeps_subnormal_operands_and_sums(cpu_isa, rng, x_exponent, w_expo
 
 @each([("bf16", None), ("e4m3", (128, 128)), ("nvfp4", (1, 16)), BLAS_KINDS[0]])
 @pytest.mark.parametrize("dtype", [np.float32, BF16, np.float16])
-def test_groups_with_bias_and_accumulate(cpu_isa, rng, kind, dtype):
+@pytest.mark.parametrize("sums_rows", [True, False])
+def test_groups_with_bias_and_accumulate(cpu_isa, rng, kind, dtype, sums_rows):
     ends = [0, 1, 6, 6, 300, 320]
-    weight, x = Weight(rng, kind, (6, 70, 130)), normal(rng, (325, 130))
+    weight, x = Weight(rng, kind, (6, 70, 130) if sums_rows else (6, 130, 70)), normal(rng, (325, 130))
+    b, values = (weight.packed.mT, weight.values) if sums_rows else (weight.packed, weight.values.mT)
     bias, start = normal(rng, (6, 140), dtype)[:, ::2], normal(rng, (325, 70), dtype)
     results = [start.astype(np.float32), np.asfortranarray(start)]
     for out in results:
-        mxp.grouped_matmul(x, weight.packed.mT, ends, bias=bias, out=out, accumulate=True)
+        mxp.grouped_matmul(x, b, ends, bias=bias, out=out, accumulate=True)
     np.testing.assert_array_equal(results[1], results[0].astype(dtype))
     np.testing.assert_array_equal(results[1][320:], start[320:])
     for group, rows in enumerate(map(slice, [0, *ends], ends)):
         if rows.start < rows.stop:
-            assert_product(results[0][rows], x[rows], weight.values[group], start[rows].astype(float) + bias[group])
+            assert_product(results[0][rows], x[rows], values[group], start[rows], bias[group])
 
 
 @each([("fp16", None), ("e4m3", (1, 128)), ("int4", (1, 128))])
@@ -218,7 +234,7 @@ def test_groups_with_bias_and_accumulate(cpu_isa, rng, kind, dtype):
     ("x_batch", "w_batch"), [((3, 2), ()), ((3,), (1, 1)), ((), (4,)), ((3, 1), (4,)), ((4200,), (4200,))]
 )
 def test_stacks(rng, kind, x_batch, w_batch):
-    k = 140 if x_batch != (4200,) else 3
+    k = 140 if x_batch != (4200,) else 52
     weight, x = Weight(rng, kind, (*w_batch, 5, k)), normal(rng, (*x_batch, 6, 2 * k))
     for view in (x[..., :k], x[..., :3, :k], x[..., ::-1, ::2]):
         assert_product(mxp.matmul(view, weight.packed.mT), view, weight.values)
@@ -274,7 +290,7 @@ def test_a_large_weight_goes_by_panels(rng, kind):
             x, bias = normal(rng, (m, b.shape[0])), normal(rng, b.shape[1])
             out = np.ones((m, b.shape[1]), np.float32)
             result, mib = traced(lambda: mxp.matmul(x, b, bias=bias, out=out, accumulate=True))  # noqa: B023
-            assert_product(result, x, rows, bias.astype(float) + 1)
+            assert_product(result, x, rows, bias, 1.0)
             assert mib <= 30
 
 

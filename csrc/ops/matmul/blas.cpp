@@ -29,9 +29,11 @@ class BlasProduct {
     const TensorView& target = problem_.out;
     GemmViews views{decoded(ctx_, problem_.a, problem_.compute), problem_.b, problem_.bias, {}, target};
     if (!needs_panels(views.b)) return write_columns(views);
-    // Short panels would spend their time adding partial sums, and narrow ones in BLAS's packing of `a`.
+    // Short panels would spend their time adding partial sums, and narrow ones in BLAS's packing of `a`. Within that,
+    // a panel is long in the direction that the codes run.
     const int64_t n = target.shape[-1], rows = target.size() / n;
-    const int64_t depth = std::min(std::clamp<int64_t>(32 * rows, 128, 2048), views.b.k());
+    const bool runs_along_k = views.b.data.strides[-1] == views.b.data.item_bytes();
+    const int64_t depth = std::min(runs_along_k ? 4096 : std::clamp<int64_t>(32 * rows, 128, 2048), views.b.k());
     const int64_t width = round_up(std::max<int64_t>(kPanelElements / std::max(depth, rows), 256), 2);
     if (n <= width) return write_columns(views);
 

@@ -8,7 +8,7 @@
 namespace mixprec::ops {
 namespace {
 
-// The kernels read codes along K. Codes that lie otherwise are copied, this many bytes at a time.
+// Codes that the kernels cannot read as they lie are copied to run along K, this many bytes at a time.
 constexpr int64_t kPanelBytes = 8 << 20;
 constexpr size_t kBandsPerLaunch = 4096;
 
@@ -27,14 +27,34 @@ float tensor_scale_of(const GemmOperand& b) {
   return scale;
 }
 
-bool kernels_take(const GemmProblem& problem) {
-  const GemmOperand& b = problem.b;
-  if (problem.k_per_split || problem.compute == DType::kFp64) return false;
-  if (!b.format) return size_of(b.dtype) <= 2 && is_exact(b.dtype, problem.compute.value_or(DType::kFp32));
-  if (problem.compute == DType::kTf32 || b.packing.axis == -2) return false;
+// Whether the kernels can decode its rows, once those are contiguous.
+bool has_decodable_rows(const GemmOperand& b) {
+  if (!b.format) return true;
+  if (b.packing.axis == -2) return false;
   const int64_t block_k = block_side(b, -1);
   if (b.format->scale != ScaleType::kFp32) return block_k == std::min<int64_t>(b.format->block_columns, b.k());
   return block_k == b.k() || block_k % cpu::kPackedStep == 0;
+}
+
+// With so few rows of A, codes that run along N are read as they lie.
+bool goes_crosswise(const GemmOperand& b, int64_t rows) {
+  return rows <= cpu::kMostCrosswiseRows && b.rows() >= cpu::kPackedStep && !has_contiguous_rows(b.data) &&
+         b.data.strides[-2] == b.data.item_bytes() && has_decodable_rows(b.transposed());
+}
+
+bool shares_one_weight(const GemmProblem& problem) {
+  return !problem.ends && problem.b.data.shape.without_last(2).product() == 1;
+}
+
+bool kernels_take(const GemmProblem& problem) {
+  constexpr int64_t kLeastStackedWeights = 256;  // NumPy loops over smaller matrices faster.
+  const GemmOperand& b = problem.b;
+  const DType compute = problem.compute.value_or(DType::kFp32);
+  if (problem.k_per_split || compute == DType::kFp64) return false;
+  if (b.format ? compute == DType::kTf32 : size_of(b.dtype) > 2 || !is_exact(b.dtype, compute)) return false;
+  if (shares_one_weight(problem)) return has_decodable_rows(b) || goes_crosswise(b, problem.out.size() / b.rows());
+  if (!problem.ends && b.rows() * b.k() < kLeastStackedWeights) return false;
+  return has_decodable_rows(b) || goes_crosswise(b, problem.out.shape[-2]);
 }
 
 // Gathers matrices that have the same strides and widths, so that the threads share all their tiles.
@@ -44,7 +64,7 @@ class Launcher {
 
   void add(const GemmViews& views) {
     const TensorView& codes = views.b.data;
-    const bool is_readable = has_contiguous_rows(codes);
+    const bool is_readable = has_contiguous_rows(codes) || goes_crosswise(views.b, views.out.shape[-2]);
     const int64_t most_codes = kPanelBytes / codes.item_bytes();
     if (!is_readable && codes.size() <= most_codes) return add_copy(views);
     if (views.out.ndim() > 2) {
@@ -88,6 +108,7 @@ class Launcher {
 
  private:
   void add_copy(GemmViews views) {
+    launch();  // The copy has other strides.
     const OpContext::ScratchScope scope(ctx_);
     views.b.data = with_contiguous_rows(ctx_, views.b.data);
     add(views);
@@ -99,13 +120,14 @@ class Launcher {
     // Plain fp8 is taken as codes under a scale of 1.
     const QuantFormat* const unscaled =
         is_fp8(b.dtype) ? &kQuantFormats[int(b.dtype == DType::kE4m3 ? Scheme::kE4m3 : Scheme::kE5m2)] : nullptr;
+    const bool is_crosswise = goes_crosswise(b, out.shape[0]);
     op_ = {.n = out.shape[1],
            .k = a.shape[1],
            .a_type = a.dtype(),
            .bias_type = bias ? bias->dtype() : DType::kFp32,
            .out_type = out.dtype(),
            .a_stride = a.strides[0],
-           .code_stride = b.data.strides[-2],
+           .code_stride = b.data.strides[is_crosswise ? -1 : -2],
            .c_stride = c ? c->strides[0] : 0,
            .out_stride = out.strides[0],
            .format = b.format ? b.format : unscaled,
@@ -115,6 +137,7 @@ class Launcher {
            .scale_row_stride = b.block ? b.scales->strides[-2] : 0,
            .scale_k_stride = b.block ? b.scales->strides[-1] : 0,
            .tensor_scale = tensor_scale_of(b),
+           .is_crosswise = is_crosswise,
            .may_round_b = may_round_b_};
   }
 
@@ -157,8 +180,7 @@ bool multiply_as_given(OpContext& ctx, const GemmProblem& problem) {
   if (problem.accumulate) views.c = target.is_dense() ? target : views.out;
   if (problem.accumulate && !target.is_dense()) copy(ctx, target, views.out);
 
-  const int64_t matrices = problem.b.data.shape.without_last(2).product();
-  if (!problem.ends && matrices == 1 && target.ndim() > 2) merge_rows(ctx, views);
+  if (shares_one_weight(problem) && target.ndim() > 2) merge_rows(ctx, views);
   views.a = with_contiguous_rows(ctx, views.a);
 
   Launcher launcher(ctx, problem.compute == DType::kBf16);

@@ -54,8 +54,7 @@ MIXPREC_INLINE void decode_row(const Weights& weights, const Tile& tile, const K
   range.template for_each_strip<1>(tile, column, [&](const auto& strip, int64_t offset) MIXPREC_INLINE_LAMBDA {
     float* to = row + offset;
     const auto take = [&](auto values) MIXPREC_INLINE_LAMBDA {
-      const F32 vector = values(0);
-      store(to, Weights::kIsInterleaved ? shuffle<deinterleaved_lane>(vector, vector) : vector);
+      store(to, in_order<Weights>(values(0)));
       to += kLanes;
     };
     strip.walk(weights, take, [] {});

@@ -1,4 +1,5 @@
 // Cuts a product into tiles. A tile is one task: it sums all of K, and shares nothing that is written with another.
+#include "cpu/gemm/native/crosswise.hpp"
 #include "cpu/gemm/native/few_rows.hpp"
 #include "cpu/gemm/native/many_rows.hpp"
 #include "cpu/kernel_table.hpp"
@@ -6,8 +7,9 @@
 namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
 
-// Tiles start on whole strips of both kernels.
-constexpr int kColumnMultiple = 48;
+// Tiles start on whole strips of every kernel.
+constexpr int kColumnMultiple = 48, kCrosswiseColumnMultiple = 2 * kPackedStep;
+static_assert(kMostTileColumns % kCrosswiseColumnMultiple == 0);
 static_assert(kMostTileColumns % kColumnMultiple == 0 && kColumnMultiple % kPanelRows == 0);
 
 struct Schedule {
@@ -22,11 +24,13 @@ Schedule schedule_of(const PackedMatmulOp& op) {
   for (int64_t band = 0; band < op.band_count; ++band) rows += op.bands[band].rows + kDecodingRows;
   const double worthwhile_tasks = max(1.0, double(rows) * op.n * op.k / kTaskProducts);
   const int threads = get_num_threads();
-  const int tasks_per_thread = threads == 1 ? 1 : rows <= (kFewRows + kDecodingRows) * op.band_count ? 8 : 2;
+  const bool may_be_narrow = !op.is_crosswise && rows <= (kFewRows + kDecodingRows) * op.band_count;
+  const int tasks_per_thread = threads == 1 ? 1 : may_be_narrow ? 8 : 2;
   const int64_t tasks = min<double>(worthwhile_tasks, threads * tasks_per_thread);
   int64_t across = max(ceil_div(op.n, kMostTileColumns), ceil_div(tasks, op.band_count));
   if (op.band_count == 1 && across > threads) across = round_up(across, threads);
-  const int64_t columns = round_up(ceil_div(op.n, across), kColumnMultiple);
+  const int64_t columns =
+      round_up(ceil_div(op.n, across), op.is_crosswise ? kCrosswiseColumnMultiple : kColumnMultiple);
   across = ceil_div(op.n, columns);
   return {columns, across, max<int64_t>(1, op.band_count * across / worthwhile_tasks)};
 }
@@ -66,8 +70,9 @@ bool multiply(const PackedMatmulOp& op) {
         finish_zeros(tile);
         continue;
       }
-      const bool is_finite =
-          tile.band.rows <= kFewRows ? multiply_few_rows(weights, tile) : multiply_many_rows(weights, tile);
+      const bool is_finite = op.is_crosswise              ? multiply_crosswise(weights, tile)
+                             : tile.band.rows <= kFewRows ? multiply_few_rows(weights, tile)
+                                                          : multiply_many_rows(weights, tile);
       if (!is_finite && has_scale_that_can_overflow<Weights>(tile))
         __atomic_store_n(&has_overflowed, true, __ATOMIC_RELAXED);
     }

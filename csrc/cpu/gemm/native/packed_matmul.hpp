@@ -5,9 +5,9 @@
 
 namespace mixprec::cpu {
 
-// Scales may change along K only at multiples of this, unless the format fixes its block.
+// Along a run of codes, scales may change only at multiples of this, unless the format fixes its block.
 constexpr int kPackedStep = 32;
-constexpr int kMostBandRows = 256;
+constexpr int kMostBandRows = 256, kMostCrosswiseRows = 32;
 
 // Up to kMostBandRows rows of A, and all that they meet. A group or a matrix of a batch is one or more bands.
 struct Band {
@@ -30,6 +30,9 @@ struct PackedMatmulOp {
   int64_t scale_row_stride, scale_k_stride;
   float tensor_scale;
 
+  // Whether the codes run along N instead, so that `code_stride` steps along K. Bands then have at most
+  // kMostCrosswiseRows rows.
+  bool is_crosswise;
   bool may_round_b;  // Whether A is bf16, and B's values may be rounded to that.
 };
 

@@ -1,4 +1,4 @@
-// One task's part of a product, and what both kernels do with it: walk the weights, load A, and finish the sums.
+// One task's part of a product, and what the kernels do with it: walk the weights, load A, and finish the sums.
 #pragma once
 
 #include "cpu/gemm/native/weights.hpp"

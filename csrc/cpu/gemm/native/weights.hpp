@@ -20,6 +20,11 @@ namespace mixprec::cpu::MIXPREC_ISA {
 constexpr int interleaved_lane(int i) { return i / 2 + i % 2 * (kLanes / 2); }
 constexpr int deinterleaved_lane(int i) { return i % (kLanes / 2) * 2 + i / (kLanes / 2); }
 
+template <class Weights>
+MIXPREC_INLINE F32 in_order(F32 vector) {
+  return Weights::kIsInterleaved ? shuffle<deinterleaved_lane>(vector, vector) : vector;
+}
+
 // The value of each 4-bit code.
 struct NibbleTable {
   static constexpr int kVectors = 16 / kLanes;
