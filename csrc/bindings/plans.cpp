@@ -92,7 +92,9 @@ void force_plan(std::optional<int> kernel, Pair cluster, int stages, int raster_
                       : std::nullopt);
 }
 
-void force_widening(int tile_m, int stages, int64_t panel_bytes) { widening::forced = {tile_m, stages, panel_bytes}; }
+void force_widening(int tile_m, int stages, int64_t panel_bytes, int teams) {
+  widening::forced = {tile_m, stages, panel_bytes, teams};
+}
 
 }  // namespace
 
@@ -102,7 +104,7 @@ void bind_plans(py::module_& module) {
   module.def("gemm_tile", locate_tile);
   module.def("force_gemm_plan", force_plan, "kernel"_a, "cluster"_a = Pair(1, 1), "stages"_a = 0, "raster_width"_a = 0,
              "balanced"_a = false);
-  module.def("force_widening", force_widening, "tile_m"_a = 0, "stages"_a = 0, "panel_bytes"_a = 0);
+  module.def("force_widening", force_widening, "tile_m"_a = 0, "stages"_a = 0, "panel_bytes"_a = 0, "teams"_a = 0);
 }
 
 }  // namespace mixprec::bindings

@@ -5,6 +5,7 @@ model of this GPU, the bits of that model.
 """
 
 import contextlib
+import itertools
 import os
 import re
 import subprocess
@@ -85,8 +86,8 @@ def check(x, q, *, placed=None, ends=None, bias=None, start=None, panels=0, **op
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_tile_at_ragged_sizes(rng, scheme, half):
     q = weights(rng, (69, 555), scheme, (1, 128) if scheme in ("e4m3", "e5m2") else None)
-    for tile_m in TILES:
-        with forced(tile_m=tile_m):
+    for tile_m, teams in [*((tile_m, 1) for tile_m in TILES), (8, 2), (16, 2)]:
+        with forced(tile_m=tile_m, teams=teams):
             check(normal(rng, (tile_m + 3, 555), half), q, out_dtype="fp32")
 
 
@@ -94,8 +95,8 @@ def test_every_tile_at_ragged_sizes(rng, scheme, half):
 def test_the_ring_of_stages_wraps(rng, scheme):
     """At this K, rows of byte scales do not start on 4 bytes."""
     x, q = normal(rng, (3, 2880), "bf16"), weights(rng, (20, 2880), scheme)
-    for stages in (0, 2, 5):
-        with forced(stages=stages):
+    for stages, teams in itertools.product((0, 2, 5), (1, 2)):
+        with forced(stages=stages, teams=teams):
             check(x, q, placed=GPU.put_quantized(q), out_dtype="fp32")
 
 
@@ -170,28 +171,28 @@ def test_non_finite_activations_stay_in_their_rows(rng, scheme):
     assert np.isfinite(result).all(1).tolist() == [row not in (1, 9) for row in range(11)]
 
 
-@pytest.mark.parametrize("choice", [{}, {"panel_bytes": 1}], ids=["registers", "panels"])
+@pytest.mark.parametrize("choice", [{"teams": 1}, {"teams": 2}, {"panel_bytes": 1}], ids=["alone", "relay", "panels"])
 class TestOptions:
     @pytest.mark.parametrize(("scheme", "out"), [("e4m3", "fp32"), ("mxfp4", "bf16"), ("int4", "fp16")])
     def test_the_epilogue(self, rng, choice, scheme, out):
         x, q = normal(rng, (9, 288), "bf16"), weights(rng, (39, 288), scheme)
         terms = {"bias": normal(rng, (39,), out), "start": normal(rng, (9, 39), out)}
         with forced(**choice):
-            check(x, q, **terms, panels=3 * len(choice))
-            check(np.float32(x), q, **terms, compute="fp16", split_k=3, panels=3 * len(choice))
+            check(x, q, **terms, panels=3 * ("panel_bytes" in choice))
+            check(np.float32(x), q, **terms, compute="fp16", split_k=3, panels=3 * ("panel_bytes" in choice))
 
     @pytest.mark.parametrize("scheme", SCHEMES)
     def test_groups(self, rng, choice, scheme):
         x, q = normal(rng, (45, 160), "bf16"), weights(rng, (4, 24, 160), scheme)
         with forced(**choice):
-            check(x, q, ends=(0, 3, 3, 40), bias=normal(rng, (4, 24), "fp32"), panels=2 * len(choice))
+            check(x, q, ends=(0, 3, 3, 40), bias=normal(rng, (4, 24), "fp32"), panels=2 * ("panel_bytes" in choice))
 
     @pytest.mark.parametrize("scheme", ["e4m3", "nvfp4"])
     def test_stacks(self, rng, choice, scheme):
         with forced(**choice):
             for x_stack, w_stack in [((2, 3), ()), ((2, 1), (3,)), ((), (2,))]:
                 x, q = normal(rng, (*x_stack, 5, 96), "bf16"), weights(rng, (*w_stack, 24, 96), scheme)
-                check(x, q, panels=2 * len(choice))
+                check(x, q, panels=2 * ("panel_bytes" in choice))
 
     @pytest.mark.parametrize("scheme", ["e4m3", "mxfp4"])
     def test_weights_on_the_left_and_outputs_by_columns(self, rng, choice, scheme):

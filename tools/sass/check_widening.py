@@ -15,17 +15,17 @@ from mixprec import _native
 
 CODES = [("e4m3", 8), ("e5m2", 8), ("e2m1", 4), ("int8", 8), ("int4", 4)]  # In the order of CodeType.
 TYPES = {dtype.value: dtype.name for dtype, *_ in _native.DTYPE_TRAITS}
-KERNEL = r"\S*widening_kernelIL\w*?CodeTypeE(\d)EL\w*?DTypeE(\d)ELi(\d+)E"
-KERNELS_PER_TARGET = len(CODES) * 2 * 4
+KERNEL = r"\S*widening_kernelIL\w*?CodeTypeE(\d)EL\w*?DTypeE(\d)ELi(\d+)ELi(\d)E"
+KERNELS_PER_TARGET = 2 * (4 * len(CODES) + 2 * 2)  # Two dtypes, with four tiles, and two relays for each 4-bit code.
 # Instructions for each byte of codes that a lane widens, at up to 16 rows. Each further 8 rows add a load and an MMA.
-MOST_PER_BYTE = {8: 6.5, 4: 10.0}
+MOST_PER_BYTE = {8: 6.5, 4: 10.75}
 
 
 def faults_of(listing: Listing, bits: int, tile_m: int, name: str) -> Iterator[str]:
     if count(listing, "LDL|STL"):
         yield "local memory is used"
     loop = max(loops_around(listing, "HMMA"), key=lambda each: count(each, "HMMA"))
-    yield from banned(loop, "the mainloop", "BAR")
+    yield from banned(loop, "the mainloop")
     steps = 128 * 8 // bits // 16
     if count(loop, "HMMA") != steps * tile_m // 8:
         yield f"the mainloop has {count(loop, 'HMMA')} MMAs"
@@ -42,7 +42,7 @@ def main() -> None:
         for text in cubin.split("Function : "):
             if match := re.match(KERNEL, text):
                 (code, bits), dtype, tile_m = CODES[int(match[1])], TYPES[int(match[2])], int(match[3])
-                name = f"{target} {code} to {dtype}, {tile_m} rows"
+                name = f"{target} {code} to {dtype}, {tile_m} rows, {match[4]} team(s)"
                 faults += [f"{name}: {fault}" for fault in faults_of(parse(text)[0], bits, tile_m, name)]
                 found[target] = found.get(target, 0) + 1
     if set(found.values()) != {KERNELS_PER_TARGET}:

@@ -13,17 +13,17 @@
 namespace mixprec::cuda::gemm::widening {
 
 // Fills the table that gives the mainloop's form of each byte scale. All the consumer warps call it.
-template <CodeType kCode, DType kType>
+template <Tile kTile, DType kType>
 __device__ __forceinline__ void fill_scale_table(const Arguments& arguments, SmemAddress table) {
   const float tensor_scale = arguments.weights.tensor_scale ? *arguments.weights.tensor_scale : 1;
 #pragma unroll
-  for (int i = 0; i < 256; i += 32 * kConsumerWarps) {
+  for (int i = 0; i < 256; i += 32 * kTile.teams * kConsumerWarps) {
     const int byte = i + threadIdx.x;
     float entry = byte_scale_value(arguments.scale_type, byte);
-    if constexpr (kCode == CodeType::kE2m1) entry = __uint_as_float(e2m1_factors<kType>(entry, tensor_scale));
+    if constexpr (kTile.code == CodeType::kE2m1) entry = __uint_as_float(e2m1_factors<kType>(entry, tensor_scale));
     ptx::st_shared(table + 4 * byte, entry);
   }
-  ptx::bar_arrive(kScaleTableBarrier, kThreads);
+  ptx::bar_arrive(kScaleTableBarrier, kTile.threads());
 }
 
 // Sums one fragment of 16 rows of weights by 8 of activations, straight from global memory and by dequantize's rule.
@@ -92,20 +92,63 @@ class Consumer {
         const Pair next = read(stage, i);
         if (i == kTile.pairs() - 1) is_full = ptx::mbarrier_test_wait(smem_ + kFullBarriers + 8 * index, parity);
         __syncwarp();
-        multiply(pair);
+        multiply(widen(pair));
         pair = next;
       }
       __syncwarp();
       ptx::mbarrier_arrive_if(lane_ == 0, empty);
     }
-    multiply(pair);
+    multiply(widen(pair));
+  }
+
+  // Alone, a warp is too slow for 4-bit codes: a third of its clocks are stalls. In a relay, the two warps with the
+  // same rows take the stages in turn. One widens a whole stage while the other multiplies, and then is handed the
+  // accumulators, so K is still summed in order. Returns whether this warp holds the finished sums.
+  //
+  // A stage is widened at the end of one iteration and multiplied in the next, so each warp first multiplies zeros.
+  // Within one iteration, ptxas would move the widening down among the MMAs, while the other warp waits.
+  __device__ __forceinline__ bool sum_in_relay(int team) {
+    const int turns = (unsigned(tile_.range.size) + kTile.stage_k() - 1) / kTile.stage_k();
+    const SmemAddress handed = buffer() + 16 * lane_;
+    const int own_barrier = kRelayBarriers + 2 * warp_ + team;
+    Widened pairs[kTile.pairs()] = {};
+#pragma unroll 1
+    for (int turn = team - 2, index = team, parity = 0;;) {
+      if (turn > 0) {
+        ptx::bar_sync(own_barrier, 64);
+#pragma unroll
+        for (int i = 0; i < kFragments; ++i) {
+          const float4 four = ptx::ld_shared<float4>(handed + 512 * i);
+          memcpy(acc_[i], &four, sizeof four);
+        }
+      }
+#pragma unroll
+      for (const Widened& pair : pairs) multiply(pair);
+      if (turn >= 0 && turn + 1 < turns) {
+#pragma unroll
+        for (int i = 0; i < kFragments; ++i)
+          ptx::st_shared(handed + 512 * i, bit_cast<int4>(make_float4(acc_[i][0], acc_[i][1], acc_[i][2], acc_[i][3])));
+        ptx::bar_arrive(own_barrier ^ 1, 64);
+      }
+      if ((turn += 2) >= turns) break;
+
+      const SmemAddress stage = smem_ + kFirstStage + index * kTile.stage_bytes();
+      ptx::mbarrier_poll_unless(false, smem_ + kFullBarriers + 8 * index, parity);
+#pragma unroll
+      for (int i = 0; i < kTile.pairs(); ++i) pairs[i] = widen(read(stage, i));
+      __syncwarp();
+      ptx::mbarrier_arrive_if(lane_ == 0, smem_ + kEmptyBarriers + 8 * index);
+      if ((index += 2) >= arguments_.stages) index -= arguments_.stages, parity ^= 1;
+    }
+    __syncwarp();
+    return team == max(turns - 1, 0) % 2;
   }
 
   // Each fragment passes through smem, which transposes it and gives a thread four neighbouring outputs.
   __device__ __forceinline__ void store() const {
     const int first_column = tile_.column + 16 * warp_;
     if (first_column >= arguments_.op.n) return;
-    const SmemAddress buffer = smem_ + kOutputRows + warp_ * 8 * kOutputPitch;
+    constexpr int kOutputPitch = 4 * (16 + 4);
     const DirectEpilogue epilogue(arguments_.op, tile_, first_column + lane_ % 4 * 4);
 #pragma unroll 1
     for (int fragment = 0, row = tile_.row; fragment < kFragments && row < tile_.row_end; ++fragment, row += 8) {
@@ -124,9 +167,9 @@ class Consumer {
 
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        ptx::st_shared(buffer + (lane_ % 4 * 2 + i % 2) * kOutputPitch + 4 * (lane_ / 4 + i / 2 * 8), acc[i]);
+        ptx::st_shared(buffer() + (lane_ % 4 * 2 + i % 2) * kOutputPitch + 4 * (lane_ / 4 + i / 2 * 8), acc[i]);
       __syncwarp();
-      const float4 four = ptx::ld_shared<float4>(buffer + lane_ / 4 * kOutputPitch + lane_ % 4 * 16);
+      const float4 four = ptx::ld_shared<float4>(buffer() + lane_ / 4 * kOutputPitch + lane_ % 4 * 16);
       float values[1][4] = {{four.x, four.y, four.z, four.w}};
       epilogue.run(values, row + lane_ / 4, 0);
       __syncwarp();
@@ -141,6 +184,13 @@ class Consumer {
     uint32_t codes[4], scales[4];
     uint2 activations[2][kFragments];
   };
+
+  struct Widened {
+    uint32_t weights[2][4];
+    uint2 activations[2][kFragments];
+  };
+
+  __device__ __forceinline__ SmemAddress buffer() const { return smem_ + kBuffers + warp_ * kBufferBytes; }
 
   __device__ __forceinline__ Pair read(SmemAddress stage, int index) const {
     Pair pair;
@@ -175,19 +225,26 @@ class Consumer {
     return pair;
   }
 
-  __device__ __forceinline__ void multiply(const Pair& pair) {
+  __device__ __forceinline__ Widened widen(const Pair& pair) {
+    Widened wide;
 #pragma unroll
-    for (int step = 0; step < 2; ++step) {
-      uint32_t a[4];
+    for (int i = 0; i < 2 * kFragments; ++i) wide.activations[i % 2][i / 2] = pair.activations[i % 2][i / 2];
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        a[i] = widen_pair<kTile.code, kType>(pair.codes[2 * step + i % 2], i / 2, pair.scales[2 * step + i % 2]);
-      missed_nans_ |= missed_nans<kTile.code>(pair.codes[2 * step]) | missed_nans<kTile.code>(pair.codes[2 * step + 1]);
+    for (int i = 0; i < 4; ++i) {
+      missed_nans_ |= missed_nans<kTile.code>(pair.codes[i]);
 #pragma unroll
-      for (int i = 0; i < kFragments; ++i) {
-        const uint32_t b[2] = {pair.activations[step][i].x, pair.activations[step][i].y};
-        ptx::mma<kType, kType>(acc_[i], a, b);
-      }
+      for (int half = 0; half < 2; ++half)
+        wide.weights[i / 2][i % 2 + 2 * half] = widen_pair<kTile.code, kType>(pair.codes[i], half, pair.scales[i]);
+    }
+    return wide;
+  }
+
+  __device__ __forceinline__ void multiply(const Widened& pair) {
+#pragma unroll
+    for (int i = 0; i < 2 * kFragments; ++i) {
+      const uint2 both = pair.activations[i / kFragments][i % kFragments];
+      const uint32_t b[2] = {both.x, both.y};
+      ptx::mma<kType, kType>(acc_[i % kFragments], pair.weights[i / kFragments], b);
     }
   }
 

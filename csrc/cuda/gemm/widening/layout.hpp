@@ -9,24 +9,34 @@
 
 namespace mixprec::cuda::gemm::widening {
 
-constexpr int kConsumerWarps = 4, kProducerWarps = 4, kThreads = 32 * (kConsumerWarps + kProducerWarps);
+// A CTA has one team of consumer warps, or two that take the stages in turn as a relay.
+constexpr int kConsumerWarps = 4, kProducerWarps = 4;
 constexpr int kTileN = 16 * kConsumerWarps;  // The rows of weights in a tile.
-constexpr int kMinTileM = 8, kMaxTileM = 64;
+constexpr int kMinTileM = 8, kMaxTileM = 64, kMaxRelayTileM = 16;
 constexpr int kStageRowBytes = 128, kMaxStages = 32;
 
 // One MMA sums a step of K. The mainloop reads smem for a pair of steps at a time, and one pair is the shortest run of
 // K that may have a float32 scale of its own.
 constexpr int kStepK = 16, kPairK = 2 * kStepK;
 
-// Smem begins with the barriers, the table of scales, and each consumer warp's 8 rows of output. The stages follow.
+// Smem begins with the barriers, the table of scales, and a buffer for the accumulators of each 16 rows of weights.
+// The stages follow.
 constexpr int kFullBarriers = 0, kEmptyBarriers = 8 * kMaxStages, kScaleTable = 16 * kMaxStages;
-constexpr int kOutputRows = kScaleTable + 4 * 256, kOutputPitch = 4 * (16 + 4), kFirstStage = 4096;
-static_assert(kOutputRows + kConsumerWarps * 8 * kOutputPitch <= kFirstStage);
+constexpr int kBuffers = kScaleTable + 4 * 256, kBufferBytes = 4 * 16 * kMaxRelayTileM, kFirstStage = 6 * 1024;
+static_assert(kBuffers + kConsumerWarps * kBufferBytes <= kFirstStage);
+
+// The named barriers: one for the table of scales, and one for each consumer warp of a relay.
+constexpr int kScaleTableBarrier = 1, kRelayBarriers = 2;
 
 // A stage holds swizzled codes, then rows of activations, then slots of scales.
 struct Tile {
   CodeType code;
   int m;
+  int teams;
+
+  // 8-bit codes arrive so slowly that one team keeps up.
+  MIXPREC_INLINE constexpr bool can_relay() const { return bits_of(code) == 4 && m <= kMaxRelayTileM; }
+  MIXPREC_INLINE constexpr int threads() const { return 32 * (teams * kConsumerWarps + kProducerWarps); }
 
   MIXPREC_INLINE constexpr int stage_k() const { return kStageRowBytes * 8 / bits_of(code); }
   MIXPREC_INLINE constexpr int pairs() const { return stage_k() / kPairK; }

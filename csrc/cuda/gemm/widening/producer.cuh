@@ -17,7 +17,6 @@ using CodesLayout = Swizzled<kTileN, kStageRowBytes>;
 
 // A stage is full once each lane's cp.async copies have landed, and one lane has arrived for the rest.
 constexpr int kFullArrivals = 32 + 1;
-constexpr int kScaleTableBarrier = 1;
 
 // The scale of the first block of a row of weights. A row past the edge uses the last row's.
 __device__ __forceinline__ const char* row_scales(const MatmulOp& op, const WorkTile& tile, int row) {
@@ -88,7 +87,7 @@ class Producer {
   __device__ __forceinline__ bool has_scale_per_step() const {
     return kIsE2m1 && arguments_.scale_type == ScaleType::kE4m3;
   }
-  __device__ __forceinline__ static void await_table() { ptx::bar_sync(kScaleTableBarrier, kThreads); }
+  __device__ __forceinline__ static void await_table() { ptx::bar_sync(kScaleTableBarrier, kTile.threads()); }
 
   // Whatever lies outside the weights arrives as zeros.
   __device__ __forceinline__ void copy_codes(SmemAddress to, SmemAddress full, unsigned k) const {

@@ -49,7 +49,10 @@ __device__ __forceinline__ uint32_t widen_e2m1_pair(uint32_t codes, int pair, ui
   const uint32_t nibbles = ptx::or_and(codes, codes << 12, 0x000F'000F << from);
   const uint32_t signs = nibbles << (12 - from);
   const uint32_t magnitudes = kLowest > from ? nibbles << max(kLowest - from, 0) : nibbles >> max(from - kLowest, 0);
-  const uint32_t tiny = ptx::or_and(signs, magnitudes, (0x8000 | 7 << kLowest) * 0x1'0001u);
+  constexpr uint32_t kKept = (0x8000 | 7 << kLowest) * 0x1'0001u;
+  // Where both copies move left and do not overlap, one multiplication makes them.
+  const uint32_t tiny = pair == 0 && kLowest + 4 <= 12 ? nibbles * (1 << 12 | 1 << kLowest) & kKept
+                                                       : ptx::or_and(signs, magnitudes, kKept);
   const uint32_t first = ptx::fma_x2<kType>(tiny, ptx::both_halves<0>(factors), 0x8000'8000);
   return ptx::fma_x2<kType>(first, ptx::both_halves<1>(factors), first);
 }

@@ -28,7 +28,7 @@ int choose_stages(Tile tile, int ctas, const Context& context) {
     return std::min((smem_bytes_per_cta(context.device, ctas_per_sm) - kFirstStage) / tile.stage_bytes(), kMaxStages);
   };
   if (forced.stages) return std::clamp(forced.stages, 2, stages_for(1));
-  return stages_for(ctas > context.sms && stages_for(2) >= kProducerWarps ? 2 : 1);
+  return stages_for(ctas > context.sms && tile.teams == 1 && stages_for(2) >= kProducerWarps ? 2 : 1);
 }
 
 }  // namespace
@@ -65,7 +65,12 @@ void matmul(const MatmulOp& op, const Weights& weights, int capability, Stream s
   while (kFirstStage + 2 * tile.stage_bytes() > smem_bytes_per_cta(context.device, 1)) tile.m /= 2;
   arguments.order = make_order(arguments.op, tile.m, kTileN, {}, context.sms);
   arguments.order.raster_width = 1;  // The tiles that share weights run together.
-  arguments.stages = choose_stages(tile, arguments.order.cluster_tiles, context);
+  // Two CTAs on an SM hide each other's stalls as well as a relay does.
+  const bool wants_relay = forced.teams ? forced.teams > 1 : arguments.order.cluster_tiles <= context.sms;
+  tile.teams = wants_relay && tile.can_relay() ? 2 : 1;
+  // Teams free their stages out of step with each other. If both used one stage, a producer could get two phases ahead
+  // of its barrier, which parity cannot show.
+  arguments.stages = choose_stages(tile, arguments.order.cluster_tiles, context) / tile.teams * tile.teams;
   // A split of K may begin at any multiple of kScaleBlockK, and a slot must not straddle two blocks.
   arguments.slot_shift = std::countr_zero(unsigned(ceil_div(std::gcd(weights.block_k, kScaleBlockK), kPairK)));
   arguments.uses_tma = arch_of(capability).has_tma;

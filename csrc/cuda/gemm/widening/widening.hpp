@@ -28,6 +28,7 @@ void matmul(const MatmulOp& op, const Weights& weights, int capability, Stream s
 struct Forced {
   int tile_m = 0, stages = 0;  // Either one also forces the kernels where panels would be cheaper.
   int64_t panel_bytes = 0;     // Forces panels of about this size.
+  int teams = 0;               // Of consumer warps, where a kernel has the choice.
 };
 inline thread_local Forced forced;
 
