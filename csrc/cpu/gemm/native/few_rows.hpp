@@ -8,8 +8,9 @@
 
 namespace mixprec::cpu::MIXPREC_ISA {
 
-// With more, the other kernel fills over half of its lanes.
-constexpr int kFewRows = max(kLanes / 2, 4);
+constexpr int kFewRows = 8;
+// The rows whose accumulators fit in registers. More rows decode the weights again, from the cache.
+constexpr int kRowsPerPass = kLanes == 16 ? 8 : 4;
 
 template <int kDistance = kLanes / 2>
 MIXPREC_INLINE float sum_of_lanes(F32 vector) {
@@ -22,18 +23,22 @@ MIXPREC_INLINE float sum_of_lanes(F32 vector) {
 struct FewRowsScratch {
   static constexpr int kDepth = 8192;  // The elements of K in a range. A's part stays in L2.
 
-  F32 a[kDepth / kLanes * kFewRows];  // The rows take turns, a vector each.
+  F32 a[kDepth / kLanes * kFewRows];  // The rows of a pass take turns, a vector each.
   float sums[kFewRows][kMostTileColumns];
+
+  F32* pass_from(int row) { return a + row * (kDepth / kLanes); }
 
   // Rows that the band lacks are zeros.
   void load_a(const Tile& tile, int rows, int64_t begin, int64_t count, int64_t padded_count, bool interleaves) {
+    const int pass_rows = min(rows, kRowsPerPass);
     WideTypes::visit(tile.op.a_type, [&]<DType kType>() {
       for (int row = 0; row < rows; ++row) {
         const int64_t present = row < tile.band.rows ? count : 0;
         const char* const from = tile.band.a + (present ? row : 0) * tile.op.a_stride + begin * size_of(kType);
+        F32* const to = pass_from(row - row % pass_rows) + row % pass_rows;
         for (int64_t i = 0; i < padded_count; i += kLanes) {
           const F32 values = load_up_to<kType>(from + i * size_of(kType), present - i);
-          a[i / kLanes * rows + row] = interleaves ? shuffle<interleaved_lane>(values, values) : values;
+          to[i / kLanes * pass_rows] = interleaves ? shuffle<interleaved_lane>(values, values) : values;
         }
       }
     });
@@ -71,7 +76,8 @@ template <class Weights, int kRows = kFewRows>
 bool multiply_few_rows(const Weights& weights, const Tile& tile) {
   if constexpr (kRows > 1)
     if (tile.band.rows <= kRows / 2) return multiply_few_rows<Weights, kRows / 2>(weights, tile);
-  constexpr int kColumns = kRows == kFewRows ? (kLanes == 16 ? 3 : 2) : 4;
+  constexpr int kPassRows = min(kRows, kRowsPerPass);
+  constexpr int kColumns = kPassRows < kRowsPerPass ? 4 : kLanes == 16 ? 3 : 2;
   static_assert(kMostTileColumns % kColumns == 0);
   const Scratch<FewRowsScratch> memory;
   FewRowsScratch& scratch = *memory;
@@ -84,8 +90,9 @@ bool multiply_few_rows(const Weights& weights, const Tile& tile) {
     scratch.load_a(tile, kRows, begin, range.count, range.padded_count(), Weights::kIsInterleaved);
     for (int column = 0; column < tile.columns; column += kColumns)
       range.template for_each_strip<kColumns>(tile, column, [&](const auto& strip, int64_t offset) {
-        add_dot_products<kRows>(weights, strip, scratch.a + offset / kLanes * kRows,
-                                range.prefetcher(tile, column + kColumns), &scratch.sums[0][column]);
+        for (int top = 0; top < kRows; top += kPassRows)
+          add_dot_products<kPassRows>(weights, strip, scratch.pass_from(top) + offset / kLanes * kPassRows,
+                                      range.prefetcher(tile, column + kColumns), &scratch.sums[top][column]);
       });
   }
   bool is_finite = true;
