@@ -7,7 +7,7 @@ from .arguments import integer
 def set_num_threads(n: int) -> None:
     """Let each CPU kernel use up to `n` threads. No result depends on it.
 
-    NumPy's BLAS, which `matmul` uses on the CPU without `emulate`, keeps its own count.
+    NumPy's BLAS, which `matmul` uses on the CPU for float32 weights and some layouts, keeps its own count.
     """
     _native.set_num_threads(integer("set_num_threads", "n", n, 1, _native.MOST_THREADS))
 

@@ -1,4 +1,4 @@
-"""The CPU's plain product. csrc/ops/matmul/blas.cpp decodes the operands, and then calls these."""
+"""The CPU's products by BLAS. csrc/ops/matmul/blas.cpp decodes the operands, and then calls these."""
 
 import contextvars
 

@@ -28,8 +28,8 @@ def matmul(
     """``a @ b`` with NumPy's shape rules, summed in float32 and rounded once.
 
     The usual call is ``matmul(quantize(x, block=(1, 128)), quantize(w, block=(128, 128)).T)``. On a GPU
-    it runs on tensor cores. On the CPU the operands are decoded and multiplied by NumPy's BLAS, unless
-    `emulate` asks for a GPU's exact bits.
+    it runs on tensor cores. On the CPU, 16-bit and quantised weights are read as they are stored, and
+    float32 goes to NumPy's BLAS, unless `emulate` asks for a GPU's exact bits.
 
     Args:
         a: A 16-bit or fp8 array, or a Quantized. float32 and float64 need `compute` on tensor cores.
