@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     const BlockScale<float> scale = block_scale<kScheme, float>(amax, op.choice, tensor);
     if (member == 0) store_scale<kScheme>(stack.scale(0, rows[b], across[b]), scale.stored);
     store_strip<kCode, kNearest>(stack.codes + (first[b] >> (bits_of(kCode) == 4)), kStrip, true, strips[b],
-                                 strip_rand_bits(source, first[b], true), [&](int) { return scale.multiplier; });
+                                 strip_rand_bits(source, first[b], true), scale.multiplier);
   }
 }
 

@@ -204,7 +204,7 @@ constexpr bool kHasAnyBlock = kScaleOf<kScheme> == ScaleType::kFp32;
 // The whole CTA must call it, and `amaxes` must be zero. rand_bits_of(s) gives the random bits of strip s, and is
 // called after a barrier.
 template <Scheme kScheme, bool kNearest, class RandBitsOf>
-__device__ __forceinline__ void quantize_side(const BlockQuantizeOp& op, const Side& side, const Strips& strips,
+__device__ __forceinline__ void quantize_side(const BlockQuantizeOp& op, const Side& side, Strips& strips,
                                               TensorScale tensor, int32_t (&amaxes)[kSide][kStripsPerLine],
                                               RandBitsOf rand_bits_of) {
   constexpr CodeType kCode = kCodeOf<kScheme>;
@@ -225,11 +225,8 @@ __device__ __forceinline__ void quantize_side(const BlockQuantizeOp& op, const S
     const int count = strips.count(stack, s);
     if (count == 0) continue;
     int64_t row = strips.row(s), column = strips.column();
-    const VecRandomBits<kStrip> rand_bits = rand_bits_of(s);
-    const auto store = [&, to = stack.row_codes(strips.batch, row) + (column >> (bits_of(kCode) == 4))](auto factor) {
-      store_strip<kCode, kNearest>(to, count, side.vectorised, strips.values[s], rand_bits, factor);
-    };
-    float multiplier;
+    char* const to = stack.row_codes(strips.batch, row) + (column >> (bits_of(kCode) == 4));
+    float multiplier = 1;
     if (!is_measured) {
       const BlockScale<float> scale = block_scale<kScheme, float>(amax_of(s), op.choice, tensor);
       multiplier = scale.multiplier;
@@ -239,14 +236,14 @@ __device__ __forceinline__ void quantize_side(const BlockQuantizeOp& op, const S
       multiplier = __int_as_float(*side.word(strips.batch, row, column));
     } else {
       mark_unusual();
-      float each[kStrip];
 #pragma unroll
-      for (int i = 0; i < kStrip; ++i)
-        each[i] = i < count ? __int_as_float(*side.word(strips.batch, row, column + i)) : 0;
-      store([&](int i) { return each[i]; });
-      continue;
+      for (int i = 0; i < kStrip; ++i) {
+        const float own = i < count ? __int_as_float(*side.word(strips.batch, row, column + i)) : 0;
+        strips.values[s][i] = isnan(own) ? 0 : strips.values[s][i] * own;
+        __syncwarp(__activemask());  // Without it, ptxas computes every address at once, and runs out of registers.
+      }
     }
-    store([&](int) { return multiplier; });
+    store_strip<kCode, kNearest>(to, count, side.vectorised, strips.values[s], rand_bits_of(s), multiplier);
   }
 }
 

@@ -18,6 +18,19 @@ __device__ __forceinline__ CodeBytes<kCode, kCount> round_to_codes(const float (
   if constexpr (is_fp8(kCode)) {
     constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic, true};
     return bit_cast<CodeBytes<kCode, kCount>>(convert<fp8_dtype(kCode), kNearest>(scaled, kRule, rand_bits));
+  } else if constexpr (kCode == CodeType::kE2m1 && !kNearest) {
+    // This gives encode_number's bits with half of its logic instructions. In the binade of 128 a float32 has 16 bits
+    // of fraction, so truncating there gives the code in the fixed point to which the random bits are added.
+    CodeBytes<kCode, kCount> codes{};
+#pragma unroll
+    for (int i = kCount - 1; i >= 0; --i) {
+      const auto line = [&](float slope, float offset) { return __fmaf_rz(fabsf(scaled[i]), slope, 128 + offset); };
+      const float fixed = fminf(fminf(line(2, 0), line(1, 2)), fminf(line(0.5f, 4), 128 + 7));
+      const uint32_t magnitude = rand_bits.added_to(__float_as_uint(fixed), i, 0) << (28 - kRandomBits);
+      uint32_t& word = codes.words[i / 8];
+      word = __funnelshift_l(magnitude | (__float_as_uint(scaled[i]) & 0x8000'0000), word, 4);
+    }
+    return codes;
   } else {
     constexpr int kPerWord = 32 / bits_of(kCode);
     CodeBytes<kCode, kCount> codes{};
@@ -35,26 +48,16 @@ __device__ __forceinline__ CodeBytes<kCode, kCount> round_to_codes(const float (
 constexpr int kStrip = 16;
 
 // Scales, rounds and writes a strip, of which `count` values exist and the rest are zero. `vectorised` means that it is
-// whole and that `to` is aligned to its bytes. multiplier(i) is that of value i.
-template <CodeType kCode, bool kNearest, class Values, class Multiplier>
+// whole and that `to` is aligned to its bytes.
+template <CodeType kCode, bool kNearest, class Values>
 __device__ __forceinline__ void store_strip(char* to, int count, bool vectorised, const Values& values,
-                                            VecRandomBits<kStrip> rand_bits, Multiplier multiplier) {
+                                            VecRandomBits<kStrip> rand_bits, float multiplier) {
   float scaled[kStrip];
 #pragma unroll
-  for (int i = 0; i < kStrip; ++i) scaled[i] = values[i] * multiplier(i);
+  for (int i = 0; i < kStrip; ++i) scaled[i] = values[i] * multiplier;
   CodeBytes<kCode, kStrip> codes = round_to_codes<kCode, kNearest>(scaled, rand_bits);
-  if constexpr (!is_fp8(kCode)) {
-    // Only a multiplier can make a NaN, and testing it costs one comparison where all values share it.
-    constexpr int kBits = bits_of(kCode), kPerWord = 32 / kBits;
-    bool any_nan = false;
-#pragma unroll
-    for (int i = 0; i < kStrip; ++i) any_nan |= isnan(multiplier(i));
-    if (any_nan) {
-#pragma unroll
-      for (int i = 0; i < kStrip; ++i)
-        if (isnan(multiplier(i))) codes.words[i / kPerWord] &= ~(((1u << kBits) - 1) << i % kPerWord * kBits);
-    }
-  }
+  // A value that is not finite makes its block's multiplier NaN, so one test serves the strip.
+  if (!is_fp8(kCode) && isnan(multiplier)) codes = {};
   if (vectorised) return codes.store(to, 0);
   mark_unusual();
   codes.store_partial(to, 0, (count * bits_of(kCode) + 7) / 8);
