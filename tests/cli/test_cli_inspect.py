@@ -156,5 +156,6 @@ def test_the_commands_take_a_file_of_4_bit_weights(tmp_path, rng):
     assert (facts["dtype"], facts["shape"], facts["amax"]) == ("nvfp4", [33, 6], np.abs(q.dequantize()).max())
     assert "already quantised" in error_of("quantize", tmp_path / "file", tmp_path / "again")
     text_of("dequantize", tmp_path / "file", tmp_path / "back", "--dtype", "fp32")
-    assert list(back := mxp.load(tmp_path / "back")) == ["w"]
+    back = mxp.load(tmp_path / "back")
+    assert list(back) == ["w"]
     np.testing.assert_array_equal(back["w"], q.dequantize())

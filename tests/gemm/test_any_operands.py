@@ -6,7 +6,15 @@ import pytest
 import mixprec as mxp
 from support.checks import E4M3, assert_same_bits, integers, normal, uneven
 
-FORMATS = [("mxfp8", None), ("mxfp4", None), ("nvfp4", None), ("int8", None), ("int4", None), ("e4m3", (64, 64))]
+FORMATS = [
+    ("mxfp8", None),
+    ("mxfp4", None),
+    ("nvfp4", None),
+    ("int8", None),
+    ("int4", None),
+    ("e4m3", (64, 64)),
+    ("e5m2", (128, 1)),
+]
 
 
 def product(backend, a, b, **options):

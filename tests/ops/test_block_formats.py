@@ -108,6 +108,8 @@ def test_zero_tiny_huge_and_non_finite_blocks(kernels, rng, scheme):
         expected = np.full(x.shape, scheme == "nvfp4")
         expected[6, 0 if scheme == "int8" else 128 :] = True
         np.testing.assert_array_equal(is_nan, expected)
+    if scheme.startswith("int"):
+        check(kernels, x, scheme, (2, 6))
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

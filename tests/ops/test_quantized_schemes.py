@@ -103,6 +103,8 @@ def test_a_part_that_shares_its_tensor_scale_is_refused_as_out():
         mxp.quantize(9 * ones[:2], "nvfp4", out=q[:2])
     mxp.quantize(9 * ones[:2], "nvfp4", out=q[[0, 1]])  # This one is a copy.
     np.testing.assert_allclose(q.dequantize(), 1, rtol=1e-6)
+    with pytest.raises(ValueError, match="shares a scale"):
+        mxp.quantize(ones[:, 32:], "int8", out=mxp.quantize(ones, "int8")[:, 32:])
     q = mxp.quantize(ones, "mxfp4")
     mxp.quantize(4 * ones[:2], "mxfp4", out=q[2:])
     assert_values(q.dequantize(), [[1], [1], [4], [4]])

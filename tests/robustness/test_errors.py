@@ -104,16 +104,6 @@ BAD = [
     (lambda: mxp.matmul(H, H.T, split_k=0), ValueError, "split_k is 0; pass an integer from 1"),
     (lambda: mxp.matmul(H, H.T, split_k="auto"), TypeError, "split_k is 'auto'"),
     (
-        lambda: mxp.matmul(F.T, ROWS, emulate="ada"),
-        ValueError,
-        r"scales of b change every 1 .*quantize\(b, block=\(128, 1\)\)",
-    ),
-    (
-        lambda: mxp.matmul(ROWS.T, F, emulate="ada"),
-        ValueError,
-        r"scales of a change every 1 .*quantize\(a, block=\(1, 128\)\)",
-    ),
-    (
         lambda: mxp.grouped_matmul(H, H.T, [4]),
         ValueError,
         r"grouped_matmul: a has shape .*; pass \(M, K\) and \(G, K, N\)",
@@ -161,7 +151,7 @@ BAD = [
     (lambda: mxp.matmul(F, F.T, emulate="h100", promote_every=0), ValueError, "promote_every is 0"),
     (lambda: mxp.matmul(F, F.T, emulate="h100", promote_every=128.0), TypeError, "promote_every is 128.0"),
     (lambda: mxp.matmul(ROWS, ROWS.T, emulate="h100", promote_every=None), ValueError, "scales that change along K"),
-    (lambda: mxp.matmul(ROWS.T, ROWS, emulate="h100"), ValueError, r"scales of a .* quantize\(a, block=\(1, 128\)\)"),
+    (lambda: mxp.matmul(ROWS.T, ROWS, emulate="h100", promote_every=128), ValueError, "that tensor cores take"),
 ]
 
 

@@ -133,11 +133,6 @@ py::object run_gather_rows(handle self, handle rows, bool rows_were_listed) {
       .to_python();
 }
 
-// For Python's own methods. The arrays are only checked.
-ops::QuantizedView parts_to_check(Call& call, std::string_view name, handle quantized) {
-  return Quantized::from(quantized).value().view([&](const char*, handle array) { return call.view(name, array); });
-}
-
 void bind_history(py::module_& module) {
   using Words = py::array_t<int32_t, py::array::c_style>;
   module.attr("MOST_EARLIER_STEPS") = HistoryTail::kMaxDepth;
@@ -187,13 +182,21 @@ void bind_quantize(py::module_& module) {
   });
   module.def("check_parts", [](handle quantized) {
     Call call("Quantized");
-    const ops::QuantizedView parts = parts_to_check(call, "data", quantized);
+    const ops::QuantizedView parts =
+        Quantized::from(quantized).value().view([&](const char* name, handle array) { return call.view(name, array); });
     ops::check_parts(call, parts);
     return ops::scale_shape_of(parts.shape(), parts.block);
   });
-  module.def("check_unchanged", [](std::string_view function, std::string_view name, handle quantized) {
-    Call call(function);
-    ops::check_unchanged(call, name, parts_to_check(call, name, quantized));
+  // The views of a Quantized's arrays, which are checked since arrays can be resized in place.
+  module.def("parts_of", [](std::string_view function, std::string_view name, handle quantized) {
+    std::vector<View> views;
+    const ops::QuantizedView parts =
+        Quantized::from(quantized).value().view([&](const char*, handle array) -> ops::TensorView {
+          return views.emplace_back(view_of(function, name, array));
+        });
+    require_gpu(function, name, parts.codes.device);
+    ops::check_unchanged(Call(function), name, parts);
+    return views;
   });
   bind_history(module);
 }

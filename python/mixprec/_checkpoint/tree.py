@@ -17,7 +17,8 @@ from .._core.arguments import is_integer, type_name
 from .._core.arrays import Shape, View, view_of
 from .._core.blocks import Block
 from .._core.schemes import SCHEMES
-from .._ops.quantized import Quantized, parts_of
+from .._native import parts_of
+from .._ops.quantized import Quantized
 from .header import DTYPES, METADATA_KEY
 from .tensor_file import TensorFile
 

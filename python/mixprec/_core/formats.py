@@ -110,7 +110,7 @@ FP8 = (E4M3, E5M2)
 
 # The elements of the 4-bit and 6-bit block formats. No array has them as its dtype.
 _UNSTORED = {f"e{e}m{m}": Format(e, m, has_infinity=False, has_nan=False) for e, m in ((2, 1), (2, 3), (3, 2))}
-E2M1 = _UNSTORED["e2m1"]
+E2M1: Format = _UNSTORED["e2m1"]
 
 _FORMAT_NAMES = {type_.format: type_.name for type_ in NAMED} | {format_: name for name, format_ in _UNSTORED.items()}
 _BY_CODE = {type_.code: type_ for type_ in _DTYPES.values()}

@@ -16,20 +16,13 @@ class Scheme(NamedTuple):
     format: Format | None  # Of the codes. Integers have none.
     scale_dtype: NumPyDType
     has_tensor_scale: bool
-
-    @property
-    def is_plain_fp8(self) -> bool:
-        return self.format is not None and self.scale_dtype == np.float32
+    is_plain_fp8: bool  # Whether it is fp8 with float32 scales.
 
 
-SCHEMES = {
-    name: Scheme(
-        name,
-        np.dtype(code),
-        bits == 4,
-        None if is_integer else E2M1 if bits == 4 else finfo(code),
-        np.dtype(scale),
-        both,
-    )
-    for name, (code, bits, is_integer, scale, both) in _native.QUANT_FORMATS.items()
-}
+def _scheme(name: str, code: str, bits: int, is_integer: bool, scale: str, has_tensor_scale: bool) -> Scheme:
+    format_ = None if is_integer else E2M1 if bits == 4 else finfo(code)
+    is_plain_fp8 = not is_integer and scale == "float32"
+    return Scheme(name, np.dtype(code), bits == 4, format_, np.dtype(scale), has_tensor_scale, is_plain_fp8)
+
+
+SCHEMES = {name: _scheme(name, *row) for name, row in _native.QUANT_FORMATS.items()}

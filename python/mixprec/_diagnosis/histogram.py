@@ -14,7 +14,6 @@ from .._core.formats import FP8, FP32, FP64, Format, FormatLike, format_of, name
 from .._core.schemes import SCHEMES, Scheme
 from .._ops.cast import cast
 from .._ops.quantize import quantize
-from .._ops.quantized import parts_of
 from .._ops.reduce import norm
 from .._ops.transfer import asarray, to_host
 from .._training.gradients import accumulate
@@ -80,7 +79,7 @@ def _with_losses(counts: Counts, view: View, scheme: Scheme, block: Block) -> Co
     values = q.dequantize()
     after, kept_zeros, subnormal = count(values), counts.zeros, 0
     if scheme.format:
-        ones = (asarray(np.ones(part.shape, part.dtype), like=x) for part in parts_of("analyze", "x", q)[1:])
+        ones = (asarray(np.ones(part.shape, part.dtype), like=x) for part in _native.parts_of("analyze", "x", q)[1:])
         subnormal = count(q._with([q.data, *ones]).dequantize("bf16"), scheme.format).subnormal
     size = float(to_host(norm(x)))
     if after.nonfinite:  # This carries the NaN of a block over to its zeros.

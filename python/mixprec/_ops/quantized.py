@@ -14,6 +14,7 @@ from .._core.arrays.memory import derived, indexed, moved, reshaped, resolve_sha
 from .._core.blocks import Block, ceil_div
 from .._core.formats import FP32, Format, FormatLike, stored_type
 from .._core.schemes import SCHEMES, Scheme
+from .._native import parts_of
 from .cast import cast
 
 Parts: TypeAlias = Sequence[View]  # Codes, scales, and the tensor scale if there is one.
@@ -111,9 +112,11 @@ class Quantized:
     @property
     def shape(self) -> Shape:
         """That of the values."""
-        shape = list(self._data.shape)
-        if self._encoding and (axis := self._encoding[1]):
-            shape[axis] = 2 * shape[axis] - self._encoding[2]
+        if not self._encoding:
+            return tuple(self._data.shape)
+        shape, (_, axis, is_odd) = list(self._data.shape), self._encoding
+        if axis:
+            shape[axis] = 2 * shape[axis] - is_odd
         return tuple(shape)
 
     @property
@@ -123,7 +126,7 @@ class Quantized:
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self._data.shape)
 
     @property
     def format(self) -> Format | None:
@@ -142,11 +145,12 @@ class Quantized:
         """A view with the last two axes swapped."""
         if self.ndim < 2:
             raise ValueError(f"Quantized.mT: the shape is {self.shape}; reshape it to two axes or more")
-        scale = self._scale.mT if self._block else self._scale
-        turned = self._with([self._data.mT, scale, *self._parts[2:]], is_partial=self._is_partial_view)
-        turned._block = self._block and (self._block[1], self._block[0])
-        if self._encoding and (axis := self._encoding[1]):
-            turned._encoding = self._encoding[0], -3 - axis, self._encoding[2]
+        if self._block is None:
+            return assemble(self._data.mT, self._scale, None, self._is_partial_view)
+        turned = assemble(self._data.mT, self._scale.mT, (self._block[1], self._block[0]), self._is_partial_view)
+        if self._encoding:
+            name, axis, is_odd = self._encoding
+            turned._encoding, turned._tensor_scale = (name, axis and -3 - axis, is_odd), self._tensor_scale
         return turned
 
     def __matmul__(self, other: Array | Quantized) -> Array:
@@ -171,12 +175,15 @@ class Quantized:
         """
         if isinstance(key, list):
             return _native.gather_rows(self, np.array(key, None if key else np.int64), True)
-        if hasattr(key, "shape") and not is_integer(key):
+        is_one_index = is_integer(key)
+        if not is_one_index and hasattr(key, "shape"):
             return _native.gather_rows(self, key, False)
         function = "Quantized.__getitem__"
         codes, scales, *rest = old = parts_of("Quantized", "self", self)
         if self._block is None:
             return self._on(function, old, [indexed(codes, key), scales])
+        if (is_one_index or isinstance(key, slice)) and self.ndim > self._spanned_axes():
+            return self._on(function, old, [indexed(codes, key), indexed(scales, key), *rest])
         indexed(codes.restrided(self.shape, (0,) * self.ndim), key)  # It raises for an index that no array takes.
         parts = key if isinstance(key, tuple) else (key,)
         left = self.ndim - sum(part is not None and part is not ... for part in parts)
@@ -208,7 +215,8 @@ class Quantized:
         """Regroup the leading axes: a view where the strides allow, else a copy. One length may be -1."""
         function = "Quantized.reshape"
         codes, scales, *rest = old = parts_of(function, "self", self)
-        new_shape = resolve_shape(function, codes.restrided(self.shape, (0,) * self.ndim), shape)
+        values = codes.restrided(self.shape, (0,) * self.ndim) if self._encoding else codes
+        new_shape = resolve_shape(function, values, shape)
         spanned = self._spanned_axes()
         if spanned and new_shape[-spanned:] != self.shape[-spanned:]:
             raise ValueError(
@@ -218,7 +226,7 @@ class Quantized:
         code_shape = new_shape[:-spanned] + codes.shape[-spanned:] if spanned else new_shape
         scale_shape, _ = _native.tiling(function, "self", new_shape, self._block)
         views = [codes.reshaped(code_shape), scales.reshaped(scale_shape) if self._block else scales, *rest]
-        if None in views:
+        if not all(views):
             return self._on(function, old, list(map(_native.clone, old, (code_shape, scale_shape, ()))))
         return self._on(function, old, list(filter(None, views)))
 
@@ -251,11 +259,10 @@ class Quantized:
         return quantized
 
     def _on(self, function: str, old: Parts, views: Parts) -> Quantized:
-        new = [moved(view, view.library, view.device) for view in views]
-        arrays = [
-            array if view is source else derived(function, view, source)
-            for array, view, source in zip(self._parts, new, old, strict=True)
-        ]
+        new, arrays = [], []
+        for view, source, array in zip(views, old, self._parts, strict=True):
+            new.append(view if view is source else moved(view, view.library, view.device))
+            arrays.append(array if view is source else derived(function, new[-1], source))
         return self._with(arrays, is_partial=is_partial_view(self, old, new))
 
     def _first_axis(self) -> range:
@@ -283,20 +290,13 @@ def assemble(data: Array, scale: Array, block: Block, is_partial: bool = False) 
 def is_partial_view(original: Quantized, old: Parts, new: Parts) -> bool:
     """Of a Quantized on `new`, which are views or copies of `original`'s parts, or of some of them."""
     shares = list(map(_starts_within, new, old))
-    has_common_scale = original.block is None or len(old) > 2
+    has_common_scale = original._block is None or len(old) > 2 or new[0].size == 0 < new[1].size
     is_part = original._is_partial_view or (has_common_scale and new[0].size < old[0].size)
-    return (any(shares[1:]) and is_part) or (len(set(shares)) > 1 and old[0].size > 0)
+    return (is_part and any(shares[1:])) or (any(shares) != all(shares) and old[0].size > 0)
 
 
 def _starts_within(view: View, whole: View) -> bool:
     return view.device == whole.device and whole.span[0] <= view.pointer - whole.pointer < whole.span[1]
-
-
-def parts_of(function: str, name: str, quantized: Quantized) -> Parts:
-    """Arrays can be resized in place, so their shapes are checked at each use."""
-    views = [view_of(function, name, part) for part in quantized._parts]
-    _native.check_unchanged(function, name, quantized)
-    return views
 
 
 def _scales_from(name: str, scale: Array, scheme: Scheme, codes: View) -> Array:
@@ -319,8 +319,10 @@ def _scales_from(name: str, scale: Array, scheme: Scheme, codes: View) -> Array:
 
 def _in_shape(scale: Array, shape: Shape) -> Array:
     """A single scale may come in any shape."""
+    if scale.shape == shape:
+        return scale
     view = view_of("Quantized", "scale", scale)
-    return scale if view.shape == shape else derived("Quantized", reshaped(view, shape), view)
+    return derived("Quantized", reshaped(view, shape), view)
 
 
 _native.connect(quantized_class=Quantized)
