@@ -15,6 +15,7 @@ from ..harness.accuracy import bits, require_close, rows_of, sample
 SAMPLED_ROWS = 16
 # For each block or integer format, a bound on the error of a row of normal values, under either rounding.
 SCHEME_ERRORS = {"mxfp8": 0.06, "mxfp4": 0.25, "nvfp4": 0.2, "int8": 0.025, "int4": 0.25}
+MOST_GAIN_ERROR = 0.04
 
 
 def _arrays(result: Any) -> list[Any]:
@@ -31,8 +32,11 @@ def _checker(backend: Backend, x: Any, fmt: Any, exact: bool) -> Check:
         results = (result[0], result[1].T) if isinstance(result, tuple) else (backend.own(result),)
         if exact:
             require_close(rows_of(results[0], rows), expected.astype(results[0].dtype), 0)
-        tolerance = SCHEME_ERRORS.get(fmt) or mxp.finfo(fmt).eps / 2
-        return max(require_close(rows_of(each, rows), expected, tolerance) for each in results)
+        values = [rows_of(each, rows) for each in results]
+        if fmt in SCHEME_ERRORS:  # Their error is large, but has little bias, so a wrong scale shows in the gain.
+            for each in values:
+                require_close(np.vdot(each, expected), np.vdot(expected, expected), MOST_GAIN_ERROR)
+        return max(require_close(each, expected, SCHEME_ERRORS.get(fmt) or mxp.finfo(fmt).eps / 2) for each in values)
 
     return check
 

@@ -125,7 +125,7 @@ def test_every_case_is_checked_and_timed(tmp_path, device):
         for side in each["sides"].values():
             runs_once = each["case"].startswith(("examples/", "the command"))
             assert len(side["samples"]) == (1 if runs_once else report["rounds"])
-            assert 0 <= side["error"] < 0.13
+            assert 0 <= side["error"] < (0.2 if "4, stochastic" in each["case"] else 0.13)  # 4-bit codes.
     for verdict in judge(report, report["instructions"][0]):
         assert verdict.target.title in result.stdout
         needs_pytorch = verdict.target.baselines[:1] in ((TORCH,), ("PyTorch to bf16",))
@@ -302,11 +302,11 @@ def test_a_crash_or_a_hang_costs_one_case():
 
 
 def spoil(result):
-    """Multiply the first array that a case returns by 1.2."""
+    """Multiply the first array that a case returns by 1.2, or by 2 if it holds only powers of two."""
     while isinstance(result, tuple):
         result = result[0]
     array = result.scale if isinstance(result, mxp.Quantized) else result
-    array[...] = array * 1.2
+    array[...] = array * (2 if str(array.dtype) == "float8_e8m0fnu" else 1.2)
 
 
 def test_every_check_of_an_array_notices_a_wrong_one():
