@@ -111,6 +111,9 @@ MIXPREC_INLINE void multiply_slivers(int64_t rows, int64_t depth_words, int colu
 
 struct PairProduct {
   [[MIXPREC_WITH_BF16]] F32 operator()(F32 a, F32 b, F32 sum) const {
+#ifdef __clang__
+    asm("" : "+v"(b));  // Clang 16's optimiser crashes if it sees a broadcast that is cast to bf16.
+#endif
     return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
   }
 };
