@@ -232,17 +232,18 @@ def test_short_blocks_and_many_rows_go_by_panels(rng):
 
 ONE_PRODUCT = """
 import sys
-import ml_dtypes, numpy as np, mixprec as mxp
-q = mxp.to_device(mxp.quantize(np.ones((128, 4096), np.float32), sys.argv[1]))
-mxp.to_host(mxp.matmul(mxp.to_device(np.ones((1, 4096), ml_dtypes.bfloat16)), q.T))
+import numpy as np, mixprec as mxp
+q = mxp.to_device(mxp.quantize(np.random.default_rng(0).normal(0, 0.02, (128, 4096)), sys.argv[1]))
+mxp.to_host(mxp.matmul(mxp.to_device(mxp.cast(np.ones((1, 4096)), sys.argv[2])), q.T))
 print(q.data.size, q.scale.size * q.scale.dtype.itemsize)
 """
 
 
 @pytest.mark.skipif("PTXSIM_STATS" not in os.environ, reason="only the simulator counts a launch's bytes")
-@pytest.mark.parametrize("scheme", ["e4m3", "mxfp4", "nvfp4", "int4"])
-def test_one_launch_reads_the_packed_bytes_once(scheme):
-    command = [sys.executable, "-c", ONE_PRODUCT, scheme]
+@pytest.mark.parametrize(("scheme", "half"), [*((scheme, "bf16") for scheme in SCHEMES), ("nvfp4", "fp16")])
+def test_one_launch_reads_the_packed_bytes_once(scheme, half):
+    """A second sum by the exact rule would read them again, so this also shows that ordinary weights need none."""
+    command = [sys.executable, "-c", ONE_PRODUCT, scheme, half]
     run = subprocess.run(command, env={**os.environ, "PTXSIM_STATS": "1"}, capture_output=True, text=True, check=True)
     codes, scales = map(int, run.stdout.split()[-2:])
     (kernel,) = re.findall(r"stats: .*?(\w+_kernel)", run.stderr)
@@ -253,4 +254,4 @@ def test_one_launch_reads_the_packed_bytes_once(scheme):
     assert codes + activations <= stats["global_read"] <= codes + activations + most_scales
     assert stats["global_written"] == 2 * 128
     assert stats["local_bytes"] == 0
-    assert stats["bank_conflict_ratio"] == 1
+    assert stats["bank_conflict_ratio"] < 1.02  # The scales choose their entries of the table.

@@ -23,7 +23,8 @@ __device__ __forceinline__ void fill_scale_table(const Arguments& arguments, Sme
     if constexpr (kTile.code == CodeType::kE2m1) entry = __uint_as_float(e2m1_factors<kType>(entry, tensor_scale));
     ptx::st_shared(table + 4 * byte, entry);
   }
-  ptx::bar_arrive(kScaleTableBarrier, kTile.threads());
+  // A warp that only arrived might exit before the others come, and then be counted twice.
+  ptx::bar_sync(kScaleTableBarrier, kTile.threads());
 }
 
 // Sums one fragment of 16 rows of weights by 8 of activations, straight from global memory and by dequantize's rule.
@@ -40,6 +41,8 @@ __device__ __forceinline__ void sum_exactly(float (&acc)[4], const Arguments& ar
     const int row = min<int>(first_column + lane / 4 + 8 * i, op.n - 1);
     codes[i] = op.b.values.address(tile.batch_coord, row, 0), scales[i] = row_scales(op, tile, row);
   }
+  const bool has_tensor_scale = arguments.weights.tensor_scale;
+  const float tensor_scale = has_tensor_scale ? *arguments.weights.tensor_scale : 1;
   acc[0] = acc[1] = acc[2] = acc[3] = 0;
 #pragma unroll 1
   for (int step_k = tile.range.first; step_k < k_end; step_k += kStepK) {
@@ -54,13 +57,8 @@ __device__ __forceinline__ void sum_exactly(float (&acc)[4], const Arguments& ar
       const float scale = arguments.scale_type == ScaleType::kFp32
                               ? *reinterpret_cast<const float*>(scales[i] + offset)
                               : byte_scale_value(arguments.scale_type, uint8_t(scales[i][offset]));
-      uint64_t halves = 0;
-#pragma unroll 1
-      for (int j = 0; j < min(count, 4); ++j) {
-        const int code = word >> j * kBits & ((1 << kBits) - 1);
-        const float value = exact_value<kCode, kType>(code, scale, arguments.weights.tensor_scale);
-        halves |= uint64_t(ptx::cvt_rn_x2<kType>(value, 0)) << 16 * j;
-      }
+      uint64_t halves = exact_values<kCode, kType>(word, scale, tensor_scale, has_tensor_scale);
+      if (count < 4) halves &= (uint64_t(1) << 16 * max(count, 0)) - 1;
       a[i] = halves, a[i + 2] = halves >> 32;
     }
     __syncwarp();

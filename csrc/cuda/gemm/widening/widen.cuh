@@ -1,7 +1,7 @@
 // Turns four neighbouring codes of a row into two registers of an MMA fragment.
 //
 // The fast forms have no branch. Each gives either the bits of `dequantize`, or else an infinity or a NaN, which leaves
-// the accumulators not finite. The kernel then sums those outputs again with `exact_value`.
+// the accumulators not finite. The kernel then sums those outputs again with `exact_values`.
 #pragma once
 
 #include "cuda/common/convert.cuh"
@@ -17,7 +17,7 @@ constexpr bool kConvertsE4m3 = false;
 #endif
 
 // Without the conversion instruction, e4m3's NaN is read as a number. The top bit of each byte of this word says
-// whether that byte of `codes` is one, and the caller must then use `exact_value`.
+// whether that byte of `codes` is one, and the caller must then use `exact_values`.
 template <CodeType kCode>
 __device__ __forceinline__ uint32_t missed_nans(uint32_t codes) {
   return kCode == CodeType::kE4m3 && !kConvertsE4m3 ? (codes & 0x7F7F'7F7F) + 0x0101'0101 : 0;
@@ -76,7 +76,8 @@ __device__ __forceinline__ uint32_t e2m1_factors(float scale, float tensor_scale
 
   const float whole = scale * tensor_scale, raise = __int_as_float((126 + kFormat.bias()) << 23);
   const float leading = __uint_as_float(__float_as_uint(whole * raise) & -(1u << (25 - kFormat.mantissa_bits)));
-  const float first = copysignf(fminf(fabsf(leading), 2 * raise), whole);
+  // Where the first factor would overflow, the second carries the excess, which is exact for a power of two.
+  const float first = fabsf(leading) < 4 * raise ? leading : copysignf(2 * raise, whole);
   const float second = __fdividef(whole, first * 0x1p-64f) * (raise * 0x1p-64f) - 1;
 #pragma unroll 1
   for (int attempt = 1; attempt < 8; ++attempt) {
@@ -108,16 +109,31 @@ __device__ __forceinline__ float byte_scale_value(ScaleType type, int byte) {
                                   : decode_scale<ScaleType::kE4m3, float>(byte);
 }
 
-// What `dequantize` rounds to kType. Schemes with the same codes and no tensor scale share their arithmetic.
+// Four codes as `dequantize` gives them. Schemes with the same codes and no tensor scale share their arithmetic.
 template <CodeType kCode, DType kType>
-__device__ __forceinline__ float exact_value(int code, float scale, const float* tensor_scale) {
+__device__ __forceinline__ uint64_t exact_values(uint32_t codes, float scale, float tensor_scale,
+                                                 bool has_tensor_scale) {
   constexpr Scheme kScheme = kCode == CodeType::kInt8   ? Scheme::kInt8
                              : kCode == CodeType::kInt4 ? Scheme::kInt4
                                                         : Scheme::kE4m3;
-  const float value = decode_code<kCode, float>(code), largest = format_of(kType).max();
-  if (kCode == CodeType::kE2m1 && tensor_scale)
-    return narrowed_value<Scheme::kNvfp4>(value, scale, *tensor_scale, largest);
-  return narrowed_value<kScheme>(value, scale, 1, largest);
+  constexpr int kBits = bits_of(kCode);
+  const auto code = [&](int i) { return decode_code<kCode, float>(codes >> i * kBits & ((1 << kBits) - 1)); };
+  const float largest = format_of(kType).max();
+  uint64_t halves = 0;
+  if (fabsf(scale) * largest_code(kCode) * fabsf(tensor_scale) <= largest) {
+    const auto value = [&](int i) { return plain_value<Scheme::kNvfp4>(code(i), scale, tensor_scale); };
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) halves |= uint64_t(ptx::cvt_rn_x2<kType>(value(i), value(i + 1))) << 16 * i;
+    return halves;
+  }
+#pragma unroll 1
+  for (int i = 0; i < 4; ++i) {
+    const float value = kCode == CodeType::kE2m1 && has_tensor_scale
+                            ? narrowed_value<Scheme::kNvfp4>(code(i), scale, tensor_scale, largest)
+                            : narrowed_value<kScheme>(code(i), scale, 1, largest);
+    halves |= uint64_t(ptx::cvt_rn_x2<kType>(value, 0)) << 16 * i;
+  }
+  return halves;
 }
 
 }  // namespace mixprec::cuda::gemm::widening
