@@ -124,7 +124,7 @@ class Product(Case):
         """Place an operand with NaN all around it, so that an out-of-bounds load shows in the result."""
         if isinstance(x, Quantized):
             codes, placed = self._placed(processor, x.data, side), processor.put(x)
-            parts = {"scheme": x.scheme, "tensor_scale": placed.tensor_scale, "shape": x.shape}
+            parts: dict[str, Any] = {"scheme": x.scheme, "tensor_scale": placed.tensor_scale, "shape": x.shape}
             return Quantized(codes, placed.scale, x.block, **parts)
         lines = x.mT if self.transposed[side] else x
         frame, window = _frame(lines.shape, x.dtype, self.aligned or self.kernel is not None)
