@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from check_gemm import banned, loops_around
+from check_gemm import banned
 from listing import Listing, count, cuobjdump, parse
 
 from mixprec import _native
@@ -19,19 +19,24 @@ KERNEL = r"\S*widening_kernelIL\w*?CodeTypeE(\d)EL\w*?DTypeE(\d)ELi(\d+)ELi(\d)E
 KERNELS_PER_TARGET = 2 * (4 * len(CODES) + 2 * 2)  # Two dtypes, with four tiles, and two relays for each 4-bit code.
 # Instructions for each byte of codes that a lane widens, at up to 16 rows. Each further 8 rows add a load and an MMA.
 MOST_PER_BYTE = {8: 6.5, 4: 10.75}
+EXTRA_BEFORE_HOPPER = 2  # Those GPUs gather their codes in pairs, and Ampere reads e4m3 in software.
 
 
 def faults_of(listing: Listing, bits: int, tile_m: int, name: str) -> Iterator[str]:
     if count(listing, "LDL|STL"):
         yield "local memory is used"
-    loop = max(loops_around(listing, "HMMA"), key=lambda each: count(each, "HMMA"))
-    yield from banned(loop, "the mainloop")
     steps = 128 * 8 // bits // 16
+    # The exact sum has a shorter loop, and a jump back from code that is out of line looks like a longer one.
+    jumps = [(int(text.split()[-1], 16), at) for at, text in listing if text.startswith("BRA")]
+    loops = (listing[start // 16 : end // 16 + 1] for start, end in jumps)
+    loop = min((each for each in loops if count(each, "HMMA") >= steps), key=len)
+    yield from banned(loop, "the mainloop")
     if count(loop, "HMMA") != steps * tile_m // 8:
         yield f"the mainloop has {count(loop, 'HMMA')} MMAs"
     lane_bytes = steps * bits  # A lane has 8 codes of each step.
     print(f"{name}: {len(loop) / lane_bytes:.2f} instructions a byte")
-    if len(loop) > MOST_PER_BYTE[bits] * lane_bytes + 3 * steps * max(tile_m // 8 - 2, 0):
+    most = MOST_PER_BYTE[bits] + (0 if name.startswith("sm_90") else EXTRA_BEFORE_HOPPER)
+    if len(loop) > most * lane_bytes + 3 * steps * max(tile_m // 8 - 2, 0):
         yield f"the mainloop has {len(loop)} instructions"
 
 

@@ -1,8 +1,5 @@
 // The warps that widen and multiply. Each has 16 rows of weights, which are the MMA's A operand, and all the tile's
 // rows of activations, which are its B operand. Its accumulators therefore hold the output transposed.
-//
-// Lane q of a quad takes values 4q to 4q + 3 of each step from both operands. That is not the order in which the plain
-// GEMM fills a fragment, but a tensor core's sum of one step does not depend on the order of its products.
 #pragma once
 
 #include "cuda/gemm/direct_epilogue.cuh"
@@ -11,6 +8,11 @@
 #include "cuda/ptx/mma.cuh"
 
 namespace mixprec::cuda::gemm::widening {
+
+// The first of the two values of a step that a lane holds in each half of a fragment.
+__device__ __forceinline__ int k_in_step(int lane, int half) {
+  return kSumsWholeSteps ? lane % 4 * 4 + 2 * half : lane % 4 * 2 + 8 * half;
+}
 
 // Fills the table that gives the mainloop's form of each byte scale. All the consumer warps call it.
 template <Tile kTile, DType kType>
@@ -46,23 +48,31 @@ __device__ __forceinline__ void sum_exactly(float (&acc)[4], const Arguments& ar
   acc[0] = acc[1] = acc[2] = acc[3] = 0;
 #pragma unroll 1
   for (int step_k = tile.range.first; step_k < k_end; step_k += kStepK) {
-    const int k = step_k + lane % 4 * 4, count = k_end - k;
-    const auto b = Vec<kType, 4>::load_partial(activations, k, count);
+    int k[2], count[2];
+    uint32_t a[4], b[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      k[half] = step_k + k_in_step(lane, half), count[half] = min(max(k_end - k[half], 0), 2);
+      b[half] = Vec<kType, 2>::load_partial(activations, k[half], count[half]).words[0];
+    }
     const int64_t offset = scale_offset(arguments, step_k);
-    uint32_t a[4];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const uint32_t word =
-          Vec<DType::kE4m3, 4>::load_partial(codes[i], k / (8 / kBits), (min(count, 4) * kBits + 7) / 8).words[0];
+      const auto two_codes = [&](int half) {
+        return Vec<DType::kE4m3, 2>::load_partial(codes[i], k[half] / (8 / kBits), (count[half] * kBits + 7) / 8)
+            .words[0];
+      };
+      const uint32_t word = two_codes(0) | two_codes(1) << 2 * kBits;
       const float scale = arguments.scale_type == ScaleType::kFp32
                               ? *reinterpret_cast<const float*>(scales[i] + offset)
                               : byte_scale_value(arguments.scale_type, uint8_t(scales[i][offset]));
-      uint64_t halves = exact_values<kCode, kType>(word, scale, tensor_scale, has_tensor_scale);
-      if (count < 4) halves &= (uint64_t(1) << 16 * max(count, 0)) - 1;
-      a[i] = halves, a[i + 2] = halves >> 32;
+      const uint64_t halves = exact_values<kCode, kType>(word, scale, tensor_scale, has_tensor_scale);
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        a[i + 2 * half] = halves >> 32 * half & ((uint64_t(1) << 16 * count[half]) - 1);
     }
     __syncwarp();
-    ptx::mma<kType, kType>(acc, a, b.words);
+    ptx::mma<kType, kType>(acc, a, b);
   }
 }
 
@@ -146,7 +156,8 @@ class Consumer {
   __device__ __forceinline__ void store() const {
     const int first_column = tile_.column + 16 * warp_;
     if (first_column >= arguments_.op.n) return;
-    constexpr int kOutputPitch = 4 * (16 + 4);
+    // Four even or odd rows are written together and two neighbours are read together, each in different banks.
+    const auto row_at = [&](int row) { return buffer() + 4 * (row / 2 * 24 + row % 2 * 112); };
     const DirectEpilogue epilogue(arguments_.op, tile_, first_column + lane_ % 4 * 4);
 #pragma unroll 1
     for (int fragment = 0, row = tile_.row; fragment < kFragments && row < tile_.row_end; ++fragment, row += 8) {
@@ -164,10 +175,9 @@ class Consumer {
       }
 
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        ptx::st_shared(buffer() + (lane_ % 4 * 2 + i % 2) * kOutputPitch + 4 * (lane_ / 4 + i / 2 * 8), acc[i]);
+      for (int i = 0; i < 4; ++i) ptx::st_shared(row_at(lane_ % 4 * 2 + i % 2) + 4 * (lane_ / 4 + i / 2 * 8), acc[i]);
       __syncwarp();
-      const float4 four = ptx::ld_shared<float4>(buffer() + lane_ / 4 * kOutputPitch + lane_ % 4 * 16);
+      const float4 four = ptx::ld_shared<float4>(row_at(lane_ / 4) + lane_ % 4 * 16);
       float values[1][4] = {{four.x, four.y, four.z, four.w}};
       epilogue.run(values, row + lane_ / 4, 0);
       __syncwarp();
@@ -192,7 +202,19 @@ class Consumer {
 
   __device__ __forceinline__ Pair read(SmemAddress stage, int index) const {
     Pair pair;
-    if constexpr (kStepBytes == 16) {
+    if constexpr (!kSumsWholeSteps) {
+      const uint32_t first = CodesLayout::offset(16 * warp_ + lane_ / 4, kStepBytes == 16 ? k_in_step(lane_, 0) : 0);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const SmemAddress step = stage + CodesLayout::moved(first, i % 2 * 8, kStepBytes * (2 * index + i / 2));
+        if constexpr (kStepBytes == 16) {
+          pair.codes[i] = ptx::ld_shared<uint16_t>(step) + ptx::ld_shared<uint16_t>(step + 8) * 0x1'0000u;
+        } else {
+          const uint2 words = ptx::ld_shared<uint2>(step);
+          pair.codes[i] = __byte_perm(words.x, words.y, 0x40 + lane_ % 4 * 0x11) & 0xFFFF;
+        }
+      }
+    } else if constexpr (kStepBytes == 16) {
       const uint32_t first = CodesLayout::offset(16 * warp_ + lane_ % 16, lane_ / 16 * 16);
       ptx::ldmatrix_x4(pair.codes, stage + CodesLayout::moved(first, 0, 32 * index));
     } else {
@@ -212,6 +234,17 @@ class Consumer {
       pair.scales[0] = pair.scales[2] = two.x, pair.scales[1] = pair.scales[3] = two.y;
     }
 
+    if constexpr (!kSumsWholeSteps) {
+      const SmemAddress rows =
+          stage + kTile.activations_offset() + lane_ % 8 * kTile.activations_pitch() + lane_ / 8 * 16;
+#pragma unroll
+      for (int fragment = 0; fragment < kFragments; ++fragment) {
+        uint32_t four[4];
+        ptx::ldmatrix_x4(four, rows + 8 * fragment * kTile.activations_pitch() + 2 * kPairK * index);
+        pair.activations[0][fragment] = {four[0], four[1]}, pair.activations[1][fragment] = {four[2], four[3]};
+      }
+      return pair;
+    }
     const SmemAddress first =
         stage + kTile.activations_offset() + lane_ / 4 * kTile.activations_pitch() + lane_ % 4 * 8;
 #pragma unroll

@@ -19,6 +19,15 @@ constexpr int kStageRowBytes = 128, kMaxStages = 32;
 // K that may have a float32 scale of its own.
 constexpr int kStepK = 16, kPairK = 2 * kStepK;
 
+// Hopper's tensor cores add all 16 products of a step at once, so their order is free, and a lane takes four
+// neighbouring values of both operands. Ampere's and Ada's add 8 and then 8 more, so there each value must keep its
+// usual place.
+#if __CUDA_ARCH__ == 900
+constexpr bool kSumsWholeSteps = true;
+#else
+constexpr bool kSumsWholeSteps = false;
+#endif
+
 // Smem begins with the barriers, the table of scales, and a buffer for the accumulators of each 16 rows of weights.
 // The stages follow.
 constexpr int kFullBarriers = 0, kEmptyBarriers = 8 * kMaxStages, kScaleTable = 16 * kMaxStages;
@@ -42,11 +51,11 @@ struct Tile {
   MIXPREC_INLINE constexpr int pairs() const { return stage_k() / kPairK; }
 
   MIXPREC_INLINE constexpr int activations_offset() const { return kTileN * kStageRowBytes; }
-  // The padding puts one step of four neighbouring rows in different banks.
-  MIXPREC_INLINE constexpr int activations_pitch() const { return 2 * (stage_k() + kStepK); }
+  // The padding puts the rows that are read together in different banks: 32 bytes of four, or 16 bytes of eight.
+  MIXPREC_INLINE constexpr int activations_pitch() const { return 2 * stage_k() + (kSumsWholeSteps ? 32 : 16); }
 
   // A slot has an entry for rows r and r + 8 of each warp. For e2m1 the entry holds both steps of a pair.
-  MIXPREC_INLINE constexpr int scales_offset() const { return activations_offset() + m * activations_pitch(); }
+  MIXPREC_INLINE constexpr int scales_offset() const { return activations_offset() + m * (2 * stage_k() + 32); }
   MIXPREC_INLINE constexpr int entry_bytes() const { return code == CodeType::kE2m1 ? 16 : 8; }
   MIXPREC_INLINE constexpr int slot_bytes() const { return kTileN / 2 * entry_bytes(); }
 
