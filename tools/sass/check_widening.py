@@ -30,7 +30,8 @@ def faults_of(listing: Listing, bits: int, tile_m: int, name: str) -> Iterator[s
     jumps = [(int(text.split()[-1], 16), at) for at, text in listing if text.startswith("BRA")]
     loops = (listing[start // 16 : end // 16 + 1] for start, end in jumps)
     loop = min((each for each in loops if count(each, "HMMA") >= steps), key=len)
-    yield from banned(loop, "the mainloop")
+    # Before Hopper, an arrival on an mbarrier is a fence and an atomic.
+    yield from banned([line for line in loop if not re.match(r"MEMBAR\S*\.CTA", line[1])], "the mainloop")
     if count(loop, "HMMA") != steps * tile_m // 8:
         yield f"the mainloop has {count(loop, 'HMMA')} MMAs"
     lane_bytes = steps * bits  # A lane has 8 codes of each step.
