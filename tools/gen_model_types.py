@@ -32,10 +32,10 @@ from tiny_models import BLOCK, classes_of, expanded, filled, matrix_kinds, skele
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
+from mixprec._checkpoint.source import open_source
 from mixprec._cli.model_types import LIST, Verified, model_types
 from mixprec._cli.quantization import quantize
 from mixprec._cli.selection import is_in_layer
-from mixprec._cli.source import open_source
 
 CPU_SECONDS = 40
 MEMORY_BYTES = 4 << 30

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from .._checkpoint.folder import config_parts
+from .._checkpoint.source import FLOAT_TYPES, Source, open_source
 from .._checkpoint.tensor_file import TensorFile
 from .._checkpoint.tree import SCALE_SUFFIX
 from .._core.arguments import listing
@@ -18,7 +19,6 @@ from .._ops.quantize import amax
 from .._ops.quantized import Quantized
 from .output import Facts, counted
 from .rewriting import DTYPES_KEY, Conversion, check_destination, describe_files, rewrite
-from .source import FLOAT_TYPES, Source, open_source
 
 # transformers has had both names.
 _DTYPE_SETTINGS = ("dtype", "torch_dtype")

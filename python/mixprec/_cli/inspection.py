@@ -9,12 +9,12 @@ import numpy as np
 
 from .. import Report, analyze
 from .._checkpoint.header import DTYPES
+from .._checkpoint.source import FLOAT_TYPES, Source, open_source, stored_bytes
 from .._checkpoint.tree import StoredCoded
 from .._core.arrays import Array
 from .._ops.quantized import Quantized
 from .losses import PIECE_ELEMENTS, Scheme, losses
 from .output import Facts, byte_count, counted, progress, table
-from .source import FLOAT_TYPES, Source, open_source, stored_bytes
 
 # A smaller share of flushed values is usual in any tensor, and gets no note.
 _NOTABLE_FLUSH = 0.001

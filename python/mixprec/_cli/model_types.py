@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._checkpoint.folder import CONFIG
+from .._checkpoint.source import Source
 from .selection import tower_of
-from .source import Source
 
 LIST = Path(__file__).with_suffix(".json")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .._checkpoint.source import FLOAT_TYPES, Source, open_source
 from .._core.arrays import Array
 from .._ops import quantize as _quantize
 from .._ops.quantized import Quantized
@@ -15,7 +16,6 @@ from .model_types import check_not_adapter, doubt_about, has_fp8_layers
 from .output import Facts, counted, table
 from .rewriting import Conversion, check_destination, describe_files, rewrite
 from .selection import BLOCKS, SKIPPED, select, undivided
-from .source import FLOAT_TYPES, Source, open_source
 
 
 def quantize(path: Path, destination: Path, block: int | None, skip: list[str], allow_unverified: bool) -> Facts:

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from .._checkpoint.atomic import creating
 from .._checkpoint.folder import CONFIG, read_json
+from .._checkpoint.source import Source, stored_bytes
 from .._checkpoint.tensor_file import TensorFile
 from .._checkpoint.tree import Stored, StoredScalar, flatten, recorded_state, tensor_names
 from .._checkpoint.writing import write_checkpoint
 from .._core.arrays import Array
 from .._ops.quantized import Quantized
 from .output import Advance, Facts, byte_count, progress
-from .source import Source, stored_bytes
 
 # Metadata with the type that each converted weight had.
 DTYPES_KEY = "mixprec_dtypes"

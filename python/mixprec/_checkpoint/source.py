@@ -1,4 +1,4 @@
-"""A checkpoint that a command reads, one tensor at a time."""
+"""A checkpoint that is read one tensor at a time."""
 
 import math
 import os
@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .._checkpoint.contents import Contents
-from .._checkpoint.folder import Shards, config_of, config_parts, find_shards, read_json
-from .._checkpoint.header import DTYPES, Entry
-from .._checkpoint.reading import Reader
-from .._checkpoint.tensor_file import TensorFile, open_tensor_files
-from .._checkpoint.tree import Stored, StoredPair, walk
 from .._core.arrays import Array
 from .._core.formats import FP8, FP64, WIDE
 from .._ops.quantized import Quantized
+from .contents import Contents
+from .folder import Shards, config_of, config_parts, find_shards, read_json
+from .header import DTYPES, Entry
+from .reading import Reader
+from .tensor_file import TensorFile, open_tensor_files
+from .tree import Stored, StoredPair, walk
 
 _TYPES = {type_.dtype: type_ for type_ in (FP64, *WIDE, *FP8)}
 # The safetensors types that the kernels read.
