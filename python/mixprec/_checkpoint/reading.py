@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -14,14 +15,18 @@ from .._core.arrays import NUMPY, Array, Shape, View, view_of
 from .._core.arrays.memory import moved
 from .._core.blocks import Block
 from .._core.device import CPU
+from .._core.schemes import SCHEMES
 from .._native import MOVABLE_DTYPES, checked_block, tiling
-from .._ops.quantized import Quantized, assemble
-from .contents import FP8_CODES, Contents
+from .._ops.quantized import Quantized
+from .contents import FP8_CODES, Contents, StoredFault, StoredWeight
 from .folder import Shards, config_of, configured_block, find_shards
+from .layouts.finding import codes_names, method_parts
+from .layouts.layout import FLOAT_SCALES, Layout, Weight
+from .layouts.methods import read_method
 from .tensor_file import TensorFile, open_tensor_files
-from .tree import SCALE_SUFFIX, Stored, StoredCoded, StoredPair, StoredQuantized, StoredScalar
+from .tree import SCALE_SUFFIX, TENSOR_SCALE_SUFFIX, Stored, StoredCoded, StoredPair, StoredQuantized, StoredScalar
 
-_SCALE_CODES = ("F32", "BF16", "F16", "F64", "F8_E8M0")
+_SCALE = "{weight}" + SCALE_SUFFIX
 
 
 def read_checkpoint(location: str, names: Iterable[str | int] | None, block: Block, like: Any) -> dict[Any, Any]:
@@ -30,15 +35,38 @@ def read_checkpoint(location: str, names: Iterable[str | int] | None, block: Blo
     block = checked_block("load", block)
     model = None if like is None else view_of("load", "like", like.data if isinstance(like, Quantized) else like)
     shards = find_shards(path)
-    needed = _needed_files(shards, wanted)
+    needed = _needed_files(path, shards, wanted)
     shards.require(needed)
     with open_tensor_files(needed) as files:
-        contents = Contents(shards, files, pair_all=block is not None)
-        if block and not any(name.endswith(SCALE_SUFFIX) for name in (*shards.homes, *contents.homes)):
+        contents = Contents(path, shards, files, pair_all=block is not None, has_block=block is not None)
+        has_blocks = any(isinstance(node, StoredWeight | StoredFault) for node in contents.state.values())
+        if block and not (has_blocks or any(name.endswith(SCALE_SUFFIX) for name in (*shards.homes, *contents.homes))):
             raise ValueError(f"load: block is {block}, but {path} holds no scales named *{SCALE_SUFFIX}; leave it out")
         reader = Reader(contents.homes, block, config_of(path), model)
-        state: dict[Any, Any] = reader.read(contents.state if wanted is None else contents.select(path, wanted))
+        chosen = contents.state if wanted is None else contents.select(wanted)
+        state: dict[Any, Any] = reader.read(_without_faults(path, chosen, is_named=wanted is not None))
     return state
+
+
+def _without_faults(path: Path, state: dict[Any, Any], is_named: bool) -> dict[Any, Any]:
+    """Raises for a weight that cannot be read, before any is.
+
+    Codes that no config describes are for the caller to pair, if it names their scales too or the file stands alone.
+    """
+    result, doubts = {}, []
+    for key, node in state.items():
+        if not isinstance(node, StoredFault):
+            result[key] = node
+            continue
+        is_deliberate = is_named and any(name in state for name in node.scales)
+        if not (node.is_undescribed and (is_deliberate or not (path.is_dir() or config_of(path).exists()))):
+            raise ValueError(node.message)
+        result[key if is_named else node.codes] = Stored(node.codes)
+        doubts += [] if is_deliberate else [node.message]
+    if doubts:
+        cure = "It comes back as plain codes, not values; to ask for that, pass the codes and their scales in names="
+        warnings.warn(f"{doubts[0].rpartition('; ')[0]}. {cure}", stacklevel=4)
+    return result
 
 
 def _checked_names(names: Iterable[str | int] | None) -> list[str | int] | None:
@@ -54,11 +82,13 @@ def _checked_names(names: Iterable[str | int] | None) -> list[str | int] | None:
     return wanted
 
 
-def _needed_files(shards: Shards, wanted: list[str | int] | None) -> list[Path]:
+def _needed_files(path: Path, shards: Shards, wanted: list[str | int] | None) -> list[Path]:
     """A name that the index lacks may be that of a dict or a number, in any shard."""
-    if not wanted or any(name not in shards.homes for name in wanted):
+    if not wanted or not all(any(each in shards.homes for each in codes_names(str(name))) for name in wanted):
         return shards.files
-    names = {f"{name}{suffix}" for name in wanted for suffix in ("", SCALE_SUFFIX)}
+    method, names = read_method(config_of(path)), set()
+    for name in map(str, wanted):
+        names.update(codes_names(name), method_parts(method, name), [name + SCALE_SUFFIX, f"{name}_zero_point"])
     return sorted({shards.homes[name] for name in names & shards.homes.keys()})
 
 
@@ -76,10 +106,8 @@ class Reader:
                 return {key: self.read(value) for key, value in node.items()}
             case list() | tuple():
                 return type(node)(map(self.read, node))
-            case StoredCoded():
-                return self._coded(node)
-            case StoredPair():
-                return self._quantized(node)
+            case StoredWeight() | StoredPair() | StoredFault():
+                return self._quantized(self.weight_of(node))
             case StoredScalar(name):
                 return self._homes[name].read(name)[()]
             case Stored(name):
@@ -93,27 +121,41 @@ class Reader:
             raise self._homes[name].error(f"{name!r} is {array.dtype}, which loads only into NumPy; leave like= out")
         return moved(NUMPY.describe(array), self._library, self._device).as_array()
 
-    def _coded(self, node: StoredCoded) -> Quantized:
-        file = self._homes[node.name]
-        data, scale, *rest = (self._placed(name, file.read(name)) for name in (node.name, *node.scale_names()))
-        try:
-            tensor_scale = rest[0] if rest else None
-            stored = Quantized(data, scale, node.block, scheme=node.scheme, tensor_scale=tensor_scale, shape=node.shape)
-        except (TypeError, ValueError) as error:
-            raise file.error(f"{node.name!r} does not fit its metadata ({error}); save it again") from None
-        result = stored.mT if node.is_transposed else stored
-        if self._block and self._block != result.block:
-            raise file.error(
-                f"block is {self._block}, but the file's metadata gives {result.block} for {node.name!r}; "
-                "leave block= out"
+    def weight_of(self, node: StoredWeight | StoredPair | StoredFault) -> Weight:
+        """Only headers and the config are read."""
+        match node:
+            case StoredFault():
+                raise ValueError(node.message)
+            case StoredWeight():
+                weight, source = node.weight, str(self._config)
+            case StoredCoded():
+                factor = "{weight}" + TENSOR_SCALE_SUFFIX if SCHEMES[node.scheme].has_tensor_scale else None
+                layout = Layout(node.scheme, node.block, (), _SCALE, tensor_scale=factor)
+                weight = Weight(node.name, layout._replace(is_transposed=node.is_transposed), node.shape)
+                source = "the file's metadata"
+            case _:
+                return self._paired(node)
+        block = weight.layout.block
+        block = (block[1], block[0]) if block and weight.layout.is_transposed else block
+        if self._block and self._block != block:
+            raise self._homes[weight.parts[0]].error(
+                f"block is {self._block}, but {source} gives {block} for {weight.name!r}; leave block= out"
             )
-        return result
+        return weight
 
-    def _quantized(self, pair: StoredPair) -> Quantized:
+    def _quantized(self, weight: Weight) -> Quantized:
+        codes = weight.parts[0]
+        arrays = {name: self._homes[name].read(name) for name in weight.parts}
+        try:
+            return weight.assemble(arrays, functools.partial(self._placed, codes), overwrite=True)
+        except (TypeError, ValueError) as error:
+            raise self._homes[codes].error(f"{codes!r} does not fit its metadata ({error}); save it again") from None
+
+    def _paired(self, pair: StoredPair) -> Weight:
         name, scale_name = pair.name, pair.name + SCALE_SUFFIX
         file, scale_file = self._homes[name], self._homes[scale_name]
         codes, scales = file.entries[name], scale_file.entries[scale_name]
-        if codes.dtype_code not in FP8_CODES or scales.dtype_code not in _SCALE_CODES:
+        if codes.dtype_code not in FP8_CODES or scales.dtype_code not in FLOAT_SCALES:
             raise scale_file.error(
                 f"{name!r} is {codes.dtype_code} and {scale_name!r} is {scales.dtype_code}, but a Quantized "
                 "needs fp8 codes and floating-point scales; leave it out with names="
@@ -129,8 +171,8 @@ class Reader:
             )
         if self._block:
             self._check_against_record(pair, codes.shape, scales.shape)
-        scale = scale_file.read(scale_name).astype(np.float32, copy=False).reshape(shape)
-        return assemble(self._placed(name, file.read(name)), self._placed(scale_name, scale), block)
+        scheme = codes.dtype_code.removeprefix("F8_").lower()
+        return Weight(name, Layout(scheme, block, (codes.dtype_code,), _SCALE), codes.shape)
 
     def _check_against_record(self, pair: StoredPair, shape: Shape, scale_shape: Shape) -> None:
         """Several blocks give scales of one shape, so a wrong argument would give wrong values."""

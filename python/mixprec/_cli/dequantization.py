@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from .._checkpoint.folder import config_parts
+from .._checkpoint.layouts.methods import CONFIG_KEYS
 from .._checkpoint.source import FLOAT_TYPES, Source, open_source
 from .._checkpoint.tensor_file import TensorFile
 from .._checkpoint.tree import SCALE_SUFFIX
@@ -35,7 +36,7 @@ def dequantize(path: Path, destination: Path, dtype: str | None, block: int | No
         _check_quantized(source)
         recorded = {name: type_ for file in source.files for name, type_ in _recorded_types(file).items()}
         configured = _configured_type(source)
-        types = {name: chosen or recorded.get(name, configured) for name in source.pairs}
+        types = {name: chosen or recorded.get(name, configured) for name in source.quantized}
 
         def convert(name: str) -> Array:
             tensor = source.read(name)
@@ -53,30 +54,31 @@ def dequantize(path: Path, destination: Path, dtype: str | None, block: int | No
             return values.astype(types[name].dtype, copy=False)
 
         for part in config_parts(source.config):
-            part.pop("quantization_config", None)
+            for key in (*CONFIG_KEYS, "expert_dtype"):
+                part.pop(key, None)
             if chosen:
                 part.update({key: chosen.dtype.name for key in _DTYPE_SETTINGS if key in part})
-        modules = [name.removesuffix("weight") for name in source.pairs if name.endswith(".weight")]
-        dropped = {module + scale for module in modules for scale in _ACTIVATION_SCALES}
+        modules = [name.removesuffix("weight") for name in source.quantized if name.endswith(".weight")]
+        dropped = source.dropped | {module + scale for module in modules for scale in _ACTIVATION_SCALES}
         files = rewrite(source, destination, Conversion("Dequantising", convert, dropped, {}, source.config))
     return {**files, "converted": {name: type_.name for name, type_ in types.items()}}
 
 
 def _check_quantized(source: Source) -> None:
-    method = source.quantization_method()
-    if method not in (None, "fp8"):
-        raise ValueError(f"{source.path} is quantised by the method {method!r}; only 'fp8' can be converted back")
+    weights = source.weights()
     for name, entry in source.entries.items():
         # Without its quantization_config, a loader would take such codes for values.
-        if entry.dtype_code.startswith("F8") and name not in source.pairs:
+        if entry.dtype_code.startswith("F8") and name not in weights and name not in source.dropped:
             raise ValueError(
                 f"{source.path}: {name!r} is fp8, but its scales, {name + SCALE_SUFFIX!r}, are not there; "
-                "pass a whole block-fp8 checkpoint"
+                "pass a whole quantised checkpoint"
             )
-        if name.endswith(SCALE_SUFFIX):
-            raise ValueError(f"{source.path}: {name!r} scales no fp8 tensor; pass a whole block-fp8 checkpoint")
-    if not source.pairs:
-        raise ValueError(f"{source.path} is not quantised: it holds no fp8 weights")
+        if name.endswith((SCALE_SUFFIX, ".weight_scale", ".weight_packed")):
+            raise ValueError(f"{source.path}: {name!r} is part of no whole weight; pass a whole quantised checkpoint")
+    if not weights:
+        method = source.method()
+        claim = f", though {method.config} gives the method {method.name!r}" if method.name else ""
+        raise ValueError(f"{source.path} is not quantised: it holds no weight with scales{claim}")
 
 
 def _recorded_types(file: TensorFile) -> dict[str, DType]:

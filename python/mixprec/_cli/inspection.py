@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from .. import Report, analyze
+from .._checkpoint.contents import StoredFault
 from .._checkpoint.header import DTYPES
 from .._checkpoint.source import FLOAT_TYPES, Source, open_source, stored_bytes
-from .._checkpoint.tree import StoredCoded
 from .._core.arrays import Array
 from .._ops.quantized import Quantized
 from .losses import PIECE_ELEMENTS, Scheme, losses
@@ -48,12 +48,20 @@ def inspect(path: Path, block: int, by: Scheme | None, with_report: bool) -> tup
 
 def _unmeasured(source: Source, name: str) -> Facts:
     code, shape, _ = source.entries[name]
-    dtype, is_readable = _type_name(code), code in FLOAT_TYPES
-    if isinstance(pair := source.pairs.get(name), StoredCoded):
-        dtype, is_readable = pair.scheme, True
-        shape = (*pair.shape[:-2], *pair.shape[:-3:-1]) if pair.is_transposed else pair.shape
-    facts: Facts = {"name": name, "dtype": dtype, "shape": shape, "quantized": name in source.pairs}
-    reason = "empty" if 0 in shape else None if is_readable else "not a type that mixprec computes with"
+    dtype, reason = _type_name(code), None if code in FLOAT_TYPES else "not a type that mixprec computes with"
+    if node := source.quantized.get(name):
+        try:
+            weight = source.weight(name)
+            dtype, shape, reason = weight.layout.scheme, weight.shape, None
+        except ValueError:
+            if not isinstance(node, StoredFault):
+                reason = "its block is unknown, or does not fit its scales"
+            elif node.is_undescribed:
+                reason = "codes that no config describes"
+            else:
+                raise
+    reason = "empty" if 0 in shape else reason
+    facts: Facts = {"name": name, "dtype": dtype, "shape": shape, "quantized": name in source.quantized}
     return facts | dict.fromkeys(("amin", "amax", "nonfinite", "losses")) | {"not_measured": reason}
 
 
@@ -66,7 +74,8 @@ def _batches(tensors: list[Facts]) -> Iterator[list[Facts]]:
     """Small tensors of one kind are measured together, since each call would cost more than its work."""
     kinds: dict[object, list[Facts]] = {}
     for tensor in tensors:
-        kinds.setdefault((tensor["dtype"], tensor["shape"], tensor["quantized"]), []).append(tensor)
+        kind = tensor["dtype"], tensor["shape"], tensor["quantized"], tensor["not_measured"]
+        kinds.setdefault(kind, []).append(tensor)
     for alike in kinds.values():
         count = max(1, PIECE_ELEMENTS // max(1, math.prod(alike[0]["shape"])))
         yield from (alike[start : start + count] for start in range(0, len(alike), count))
@@ -78,24 +87,14 @@ def _values(source: Source, name: str) -> Array:
 
 
 def _measure(source: Source, batch: list[Facts], block: int) -> None:
-    """Fills in the facts of those that can be read."""
-    readable, arrays = [], []
-    for tensor in batch:
-        try:
-            arrays.append(_values(source, tensor["name"]))
-            readable.append(tensor)
-        except ValueError:
-            if not tensor["quantized"]:
-                raise
-            tensor["not_measured"] = "its block is unknown, or does not fit its scales"
-    if not readable:
-        return
+    """Fills in their facts."""
+    arrays = [_values(source, tensor["name"]) for tensor in batch]
     stack = np.stack(arrays) if arrays[1:] else arrays[0][None]
     ranges = _ranges(stack)
     if ranges[:, 2].any():
         stack[~np.isfinite(stack)] = 0
     each_loss = losses(stack, ranges[:, 1], block)
-    for tensor, (amin, amax, nonfinite), loss in zip(readable, ranges.tolist(), each_loss, strict=True):
+    for tensor, (amin, amax, nonfinite), loss in zip(batch, ranges.tolist(), each_loss, strict=True):
         tensor.update(amin=amin if amax else None, amax=amax, nonfinite=nonfinite, losses=loss)
 
 

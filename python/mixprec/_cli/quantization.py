@@ -76,12 +76,12 @@ def _check_model_type(folder: Source, allow_unverified: bool) -> bool:
 
 def _check_not_quantized(source: Source) -> None:
     cure = "start from the original model"
-    if method := source.quantization_method():
-        raise ValueError(f"{source.path} is already quantised: its config.json has the method {method!r}; {cure}")
+    if method := source.method().name:
+        raise ValueError(f"{source.path} is already quantised: its config has the method {method!r}; {cure}")
     for name, entry in source.entries.items():
         if (
             entry.dtype_code.startswith(("F8", "F6_", "F4"))
-            or name in source.pairs
+            or name in source.quantized
             or name.endswith((".qweight", ".weight_packed"))
         ):
             raise ValueError(f"{source.path} is already quantised: {name!r} is {entry.dtype_code}; {cure}")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from .._checkpoint.atomic import creating
 from .._checkpoint.folder import CONFIG, read_json
+from .._checkpoint.layouts.methods import MODELOPT_CONFIG
 from .._checkpoint.source import Source, stored_bytes
 from .._checkpoint.tensor_file import TensorFile
 from .._checkpoint.tree import Stored, StoredScalar, flatten, recorded_state, tensor_names
@@ -93,7 +94,7 @@ def describe_files(facts: Facts) -> Iterator[str]:
 
 def _other_files(source: Source) -> tuple[list[Path], list[Path]]:
     """Those to copy, and those to leave out. Links are followed, since a cached model is nothing but links."""
-    rewritten = {*source.shards.files, source.shards.index_file, source.path / CONFIG}
+    rewritten = {*source.shards.files, source.shards.index_file, source.path / CONFIG, source.path / MODELOPT_CONFIG}
 
     def files_in(path: Path) -> Iterator[Path]:
         if path in rewritten or _BOOKKEEPING.fullmatch(path.name):
@@ -119,16 +120,18 @@ def _write_shard(
     def is_wanted(node: Any) -> bool:
         if not isinstance(node, Stored):
             return True
-        return node.name in source.entries and source.homes[node.name] is file and node.name not in conversion.dropped
+        name = source.plain_names.get(node.name, node.name)
+        return name in source.entries and source.homes[name] is file and name not in conversion.dropped
 
     def converted(node: Any) -> Any:
         match node:
             case dict():
-                return {key: converted(value) for key, value in node.items() if is_wanted(value)}
+                wanted = {key: value for key, value in node.items() if is_wanted(value)}
+                return {source.plain_names.get(key, key): converted(value) for key, value in wanted.items()}
             case list() | tuple():
                 return type(node)(map(converted, node))
             case Stored(name):
-                tensor = conversion.convert(name)
+                tensor = conversion.convert(source.plain_names.get(name, name))
                 advance(stored_bytes(file.entries[name]))
                 return tensor[()] if isinstance(node, StoredScalar) else tensor
         return node
