@@ -67,7 +67,8 @@ MIXPREC_INLINE BlockScale<Real> block_scale(BitsOf<Real> amax_bits, const ScaleC
   }
 }
 
-// The 4-bit or integer code of a scaled value that is not NaN. It saturates. The bits above the code are junk.
+// The 4-bit or integer code of a scaled value that is not NaN. It saturates, but for integers the magnitude must be
+// under largest_code, as it is once scaled for amax_target. The bits above the code are junk.
 template <CodeType kCode, bool kNearest, class Real>
 MIXPREC_INLINE BitsOf<Real> encode_number(Real scaled, BitsOf<Real> rand_bits) {
   using Bits = BitsOf<Real>;
@@ -75,16 +76,18 @@ MIXPREC_INLINE BitsOf<Real> encode_number(Real scaled, BitsOf<Real> rand_bits) {
   // Adding it rounds to a whole number, which the last bits of the sum hold in two's complement.
   constexpr float kShifter = 0x1.8p23f;
   const auto bits = [](Real x) MIXPREC_INLINE_LAMBDA { return bit_cast<Bits>(x); };
-  const Bits magnitude = magnitude_bits(scaled), capped = min(magnitude, bits(splat<Real>(kLargest)));
   if constexpr (kCode == CodeType::kE2m1) {
-    const Bits sign = bits(scaled) >> 28 & 8;
+    const Bits sign = bits(scaled) >> 28 & 8, capped = min(magnitude_bits(scaled), bits(splat<Real>(kLargest)));
     if constexpr (!kNearest) return detail::round_and_rebias<false, Real>(capped, {2, 1, false}, rand_bits) | sign;
     // Before it is rounded, the code of a magnitude x is the least of 2x, x + 2 and x / 2 + 4.
     const Real x = bit_cast<Real>(capped);
     return min(min(bits(x + x + kShifter), bits(x + (kShifter + 2))), bits(0.5f * x + (kShifter + 4))) | sign;
   } else {
-    const Bits whole = kNearest ? capped : bits(detail::round_to_whole<false>(bit_cast<Real>(capped), rand_bits));
-    const Real value = bit_cast<Real>(whole | (bits(scaled) & INT32_MIN));
+    Real value = scaled;
+    if constexpr (!kNearest) {
+      const Real whole = detail::round_to_whole<false>(bit_cast<Real>(magnitude_bits(scaled)), rand_bits);
+      value = bit_cast<Real>(bits(whole) | (bits(scaled) & INT32_MIN));
+    }
     return min(bits(value + kShifter), bits(splat<Real>(kShifter + (kLargest - 1))));
   }
 }

@@ -46,6 +46,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const RandomBitsSource source(kNearest ? Rounding::kNearest : op.rounding, op.philox);
 #pragma unroll
   for (int b = 0; b < kBlocksPerGroup; ++b) {
+    strips[b].exchange();
     const int32_t amax = thread_group_max(strips[b].amax_bits(), 1 << shift, scratch[b]);
     if (!exists[b]) continue;
     const BlockScale<float> scale = block_scale<kScheme, float>(amax, op.choice, tensor);

@@ -80,6 +80,8 @@ struct Strips {
 #pragma unroll
       for (int s = 0; s < kStrips; ++s)
         loaded[s].load(op.source.data, position(op.direct, s), count(op.direct, s), vectorised);
+      if (vectorised)
+        for (auto& strip : loaded) strip.exchange();
 #pragma unroll
       for (int i = 0; i < kStrips * kStrip; ++i) values[i / kStrip][i % kStrip] = loaded[i / kStrip][i % kStrip];
     });
@@ -101,30 +103,34 @@ struct Strips {
   Values values[kStrips];
 };
 
-// A tile on its way to the other orientation. A swizzle of the runs of four values keeps both the writes along rows and
+// A tile on its way to the other orientation. A swizzle of the runs of 16 bytes keeps both the writes along rows and
 // the reads down columns free of bank conflicts.
 union SmemTile {
   float values[kSide * kSide];
   uint16_t rand_bits[kSide * kSide];  // They cross after the values, since not every GPU has room for both.
 
+  template <class Element>
   __device__ __forceinline__ static int index(int row, int column) {
-    return row * kSide + (column ^ (row / kStrip * 4) ^ (column / 32 * 4));
+    constexpr int kRun = 16 / sizeof(Element);
+    return row * kSide + (column ^ (row / kStrip * kRun) ^ (column / (8 * kRun) * kRun));
   }
 
   __device__ __forceinline__ void put(const Strips& strips, int s) {
 #pragma unroll
     for (int i = 0; i < kStrip; i += 4) {
       const float* four = strips.values[s].at + i;
-      *reinterpret_cast<float4*>(values + index(Strips::line(s), Strips::offset() + i)) = {four[0], four[1], four[2],
-                                                                                           four[3]};
+      *reinterpret_cast<float4*>(values + index<float>(Strips::line(s), Strips::offset() + i)) = {four[0], four[1],
+                                                                                                  four[2], four[3]};
     }
   }
 
   __device__ __forceinline__ void put(VecRandomBits<kStrip> bits, int s) {
 #pragma unroll
-    for (int i = 0; i < kStrip; i += 4)
-      *reinterpret_cast<uint2*>(rand_bits + index(Strips::line(s), Strips::offset() + i)) = {bits.words[i / 2],
-                                                                                             bits.words[i / 2 + 1]};
+    for (int i = 0; i < kStrip; i += 8) {
+      const uint32_t* four = bits.words + i / 2;
+      *reinterpret_cast<uint4*>(rand_bits + index<uint16_t>(Strips::line(s), Strips::offset() + i)) = {
+          four[0], four[1], four[2], four[3]};
+    }
   }
 
   __device__ __forceinline__ void take_transposed(Strips& strips) const {
@@ -132,14 +138,14 @@ union SmemTile {
     strips.tile_row = strips.tile_column, strips.tile_column = row;
 #pragma unroll
     for (int s = 0; s < kStrips; ++s) {
-      const float* const first = values + index(Strips::offset(), Strips::line(s));
+      const float* const first = values + index<float>(Strips::offset(), Strips::line(s));
 #pragma unroll
       for (int i = 0; i < kStrip; ++i) strips.values[s][i] = first[i * kSide];
     }
   }
 
   __device__ __forceinline__ VecRandomBits<kStrip> transposed_rand_bits(int s) const {
-    const uint16_t* const first = rand_bits + index(Strips::offset(), Strips::line(s));
+    const uint16_t* const first = rand_bits + index<uint16_t>(Strips::offset(), Strips::line(s));
     VecRandomBits<kStrip> bits;
 #pragma unroll
     for (int i = 0; i < kStrip; i += 2) bits.words[i / 2] = first[i * kSide] | uint32_t(first[(i + 1) * kSide]) << 16;

@@ -19,10 +19,30 @@ template <DType kSource>
 struct SourceStrip {
   static constexpr int kCount = 16 / size_of(kSource), kVecs = kStrip / kCount;
 
-  // Values from `count` on are zero. With `vectorised`, the strip is aligned, and is either whole or absent.
+  // Values from `count` on are zero. With `vectorised`, the strip is aligned, and is either whole or absent. The whole
+  // warp must call it, and an odd lane's strip must follow that of the lane before it.
   __device__ __forceinline__ void load(const char* data, int64_t first, int count, bool vectorised) {
-    load_vecs(vecs, data + first * size_of(kSource), vectorised,
-              [&](int v) { return VecRange{v * kCount, vectorised ? count : count - v * kCount}; });
+    const char* const own = data + first * size_of(kSource);
+    if (!vectorised)
+      return load_vecs(vecs, own, false, [&](int v) { return VecRange{v * kCount, count - v * kCount}; });
+    // A sector holds two vectors, so two lanes read both of their strips together, and each takes half of every sector.
+    const int odd = threadIdx.x % 2, others_count = __shfl_xor_sync(kAllLanes, count, 1);
+    load_vecs(vecs, own - odd * (kStrip - kCount) * size_of(kSource), true, [&](int v) {
+      return VecRange{v % 2 * kStrip + v / 2 * 2 * kCount, v % 2 == odd ? count : others_count};
+    });
+  }
+
+  // Completes a vectorised load, in which each lane has read half of its neighbour's strip.
+  __device__ __forceinline__ void exchange() {
+    const bool odd = threadIdx.x % 2;
+#pragma unroll
+    for (int v = 0; v < kVecs; v += 2)
+#pragma unroll
+      for (int w = 0; w < 4; ++w) {
+        uint32_t &low = vecs[v].words[w], &high = vecs[v + 1].words[w];
+        const uint32_t received = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
+        low = odd ? received : low, high = odd ? high : received;
+      }
   }
 
   __device__ __forceinline__ float operator[](int i) const { return vecs[i / kCount][i % kCount]; }
