@@ -27,9 +27,8 @@ struct Config : KernelConfig {
   constexpr bool polls_early() const { return consumers() > 1 && (subtiles() > 1 || scales_along_k()); }
   // A chained mainloop normally holds a stage until it has issued the next one's wgmmas. With three stages that would
   // leave TMA only one to fill, and the other consumer keeps the tensor cores busy while this one waits.
-  constexpr bool releases_early(int stages_in_use) const {
-    return atoms_m > 1 && tile_m * tile_n >= 128 * 256 && stages_in_use <= 3;
-  }
+  constexpr bool can_release_early() const { return atoms_m > 1 && tile_m * tile_n >= 128 * 256; }
+  constexpr bool releases_early(int stages_in_use) const { return can_release_early() && stages_in_use <= 3; }
   constexpr int tiles_in_flight() const { return ping_pong ? 2 : 1; }
   constexpr int consumers() const { return atoms_m * tiles_in_flight(); }
   constexpr int threads() const { return 128 * (1 + consumers()); }

@@ -85,7 +85,7 @@ class Mainloop {
   __device__ __forceinline__ void run_chained(Accumulators<kConfig>& acc, StageConsumer& stages, int k_stages,
                                               bool resumes, InFlight in_flight, Issued issued) const {
     int previous = 0, k = 0;
-    const bool releases_early = kConfig.releases_early(0) && arguments_.releases_early;
+    const bool releases_early = kConfig.can_release_early() && arguments_.releases_early;
 #pragma unroll
     for (auto& subtile : acc) ptx::pin(subtile);
 #pragma unroll 1
