@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "ops/matmul/weight_panels.hpp"
+
 namespace mixprec::ops {
 namespace {
 
@@ -19,25 +21,8 @@ const QuantFormat& quant_format_of(const GemmOperand& operand) {
 
 int64_t matrices_in(const TensorView& stack) { return stack.shape.without_last(2).product(); }
 
-TensorView slice(TensorView view, int axis, int64_t begin, int64_t end) {
-  view.data += begin * view.strides[axis];
-  view.shape[axis] = end - begin;
-  return view;
-}
-
 int64_t rows_per_block(const GemmOperand& operand) {
   return operand.block && operand.block->rows < operand.rows() ? operand.block->rows : BlockShape::kWholeAxis;
-}
-
-// `begin` is on the edge of a block and of a byte.
-GemmOperand rows_of(const GemmOperand& whole, int64_t begin, int64_t end) {
-  GemmOperand part = whole;
-  const int64_t per_byte = whole.packing.axis == -2 ? 2 : 1, per_block = rows_per_block(whole);
-  part.data = slice(whole.data, -2, begin / per_byte, ceil_div(end, per_byte));
-  if (per_byte == 2) part.packing.is_odd = end % 2;
-  if (per_block != BlockShape::kWholeAxis)
-    part.scales = slice(*whole.scales, -2, begin / per_block, ceil_div(end, per_block));
-  return part;
 }
 
 // Panels are about equal. They are whole GEMM tiles if that fits, and otherwise as narrow as 16-byte rows of the output
@@ -66,8 +51,7 @@ std::optional<widening::Weights> widening_weights([[maybe_unused]] const GemmPro
     if (block_k == BlockShape::kWholeAxis || (block_k >= b.k() && format.scale == ScaleType::kFp32)) block_k = 0;
     const int64_t all_rows = problem.out.shape.without_last(1).product();
     if (b.packing.axis != -2 && (!b.tensor_scale || b.tensor_scale->is_aligned()) &&
-        widening::takes_blocks(format, block_k) &&
-        widening::beats_panels(format, ceil_div(all_rows, matrices_in(b.data))))
+        widening::takes_blocks(format, block_k) && widening::beats_panels(ceil_div(all_rows, matrices_in(b.data))))
       return widening::Weights{format.scheme, int(block_k), b.tensor_scale ? b.tensor_scale->as<float>() : nullptr};
   }
   return std::nullopt;
@@ -79,10 +63,10 @@ void for_each_panel(OpContext& ctx, const GemmProblem& problem, const std::funct
     const OpContext::ScratchScope scope(ctx);
     const int64_t end = std::min(begin + step, n);
     GemmProblem part = problem;
-    part.b = rows_of(problem.b, begin, end);
+    part.b = panel_of(problem.b, -2, begin, end);
     part.b.decode(ctx, *problem.compute);
-    part.out = slice(problem.out, -1, begin, end);
-    if (problem.bias) part.bias = slice(*problem.bias, -1, begin, end);
+    part.out = slice_of(problem.out, -1, begin, end);
+    if (problem.bias) part.bias = slice_of(*problem.bias, -1, begin, end);
     multiply(part);
   }
 }

@@ -1,4 +1,4 @@
-// Cuts an operand into panels, so that the CPU never copies a whole weight. `axis` is -2 for its rows, or -1 for K.
+// Cuts an operand into panels, so that a product never copies a whole weight. `axis` is -2 for its rows, or -1 for K.
 #pragma once
 
 #include "ops/matmul/problem.hpp"

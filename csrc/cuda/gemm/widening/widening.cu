@@ -37,15 +37,11 @@ bool takes_blocks(const QuantFormat& format, int64_t block_k) {
   return format.scale == ScaleType::kFp32 ? block_k % kPairK == 0 : block_k == format.block_columns;
 }
 
-// The unit is an SM's clocks for one step of one tile of weights, counted for an H100. Older GPUs have less memory
-// bandwidth for each SM or slower tensor cores, and either favours the kernels more.
-bool beats_panels(const QuantFormat& format, int64_t rows) {
-  if (forced.panel_bytes) return false;
-  if (forced.tile_m || forced.stages) return true;
-  constexpr double kDramBytesPerClock = 13, kWideningClocks = 100, kGemmClocks = 41;  // Both for kMaxTileM rows.
-  constexpr double kWideClocks = 2 * kTileN * kStepK / kDramBytesPerClock;
-  const double tiles = ceil_div(rows, kMaxTileM), packed_clocks = kWideClocks * bits_of(format.code) / 16;
-  return tiles * kWideningClocks <= packed_clocks + kWideClocks + std::max(kWideClocks, tiles * kGemmClocks);
+// On an H100, by weights of 7168 x 16384, the kernels take 68 us for each kMaxTileM rows, and panels 210 to 250 us for
+// up to 256 rows. Older GPUs have less memory bandwidth for each SM or slower tensor cores, and either favours the
+// kernels.
+bool beats_panels(int64_t rows) {
+  return !forced.panel_bytes && (forced.tile_m || forced.stages || rows <= 3 * kMaxTileM);
 }
 
 void matmul(const MatmulOp& op, const Weights& weights, int capability, Stream stream) {

@@ -19,7 +19,7 @@ struct Weights {
 bool takes_blocks(const QuantFormat& format, int64_t block_k);
 
 // Whether the kernels should beat widening into memory first, where each matrix of B meets about `rows` rows of A.
-bool beats_panels(const QuantFormat& format, int64_t rows);
+bool beats_panels(int64_t rows);
 
 // The rows of A, of B and of C are contiguous, and start on 16-byte boundaries. `capability` says whether to use TMA.
 void matmul(const MatmulOp& op, const Weights& weights, int capability, Stream stream);
