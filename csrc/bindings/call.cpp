@@ -1,5 +1,9 @@
 #include "bindings/call.hpp"
 
+#include <map>
+
+#include "cuda/runtime/ordering.hpp"
+
 namespace mixprec::bindings {
 
 using ops::TensorView;
@@ -121,16 +125,41 @@ char* Call::address_of(ops::Handle state) {
 TensorView Call::allocate(const ops::Library& library, int device, const ops::Dims& shape, const ops::Dims* strides,
                           const ops::ItemType& item, int64_t bytes) {
   const Adapter& adapter = adapter_of(library);
-  View made = bindings::allocate(adapter, device, shape, strides, item, bytes);
+  if (!adapter.reuses_captured_memory || !is_capturing(stream_of(library, device)))
+    return keep(bindings::allocate(adapter, device, shape, strides, item, bytes));
   // Each replay of a graph will write this memory, even if its array has been dropped by then.
-  graph_keeps_last_allocation_ = false;
-  if (adapter.reuses_captured_memory)
-    if (const cuda::Stream stream = stream_of(library, device);
-        is_capturing(stream) && !called(adapter.self.attr("is_stream_ordered"), owner_of(made)).cast<bool>()) {
-      called(hooks().deferred_free, py::cast(stream), made.keeper);
-      graph_keeps_last_allocation_ = true;
-    }
+  View made = [&] {
+    // A pool may have to grow.
+    [[maybe_unused]] std::conditional_t<ops::kHasCuda, cuda::RelaxedCaptureMode, std::monostate> relaxed;
+    return bindings::allocate(adapter, device, shape, strides, item, bytes);
+  }();
+  called(hooks().deferred_free, py::cast(stream_of(library, device)), made.keeper);
   return keep(std::move(made));
+}
+
+TensorView Call::gpu_scratch(int64_t bytes) {
+  const auto allocate_bytes = [&] { return allocate(library(), device(), {bytes}, nullptr, ops::kByteItem, bytes); };
+  if constexpr (ops::kHasCuda) {
+    if (!adapter_of(library()).reuses_captured_memory || !is_capturing()) return allocate_bytes();
+    // The graph keeps such scratch for its whole life, so the calls that it takes from one stream share it. A block's
+    // lease is a Python object that `kept_` holds for as long as the block is in use.
+    struct Block {
+      TensorView view;
+      std::weak_ptr<char> lease;
+    };
+    thread_local uint64_t capture = 0;
+    thread_local std::multimap<std::pair<CUstream_st*, int64_t>, Block> blocks;  // By stream, and then by size.
+    if (const uint64_t current = cuda::capture_of(stream()); std::exchange(capture, current) != current) blocks.clear();
+    const auto end = blocks.upper_bound({stream().handle, INT64_MAX});
+    auto found = std::find_if(blocks.lower_bound({stream().handle, bytes}), end,
+                              [](const auto& entry) { return entry.second.lease.expired(); });
+    if (found == end) found = blocks.insert({{stream().handle, bytes}, {allocate_bytes(), {}}});
+    auto* const lease = new std::shared_ptr<char>(std::make_shared<char>());
+    found->second.lease = *lease;
+    kept_.push_back(py::capsule(lease, [](void* held) { delete static_cast<std::shared_ptr<char>*>(held); }));
+    return found->second.view;
+  }
+  return allocate_bytes();
 }
 
 void Call::run_unlocked(void (*body)(void*), void* argument) {
@@ -141,23 +170,7 @@ void Call::run_unlocked(void (*body)(void*), void* argument) {
 }
 
 char* Call::workspace_while_unlocked(int64_t bytes) {
-  const auto allocate = [&] { return released_->retaken([&] { return workspace(bytes); }); };
-  if constexpr (ops::kHasCuda) {
-    // If a workspace is kept for the graph's life, the calls that the graph takes from one stream share it.
-    thread_local struct {
-      uint64_t capture;
-      CUstream_st* stream;
-      int64_t bytes;
-      char* data;
-    } last{};
-    if (const uint64_t capture = adapter_of(library()).reuses_captured_memory ? cuda::capture_of(stream()) : 0) {
-      if (last.capture == capture && last.stream == stream().handle && last.bytes >= bytes) return last.data;
-      char* const data = allocate();
-      if (graph_keeps_last_allocation_) last = {capture, stream().handle, bytes, data};
-      return data;
-    }
-  }
-  return allocate();
+  return released_->retaken([&] { return workspace(bytes); });
 }
 
 CUstream_st* Call::current_stream(const ops::Library& library, int device) {

@@ -64,12 +64,13 @@ class Call final : public ops::OpContext {
   bool shares_memory(const ops::TensorView& a, const ops::TensorView& b) override;
   void before_write(const ops::TensorView& out) override;
   PhiloxState next_philox_state() override;
+  ops::TensorView gpu_scratch(int64_t bytes) override;
   size_t kept_count() const override { return kept_.size(); }
   void release_after(size_t count) override { kept_.resize(count); }
 
   std::vector<py::object> kept_;
   std::vector<py::handle> recorded_inputs_;
-  bool has_recorded_output_ = false, graph_keeps_last_allocation_ = false;
+  bool has_recorded_output_ = false;
   py::handle generator_;
   const ReleasedGil* released_ = nullptr;  // It is valid only inside run_unlocked.
 };

@@ -105,7 +105,7 @@ TensorView OpContext::scratch(const Dims& shape, const ItemType& item) {
   // Large host scratch covers whole huge pages: faulting in the small pages at its ends would take as long as a cast.
   const bool is_huge = !on_gpu() && bytes >= kHugePageBytes;
   const int64_t padded = is_huge ? bytes + 2 * kHugePageBytes : bytes;
-  TensorView view = allocate(on_gpu() ? *library_ : numpy(), device(), {padded}, nullptr, kByteItem, padded);
+  TensorView view = on_gpu() ? gpu_scratch(bytes) : allocate(numpy(), device(), {padded}, nullptr, kByteItem, padded);
   if (is_huge) view.data += -reinterpret_cast<uintptr_t>(view.data) % kHugePageBytes;
   view.item = &item;
   view.shape = shape;

@@ -165,6 +165,7 @@ class OpContext {
   virtual bool shares_memory(const TensorView& a, const TensorView& b) = 0;
   virtual void before_write(const TensorView& out) = 0;  // The array's library may refuse it.
   virtual PhiloxState next_philox_state() = 0;
+  virtual TensorView gpu_scratch(int64_t bytes) = 0;
   virtual size_t kept_count() const = 0;
   virtual void release_after(size_t count) = 0;
 

@@ -271,8 +271,7 @@ def test_a_graph_replays_balanced_products(rng, allocator):
             for out in outs:
                 mxp.matmul(a, w.T, out=out)
         graph = stream.end_capture()
-        # A pool's memory is kept once for all three. CUDA replays no graph that leaves its own allocation unfreed.
-        assert len(keepalive.pending_frees) - kept == (allocator == "pool")
+        assert len(keepalive.pending_frees) - kept == 1  # The workspace is kept once for all three.
         assert pool.used_bytes() < 1.1 * _native.device_info(0)[2] * math.prod(kernel["tile"]) * 4
         for _ in range(2):
             a.set(values := integers(rng, (m, k), "fp16"), stream)

@@ -2,7 +2,7 @@
 
 import cupy
 from cupy import ndarray
-from cupy.cuda import alloc, get_current_stream
+from cupy.cuda import MemoryAsync, alloc, get_current_stream
 from cupy.cuda.runtime import getDevice
 
 from ..._native import View, connect
@@ -19,8 +19,11 @@ class CuPy(Library):
         if device != getDevice():
             with cupy.cuda.Device(device):
                 return self.allocate(shape, strides, dtype, nbytes, device)
-        # Given its memory, an array may have an fp8 dtype, which cupy.empty refuses.
         memory = alloc(nbytes)
+        if type(memory.mem) is MemoryAsync and get_current_stream(device).is_capturing():
+            # CUDA replays no graph that leaves an allocation of its own unfreed.
+            memory = cupy.get_default_memory_pool().malloc(nbytes)
+        # Given its memory, an array may have an fp8 dtype, which cupy.empty refuses.
         return ndarray(shape, dtype, memory, strides), memory.ptr
 
     def wrap(self, view: View) -> Array:
@@ -32,9 +35,6 @@ class CuPy(Library):
             return ndarray(view.shape, view.dtype, start + (view.pointer - start.ptr), view.strides)
         memory = cupy.cuda.UnownedMemory(view.pointer + low, high - low, view.owner, view.device)
         return ndarray(view.shape, view.dtype, cupy.cuda.MemoryPointer(memory, -low), view.strides)
-
-    def is_stream_ordered(self, array: Array) -> bool:
-        return isinstance(array.data.mem, cupy.cuda.MemoryAsync)
 
     def can_wrap(self, view: View) -> bool:
         return view.writable and view.is_aligned

@@ -40,10 +40,6 @@ class Library(ABC):
         """`original` if the view is its own, or else a new array on the view's memory."""
         return original if view.owner is original else self.wrap(view)
 
-    def is_stream_ordered(self, array: Array) -> bool:
-        """Whether a capture records the array's allocation. A graph that does not also free it can run only once."""
-        return False
-
     def can_wrap(self, view: View) -> bool:
         return True
 
