@@ -43,8 +43,7 @@ void Argument::refuse(bool has_right_type, std::string_view cure) const {
 }
 
 void Argument::refuse_type(std::string_view cure) const {
-  const auto type_name = py::type::handle_of(value).attr("__name__").cast<std::string>();
-  throw ops::TypeError(concat(function, ": ", name, " has type ", type_name, "; pass ", cure));
+  throw ops::TypeError(concat(function, ": ", name, " has type ", type_name(value), "; pass ", cure));
 }
 
 bool Argument::flag() const {

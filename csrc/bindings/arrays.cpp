@@ -119,7 +119,6 @@ void bind_view(py::module_& module) {
       "restrided",
       [](const View& v, Dims shape, Dims strides, int64_t offset) { return View(v.restrided(shape, strides, offset)); },
       "shape"_a, "strides"_a, "offset"_a = 0);
-  view.def("reshaped", [](const View& v, const Dims& shape) { return std::optional<View>(v.reshaped(shape)); });
   view.def("transposed", [](const View& v) { return View(v.transposed()); });
   view.def("permuted", [](const View& v, const Dims& order) { return View(v.permuted(order)); });
   view.def("as_numpy", [](const View& v) { return as_numpy(v); });

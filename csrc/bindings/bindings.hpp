@@ -35,9 +35,11 @@ inline bool is_instance(py::handle value, py::handle type) {
 void bind_enums(py::module_& module);
 void bind_arguments(py::module_& module);
 void bind_arrays(py::module_& module);
+void bind_views(py::module_& module);
 void bind_memory(py::module_& module);
 void bind_cast(py::module_& module);
 void bind_quantize(py::module_& module);
+void bind_quantized(py::module_& module);
 void bind_matmul(py::module_& module);
 void bind_linear(py::module_& module);
 void bind_rowwise(py::module_& module);

@@ -13,6 +13,8 @@ inline bool is_integer(py::handle value) {
                                    : py::isinstance(value, py::module_::import("numpy").attr("integer"));
 }
 
+inline std::string type_name(py::handle value) { return py::str(py::type::handle_of(value).attr("__name__")); }
+
 // An integer past int64 becomes the nearest int64.
 inline int64_t saturated_integer(py::handle number) {
   int overflow;

@@ -6,6 +6,8 @@
 #include <memory>
 #include <span>
 
+#include "bindings/arguments.hpp"
+#include "bindings/views.hpp"
 #include "cuda/runtime/context.hpp"
 
 namespace mixprec::bindings {
@@ -33,7 +35,8 @@ struct ExchangeTable {
   int (*describe)(void* array, DLTensor* tensor);
 };
 
-constexpr int kCpuDevice = 1, kCudaDevice = 2;
+constexpr int kCpuDevice = 1, kCudaDevice = 2, kPinnedDevice = 3, kManagedDevice = 13;
+constexpr int64_t kNoStream = -1, kLegacyStream = 1;
 constexpr uint64_t kReadOnly = 1, kCopied = 2;
 
 struct DLType {
@@ -120,6 +123,51 @@ py::capsule export_dlpack(const View& view, handle dtype, bool versioned, bool c
   return (versioned ? wrap<Versioned> : wrap<Unversioned>)(tensor, std::move(exported), flags);
 }
 
+template <class... Parts>
+[[noreturn]] void refuse_producer(const Parts&... parts) {
+  py::set_error(hooks().unusable_array, ops::concat(parts...).c_str());
+  throw py::error_already_set();
+}
+
+// The consumer's stream, or nothing if it needs no ordering with the legacy stream.
+std::optional<cuda::Stream> waiting_stream(handle stream, int device) {
+  if (stream.is_none()) return std::nullopt;
+  if (!is_integer(stream))
+    throw ops::TypeError(
+        ops::concat("DeviceArray: stream is a ", type_name(stream), "; pass the stream's handle as an integer"));
+  const int64_t code = saturated_integer(stream);
+  if (code == kNoStream || code == kLegacyStream) return std::nullopt;
+  if (code <= 0)
+    throw ops::ValueError(ops::concat("DeviceArray: stream is ", code,
+                                      ", which DLPack forbids; pass a stream's handle, 1 for the legacy "
+                                      "default stream, 2 for the per-thread one, or -1 for no ordering"));
+  return cuda::Stream{device, pointer<CUstream_st>(Address(code))};
+}
+
+// DeviceArray.__dlpack__.
+py::capsule export_device_array(View view, handle stream, std::optional<ops::Dims> max_version,
+                                std::optional<ops::Dims> dl_device, std::optional<bool> copy) {
+  const cuda::Stream own{view.device, nullptr};
+  const std::optional<cuda::Stream> waiting = waiting_stream(stream, view.device);
+  const bool to_host = dl_device == ops::Dims{kCpuDevice, 0}, versioned = max_version && (*max_version)[0] >= 1;
+  if (dl_device && !to_host && *dl_device != ops::Dims{kCudaDevice, view.device})
+    throw py::buffer_error(
+        ops::concat("DeviceArray: dl_device is ", *dl_device, "; pass its own GPU or the CPU, or use to_device"));
+  const bool copied = copy == true || to_host || !view.is_aligned();  // DLPack's strides count whole elements.
+  if (copied && copy == false)
+    throw py::buffer_error(ops::concat("DeviceArray: copy is False, but this array must be copied ",
+                                       to_host ? "to reach the CPU" : "since its elements are not aligned",
+                                       "; pass copy=None"));
+  if (copied) {
+    if (waiting) join_streams(*waiting, own);  // The copy takes its place in the consumer's stream.
+    view = to_host ? moved(view, numpy_adapter(), ops::kCpu) : cloned(view, view.shape);
+  }
+  if (!view.writable && !versioned)
+    throw py::buffer_error("DeviceArray: this array is read-only; pass max_version=(1, 0) or copy=True");
+  if (waiting && !to_host) join_streams(own, *waiting);
+  return export_dlpack(view, numpy_dtype_of(*view.item), versioned, copied);
+}
+
 template <class Managed>
 View unwrap(py::capsule capsule, const Adapter& library, int device) {
   auto* managed = capsule.get_pointer<Managed>();
@@ -137,19 +185,38 @@ View unwrap(py::capsule capsule, const Adapter& library, int device) {
       });
   const DLTensor& t = managed->tensor;
   View view(view_of_tensor(t, library, device, owner));
-  if (!view.item) {
-    const std::string message =
-        ops::concat("has the DLPack type (code, bits, lanes) = ", ops::Dims{t.type_code, t.bits, t.lanes},
+  if (!view.item)
+    refuse_producer("has the DLPack type (code, bits, lanes) = ", ops::Dims{t.type_code, t.bits, t.lanes},
                     "; convert it to float32");
-    py::set_error(hooks().unusable_array, message.c_str());
-    throw py::error_already_set();
-  }
   view.writable = writable;
   return view;
 }
 
-View import_dlpack(py::capsule capsule, handle library, int device) {
-  const Adapter& adapter = adapter_of(library);
+py::object request_capsule(handle producer, py::object stream) {
+  const py::object method = producer.attr("__dlpack__");
+  py::dict options(py::arg("stream") = stream, py::arg("max_version") = py::make_tuple(1, 1));
+  const auto request = [&] {
+    PyObject* capsule;
+    sleeping_at_shutdown([&] { capsule = PyObject_VectorcallDict(method.ptr(), nullptr, 0, options.ptr()); });
+    return capsule;
+  };
+  if (PyObject* const capsule = request(); capsule || !PyErr_ExceptionMatches(PyExc_TypeError)) return owned(capsule);
+  PyErr_Clear();  // This is the protocol's way to meet a producer from before version 1.
+  options = py::dict(py::arg("stream") = stream);
+  return owned(request());
+}
+
+// A view of any producer's array. On a GPU it is ready for the legacy stream.
+View import_dlpack(handle producer) {
+  if (!py::hasattr(producer, "__dlpack_device__"))
+    refuse_producer("is a ", type_name(producer), ", which has no memory yet; pass an array, outside any tracing");
+  const auto [kind, number] = called(producer.attr("__dlpack_device__")).cast<std::pair<int, py::object>>();
+  const bool on_host = kind == kCpuDevice || kind == kPinnedDevice;
+  if (!on_host && kind != kCudaDevice && kind != kManagedDevice)
+    refuse_producer("is on DLPack device type ", kind, "; move it to the CPU or a CUDA GPU");
+  const py::object capsule = request_capsule(producer, on_host ? py::object(py::none()) : py::int_(kLegacyStream));
+  const Adapter& adapter = on_host ? numpy_adapter() : device_array_adapter();
+  const int device = on_host ? ops::kCpu : number.cast<int>();
   if (PyCapsule_IsValid(capsule.ptr(), Versioned::kName)) return unwrap<Versioned>(capsule, adapter, device);
   if (PyCapsule_IsValid(capsule.ptr(), Unversioned::kName)) return unwrap<Unversioned>(capsule, adapter, device);
   throw py::buffer_error("__dlpack__ did not return an unused DLPack capsule");
@@ -174,12 +241,16 @@ std::optional<View> ExchangeReader::view_of(py::handle array) const {
   return view;
 }
 
+bool is_movable(const ops::ItemType& item) { return std::ranges::count(dl_types, &item, &DLType::item); }
+
 void bind_dlpack(py::module_& module) {
   dl_types = *new std::vector(list_dl_types());  // A daemon thread may read it while the process exits.
   py::set dtypes;
   for (const DLType& type : dl_types) dtypes.add(numpy_dtype_of(*type.item));
   module.attr("MOVABLE_DTYPES") = py::frozenset(dtypes);
   module.def("export_dlpack", export_dlpack);
+  module.attr("DLPACK_CUDA") = kCudaDevice;
+  module.def("export_device_array", export_device_array);
   module.def("import_dlpack", import_dlpack);
 #ifdef MIXPREC_WITH_CUDA
   module.def("device_of", [](Address address) { return cuda::device_of(pointer(address)); }, WithoutGil());

@@ -28,4 +28,7 @@ class ExchangeReader {
   int (*describe_)(void* array, DLTensor* tensor);
 };
 
+// Whether arrays of this dtype can move between libraries and devices.
+bool is_movable(const ops::ItemType& item);
+
 }  // namespace mixprec::bindings

@@ -10,6 +10,7 @@ namespace mixprec::bindings {
   X(adapters) X(adapter_for) X(unusable_array) X(cupy)             /* _core/arrays/ */          \
   X(require_gpu) X(named_device)                                   /* _core/device.py */        \
   X(pending_frees) X(parked_frees) X(poll_frees) X(deferred_free)  /* _core/keepalive.py */     \
+  X(stream_keep_alive)                                                                          \
   X(call_site)                                                     /* _core/site.py */          \
   X(find_type) X(find_unstored_format) X(format_class)             /* _core/formats.py */       \
   X(autocast_type) X(open_regions)                                 /* _core/autocast.py */      \

@@ -35,9 +35,11 @@ PYBIND11_MODULE(_native, module) {
   bindings::bind_enums(module);
   bindings::bind_arguments(module);
   bindings::bind_arrays(module);
+  bindings::bind_views(module);
   bindings::bind_memory(module);
   bindings::bind_cast(module);
   bindings::bind_quantize(module);
+  bindings::bind_quantized(module);
   bindings::bind_matmul(module);
   bindings::bind_linear(module);
   bindings::bind_rowwise(module);

@@ -11,7 +11,7 @@ bool holds_codes(const QuantizedView& x) {
   return x.encoding.format ? *x.codes.item == item_type(x.encoding.format->code) : holds_fp8(x.codes);
 }
 
-bool has_axes_for(Block block, const Dims& shape) { return !block || shape.size() >= (block->rows == 1 ? 1 : 2); }
+bool has_axes_for(Block block, const Dims& shape) { return shape.size() >= spanned_axes(block); }
 
 int64_t clamped_side(int64_t side, int64_t length) {
   return side == BlockShape::kWholeAxis ? length : std::min(side, length);
@@ -105,10 +105,28 @@ std::optional<BlockGrid> Tiling::grid_of(const TensorView& scales) const {
   return result;
 }
 
+bool QuantizedView::is_block_edge(int axis, int64_t index) const {
+  const int64_t side = axis == -1 ? block->columns : block->rows;
+  return index == 0 || index == shape()[axis] || (side != BlockShape::kWholeAxis && index % side == 0);
+}
+
+QuantizedView QuantizedView::sliced(int axis, int64_t begin, int64_t end) const {
+  const int64_t side = axis == -1 ? block->columns : block->rows, per_byte = encoding.packing.axis == axis ? 2 : 1;
+  QuantizedView slice = *this;
+  slice.codes = codes.sliced(axis, ceil_div(begin, per_byte), ceil_div(end, per_byte));
+  if (per_byte == 2) slice.encoding.packing.is_odd = end > begin && end % 2;
+  if (side != BlockShape::kWholeAxis)
+    slice.scales = scales.sliced(axis, blocks_along(side, begin), blocks_along(side, end));
+  return slice;
+}
+
+void check_codes(const OpContext& ctx, const QuantFormat& format, const TensorView& codes) {
+  if (*codes.item != item_type(format.code))
+    ctx.fail<TypeError>("data has dtype ", *codes.item, "; pass ", format.name, " codes as ", item_type(format.code));
+}
+
 void check_parts(OpContext& ctx, const QuantizedView& quantized) {
   const auto& [codes, scales, block, encoding] = quantized;
-  if (const QuantFormat* format = encoding.format; format && !holds_codes(quantized))
-    ctx.fail<TypeError>("data has dtype ", *codes.item, "; pass ", format->name, " codes as ", item_type(format->code));
   if (!holds_codes(quantized))
     ctx.fail<TypeError>("data has dtype ", *codes.item,
                         "; pass float8_e4m3fn or float8_e5m2 codes (view raw bytes as that dtype), name their scheme, "

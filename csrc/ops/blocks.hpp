@@ -22,6 +22,9 @@ using Block = std::optional<BlockShape>;
 
 inline Block transposed(Block block) { return block ? Block({block->columns, block->rows}) : block; }
 
+// How many of the last axes have values that share a scale with their neighbours.
+inline int spanned_axes(Block block) { return !block ? 0 : block->rows == 1 ? 1 : 2; }
+
 // Raises if `name` has too few axes for the block.
 void check_block(const OpContext& ctx, Block block, std::string_view name, const Dims& shape);
 
@@ -83,7 +86,13 @@ struct QuantizedView {
   QuantizedView transposed() const {
     return {codes.transposed(), block ? scales.transposed() : scales, ops::transposed(block), encoding.transposed()};
   }
+
+  // These are for a view with blocks, and `axis` is -1 or -2. A slice starts and ends on the edges of blocks.
+  bool is_block_edge(int axis, int64_t index) const;
+  QuantizedView sliced(int axis, int64_t begin, int64_t end) const;
 };
+
+void check_codes(const OpContext& ctx, const QuantFormat& format, const TensorView& codes);
 
 // For the arrays that a user makes a Quantized from. A single scale may have any shape.
 void check_parts(OpContext& ctx, const QuantizedView& quantized);

@@ -85,6 +85,13 @@ struct TensorView {
   TensorView at(int64_t index) const {
     return restrided(shape.without_first(1), strides.without_first(1), index * strides[0]);
   }
+  // A range of one axis.
+  TensorView sliced(int axis, int64_t begin, int64_t end) const {
+    TensorView slice = *this;
+    slice.shape[axis] = end - begin;
+    if (slice.size()) slice.data += begin * strides[axis];
+    return slice;
+  }
   // The same elements in C order under another shape of the same size, or nothing if that would take a copy.
   std::optional<TensorView> reshaped(const Dims& new_shape) const;
   // Flat, if it fills its span. It is for work that ignores the elements' order, so that a transpose needs no copy.

@@ -255,3 +255,24 @@ def test_one_launch_reads_the_packed_bytes_once(scheme, half):
     assert stats["global_written"] == 2 * 128
     assert stats["local_bytes"] == 0
     assert stats["bank_conflict_ratio"] < 1.02  # The scales choose their entries of the table.
+
+
+@pytest.mark.parametrize("allocator", ["pool", "malloc_async"])
+def test_a_cupy_graph_holds_one_panel_and_replays_its_own_results(rng, allocator):
+    cupy = pytest.importorskip("cupy")
+    q, pool = weights(rng, (1024, 256), "int4"), cupy.cuda.MemoryPool()
+    x = cupy.zeros((3, 256), np.float16)
+    w, panel_bytes = mxp.asarray(q, like=x), 256 * 256 * 2
+    with cupy.cuda.Stream(non_blocking=True) as stream, forced(panel_bytes=panel_bytes):
+        cupy.cuda.runtime.deviceSynchronize()
+        stream.begin_capture()
+        with cupy.cuda.using_allocator(pool.malloc if allocator == "pool" else cupy.cuda.malloc_async):
+            results = [mxp.matmul(x, w.T) for _ in range(3)]
+        graph = stream.end_capture()
+        assert pool.used_bytes() < 2 * panel_bytes  # The three calls make twelve panels.
+        for _ in range(2):
+            x.set(values := normal(rng, (3, 256), "fp16"), stream)
+            graph.launch(stream)
+            expected = GPU.get(mxp.matmul(GPU.put(values), GPU.put(q.dequantize("fp16")).T))
+            for result in results:
+                assert_same_bits(result.get(stream), expected)

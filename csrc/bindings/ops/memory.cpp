@@ -14,14 +14,6 @@ void bind_memory(py::module_& module) {
     Call call("copy");
     ops::copy(call, source, target, ops::CtrlC::kWaits);
   });
-  module.def("clone", [](const View& view, const ops::Dims& shape) {
-    Call call("clone");
-    return View(ops::clone(call, view, shape));
-  });
-  module.def("transfer", [](const View& view, py::handle library, int device, bool keep_gaps) {
-    Call call("transfer");
-    return View(ops::transfer(call, view, adapter_of(library), device, keep_gaps));
-  });
   // A kernel moves the counter's value to new memory, and advances the counter.
   module.def("next_philox_offset", [](py::handle site, Address counter) {
     Call call("Generator");

@@ -6,7 +6,6 @@
 #include "bindings/ops/quantized.hpp"
 #include "numerics/amax_history.hpp"
 #include "ops/amax_history.hpp"
-#include "ops/gather.hpp"
 
 namespace mixprec::bindings {
 namespace {
@@ -27,15 +26,6 @@ const QuantFormat* quant_format_of(const Argument& fmt, DType& dtype) {
              "'e4m3' or 'e5m2', or the dtype, or one of " + names);
 }
 
-// The `block` argument, with the format's own in place of None.
-py::object block_of(const Call& call, const QuantFormat* format, handle argument, bool may_be_transposed) {
-  py::object block = call.argument("block", argument).block();
-  if (!format) return block;
-  if (block.is_none()) return py::make_tuple(1, format->block_columns);
-  ops::check_block(call, *format, block.cast<ops::BlockShape>(), may_be_transposed);
-  return block;
-}
-
 // The arguments that quantize and quantize_with_transpose share.
 struct QuantizeArguments {
   QuantizeArguments(Call& call, handle fmt, handle block_argument, handle rounding, handle rng, handle power_of_two,
@@ -43,7 +33,7 @@ struct QuantizeArguments {
     const auto [state, length, margin, steps_ago] = delayed.value_or(Delayed::value_type());
     DType dtype;
     const QuantFormat* const format = quant_format_of(call.argument("fmt", fmt), dtype);
-    block = block_of(call, format, block_argument, false);
+    block = block_of(call, format ? *format : kQuantFormats[int(Scheme::kE4m3)], block_argument, false);
     const double floor = call.argument("amax_floor", amax_floor).number(0);
     const ScaleRule rule = scale_rule(dtype, margin, floor, call.argument("power_of_two", power_of_two).flag());
     options = {dtype, block.cast<ops::Block>(), rule, call.rounding(rounding, rng), state.ptr(), steps_ago, length,
@@ -77,7 +67,7 @@ ops::QuantizedOut quantized_out(Call& call, handle out, const QuantizeArguments&
   if (!parts->block.equal(block))
     call.fail(name, " has block ", call.repr(parts->block.ptr()), " but block is ", call.repr(block.ptr()),
               "; pass the same block");
-  if (out.attr("_is_partial_view").cast<bool>())
+  if (Quantized::is_partial_view(out))
     call.fail(name,
               " is a view that shares a scale with values outside it, which would change too; write into the whole "
               "Quantized, or make it with a scale for each row, as block=(1, -1) does");
@@ -122,17 +112,6 @@ py::tuple run_quantize_with_transpose(std::string_view function, handle x, handl
                         quantized_result(call, transposed, arguments.block, second));
 }
 
-// `rows` is an array. One that was made from a list may go with arrays of any library.
-py::object run_gather_rows(handle self, handle rows, bool rows_were_listed) {
-  Call call("Quantized.__getitem__");
-  const ops::QuantizedView source = Quantized::from(self).value().input(call);
-  const auto indices = rows_were_listed ? call.view("the index", rows) : call.input("the index", rows);
-  const ops::QuantizedView result = ops::gather_rows(call, source, indices);
-  const ops::Block block = result.block;
-  return Quantized::from(call, result, block ? py::object(py::make_tuple(block->rows, block->columns)) : py::none())
-      .to_python();
-}
-
 void bind_history(py::module_& module) {
   using Words = py::array_t<int32_t, py::array::c_style>;
   module.attr("MOST_EARLIER_STEPS") = HistoryTail::kMaxDepth;
@@ -173,30 +152,6 @@ void bind_quantize(py::module_& module) {
     ops::check_block(Call(function), block, name, shape);
     const ops::Tiling tiling(shape, block, shape.size() < 2);
     return std::pair(tiling.scale_shape, std::pair(tiling.grid.block_rows, tiling.grid.block_columns));
-  });
-  module.def("gather_rows", run_gather_rows);
-  // These two are for Quantized's constructor. The second returns the shape that the scales must be given.
-  module.def("scheme_block", [](std::string_view function, handle scheme, handle block, bool may_be_transposed) {
-    const QuantFormat* const format = find_quant_format(scheme);
-    return block_of(Call(function), format && !format->is_plain_fp8() ? format : nullptr, block, may_be_transposed);
-  });
-  module.def("check_parts", [](handle quantized) {
-    Call call("Quantized");
-    const ops::QuantizedView parts =
-        Quantized::from(quantized).value().view([&](const char* name, handle array) { return call.view(name, array); });
-    ops::check_parts(call, parts);
-    return ops::scale_shape_of(parts.shape(), parts.block);
-  });
-  // The views of a Quantized's arrays, which are checked since arrays can be resized in place.
-  module.def("parts_of", [](std::string_view function, std::string_view name, handle quantized) {
-    std::vector<View> views;
-    const ops::QuantizedView parts =
-        Quantized::from(quantized).value().view([&](const char*, handle array) -> ops::TensorView {
-          return views.emplace_back(view_of(function, name, array));
-        });
-    require_gpu(function, name, parts.codes.device);
-    ops::check_unchanged(Call(function), name, parts);
-    return views;
   });
   bind_history(module);
 }

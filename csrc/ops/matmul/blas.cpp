@@ -86,7 +86,7 @@ class BlasProduct {
     const int64_t k = b.k(), depth = round_up(ceil_div(kPanelElements, b.rows()), 2);
     for (int64_t begin = 0, end; begin < k; begin = end) {
       end = panel_end(b, -1, begin, depth);
-      multiply_whole({slice_of(a, -1, begin, end), panel_of(b, -1, begin, end), end == k ? bias : std::nullopt, c,
+      multiply_whole({a.sliced(-1, begin, end), panel_of(b, -1, begin, end), end == k ? bias : std::nullopt, c,
                       begin ? partial : sums});
       if (begin) blas_.add(sums, partial);
     }

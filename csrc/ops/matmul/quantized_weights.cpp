@@ -65,8 +65,8 @@ void for_each_panel(OpContext& ctx, const GemmProblem& problem, const std::funct
     GemmProblem part = problem;
     part.b = panel_of(problem.b, -2, begin, end);
     part.b.decode(ctx, *problem.compute);
-    part.out = slice_of(problem.out, -1, begin, end);
-    if (problem.bias) part.bias = slice_of(*problem.bias, -1, begin, end);
+    part.out = problem.out.sliced(-1, begin, end);
+    if (problem.bias) part.bias = problem.bias->sliced(-1, begin, end);
     multiply(part);
   }
 }

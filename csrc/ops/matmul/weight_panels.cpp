@@ -18,33 +18,26 @@ int64_t panel_end(const GemmOperand& operand, int axis, int64_t begin, int64_t m
 GemmOperand panel_of(const GemmOperand& operand, int axis, int64_t begin, int64_t end) {
   GemmOperand panel = operand;
   const int per_byte = operand.packing.axis == axis ? 2 : 1;
-  panel.data = slice_of(operand.data, axis, begin / per_byte, ceil_div(end, per_byte));
+  panel.data = operand.data.sliced(axis, begin / per_byte, ceil_div(end, per_byte));
   if (per_byte == 2) panel.packing.is_odd = end % 2;
   if (const int64_t side = block_side(operand, axis); operand.block)
-    panel.scales = slice_of(*operand.scales, axis, begin / side, ceil_div(end, side));
+    panel.scales = operand.scales->sliced(axis, begin / side, ceil_div(end, side));
   return panel;
 }
 
-TensorView slice_of(const TensorView& view, int axis, int64_t begin, int64_t end) {
-  TensorView slice = view;
-  slice.data += begin * view.strides[axis];
-  slice.shape[axis] = end - begin;
-  return slice;
-}
-
 GemmViews GemmViews::rows(int64_t begin, int64_t end) const {
-  return {slice_of(a, -2, begin, end), b, bias, c ? slice_of(*c, -2, begin, end) : c, slice_of(out, -2, begin, end)};
+  return {a.sliced(-2, begin, end), b, bias, c ? c->sliced(-2, begin, end) : c, out.sliced(-2, begin, end)};
 }
 
 GemmViews GemmViews::columns(int64_t begin, int64_t end) const {
-  return {a, panel_of(b, -2, begin, end), bias ? slice_of(*bias, -1, begin, end) : bias,
-          c ? slice_of(*c, -1, begin, end) : c, slice_of(out, -1, begin, end)};
+  return {a, panel_of(b, -2, begin, end), bias ? bias->sliced(-1, begin, end) : bias, c ? c->sliced(-1, begin, end) : c,
+          out.sliced(-1, begin, end)};
 }
 
 GemmViews GemmViews::matrices(int64_t begin, int64_t end) const {
   const auto cut = [&](TensorView& stack) {
     if (stack.ndim() < out.ndim()) return;
-    if (stack.shape[0] > 1) stack = slice_of(stack, 0, begin, end);
+    if (stack.shape[0] > 1) stack = stack.sliced(0, begin, end);
     if (end - begin == 1) stack = stack.at(0);
   };
   GemmViews part = *this;

@@ -13,8 +13,6 @@ int64_t block_side(const GemmOperand& operand, int axis);
 int64_t panel_end(const GemmOperand& operand, int axis, int64_t begin, int64_t most);
 GemmOperand panel_of(const GemmOperand& operand, int axis, int64_t begin, int64_t end);
 
-TensorView slice_of(const TensorView& view, int axis, int64_t begin, int64_t end);
-
 // The views of one product, or of a stack of them. The leading axes of `a` and `b` are broadcast to those of `out`.
 struct GemmViews {
   TensorView a;

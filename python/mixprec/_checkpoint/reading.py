@@ -12,11 +12,10 @@ import numpy as np
 
 from .._core.arguments import is_integer
 from .._core.arrays import NUMPY, Array, Shape, View, view_of
-from .._core.arrays.memory import moved
 from .._core.blocks import Block
 from .._core.device import CPU
 from .._core.schemes import SCHEMES
-from .._native import MOVABLE_DTYPES, checked_block, tiling
+from .._native import MOVABLE_DTYPES, checked_block, moved, tiling
 from .._ops.quantized import Quantized
 from .contents import FP8_CODES, Contents, StoredFault, StoredWeight
 from .folder import Shards, config_of, configured_block, find_shards

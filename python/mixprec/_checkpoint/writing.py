@@ -11,9 +11,8 @@ from safetensors.numpy import save_file
 
 from .._core.arguments import type_name
 from .._core.arrays import NUMPY, Array, View
-from .._core.arrays.memory import moved
 from .._core.device import CPU
-from .._native import clone
+from .._native import clone, moved
 from .atomic import replacing
 from .header import sort_metadata
 from .tree import flatten

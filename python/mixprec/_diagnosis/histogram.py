@@ -8,7 +8,6 @@ import numpy as np
 from .. import _native
 from .._core.arguments import number
 from .._core.arrays import Array, View, view_of
-from .._core.arrays.memory import reshaped
 from .._core.blocks import Block
 from .._core.formats import FP8, FP32, FP64, Format, FormatLike, format_of, named_type
 from .._core.schemes import SCHEMES, Scheme
@@ -48,7 +47,7 @@ def analyze(x: Any, fmt: FormatLike, *, scale: float = 1.0, block: Block = None)
     by_label = {label: part for place in by_place(views) for label, part in _count(place, counted, scale).items()}
     counts, quantization = [by_label[label] for label in views], None
     if scheme:
-        sides = _native.scheme_block("analyze", scheme.name, block, False)
+        sides = _native.scheme_block("analyze", scheme.name, block)
         counts = [_with_losses(*each, scheme, sides) for each in zip(counts, views.values(), strict=True)]
         quantization = scheme.name, sides
     if tensors.kind is None:
@@ -74,7 +73,7 @@ def _with_losses(counts: Counts, view: View, scheme: Scheme, block: Block) -> Co
         return _count({"x": view_of("analyze", "x", array)}, format_, 1.0)["x"]
 
     # A new view is out of autograd's sight.
-    x = cast(reshaped(view, view.shape if len(view.shape) > 1 else (1, view.size)), "fp32")
+    x = cast(_native.reshaped("analyze", view, (view.shape if len(view.shape) > 1 else (1, view.size),)), "fp32")
     q = quantize(x, scheme.name, block=block)
     values = q.dequantize()
     after, kept_zeros, subnormal = count(values), counts.zeros, 0

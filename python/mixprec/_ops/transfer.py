@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from .. import _native
 from .._core import device as _device
 from .._core.arguments import integer
-from .._core.arrays import DEVICE, NUMPY, Array, Library, view_of
-from .._core.arrays.memory import derived, moved
-from .._native import MOVABLE_DTYPES
-from .quantized import Quantized, is_partial_view
+from .._core.arrays import DEVICE, NUMPY, Library, view_of
+from .quantized import Quantized
 
 
 def to_device(x: Any, device: int = 0) -> Any:
@@ -39,26 +38,15 @@ def asarray(x: Any, *, like: Any) -> Any:
     return _move("asarray", "x", x, model.library, model.device)
 
 
-def _move(function: str, name: str, x: Any, library: Library, device: int) -> Any:
-    def move_array(name: str, array: Array, keep_gaps: bool = False) -> Array:
-        view = view_of(function, name, array)
-        if view.dtype not in MOVABLE_DTYPES:
-            raise TypeError(f"{function}: {name} has dtype {view.dtype}; convert it to a plain number type")
-        if view.library is library and view.device == device:
-            return library.array_for(view, array)
-        return derived(function, moved(view, library, device, keep_gaps), view)
+def _move(function: str, name: str, x: Any, library: Library, device: int, is_nested: bool = False) -> Any:
+    def move(key: object, value: Any) -> Any:
+        return _move(function, f"{name}[{key!r}]", value, library, device, True)
 
-    def move(name: str, item: Any, nested: bool) -> Any:
-        if isinstance(item, Quantized):
-            arrays = [move_array(name, part, keep_gaps=index > 0) for index, part in enumerate(item._parts)]
-            old, new = ([view_of(function, name, part) for part in parts] for parts in (item._parts, arrays))
-            return item._with(arrays, is_partial=is_partial_view(item, old, new))
-        if isinstance(item, Mapping):
-            return {key: move(f"{name}[{key!r}]", value, True) for key, value in item.items()}
-        if nested and type(item) in (list, tuple):
-            return type(item)(move(f"{name}[{index}]", value, True) for index, value in enumerate(item))
-        if nested and (item is None or isinstance(item, int | float | str | bytes)):
-            return item
-        return move_array(name, item)
-
-    return move(name, x, False)
+    if isinstance(x, Mapping):
+        return {key: move(key, value) for key, value in x.items()}
+    if is_nested and type(x) in (list, tuple):
+        return type(x)(move(index, value) for index, value in enumerate(x))
+    if is_nested and (x is None or isinstance(x, int | float | str | bytes)):
+        return x
+    move_arrays = _native.quantized.move if isinstance(x, Quantized) else _native.move_array
+    return move_arrays(function, name, x, library, device)

@@ -11,12 +11,12 @@ from .. import _native
 from .._core import keepalive
 from .._core.arguments import check_keys, integer, type_name
 from .._core.arrays import NUMPY, Array, View
-from .._core.arrays.memory import moved
 from .._core.device import CPU
 from .._core.formats import FormatLike, stored_type
 from .._core.site import CallSite
 from .._core.state import DeviceState, read_when_idle
 from .._core.tensors import Tensors, saved_view
+from .._native import moved
 from .alarms import SkipAlarm
 from .grad_stats import StepResult
 from .gradients import Gradients

@@ -9,13 +9,13 @@ import numpy as np
 from .. import _native
 from .._core.arguments import check_keys, flag, integer, number
 from .._core.arrays import NUMPY, Array
-from .._core.arrays.memory import moved
 from .._core.device import CPU
 from .._core.formats import FP8, FP32, Format, FormatLike, named_type
 from .._core.random import Generator
 from .._core.site import CallSite
 from .._core.state import DeviceState
 from .._core.tensors import saved_view
+from .._native import moved
 from .._ops.quantized import Quantized
 
 T = TypeVar("T")

@@ -17,7 +17,7 @@ from .._core.arrays.torch_arrays import TORCH
 from .._core.blocks import Block, ceil_div, round_up
 from .._core.formats import named_type
 from .._native import SCALE_PITCH_MULTIPLE as PITCH_MULTIPLE
-from .._ops.quantized import assemble
+from .._native import assemble
 from ._dispatch import custom_op
 from ._histories import Histories
 from ._recipes import RECIPES, operands

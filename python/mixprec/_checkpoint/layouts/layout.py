@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._core.arrays import NUMPY, Array, Shape, view_of
-from ..._core.arrays.memory import moved
 from ..._core.blocks import Block, ceil_div
 from ..._core.device import CPU
 from ..._core.schemes import SCHEMES
-from ..._native import tiling
+from ..._native import moved, tiling
 from ..._ops.quantized import Quantized
 
 FLOAT_SCALES = ("F32", "BF16", "F16", "F64", "F8_E8M0")

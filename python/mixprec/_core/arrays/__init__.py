@@ -12,7 +12,7 @@ from .. import device as _device
 from .. import keepalive
 from ..locks import importing
 from ..site import CallSite
-from . import cuda_interface, dlpack
+from . import cuda_interface
 from .device_array import DEVICE, DeviceArray
 from .library import Array, Description, Library, NumPyDType, Shape, UnusableArray
 from .numpy_arrays import NUMPY, view_of_numbers, view_of_scalar
@@ -69,7 +69,7 @@ def _find_adapter(array: Array) -> Adapter:
 
         return TORCH.describe
     if hasattr(type(array), "__dlpack__"):
-        return lambda producer: _kept_for_stream(dlpack.borrow(producer, NUMPY, DEVICE))
+        return lambda producer: _kept_for_stream(_native.import_dlpack(producer))
     if hasattr(array, "__cuda_array_interface__"):
         return lambda producer: _kept_for_stream(cuda_interface.borrow(producer, DEVICE))
     if hasattr(array, "dequantize"):
@@ -107,5 +107,6 @@ _native.connect(
     parked_frees=keepalive.parked_frees,
     poll_frees=keepalive.poll_frees,
     deferred_free=keepalive.deferred_free,
+    stream_keep_alive=keepalive.StreamKeepAlive,
     call_site=CallSite,
 )

@@ -7,10 +7,10 @@ from typing import Any
 from ... import _native
 from ..._native import MOVABLE_DTYPES, View
 from .. import device as _device
-from .dlpack import LEGACY_STREAM_CODE
 from .library import Array, Library, UnusableArray
 
 VERSION = 3
+LEGACY_STREAM_CODE = 1
 
 # A typestr can name only NumPy's own dtypes, and so neither bf16 nor fp8.
 _DTYPES = {dtype.str: dtype for dtype in MOVABLE_DTYPES if dtype.isbuiltin == 1}

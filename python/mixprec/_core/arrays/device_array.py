@@ -7,12 +7,8 @@ from typing import Any, NoReturn
 
 from ... import _native
 from ..._native import View
-from ..arguments import is_integer
-from ..device import CPU
-from . import cuda_interface, dlpack
+from . import cuda_interface
 from .library import Array, Library, NumPyDType, Shape
-from .memory import indexed, reshaped, resolve_shape
-from .numpy_arrays import NUMPY
 
 
 class DeviceArray:
@@ -73,11 +69,11 @@ class DeviceArray:
 
     def reshape(self, *shape: int | Shape) -> DeviceArray:
         """The same elements in C order: a view where the strides allow, else a copy. One length may be -1."""
-        return DEVICE.wrap(reshaped(self._view, resolve_shape("DeviceArray.reshape", self._view, shape)))
+        return DEVICE.wrap(_native.reshaped("DeviceArray.reshape", self._view, shape))
 
     def __getitem__(self, key: object) -> DeviceArray:
         """A view, by integers, slices, None and ``...``."""
-        return DEVICE.wrap(indexed(self._view, key))
+        return DEVICE.wrap(_native.indexed(self._view, key))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -101,7 +97,7 @@ class DeviceArray:
         return cuda_interface.export(self._view)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CUDA, self.device
+        return _native.DLPACK_CUDA, self.device
 
     def __dlpack__(
         self,
@@ -116,40 +112,7 @@ class DeviceArray:
         As everywhere in DLPack, a consumer on a non-blocking stream must keep the array until its own
         work is done. `asarray` sees to that by itself.
         """
-        view, waiting = self._view, _waiting_stream(stream)
-        to_host = dl_device is not None and tuple(dl_device) == (dlpack.HOST, 0)
-        if not (dl_device is None or to_host or tuple(dl_device) == self.__dlpack_device__()):
-            raise BufferError(f"DeviceArray: dl_device is {dl_device}; pass its own GPU or the CPU, or use to_device")
-        copied = bool(copy) or to_host or not view.is_aligned  # DLPack's strides count whole elements.
-        if copied and copy is not None and not copy:
-            reason = "to reach the CPU" if to_host else "since its elements are not aligned"
-            raise BufferError(f"DeviceArray: copy is False, but this array must be copied {reason}; pass copy=None")
-        if copied:
-            if waiting:  # The copy takes its place in the consumer's stream.
-                _native.order_streams((view.device, waiting), view.stream[1])
-            view = _native.transfer(view, NUMPY, CPU, False) if to_host else _native.clone(view, view.shape)
-        versioned = max_version is not None and max_version[0] >= 1
-        if not (view.writable or versioned):
-            raise BufferError("DeviceArray: this array is read-only; pass max_version=(1, 0) or copy=True")
-        if waiting and not to_host:
-            _native.order_streams(view.stream, waiting)
-        return _native.export_dlpack(view, view.dtype, versioned, copied)
-
-
-def _waiting_stream(stream: int | None) -> int | None:
-    """The consumer's stream, or None if it needs no ordering with the legacy stream."""
-    if stream is None:
-        return None
-    if not is_integer(stream):
-        raise TypeError(f"DeviceArray: stream is a {type(stream).__name__}; pass the stream's handle as an integer")
-    if stream in (dlpack.NO_STREAM_CODE, dlpack.LEGACY_STREAM_CODE):
-        return None
-    if stream <= 0:
-        raise ValueError(
-            f"DeviceArray: stream is {stream}, which DLPack forbids; pass a stream's handle, 1 for the legacy "
-            "default stream, 2 for the per-thread one, or -1 for no ordering"
-        )
-    return stream
+        return _native.export_device_array(self._view, stream, max_version, dl_device, copy)
 
 
 class Device(Library):
