@@ -4,6 +4,8 @@
 
 #include <deque>
 
+#include "bindings/lists.hpp"
+
 namespace mixprec::bindings {
 namespace {
 
@@ -158,6 +160,7 @@ const Adapter& adapter_of(py::handle library) {
 View view_of(std::string_view function, std::string_view name, py::handle array) {
   if (is_plain_numpy(array)) return numpy_view(array, true);
   if (Py_TYPE(array.ptr()) == registry->view_type) return array.cast<const View&>();
+  if (is_listed(array)) return listed_numbers(function, name, array);
   try {
     return adapted_view(array);
   } catch (const py::error_already_set& error) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "bindings/arguments.hpp"
-#include "bindings/arrays.hpp"
+#include "bindings/lists.hpp"
 
 namespace mixprec::bindings {
 
@@ -30,7 +30,12 @@ class Call final : public ops::OpContext {
       }
     return input(label(), array);
   }
-  // An array that may be in any library and on any device, such as one made from a list.
+  // An input of integers. They may also be listed, and then go with arrays of any library.
+  ops::TensorView integers(std::string_view name, py::handle value) {
+    const bool is_on_host = is_listed(value) || is_integer(value);
+    return is_on_host ? keep(listed_integers(function(), name, value)) : input(name, value);
+  }
+  // An array that may be in any library and on any device.
   ops::TensorView view(std::string_view name, py::handle array) { return keep(view_of(function(), name, array)); }
   ops::Out out(py::handle array_or_none, std::string_view name = "out");
 

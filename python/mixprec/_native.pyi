@@ -166,7 +166,6 @@ def matmul(
     a: Array,
     b: Array,
     offsets: Array,
-    offsets_were_listed: bool,
     out: Array,
     out_dtype: object,
     bias: Array,
@@ -185,8 +184,6 @@ class NormKind(enum.Enum):
     layer = ...
     rms = ...
     group = ...
-
-Targets: TypeAlias = tuple[Array, bool]  # With whether they were made from a list.
 
 def elementwise(function: str, x: Array, p: object, out: Array, out_dtype: object, /) -> Array: ...
 def softmax(x: Array, axis: object, out: Array, out_dtype: object, /) -> Array: ...
@@ -218,12 +215,12 @@ def normalize_backward(
     /,
 ) -> tuple[Array, ...]: ...
 def cross_entropy(
-    logits: Array, targets: Targets, ignore_index: object, reduction: object, out: Array, out_dtype: object, /
+    logits: Array, targets: Array, ignore_index: object, reduction: object, out: Array, out_dtype: object, /
 ) -> Array: ...
 def cross_entropy_backward(
     dloss: Array,
     logits: Array,
-    targets: Targets,
+    targets: Array,
     ignore_index: object,
     reduction: object,
     out: Array,

@@ -35,10 +35,10 @@ ops::MatmulInput matmul_input(Call& call, const char* name, const char* scale_na
   return {codes, scales, block, encoding};
 }
 
-// `offsets` is None for a dense product. Those made from a list may go with arrays of any library.
-py::object run_matmul(std::string_view function, handle a, handle b, handle offsets, bool offsets_were_listed,
-                      handle out, handle out_dtype, handle bias, handle accumulate, handle compute,
-                      handle promote_every, handle split_k, handle emulate, handle device) {
+// `offsets` is None for a dense product.
+py::object run_matmul(std::string_view function, handle a, handle b, handle offsets, handle out, handle out_dtype,
+                      handle bias, handle accumulate, handle compute, handle promote_every, handle split_k,
+                      handle emulate, handle device) {
   Call call(function);
   ops::MatmulOptions options = plain_matmul_options(function, emulate);
   options.out_dtype = product_type(call.argument("out_dtype", out_dtype));
@@ -49,7 +49,8 @@ py::object run_matmul(std::string_view function, handle a, handle b, handle offs
   options.split_k = call.integer("split_k", split_k.ptr(), 1, INT32_MAX);
   const auto left = matmul_input(call, "a", "a.scale", a), right = matmul_input(call, "b", "b.scale", b);
   const auto biases = call.optional_input("bias", bias);
-  const auto ends = offsets_were_listed ? call.view("offsets", offsets) : call.optional_input("offsets", offsets);
+  const bool is_dense = offsets.is_none() && function != "grouped_matmul";  // That one refuses None.
+  const auto ends = is_dense ? std::nullopt : std::optional(call.integers("offsets", offsets));
   call.choose_device(device);
   if (ends) return call.result(ops::grouped_matmul(call, left, right, *ends, biases, options, call.out(out)), out);
   return call.result(ops::matmul(call, left, right, biases, options, call.out(out)), out);

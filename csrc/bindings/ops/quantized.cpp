@@ -89,10 +89,10 @@ void initialize(handle self, handle data, handle scale, handle block, handle sch
   std::array<const char*, std::size(kQuantFormats)> names;
   std::ranges::transform(kQuantFormats, names.begin(), &QuantFormat::name);
   const QuantFormat& format = kQuantFormats[scheme.is_none() ? 0 : call.argument("scheme", scheme).index_among(names)];
-  const bool is_listed = PyTuple_Check(shape.ptr()) || PyList_Check(shape.ptr());
-  if (!shape.is_none() && !(is_listed && std::ranges::all_of(shape, is_integer)))
+  const bool has_shape = PyTuple_Check(shape.ptr()) || PyList_Check(shape.ptr());
+  if (!shape.is_none() && !(has_shape && std::ranges::all_of(shape, is_integer)))
     call.argument("shape", shape).refuse(false, "a tuple of integers");
-  const Dims values = is_listed ? dims_of(shape) : Dims{};
+  const Dims values = has_shape ? dims_of(shape) : Dims{};
 
   Quantized made{array_for(codes, data), py::none(), block_of(call, format, block, true)};
   ops::Packing packing;
@@ -102,7 +102,7 @@ void initialize(handle self, handle data, handle scale, handle block, handle sch
   if (tensor_scale.is_none() == format.has_tensor_scale)
     call.fail(format.has_tensor_scale ? "tensor_scale is None; pass nvfp4's factor, or 1.0"
                                       : "tensor_scale is given; leave it out, or pass scheme='nvfp4'");
-  if (is_listed && values != (codes.ndim() ? packing.values_in(codes.shape) : Dims{}))
+  if (has_shape && values != (codes.ndim() ? packing.values_in(codes.shape) : Dims{}))
     call.fail("shape is ", values, " but data has shape ", codes.shape,
               "; pass the shape of its values, or leave it out");
   made.scale = scales_from(call, "scale", scale, format.scale, format.name, codes);
@@ -120,11 +120,10 @@ void initialize(handle self, handle data, handle scale, handle block, handle sch
   made.store_in(self);
 }
 
-// `rows` is an array. One that was made from a list may go with arrays of any library.
-py::object gather_rows(handle self, handle rows, bool rows_were_listed) {
+py::object gather_rows(handle self, handle rows) {
   Call call("Quantized.__getitem__");
   const QuantizedView source = Quantized::from(self).value().input(call);
-  const auto indices = rows_were_listed ? call.view("the index", rows) : call.input("the index", rows);
+  const auto indices = call.integers("the index", rows);
   const QuantizedView result = ops::gather_rows(call, source, indices);
   const ops::Block block = result.block;
   return Quantized::from(call, result, block ? py::object(py::make_tuple(block->rows, block->columns)) : py::none())
@@ -146,18 +145,14 @@ py::list spelled_out(handle key, int axes) {
 }
 
 py::object get_item(handle self, handle key) {
-  if (PyList_Check(key.ptr())) {
-    const py::object dtype = py::len(key) ? py::object(py::none()) : py::str("int64");
-    return gather_rows(self, called(py::module_::import("numpy").attr("array"), key, dtype), true);
-  }
-  if (!is_integer(key) && py::hasattr(key, "shape")) return gather_rows(self, key, false);
+  if (PyList_Check(key.ptr()) || (!is_integer(key) && py::hasattr(key, "shape"))) return gather_rows(self, key);
   const Source source("Quantized.__getitem__", "self", self);
   QuantizedView chosen = source.view;
   if (!chosen.block) return source.on({indexed(chosen.codes, key)}, {});
 
   const Dims shape = chosen.shape();
-  indexed(chosen.codes.restrided(shape, Dims::zeros(shape.size())),
-          key);  // It raises for an index that no array takes.
+  // This raises for an index that no array takes.
+  indexed(chosen.codes.restrided(shape, Dims::zeros(shape.size())), key);
   const py::list parts = spelled_out(key, shape.size());
   const int spanned = ops::spanned_axes(chosen.block);
   py::list leading;

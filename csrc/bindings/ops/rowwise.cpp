@@ -33,13 +33,9 @@ ops::Dloss dloss_input(Call& call, handle dloss) {
   return {std::nullopt, py::float_(py::reinterpret_borrow<py::object>(dloss))};  // A float need not be finite.
 }
 
-// The targets, and whether they were made from a list. Those may go with logits of any library.
-using Targets = std::pair<py::object, bool>;
-
-ops::CrossEntropyInputs cross_entropy_inputs(Call& call, handle logits, const Targets& targets, handle ignore_index,
+ops::CrossEntropyInputs cross_entropy_inputs(Call& call, handle logits, handle targets, handle ignore_index,
                                              handle reduction) {
-  const auto& [array, were_listed] = targets;
-  return {call.input("logits", logits), were_listed ? call.view("targets", array) : call.input("targets", array),
+  return {call.input("logits", logits), call.integers("targets", targets),
           call.integer("ignore_index", ignore_index.ptr(), INT64_MIN, INT64_MAX),
           call.argument("reduction", reduction).choice(kReductions)};
 }
@@ -98,13 +94,13 @@ void bind_norms(py::module_& module) {
 }
 
 void bind_losses(py::module_& module) {
-  module.def("cross_entropy", [](handle logits, const Targets& targets, handle ignore_index, handle reduction,
-                                 handle out, handle out_dtype) {
-    Call call("cross_entropy");
-    const auto inputs = cross_entropy_inputs(call, logits, targets, ignore_index, reduction);
-    return call.result(ops::cross_entropy(call, inputs, output_options(call, out, out_dtype)), out);
-  });
-  module.def("cross_entropy_backward", [](handle dloss, handle logits, const Targets& targets, handle ignore_index,
+  module.def("cross_entropy",
+             [](handle logits, handle targets, handle ignore_index, handle reduction, handle out, handle out_dtype) {
+               Call call("cross_entropy");
+               const auto inputs = cross_entropy_inputs(call, logits, targets, ignore_index, reduction);
+               return call.result(ops::cross_entropy(call, inputs, output_options(call, out, out_dtype)), out);
+             });
+  module.def("cross_entropy_backward", [](handle dloss, handle logits, handle targets, handle ignore_index,
                                           handle reduction, handle out, handle out_dtype) {
     Call call("cross_entropy_backward");
     const auto inputs = cross_entropy_inputs(call, logits, targets, ignore_index, reduction);

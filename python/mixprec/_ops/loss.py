@@ -1,26 +1,8 @@
 """Cross-entropy and the mean squared error."""
 
-import numpy as np
-
 from .. import _native
 from .._core.arrays import Array
-from .._core.arrays.numpy_arrays import HOLDS_MASKED, holds_masked_array
 from .._core.formats import FormatLike
-
-
-def _targets(function: str, targets: Array) -> tuple[Array, bool]:
-    """The targets as an array, and whether they were listed, in which case they may go with logits of any library."""
-    if not isinstance(targets, int | np.integer | list | tuple | range):
-        return targets, False
-    if holds_masked_array(targets):
-        raise TypeError(f"{function}: targets {HOLDS_MASKED}")
-    try:
-        array = np.asarray(targets)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(
-            f"{function}: targets is not made of integers in rows of equal length ({error}); pass an array"
-        ) from None
-    return array.astype(np.int64) if array.size == 0 else array, True
 
 
 def cross_entropy(
@@ -45,7 +27,7 @@ def cross_entropy(
     Raises:
         ValueError: If a target on the host is out of range. One on a GPU gives NaN instead.
     """
-    return _native.cross_entropy(logits, _targets("cross_entropy", targets), ignore_index, reduction, out, out_dtype)
+    return _native.cross_entropy(logits, targets, ignore_index, reduction, out, out_dtype)
 
 
 def cross_entropy_backward(
@@ -67,8 +49,7 @@ def cross_entropy_backward(
         out: Where to write. It may be `logits` itself.
         out_dtype: The result's dtype. By default it is `out`'s, else `logits`'s.
     """
-    labels = _targets("cross_entropy_backward", targets)
-    return _native.cross_entropy_backward(dloss, logits, labels, ignore_index, reduction, out, out_dtype)
+    return _native.cross_entropy_backward(dloss, logits, targets, ignore_index, reduction, out, out_dtype)
 
 
 def mse_loss(

@@ -1,9 +1,6 @@
 """Matrix products."""
 
-import numpy as np
-
 from .. import _native
-from .._core.arguments import is_integer
 from .._core.arrays import Array
 from .._core.formats import FormatLike
 from . import blas
@@ -50,7 +47,7 @@ def matmul(
         device: ``"cuda"`` sends host arrays through the GPU.
     """
     options = out, out_dtype, bias, accumulate, compute, promote_every, split_k, emulate, device
-    return _native.matmul("matmul", a, b, None, False, *options)
+    return _native.matmul("matmul", a, b, None, *options)
 
 
 def grouped_matmul(
@@ -81,16 +78,8 @@ def grouped_matmul(
             the one before it and M.
         bias: Of shape (N,), or (G, N) for one in each group.
     """
-    function = "grouped_matmul"
-    is_listed = isinstance(offsets, list | tuple | range)
-    if is_listed or offsets is None:
-        if offsets is None or not all(is_integer(end) and abs(int(end)) < 2**63 for end in offsets):
-            raise TypeError(
-                f"{function}: offsets holds something other than 64-bit integers; pass each group's end row"
-            )
-        offsets = np.array(offsets, np.int64)
     options = out, out_dtype, bias, accumulate, compute, promote_every, split_k, emulate, device
-    return _native.matmul(function, a, b, offsets, is_listed, *options)
+    return _native.matmul("grouped_matmul", a, b, offsets, *options)
 
 
 _native.connect(blas=blas, tensor_core_model=lambda function, emulate: GPUS[named_model(function, emulate)])

@@ -11,7 +11,7 @@ from .._core.formats import Format, FormatLike, stored_type
 from .._core.schemes import SCHEMES
 from .._native import parts_of
 
-_DEFAULT_MATMUL_OPTIONS = None, False, None, None, None, False, None, "auto", 1, None, None
+_DEFAULT_MATMUL_OPTIONS = None, None, None, None, False, None, "auto", 1, None, None
 
 
 class Quantized:

@@ -59,7 +59,7 @@ def gemm(
     """``a @ b.T + bias``, as a matrix or in `shape`. Packed operands go through the custom operator."""
     if isinstance(a, list):
         return product(a, b, recipe, a_role, b_role, bias, dtype, emulate, shape)
-    result = _native.matmul("Linear", a, b.mT, None, False, None, dtype, bias, False, None, "auto", 1, emulate, None)
+    result = _native.matmul("Linear", a, b.mT, None, None, dtype, bias, False, None, "auto", 1, emulate, None)
     # If the result were a view, an operation in place on it would drop its hooks, FSDP's among them.
     return result if shape is None or len(shape) == 2 else torch.ops.aten._unsafe_view.default(result, shape)
 

@@ -15,7 +15,7 @@ from ..site import CallSite
 from . import cuda_interface
 from .device_array import DEVICE, DeviceArray
 from .library import Array, Description, Library, NumPyDType, Shape, UnusableArray
-from .numpy_arrays import NUMPY, view_of_numbers, view_of_scalar
+from .numpy_arrays import NUMPY, view_of_scalar
 
 __all__ = [
     "DEVICE",
@@ -56,8 +56,6 @@ def _find_adapter(array: Array) -> Adapter:
         return NUMPY.describe
     if isinstance(array, np.generic):
         return view_of_scalar
-    if isinstance(array, int | float | list | tuple | range):
-        return view_of_numbers
     if isinstance(array, DeviceArray):
         return DEVICE.describe
     if is_instance(array, "cupy", "ndarray"):
