@@ -18,7 +18,7 @@ HEADING = """# API reference
 [any library's](../guide/arrays.md), and a format is [a name, a dtype or a `Format`](../guide/casts.md#formats).
 """
 # Only mixprec makes these, so their constructors are not public.
-RESULTS = ("DeviceArray", "Report", "StepResult")
+RESULTS = ("DeviceArray", "PackedLayer", "Report", "StepResult")
 
 
 def signature(name: str, value: Any) -> str:

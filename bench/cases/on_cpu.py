@@ -1,4 +1,4 @@
-"""The CPU's benchmarks. Those that cannot run without PyTorch or matplotlib are left out where it is not installed."""
+"""The CPU's benchmarks. Those that need PyTorch, transformers or matplotlib are left out where it is missing."""
 
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ import mixprec as mxp
 from ..harness import GFLOAT, NUMPY, TORCH, Backend, Candidate, Case, Entry, Shape, baseline_module
 from ..harness.accuracy import require_close
 from ..harness.cpu_memory import peak_mib
-from . import casts, cpu_weights, host_time, linear, programs, training
+from . import casts, cpu_weights, host_time, linear, models, programs, training
 from .gemms import DEFAULT_KINDS, KINDS, Gemm
 from .rowwise import ELEMENTWISE, both_ways, every_fp32_op
 
@@ -140,6 +140,8 @@ def _suite(backend: Backend) -> Iterator[Entry]:
     if importlib.util.find_spec("torch") and TORCH not in backend.without:
         yield from _beside_pytorch(backend, shape)
         yield from host_time.on_cpu(backend)
+        if importlib.util.find_spec("transformers"):
+            yield from models.entries(backend)
     yield Entry("load one tensor", partial(programs.load, backend, (size, size)), ("load",))
     yield Entry("import mixprec", programs.importing, ("import",))
     for name in ("quantize", "dequantize", "inspect"):

@@ -14,7 +14,7 @@ from mixprec._checkpoint.atomic import replacing
 from ..harness import OURS, Backend
 
 Report = dict[str, Any]
-_LIBRARIES = ("numpy", "ml_dtypes", "torch", "gfloat", "deep_gemm")
+_LIBRARIES = ("numpy", "ml_dtypes", "torch", "transformers", "gfloat", "deep_gemm")
 
 
 def machine(backend: Backend) -> dict[str, Any]:

@@ -261,6 +261,30 @@ def exponent_histograms(inputs: list[HistogramInput], /) -> list[Histogram]: ...
 def lost_updates(weights: dict[str, View], updates: dict[str, View] | float, format: Format, /) -> tuple[int, int]: ...
 def magnitudes(x: View, /) -> View: ...
 
+class PackedProduct:
+    def __init__(
+        self,
+        scheme: str,
+        block: tuple[int, int],
+        is_odd: bool,
+        library: object,
+        exchange_table: object,
+        openmp: tuple[int, int] | None,
+        /,
+    ) -> None: ...
+    def multiply(
+        self,
+        x: Array,
+        codes: Array,
+        scales: Array,
+        tensor_scale: Array | None,
+        offsets: Array | None,
+        bias: Array | None,
+        transposes: bool,
+        gives_float32: bool,
+        /,
+    ) -> Array: ...
+
 class LinearOptions:
     def __init__(
         self,

@@ -129,6 +129,8 @@ def test_every_case_is_checked_and_timed(tmp_path, device):
     for verdict in judge(report, report["instructions"][0]):
         assert verdict.target.title in result.stdout
         needs_pytorch = verdict.target.baselines[:1] in ((TORCH,), ("PyTorch to bf16",))
+        if verdict.target.tags.startswith(("generate", "from_pretrained")) and "transformers" not in report["machine"]:
+            continue
         if not needs_pytorch or (device == "cpu" and "torch" in report["machine"]):
             assert any(map(verdict.target.covers, report["suite"].values())), verdict.target.title
 

@@ -202,6 +202,17 @@ def test_finetuning_explains_a_wrong_text(tiny_llama, tmp_path):
         assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (1, True, False)
 
 
+def test_generating_compares_the_formats(tiny_llama, tmp_path, no_gpu_env):
+    options = ["--model", tiny_llama, "--formats", "int8", "int4", "--tokens", "2", "--passages", "2", "--length", "32"]
+    result = run("examples/generate.py", *options, env={**no_gpu_env, "HF_HUB_OFFLINE": "1"})
+    assert result.returncode == 0, result.stderr
+    rows = {name: figures for name, *figures in map(str.split, result.stdout.splitlines()[-4:])}
+    assert list(rows) == ["float32", "bf16", "int8", "int4"]
+    assert 200 < float(rows["float32"][3]) < 300  # A random model guesses among its 256 tokens.
+    assert float(rows["int8"][3]) == pytest.approx(float(rows["float32"][3]), rel=0.01)
+    assert float(rows["int4"][0]) < float(rows["float32"][0]) / 2
+
+
 def test_the_guides_pictures_are_drawn(tmp_path):
     pytest.importorskip("matplotlib")
     result = run("examples/pictures.py", tmp_path)
@@ -228,8 +239,8 @@ def test_the_code_in_the_docs_runs(page):
     program = "\n".join(code_of(page))
     if not program:
         pytest.skip("this page has no Python")
-    if "import torch" in program:
-        pytest.importorskip("torch")
+    for module in re.findall(r"^import (torch|transformers|peft)$", program, re.MULTILINE):
+        pytest.importorskip(module)
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 

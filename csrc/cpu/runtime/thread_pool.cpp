@@ -1,5 +1,5 @@
-// Plain threads, started on first use. OpenMP would share its pool and its thread count with
-// PyTorch, and hangs in a forked child.
+// Plain threads, started on first use. OpenMP would share its pool and its thread count with PyTorch, and hangs in a
+// forked child, so it is used only where a caller asks for PyTorch's threads.
 #include "cpu/runtime/thread_pool.hpp"
 
 #include <pthread.h>
@@ -18,6 +18,7 @@
 #include <thread>
 #include <utility>
 
+#include "cpu/runtime/openmp_team.hpp"
 #include "cpu/runtime/scratch.hpp"
 
 namespace mixprec::cpu {
@@ -178,10 +179,30 @@ class Pool {
   int64_t workers_ = 0, vacancies_ = 0, working_ = 0;
 };
 
+bool is_forked_child = false;
+
 Pool* Pool::current = [] {
-  pthread_atfork(nullptr, nullptr, [] { current = new Pool; });
+  pthread_atfork(nullptr, nullptr, [] { current = new Pool, is_forked_child = true; });
   return new Pool;
 }();
+
+thread_local const OpenMpRuntime* openmp = nullptr;
+
+// The whole team is started, since GNU's runtime ends the threads that a smaller team leaves out.
+void run_on_team(const OpenMpRuntime& runtime, Job& job) {
+  struct Team {
+    Job& job;
+    std::atomic<int64_t> vacancies;
+  } team{job, job.threads};
+  const auto serve = [](void* context) {
+    auto& [job, vacancies] = *static_cast<Team*>(context);
+    if (vacancies-- <= 0) return;
+    const Participation participation(job);
+    job.work();
+  };
+  const InterruptScope uninterrupted(nullptr);  // A signal handler must not run, or fork, inside a parallel region.
+  runtime.parallel(serve, &team, 0, 0);
+}
 
 int usable_cores() {
 #ifdef __linux__
@@ -202,8 +223,15 @@ std::atomic<int> num_threads = default_num_threads();
 
 }  // namespace
 
-int get_num_threads() { return num_threads; }
+int get_num_threads() { return openmp ? std::min<int>(num_threads, openmp->get_max_threads()) : num_threads.load(); }
 void set_num_threads(int count) { num_threads = count; }
+
+OpenMpTeamScope::OpenMpTeamScope(const OpenMpRuntime* runtime)
+    : outer_(std::exchange(openmp, is_forked_child ? nullptr : runtime)) {}
+
+OpenMpTeamScope::~OpenMpTeamScope() { openmp = outer_; }
+
+bool OpenMpTeamScope::is_active() { return openmp; }
 
 InterruptScope::InterruptScope(void (*check)(void*), void* context)
     : outer_(std::exchange(interrupt_scope, this)), check_(check), context_(context) {}
@@ -227,12 +255,14 @@ void poll_interrupt() {
 }
 
 void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
-  Job job{count, task, context, std::min<int64_t>(count, num_threads)};
+  Job job{count, task, context, std::min<int64_t>(count, get_num_threads())};
   const Participation participation(job);
-  if (job.threads > 1)
-    Pool::current->run(job);
-  else
+  if (job.threads <= 1)
     job.work();
+  else if (openmp)
+    run_on_team(*openmp, job);
+  else
+    Pool::current->run(job);
   if (job.failure) std::rethrow_exception(job.failure);
 }
 

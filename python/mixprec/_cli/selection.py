@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from .._checkpoint.header import Entry
 from .._core.arrays import Shape
-from .._core.patterns import matching
+from .._core.patterns import OUTPUT_HEADS, ROUTERS, matching
 from .loaders import dequantiser_misreads, ends_inside_a_join, experts_of, joined_with
 
 BLOCKS = (128, 64, 32)
@@ -26,9 +26,9 @@ _FEW = 0.1
 # Each is searched in a name that has a dot at both ends.
 _BY_NAME = {
     "embeddings": r"emb|\.(wte|wpe|shared|codebooks?|\w*_tokens?|\w*_bias|\w*position\w*)\.(\d+\.)?(weight\.)?$",
-    "output heads": r"\.(\w*lm_heads?|\w*_heads|head|classifier|score)\.|^\.output\.(weight\.)?$",
+    "output heads": OUTPUT_HEADS,
     "norms": r"(norm\w*|\.ln(_\w+|\d*))\.(weight\.)?$",
-    "routers": r"router|\.(gate|gating|wg|shared_expert_gate)\.(wg\.)?(weight\.)?$",
+    "routers": ROUTERS,
     "optimiser state": r"\.(optim\w*|exp_avg\w*)\.|\.(master|remainder)\.$",
     "layers that loaders keep wide": (
         r"\.((densereludense|mlp|expert_\d+)\.wo|qformer|compressor|\w+_message_gate|(weights|dt|x|eh)_proj)\."

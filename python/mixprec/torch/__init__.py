@@ -1,4 +1,4 @@
-"""fp8 and bf16 training of PyTorch models: layers, an optimiser, a loss scaler, and a hook for DDP."""
+"""PyTorch models in low precision: packed weights, fp8 and bf16 layers, an optimiser, a loss scaler, a DDP hook."""
 
 try:
     import torch  # noqa: F401
@@ -11,6 +11,9 @@ from ._convert import convert, load_scaling_state_dict, scaling_state_dict
 from ._distributed import allreduce_fp32_hook
 from ._linear import Linear
 from ._optimizer import AdamW
+from ._packed_layers import PackedLayer
+from ._pretrained import from_pretrained
+from ._quantize_weights import quantize_weights
 from ._rowwise import LayerNorm, RMSNorm, cross_entropy, layer_norm, log_softmax, rms_norm, softmax
 from ._scaler import GradScaler
 from ._scaling_state import ScalingCallback, ScalingState
@@ -21,6 +24,7 @@ __all__ = [
     "GradScaler",
     "LayerNorm",
     "Linear",
+    "PackedLayer",
     "RMSNorm",
     "ScalingCallback",
     "ScalingState",
@@ -28,9 +32,11 @@ __all__ = [
     "cached_weights",
     "convert",
     "cross_entropy",
+    "from_pretrained",
     "layer_norm",
     "load_scaling_state_dict",
     "log_softmax",
+    "quantize_weights",
     "rms_norm",
     "scaling_state_dict",
     "softmax",
@@ -41,8 +47,10 @@ for _class in (
     GradScaler,
     LayerNorm,
     Linear,
+    PackedLayer,
     RMSNorm,
     ScalingCallback,
     ScalingState,
 ):  # As in mixprec, for pickles.
     _class.__module__ = __name__
+PackedLayer._blank.__module__ = __name__

@@ -2,9 +2,15 @@
 
 import torch
 
+from .._core.arguments import type_name
 from .._core.device import require_gpu
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def check_model(function: str, model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"{function}: model has type {type_name(model)}; pass a torch.nn.Module")
 
 
 def check_dtypes(function: str, **tensors: torch.Tensor | None) -> None:

@@ -8,7 +8,6 @@ import math
 from typing import Any
 
 import torch
-from torch.autograd.forward_ad import unpack_dual
 
 from .._core.arguments import choice
 from .._core.device import require_gpu
@@ -19,7 +18,7 @@ from ._dispatch import is_plain_eager
 from ._histories import Histories
 from ._linear_ops import cast_operand, column_sums, find_code, fused_options, gemm, pack, unpack
 from ._recipes import RECIPES
-from ._transforms import autocast_dtype, is_exporting, is_forward_mode, is_func_transform
+from ._transforms import autocast_dtype, is_exporting, refuse_transforms
 from ._weight_cache import is_caching
 
 # With fewer products than this, computing an unwanted gradient is no slower than asking whether it is wanted.
@@ -67,18 +66,6 @@ def _will_run(node: Any) -> bool:
         return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # PyTorch raises for a leaf whose gradient autograd.grad returns.
         return True
-
-
-def _check_transforms(*tensors: torch.Tensor | None) -> None:
-    if is_func_transform():
-        transform = "torch.func's transforms are"
-    elif is_forward_mode() and any(t is not None and unpack_dual(t).tangent is not None for t in tensors):
-        transform = "forward-mode derivatives are"
-    elif torch.jit.is_tracing():
-        transform = "torch.jit.trace is"
-    else:
-        return
-    raise NotImplementedError(f"Linear: {transform} not supported; leave such layers unconverted")
 
 
 def _is_usual(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
@@ -219,7 +206,7 @@ class Linear(torch.nn.Linear):
         return self.training and any(p.requires_grad for name, p in self.named_parameters() if name != "bias")
 
     def _check(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        _check_transforms(input, weight, bias)
+        refuse_transforms("Linear", "leave such layers unconverted", input, weight, bias)
         check_places("Linear", input, weight=weight, bias=bias)
         if input.shape[-1:] != weight.shape[1:]:
             raise ValueError(f"Linear: input has shape {tuple(input.shape)}; pass {weight.shape[1]} features last")

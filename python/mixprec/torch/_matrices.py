@@ -57,23 +57,38 @@ def forward_attribute(layer: torch.nn.Module) -> str:
     return "_old_forward" if is_hooked else "forward"
 
 
+def has_own_forward(layer: torch.nn.Module) -> bool:
+    return bool(getattr(layer, forward_attribute(layer)) == type(layer).forward.__get__(layer))
+
+
+def close_fast_paths(model: torch.nn.Module, layer_class: type) -> None:
+    """Switch off the inference path of PyTorch's encoder, which reads its layers' weights without calling them."""
+    for module in model.modules():
+        is_encoder = isinstance(module, torch.nn.TransformerEncoder | torch.nn.TransformerEncoderLayer)
+        if is_encoder and any(isinstance(inner, layer_class) for inner in module.modules()):
+            if isinstance(module, torch.nn.TransformerEncoder):
+                module.use_nested_tensor = False
+            else:
+                module.activation_relu_or_gelu = 0  # Only the fast path reads this flag.
+
+
 def _obstacle(layer: torch.nn.Linear) -> str | None:
     if type(layer) not in (torch.nn.Linear, Linear):
         return f"it is a {type_name(layer)}, which may compute something else"
-    if getattr(layer, forward_attribute(layer)) != type(layer).forward.__get__(layer):
+    if not has_own_forward(layer):
         return "its forward has been replaced"
     weight, bias = getattr(layer, "weight", None), getattr(layer, "bias", None)
     if weight is None:
         return "it has no weight"
     for name, tensor, axes in (("weight", weight, 2), ("bias", bias, 1)):
-        if tensor is not None and (flaw := _flaw(layer, tensor)):
+        if tensor is not None and (flaw := flaw_of(layer, tensor)):
             return f"its {name} is {flaw}"
         if tensor is not None and (tensor.dim() != axes or tensor.shape[0] != weight.shape[0]):
             return f"its {name} has shape {tuple(tensor.shape)}"
     return None
 
 
-def _flaw(layer: torch.nn.Linear, tensor: torch.Tensor) -> str | None:
+def flaw_of(layer: torch.nn.Module, tensor: torch.Tensor) -> str | None:
     if _has_own_operators(type(tensor)) and not _is_gathered_by_fsdp(layer, tensor):
         return f"a {type_name(tensor)}, which has operators of its own"
     if tensor.dtype not in DTYPES:

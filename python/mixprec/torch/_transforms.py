@@ -35,3 +35,15 @@ def refuse_tangents(function: str) -> None:
         raise NotImplementedError(
             f"{function}: its operator has no forward-mode derivative; run this call outside jvp and dual_level"
         )
+
+
+def refuse_transforms(function: str, cure: str, *tensors: torch.Tensor | None) -> None:
+    if is_func_transform():
+        transform = "torch.func's transforms are"
+    elif is_forward_mode() and any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+        transform = "forward-mode derivatives are"
+    elif torch.jit.is_tracing():
+        transform = "torch.jit.trace is"
+    else:
+        return
+    raise NotImplementedError(f"{function}: {transform} not supported; {cure}")

@@ -3,6 +3,7 @@
 #include "cpu/gemm/native/few_rows.hpp"
 #include "cpu/gemm/native/many_rows.hpp"
 #include "cpu/kernel_table.hpp"
+#include "cpu/runtime/openmp_team.hpp"
 
 namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
@@ -18,11 +19,12 @@ struct Schedule {
 
 // Wide tiles load A less often, and narrow ones share the work out more evenly.
 Schedule schedule_of(const PackedMatmulOp& op) {
-  constexpr double kTaskProducts = 1 << 21;  // Enough multiply-adds to pay for waking a thread.
-  constexpr int kDecodingRows = 3;           // Decoding a weight takes as long as multiplying it by so many rows.
+  // Enough multiply-adds to pay for another thread. The pool's threads must be woken, and OpenMP's are spinning.
+  const double task_products = OpenMpTeamScope::is_active() ? 3 << 16 : 1 << 21;
+  constexpr int kDecodingRows = 3;  // Decoding a weight takes as long as multiplying it by so many rows.
   int64_t rows = 0;
   for (int64_t band = 0; band < op.band_count; ++band) rows += op.bands[band].rows + kDecodingRows;
-  const double worthwhile_tasks = max(1.0, double(rows) * op.n * op.k / kTaskProducts);
+  const double worthwhile_tasks = max(1.0, double(rows) * op.n * op.k / task_products);
   const int threads = get_num_threads();
   const bool may_be_narrow = !op.is_crosswise && rows <= (kFewRows + kDecodingRows) * op.band_count;
   const int tasks_per_thread = threads == 1 ? 1 : may_be_narrow ? 8 : 2;
