@@ -12,7 +12,7 @@ import mixprec as mxp
 from ..harness import GFLOAT, NUMPY, TORCH, Backend, Candidate, Case, Entry, Shape, baseline_module
 from ..harness.accuracy import require_close
 from ..harness.cpu_memory import peak_mib
-from . import casts, cpu_weights, host_time, linear, models, programs, training
+from . import casts, cpu_weights, host_time, linear, linear_loss, models, programs, training
 from .gemms import DEFAULT_KINDS, KINDS, Gemm
 from .rowwise import ELEMENTWISE, both_ways, every_fp32_op
 
@@ -126,6 +126,7 @@ def _beside_pytorch(backend: Backend, shape: Shape) -> Iterator[Entry]:
     layer = (64, 128, 256) if backend.tiny else (1024, 1024, 3584)
     for recipe in linear.RECIPES:
         yield Entry(linear.title(layer, recipe), partial(linear.case, backend, layer, recipe))
+    yield from linear_loss.entries(backend, ("bf16", "fp32"), peak_mib)
 
 
 def _suite(backend: Backend) -> Iterator[Entry]:

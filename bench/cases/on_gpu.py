@@ -7,7 +7,7 @@ import mixprec as mxp
 
 from ..harness import Case, Entry, Shape
 from ..harness.gpu import Gpu
-from . import casts, gemms, host_time, linear, training, widening
+from . import casts, gemms, host_time, linear, linear_loss, training, widening
 from .products import Product
 from .rowwise import Fp32Op, both_ways, every_fp32_op
 
@@ -123,6 +123,7 @@ def _training(gpu: Gpu) -> Iterator[Entry]:
     for recipe in linear.RECIPES if gpu.torch else ():
         tags = () if recipe == "bf16" else ("Linear",)
         yield Entry(linear.title(layer, recipe), partial(linear.case, gpu, layer, recipe), tags)
+    yield from linear_loss.entries(gpu, ("bf16",) if gpu.torch else (), None)
 
 
 def entries(gpu: Gpu, shapes: Sequence[Shape] = ()) -> Iterator[Entry]:

@@ -44,6 +44,7 @@ class Case:
     nbytes: int = 0  # The bytes read and written.
     reset: Work = lambda: None  # Spoils an output that the candidates share.
     weigh: Callable[[Work], float] | None = None  # The MiB of memory that our call takes.
+    weighs_beside: str | None = None  # A baseline whose memory is measured too.
 
 
 class Entry(NamedTuple):

@@ -12,7 +12,7 @@ class Target(NamedTuple):
     tags: str  # The tags of the cases that the target covers, with a bar between them.
     goal: float | None  # None for a row that only informs.
     baselines: tuple[str, ...] = ()  # The fastest baseline counts.
-    unit: str = ""  # "speed" or "time" for our ratio to a baseline, or else the unit of our own figure.
+    unit: str = ""  # "speed", "time" or "memory" for our ratio to a baseline, or else the unit of our own figure.
     by_mean: bool = False  # Whether the geometric mean must meet the goal, instead of every case.
 
     @property
@@ -41,6 +41,8 @@ class Target(NamedTuple):
         theirs: list[float] = [result["sides"][name]["seconds"] for name in self.baselines if name in result["sides"]]
         if not theirs:
             return None
+        if self.unit == "memory":
+            return float(result["mib"] / max(result["baseline_mib"], 2**-10))
         return min(theirs) / seconds if self.unit == "speed" else seconds / min(theirs)
 
 
@@ -83,6 +85,7 @@ TARGETS = {
         _bandwidth("`AdamW`, and the passes over gradients", "AdamW", 0.92),
         _bandwidth("`analyze` and `lost_updates`, with their wait", "analyze", None),
         Target("an fp8 `Linear`, both ways, against bf16", "Linear", 1.4, (TORCH,), "speed"),
+        Target("`linear_cross_entropy`, both ways", "fused loss", None, (TORCH,), "speed"),
         Target("host time of `matmul`, `quantize` or `cast`, on a new shape", "new shapes", 10, unit="µs"),
     ],
     "cpu": [
@@ -122,6 +125,8 @@ TARGETS = {
         _time("`sum` of bf16", "sum", TORCH_BF16, None),
         _time("`cumsum` of bf16, to float32", "cumsum", TORCH, None),
         _time("an `AdamW` step with masters, unscaling and clipping", "masters", TORCH, 1 / 1.5),
+        _time("`linear_cross_entropy`, 4096 tokens by 49,152 classes, both ways", "fused loss", TORCH, 1.15),
+        Target("its peak memory, gradients included", "fused loss", 0.25, (TORCH,), "memory"),
         _time("a tiny `matmul` on a new shape, against a tiny `@`", "tiny matmul", TORCH, 8),
         _time("a tiny `quantize` on a new shape, against a tiny `@`", "tiny quantize", TORCH, 5),
         _time("a 128x128 blockwise `Linear` on 4 rows, both ways", "tiny Linear", TORCH, 3),

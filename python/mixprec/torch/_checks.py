@@ -19,6 +19,13 @@ def check_dtypes(function: str, **tensors: torch.Tensor | None) -> None:
             raise TypeError(f"{function}: {name} has dtype {tensor.dtype}; convert it to float32, bfloat16 or float16")
 
 
+def check_class_indices(function: str, target: torch.Tensor) -> None:
+    if target.is_floating_point():
+        raise TypeError(f"{function}: target has dtype {target.dtype}; pass class indices, not probabilities")
+    if target.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{function}: target has dtype {target.dtype}; pass int32 or int64 class indices")
+
+
 def check_places(function: str, input: torch.Tensor, **others: torch.Tensor | None) -> None:
     """Check that all the tensors are dense, and on one device that has kernels."""
     if not (input.is_cuda or input.is_cpu or input.is_meta):

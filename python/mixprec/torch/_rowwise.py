@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import mixprec as mxp
 
-from ._checks import check_dtypes, check_places
+from ._checks import check_class_indices, check_dtypes, check_places
 from ._dispatch import custom_op
 from ._transforms import autocast_dtype, is_forward_mode, is_func_transform, refuse_tangents
 
@@ -118,10 +118,7 @@ def cross_entropy(
     """
     check_places("cross_entropy", input, target=target)
     check_dtypes("cross_entropy", input=input)
-    if target.is_floating_point():
-        raise TypeError(f"cross_entropy: target has dtype {target.dtype}; pass class indices, not probabilities")
-    if target.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"cross_entropy: target has dtype {target.dtype}; pass int32 or int64 class indices")
+    check_class_indices("cross_entropy", target)
     logits = input.movedim(1, -1) if input.dim() > 2 else input
     if logits.shape[:-1] != target.shape:
         raise ValueError(
