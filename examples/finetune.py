@@ -51,8 +51,7 @@ def prepared_model(recipe: str, device: torch.device, arguments: argparse.Namesp
     """bf16 weights, whose masters the optimiser keeps; FSDP keeps float32 shards itself."""
     dtype = torch.float32 if arguments.fsdp else torch.bfloat16
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype).to(device)
-    head = [name for name, module in model.named_modules() if module is model.get_output_embeddings()]
-    mxt.convert(model, recipe, skip=head)
+    mxt.convert(model, recipe)
     if arguments.fsdp:
         policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
         layers = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]

@@ -45,44 +45,45 @@ def test_convert_keeps_the_model_as_it_is(caplog):
     model.head.weight = model.embed.weight
     shared.register_forward_hook(lambda *_: calls.append(1))
     plain, parameters = copy.deepcopy(model), list(model.parameters())
-    with caplog.at_level(logging.INFO, "mixprec.torch"), pytest.warns(UserWarning, match="66% of the weights"):
+    with caplog.at_level(logging.INFO, "mixprec.torch"), pytest.warns(UserWarning, match="80% of the weights"):
         assert mxt.convert(model, "Delayed", skip="rout*") is model
 
-    assert [name for name, module in model.named_modules() if isinstance(module, mxt.Linear)] == ["twice.0", "head"]
+    assert [name for name, module in model.named_modules() if isinstance(module, mxt.Linear)] == ["twice.0"]
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
     assert model.head.weight is model.embed.weight
     model.twice(torch.ones(8))
     assert len(calls) == 2
     assert_same(model.state_dict(), plain.state_dict())
     assert caplog.messages == [
-        "converted 2 of 6 weight matrices to delayed: ['twice.0', 'head']",
+        "converted 1 of 6 weight matrices to delayed: ['twice.0']",
+        "left 'head': it is the output head",
         "left 'attention.in_proj_weight': it belongs to a MultiheadAttention, which is not a torch.nn.Linear",
         "left 'attention.out_proj': MultiheadAttention reads its weight without calling it",
         "left 'router.0': skip names it",
         "left 'exact': its weight is torch.float64",
     ]
     assert repr(mxt.convert(shared, emulate="h100")).endswith("bias=True, recipe='blockwise', emulate='h100')")
+    mxt.convert(model.head, "delayed")
     assert list(mxt.scaling_state_dict(model)) == ["head.input", "head.gradient"]
 
 
 def test_gpt2_is_reported_as_mostly_left(log):
     model = language_model("gpt2", n_embd=32, n_layer=2, n_head=2, n_positions=512)
-    left, head = 2 * 12 * 32 * 32, 48 * 32
-    with pytest.warns(UserWarning, match=rf"{left / (left + head):.0%} of the weights .* in Conv1D") as heard:
+    with pytest.warns(UserWarning, match=r"100% of the weights .* in Conv1D") as heard:
         mxt.convert(model)
     assert [each.filename for each in heard] == [__file__]
-    assert log.messages[0] == "converted 1 of 9 weight matrices to blockwise: ['lm_head']"
+    assert log.messages[0] == "converted 0 of 9 weight matrices to blockwise: []"
     assert sum("it belongs to a Conv1D" in line for line in log.messages) == 8
     mxt.convert(model, skip=["h"])  # Any warning would be an error.
 
 
 def test_a_mixture_of_experts_is_reported_as_mostly_left(log):
     model = language_model("qwen3_moe", **SMALL, num_hidden_layers=1, num_experts=8, moe_intermediate_size=16)
-    experts, rest = 8 * 3 * 16 * 32, 4 * 32 * 32 + 48 * 32
+    experts, rest = 8 * 3 * 16 * 32, 4 * 32 * 32
     share = f"{experts / (experts + rest):.0%}"
     with pytest.warns(UserWarning, match=rf"{share} of the weights .* in Qwen3MoeExperts \({share}\)\. "):
         mxt.convert(model)
-    assert log.messages[0].startswith("converted 5 of 8 weight matrices")
+    assert log.messages[0].startswith("converted 4 of 8 weight matrices")
     mxt.convert(model, skip=["experts"])
     mxt.convert(model, skip=["gate_up_proj", "down_proj"])
 
@@ -144,7 +145,7 @@ def test_a_layer_on_a_gpu_with_no_kernels_is_left(monkeypatch, device):
 
 def test_the_patterns_of_the_command_work():
     model = language_model("llama", **SMALL, num_hidden_layers=11, intermediate_size=32)
-    layers = {name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    layers = {name for name, module in model.named_modules() if isinstance(module, nn.Linear)} - {"lm_head"}
     for pattern, is_left in [
         ("down_proj", lambda name: name.endswith(".down_proj")),
         ("mlp.down_proj.weight", lambda name: name.endswith(".down_proj")),
@@ -157,11 +158,36 @@ def test_the_patterns_of_the_command_work():
         mxt.convert(model, skip=["proj"])
 
 
-def test_the_head_of_a_peft_model_goes_by_its_usual_name():
+def test_the_head_and_the_adapters_of_a_peft_model_are_left(log):
     peft = pytest.importorskip("peft")
     model = language_model("llama", **SMALL, num_hidden_layers=1, intermediate_size=32)
-    model = mxt.convert(peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])), skip=["lm_head"])
-    assert [name for name, module in model.named_modules() if type(module) is nn.Linear] == ["base_model.model.lm_head"]
+    model = mxt.convert(peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])))
+    adapters = [f"base_model.model.model.layers.0.self_attn.q_proj.lora_{side}.default" for side in "AB"]
+    left = [name for name, module in model.named_modules() if type(module) is nn.Linear]
+    assert left == [*adapters, "base_model.model.lm_head"]
+    reasons = "an adapter", "an adapter", "the output head"
+    assert log.messages[1:] == [f"left {name!r}: it is {reason}" for name, reason in zip(left, reasons, strict=True)]
+
+
+def test_a_last_layer_is_no_head_but_what_the_model_calls_one_is():
+    model = nn.ModuleDict({name: nn.Linear(4, 4) for name in ("decoder", "router", "gate_proj", "last")})
+    model.get_output_embeddings = lambda: model.decoder
+    assert converted(mxt.convert(model)) == ["gate_proj", "last"]
+
+
+def test_a_scaling_state_that_names_the_head_loads():
+    def made():
+        return mxt.convert(nn.ModuleDict({"body": nn.Linear(4, 4), "lm_head": nn.Linear(4, 4)}), "delayed")
+
+    older, model = made(), made()
+    mxt.convert(older.lm_head, "delayed")
+    for _ in range(3):
+        older.lm_head(older.body(torch.randn(2, 4))).sum().backward()
+    state = mxt.scaling_state_dict(older)
+    mxt.load_scaling_state_dict(model, {**state, "lm_head.weight": state["lm_head.input"]})
+    assert_same(mxt.scaling_state_dict(model), {name: each for name, each in state.items() if "body" in name})
+    with pytest.raises(ValueError, match=r"only one of state and model has \['other.input'\]"):
+        mxt.load_scaling_state_dict(model, {**state, "other.input": state["body.input"]})
 
 
 def test_a_whole_name_leaves_only_its_module():

@@ -47,7 +47,7 @@ class Job:
             model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"))
         model.to(self.device)
         if self.recipe:
-            mxt.convert(model, self.recipe, skip=["lm_head", *["lora_*"] * self.lora])
+            mxt.convert(model, self.recipe)
         if overflows and self.precision == "fp16":
             factors = itertools.chain([torch.inf], itertools.repeat(1))
             next(iter(trained(model).values())).register_hook(lambda gradient: gradient * next(factors))

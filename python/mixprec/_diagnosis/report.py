@@ -121,20 +121,14 @@ class Report:
             raise ValueError("Report.plot: each block of a quantisation has its own zones; plot the report of a cast")
         ax = ax or require("matplotlib.pyplot", "plot", "Report.plot").subplots(layout="constrained")[1]
         zones = {"flushed": self.flushed, "subnormal": self.subnormal, "overflowed": self.overflowed}
-        labels = [f"{name} {_percent(fraction)}" for name, fraction in zones.items()]
+        labels = [f"{name} {percent(fraction)}" for name, fraction in zones.items()]
         draw_histogram(ax, self.histogram, self.size, self.scale, self.format, labels)
-        ax.set_title(self._title() + f"; {_percent(self.nonfinite)} not finite" * bool(self.nonfinite))
+        ax.set_title(self._title() + f"; {percent(self.nonfinite)} not finite" * bool(self.nonfinite))
         return ax
 
     def __repr__(self) -> str:
         rows, rest = self._table()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        aligned = [str.ljust, *[str.rjust] * (len(widths) - 2), str.ljust]
-        lines = [
-            "  ".join(pad(cell, width) for pad, cell, width in zip(aligned, row, widths, strict=True)).rstrip()
-            for row in rows
-        ]
-        return "\n".join([self._title(), *lines, *rest])
+        return "\n".join([self._title(), *aligned_lines(rows), *rest])
 
     def _repr_html_(self) -> str:
         (head, *rows), rest = self._table()
@@ -169,8 +163,8 @@ class Report:
     def _row(self, name: str) -> list[str]:
         fractions = self.flushed, self.subnormal, self.overflowed, self.nonfinite
         ends = f"{self.amin:.3g}", f"{self.amax:.3g}"
-        last = self._safe_range() if self.relative_error is None else _percent(self.relative_error)
-        return [name, f"{self.size:,}", *ends, *map(_percent, fractions), last]
+        last = self._safe_range() if self.relative_error is None else percent(self.relative_error)
+        return [name, f"{self.size:,}", *ends, *map(percent, fractions), last]
 
     def _safe_range(self) -> str:
         if not self.safe_scales:
@@ -179,11 +173,21 @@ class Report:
             return "any"
         low, high = self.safe_scales[0], self.safe_scales[-1]
         if self._least_loss:
-            return f"none; {_scale(high)} loses {_percent(self._least_loss)}"
+            return f"none; {_scale(high)} loses {percent(self._least_loss)}"
         return f"{_scale(low)} to {_scale(high)}" if low < high else _scale(low)
 
 
-def _percent(fraction: float) -> str:
+def aligned_lines(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table whose first and last columns are text, and whose others are numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligned = [str.ljust, *[str.rjust] * (len(widths) - 2), str.ljust]
+    return [
+        "  ".join(pad(cell, width) for pad, cell, width in zip(aligned, row, widths, strict=True)).rstrip()
+        for row in rows
+    ]
+
+
+def percent(fraction: float) -> str:
     return f"{100 * fraction:.3g}%" if fraction else "0"
 
 

@@ -8,8 +8,11 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("mixprec.torch needs PyTorch; pip install 'mixprec[torch]'", name="torch") from None
 
 from ._convert import convert, load_scaling_state_dict, scaling_state_dict
+from ._diagnose import diagnose
+from ._diagnosis_report import Diagnosis
 from ._distributed import allreduce_fp32_hook
 from ._linear import Linear
+from ._linear_loss import linear_cross_entropy
 from ._optimizer import AdamW
 from ._packed_layers import PackedLayer
 from ._pretrained import from_pretrained
@@ -21,6 +24,7 @@ from ._weight_cache import cached_weights
 
 __all__ = [
     "AdamW",
+    "Diagnosis",
     "GradScaler",
     "LayerNorm",
     "Linear",
@@ -32,8 +36,10 @@ __all__ = [
     "cached_weights",
     "convert",
     "cross_entropy",
+    "diagnose",
     "from_pretrained",
     "layer_norm",
+    "linear_cross_entropy",
     "load_scaling_state_dict",
     "log_softmax",
     "quantize_weights",
@@ -44,6 +50,7 @@ __all__ = [
 
 for _class in (
     AdamW,
+    Diagnosis,
     GradScaler,
     LayerNorm,
     Linear,

@@ -13,7 +13,8 @@ from .._core.arguments import type_name
 from ._checks import check_model
 from ._linear import Linear, checked_options
 from ._matrices import close_fast_paths, forward_attribute, matrices_of
-from ._selection import plain_name, skipped_matrices, warn_of_share_left
+from ._recipes import ROLES
+from ._selection import plain_name, sensitive_matrices, skipped_matrices, warn_of_share_left
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -23,10 +24,11 @@ _log = logging.getLogger("mixprec.torch")
 def convert(model: Model, recipe: str = "blockwise", *, skip: Iterable[str] = (), emulate: str | None = None) -> Model:
     """Turn the model's `torch.nn.Linear` layers into `Linear`, in place.
 
-    Each stays the same object, so parameters, tied weights, hooks and ``state_dict`` keys are kept. A subclass may
-    compute something else, and is left, as is a layer that the kernels cannot run. The logger ``mixprec.torch`` lists
-    every weight matrix at the level INFO, with the reason for each that was left. A warning is given if those hold over
-    a tenth of the weights; embeddings, routers and what `skip` names do not count.
+    Each stays the same object, so parameters, tied weights, hooks and ``state_dict`` keys are kept. The output head,
+    routers and adapters keep their own precision on purpose; to convert one, pass it as `model`. A subclass may compute
+    something else, and is left, as is a layer that the kernels cannot run. The logger ``mixprec.torch`` lists every
+    weight matrix at the level INFO, with the reason for each that was left. A warning is given if those that were not
+    left on purpose or by `skip` hold over a tenth of the weights.
 
     Args:
         recipe: As for `Linear`. A layer that was converted before takes the new one.
@@ -41,7 +43,8 @@ def convert(model: Model, recipe: str = "blockwise", *, skip: Iterable[str] = ()
     options = checked_options("convert", recipe, emulate)
     matrices = list(matrices_of(model))
     skipped = skipped_matrices("convert", model, matrices, skip)
-    wanted = [matrix for matrix in matrices if matrix.name not in skipped]
+    on_purpose = sensitive_matrices(model, matrices) | dict.fromkeys(skipped, "skip names it")
+    wanted = [matrix for matrix in matrices if matrix.name not in on_purpose]
     converted = [matrix for matrix in wanted if not matrix.obstacle]
     warn_of_share_left("convert", wanted)  # If a filter makes the warning an error, the model is still unchanged.
     for matrix in converted:
@@ -51,7 +54,7 @@ def convert(model: Model, recipe: str = "blockwise", *, skip: Iterable[str] = ()
     level, names = logging.INFO if converted else logging.WARNING, [matrix.name for matrix in converted]
     _log.log(level, "converted %d of %d weight matrices to %s: %s", len(names), len(matrices), options[0], names)
     for matrix in matrices:
-        if reason := "skip names it" if matrix.name in skipped else matrix.obstacle:
+        if reason := on_purpose.get(matrix.name, matrix.obstacle):
             earlier = f", so it keeps the recipe {matrix.module.recipe!r}" if isinstance(matrix.module, Linear) else ""
             _log.log(level, "left %r: %s%s", matrix.name, reason, earlier)
     return model
@@ -85,15 +88,23 @@ def scaling_state_dict(model: torch.nn.Module) -> dict[str, Any]:
     return tensors
 
 
+def _unused_histories(model: torch.nn.Module, scalings: Mapping[str, object]) -> set[str]:
+    """Older states also have histories for weights, and for the heads, routers and adapters that `convert` leaves."""
+    matrices = list(matrices_of(model))
+    sensitive = sensitive_matrices(model, matrices)
+    left = [each.name for each in matrices if each.name in sensitive and isinstance(each.module, torch.nn.Linear)]
+    unused = {".".join([*plain_name(model, name), role]) for name in left for role in ROLES}
+    unused |= {name.removesuffix("input") + "weight" for name in scalings if name.endswith("input")}
+    return unused - scalings.keys()
+
+
 def load_scaling_state_dict(model: torch.nn.Module, state: Mapping[str, Any]) -> None:
     """Restore what `scaling_state_dict` gave, for a model that was converted in the same way."""
     function = "load_scaling_state_dict"
     scalings = _scalings(function, model)
     if not isinstance(state, Mapping):
         raise TypeError(f"{function}: state has type {type_name(state)}; pass what scaling_state_dict returned")
-    # An older state also has a history for each weight, which is ignored.
-    weights = {name.removesuffix("input") + "weight" for name in scalings if name.endswith("input")}
-    if different := sorted((state.keys() - weights) ^ scalings.keys()):
+    if different := sorted((state.keys() - _unused_histories(model, scalings)) ^ scalings.keys()):
         raise ValueError(
             f"{function}: only one of state and model has {different[:3]}; convert the model as it was when saved"
         )

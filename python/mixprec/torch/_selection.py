@@ -85,10 +85,8 @@ def skipped_matrices(function: str, model: torch.nn.Module, matrices: list[Matri
 
 
 def warn_of_share_left(function: str, matrices: list[Matrix]) -> None:
-    # Routers are not counted: their choice of experts is sensitive to rounding, so they are best left unconverted.
-    counted = [matrix for matrix in matrices if not type_name(matrix.module).endswith("Router")]
-    left = [matrix for matrix in counted if matrix.obstacle]
-    total, by_class = sum(matrix.size for matrix in counted), Counter[str]()
+    left = [matrix for matrix in matrices if matrix.obstacle]
+    total, by_class = sum(matrix.size for matrix in matrices), Counter[str]()
     for matrix in left:
         by_class[type_name(matrix.module)] += matrix.size
     if 10 * by_class.total() > total:
