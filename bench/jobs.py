@@ -57,7 +57,7 @@ def measure(backend: Backend, shapes: Shapes, name: str, isas: list[str | None],
         results[isa] = {"curve": entry.curve, **shared, "sides": {OURS: shared["sides"][side], **baselines}}
         if case.weigh:
             results[isa]["mib"] = harness.short(case.weigh(ours[side].runs[0]))
-            if case.weighs_beside in baselines:
+            if case.weighs_beside and case.weighs_beside in baselines:
                 results[isa]["baseline_mib"] = harness.short(case.weigh(case.baselines[case.weighs_beside]().runs[0]))
     return results
 

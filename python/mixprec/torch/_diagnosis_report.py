@@ -39,7 +39,8 @@ class Diagnosis:
         self, modules: dict[str, ModuleFacts], nonfinite: tuple[str, str] | None, skip: dict[str, list[str]]
     ) -> None:
         self.modules, self.skip = modules, skip
-        self.first_nonfinite, self._place = nonfinite or (None, None)
+        self.first_nonfinite = nonfinite[0] if nonfinite else None
+        self._place = nonfinite[1] if nonfinite else None
         self.first_fp16_overflow = next((name for name, facts in modules.items() if facts.fp16_overflowed), None)
 
     def __repr__(self) -> str:
