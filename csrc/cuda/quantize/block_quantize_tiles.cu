@@ -13,7 +13,15 @@ namespace mixprec::cuda {
 namespace {
 
 constexpr int kSide = CodedStack::kTileSide, kStripsPerLine = kSide / kStrip;
-constexpr int kThreads = 512, kStrips = kSide * kStripsPerLine / kThreads;
+constexpr int kThreads = 512, kStrips = kSide * kStripsPerLine / kThreads, kLinesApart = kSide / kStrips;
+
+template <Scheme kScheme>
+constexpr bool kHasAnyBlock = kScaleOf<kScheme> == ScaleType::kFp32;
+
+struct BlockInTile {
+  int down, across;
+  bool is_corner;  // Whether the value is the block's first.
+};
 
 // One result, in its own coordinates.
 struct Side {
@@ -22,6 +30,7 @@ struct Side {
       : stack(given),
         block_rows(given.block_rows),
         block_columns(given.block_columns),
+        tile_strides{kSide / given.block_rows * given.row_stride, kSide / given.block_columns * given.column_stride},
         amax_strides{given.blocks_down() * given.blocks_across(), given.blocks_across(), 1},
         has_wide_blocks(given.has_wide_blocks()),
         vectorised(given.columns % kStrip == 0 && is_aligned(given.codes, kStrip * code_bits / 8)) {}
@@ -43,8 +52,22 @@ struct Side {
            block_columns.quotient(column) * amax_strides[2];
   }
 
+  // The block of a value, where blocks lie within tiles. MX and nvfp4 have one width, and are one row high or square.
+  template <Scheme kScheme>
+  __device__ __forceinline__ BlockInTile block_in_tile(int32_t row, int32_t column) const {
+    if constexpr (kHasAnyBlock<kScheme>) {
+      const int32_t remainders = block_rows.divmod(row) | block_columns.divmod(column);
+      return {row, column, remainders == 0};
+    } else {
+      constexpr int kWidth = kBlockColumnsOf<kScheme>;
+      const int shift = int(stack.block_rows) == 1 ? 0 : ceil_log2(kWidth);
+      return {row >> shift, column / kWidth, row == row >> shift << shift && column % kWidth == 0};
+    }
+  }
+
   CodedStack stack;  // Its codes are null if a launch leaves this side out.
   FastDivmod block_rows, block_columns;
+  int64_t tile_strides[2];  // From one tile's scales to the next one's, down and across, if blocks lie within tiles.
   int64_t amax_strides[3];
   bool has_wide_blocks, vectorised;
 };
@@ -55,31 +78,33 @@ struct TilePlan {
   bool source_vectorised;
 };
 
-// A thread's strips of a tile. Eight neighbouring threads hold one line of it.
+// A thread's strips of a tile. Eight neighbouring threads hold one line of it. Whatever counts tiles, or counts within
+// one, has 32 bits, which leaves the registers to the values.
 struct Strips {
-  __device__ __forceinline__ explicit Strips(const TilePlan& plan) : batch(blockIdx.x) {
-    tile_column = plan.tiles_across.divmod(batch) * kSide;
-    tile_row = plan.tiles_down.divmod(batch) * kSide;
+  __device__ __forceinline__ Strips(const CodedStack& stack, const TilePlan& plan) : batch(blockIdx.x) {
+    across = plan.tiles_across.divmod(batch);
+    down = plan.tiles_down.divmod(batch);
+    height = min<int64_t>(stack.rows - int64_t(down) * kSide, kSide);
+    width = min<int64_t>(stack.columns - int64_t(across) * kSide, kSide);
   }
 
-  __device__ __forceinline__ static int line(int s) { return threadIdx.x / kStripsPerLine + s * (kSide / kStrips); }
+  __device__ __forceinline__ static int line(int s) { return threadIdx.x / kStripsPerLine + s * kLinesApart; }
   __device__ __forceinline__ static int offset() { return threadIdx.x % kStripsPerLine * kStrip; }
-  __device__ __forceinline__ int64_t row(int s) const { return tile_row + line(s); }
-  __device__ __forceinline__ int64_t column() const { return tile_column + offset(); }
+  __device__ __forceinline__ int64_t row(int s) const { return int64_t(down) * kSide + line(s); }
+  __device__ __forceinline__ int64_t column() const { return int64_t(across) * kSide + offset(); }
 
-  __device__ __forceinline__ int count(const CodedStack& stack, int s) const {
-    return row(s) < stack.rows ? int(max<int64_t>(min<int64_t>(stack.columns - column(), kStrip), 0)) : 0;
+  __device__ __forceinline__ int count(int s) const {
+    return line(s) < height ? max(min(width - offset(), kStrip), 0) : 0;
   }
   __device__ __forceinline__ int64_t position(const CodedStack& stack, int s) const {
-    return (batch * stack.rows + row(s)) * stack.columns + column();
+    return (batch * stack.rows + row(0)) * stack.columns + column() + s * kLinesApart * stack.columns;
   }
 
   __device__ __forceinline__ void load(const BlockQuantizeOp& op, bool vectorised) {
     visit_wide(op.source.type, [&]<DType kSource>() {
       SourceStrip<kSource> loaded[kStrips];
 #pragma unroll
-      for (int s = 0; s < kStrips; ++s)
-        loaded[s].load(op.source.data, position(op.direct, s), count(op.direct, s), vectorised);
+      for (int s = 0; s < kStrips; ++s) loaded[s].load(op.source.data, position(op.direct, s), count(s), vectorised);
       if (vectorised)
         for (auto& strip : loaded) strip.exchange();
 #pragma unroll
@@ -99,7 +124,8 @@ struct Strips {
     __device__ __forceinline__ float operator[](int i) const { return at[i]; }
   };
 
-  int64_t batch, tile_row, tile_column;
+  int32_t batch, down, across;  // Which tile it is.
+  int height, width;            // How much of the tile exists.
   Values values[kStrips];
 };
 
@@ -134,8 +160,9 @@ union SmemTile {
   }
 
   __device__ __forceinline__ void take_transposed(Strips& strips) const {
-    const int64_t row = strips.tile_row;
-    strips.tile_row = strips.tile_column, strips.tile_column = row;
+    const int down = strips.down, height = strips.height;
+    strips.down = strips.across, strips.across = down;
+    strips.height = strips.width, strips.width = height;
 #pragma unroll
     for (int s = 0; s < kStrips; ++s) {
       const float* const first = values + index<float>(Strips::offset(), Strips::line(s));
@@ -162,7 +189,7 @@ __device__ __forceinline__ void merge_amaxes(const Side& side, const Strips& str
   const bool spans_line = side.stack.block_columns % kSide == 0 || side.stack.block_columns == side.stack.columns;
 #pragma unroll
   for (int s = 0; s < kStrips; ++s) {
-    const int count = strips.count(side.stack, s);
+    const int count = strips.count(s);
     if (side.has_wide_blocks) {
       int32_t amax = strips.amax_bits(s);
       if (spans_line)
@@ -180,7 +207,7 @@ __device__ __forceinline__ void merge_amaxes(const Side& side, const Strips& str
 }
 
 __global__ void __launch_bounds__(kThreads, 2) block_amaxes_kernel(const BlockQuantizeOp op, const TilePlan plan) {
-  Strips strips(plan);
+  Strips strips(op.direct, plan);
   strips.load(op, plan.source_vectorised);
   if (plan.sides[0].stack.codes) merge_amaxes(plan.sides[0], strips);
   if (!plan.sides[1].stack.codes) return;
@@ -204,41 +231,39 @@ __global__ void __launch_bounds__(kThreads) block_scales_kernel(const CodedStack
   stack.amaxes[block] = __float_as_int(scale.multiplier);
 }
 
-template <Scheme kScheme>
-constexpr bool kHasAnyBlock = kScaleOf<kScheme> == ScaleType::kFp32;
-
 // The whole CTA must call it, and `amaxes` must be zero. rand_bits_of(s) gives the random bits of strip s, and is
 // called after a barrier.
-template <Scheme kScheme, bool kNearest, class RandBitsOf>
+template <Scheme kScheme, bool kNearest, bool kNarrow, class RandBitsOf>
 __device__ __forceinline__ void quantize_side(const BlockQuantizeOp& op, const Side& side, Strips& strips,
                                               TensorScale tensor, int32_t (&amaxes)[kSide][kStripsPerLine],
                                               RandBitsOf rand_bits_of) {
   constexpr CodeType kCode = kCodeOf<kScheme>;
   const CodedStack& stack = side.stack;
   const bool is_measured = kHasAnyBlock<kScheme> && stack.amaxes;
-  const auto amax_of = [&](int s) -> int32_t& {
-    return amaxes[side.block_rows.quotient(Strips::line(s))][side.block_columns.quotient(Strips::offset())];
-  };
+  const auto block_of = [&](int s) { return side.block_in_tile<kScheme>(Strips::line(s), Strips::offset()); };
+  const auto amax_of = [&](int s) -> int32_t& { return amaxes[block_of(s).down][block_of(s).across]; };
   if (!is_measured) {
 #pragma unroll
     for (int s = 0; s < kStrips; ++s)
-      if (strips.count(stack, s) > 0) atomicMax(&amax_of(s), strips.amax_bits(s));
+      if (strips.count(s) > 0) atomicMax(&amax_of(s), strips.amax_bits(s));
   }
   __syncthreads();
 
+  char* const codes = stack.row_codes(strips.batch, strips.row(0)) + (strips.column() >> (bits_of(kCode) == 4));
+  char* const scales =
+      stack.scale(strips.batch, 0, 0) + strips.down * side.tile_strides[0] + strips.across * side.tile_strides[1];
 #pragma unroll
   for (int s = 0; s < kStrips; ++s) {
-    const int count = strips.count(stack, s);
+    const int count = strips.count(s);
     if (count == 0) continue;
-    int64_t row = strips.row(s), column = strips.column();
-    char* const to = stack.row_codes(strips.batch, row) + (column >> (bits_of(kCode) == 4));
+    const int64_t row = strips.row(s), column = strips.column();
     float multiplier = 1;
     if (!is_measured) {
       const BlockScale<float> scale = block_scale<kScheme, float>(amax_of(s), op.choice, tensor);
       multiplier = scale.multiplier;
-      if ((side.block_rows.divmod(row) | side.block_columns.divmod(column)) == 0)
-        store_scale<kScheme>(stack.scale(strips.batch, row, column), scale.stored);
-    } else if (side.has_wide_blocks) {
+      if (const auto [down, across, is_corner] = block_of(s); is_corner)
+        store_scale<kScheme>(scales + down * stack.row_stride + across * stack.column_stride, scale.stored);
+    } else if (!kNarrow || side.has_wide_blocks) {
       multiplier = __int_as_float(*side.word(strips.batch, row, column));
     } else {
       mark_unusual();
@@ -249,15 +274,17 @@ __device__ __forceinline__ void quantize_side(const BlockQuantizeOp& op, const S
         __syncwarp(__activemask());  // Without it, ptxas computes every address at once, and runs out of registers.
       }
     }
-    store_strip<kCode, kNearest>(to, count, side.vectorised, strips.values[s], rand_bits_of(s), multiplier);
+    store_strip<kCode, kNearest>(codes + s * kLinesApart * stack.row_bytes, count, side.vectorised, strips.values[s],
+                                 rand_bits_of(s), multiplier);
   }
 }
 
-template <Scheme kScheme, bool kNearest>
-__global__ void __launch_bounds__(kThreads, kNearest ? 2 : 1)
+// kNarrow allows blocks that cut a strip. Like random bits, they take more registers than two CTAs of an SM can have.
+template <Scheme kScheme, bool kNearest, bool kNarrow>
+__global__ void __launch_bounds__(kThreads, kNearest && !kNarrow ? 2 : 1)
     block_quantize_tiles_kernel(const BlockQuantizeOp op, const TilePlan plan) {
   __shared__ int32_t amaxes[2][kSide][kStripsPerLine];
-  Strips strips(plan);
+  Strips strips(op.direct, plan);
   strips.load(op, plan.source_vectorised);
   const bool transposes = op.transposed.codes;
 #pragma unroll
@@ -268,12 +295,18 @@ __global__ void __launch_bounds__(kThreads, kNearest ? 2 : 1)
   const TensorScale tensor = publish_tensor_scale<kScheme>(op);
   const RandomBitsSource source(kNearest ? Rounding::kNearest : op.rounding, op.philox);
   VecRandomBits<kStrip> rand_bits[kStrips];
+  const auto draw = [&](bool aligned) {
 #pragma unroll
-  for (int s = 0; s < kStrips; ++s)
-    rand_bits[s] = strip_rand_bits(source, strips.position(op.direct, s), op.direct.columns % 8 == 0);
+    for (int s = 0; s < kStrips; ++s) rand_bits[s] = strip_rand_bits(source, strips.position(op.direct, s), aligned);
+  };
+  if (kNearest || op.direct.columns % kElementsPerCounter == 0)
+    draw(true);
+  else
+    mark_unusual(), draw(false);
   __syncthreads();
 
-  quantize_side<kScheme, kNearest>(op, plan.sides[0], strips, tensor, amaxes[0], [&](int s) { return rand_bits[s]; });
+  quantize_side<kScheme, kNearest, kNarrow>(op, plan.sides[0], strips, tensor, amaxes[0],
+                                            [&](int s) { return rand_bits[s]; });
   if (!transposes) return;
   smem_tile().take_transposed(strips);
   if (source.is_random()) {
@@ -281,7 +314,7 @@ __global__ void __launch_bounds__(kThreads, kNearest ? 2 : 1)
 #pragma unroll
     for (int s = 0; s < kStrips; ++s) smem_tile().put(rand_bits[s], s);
   }
-  quantize_side<kScheme, kNearest>(op, plan.sides[1], strips, tensor, amaxes[1], [&](int s) {
+  quantize_side<kScheme, kNearest, kNarrow>(op, plan.sides[1], strips, tensor, amaxes[1], [&](int s) {
     return source.is_random() ? smem_tile().transposed_rand_bits(s) : VecRandomBits<kStrip>{};
   });
 }
@@ -333,8 +366,11 @@ void block_quantize_tiles(const BlockQuantizeOp& op, Stream stream) {
           launch(block_scales_kernel<kScheme>, {ceil_div(each->blocks(), kThreads), kThreads}, stream, *each, op.choice,
                  each->blocks_across(), each->blocks_down());
     }
-    launch_on_tiles(op.rounding == Rounding::kNearest ? block_quantize_tiles_kernel<kScheme, true>
-                                                      : block_quantize_tiles_kernel<kScheme, false>,
+    constexpr bool kMayBeNarrow = kHasAnyBlock<kScheme>;
+    const bool is_narrow = !stack.has_wide_blocks() || (op.transposed.codes && !op.transposed.has_wide_blocks());
+    launch_on_tiles(op.rounding != Rounding::kNearest ? block_quantize_tiles_kernel<kScheme, false, kMayBeNarrow>
+                    : is_narrow                       ? block_quantize_tiles_kernel<kScheme, true, kMayBeNarrow>
+                                                      : block_quantize_tiles_kernel<kScheme, true, false>,
                     op, plan, stream);
   });
 }

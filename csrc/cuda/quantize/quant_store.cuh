@@ -10,6 +10,24 @@ namespace mixprec::cuda {
 template <CodeType kCode, int kCount>
 using CodeBytes = Vec<DType::kE4m3, kCount * bits_of(kCode) / 8>;
 
+// In the binade of 2^23 a float32 has no bits of fraction. In that of 128 it has 16, to which random bits can be added.
+template <bool kNearest>
+constexpr float kE2m1Base = kNearest ? 0x1p23f : 128.0f;
+
+// The bits of kE2m1Base plus the code of |x|, rounded to nearest even or truncated. They lead to encode_number's codes,
+// with no logic instruction. The code rises by 4 from 0 to 2, by 2 from there to 4, and by 1 from there to 6. At most
+// one of these three ramps is partly climbed, so only one of the additions rounds.
+template <bool kNearest>
+__device__ __forceinline__ uint32_t e2m1_magnitude(float x) {
+  float sum = kE2m1Base<kNearest>;
+#pragma unroll
+  for (int ramp = 0; ramp < 3; ++ramp) {
+    const float climbed = __saturatef(__fmaf_rn(fabsf(x), 0.5f, -ramp)), rise = 4 >> ramp;
+    sum = kNearest ? __fmaf_rn(climbed, rise, sum) : __fmaf_rz(climbed, rise, sum);
+  }
+  return __float_as_uint(sum);
+}
+
 // A NaN is kept only in fp8, and gives any code elsewhere. Every overflow saturates, so rounding toward zero is
 // stochastic rounding with random bits of zero.
 template <CodeType kCode, bool kNearest, int kCount>
@@ -18,17 +36,23 @@ __device__ __forceinline__ CodeBytes<kCode, kCount> round_to_codes(const float (
   if constexpr (is_fp8(kCode)) {
     constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic, true};
     return bit_cast<CodeBytes<kCode, kCount>>(convert<fp8_dtype(kCode), kNearest>(scaled, kRule, rand_bits));
-  } else if constexpr (kCode == CodeType::kE2m1 && !kNearest) {
-    // This gives encode_number's bits with half of its logic instructions. In the binade of 128 a float32 has 16 bits
-    // of fraction, so truncating there gives the code in the fixed point to which the random bits are added.
-    CodeBytes<kCode, kCount> codes{};
+  } else if constexpr (kCode == CodeType::kE2m1) {
+    CodeBytes<kCode, kCount> codes;
 #pragma unroll
-    for (int i = kCount - 1; i >= 0; --i) {
-      const auto line = [&](float slope, float offset) { return __fmaf_rz(fabsf(scaled[i]), slope, 128 + offset); };
-      const float fixed = fminf(fminf(line(2, 0), line(1, 2)), fminf(line(0.5f, 4), 128 + 7));
-      const uint32_t magnitude = rand_bits.added_to(__float_as_uint(fixed), i, 0) << (28 - kRandomBits);
-      uint32_t& word = codes.words[i / 8];
-      word = __funnelshift_l(magnitude | (__float_as_uint(scaled[i]) & 0x8000'0000), word, 4);
+    for (int w = 0; w < kCount / 8; ++w) {
+      uint32_t word = 0;
+#pragma unroll
+      for (int i = 8 * w + 7; i >= 8 * w; --i) {
+        const uint32_t sign = __float_as_uint(scaled[i]);
+        if constexpr (kNearest) {
+          word = __funnelshift_l(sign, word, 1) * 8 + e2m1_magnitude<true>(scaled[i]);
+        } else {
+          const uint32_t magnitude = rand_bits.added_to(e2m1_magnitude<false>(scaled[i]), i, 0) << (28 - kRandomBits);
+          word = __funnelshift_l(magnitude | (sign & 0x8000'0000), word, 4);
+        }
+      }
+      // Each of the eight nearest codes came with the bits of kE2m1Base.
+      codes.words[w] = kNearest ? word - __float_as_uint(kE2m1Base<true>) * 0x1111'1111 : word;
     }
     return codes;
   } else {
