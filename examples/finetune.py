@@ -1,4 +1,4 @@
-"""Fine-tune a Hugging Face causal language model in fp8, and plot its loss against bf16's.
+"""Fine-tune a Hugging Face causal language model in fp8 or fp4, and plot its loss against bf16's.
 
 finetune.py --recipes blockwise
 finetune.py book.txt --model HuggingFaceTB/SmolLM2-135M-Instruct --recipes current delayed
@@ -29,7 +29,7 @@ try:
 except ModuleNotFoundError as error:
     sys.exit(f"{error}; pip install 'mixprec[torch,plot]' transformers")
 
-RECIPES = ("bf16", "current", "delayed", "blockwise")
+RECIPES = ("bf16", "current", "delayed", "blockwise", "rowwise", "mxfp8", "nvfp4")
 REPORTS = 4
 
 log = logging.getLogger(__name__)

@@ -14,6 +14,7 @@ FRAMEWORKS = {"Trainer": with_trainer, "accelerate": with_accelerate, "Lightning
 ON_CPU = [
     *(Job(recipe, precision) for recipe in RECIPES for precision in ("bf16", "bf16 weights")),
     *(Job(recipe, "bf16 weights", lora=True) for recipe in ("blockwise", "delayed")),
+    Job("nvfp4", "bf16 weights"),
     Job(our_optimizer=False),
 ]
 ON_CUDA = [
@@ -50,7 +51,7 @@ def test_a_job_follows_pytorch_and_resumes_bit_for_bit(framework, job, tmp_path,
     assert_same(run(job, tmp_path, resumes=True), unbroken)
     start, plain_start = (flat(trained(each.model()).values()) for each in (job, job.without_mixprec()))
     error = distance(unbroken["masters"] - start, expected["masters"] - plain_start)
-    assert 0 < error < (0.03 if job.recipe == "bf16" else 0.16)
+    assert 0 < error < {"bf16": 0.03, "nvfp4": 0.6}.get(job.recipe, 0.16)
     if job.precision == "fp16":
         assert unbroken["scaler"] == expected["scaler"]
         assert (unbroken["scaler"]["scale"], unbroken["scaler"]["_growth_tracker"]) == (2**15, 3)

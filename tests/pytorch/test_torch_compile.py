@@ -2,7 +2,19 @@ import copy
 
 import pytest
 
-from support.torch_tools import DEVICES, NEEDS_CUDA, RECIPES, assert_same, batch, distance, mxt, network, results, torch
+from support.torch_tools import (
+    ALL_RECIPES,
+    DEVICES,
+    NEEDS_CUDA,
+    RECIPES,
+    assert_same,
+    batch,
+    distance,
+    mxt,
+    network,
+    results,
+    torch,
+)
 
 # PyTorch's compiler warns about its own use of what it has deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning:torch")
@@ -14,13 +26,17 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+def in_full(*recipes):
+    return [pytest.param(recipe, marks=pytest.mark.full) for recipe in recipes]
+
+
 def with_fp32_ops(recipe, dtype=torch.float32):
     return torch.nn.Sequential(mxt.RMSNorm(37, dtype=dtype), network(recipe, dtype), mxt.LayerNorm(37, dtype=dtype))
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [*RECIPES, *in_full("rowwise", "mxfp8"), "nvfp4"])
 def test_aot_eager_gives_the_same_bits(recipe, dtype, device):
     eager = with_fp32_ops(recipe, dtype).to(device)
     model = copy.deepcopy(eager)
@@ -32,7 +48,7 @@ def test_aot_eager_gives_the_same_bits(recipe, dtype, device):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[*NEEDS_CUDA, pytest.mark.hardware])])
-@pytest.mark.parametrize("recipe", [*(pytest.param(each, marks=pytest.mark.full) for each in RECIPES[:3]), "blockwise"])
+@pytest.mark.parametrize("recipe", [*in_full(*RECIPES[:3], "rowwise", "mxfp8", "nvfp4"), "blockwise"])
 def test_inductor_stays_within_fp8_noise(recipe, device):
     eager = with_fp32_ops(recipe).to(device)
     model, targets = copy.deepcopy(eager), torch.arange(19, device=device)
@@ -66,7 +82,7 @@ def test_a_whole_step_compiles_under_autocast():
     assert not torch.equal(models[1][0].weight, torch.ones(37))
 
 
-@pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise", "nvfp4"])
 def test_one_graph_serves_every_layer_with_checkpointing(recipe):
     def recomputed(module, x):
         return torch.utils.checkpoint.checkpoint(module, x, use_reentrant=False)
@@ -80,18 +96,22 @@ def test_one_graph_serves_every_layer_with_checkpointing(recipe):
                 assert_same(actual, results(eager, batch(step)))
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_opcheck_of_a_layers_steps(recipe):
     layer = mxt.Linear(300, 5, recipe=recipe)
-    handle, operands = layer._histories and layer._histories.handle, []
+    state = layer._histories or layer._noise
+    handle, operands = state and state.handle, []
     for role, x in (("input", torch.randn(131, 300)), ("weight", layer.weight.detach()), ("gradient", batch(0))):
         for transposed in (False, True):
             arguments = x, recipe, role, transposed, handle, True
-            torch.library.opcheck(OPS.prepare.default, arguments)
+            is_random = (recipe, role) == ("nvfp4", "gradient")  # The other checks compare two calls' results.
+            options = {"test_utils": ("test_schema", "test_faketensor")} if is_random else {}
+            torch.library.opcheck(OPS.prepare.default, arguments, **options)
         operands.append(real := OPS.prepare(*arguments))
         fake = OPS.prepare(x.to("meta"), recipe, role, True, None, True)
         assert [tensor.stride() for tensor in fake] == [tensor.stride() for tensor in real]
-    arguments = operands[0][:2], operands[1][:2], recipe, "input", "weight", layer.bias.detach(), torch.bfloat16, None
+    a, b = (operand[: max(len(operand) // 2, 1)] for operand in operands[:2])
+    arguments = a, b, recipe, "input", "weight", layer.bias.detach(), torch.bfloat16, None
     torch.library.opcheck(OPS.product.default, arguments)
 
 

@@ -229,7 +229,7 @@ def test_pytorchs_encoder_calls_its_converted_layers_in_inference(padded, device
         torch.testing.assert_close(model(x, src_key_padding_mask=padding), expected, rtol=0, atol=1e-4)
 
 
-def test_sharded_weights_are_converted_only_if_they_will_be_gathered(log, tmp_path):
+def test_sharded_weights_are_converted(log, tmp_path):
     from torch.distributed import fsdp
     from torch.distributed.tensor import parallel
 
@@ -240,8 +240,7 @@ def test_sharded_weights_are_converted_only_if_they_will_be_gathered(log, tmp_pa
         sharded = mxt.convert(fsdp.fully_shard(network(), mesh=mesh))
         assert_same(sharded(batch(0)), network("blockwise")(batch(0)))
         split = parallel.parallelize_module(network(), mesh, {"0": parallel.ColwiseParallel()})
-        with pytest.warns(UserWarning, match="'0': its weight is a DTensor"):
-            assert converted(mxt.convert(split)) == ["2"]
-        assert split(batch(0)).shape == (19, 37)
+        assert converted(mxt.convert(split)) == ["0", "2"]
+        assert_same(split(batch(0)), sharded(batch(0)))
     finally:
         torch.distributed.destroy_process_group()

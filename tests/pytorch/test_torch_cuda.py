@@ -9,7 +9,7 @@ import pytest
 import mixprec as mxp
 from mixprec._core import device as _device
 from support import backends
-from support.torch_tools import NEEDS_CUDA, RECIPES, assert_same, batch, mxt, network, no_waiting, results, torch
+from support.torch_tools import ALL_RECIPES, NEEDS_CUDA, assert_same, batch, mxt, network, no_waiting, results, torch
 
 pytestmark = NEEDS_CUDA
 
@@ -210,7 +210,7 @@ def test_an_optimizer_that_only_looks_fused_skips_an_overflow(kind):
     assert_same(weight.detach(), expected)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_a_layer_has_the_bits_of_the_emulated_one(recipe):
     model = backends.gpu_model()
     torch.manual_seed(0)
@@ -222,7 +222,7 @@ def test_a_layer_has_the_bits_of_the_emulated_one(recipe):
         assert_same([tensor.cpu() for tensor in results(layer, x.cuda())], results(emulated, x))
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_a_whole_step_waits_for_nothing_and_replays(recipe):
     x, labels = batch(0, torch.bfloat16).cuda(), torch.arange(19, device="cuda")
 
@@ -273,7 +273,7 @@ def test_micro_batches_on_a_side_stream_have_the_bits_of_one_stream():
     assert all(state["amax_history"].count_nonzero() == 4 for state in expected[1].values())
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_cached_weights_serve_two_streams(recipe):
     layer, x = mxt.Linear(37, 64, device="cuda", recipe=recipe).eval(), batch(0).cuda()
     streams, outputs = [torch.cuda.Stream(), torch.cuda.Stream()], []

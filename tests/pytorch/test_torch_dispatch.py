@@ -5,7 +5,7 @@ import functools
 
 import pytest
 
-from support.torch_tools import DEVICES, RECIPES, assert_same, batch, mxt, results, torch
+from support.torch_tools import ALL_RECIPES, DEVICES, assert_same, batch, mxt, results, torch
 
 from torch._subclasses import FakeTensorMode  # isort: skip
 from torch.fx.experimental.proxy_tensor import make_fx  # isort: skip
@@ -77,7 +77,7 @@ def calls(monkeypatch):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_eager_mode_calls_no_operator_and_has_their_bits(recipe, dtype, device, calls):
     direct, watched = (Model(recipe, dtype).to(device) for _ in range(2))
     for step, shape in enumerate([(18, 37), (2, 9, 37)]):

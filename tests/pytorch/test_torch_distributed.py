@@ -6,30 +6,35 @@ import sys
 import pytest
 
 from support import child_environment
-from support.torch_tools import RECIPES, assert_same, distance, mxt, torch
+from support.torch_tools import ALL_RECIPES, RECIPES, assert_same, distance, mxt, results, torch
 
 # isort: split
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
+from support import tensor_parallel as tp
 from support import torch_ranks as ranks
 
 each_kind = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 
 
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory):
-    folder, env = tmp_path_factory.mktemp("ranks"), child_environment(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+def run_ranks(module, count, folder):
+    env = child_environment(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     processes = [
-        subprocess.Popen([sys.executable, "-m", ranks.__name__, folder, str(rank)], env=env) for rank in range(2)
+        subprocess.Popen([sys.executable, "-m", module.__name__, folder, str(rank)], env=env) for rank in range(count)
     ]
     try:
-        assert [process.wait(300) for process in processes] == [0, 0]
+        assert [process.wait(300) for process in processes] == [0] * count
     finally:
         for process in processes:
             process.kill()
-    return [torch.load(folder / f"seen{rank}") for rank in range(2)]
+    return [torch.load(folder / f"seen{rank}") for rank in range(count)]
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    return run_ranks(ranks, 2, tmp_path_factory.mktemp("ranks"))
 
 
 def runs_of(seen, kind):
@@ -86,6 +91,64 @@ def test_shards_under_a_precision_policy_and_pytorchs_scaler(seen):
         for code_widths, scale, steps, bias in rank["mixed"].values():
             assert (code_widths, scale, steps) == ({19}, 2**15, 2)  # Only transposed inputs are saved in fp8.
             assert (bias == 2).all()
+
+
+def assert_like_one_process(actual, recipe, hidden=256):
+    """Where the split cuts no block, only the order of sums differs. Otherwise the error is no larger."""
+    exact, alone = (
+        results(model, tp.inputs()) for model in (tp.model_of(hidden), mxt.convert(tp.model_of(hidden), recipe))
+    )
+    for ours, theirs, truth in zip(actual, alone, exact, strict=True):
+        if recipe == "bf16" or (recipe in ("blockwise", "mxfp8") and hidden == 256):
+            assert distance(ours, theirs) < 1e-3
+        else:
+            assert distance(ours, truth) < 1.5 * distance(theirs, truth) + 1e-6
+
+
+def assert_split_runs_agree(runs, recipe):
+    """`runs` has, for each rank, a run with `convert` first and one with it last."""
+    (*first_step, norm), _ = expected = runs[0][0]
+    assert_like_one_process(first_step, recipe)
+    assert norm.item() == pytest.approx(torch.nn.utils.get_total_norm(first_step[2:]).item(), rel=1e-5)
+    for pair in runs:  # So the copies of the layer that is not split have stayed equal too.
+        assert_same(pair, [expected] * 2)
+
+
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
+def test_tensor_parallelism_matches_one_process(seen, recipe):
+    assert_split_runs_agree([rank["split"]["alone"][recipe] for rank in seen], recipe)
+    assert_like_one_process(seen[0]["split"]["uneven"][recipe, 131], recipe, 131)
+    assert_like_one_process(seen[0]["split"]["uneven"][recipe, 1], recipe, 1)
+
+
+@pytest.mark.parametrize("recipe", ["blockwise", "nvfp4"])
+def test_tensor_parallelism_under_fsdp(seen, recipe):
+    assert_split_runs_agree([rank["split"]["with FSDP"][recipe] for rank in seen], recipe)
+
+
+@pytest.mark.full
+def test_two_by_two_ranks_match_one_process(tmp_path):
+    four = run_ranks(tp, 4, tmp_path)
+    for recipe in ALL_RECIPES:
+        assert_split_runs_agree([rank[recipe] for rank in four], recipe)
+
+
+def test_tokens_may_be_split_between_the_layers(seen):
+    assert_like_one_process(seen[0]["split"]["by tokens"], "bf16")
+
+
+@pytest.mark.parametrize("way", ["checkpoint", "reentrant checkpoint", "cached weights", "compile"])
+def test_a_split_model_runs_in_other_ways_with_the_same_bits(seen, way):
+    for rank in seen:
+        assert_same(rank["split"]["other ways"][way], rank["split"]["alone"]["nvfp4"][0][0][:-1])
+
+
+def test_a_split_layer_names_what_does_not_fit(seen):
+    assert [message.partition(";")[0] for message in seen[0]["split"]["refusals"]] == [
+        "Linear: weight is a DTensor but input is a Tensor",
+        "Linear: input is a DTensor but weight is a Parameter",
+        "Linear: input has shape (2, 16, 36)",
+    ]
 
 
 @pytest.fixture

@@ -10,34 +10,48 @@ import pytest
 import mixprec as mxp
 from mixprec import _native
 from support import backends
-from support.torch_tools import DEVICES, RECIPES, assert_same, batch, distance, linear, mxt, network, results, torch
+from support.torch_tools import (
+    ALL_RECIPES,
+    DEVICES,
+    RECIPES,
+    assert_same,
+    batch,
+    distance,
+    linear,
+    mxt,
+    network,
+    results,
+    torch,
+)
 
 from mixprec.torch import _linear, _linear_ops, _recipes  # isort: skip
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_fprop_dgrad_and_wgrad_equal_the_reference(recipe, dtype, device):
     torch.manual_seed(0)
     layer, amaxes = mxt.Linear(263, 139, dtype=dtype, device=device, recipe=recipe), (None,) * 3
     for size in (1, 1.5):  # Delayed scaling clips the second step.
         x, dy = ((torch.randn(3, 47, n) * size * torch.rand(3, 47, 1) ** 4).to(device, dtype) for n in (263, 139))
         layer.zero_grad()
+        generator = mxt.scaling_state_dict(layer).get("generator")
         y = layer(x.requires_grad_())
         y.backward(dy)
         tensors = [t.cpu() for t in (x.flatten(0, 1), layer.weight, layer.bias, dy.flatten(0, 1))]
-        expected = *linear.products(recipe, *tensors, amaxes), dy.double().sum((0, 1))
+        expected = *linear.products(recipe, *tensors, amaxes, generator), dy.double().sum((0, 1))
         for actual, wanted in zip([y, x.grad, layer.weight.grad, layer.bias.grad], expected, strict=True):
             assert actual.dtype == dtype
-            assert distance(actual.view(wanted.shape), wanted) < (1e-3 if dtype == torch.float32 else 5e-3)
+            is_exact = dtype == torch.float32 and recipe != "nvfp4"  # A GEMM rounds nvfp4's values to bf16.
+            assert distance(actual.view(wanted.shape), wanted) < (1e-3 if is_exact else 5e-3)
         if recipe == "delayed":
             amaxes = tensors[0].detach().abs().max(), None, tensors[3].abs().max()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(131, 137, 75), (256, 128, 384)], ids=str)
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [*RECIPES, "rowwise"])
 def test_the_recipe_on_a_gpu_equals_the_emulated_layer(recipe, shape, monkeypatch):
     (rows, inputs, outputs), model = shape, backends.gpu_model()
     torch.manual_seed(0)
@@ -74,7 +88,7 @@ def test_the_recipe_on_a_gpu_equals_the_emulated_layer(recipe, shape, monkeypatc
         assert_same(actual, [y.detach(), x.grad, layer.weight.grad, layer.bias.grad])
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_small_empty_and_frozen(recipe):
     layer = mxt.Linear(17, 5, bias=False, recipe=recipe)
     torch.nn.init.ones_(layer.weight)
@@ -84,7 +98,9 @@ def test_small_empty_and_frozen(recipe):
         y = layer(x).relu_()
         y.sum().backward()
         expected = torch.full((*shape[:-1], 5), 17.0), torch.full(shape, 5.0), torch.full((5, 17), x.numel() / 17)
-        torch.testing.assert_close((y, x.grad, layer.weight.grad), expected)
+        exact = 2 if recipe == "nvfp4" else 3  # The transform makes values that e2m1 does not have.
+        torch.testing.assert_close((y, x.grad, layer.weight.grad)[:exact], expected[:exact])
+        assert (layer.weight.grad - expected[2]).abs().max() <= 0.25 * x.numel() / 17
 
     full = results(network(recipe), batch(0))
     for frozen in ("0.weight", "2.weight", "2.bias"):
@@ -95,7 +111,7 @@ def test_small_empty_and_frozen(recipe):
             assert_same(parameter.grad, None if name == frozen else expected)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_what_is_not_finite_reaches_the_gradients(recipe):
     model = network(recipe)
     results(model, batch(0))
@@ -115,7 +131,7 @@ def test_a_blockwise_layer_saves_half_of_bf16s_bytes():
     assert 0.5 < saved_bytes(mxt.Linear(256, 64, dtype=torch.bfloat16)) / theirs <= 0.55
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_autocast_and_modes_without_gradients(recipe):
     model, x = network(recipe), batch(0)
     with torch.autocast("cpu", torch.bfloat16):
@@ -129,7 +145,7 @@ def test_autocast_and_modes_without_gradients(recipe):
             assert_same(copy.deepcopy(model)(x).detach(), expected)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [*RECIPES, "rowwise", "mxfp8"])
 def test_a_parameter_may_ask_for_float32_gradients(recipe):
     layer = mxt.Linear(1, 1, dtype=torch.bfloat16, recipe=recipe)
     layer.weight.grad_dtype = layer.bias.grad_dtype = torch.float32
@@ -147,7 +163,7 @@ def test_evaluation_leaves_the_histories():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_recomputation_changes_nothing(recipe, reentrant):
     """Each layer is used twice, so one backward comes before the other's recomputation."""
     plain, recomputed = network(recipe), network(recipe)
@@ -157,7 +173,10 @@ def test_recomputation_changes_nothing(recipe, reentrant):
         assert_same(results(recomputed, batch(step), lambda x: again(again(x))), expected)
         assert_same(mxt.scaling_state_dict(recomputed), mxt.scaling_state_dict(plain))
     for state in mxt.scaling_state_dict(plain).values():
-        assert (state["amax_history"].count_nonzero(), state["amax"]) == (3, None)
+        if recipe == "nvfp4":
+            assert state["call"] == 3 * 2 * 2
+        else:
+            assert (state["amax_history"].count_nonzero(), state["amax"]) == (3, None)
 
 
 def test_a_layer_that_stops_learning_follows_its_input():
@@ -203,7 +222,7 @@ def test_a_failed_backward_pass_does_not_stop_the_histories():
     assert mxt.scaling_state_dict(model)["0.input"]["amax_history"].count_nonzero() == 1
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_a_cached_cast_lasts_as_long_as_its_weight(recipe, monkeypatch):
     layer, x, casts = mxt.Linear(1, 1, bias=False, recipe=recipe), torch.ones(1, 1, requires_grad=True), []
     monkeypatch.setattr(_linear_ops, "operands", lambda x, *rest: casts.append(x) or _recipes.operands(x, *rest))
@@ -346,7 +365,7 @@ def test_weights_in_one_storage_are_cached_together(device, monkeypatch):
     assert vector.data_ptr() == address
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_copies_and_resumed_models_go_their_own_way(recipe, tmp_path):
     model, file = network(recipe), io.BytesIO()
     for step in range(2):

@@ -111,7 +111,7 @@ def make_trainer(job, folder, model, **options):
         train_dataset=ROWS,
         eval_dataset=ROWS[:BATCH],
         optimizer_cls_and_kwargs=job.optimizer(),
-        callbacks=[mxt.ScalingCallback()] if job.recipe == "delayed" else [],
+        callbacks=[mxt.ScalingCallback()] if job.recipe in ("delayed", "nvfp4") else [],
     )
     if job.our_scaler:
         trainer.accelerator.scaler = mxt.GradScaler()
@@ -137,7 +137,7 @@ def with_accelerate(job, folder, resumes=False):
     model, optimizer, scheduler, loader = accelerator.prepare(
         model, optimizer, schedule(optimizer), torch.utils.data.DataLoader(ROWS, BATCH)
     )
-    if job.recipe == "delayed":
+    if job.recipe in ("delayed", "nvfp4"):
         accelerator.register_for_checkpointing(mxt.ScalingState(model))
     half = len(loader) // 2
     if resumes:
@@ -163,7 +163,7 @@ def _lightning_module():
         def __init__(self, job, resumes):
             super().__init__()
             self.job, self.model = job, job.model(overflows=not resumes).train()
-            if job.recipe == "delayed":
+            if job.recipe in ("delayed", "nvfp4"):
                 self.scaling = mxt.ScalingState(self.model)
 
         def training_step(self, rows):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 
+from support.tensor_parallel import on_two_ranks, whole
 from support.torch_tools import RECIPES, batch, mxt, network, torch
 
 STEPS, OVERFLOW, BREAK, MAX_NORM = 5, 1, 3, 0.05
@@ -19,10 +19,6 @@ def model_of(recipe, dtype=torch.float32):
 
 def loss_of(model, step, rank):
     return model(batch(2 * step + rank, next(model.parameters()).dtype)).float().square().mean()
-
-
-def whole(tensors):
-    return [(t.full_tensor() if isinstance(t, DTensor) else t).detach().clone() for t in tensors]
 
 
 def start(kind, recipe, update):
@@ -110,13 +106,14 @@ if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), int(sys.argv[2])
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=(folder / "rendezvous").as_uri(), rank=rank, world_size=2)
-    runs = {"hook": averaged_in_bf16(), "mixed": sharded_in_bf16(rank)}
+    runs = {"hook": averaged_in_bf16(), "mixed": sharded_in_bf16(rank), "split": on_two_ranks()}
     runs["histories"] = histories_from_one_file(rank, folder / "histories")
     for kind in ("ddp", "fsdp"):
         for recipe, update in [
             *((recipe, None) for recipe in RECIPES),
             ("delayed", "stochastic"),
             ("blockwise", "master"),
+            ("nvfp4", "master"),
         ]:
             runs[kind, recipe, update] = [
                 train(kind, recipe, update, rank, path) for path in (None, folder / f"saved{rank}")

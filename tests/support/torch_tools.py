@@ -13,6 +13,7 @@ mxt = importlib.import_module("mixprec.torch")
 linear = importlib.import_module("reference.linear")
 
 RECIPES = ["bf16", "current", "delayed", "blockwise"]
+ALL_RECIPES = [*RECIPES, "rowwise", "mxfp8", "nvfp4"]
 _NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="this PyTorch finds no GPU")
 NEEDS_CUDA = [pytest.mark.gpu, _NO_CUDA]
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)]

@@ -6,6 +6,7 @@
 #include "bindings/ops/quantized.hpp"
 #include "numerics/amax_history.hpp"
 #include "ops/amax_history.hpp"
+#include "ops/hadamard.hpp"
 
 namespace mixprec::bindings {
 namespace {
@@ -140,6 +141,10 @@ void bind_quantize(py::module_& module) {
   });
   module.def("quantize", run_quantize);
   module.def("quantize_with_transpose", run_quantize_with_transpose);
+  module.def("hadamard_transpose", [](std::string_view function, handle x) {
+    Call call(function);
+    return call.result(ops::hadamard_transpose(call, call.input("x", x)));
+  });
   module.def("dequantize", [](handle self, handle dtype, handle out) {
     Call call("Quantized.dequantize");
     const DType to = Argument{"dequantize", "dtype", dtype}.dtype(kDTypesIn<WideTypes>);

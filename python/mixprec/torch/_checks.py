@@ -26,6 +26,11 @@ def check_class_indices(function: str, target: torch.Tensor) -> None:
         raise TypeError(f"{function}: target has dtype {target.dtype}; pass int32 or int64 class indices")
 
 
+def check_features(function: str, input: torch.Tensor, weight: torch.Tensor) -> None:
+    if input.shape[-1:] != weight.shape[1:]:
+        raise ValueError(f"{function}: input has shape {tuple(input.shape)}; pass {weight.shape[1]} features last")
+
+
 def check_places(function: str, input: torch.Tensor, **others: torch.Tensor | None) -> None:
     """Check that all the tensors are dense, and on one device that has kernels."""
     if not (input.is_cuda or input.is_cpu or input.is_meta):

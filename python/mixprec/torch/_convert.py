@@ -3,18 +3,19 @@
 import copy
 import logging
 from collections.abc import Iterable, Mapping
-from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 
-from .. import DelayedScaling, asarray
+from .. import DelayedScaling, Generator, asarray
 from .._core.arguments import type_name
 from ._checks import check_model
 from ._linear import Linear, checked_options
-from ._matrices import close_fast_paths, forward_attribute, matrices_of
+from ._matrices import close_fast_paths, matrices_of
+from ._noise import seed_of_name
 from ._recipes import ROLES
 from ._selection import plain_name, sensitive_matrices, skipped_matrices, warn_of_share_left
+from ._wrappers import change_class
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -48,7 +49,9 @@ def convert(model: Model, recipe: str = "blockwise", *, skip: Iterable[str] = ()
     converted = [matrix for matrix in wanted if not matrix.obstacle]
     warn_of_share_left("convert", wanted)  # If a filter makes the warning an error, the model is still unchanged.
     for matrix in converted:
-        _take_over(matrix.module, *options)
+        layer: Any = matrix.module
+        change_class(layer, Linear)
+        layer._configure(*options, seed_of_name(".".join(plain_name(model, matrix.name))))
     close_fast_paths(model, Linear)
 
     level, names = logging.INFO if converted else logging.WARNING, [matrix.name for matrix in converted]
@@ -60,28 +63,20 @@ def convert(model: Model, recipe: str = "blockwise", *, skip: Iterable[str] = ()
     return model
 
 
-def _take_over(layer: Any, recipe: str, emulate: str | None) -> None:
-    layer.__class__ = Linear
-    layer._configure(recipe, emulate)
-    # A bound method that is stored on the instance, as accelerate does, would still run the old class's forward.
-    if (attribute := forward_attribute(layer)) in vars(layer):
-        setattr(layer, attribute, MethodType(Linear.forward, layer))
-
-
-def _scalings(function: str, model: torch.nn.Module) -> dict[str, DelayedScaling]:
+def _scalings(function: str, model: torch.nn.Module) -> dict[str, DelayedScaling | Generator]:
     check_model(function, model)
     return {
         ".".join([*plain_name(model, name), role]): scaling
         for name, layer in model.named_modules()
-        if isinstance(layer, Linear) and layer._histories is not None
-        for role, scaling in layer._histories.scalings.items()
+        if isinstance(layer, Linear)
+        for role, scaling in layer._scaling_state().items()
     }
 
 
 def scaling_state_dict(model: torch.nn.Module) -> dict[str, Any]:
-    """The histories of the model's delayed layers, which its ``state_dict`` leaves out. Each rank has its own.
+    """What the model's ``state_dict`` leaves out: the histories of delayed layers, and the generators of nvfp4 ones.
 
-    `torch.save` and `mixprec.save` both take it. It waits for the GPU.
+    Each rank has its own. `torch.save` and `mixprec.save` both take it. It waits for the GPU.
     """
     state = {name: scaling.state_dict() for name, scaling in _scalings("scaling_state_dict", model).items()}
     tensors: dict[str, Any] = asarray(state, like=torch.empty(0, device="cpu"))

@@ -6,7 +6,6 @@ perhaps several steps later, and the repeat must get the scale that the first pa
 
 import collections
 import inspect
-import itertools
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -17,12 +16,11 @@ from .. import _native
 from .._core.arrays import Array
 from .._ops.quantized import Quantized
 from .._training.delayed_scaling import DelayedScaling
+from ._layer_state import LayerState
 from ._recipes import RECIPES, operands
 
 MAX_DEPTH = _native.MOST_EARLIER_STEPS
 
-_by_number: "weakref.WeakValueDictionary[int, Histories]" = weakref.WeakValueDictionary()
-_numbers = itertools.count()
 _RECOMPUTES = "mixprec.recomputes"
 
 
@@ -70,14 +68,11 @@ class LayerScaling(DelayedScaling):
         return {"e4m3": 2.0**8, "e5m2": 2.0**16}[self._type.name], MAX_DEPTH
 
 
-class Histories:
-    """The histories of one layer's input and output gradient. The weight has none, and is measured at each cast.
-
-    Operators find this object by `handle`, a tensor, so that one compiled graph serves every layer. The histories
-    are not buffers, because DDP overwrites buffers with rank 0's, and `to_empty` leaves them unset.
-    """
+class Histories(LayerState):
+    """The histories of one layer's input and output gradient. The weight has none, and is measured at each cast."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.scalings = {role: LayerScaling(RECIPES["delayed"][role].fmt) for role in ("input", "gradient")}
         # Autograd numbers its nodes in order. These are the numbers at which the input's steps began, newest first.
         self._step_starts: collections.deque[int] = collections.deque(maxlen=MAX_DEPTH)
@@ -85,15 +80,6 @@ class Histories:
         self._closing_task: int | None = None  # The backward pass, or graph task, at whose end the step closes.
         self._callback: weakref.ref[Any] | None = None  # That task owns it, and drops it if an exception is raised.
         self._recomputed_steps_ago: int | None = None
-        number = next(_numbers)
-        _by_number[number] = self
-        with torch.inference_mode(False):
-            self.handle = torch.tensor(number, device="cpu")
-        self.handle.histories = self  # The saved handle keeps this object alive if the layer is deleted.
-
-    @staticmethod
-    def of(handle: torch.Tensor) -> "Histories":
-        return _by_number[int(handle)]
 
     def cast_input(self, x: torch.Tensor, records_gradients: bool) -> tuple[Quantized, ...]:
         """Cast `x`, and for wgrad its transpose. If no backward pass will follow, `x` is measured instead."""

@@ -8,16 +8,20 @@ import math
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from .._core.arguments import choice
 from .._core.device import require_gpu
+from .._core.random import Generator
 from .._native import linear_backward, linear_forward
 from .._ops.tensor_core_models import named_model
-from ._checks import DTYPES, check_dtypes, check_places
+from ._checks import DTYPES, check_dtypes, check_features, check_places
 from ._dispatch import is_plain_eager
 from ._histories import Histories
-from ._linear_ops import cast_operand, column_sums, find_code, fused_options, gemm, pack, unpack
-from ._recipes import RECIPES
+from ._linear_ops import PACKED_LENGTH, cast_operand, column_sums, find_code, fused_options, gemm, pack, unpack
+from ._noise import Noise, seed_of_new
+from ._recipes import NATIVE_FP8, RECIPES
+from ._tensor_parallel import run_on_shards
 from ._transforms import autocast_dtype, is_exporting, refuse_transforms
 from ._weight_cache import is_caching
 
@@ -28,7 +32,7 @@ _FEW_PRODUCTS = 2**18
 def checked_options(function: str, recipe: object, emulate: object) -> tuple[str, str | None]:
     recipe = choice(function, "recipe", recipe, {name: name for name in RECIPES})
     emulate = None if emulate is None else named_model(function, emulate)
-    if (recipe, emulate) == ("bf16", "v100"):
+    if emulate == "v100" and recipe not in NATIVE_FP8:
         raise ValueError(f"{function}: emulate is 'v100', which has no bf16; pass a later GPU")
     return recipe, emulate
 
@@ -95,7 +99,7 @@ class _LinearFunction(torch.autograd.Function):
     ) -> torch.Tensor:
         recipe, emulate, dtype, needs_dx, needs_dw, is_sharded, is_direct = options
         # A whole pass is one call, unless a cast needs a history, the cache, or to be repeated in the backward pass.
-        can_fuse = recipe != "bf16" and handle is None and not is_sharded
+        can_fuse = recipe in NATIVE_FP8 and handle is None and not is_sharded
         dtypes = x.dtype, _gradient_dtype(weight), None if bias is None else _gradient_dtype(bias)
         is_tiny = is_direct and x.numel() * weight.shape[0] < _FEW_PRODUCTS
         ctx.options = handle, recipe, emulate, is_sharded, can_fuse, needs_dw, is_tiny, dtypes
@@ -132,7 +136,7 @@ class _LinearFunction(torch.autograd.Function):
             dx, dw, sums = linear_backward(fused_options(recipe, emulate), dy, saved, dx_code, dw_code, wants_dbias)
             return dx, dw, _as_dtype(sums, dbias_dtype) if wants_dbias else None, None, None
 
-        wgrad_tensors = needs_dw * (1 if recipe == "bf16" else 2)
+        wgrad_tensors = needs_dw * PACKED_LENGTH[recipe]
         rows, for_wgrad, for_dgrad = _rows(dy), list(saved[:wgrad_tensors]), list(saved[wgrad_tensors:])
         dx = dw = None
         if wants_dx or wants_dw:
@@ -155,17 +159,23 @@ _apply_directly = super(torch.autograd.Function, _LinearFunction).apply
 
 
 class Linear(torch.nn.Linear):
-    """`torch.nn.Linear`, with the same parameters and ``state_dict``, computed in bf16 or fp8. Any size works.
+    """`torch.nn.Linear`, with the same parameters and ``state_dict``, computed in bf16, fp8 or fp4. Any size works.
 
     The output has the input's dtype, or autocast's. Gradients come out of float32 accumulators and are rounded once, to
-    the dtype of what they belong to. With an fp8 recipe the input is saved for backward in fp8.
+    the dtype of what they belong to. The input is saved for backward in the recipe's format. Parameters may be
+    DTensors, as tensor parallelism makes them.
 
     Args:
         recipe: ``"blockwise"``: e4m3, with 1x128 blocks for activations and gradients and 128x128 for weights.
             ``"current"`` and ``"delayed"``: one scale a tensor, with e4m3 forward and e5m2 for gradients.
-            ``"delayed"`` takes the input's and the gradient's from earlier steps. Or ``"bf16"``.
+            ``"delayed"`` takes the input's and the gradient's from earlier steps. ``"rowwise"``: e4m3, with one scale
+            for each line along a GEMM's summed axis. ``"mxfp8"``: e4m3, with a power of two for each 32 values.
+            ``"nvfp4"``: e2m1, with stochastic gradients and a Hadamard transform for wgrad. Those two have the rounding
+            of Blackwell's recipes but multiply in bf16, so they are slower than the last choice, ``"bf16"``.
         emulate: On the CPU, give the bits of a GPU such as ``"h100"``, or with ``"auto"`` of this machine's.
     """
+
+    _noise: Noise | None = None
 
     def __init__(
         self,
@@ -180,7 +190,7 @@ class Linear(torch.nn.Linear):
     ) -> None:
         options = checked_options("Linear", recipe, emulate)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._configure(*options)
+        self._configure(*options, seed_of_new(self.weight) if options[0] == "nvfp4" else 0)
 
     @property
     def recipe(self) -> str:
@@ -190,10 +200,17 @@ class Linear(torch.nn.Linear):
     def emulate(self) -> str | None:
         return self._emulate
 
-    def _configure(self, recipe: str, emulate: str | None) -> None:
+    def _configure(self, recipe: str, emulate: str | None, seed: int = 0) -> None:
         if recipe != self.__dict__.get("_recipe"):
             self._histories = Histories() if recipe == "delayed" else None
+            self._noise = Noise(Generator(seed)) if recipe == "nvfp4" else None
         self._recipe, self._emulate = recipe, emulate
+
+    def _scaling_state(self) -> dict[str, Any]:
+        """The objects that `scaling_state_dict` saves, by name."""
+        if self._noise is not None:
+            return {"generator": self._noise.generator}
+        return {} if self._histories is None else self._histories.scalings
 
     def _is_learning(self, weight: torch.Tensor) -> bool:
         """Whether the weight is being trained.
@@ -208,8 +225,7 @@ class Linear(torch.nn.Linear):
     def _check(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         refuse_transforms("Linear", "leave such layers unconverted", input, weight, bias)
         check_places("Linear", input, weight=weight, bias=bias)
-        if input.shape[-1:] != weight.shape[1:]:
-            raise ValueError(f"Linear: input has shape {tuple(input.shape)}; pass {weight.shape[1]} features last")
+        check_features("Linear", input, weight)
         check_dtypes("Linear", input=input, weight=weight, bias=bias)
         if self._emulate is not None and input.is_cuda:
             raise ValueError(
@@ -218,8 +234,12 @@ class Linear(torch.nn.Linear):
             )
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight, bias = self.weight, self.bias
+        return self._forward(input, self.weight, self.bias)
+
+    def _forward(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         is_direct = is_plain_eager(input, weight, bias)
+        if not is_direct and any(isinstance(tensor, DTensor) for tensor in (input, weight, bias)):
+            return run_on_shards(self._forward, input, weight, bias)
         if not (is_direct and _is_usual(input, weight, bias) and self._emulate is None):
             self._check(input, weight, bias)
         dtype = autocast_dtype(input) or input.dtype
@@ -232,6 +252,8 @@ class Linear(torch.nn.Linear):
         if handle is not None and getattr(self, "_is_replica", False):
             raise RuntimeError("Linear: DataParallel's threads would share one history; use DDP, or another recipe")
         records = torch.is_grad_enabled()
+        if records and self._noise is not None:
+            handle = self._noise.handle
         needs_dx, needs_dw = records and input.requires_grad, records and weight.requires_grad
         is_sharded = "_is_fsdp_managed_module" in self.__dict__
         options = self._recipe, self._emulate, dtype, needs_dx, needs_dw, is_sharded, is_direct

@@ -1,7 +1,7 @@
 """The steps of a linear layer: casting an operand, a GEMM, and the bias gradient.
 
 In plain eager mode an operand is a Quantized or a bf16 matrix. Otherwise each step is a custom operator, which takes
-only tensors, so an operand is packed into a list: its fp8 codes as bytes and its scales, or the one bf16 matrix.
+only tensors, so an operand is packed into a list: its codes and scales, with bytes for fp8, or the one bf16 matrix.
 """
 
 import functools
@@ -14,13 +14,13 @@ from torch.utils.flop_counter import register_flop_formula
 
 from .. import Quantized, _native, sum
 from .._core.arrays.torch_arrays import TORCH
-from .._core.blocks import Block, ceil_div, round_up
+from .._core.blocks import ceil_div, round_up
 from .._core.formats import named_type
 from .._native import SCALE_PITCH_MULTIPLE as PITCH_MULTIPLE
 from .._native import assemble
 from ._dispatch import custom_op
-from ._histories import Histories
-from ._recipes import RECIPES, operands
+from ._layer_state import LayerState
+from ._recipes import HADAMARD_SIZE, NATIVE_FP8, RECIPES, Storage, operands
 from ._transforms import refuse_tangents
 from ._weight_cache import cached, is_caching
 
@@ -28,6 +28,8 @@ Operand: TypeAlias = Quantized | torch.Tensor
 Packed: TypeAlias = list[torch.Tensor]
 
 _CODES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+# How many tensors a packed operand has.
+PACKED_LENGTH = {"bf16": 1, **dict.fromkeys(NATIVE_FP8, 2), "mxfp8": 2, "nvfp4": 3}
 
 
 def cast_operand(
@@ -42,7 +44,7 @@ def cast_operand(
     if is_direct:
         return _cast(x, recipe, role, transposed, handle)
     tensors = _prepare(x, recipe, role, transposed, handle)
-    return (tensors[:2], tensors[2:]) if transposed else (tensors,)
+    return (tensors[: PACKED_LENGTH[recipe]], tensors[PACKED_LENGTH[recipe] :]) if transposed else (tensors,)
 
 
 def gemm(
@@ -67,7 +69,7 @@ def gemm(
 @functools.cache
 def fused_options(recipe: str, emulate: str | None) -> _native.LinearOptions:
     """For csrc/ops/linear.hpp, which runs a whole pass in one call."""
-    input, weight, gradient = ((find_code(fmt), block) for fmt, block in RECIPES[recipe].values())
+    input, weight, gradient = ((find_code(storage.fmt), storage.block) for storage in RECIPES[recipe].values())
     return _native.LinearOptions(input, weight, gradient, emulate, TORCH, torch.Tensor.__dlpack_c_exchange_api__)
 
 
@@ -79,12 +81,20 @@ def find_code(fmt: object) -> _native.DType:
 def pack(operand: Operand | Packed) -> Packed:
     if isinstance(operand, list):
         return operand
-    return [operand._data.view(torch.uint8), operand._scale] if isinstance(operand, Quantized) else [operand]
+    if not isinstance(operand, Quantized):
+        return [operand]
+    return [part if part.dtype == torch.float32 else part.view(torch.uint8) for part in operand._parts]
 
 
 def unpack(tensors: Packed, recipe: str, role: str) -> Operand:
-    fmt, block = RECIPES[recipe][role]
-    return tensors[0] if recipe == "bf16" else assemble(tensors[0].view(_CODES[fmt]), tensors[1], block)
+    fmt, block, *_ = RECIPES[recipe][role]
+    if recipe in NATIVE_FP8:
+        return assemble(tensors[0].view(_CODES[fmt]), tensors[1], block)
+    if recipe == "mxfp8":
+        return Quantized(tensors[0].view(_CODES["e4m3"]), tensors[1], block, scheme=fmt)
+    if recipe == "nvfp4":
+        return Quantized(tensors[0], tensors[1], block, scheme=fmt, tensor_scale=tensors[2])
+    return tensors[0]
 
 
 def _cast(
@@ -95,8 +105,11 @@ def _cast(
         return cached(x, storage, lambda: operands(x, storage, True))[: 1 + transposed]
     if handle is None or role == "weight":
         return operands(x, storage, transposed)
-    histories = Histories.of(handle)
-    return histories.cast_input(x, transposed) if role == "input" else histories.cast_gradient(x, transposed)
+    state = LayerState.of(handle)
+    if recipe == "delayed":
+        cast = state.cast_input if role == "input" else state.cast_gradient
+        return tuple(cast(x, transposed))
+    return operands(x, storage, transposed, state.generator if storage.rounding == "stochastic" else None)
 
 
 def _prepare(x: torch.Tensor, recipe: str, role: str, transposed: bool, handle: torch.Tensor | None) -> Packed:
@@ -108,7 +121,7 @@ def _prepare(x: torch.Tensor, recipe: str, role: str, transposed: bool, handle: 
 def prepare(
     x: torch.Tensor, recipe: str, role: str, transposed: bool, handle: torch.Tensor | None, compiled: bool
 ) -> list[torch.Tensor]:
-    """The matrix `x` as a packed operand, followed by its transpose if the recipe is fp8 and `transposed` asks."""
+    """The matrix `x` as a packed operand, followed by its transpose if the recipe quantises and `transposed` asks."""
     refuse_tangents("Linear")
     results = _cast(x, recipe, role, transposed and recipe != "bf16", handle)
     tensors = [tensor for operand in results for tensor in pack(operand)]
@@ -122,13 +135,18 @@ def _empty_strided_like(x: torch.Tensor) -> torch.Tensor:
     return x.new_empty_strided(x.shape, x.stride())
 
 
-def _empty_operand(x: torch.Tensor, rows: int, columns: int, block: Block) -> list[torch.Tensor]:
+def _empty_operand(x: torch.Tensor, rows: int, columns: int, storage: Storage) -> list[torch.Tensor]:
     """An operand with the strides that `quantize` gives. The rule is repeated here because sizes may be symbolic."""
     shape: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
-    if block is not None:
-        shape = ceil_div(rows, block[0]), ceil_div(columns, block[1])
+    if (block := storage.block) is not None:
+        shape = ceil_div(rows, block[0]), 1 if block[1] == -1 else ceil_div(columns, block[1])
         strides = (1, round_up(rows, PITCH_MULTIPLE)) if block[0] == 1 else (round_up(shape[1], PITCH_MULTIPLE), 1)
+    if storage.fmt == "mxfp8":
+        return [x.new_empty(each, dtype=torch.uint8) for each in ((rows, columns), shape)]
+    if storage.fmt == "nvfp4":
+        codes_and_scales = [x.new_empty(each, dtype=torch.uint8) for each in ((rows, ceil_div(columns, 2)), shape)]
+        return [*codes_and_scales, x.new_empty((), dtype=torch.float32)]
     return [x.new_empty((rows, columns), dtype=torch.uint8), x.new_empty_strided(shape, strides, dtype=torch.float32)]
 
 
@@ -138,8 +156,10 @@ def _(
 ) -> list[torch.Tensor]:
     if recipe == "bf16":
         return [x.new_empty(x.shape, dtype=torch.bfloat16)]
-    (rows, columns), block = x.shape, RECIPES[recipe][role].block
-    return _empty_operand(x, rows, columns, block) + (_empty_operand(x, columns, rows, block) if transposed else [])
+    (rows, columns), storage = x.shape, RECIPES[recipe][role]
+    direct = _empty_operand(x, rows, columns, storage)
+    tokens = round_up(rows, HADAMARD_SIZE) if storage.has_hadamard else rows
+    return direct + _empty_operand(x, columns, tokens, storage) if transposed else direct
 
 
 @torch.library.custom_op("mixprec::product", mutates_args=())
@@ -175,8 +195,9 @@ def _(
 
 
 @register_flop_formula(torch.ops.mixprec.product)
-def _(a: list[torch.Size], b: list[torch.Size], *args: Any, **kwargs: Any) -> Any:
-    return 2 * math.prod(a[0]) * b[0][0]
+def _(a: list[torch.Size], b: list[torch.Size], recipe: str, *args: Any, **kwargs: Any) -> Any:
+    codes_per_byte = 2 if recipe == "nvfp4" else 1
+    return 2 * math.prod(a[0]) * codes_per_byte * b[0][0]
 
 
 @custom_op("column_sums", lambda x: x.new_empty(x.shape[1], dtype=torch.float32))

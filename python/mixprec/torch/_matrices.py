@@ -1,17 +1,18 @@
 """A model's weight matrices, and which of them `Linear` can take over."""
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch._subclasses import FakeTensor
+from torch.distributed.tensor import DTensor
 
 from .._core.arguments import type_name
 from .._core.device import require_gpu
 from ._checks import DTYPES
 from ._linear import Linear
+from ._wrappers import has_own_forward, own_class
 
 _HOLD_NO_MATRIX = (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.LayerNorm, torch.nn.RMSNorm)
 
@@ -51,16 +52,6 @@ def _is_matrix(parameter: torch.Tensor) -> bool:
     return not torch.nn.parameter.is_lazy(parameter) and sum(length > 1 for length in parameter.shape) > 1
 
 
-def forward_attribute(layer: torch.nn.Module) -> str:
-    """The name of the layer's own forward method. accelerate's device hooks wrap it, and keep it as `_old_forward`."""
-    is_hooked = isinstance(vars(layer).get("forward"), functools.partial) and "_old_forward" in vars(layer)
-    return "_old_forward" if is_hooked else "forward"
-
-
-def has_own_forward(layer: torch.nn.Module) -> bool:
-    return bool(getattr(layer, forward_attribute(layer)) == type(layer).forward.__get__(layer))
-
-
 def close_fast_paths(model: torch.nn.Module, layer_class: type) -> None:
     """Switch off the inference path of PyTorch's encoder, which reads its layers' weights without calling them."""
     for module in model.modules():
@@ -73,7 +64,7 @@ def close_fast_paths(model: torch.nn.Module, layer_class: type) -> None:
 
 
 def _obstacle(layer: torch.nn.Linear) -> str | None:
-    if type(layer) not in (torch.nn.Linear, Linear):
+    if own_class(layer) not in (torch.nn.Linear, Linear):
         return f"it is a {type_name(layer)}, which may compute something else"
     if not has_own_forward(layer):
         return "its forward has been replaced"
@@ -81,15 +72,17 @@ def _obstacle(layer: torch.nn.Linear) -> str | None:
     if weight is None:
         return "it has no weight"
     for name, tensor, axes in (("weight", weight, 2), ("bias", bias, 1)):
-        if tensor is not None and (flaw := flaw_of(layer, tensor)):
+        # FSDP gathers a DTensor, or else the layer runs on this rank's part.
+        part = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+        if part is not None and (flaw := flaw_of(part)):
             return f"its {name} is {flaw}"
         if tensor is not None and (tensor.dim() != axes or tensor.shape[0] != weight.shape[0]):
             return f"its {name} has shape {tuple(tensor.shape)}"
     return None
 
 
-def flaw_of(layer: torch.nn.Module, tensor: torch.Tensor) -> str | None:
-    if _has_own_operators(type(tensor)) and not _is_gathered_by_fsdp(layer, tensor):
+def flaw_of(tensor: torch.Tensor) -> str | None:
+    if _has_own_operators(type(tensor)):
         return f"a {type_name(tensor)}, which has operators of its own"
     if tensor.dtype not in DTYPES:
         return str(tensor.dtype)
@@ -108,10 +101,3 @@ def flaw_of(layer: torch.nn.Module, tensor: torch.Tensor) -> str | None:
 def _has_own_operators(kind: type) -> bool:
     added = [base for base in kind.__mro__ if base not in (*torch.nn.Parameter.__mro__, FakeTensor)]
     return any(vars(base).keys() & {"__torch_function__", "__torch_dispatch__"} for base in added)
-
-
-def _is_gathered_by_fsdp(layer: torch.nn.Linear, tensor: torch.Tensor) -> bool:
-    """Whether a DTensor is a plain tensor by the time that the layer runs. Under tensor parallelism it is not."""
-    placements = getattr(tensor, "placements", ())
-    is_managed = hasattr(layer, "_is_fsdp_managed_module") and len(placements) > 0
-    return is_managed and all(placement.is_replicate() for placement in placements[:-1])

@@ -16,10 +16,10 @@ from ._checks import DTYPES, check_dtypes, check_places
 from ._dispatch import is_plain_eager
 from ._frozen_tensor import FrozenTensor, refuse_write
 from ._linear import Linear
-from ._matrices import forward_attribute
 from ._packed_matrix import PackedMatrix, Packing
 from ._packed_ops import native_product, product, values_of
 from ._transforms import autocast_dtype, refuse_transforms
+from ._wrappers import forward_attribute
 
 
 def _weight_property(name: str) -> property:

@@ -15,10 +15,11 @@ from .._core.patterns import matching
 from .._core.schemes import SCHEMES
 from ._checks import check_model
 from ._convert import Model
-from ._matrices import Matrix, close_fast_paths, flaw_of, has_own_forward, matrices_of
+from ._matrices import Matrix, close_fast_paths, flaw_of, matrices_of
 from ._packed_layers import PackedLayer, has_inputs_first, pack_layer, weight_names
 from ._packed_matrix import PackedMatrix
 from ._selection import sensitive_matrices, skipped_matrices, warn_of_share_left
+from ._wrappers import has_own_forward
 
 _log = logging.getLogger("mixprec.torch")
 _FUNCTION = "quantize_weights"
@@ -150,7 +151,7 @@ def _obstacle(name: str, matrix: Matrix, attribute: str) -> str | None:
         return "an adapter is added to its weights"
     if weight.ndim != (2 if attribute == "weight" else 3) or weight.numel() == 0:
         return f"its weight has shape {tuple(weight.shape)}"
-    flaw = flaw_of(layer, weight)
+    flaw = flaw_of(weight)
     return flaw and f"its weight is {flaw}"
 
 

@@ -1,4 +1,4 @@
-"""Putting the delayed layers' histories, of all ranks, into a framework's checkpoints."""
+"""Putting the layers' histories and generators, of all ranks, into a framework's checkpoints."""
 
 import base64
 import json
@@ -32,12 +32,13 @@ def _restore(model: torch.nn.Module, texts: Sequence[str]) -> None:
     text = texts[dist.get_rank() % len(texts) if dist.is_initialized() else 0]
     state = json.loads(zlib.decompress(base64.b64decode(text)))
     for scaling in state.values():
-        scaling["amax_history"] = np.array(scaling["amax_history"], np.float32)
+        if "amax_history" in scaling:
+            scaling["amax_history"] = np.array(scaling["amax_history"], np.float32)
     load_scaling_state_dict(model, state)
 
 
 class ScalingState(torch.nn.Module):
-    """A module whose ``state_dict`` holds the histories of `model`'s delayed layers, for all ranks.
+    """A module whose ``state_dict`` holds `model`'s `scaling_state_dict`, for all ranks.
 
     Give it to accelerate's ``register_for_checkpointing`` or to ``torch.distributed.checkpoint``, or make it an
     attribute of a ``LightningModule``. Every rank must call ``state_dict``, as those do.
@@ -61,9 +62,9 @@ def _ignore(*args: Any, **kwargs: Any) -> None:
 
 
 class ScalingCallback:
-    """With ``Trainer(..., callbacks=[ScalingCallback()])``, a run with delayed layers resumes bit for bit.
+    """With ``Trainer(..., callbacks=[ScalingCallback()])``, a run with delayed or nvfp4 layers resumes bit for bit.
 
-    It keeps the histories of all ranks in each checkpoint's ``trainer_state.json``.
+    It keeps the `scaling_state_dict` of all ranks in each checkpoint's ``trainer_state.json``.
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: torch.nn.Module, **kwargs: Any) -> None:
