@@ -14,6 +14,7 @@ from mixprec._cli import main
 
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 DTYPES = {"BF16": BF16, "F8_E4M3": E4M3, "F16": np.float16, "F32": np.float32, "F64": np.float64, "I64": np.int64}
+DTYPES |= {"I32": np.int32, "I8": np.int8, "U8": np.uint8, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 
 
 def run(*arguments, encoding="utf-8"):
@@ -71,6 +72,14 @@ def write_model(folder, shards, **config):
 
 def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def ulps_apart(actual, expected):
+    """The most values of their 16-bit type by which two arrays differ anywhere."""
+    assert (actual.dtype, actual.shape, actual.itemsize) == (expected.dtype, expected.shape, 2)
+    codes = (x.view(np.uint16).astype(np.int32) for x in (actual, expected))
+    first, second = (np.where(code < 0x8000, code, 0x8000 - code) for code in codes)
+    return np.abs(first - second).max()
 
 
 def through_fp8(x, block):

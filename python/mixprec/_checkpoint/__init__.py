@@ -43,8 +43,9 @@ def load(
 ) -> dict[Any, Any]:
     """Read a safetensors file or a model folder into writable arrays that do not depend on it.
 
-    What `save` wrote comes back with its nesting, order and types. In other files, an fp8 ``w`` and
-    its ``w_scale_inv`` come back as a Quantized ``w``.
+    What `save` wrote comes back with its nesting, order and types. In other files, a quantised weight
+    comes back as one Quantized, under its name in the plain model. The config.json beside the file
+    gives its layout: DeepSeek's and other fp8 ones, compressed-tensors', ModelOpt's or gpt-oss's.
 
     Args:
         path: A file, or a folder with one such file or with shards and their index.
@@ -56,8 +57,9 @@ def load(
 
     Raises:
         FileNotFoundError: If the file, or a shard that is needed, is missing.
-        ValueError: If a file is damaged, foreign or too new, a name is not in it, or a block is
-            unknown, does not fit its scales or contradicts the recorded one.
+        ValueError: If a file is damaged, foreign or too new, a name is not in it, a block is
+            unknown or contradicts the recorded one, or a weight's tensors are missing, do not fit
+            its config or are in a layout that mixprec cannot represent.
     """
     with importing:
         from .reading import read_checkpoint

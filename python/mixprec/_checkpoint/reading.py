@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -43,28 +42,24 @@ def read_checkpoint(location: str, names: Iterable[str | int] | None, block: Blo
             raise ValueError(f"load: block is {block}, but {path} holds no scales named *{SCALE_SUFFIX}; leave it out")
         reader = Reader(contents.homes, block, config_of(path), model)
         chosen = contents.state if wanted is None else contents.select(wanted)
-        state: dict[Any, Any] = reader.read(_without_faults(path, chosen, is_named=wanted is not None))
+        state: dict[Any, Any] = reader.read(_without_faults(chosen, is_named=wanted is not None))
     return state
 
 
-def _without_faults(path: Path, state: dict[Any, Any], is_named: bool) -> dict[Any, Any]:
+def _without_faults(state: dict[Any, Any], is_named: bool) -> dict[Any, Any]:
     """Raises for a weight that cannot be read, before any is.
 
-    Codes that no config describes are for the caller to pair, if it names their scales too or the file stands alone.
+    Codes that no config describes are for the caller to pair, if it names their scales too.
     """
-    result, doubts = {}, []
+    result = dict(state)
     for key, node in state.items():
         if not isinstance(node, StoredFault):
-            result[key] = node
             continue
-        is_deliberate = is_named and any(name in state for name in node.scales)
-        if not (node.is_undescribed and (is_deliberate or not (path.is_dir() or config_of(path).exists()))):
+        if not node.is_undescribed:
             raise ValueError(node.message)
-        result[key if is_named else node.codes] = Stored(node.codes)
-        doubts += [] if is_deliberate else [node.message]
-    if doubts:
-        cure = "It comes back as plain codes, not values; to ask for that, pass the codes and their scales in names="
-        warnings.warn(f"{doubts[0].rpartition('; ')[0]}. {cure}", stacklevel=4)
+        if not (is_named and any(name in state for name in node.scales)):
+            raise ValueError(f"{node.message}, or ask for the bare codes by listing them and their scales in names=")
+        result[key] = Stored(node.codes)
     return result
 
 
@@ -85,7 +80,7 @@ def _needed_files(path: Path, shards: Shards, wanted: list[str | int] | None) ->
     """A name that the index lacks may be that of a dict or a number, in any shard."""
     if not wanted or not all(any(each in shards.homes for each in codes_names(str(name))) for name in wanted):
         return shards.files
-    method, names = read_method(config_of(path)), set()
+    method, names = read_method(config_of(path)), set[str]()
     for name in map(str, wanted):
         names.update(codes_names(name), method_parts(method, name), [name + SCALE_SUFFIX, f"{name}_zero_point"])
     return sorted({shards.homes[name] for name in names & shards.homes.keys()})

@@ -21,7 +21,13 @@ from .tree import flatten
 _CACHED_FILE = re.compile(r"/blobs/([0-9a-f]{40}|[0-9a-f]{64})$")
 
 
-def write_checkpoint(path: str, mapping: Mapping[Any, Any], other_metadata: Mapping[str, str] | None = None) -> None:
+def write_checkpoint(
+    path: str,
+    mapping: Mapping[Any, Any],
+    other_metadata: Mapping[str, str] | None = None,
+    other_tensors: Mapping[str, Array] | None = None,
+) -> None:
+    """`other_tensors` are row-major NumPy arrays. They stay out of the tree, and so load as another program's do."""
     if not isinstance(mapping, Mapping):
         cure = "its state_dict()" if hasattr(mapping, "state_dict") else "a dict, such as {'w': w}"
         raise TypeError(f"save: mapping has type {type_name(mapping)}; pass {cure}")
@@ -36,7 +42,8 @@ def write_checkpoint(path: str, mapping: Mapping[Any, Any], other_metadata: Mapp
     metadata.update(other_metadata or {})
     try:
         with replacing(Path(path)) as draft:
-            save_file({name: _row_major(view) for name, view in views.items()}, draft, metadata)
+            tensors = {name: _row_major(view) for name, view in views.items()}
+            save_file({**tensors, **(other_tensors or {})}, draft, metadata)
             sort_metadata(draft)
     except OSError as error:  # It would name the temporary folder.
         raise OSError(error.errno, error.strerror, path) from None

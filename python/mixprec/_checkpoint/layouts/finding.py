@@ -17,14 +17,15 @@ _INTEGER_CODES = ("I8", "U8", "I16", "U16", "I32", "U32")
 _CODES_SUFFIX = re.compile(r"(_packed|[._]blocks)$")
 _SCALE = re.compile(r"(scale|absmax|zero_point|qzeros|g_idx|SCB)[^.]*$")
 _PART = re.compile(r"(.*?)(_global_scale|_scale(?:s|_inv|_2)?|_zero_point|_g_idx|_shape|_packed)")
-_ACTIVATION = re.compile(r"(.*)[._](?:input|output|activation)_(?:(?:global_)?scale(?:_ub)?|zero_point)")
+_ACTIVATION = re.compile(r"(.*)[._](?:(?:input|output|activation)_(?:(?:global_)?scale(?:_ub)?|zero_point)|qscale_act)")
 _CACHE = re.compile(r"(.*)\.(?:(?:q|k|v|kv|prob)_(?:scale|zero_point)|(?:k_proj\.k|v_proj\.v)_bias)")
 _MEANINGS = {
     "zero_point": "zero points",
     "g_idx": "an order of the columns, as GPTQ's actorder makes",
     "pre_quant_scale": "scales for the layer's input, as AWQ and SmoothQuant make",
 }
-_MEND = "mend the config or fetch the checkpoint again"
+_FETCH = "fetch the checkpoint again"
+_MEND = f"mend the config or {_FETCH}"
 
 
 class Fault(NamedTuple):
@@ -69,29 +70,35 @@ def find_weights(
         is_whole: If not, `entries` is one shard, in which codes may lack their scales and scales their codes.
     """
     scales = _scales_by_owner([*entries, *elsewhere])
-    found, used = Found({}, {}, set()), set()
+
+    def scales_beside(weight: str) -> list[str]:
+        return list(dict.fromkeys(name for owner in _owners(weight) for name in scales.get(owner, ())))
+
+    results: dict[str, Weight | Fault] = {}
     for name, entry in entries.items():
         weight = _CODES_SUFFIX.sub("", name)
-        beside = [each for each in _owners(weight) for each in scales.get(each, ())]
-        if not _is_codes(name, entry, method, bool(beside), is_whole):
-            continue
-        result = _best_fit(method, weight, name, beside, entries, read)
+        if _is_codes(name, entry, method, bool(beside := scales_beside(weight)), is_whole):
+            is_twice = weight in results or (weight != name and weight in entries)
+            twice = Fault(name, f"{weight!r} is stored twice, once as {name!r}; {_FETCH}")
+            results[weight] = twice if is_twice else _best_fit(method, weight, name, beside, entries, read)
+    used = {name for each in results.values() if isinstance(each, Weight) for name in each.parts}
+
+    found = Found({}, {}, set())
+    for weight, result in results.items():
+        beside = scales_beside(weight)
         if isinstance(result, Weight):
-            result = _checked(result, beside, entries, read, found.dropped)
-        if weight != name and weight in entries:
-            result = Fault(name, f"{weight!r} is stored twice, the second time as {name!r}; fetch the checkpoint again")
+            result = _checked(result, [name for name in beside if name not in used], entries, read, found.dropped)
         if isinstance(result, Weight):
             found.weights[weight] = result
-            used.update(result.parts)
         else:
             found.faults[weight] = result._replace(scales=tuple(beside))
     if method.name:
         found.dropped.update(_activation_scales(method, entries, found.weights))
     if method.name and is_whole:
-        for name in entries.keys() - used - found.dropped if len(used) < len(entries) else ():
-            if (weight := _weight_of_part(name, entries)) and weight not in found.faults:
-                found.weights.pop(weight, None)
-                found.faults[weight] = _orphan(method, name, weight, entries)
+        for name in [name for name in entries if name not in used and name not in found.dropped]:
+            if (owner := _weight_of_part(name, entries)) and owner not in found.faults:
+                found.weights.pop(owner, None)
+                found.faults[owner] = _orphan(method, name, owner, entries)
     return found
 
 
@@ -138,7 +145,7 @@ def _best_fit(
 ) -> Weight | Fault:
     config, entry = method.config, entries[codes]
     results = [
-        _fit(each, weight, codes, method, entries, read)
+        _fit(each, weight, codes, beside, method, entries, read)
         if isinstance(each, Layout)
         else Fault(codes, f"{codes!r} is quantised, but {config} {each}", progress=2)
         for each in method.layouts_for(weight)
@@ -151,12 +158,7 @@ def _best_fit(
         return fits[0]
     fault = max((each for each in results if isinstance(each, Fault)), key=lambda each: each.progress, default=None)
     if fault and (method.name or fault.progress):
-        lone = beside and fault.progress == 1 and not set(beside) & set(method_parts(method, weight))
-        return (
-            fault._replace(cause=fault.cause.replace("; ", f", and {beside[0]!r} is not understood; ", 1))
-            if lone
-            else fault
-        )
+        return fault
     lack = "does not say" if config.exists() else "is not there to say"
     start = f"{codes!r} is {entry.dtype_code}, but "
     if _is_narrow_float(entry) and not method.name:
@@ -175,7 +177,13 @@ def _sides(weight: Weight) -> Shape:
 
 
 def _fit(
-    layout: Layout, weight: str, codes: str, method: Method, entries: Mapping[str, Entry], read: Callable[[str], Array]
+    layout: Layout,
+    weight: str,
+    codes: str,
+    beside: list[str],
+    method: Method,
+    entries: Mapping[str, Entry],
+    read: Callable[[str], Array],
 ) -> Weight | Fault:
     wanted, scale, *rest = layout.names(weight)
     code_type, code_shape, _ = entries[codes]
@@ -187,7 +195,9 @@ def _fit(
         if name not in entries:
             role = "scales" if name == scale else "shape" if layout.shape else "tensor scale"
             cause = f"{codes!r} is {layout.scheme} codes, but {name!r}, with its {role}, is missing"
-            return Fault(codes, f"{cause}; fetch the checkpoint again", progress)
+            if others := [each for each in beside if each not in (scale, *rest)]:
+                cause += f", and {others[0]!r} is not understood"
+            return Fault(codes, f"{cause}; {_FETCH}", progress)
 
     scale_type, scale_shape, _ = entries[scale]
     if scale_type not in layout.scale_types:
@@ -196,7 +206,7 @@ def _fit(
         return Fault(scale, f"{cause}; {_MEND}", 3)
     if layout.tensor_scale and (entries[rest[0]].dtype_code not in FLOAT_SCALES or set(entries[rest[0]].shape) - {1}):
         cause = f"{rest[0]!r} is {entries[rest[0]].dtype_code} of shape {entries[rest[0]].shape}"
-        return Fault(rest[0], f"{cause}, but must be one float; fetch the checkpoint again", 4)
+        return Fault(rest[0], f"{cause}, but must be one float; {_FETCH}", 4)
 
     least_axes = 0 if layout.block is None and SCHEMES[layout.scheme].is_plain_fp8 else 2 + layout.has_block_axis
     if len(code_shape) < least_axes or (layout.has_block_axis and code_shape[-1] != 16):
@@ -226,13 +236,13 @@ def _shape_of_values(layout: Layout, code_shape: Shape) -> Shape:
 
 
 def _checked(
-    weight: Weight, beside: list[str], entries: Mapping[str, Entry], read: Callable[[str], Array], dropped: set[str]
+    weight: Weight, others: list[str], entries: Mapping[str, Entry], read: Callable[[str], Array], dropped: set[str]
 ) -> Weight | Fault:
     """Any other scale beside a weight would change its values."""
-    for name in beside:
+    for name in others:
         # A module's own parameter may be called a scale too.
         is_its_own = name.startswith(weight.name) or name.endswith(("pre_quant_scale", "g_idx", "qzeros", ".scales"))
-        if name in weight.parts or not is_its_own:
+        if not is_its_own:
             continue
         if name.endswith("zero_point") and name in entries and not read(name).view("u1").any():
             dropped.add(name)  # Early versions of compressed-tensors kept these for symmetric weights.
@@ -270,7 +280,7 @@ def _weight_of_part(name: str, entries: Mapping[str, Entry]) -> str | None:
 def _orphan(method: Method, name: str, weight: str, entries: Mapping[str, Entry]) -> Fault:
     codes = next((each for each in codes_names(weight) if each in entries), None)
     if codes is None:
-        return Fault(name, f"{name!r} belongs to {weight!r}, whose codes are missing; fetch the checkpoint again")
+        return Fault(name, f"{name!r} belongs to {weight!r}, whose codes are missing; {_FETCH}")
     reasons = [each for each in method.layouts_for(weight) if isinstance(each, str)]
-    reason = reasons[0] if reasons else f"describes quantised codes; {_MEND}"
+    reason = reasons[0] if reasons else f"gives no layout that has both; {_MEND}"
     return Fault(codes, f"{codes!r} is {entries[codes].dtype_code} beside {name!r}, but {method.config} {reason}")

@@ -19,7 +19,7 @@ CONFIG_KEYS = ("quantization_config", "compression_config")
 Choice: TypeAlias = Callable[[str], Sequence[Layout | str]]
 
 _FP8_TYPES = {"e4m3": ("F8_E4M3",), "e5m2": ("F8_E5M2",)}
-_SCALE_NAMES = ("{weight}_scale_inv", "{module}.scale", "{weight}_scale")
+_SCALE_NAMES = ("{weight}_scale_inv", "{module}.scale", "{weight}_scale", "{module}.qscale_weight")
 _ROWS = Layout("e4m3", (1, -1), ("F8_E4M3",))
 _MXFP8 = Layout("mxfp8", (1, 32), ("F8_E4M3",), scale_types=EXPONENT_SCALES)
 _MXFP4 = Layout("mxfp4", (1, 32), ("I8", "U8"), scale_types=EXPONENT_SCALES)
@@ -115,7 +115,7 @@ def read_method(path: Path) -> Method:
 
 def _read_method(path: Path) -> Method:
     parts = config_parts(read_json(path)) if path.exists() else []
-    config = next((part[key] for part in parts for key in CONFIG_KEYS if part.get(key)), {})
+    config: Any = next((part[key] for part in parts for key in CONFIG_KEYS if part.get(key)), {})
     if not isinstance(config, dict):
         return Method(str(config), path, _always(f"gives {config!r:.60} as {CONFIG_KEYS[0]}; make it an object"))
     name, other = _name_of(config), path.with_name(MODELOPT_CONFIG)

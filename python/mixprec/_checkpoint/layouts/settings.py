@@ -1,5 +1,6 @@
 """Typed values from a quantisation config, which people edit by hand."""
 
+import re
 from typing import Any
 
 from ..._core.arguments import is_integer
@@ -28,18 +29,27 @@ def strings(part: dict[str, Any], key: str) -> list[str]:
 
 
 def length(part: dict[str, Any], key: str, default: int | None = None) -> int:
-    value = default if part.get(key) is None else part[key]
-    if not (is_integer(value) and value is not None and 0 < value < 2**31):
+    """compressed-tensors itself also takes a number in quotes."""
+    value: Any = default if part.get(key) is None else _whole(part[key])
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}", value):
+        value = int(value)
+    if not (is_integer(value) and 0 < value < 2**31):
         raise Unreadable(f"gives {value!r:.60} as {key}; make it a positive integer")
-    return value
+    return int(value)
 
 
 def sides(key: str, value: Any) -> tuple[int, int]:
+    value = list(map(_whole, value)) if isinstance(value, list) else value
     if not (is_block(value) and max(value) < 2**31):
         raise Unreadable(
             f"gives the unknown block size {value!r:.60} as {key}; make it two positive integers, such as [128, 128]"
         )
     return value[0], value[1]
+
+
+def _whole(value: Any) -> Any:
+    """Some tools write every JSON number with a point."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def unsupported(what: str) -> str:

@@ -16,7 +16,7 @@ from .layout import OFFSET_BITS, WORD, Layout, on_host
 from .methods import GPT_OSS
 
 _GPT_OSS_EXPERTS = re.compile(r".*\.mlp\.experts\.(gate_up|down)_proj")
-# Servers multiply fp8 weights by fp8 activations, which they scale at run time. These are the scales for each block.
+# Servers multiply fp8 weights by fp8 activations, which they scale at run time. The key is the weights' strategy.
 _ACTIVATIONS = {
     "channel": {"strategy": "token"},
     "tensor": {"strategy": "tensor"},
