@@ -20,11 +20,12 @@ import resource
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 from unittest import mock
 
+import compressed_loading
 import huggingface_hub.constants
 import torch
 import transformers
@@ -43,6 +44,8 @@ IN_FP8, ONLY_DEQUANTIZED, WRONG = "right", "right only when dequantised", "wrong
 UNCONVERTED, UNBUILT, NO_MODEL = "nothing to convert", "not built", "no model of its own"
 
 Loaded: TypeAlias = tuple[Any, dict[str, Any]]  # A model, and the keys that were missing or unexpected.
+# From a folder, the classes that load it and whether it is its type's first, to what `faults_of` gives.
+Trial: TypeAlias = Callable[[Path, list[str], bool], Iterator[tuple[bool, str]]]
 
 
 def brief(error: Exception) -> str:
@@ -204,7 +207,22 @@ def faults_of(source: Path, loaders: list[str], is_first: bool) -> Iterator[tupl
             yield from json.loads(record.read_bytes())
 
 
-def judge(model_type: str, home: Path) -> tuple[str, str]:
+def compressed_faults_of(source: Path, loaders: list[str], is_first: bool) -> Iterator[tuple[bool, str]]:
+    """As `faults_of`, in the layouts of compressed-tensors."""
+    references = dict(references_of(source, loaders))
+    with tempfile.TemporaryDirectory(dir=source.parent) as scratch:
+        for case, result, is_for_all in compressed_loading.conversions(source, Path(scratch), is_first):
+            for loader in references if is_for_all else loaders[:1]:
+                for in_layers in (False, True):
+                    try:
+                        cause = compressed_loading.fault(loader, references[loader], result, in_layers)
+                    except Exception as error:
+                        cause = brief(error)
+                    if cause:
+                        yield in_layers, f"{source.name}, {case}, {loader}: {cause}"
+
+
+def judge(model_type: str, home: Path, trial: Trial = faults_of) -> tuple[str, str]:
     """The verdict, and its cause."""
     plan = home / "sources.json"
     if not plan.exists():
@@ -214,7 +232,7 @@ def judge(model_type: str, home: Path) -> tuple[str, str]:
     faults, tried = [], 0
     for name, loaders in json.loads(plan.read_bytes()):
         try:
-            faults += list(faults_of(home / name, loaders, is_first=not tried))
+            faults += list(trial(home / name, loaders, not tried))
             tried += 1
         except ValueError as error:
             if "there is no weight to convert" not in str(error):
@@ -225,61 +243,70 @@ def judge(model_type: str, home: Path) -> tuple[str, str]:
     return ONLY_DEQUANTIZED if in_fp8 else WRONG, cause
 
 
-def judge_within_limits(model_type: str, home: Path) -> None:
+def judge_within_limits(model_type: str, home: Path, trial: Trial) -> None:
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     try:
-        verdict = judge(model_type, home)
+        verdict = judge(model_type, home, trial)
     except Exception as error:
         verdict = UNBUILT, brief(error)
-    (home / "verdict").write_text(json.dumps(verdict))
+    (home / trial.__name__).write_text(json.dumps(verdict))
 
 
-def judge_in_children(model_types: list[str], work: Path, jobs: int) -> Iterator[tuple[str, str, str]]:
+def judge_in_children(model_types: list[str], work: Path, jobs: int, trial: Trial) -> Iterator[tuple[str, str, str]]:
     waiting = model_types[::-1]
     running: dict[Any, tuple[Path, Any]] = {}
     while waiting or running:
         if waiting and len(running) < jobs:
             home = work / waiting.pop()
             home.mkdir(parents=True, exist_ok=True)
-            if (home / "verdict").exists() and verdict_in(home)[0] in (UNBUILT, NO_MODEL):
-                yield home.name, *verdict_in(home)
+            record = home / trial.__name__
+            if record.exists() and verdict_in(record)[0] in (UNBUILT, NO_MODEL):
+                yield home.name, *verdict_in(record)
                 continue
-            child = multiprocessing.get_context("fork").Process(target=judge_within_limits, args=(home.name, home))
+            arguments = home.name, home, trial
+            child = multiprocessing.get_context("fork").Process(target=judge_within_limits, args=arguments)
             child.start()
             running[child.sentinel] = home, child
             continue
         for sentinel in multiprocessing.connection.wait(running):
             home, child = running.pop(sentinel)
             child.join()
+            record = home / trial.__name__
             if child.exitcode:
-                (home / "verdict").write_text(json.dumps([UNBUILT, "it passed the limit on time or memory"]))
-            yield home.name, *verdict_in(home)
+                record.write_text(json.dumps([UNBUILT, "it passed the limit on time or memory"]))
+            yield home.name, *verdict_in(record)
 
 
-def verdict_in(home: Path) -> tuple[str, str]:
-    verdict, cause = json.loads((home / "verdict").read_bytes())
+def verdict_in(record: Path) -> tuple[str, str]:
+    verdict, cause = json.loads(record.read_bytes())
     return verdict, cause
 
 
-def write_list(verdicts: dict[str, str], work: Path) -> None:
-    def having(*wanted: str) -> list[str]:
+def report(model_types: list[str], work: Path, jobs: int, trial: Trial, layout: str) -> dict[str, str]:
+    verdicts = {}
+    for model_type, verdict, cause in judge_in_children(model_types, work, jobs, trial):
+        verdicts[model_type] = verdict
+        print(f"{model_type}, {layout}: {verdict}{': ' * bool(cause)}{cause}", flush=True)
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(verdicts.values()).most_common())
+    print(f"Of {len(verdicts)} model types in transformers {transformers.__version__}, {layout}: {counts}.")
+    return verdicts
+
+
+def write_list(in_block_fp8: dict[str, str], compressed: dict[str, str], work: Path) -> None:
+    def having(*wanted: str, verdicts: dict[str, str] = in_block_fp8) -> list[str]:
         return sorted(name for name, verdict in verdicts.items() if verdict in wanted)
 
     configs = [path for name in having(IN_FP8, ONLY_DEQUANTIZED) for path in (work / name).glob("*/config.json")]
     inside = {part for path in configs for part in model_types(json.loads(path.read_bytes()))}
     parts = sorted(inside - set(having(IN_FP8, ONLY_DEQUANTIZED, WRONG)))
-    known = Verified(transformers.__version__, having(IN_FP8), having(ONLY_DEQUANTIZED), parts, having(WRONG))
+    lists = having(IN_FP8), having(ONLY_DEQUANTIZED), parts, having(WRONG)
+    further = having(IN_FP8, verdicts=compressed), having(ONLY_DEQUANTIZED, verdicts=compressed)
+    known = Verified(transformers.__version__, *lists, *further)
     LIST.write_text(json.dumps(known._asdict(), indent=1) + "\n")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("types", nargs="*", metavar="TYPE")
-    parser.add_argument("--work", type=Path, default=Path(__file__).parents[1] / "build/model-types")
-    parser.add_argument("--jobs", type=int, default=2)
-    options = parser.parse_args()
-    work = options.work / transformers.__version__
+def prepare_to_fork() -> None:
     huggingface_hub.constants.HF_HUB_OFFLINE = True  # Some default configs name a model to fetch.
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -289,18 +316,26 @@ def main() -> None:
     transformers.PreTrainedConfig.__repr__ = object.__repr__  # Each load formats its config for a log.
     # The children inherit what the first model imports.
     with tempfile.TemporaryDirectory() as folder:
-        judge("llama", Path(folder))
+        for trial in (faults_of, compressed_faults_of):
+            judge("llama", Path(folder), trial)
     gc.freeze()
 
-    verdicts = {}
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("types", nargs="*", metavar="TYPE")
+    parser.add_argument("--work", type=Path, default=Path(__file__).parents[1] / "build/model-types")
+    parser.add_argument("--jobs", type=int, default=2)
+    options = parser.parse_args()
+    work = options.work / transformers.__version__
+    prepare_to_fork()
+
     wanted = options.types or sorted(transformers.CONFIG_MAPPING.keys())
-    for model_type, verdict, cause in judge_in_children(wanted, work, options.jobs):
-        verdicts[model_type] = verdict
-        print(f"{model_type}: {verdict}{': ' * bool(cause)}{cause}", flush=True)
-    counts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(verdicts.values()).most_common())
-    print(f"Of {len(verdicts)} model types in transformers {transformers.__version__}: {counts}.")
+    in_block_fp8 = report(wanted, work, options.jobs, faults_of, "block fp8")
+    taken = [name for name, verdict in in_block_fp8.items() if verdict in (IN_FP8, ONLY_DEQUANTIZED)]
+    compressed = report(taken, work, options.jobs, compressed_faults_of, "compressed-tensors")
     if not options.types:
-        write_list(verdicts, work)
+        write_list(in_block_fp8, compressed, work)
 
 
 if __name__ == "__main__":

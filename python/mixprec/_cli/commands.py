@@ -6,11 +6,13 @@ from typing import Annotated
 import typer
 
 from .. import __version__
+from .._core.arguments import listing
 from . import check as checking
 from . import dequantization, explanation, inspection, machine, plot, quantization
 from .bench import bench
 from .losses import Scheme
 from .output import report
+from .weight_formats import BLOCK_FP8, FORMATS
 
 app = typer.Typer(
     add_completion=False,
@@ -45,7 +47,7 @@ def _program(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """See what lower precision loses, and convert checkpoints to block fp8 and back."""
+    """See what lower precision loses, and quantise checkpoints and convert them back."""
 
 
 @app.command()
@@ -129,13 +131,17 @@ def inspect(
 def quantize(
     source: Source,
     destination: Destination,
+    weight_format: Annotated[
+        str, typer.Option("--format", metavar="F", help=f"{listing(FORMATS)}.", show_default=True)
+    ] = BLOCK_FP8.name,
     block: Annotated[
         int | None,
         typer.Option(
             metavar="N",
             min=1,
             max=_LARGEST_BLOCK,
-            help="The side of a block. By default 128, or 64 or 32 if many weights need that.",
+            help="The side of block-fp8's blocks, or the length of a group of int4 or int8. By default 128, or 64 or "
+            "32 if the weights need that, and for int8 a whole row.",
         ),
     ] = None,
     skip: Annotated[
@@ -147,12 +153,12 @@ def quantize(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Convert a checkpoint's weights to block fp8.
+    """Convert a checkpoint's weights to 8 or 4 bits.
 
     Embeddings, norms, routers, vision towers and the output head stay as they are. A folder must hold a model type that
     is known to load rightly. Its other files are copied, and its config.json gets a quantization_config.
     """
-    facts = quantization.quantize(source, destination, block, _items("--skip", skip), allow_unverified)
+    facts = quantization.quantize(source, destination, block, _items("--skip", skip), allow_unverified, weight_format)
     report(facts, quantization.describe, as_json)
 
 
@@ -169,5 +175,5 @@ def dequantize(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Convert a checkpoint's fp8 weights back."""
+    """Convert a checkpoint's quantised weights back."""
     report(dequantization.dequantize(source, destination, dtype, block), dequantization.describe, as_json)

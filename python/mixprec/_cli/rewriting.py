@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from .._checkpoint.atomic import creating
 from .._checkpoint.folder import CONFIG, read_json
 from .._checkpoint.layouts.methods import MODELOPT_CONFIG
+from .._checkpoint.layouts.storing import Storage
 from .._checkpoint.source import Source, stored_bytes
 from .._checkpoint.tensor_file import TensorFile
 from .._checkpoint.tree import Stored, StoredScalar, flatten, recorded_state, tensor_names
@@ -37,6 +38,7 @@ class Conversion(NamedTuple):
     dropped: Collection[str]
     dtypes: Mapping[str, str]  # What to record under DTYPES_KEY.
     config: dict[str, Any] | None
+    storage: Storage | None = None  # It lays out the weights of `dtypes`. Without it, they are stored as `save` does.
 
 
 def check_destination(source: Path, destination: Path) -> None:
@@ -116,11 +118,19 @@ def _write_shard(
     source: Source, file: TensorFile, target: Path, conversion: Conversion, advance: Advance
 ) -> dict[str, int]:
     """The bytes of each tensor written. Only this shard's results are in memory, and they go when it returns."""
+    dtypes = {name: conversion.dtypes[name] for name in file.entries if name in conversion.dtypes}
+    laid_out: dict[str, Array] = {}
+    for name in dtypes:
+        if conversion.storage and source.homes[name] is file:
+            laid_out |= conversion.storage.tensors(name, conversion.convert(name))
+            advance(stored_bytes(file.entries[name]))
 
     def is_wanted(node: Any) -> bool:
         if not isinstance(node, Stored):
             return True
         name = source.plain_names.get(node.name, node.name)
+        if conversion.storage and name in dtypes:
+            return False
         return name in source.entries and source.homes[name] is file and name not in conversion.dropped
 
     def converted(node: Any) -> Any:
@@ -140,13 +150,13 @@ def _write_shard(
     recorded = recorded_state(file)
     nested = set(tensor_names(recorded))
     state = converted({**recorded, **{name: Stored(name) for name in file.entries if name not in nested}})
-    if not state:  # It held only scales.
+    if not (state or laid_out):  # It held only scales.
         return {}
     metadata = {key: value for key, value in file.metadata.items() if not key.startswith("mixprec_")}
-    if dtypes := {name: conversion.dtypes[name] for name in file.entries if name in conversion.dtypes}:
+    if dtypes:
         metadata[DTYPES_KEY] = json.dumps(dtypes, separators=(",", ":"))
-    write_checkpoint(str(target), state, metadata)
-    return {name: view.size * view.dtype.itemsize for name, view in flatten(state)[0].items()}
+    write_checkpoint(str(target), state, metadata, laid_out)
+    return {name: each.size * each.dtype.itemsize for name, each in (flatten(state)[0] | laid_out).items()}
 
 
 def _index(path: Path, sizes: dict[TensorFile, dict[str, int]]) -> dict[str, Any]:

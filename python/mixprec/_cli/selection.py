@@ -5,16 +5,17 @@ of all but linear layers and experts, so a matrix that may be neither must be ke
 """
 
 import math
+import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .._checkpoint.header import Entry
 from .._core.arrays import Shape
 from .._core.patterns import OUTPUT_HEADS, ROUTERS, matching
 from .loaders import dequantiser_misreads, ends_inside_a_join, experts_of, joined_with
+from .weight_formats import BLOCK_FP8, WeightFormat
 
-BLOCKS = (128, 64, 32)
 SKIPPED = "matched by --skip"
 
 _NOT_MATRIX = "norms, biases and others that are not float matrices"
@@ -42,10 +43,12 @@ IN_LAYER = r"(.*\.)?\d+\."
 class Selection(NamedTuple):
     converted: dict[str, Shape]
     kept: dict[str, str]  # With the reason.
-    block: int
+    block: int  # Its length along a row, or -1 for all of it.
 
 
-def select(entries: Mapping[str, Entry], is_model: bool, block: int | None, skip: list[str]) -> Selection:
+def select(
+    entries: Mapping[str, Entry], is_model: bool, weight_format: WeightFormat, block: int | None, skip: list[str]
+) -> Selection:
     """`is_model` says that there is a config.json, so that the result is for transformers."""
     kept = _kept_by_kind(entries, is_model)
     for pattern in skip:
@@ -53,16 +56,29 @@ def select(entries: Mapping[str, Entry], is_model: bool, block: int | None, skip
         if not matched:
             raise ValueError(f"--skip {pattern!r} matches no tensor; pass whole parts of a name, or use * for the rest")
         kept.update(dict.fromkeys(matched, SKIPPED))
-    if block:
+    if not weight_format.is_square:
+        selection = _in_groups(entries, is_model, kept, (block,) if block else weight_format.sides)
+    elif block:
         selection = _with_block(entries, is_model, kept, block, _unreadable(entries, block) if is_model else {})
     else:
         selection = _with_best_block(entries, is_model, kept)
     if not selection.converted:
         reasons = "; ".join(sorted(set(selection.kept.values()))) or "none"
         is_for_shapes = _with_block(entries, is_model, kept, 1, {}).converted
-        cure = ", so pass a --block that suits their shapes" if is_for_shapes else ""
+        option = "--block" if weight_format.takes_block else "--format"
+        cure = f", so pass a {option} that suits their shapes" if is_for_shapes else ""
         raise ValueError(f"there is no weight to convert. Its tensors are: {reasons}{cure}")
     return selection
+
+
+def _in_groups(entries: Mapping[str, Entry], is_model: bool, kept: dict[str, str], sides: Sequence[int]) -> Selection:
+    """Blocks of one row. A model has one size of them, since transformers' dequantiser knows only one."""
+    finest = sides[-1]
+    ragged = [name for name, entry in entries.items() if not divides(finest, entry.shape[-1:])]
+    unfit = dict.fromkeys(ragged if is_model else (), "rows " + _RAGGED.format(finest))
+    selection = _with_block(entries, is_model, kept, finest, unfit)
+    lengths = tuple(columns for _, columns in selection.converted.values() if columns % finest == 0)
+    return selection._replace(block=next(side for side in sides if divides(side, lengths)))
 
 
 def _with_best_block(entries: Mapping[str, Entry], is_model: bool, kept: dict[str, str]) -> Selection:
@@ -72,9 +88,9 @@ def _with_best_block(entries: Mapping[str, Entry], is_model: bool, kept: dict[st
         ragged = [name for name, entry in entries.items() if not divides(block, entry.shape)]
         return _with_block(entries, is_model, kept, block, dict.fromkeys(ragged, _RAGGED.format(block)))
 
-    finest = with_whole_blocks(BLOCKS[-1])
+    finest = with_whole_blocks(BLOCK_FP8.sides[-1])
     total = sum(map(math.prod, finest.converted.values()))
-    for selection in map(with_whole_blocks, BLOCKS[:-1]):
+    for selection in map(with_whole_blocks, BLOCK_FP8.sides[:-1]):
         left = [shape for name, shape in finest.converted.items() if name not in selection.converted]
         # A gate, with a row for each head, is no reason for smaller blocks.
         lost = sum(rows * columns for rows, columns in left if rows >= selection.block or 4 * rows > columns)
@@ -118,9 +134,9 @@ def divides(block: int, shape: Shape) -> bool:
     return all(length % block == 0 for length in shape)
 
 
-def undivided(block: int, weights: Mapping[str, Shape]) -> str | None:
+def undivided(block: Shape, weights: Mapping[str, Shape]) -> str | None:
     """The first weight that would have a short block."""
-    return next((name for name, shape in weights.items() if not divides(block, shape)), None)
+    return next((name for name, shape in weights.items() if any(map(operator.mod, shape, block))), None)
 
 
 def tower_of(name: str) -> str | None:
