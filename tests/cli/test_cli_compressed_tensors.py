@@ -81,6 +81,25 @@ def test_a_model_that_is_not_bf16(tmp_path, converted, name, dtype):
     assert distance(widened(kind, tmp_path / "out", at_load=False), ours, compared) <= 1
 
 
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        *(("tied", name) for name in FORMATS),
+        *((case, "nvfp4") for case in ("experts", "kept experts", "conv1d", "tower")),
+        ("experts", "mxfp8"),
+    ],
+)
+def test_from_pretrained_runs_it_packed(tmp_path, converted, case, name):
+    import mixprec.torch as mxt
+
+    kind, *_ = converted(case, name, torch.float32)
+    plain, packed = kind.from_pretrained(tmp_path / "back"), mxt.from_pretrained(tmp_path / "out")
+    assert sum(x.nbytes for x in packed.state_dict().values()) < sum(x.nbytes for x in plain.state_dict().values())
+    with torch.no_grad():
+        tokens = torch.arange(4)[None]
+        torch.testing.assert_close(packed(tokens).logits, plain(tokens).logits, rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize(("case", "name"), [("experts", "mxfp8"), ("kept experts", "int4"), ("kept experts", "nvfp4")])
 def test_the_report_says_where_transformers_raises(tmp_path, converted, case, name):
     kind, verdict, _ = converted(case, name)

@@ -101,11 +101,14 @@ def test_short_blocks_load_where_the_report_says(tmp_path, monkeypatch):
 
 @pytest.mark.full
 def test_the_script_behind_the_list_sees_what_is_misread(tmp_path):
+    pytest.importorskip("compressed_tensors")
     import gen_model_types as script
 
     for model_type, verdict in [("llama", script.IN_FP8), ("gpt2", script.ONLY_DEQUANTIZED), ("gte", script.WRONG)]:
         (tmp_path / model_type).mkdir()
         assert script.judge(model_type, tmp_path / model_type)[0] == verdict
+    for model_type, verdict in [("llama", script.IN_FP8), ("gpt2", script.ONLY_DEQUANTIZED)]:
+        assert script.judge(model_type, tmp_path / model_type, script.compressed_faults_of)[0] == verdict
 
     source, result = tmp_path / "llama/LlamaForCausalLM-published", tmp_path / "fp8"
     text_of("quantize", source, result, "--block", "32")
