@@ -5,7 +5,8 @@ from typing import Any
 from ..harness import TORCH, Backend, Candidate, Case, Shape
 from ..harness.accuracy import require_close
 
-RECIPES = ("bf16", "current", "delayed", "blockwise")
+FP8_RECIPES = ("current", "delayed", "blockwise", "rowwise")  # Those that run on fp8 tensor cores.
+RECIPES = ("bf16", *FP8_RECIPES, "mxfp8", "nvfp4")
 CHECKED_ROWS = 32
 
 
@@ -37,6 +38,7 @@ def case(backend: Backend, shape: Shape, recipe: str, fmt: str = "bf16", clock: 
 
         return Candidate([run], check, clock)
 
-    ours = candidate(mxt.Linear(inputs, outputs, False, "meta", recipe=recipe), 0.01 if recipe == "bf16" else 0.1)
+    tolerance = {"bf16": 0.01, "nvfp4": 0.3}.get(recipe, 0.1)
+    ours = candidate(mxt.Linear(inputs, outputs, False, "meta", recipe=recipe), tolerance)
     baseline = candidate(torch.nn.Linear(inputs, outputs, False, "meta"), 0.01)
     return Case(ours, {TORCH: lambda: baseline}, flops=6 * tokens * inputs * outputs)

@@ -121,7 +121,7 @@ def _training(gpu: Gpu) -> Iterator[Entry]:
     yield from _sized(gpu, "clip_grad_norm bf16", "AdamW", lambda size: training.clip(gpu, size // 2))
     layer = (64, 128, 256) if gpu.tiny else (8192, 4096, 14336)
     for recipe in linear.RECIPES if gpu.torch else ():
-        tags = () if recipe == "bf16" else ("Linear",)
+        tags = ("Linear",) if recipe in linear.FP8_RECIPES else ()
         yield Entry(linear.title(layer, recipe), partial(linear.case, gpu, layer, recipe), tags)
     yield from linear_loss.entries(gpu, ("bf16",) if gpu.torch else (), None)
 

@@ -53,6 +53,14 @@ def put_parts(backend, parts, scheme, shape, block=None):
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
+def test_e2m1_around_every_code_and_tie(kernels, rounding):
+    """The first value of each block fixes its scale at 1, and those from 6 on saturate."""
+    marks = np.arange(31, dtype=np.float32) / 4
+    rows = [np.insert(near, 0, 7.9) for near in (np.nextafter(marks, -1), marks, np.nextafter(marks, 8))]
+    check(kernels, np.float32([*rows, *np.negative(rows)]), "mxfp4", rounding=rounding, scale_rule="floor")
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_types_and_roundings(kernels, rng, scheme, rounding):
     for source, shape in [("fp32", (18, 528)), ("bf16", (130, 160)), ("fp16", (5, 64)), ("bf16", (2, 33, 37))]:

@@ -127,10 +127,22 @@ def test_tensor_parallelism_under_fsdp(seen, recipe):
 
 
 @pytest.mark.full
-def test_two_by_two_ranks_match_one_process(tmp_path):
+def test_four_ranks_match_one_process(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 32, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
+    torch.manual_seed(0)
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1))
+    llama.save_pretrained(tmp_path / "llama")
     four = run_ranks(tp, 4, tmp_path)
     for recipe in ALL_RECIPES:
         assert_split_runs_agree([rank[recipe] for rank in four], recipe)
+    # No split cuts a block of 32. The conversion itself moves the results several times as far.
+    plain = tp.llama_results(llama)
+    llama.zero_grad()
+    alone = tp.llama_results(mxt.convert(llama, "mxfp8"))
+    for run in four[0]["transformers"]:
+        for ours, theirs, unconverted in zip(run, alone, plain, strict=True):
+            assert distance(ours, theirs) < 0.2 * distance(unconverted, theirs)
 
 
 def test_tokens_may_be_split_between_the_layers(seen):

@@ -8,6 +8,8 @@ import mixprec as mxp
 from mixprec import _native
 from support.torch_tools import DEVICES, assert_same, batch, distance, linear, mxt, network, results, torch
 
+from torch.utils.flop_counter import FlopCounterMode  # isort: skip
+
 
 def transform(x):
     return _native.hadamard_transpose("Linear", x)
@@ -71,6 +73,12 @@ def test_each_layer_has_its_own_stream_and_leaves_all_others_alone():
     assert_same((torch.get_rng_state(), mxp.default_generator().state_dict()), before)
     assert seeds(model) == seeds(other)
     assert len({*seeds(model)}) == 2
+
+
+def test_flops_count_codes_and_not_bytes():
+    with FlopCounterMode(display=False) as counter:
+        results(mxt.Linear(20, 30, recipe="nvfp4"), torch.ones(32, 20))
+    assert counter.get_total_flops() == 3 * 2 * 32 * 20 * 30
 
 
 def test_only_a_backward_pass_draws():

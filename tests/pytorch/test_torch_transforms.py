@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 
-from support.torch_tools import DEVICES, RECIPES, assert_same, distance, mxt, torch
+from support.torch_tools import ALL_RECIPES, DEVICES, assert_same, distance, mxt, torch
 
 from torch import func, nn  # isort: skip
 from torch.autograd import forward_ad  # isort: skip
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings(
 F, OPS, WIDTH = nn.functional, torch.ops.mixprec, 24
 NORMS = ["LayerNorm", "RMSNorm"]
 FP32_OPS = [*NORMS, "softmax", "log_softmax", "cross_entropy"]
-LAYERS = RECIPES + FP32_OPS
+LAYERS = ALL_RECIPES + FP32_OPS
 
 
 class Fp32Op(nn.Module):
@@ -43,7 +43,7 @@ class Fp32Op(nn.Module):
 
 
 def layer_of(name, is_ours=True, device="cpu"):
-    if name in RECIPES:
+    if name in ALL_RECIPES:
         layer = mxt.Linear(WIDTH, WIDTH, recipe=name) if is_ours else nn.Linear(WIDTH, WIDTH)
     else:
         layer = getattr(mxt if is_ours else nn, name)(WIDTH) if "Norm" in name else Fp32Op(name, is_ours)
@@ -145,30 +145,30 @@ REASONS = (
 ALL, NONE = set(LAYERS), set()
 # How each transform is used, and the layers on which it raises.
 TRANSFORMS = {
-    "func.grad": (lambda m, x: func.grad(loss_of(m))(x), RECIPES),
-    "func.vmap": (lambda m, x: func.vmap(m)(torch.stack([x, 2 * like(x)])), RECIPES),
-    "func.jvp": (lambda m, x: func.jvp(m, (x,), (like(x),)), RECIPES),
-    "func.jacrev": (lambda m, x: func.jacrev(m)(x), RECIPES),
-    "func.hessian": (lambda m, x: func.hessian(loss_of(m))(x), RECIPES),
-    "func.functionalize": (lambda m, x: func.functionalize(m)(x), RECIPES),
+    "func.grad": (lambda m, x: func.grad(loss_of(m))(x), ALL_RECIPES),
+    "func.vmap": (lambda m, x: func.vmap(m)(torch.stack([x, 2 * like(x)])), ALL_RECIPES),
+    "func.jvp": (lambda m, x: func.jvp(m, (x,), (like(x),)), ALL_RECIPES),
+    "func.jacrev": (lambda m, x: func.jacrev(m)(x), ALL_RECIPES),
+    "func.hessian": (lambda m, x: func.hessian(loss_of(m))(x), ALL_RECIPES),
+    "func.functionalize": (lambda m, x: func.functionalize(m)(x), ALL_RECIPES),
     "func.functional_call": (functional_call, NONE),
-    "forward_ad": (dual, RECIPES),
-    "forward_ad of a weight": (dual_weight, RECIPES),
+    "forward_ad": (dual, ALL_RECIPES),
+    "forward_ad of a weight": (dual_weight, ALL_RECIPES),
     "forward_ad of a backward pass": (dual_backward, ALL),
     "double backward": (double_backward, ALL),
-    "vectorised jacobian": (lambda m, x: torch.autograd.functional.jacobian(m, x, vectorize=True), RECIPES + NORMS),
+    "vectorised jacobian": (lambda m, x: torch.autograd.functional.jacobian(m, x, vectorize=True), ALL_RECIPES + NORMS),
     "make_fx": (lambda m, x: make_fx(m)(x)(100 * like(x)), NONE),
     "make_fx of a backward pass": (lambda m, x: make_fx(lambda x: trained(m, x))(x)(x / 2), NONE),
     "jvp of make_fx": (lambda m, x: func.jvp(make_fx(m.requires_grad_(False))(x), (x,), (like(x),)), ALL),
     "fx.symbolic_trace": (lambda m, x: torch.fx.symbolic_trace(m)(x), ALL),
-    "jit.trace": (lambda m, x: trained(m, longer(x), torch.jit.trace(m, x)), RECIPES),
+    "jit.trace": (lambda m, x: trained(m, longer(x), torch.jit.trace(m, x)), ALL_RECIPES),
     "jit.script": (lambda m, x: torch.jit.script(m)(x), ALL),
     "export": (lambda m, x: exported(m, x).module()(longer(x)), NONE),
     "strict export": (lambda m, x: exported(m, x, strict=True).module()(longer(x)), NONE),
-    "training an export": (lambda m, x: trained(exported(m, x).module(), longer(x)), RECIPES),
-    "training a strict export": (lambda m, x: trained(exported(m, x, strict=True).module(), longer(x)), RECIPES),
+    "training an export": (lambda m, x: trained(exported(m, x).module(), longer(x)), ALL_RECIPES),
+    "training a strict export": (lambda m, x: trained(exported(m, x, strict=True).module(), longer(x)), ALL_RECIPES),
     "compile": (lambda m, x: trained(m, x, compiled(m)), NONE),
-    "forward_ad of compile": (lambda m, x: dual(compiled(m.requires_grad_(False)), x), RECIPES),
+    "forward_ad of compile": (lambda m, x: dual(compiled(m.requires_grad_(False)), x), ALL_RECIPES),
     "checkpoint": (lambda m, x: trained(m, x, lambda x: checkpoint(m, x, use_reentrant=False)), NONE),
     "reentrant checkpoint": (reentrant, NONE),
     "selective checkpoint": (lambda m, x: trained(m, x, lambda x: selective(m, x)), NONE),
@@ -185,10 +185,10 @@ TRANSFORMS = {
 
 
 def cases():
-    """What takes the compiler runs on two layers, and with --full on all."""
+    """What takes the compiler runs on two layers, and with --full on all. So do two recipes that add no state."""
     for transform, name in itertools.product(TRANSFORMS, LAYERS):
         is_slow = ("export" in transform or "compile" in transform) and name not in ("delayed", "LayerNorm")
-        yield pytest.param(transform, name, marks=[pytest.mark.full] * is_slow)
+        yield pytest.param(transform, name, marks=[pytest.mark.full] * (is_slow or name in ("rowwise", "mxfp8")))
 
 
 def flat(result):
@@ -203,7 +203,7 @@ def check(transform, name, device):
             use(layer_of(name, True, device), x)
         return
     actual, expected = (flat(use(layer_of(name, is_ours, device), x.clone())) for is_ours in (True, False))
-    tolerance = 1e-4 if name in FP32_OPS else 0.01 if name == "bf16" else 0.15
+    tolerance = 1e-4 if name in FP32_OPS else {"bf16": 0.01, "nvfp4": 0.4}.get(name, 0.15)
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.shape == theirs.shape
         assert distance(ours.detach(), theirs.detach().cpu()) < tolerance
@@ -222,7 +222,7 @@ def test_a_transform_on_a_gpu(transform, name, device):
 
 
 def test_an_exported_program_runs_at_any_size_in_another_process(tmp_path):
-    model, x = nn.Sequential(*(layer_of(name) for name in [*RECIPES, *FP32_OPS[:3]])), noise((5, WIDTH), 0)
+    model, x = nn.Sequential(*(layer_of(name) for name in [*ALL_RECIPES, *FP32_OPS[:3]])), noise((5, WIDTH), 0)
     trained(model, x)
     torch.export.save(exported(model, x), file := io.BytesIO())
     with torch.no_grad():
@@ -248,7 +248,7 @@ def test_a_write_into_a_kept_output_raises(name, shape, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [recipe for recipe in ALL_RECIPES if recipe != "nvfp4"])
 def test_only_the_products_that_are_asked_for_run(recipe, device):
     layer, x = mxt.Linear(20, 30, recipe=recipe, device=device), noise((2, 5, 20), 0).to(device).requires_grad_()
     with FlopCounterMode(display=False) as counter:

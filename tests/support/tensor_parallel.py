@@ -134,9 +134,33 @@ def on_two_ranks():
     }
 
 
+def under_transformers(folder):
+    """The Llama in `folder`, split by transformers' own plan and then converted, alone and under its FSDP."""
+    import transformers
+    from transformers.distributed import DistributedConfig
+
+    seen = []
+    for sizes in ({"tp_size": 4}, {"tp_size": 2, "fsdp_size": 2}):
+        model = transformers.LlamaForCausalLM.from_pretrained(folder, distributed_config=DistributedConfig(**sizes))
+        assert isinstance(model.model.layers[0].mlp.down_proj.weight, DTensor)
+        seen.append(llama_results(mxt.convert(model, "mxfp8")))
+    return seen
+
+
+def llama_results(model):
+    """The logits with and without autograd, for which transformers has separate paths, and every gradient."""
+    tokens = torch.arange(TOKENS).view(1, -1)
+    with torch.no_grad():
+        inferred = model(tokens).logits
+    output = model(tokens, labels=tokens)
+    output.loss.backward()
+    return whole([inferred, output.logits, *(parameter.grad for parameter in model.parameters())])
+
+
 if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), int(sys.argv[2])
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=(folder / "rendezvous").as_uri(), rank=rank, world_size=4)
-    torch.save(with_fsdp((2, 2), ALL_RECIPES), folder / f"seen{rank}")
+    runs = with_fsdp((2, 2), ALL_RECIPES) | {"transformers": under_transformers(folder / "llama")}
+    torch.save(runs, folder / f"seen{rank}")
     dist.destroy_process_group()

@@ -245,7 +245,7 @@ def test_the_code_in_the_docs_runs(page):
 
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=[pytest.mark.gpu, pytest.mark.full])])
-@pytest.mark.parametrize("program", code_of(TASKS), ids=["trainer", "lora", "loop", "many-gpus", "split-layers"])
+@pytest.mark.parametrize("program", code_of(TASKS), ids=["trainer", "lora", "loop", "logits", "many-gpus", "split"])
 def test_each_pytorch_task_runs(program, on_gpu, tmp_path, no_gpu_env):
     for module in re.findall(r"^import (\w+)", program, re.MULTILINE):
         pytest.importorskip(module)

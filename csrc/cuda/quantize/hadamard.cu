@@ -4,8 +4,8 @@
 // warp takes four runs of 32 columns, and so writes 128 contiguous bytes to each of 32 rows of the target.
 #include "cuda/quantize/hadamard.hpp"
 
-#include "cuda/common/convert.cuh"
 #include "cuda/common/fast_divmod.cuh"
+#include "cuda/quantize/strip.cuh"
 #include "cuda/runtime/launch.cuh"
 
 namespace mixprec::cuda {
@@ -19,23 +19,26 @@ __global__ void __launch_bounds__(kThreads)
   int32_t tile_down = blockIdx.x;
   const int64_t column = int64_t(tiles_across.divmod(tile_down)) * kTileColumns + threadIdx.x / kTileRuns * kColumns;
   const int64_t run = int64_t(tile_down) * kTileRuns + threadIdx.x % kTileRuns, row = run * kHadamardSize;
-  if (row >= op.rows || column >= op.columns) return;
-  const int height = min<int64_t>(op.rows - row, kHadamardSize), width = min<int64_t>(op.columns - column, kColumns);
+  const int height = max<int64_t>(min<int64_t>(op.rows - row, kHadamardSize), 0);
+  const int width = max<int64_t>(min<int64_t>(op.columns - column, kColumns), 0);
 
   Vec<kSource, kColumns> lines[kHadamardSize];
   load_vecs(lines, op.source.data, vectorised,
             [&](int i) { return VecRange{(row + i) * op.columns + column, i < height ? width : 0}; });
 #pragma unroll
   for (int c = 0; c < kColumns; ++c) {
-    if (c >= width) break;
     float values[kHadamardSize];
 #pragma unroll
     for (int i = 0; i < kHadamardSize; ++i) values[i] = lines[i][c];
     hadamard(values);
-    const auto codes = convert<DType::kBf16, true>(values, {Rounding::kNearest, false});
-    uint4* const to = reinterpret_cast<uint4*>(op.target_run(column + c, run));
-    to[0] = {codes.words[0], codes.words[1], codes.words[2], codes.words[3]};
-    to[1] = {codes.words[4], codes.words[5], codes.words[6], codes.words[7]};
+    // A run fills a sector, so two lanes write both of their runs together, and each takes half of every sector.
+    auto halves = bit_cast<SourceStrip<DType::kBf16>>(convert<DType::kBf16, true>(values, {Rounding::kNearest, false}));
+    halves.exchange();
+    const int odd = threadIdx.x % 2;
+    char* const pair = reinterpret_cast<char*>(op.target_run(column + c, run - odd));
+#pragma unroll
+    for (int v = 0; v < 2; ++v)
+      if (c < width && run - odd + v < op.runs()) halves.vecs[v].store(pair, (2 * v + odd) * halves.kCount);
   }
 }
 

@@ -5,7 +5,7 @@ operands with K contiguous, so dgrad needs a transposed cast of the weight, and 
 """
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -175,7 +175,8 @@ class Linear(torch.nn.Linear):
         emulate: On the CPU, give the bits of a GPU such as ``"h100"``, or with ``"auto"`` of this machine's.
     """
 
-    _noise: Noise | None = None
+    # A pickled layer may lack this attribute. With an annotation here, torch.jit.script would fail obscurely.
+    _noise = cast("Noise | None", None)
 
     def __init__(
         self,
