@@ -35,10 +35,10 @@ __global__ void __launch_bounds__(kThreads)
     auto halves = bit_cast<SourceStrip<DType::kBf16>>(convert<DType::kBf16, true>(values, {Rounding::kNearest, false}));
     halves.exchange();
     const int odd = threadIdx.x % 2;
-    char* const pair = reinterpret_cast<char*>(op.target_run(column + c, run - odd));
 #pragma unroll
     for (int v = 0; v < 2; ++v)
-      if (c < width && run - odd + v < op.runs()) halves.vecs[v].store(pair, (2 * v + odd) * halves.kCount);
+      if (const int64_t written = run - odd + v; c < width && written < op.runs())
+        reinterpret_cast<uint4*>(op.target_run(column + c, written))[odd] = bit_cast<uint4>(halves.vecs[v]);
   }
 }
 
