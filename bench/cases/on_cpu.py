@@ -12,7 +12,7 @@ import mixprec as mxp
 from ..harness import GFLOAT, NUMPY, TORCH, Backend, Candidate, Case, Entry, Shape, baseline_module
 from ..harness.accuracy import require_close
 from ..harness.cpu_memory import peak_mib
-from . import casts, cpu_weights, host_time, linear, linear_loss, models, programs, training
+from . import casts, cpu_weights, host_time, linear, linear_loss, models, programs, swiglu, training
 from .gemms import DEFAULT_KINDS, KINDS, Gemm
 from .rowwise import ELEMENTWISE, both_ways, every_fp32_op
 
@@ -123,6 +123,7 @@ def _beside_pytorch(backend: Backend, shape: Shape) -> Iterator[Entry]:
     for op in ops:
         tag = FP32_OP_TAGS.get(op.kind, "elementwise" if op.kind in ELEMENTWISE else "losses")
         yield Entry(op.title, partial(op.case, backend, allocates=True), (tag,))
+    yield from swiglu.entries(backend, shape)
     layer = (64, 128, 256) if backend.tiny else (1024, 1024, 3584)
     for recipe in linear.RECIPES:
         yield Entry(linear.title(layer, recipe), partial(linear.case, backend, layer, recipe))

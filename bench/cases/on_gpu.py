@@ -7,7 +7,7 @@ import mixprec as mxp
 
 from ..harness import Case, Entry, Shape
 from ..harness.gpu import Gpu
-from . import casts, gemms, host_time, linear, linear_loss, training, widening
+from . import casts, gemms, host_time, linear, linear_loss, swiglu, training, widening
 from .products import Product
 from .rowwise import Fp32Op, both_ways, every_fp32_op
 
@@ -93,6 +93,7 @@ def _fp32_ops(gpu: Gpu) -> Iterator[Entry]:
         ops += both_ways("group_norm", (1, 128, 1024, 1024))
     for op in ops:
         yield Entry(op.title, partial(op.case, gpu, allocates=False), ("fp32 ops",))
+    yield from swiglu.entries(gpu, (128, 256) if gpu.tiny else (8192, 14336))
 
     def drawn(name: str, size: int) -> Case:
         return Fp32Op(name, _matrix(size, "bf16", 8192)).case(gpu, allocates=False)

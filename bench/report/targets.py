@@ -81,6 +81,8 @@ TARGETS = {
         _bandwidth("MX, NVFP4 and integers, either way, counting NVFP4's two reads", "block formats", 0.8),
         _bandwidth("the same, with the transpose", "block formats, both", None),
         _bandwidth("fp32 ops", "fp32 ops|islands"),  # Older saved runs have the second tag.
+        _bandwidth("SwiGLU and its gradients", "swiglu"),
+        _bandwidth("the same, quantised with the transpose", "swiglu, quantised", 0.8),
         _bandwidth("sums", "sums"),
         _bandwidth("`AdamW`, and the passes over gradients", "AdamW", 0.92),
         _bandwidth("`analyze` and `lost_updates`, with their wait", "analyze", None),
@@ -121,6 +123,7 @@ TARGETS = {
         _time("layer and group norm, either way", "norms", TORCH, 1.0),
         _time("RMS norm, cross-entropy and MSE, either way", "losses", TORCH, 1.0),
         _time("`exp`, `log`, `pow`", "elementwise", TORCH, 1.0),
+        _time("SwiGLU, either way", "swiglu", TORCH, 1.0),
         _time("`sum` and `norm` of bf16, to float32", "sum|norm", TORCH, 1.0),
         _time("`sum` of bf16", "sum", TORCH_BF16, None),
         _time("`cumsum` of bf16, to float32", "cumsum", TORCH, None),

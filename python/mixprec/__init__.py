@@ -9,7 +9,7 @@ from ._core.random import Generator, default_generator
 from ._core.threads import get_num_threads, set_num_threads
 from ._diagnosis import Report, analyze, lost_updates, stagnation_point, sum_error_bound, training_memory
 from ._ops.cast import cast, round_to, ulp
-from ._ops.elementwise import exp, log, pow
+from ._ops.elementwise import exp, log, pow, swiglu, swiglu_backward
 from ._ops.loss import cross_entropy, cross_entropy_backward, mse_loss, mse_loss_backward
 from ._ops.matmul import grouped_matmul, matmul
 from ._ops.norm import group_norm, group_norm_backward, layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
@@ -79,6 +79,8 @@ __all__ = [
     "stagnation_point",
     "sum",
     "sum_error_bound",
+    "swiglu",
+    "swiglu_backward",
     "to_device",
     "to_host",
     "training_memory",

@@ -34,7 +34,7 @@ CHECKED = "|".join(
         r"block_quantize_rows_kernel<\w+, [2-5], false",  # Stochastic int4 takes its whole budget, and is left out.
         r"block_quantize_tiles_kernel<\d, true|hadamard_transpose_kernel",
         r"sum_(rows|columns)_kernel<\w+, [01]",
-        "(unscale_check_norm|multi_tensor_scale|adamw|^dequantize|elementwise)_kernel",
+        "(unscale_check_norm|multi_tensor_scale|adamw|^dequantize|elementwise|swiglu)_kernel",
     ]
 )
 

@@ -1,11 +1,12 @@
 // Softmax, the norms, the losses and the elementwise functions. Each ends with `out` and `out_dtype`.
 #include <pybind11/numpy.h>
 
-#include "bindings/call.hpp"
+#include "bindings/ops/options.hpp"
 #include "ops/rowwise/elementwise.hpp"
 #include "ops/rowwise/loss.hpp"
 #include "ops/rowwise/norm.hpp"
 #include "ops/rowwise/softmax.hpp"
+#include "ops/rowwise/swiglu.hpp"
 
 namespace mixprec::bindings {
 namespace {
@@ -17,10 +18,10 @@ constexpr Named<Reduction> kReductions[] = {
     {"mean", Reduction::kMean}, {"sum", Reduction::kSum}, {"none", Reduction::kNone}};
 
 // The result's dtype is `out_dtype`, else that of `out`, else the autocast region's, else the operator's default.
-ops::OutputOptions output_options(Call& call, handle out, handle out_dtype) {
+ops::OutputOptions output_options(Call& call, handle out, handle out_dtype, std::string_view name = "out") {
   using enum DType;
   const auto dtype = call.argument("out_dtype", out_dtype).optional_dtype({{kFp32, kBf16, kFp16, kE4m3, kE5m2, kFp64}});
-  return {call.out(out), dtype || !out.is_none() ? dtype : call.autocast_type()};
+  return {call.out(out, name), dtype || !out.is_none() ? dtype : call.autocast_type(), name};
 }
 
 // A NumPy scalar array counts as a number, so that a new scaler's scale may go with arrays of any library.
@@ -47,6 +48,35 @@ void bind_elementwise(py::module_& module) {
     const double exponent = call.argument("p", p).number();
     const auto source = call.input("x", x);
     return call.result(ops::elementwise(call, function, source, exponent, output_options(call, out, out_dtype)), out);
+  });
+}
+
+void bind_swiglu(py::module_& module) {
+  module.def("swiglu", [](handle gate, handle up, handle out, handle out_dtype) {
+    Call call("swiglu");
+    const ops::SwigluInputs inputs{call.input("gate", gate), call.input("up", up)};
+    return call.result(ops::swiglu(call, inputs, {output_options(call, out, out_dtype)})[0], out);
+  });
+  module.def("swiglu_backward", [](handle dy, handle gate, handle up, handle out, handle out_dtype) {
+    Call call("swiglu_backward");
+    if (!out.is_none() && !((PyTuple_Check(out.ptr()) || PyList_Check(out.ptr())) && py::len(out) == 2))
+      call.argument("out", out).refuse(false, "a pair of arrays, for dgate and dup");
+    const auto [first, second] = out.is_none() ? std::pair<py::object, py::object>(py::none(), py::none())
+                                               : out.cast<std::pair<py::object, py::object>>();
+    const ops::SwigluInputs inputs{call.input("gate", gate), call.input("up", up), call.input("dy", dy)};
+    const auto gradients = ops::swiglu(
+        call, inputs,
+        {output_options(call, first, out_dtype, "out[0]"), output_options(call, second, out_dtype, "out[1]")});
+    return py::make_tuple(call.result(gradients[0], first), call.result(gradients[1], second));
+  });
+  // For mixprec.torch. It returns the codes and the scales of each operand in turn, and `dy` may be None.
+  module.def("quantize_swiglu", [](handle gate, handle up, handle dy) {
+    Call call("Linear");
+    const ops::SwigluInputs inputs{call.input("gate", gate), call.input("up", up), call.optional_input("dy", dy)};
+    py::list arrays;
+    for (const ops::QuantizedView& operand : ops::quantize_swiglu(call, inputs, scale_rule(DType::kE4m3)))
+      arrays.append(call.result(operand.codes)), arrays.append(call.result(operand.scales));
+    return arrays;
   });
 }
 
@@ -128,6 +158,7 @@ void bind_losses(py::module_& module) {
 
 void bind_rowwise(py::module_& module) {
   bind_elementwise(module);
+  bind_swiglu(module);
   bind_softmax(module, false, "softmax", "softmax_backward");
   bind_softmax(module, true, "log_softmax", "log_softmax_backward");
   bind_norms(module);

@@ -3,7 +3,11 @@
 // The transposed result's codes are cast in the source's layout, with the same random bits as the direct codes. Each
 // thread then transposes its bytes in registers, and the CTA transposes the tile through smem. Scales that span tiles
 // (whole rows, whole columns or the tensor) come from an amax kernel that runs first.
+//
+// A tile may also be computed as it is loaded: SwiGLU's output, or its two gradients, which then never reach memory.
 #include "cuda/quantize/tile.cuh"
+#include "numerics/swiglu.hpp"
+#include "ops/params/swiglu.hpp"
 
 namespace mixprec::cuda {
 namespace {
@@ -13,6 +17,11 @@ struct TransposeParams {
   TileGrid tiles;
   bool transposed_vectorised;
 };
+
+TransposeParams params_of(const QuantizeWithTransposeOp& op) {
+  return {op, TileGrid(op.direct, op.blocks.side == 0),
+          is_aligned(op.transposed_codes, kThreadRows) && op.direct.grid.rows % kThreadRows == 0};
+}
 
 // Where a tile lies in the transposed result. It is kept in smem, since the cast needs every register.
 struct alignas(16) Destination {
@@ -71,8 +80,7 @@ struct SmemTranspose {
 
 // For 1D blocks. One result has blocks along rows and the other along columns, so each element is cast twice.
 template <DType kSource, bool kNearest>
-__global__ void __launch_bounds__(kTileThreads<kSource>, kLowOccupancyCtasPerSm<kSource>)
-    quantize_with_transpose_1d_kernel(const __grid_constant__ TransposeParams params) {
+__device__ __forceinline__ void quantize_lines(const TransposeParams& params, Tile<kSource>& tile) {
   __shared__ union {
     struct {
       RowMaxima<kSource> rows;
@@ -87,7 +95,6 @@ __global__ void __launch_bounds__(kTileThreads<kSource>, kLowOccupancyCtasPerSm<
   const int side = params.op.blocks.side;
   const bool direct_by_rows = params.op.blocks.kind == TileBlocks::kRows;
 
-  Tile<kSource> tile(op, params.tiles);
   destination.find(op.grid, tile);
   if (side) {
     smem.maxima.rows.put(tile);
@@ -121,6 +128,13 @@ __global__ void __launch_bounds__(kTileThreads<kSource>, kLowOccupancyCtasPerSm<
   smem.smem_transpose.put(tile, codes);
   __syncthreads();
   smem.smem_transpose.store(params, destination);
+}
+
+template <DType kSource, bool kNearest>
+__global__ void __launch_bounds__(kTileThreads<kSource>, kLowOccupancyCtasPerSm<kSource>)
+    quantize_with_transpose_1d_kernel(const __grid_constant__ TransposeParams params) {
+  Tile<kSource> tile(params.op.direct, params.tiles);
+  quantize_lines<kSource, kNearest>(params, tile);
 }
 
 // For square blocks or a per-tensor scale. Both results have the same codes, so each element is cast once.
@@ -159,6 +173,47 @@ __global__ void __launch_bounds__(kTileThreads<kSource>, kLowOccupancyCtasPerSm<
   smem_transpose.store(params, destination);
 }
 
+struct SwigluParams {
+  char *up, *dy;
+  TransposeParams results[2];
+};
+
+// Each result takes the registers of an input. It is rounded to the inputs' dtype first, as if it had been stored.
+// Only bf16's forward pass fits the registers that three CTAs to an SM leave.
+template <DType kSource, bool kBackward>
+__global__ void __launch_bounds__(kTileThreads<kSource>, kBackward || kSource == DType::kFp16 ? 2 : 3)
+    quantize_swiglu_kernel(const __grid_constant__ SwigluParams params) {
+  constexpr int kCount = Tile<kSource>::kCount, kResults = SwigluResults<float, kBackward>::kCount;
+  const auto load = [&](char* data) {
+    QuantizeOp op = params.results[0].op.direct;
+    op.source.data = data;
+    return Tile<kSource>(op, params.results[0].tiles);
+  };
+  Tile<kSource> tiles[] = {load(params.results[0].op.direct.source.data), load(params.up)};
+  const Tile<kSource> dy = kBackward ? load(params.dy) : tiles[1];
+#pragma unroll
+  for (int row = 0; row < kThreadRows; ++row) {
+    // Rows outside the matrix are zeros already. This branch also stops ptxas from keeping every row's results in
+    // float32 until the end, which would spill.
+    if (row >= tiles[0].rows) break;
+    float results[kResults][kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const auto each = swiglu_of<kBackward, true>(tiles[0].vecs[row][i], tiles[1].vecs[row][i], dy.vecs[row][i]);
+#pragma unroll
+      for (int r = 0; r < kResults; ++r) results[r][i] = each.of[r];
+    }
+#pragma unroll
+    for (int r = 0; r < kResults; ++r) tiles[r].vecs[row] = convert_rn<kSource>(results[r]);
+  }
+#pragma unroll
+  for (int r = 0; r < kResults; ++r) {
+    if (r) __syncthreads();  // Both results go through the same smem.
+    tiles[r].locate(params.results[r].op.direct);
+    quantize_lines<kSource, true>(params.results[r], tiles[r]);
+  }
+}
+
 }  // namespace
 
 void quantize_with_transpose(const QuantizeWithTransposeOp& op, Stream stream) {
@@ -170,12 +225,21 @@ void quantize_with_transpose(const QuantizeWithTransposeOp& op, Stream stream) {
   else if (op.blocks.side == 0)
     compute_line_amaxes(direct, stream);
 
-  const TransposeParams params{op, TileGrid(direct, op.blocks.side == 0),
-                               is_aligned(op.transposed_codes, kThreadRows) && direct.grid.rows % kThreadRows == 0};
+  const TransposeParams params = params_of(op);
   visit_quantize(direct, [&]<DType kSource, bool kNearest>() {
     launch(by_lines ? quantize_with_transpose_1d_kernel<kSource, kNearest>
                     : quantize_with_transpose_2d_kernel<kSource, kNearest>,
            {params.tiles.count, kTileThreads<kSource>}, stream, params);
+  });
+}
+
+void quantize_swiglu(const QuantizeSwigluOp& op, Stream stream) {
+  const bool is_backward = op.swiglu.is_backward();
+  const SwigluParams params{
+      op.swiglu.up.data, op.swiglu.dy.data, {params_of(op.quantizers[0]), params_of(op.quantizers[is_backward])}};
+  DTypeList<DType::kBf16, DType::kFp16>::visit(op.swiglu.gate.type, [&]<DType kSource>() {
+    launch(is_backward ? quantize_swiglu_kernel<kSource, true> : quantize_swiglu_kernel<kSource, false>,
+           {params.results[0].tiles.count, kTileThreads<kSource>}, stream, params);
   });
 }
 

@@ -2,8 +2,8 @@
 //
 // Each CTA maps one flat tile. If every array has the same 16-bit dtype, the kernel uses the faster approximations of
 // numerics/elementary.hpp. A reduced squared error takes persistent CTAs, and ends with loss_reduction.cuh.
+#include "cuda/rowwise/flat_input.cuh"
 #include "cuda/rowwise/loss_reduction.cuh"
-#include "cuda/rowwise/values.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "numerics/rowwise/squared_error.hpp"
 #include "ops/params/dtype_checks.hpp"
@@ -15,40 +15,8 @@ constexpr int kThreads = kLossThreads, kVecs = 4;
 
 template <DType kStorage>
 using Tile = FlatTile<kThreads, kVecs, vec_length(kStorage)>;
-
-// A thread's vectors of one input. They are not widened until they are used, so the next input's loads need not wait.
 template <DType kStorage>
-class Input {
- public:
-  static constexpr int kCount = vec_length(kStorage);
-
-  __device__ __forceinline__ Input(Elements array, const Tile<kStorage>& tile) : type_(array.type) {
-    if (element_bytes<kStorage>(type_) == 2)
-      load_as<DType::kBf16>(array.data, tile);
-    else if constexpr (kStorage == kAnyType)
-      load_as<DType::kFp32>(array.data, tile);
-  }
-
-  __device__ __forceinline__ void read(int c, float (&values)[kCount]) const {
-    with_type<kStorage>(type_, [&]<DType kType>() {
-      Vec<kType, kCount> vec;
-      memcpy(vec.words, words_[c], sizeof vec.words);
-      widen(vec, values);
-    });
-  }
-
- private:
-  template <DType kType>
-  __device__ __forceinline__ void load_as(const char* data, const Tile<kStorage>& tile) {
-    Vec<kType, kCount> vecs[kVecs];
-    load_vecs(vecs, data, tile.whole_vecs, tile);
-#pragma unroll
-    for (int c = 0; c < kVecs; ++c) memcpy(words_[c], vecs[c].words, sizeof vecs[c].words);
-  }
-
-  DType type_;
-  uint32_t words_[kVecs][4] = {};
-};
+using Input = FlatInput<kStorage, kThreads, kVecs>;
 
 // Stores f(x...) for each element, where x... is that element of each input.
 template <DType kStorage, class F, class... Inputs>

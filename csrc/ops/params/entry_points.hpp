@@ -14,6 +14,8 @@
   X(block_dequantize, BlockDequantizeOp)              \
   X(rowwise, RowwiseOp)                               \
   X(elementwise, ElementwiseOp)                       \
+  X(swiglu, SwigluOp)                                 \
+  X(quantize_swiglu, QuantizeSwigluOp)                \
   X(sum, SumOp)                                       \
   X(unscale_check_norm, UnscaleCheckNormOp)           \
   X(multi_tensor_scale, MultiTensorScaleOp)           \

@@ -33,8 +33,10 @@ Elements kernel_input(OpContext& ctx, const TensorView& view, KernelTypes types)
 KernelOutput::KernelOutput(OpContext& ctx, const OutputOptions& options, const Dims& shape, DType default_dtype,
                            KernelTypes types, int axis)
     : ctx_(ctx) {
-  const DType dtype = options.dtype ? *options.dtype : options.out ? ctx.dtype_of("out", *options.out) : default_dtype;
-  target_ = ctx.output(options.out, shape, dtype);
+  const DType dtype = options.dtype ? *options.dtype
+                      : options.out ? ctx.dtype_of(options.name, *options.out)
+                                    : default_dtype;
+  target_ = ctx.output(options.out, shape, dtype, options.name);
   arranged_ = with_axis_last(target_, axis);
   staged_ = contains(types, dtype) ? ctx.stage(arranged_, has_kernel_layout(ctx, arranged_))
                                    : ctx.scratch(arranged_.shape, DType::kFp32);

@@ -10,6 +10,7 @@ namespace mixprec::ops {
 struct OutputOptions {
   Out out;
   std::optional<DType> dtype;
+  std::string_view name = "out";
 };
 
 // The dtypes that a kernel takes for one of its arrays. Any other dtype is converted on the way in or out.

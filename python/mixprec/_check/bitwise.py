@@ -9,6 +9,7 @@ import numpy as np
 
 import mixprec as mxp
 
+from .. import _native
 from .._core.arrays import Array, Shape
 from .data import Data
 from .operation import Operation, Options, Setup
@@ -42,6 +43,19 @@ def _with_peak(function: Callable[..., Any], data: Data, shape: Shape, source: s
 
 def _dequantize(data: Data, shape: Shape, source: str, block: Any, dtype: str) -> Setup:
     return Setup({"q": mxp.quantize(data.normal(shape, "fp32"), source, block=block)}, lambda q: q.dequantize(dtype))
+
+
+def _quantize_swiglu(data: Data, shape: Shape, source: str) -> Setup:
+    """SwiGLU's last bits depend on the processor, so the result is where the fused and the separate calls differ."""
+
+    def differences(dy: Array, gate: Array, up: Array) -> list[Array]:
+        fused = _native.quantize_swiglu(gate, up, None) + _native.quantize_swiglu(gate, up, dy)
+        values = mxp.swiglu(gate, up), *mxp.swiglu_backward(dy, gate, up)
+        separate = [part for x in values for q in mxp.quantize_with_transpose(x, block=(1, 128)) for part in q._parts]
+        pairs = zip(map(mxp.to_host, fused), map(mxp.to_host, separate), strict=True)
+        return [np.uint8(ours != theirs.view(ours.dtype)) for ours, theirs in pairs]
+
+    return Setup({name: data.normal(shape, source) for name in ("dy", "gate", "up")}, differences)
 
 
 def _gather(data: Data, shape: Shape, source: str) -> Setup:
@@ -161,6 +175,7 @@ QUANTIZATION = {
     "quantize_with_transpose": _operation(
         partial(_with_peak, mxp.quantize_with_transpose), ("fp32", "bf16", "fp16"), _QUANTIZERS
     ),
+    "quantize_with_transpose, of swiglu": _operation(_quantize_swiglu, ("bf16", "fp16"), [{}]),
     "dequantize": _operation(
         _dequantize, _FP8, [{"block": block, "dtype": dtype} for block, dtype in zip(_BLOCKS, itertools.cycle(_WIDE))]
     ),

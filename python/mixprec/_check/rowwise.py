@@ -121,6 +121,19 @@ def _elementwise(
     return Setup({"x": x}, function, _within(0, ulps=ulps if fmt == "fp32" else 1))
 
 
+def _swiglu(data: Data, shape: Shape, fmt: str) -> Setup:
+    gate, up = data.normal(shape, fmt), data.normal(shape, fmt)
+    return Setup({"gate": gate, "up": up}, mxp.swiglu, _within(_size(mxp.swiglu(gate, up))))
+
+
+def _swiglu_backward(data: Data, shape: Shape, fmt: str) -> Setup:
+    dy, gate, up = (data.normal(shape, fmt) for _ in range(3))
+    dgate_scale = _size(dy) * _size(up) * (1 + _size(gate)) / (1 + np.exp(-_floats(gate)))
+    return Setup(
+        {"dy": dy, "gate": gate, "up": up}, mxp.swiglu_backward, _within(dgate_scale, _size(mxp.swiglu(gate, dy)))
+    )
+
+
 def _row_shapes(sms: int) -> list[Shape]:
     """Rows that take a thread, a warp, a CTA, a cluster and the whole GPU, and then several rows for every SM."""
     few = [(19, 77), (3, 4101), (41, 10), (33, 64), (6, 1024), (11, 12_290), (5, 50_257), (1, 300_001)]
@@ -158,6 +171,8 @@ FP32_OPS = {
     "mse_loss_backward": _operation(
         partial(_squared_error, partial(mxp.mse_loss_backward, 3.0)), _flat_shapes, *_REDUCTIONS
     ),
+    "swiglu": _operation(_swiglu, _flat_shapes),
+    "swiglu_backward": _operation(_swiglu_backward, _flat_shapes),
     "exp": _operation(partial(_elementwise, mxp.exp, 3), _flat_shapes),
     "log": _operation(partial(_elementwise, mxp.log, 3, positive=True), _flat_shapes),
     "pow": _operation(partial(_elementwise, partial(mxp.pow, p=1.5), 7, positive=True), _flat_shapes),

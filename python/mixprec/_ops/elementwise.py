@@ -27,3 +27,15 @@ def pow(x: Array, p: float, *, out: Array | None = None, out_dtype: FormatLike |
     A negative element gives NaN unless `p` is whole. NaN stays NaN, even where `p` is 0.
     """
     return _native.elementwise("pow", x, p, out, out_dtype)
+
+
+def swiglu(gate: Array, up: Array, *, out: Array | None = None, out_dtype: FormatLike | None = None) -> Array:
+    """``silu(gate) * up`` for arrays of one shape, in float32 and rounded once, by default to `gate`'s dtype."""
+    return _native.swiglu(gate, up, out, out_dtype)
+
+
+def swiglu_backward(
+    dy: Array, gate: Array, up: Array, *, out: tuple[Array, Array] | None = None, out_dtype: FormatLike | None = None
+) -> tuple[Array, Array]:
+    """``(dgate, dup)`` from the gradient `dy` of `swiglu`'s output. By default each has its input's dtype."""
+    return _native.swiglu_backward(dy, gate, up, out, out_dtype)
