@@ -13,7 +13,8 @@ import mixprec as mxp
 
 OURS, COPY, NUMPY, ML_DTYPES, GFLOAT = "mixprec", "copy", "NumPy", "ml_dtypes", "gfloat"
 CUBLAS, DEEPGEMM, TORCH, TORCH_BF16 = "cuBLASLt", "DeepGEMM", "PyTorch", "PyTorch to bf16"
-BASELINES = (CUBLAS, NUMPY, COPY, ML_DTYPES, GFLOAT, TORCH, TORCH_BF16, DEEPGEMM)
+TE = "Transformer Engine"
+BASELINES = (CUBLAS, NUMPY, COPY, ML_DTYPES, GFLOAT, TORCH, TORCH_BF16, DEEPGEMM, TE)
 
 Shape = tuple[int, ...]
 Result = dict[str, Any]  # A case's line in the JSON.

@@ -8,14 +8,14 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, LogLocator, NullLocator
 
-from ..harness import COPY, CUBLAS, DEEPGEMM, GFLOAT, ML_DTYPES, NUMPY, OURS, TORCH, TORCH_BF16, Result
+from ..harness import COPY, CUBLAS, DEEPGEMM, GFLOAT, ML_DTYPES, NUMPY, OURS, TE, TORCH, TORCH_BF16, Result
 from . import tables
 from .records import Report
 from .targets import Target, judge
 
 PANELS_ACROSS = 4
 COLOURS = {OURS: "#0072b2", CUBLAS: "#009e73", NUMPY: "#009e73", TORCH: "#e69f00", TORCH_BF16: "#f0e442"}
-COLOURS |= {COPY: "#777777", DEEPGEMM: "#cc79a7", ML_DTYPES: "#cc79a7", GFLOAT: "#56b4e9"}
+COLOURS |= {COPY: "#777777", DEEPGEMM: "#cc79a7", ML_DTYPES: "#cc79a7", GFLOAT: "#56b4e9", TE: "#56b4e9"}
 MET, SHORT = COLOURS[OURS], "#d55e00"
 
 

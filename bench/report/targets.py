@@ -4,7 +4,7 @@ import collections
 import statistics
 from typing import Any, NamedTuple
 
-from ..harness import COPY, CUBLAS, DEEPGEMM, GFLOAT, NUMPY, OURS, TORCH, TORCH_BF16, Result
+from ..harness import COPY, CUBLAS, DEEPGEMM, GFLOAT, NUMPY, OURS, TE, TORCH, TORCH_BF16, Result
 
 
 class Target(NamedTuple):
@@ -87,6 +87,8 @@ TARGETS = {
         _bandwidth("`AdamW`, and the passes over gradients", "AdamW", 0.92),
         _bandwidth("`analyze` and `lost_updates`, with their wait", "analyze", None),
         Target("an fp8 `Linear`, both ways, against bf16", "Linear", 1.4, (TORCH,), "speed"),
+        Target("a Llama-3-8B block after `convert`, both ways, against bf16", "Llama block", 1.45, (TORCH,), "speed"),
+        Target("that block, against the blockwise recipe", "Llama block", 1.0, (TE,), "speed"),
         Target("`linear_cross_entropy`, both ways", "fused loss", None, (TORCH,), "speed"),
         Target("host time of `matmul`, `quantize` or `cast`, on a new shape", "new shapes", 10, unit="µs"),
     ],

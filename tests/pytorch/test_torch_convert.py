@@ -166,7 +166,7 @@ def test_the_head_and_the_adapters_of_a_peft_model_are_left(log):
     left = [name for name, module in model.named_modules() if type(module) is nn.Linear]
     assert left == [*adapters, "base_model.model.lm_head"]
     reasons = "an adapter", "an adapter", "the output head"
-    assert log.messages[1:] == [f"left {name!r}: it is {reason}" for name, reason in zip(left, reasons, strict=True)]
+    assert log.messages[1:4] == [f"left {name!r}: it is {reason}" for name, reason in zip(left, reasons, strict=True)]
 
 
 def test_a_last_layer_is_no_head_but_what_the_model_calls_one_is():

@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
+from support import fusion_ranks
 from support import tensor_parallel as tp
 from support import torch_ranks as ranks
 
@@ -58,6 +59,15 @@ def test_two_ranks_match_one_process(seen, kind, recipe):
         for parameter, gradient, weight in zip(model.parameters(), theirs["gradients"], theirs["weights"], strict=True):
             assert max(distance(gradient, parameter.grad), distance(weight, parameter)) < 1e-6
             parameter.data.copy_(weight)
+
+
+@pytest.mark.parametrize("kind", fusion_ranks.KINDS)
+def test_gradients_that_add_up_in_the_gemms_are_still_averaged(seen, kind):
+    model, steps = fusion_ranks.block(fuse=False), range(fusion_ranks.MICRO_BATCHES)
+    sum(fusion_ranks.loss_of(model, step, rank) / 2 for step in steps for rank in range(2)).backward()
+    for gradients, additions in (each["fused"][kind] for each in seen):
+        assert max(distance(ours, p.grad) for ours, p in zip(gradients, model.parameters(), strict=True)) < 1e-3
+        assert additions == 3 * len(steps) + 6 * (len(steps) - 1)  # Those of the inputs, and then of the weights.
 
 
 @each_kind

@@ -41,7 +41,7 @@ def matrix():
 
 def good_arguments(name):
     """Valid arguments for the parameters that have no default."""
-    matrices = ("x", "y", "dy", "a", "logits", "target", "total", "grad", "weights", "updates", "like")
+    matrices = ("x", "y", "dy", "a", "logits", "target", "total", "grad", "weights", "updates", "like", "gate", "up")
     good = {name: matrix() for name in matrices} | {"params": [matrix()], "grads": [matrix()], "loss": np.float32(1)}
     good |= {"b": np.ones((1, 8, 4), np.float32), "offsets": [4], "targets": np.zeros(4, int), "fmt": "e4m3"}
     good |= {"data": mxp.cast(matrix(), "e4m3"), "scale": 1.0, "path": "saved", "mapping": {"x": matrix()}}

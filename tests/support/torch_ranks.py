@@ -6,6 +6,7 @@ from pathlib import Path
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from support import fusion_ranks
 from support.tensor_parallel import on_two_ranks, whole
 from support.torch_tools import RECIPES, batch, mxt, network, torch
 
@@ -107,6 +108,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=(folder / "rendezvous").as_uri(), rank=rank, world_size=2)
     runs = {"hook": averaged_in_bf16(), "mixed": sharded_in_bf16(rank), "split": on_two_ranks()}
+    runs["fused"] = {kind: fusion_ranks.accumulated(kind, rank) for kind in fusion_ranks.KINDS}
     runs["histories"] = histories_from_one_file(rank, folder / "histories")
     for kind in ("ddp", "fsdp"):
         for recipe, update in [

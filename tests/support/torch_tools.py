@@ -1,5 +1,6 @@
 """What the tests of mixprec.torch share. Importing it skips them where PyTorch is missing."""
 
+import collections
 import contextlib
 import importlib
 import warnings
@@ -65,6 +66,18 @@ def no_waiting():
             assert _native.host_copy_count() == copies, "mixprec copied to or from the host"
         finally:
             torch.cuda.set_sync_debug_mode("default")
+
+
+class OperatorCounts(importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode):
+    """Inside, `of` counts the calls of each operator, by its name without a namespace."""
+
+    def __init__(self):
+        super().__init__()
+        self.of = collections.Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.of[op.overloadpacket.__name__] += 1
+        return op(*args, **(kwargs or {}))
 
 
 def results(model, x, run=None):

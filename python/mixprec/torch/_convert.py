@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import torch
 
 from .. import DelayedScaling, Generator, asarray
-from .._core.arguments import type_name
+from .._core.arguments import flag, type_name
 from ._checks import check_model
+from ._fusion import set_fusion
 from ._linear import Linear, checked_options
 from ._matrices import close_fast_paths, matrices_of
 from ._noise import seed_of_name
@@ -22,7 +23,9 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 _log = logging.getLogger("mixprec.torch")
 
 
-def convert(model: Model, recipe: str = "blockwise", *, skip: Iterable[str] = (), emulate: str | None = None) -> Model:
+def convert(
+    model: Model, recipe: str = "blockwise", *, skip: Iterable[str] = (), emulate: str | None = None, fuse: bool = True
+) -> Model:
     """Turn the model's `torch.nn.Linear` layers into `Linear`, in place.
 
     Each stays the same object, so parameters, tied weights, hooks and ``state_dict`` keys are kept. The output head,
@@ -36,12 +39,15 @@ def convert(model: Model, recipe: str = "blockwise", *, skip: Iterable[str] = ()
         skip: Patterns, which may have wildcards. One that matches the whole name of some modules leaves those, with all
             that they hold. Any other may match a run of whole parts anywhere in the name of a module or a weight, as
             ``"down_proj"`` and ``"layers.0"`` do.
+        fuse: Compute SwiGLU inside the quantiser, cast an input once for the layers that share it, and add gradients
+            inside the GEMMs. Results in 16 bits are then rounded less often. Nothing is fused past a hook.
 
     Returns:
         `model`.
     """
     check_model("convert", model)
     options = checked_options("convert", recipe, emulate)
+    fuse = flag("convert", "fuse", fuse)
     matrices = list(matrices_of(model))
     skipped = skipped_matrices("convert", model, matrices, skip)
     on_purpose = sensitive_matrices(model, matrices) | dict.fromkeys(skipped, "skip names it")
@@ -53,6 +59,7 @@ def convert(model: Model, recipe: str = "blockwise", *, skip: Iterable[str] = ()
         change_class(layer, Linear)
         layer._configure(*options, seed_of_name(".".join(plain_name(model, matrix.name))))
     close_fast_paths(model, Linear)
+    fused = set_fusion(model, [matrix.module for matrix in converted], fuse)
 
     level, names = logging.INFO if converted else logging.WARNING, [matrix.name for matrix in converted]
     _log.log(level, "converted %d of %d weight matrices to %s: %s", len(names), len(matrices), options[0], names)
@@ -60,6 +67,8 @@ def convert(model: Model, recipe: str = "blockwise", *, skip: Iterable[str] = ()
         if reason := on_purpose.get(matrix.name, matrix.obstacle):
             earlier = f", so it keeps the recipe {matrix.module.recipe!r}" if isinstance(matrix.module, Linear) else ""
             _log.log(level, "left %r: %s%s", matrix.name, reason, earlier)
+    for name, description in fused.items():
+        _log.info("fused %r: %s", name, description)
     return model
 
 

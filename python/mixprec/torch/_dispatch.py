@@ -28,6 +28,11 @@ _OTHER_KEYS = ~functools.reduce(
 ).raw_repr()
 
 
+def is_under_dynamo() -> bool:
+    """Whether torch.compile is tracing, or would trace the next Python function, as it does after a graph break."""
+    return is_compiling() or get_eval_frame_callback() is not None
+
+
 def is_plain_eager(*arguments: object) -> bool:
     """Whether no part of PyTorch needs to see an operator that is called with these arguments."""
     if (

@@ -4,7 +4,6 @@ They are fprop, ``y = x @ w.T``; dgrad, ``dx = dy @ w``; and wgrad, ``dw = dy.T 
 operands with K contiguous, so dgrad needs a transposed cast of the weight, and wgrad of the input and of `dy`.
 """
 
-import math
 from typing import Any, cast
 
 import torch
@@ -15,12 +14,27 @@ from .._core.device import require_gpu
 from .._core.random import Generator
 from .._native import linear_backward, linear_forward
 from .._ops.tensor_core_models import named_model
+from ._accumulation import gradient_total
 from ._checks import DTYPES, check_dtypes, check_features, check_places
-from ._dispatch import is_plain_eager
+from ._dispatch import is_plain_eager, is_under_dynamo
 from ._histories import Histories
-from ._linear_ops import PACKED_LENGTH, cast_operand, column_sums, find_code, fused_options, gemm, pack, unpack
+from ._linear_ops import (
+    PACKED_LENGTH,
+    cast_operand,
+    cast_weight,
+    column_sums,
+    find_code,
+    fused_options,
+    gemm,
+    gradient_gemm,
+    pack,
+    saved_weight,
+    unpack,
+)
 from ._noise import Noise, seed_of_new
+from ._passes import as_rows, gradient_dtype, output_shape, refuse_second_derivative, wanted_gradients
 from ._recipes import NATIVE_FP8, RECIPES
+from ._sharing import SharedInput, shared_input
 from ._tensor_parallel import run_on_shards
 from ._transforms import autocast_dtype, is_exporting, refuse_transforms
 from ._weight_cache import is_caching
@@ -37,39 +51,8 @@ def checked_options(function: str, recipe: object, emulate: object) -> tuple[str
     return recipe, emulate
 
 
-def _gradient_dtype(tensor: torch.Tensor) -> torch.dtype:
-    """A leaf may ask for gradients of another dtype with `grad_dtype`, which torch.compile cannot read."""
-    asked = None if torch.compiler.is_compiling() or not tensor.is_leaf else tensor.grad_dtype
-    return asked if asked in DTYPES else tensor.dtype
-
-
 def _as_dtype(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return x if x.dtype == dtype else x.to(dtype)
-
-
-def _rows(x: torch.Tensor) -> torch.Tensor:
-    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-
-def _output_shape(x: torch.Tensor, weight: torch.Tensor) -> tuple[int, ...] | None:
-    """None stands for a matrix, which is what a GEMM gives anyway."""
-    return None if x.ndim == 2 else (*x.shape[:-1], weight.shape[0])
-
-
-def _wanted_gradients(ctx: Any) -> list[bool]:
-    """Whether this backward pass uses dx, dw and dbias. ``autograd.grad`` and ``inputs=`` may ask for only some."""
-    needed = ctx.needs_input_grad
-    if torch.compiler.is_compiling():
-        return list(needed[:3])
-    edges = ctx.next_functions
-    return [needed[i] and _will_run(edges[i][0]) for i in range(3)]
-
-
-def _will_run(node: Any) -> bool:
-    try:
-        return bool(torch._C._will_engine_execute_node(node))
-    except RuntimeError:  # PyTorch raises for a leaf whose gradient autograd.grad returns.
-        return True
 
 
 def _is_usual(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
@@ -95,63 +78,67 @@ class _LinearFunction(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         handle: torch.Tensor | None,
-        options: tuple[str, str | None, torch.dtype, bool, bool, bool, bool],
+        options: tuple[str, str | None, torch.dtype, bool, bool, bool, bool, bool, SharedInput | None],
     ) -> torch.Tensor:
-        recipe, emulate, dtype, needs_dx, needs_dw, is_sharded, is_direct = options
+        recipe, emulate, dtype, needs_dx, needs_dw, is_sharded, is_direct, fuses, shared = options
         # A whole pass is one call, unless a cast needs a history, the cache, or to be repeated in the backward pass.
-        can_fuse = recipe in NATIVE_FP8 and handle is None and not is_sharded
-        dtypes = x.dtype, _gradient_dtype(weight), None if bias is None else _gradient_dtype(bias)
+        suits_one_call = recipe in NATIVE_FP8 and handle is None and not is_sharded
+        dtypes = x.dtype, gradient_dtype(weight), None if bias is None else gradient_dtype(bias)
         is_tiny = is_direct and x.numel() * weight.shape[0] < _FEW_PRODUCTS
-        ctx.options = handle, recipe, emulate, is_sharded, can_fuse, needs_dw, is_tiny, dtypes
-        if is_direct and can_fuse and not is_caching(weight):
+        sums = None if shared is None else shared.sums
+        ctx.options = handle, recipe, emulate, is_sharded, suits_one_call, needs_dw, is_tiny, dtypes, fuses, sums
+        if is_direct and suits_one_call and shared is None and not is_caching(weight):
             y, *saved = linear_forward(
                 fused_options(recipe, emulate), x, weight, bias, find_code(dtype), needs_dx, needs_dw
             )
             ctx.save_for_backward(*saved)
             return y
 
-        inputs = cast_operand(_rows(x), recipe, "input", needs_dw, handle, is_direct)
-        # FSDP frees a gathered weight until the backward pass, and a saved or cached cast would keep a copy of it.
-        # So dgrad casts it again, and it is detached here, since only a Parameter is cached.
-        source = weight.detach() if is_sharded else weight
-        weights = cast_operand(source, recipe, "weight", needs_dx and not is_sharded, None, is_direct)
+        # A delayed layer takes its scale from a history of its own, so it shares no cast.
+        casts = {} if shared is None or (recipe == "delayed" and handle is not None) else shared.casts
+        if (key := (recipe, needs_dw, is_direct)) not in casts:
+            casts[key] = cast_operand(as_rows(x), recipe, "input", needs_dw, handle, is_direct)
+        inputs = casts[key]
+        operand, for_dgrad = cast_weight(weight, recipe, needs_dx, is_sharded, is_direct)
         # Operands are saved packed, since a mode may be on for only the backward pass or a checkpoint's recomputation.
-        for_wgrad = pack(inputs[1]) if needs_dw else []
-        for_dgrad = [] if not needs_dx else [weight] if is_sharded else pack(weights[1])
-        ctx.save_for_backward(*for_wgrad, *for_dgrad)
-        return gemm(inputs[0], weights[0], recipe, "input", "weight", bias, dtype, emulate, _output_shape(x, weight))
+        ctx.save_for_backward(*(pack(inputs[1]) if needs_dw else []), *for_dgrad)
+        return gemm(inputs[0], operand, recipe, "input", "weight", bias, dtype, emulate, output_shape(x, weight))
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("Linear: create_graph=True needs a second derivative; leave such layers unconverted")
-        handle, recipe, emulate, is_sharded, can_fuse, needs_dw, is_tiny, dtypes = ctx.options
+        refuse_second_derivative()
+        handle, recipe, emulate, is_sharded, suits_one_call, needs_dw, is_tiny, dtypes, fuses, sums = ctx.options
         dx_dtype, dw_dtype, dbias_dtype = dtypes
         saved = ctx.saved_tensors
-        is_direct = is_plain_eager(dy) and ((can_fuse and _are_plain_casts(saved)) or is_plain_eager(*saved))
-        is_fused = is_direct and can_fuse
-        wants_dx, wants_dw, wants_dbias = ctx.needs_input_grad[:3] if is_fused and is_tiny else _wanted_gradients(ctx)
-        if is_fused:
-            dx_code, dw_code = find_code(dx_dtype) if wants_dx else None, find_code(dw_dtype) if wants_dw else None
-            dx, dw, sums = linear_backward(fused_options(recipe, emulate), dy, saved, dx_code, dw_code, wants_dbias)
-            return dx, dw, _as_dtype(sums, dbias_dtype) if wants_dbias else None, None, None
+        is_direct = is_plain_eager(dy) and ((suits_one_call and _are_plain_casts(saved)) or is_plain_eager(*saved))
+        is_one_call = is_direct and suits_one_call
+        wants = ctx.needs_input_grad[:3] if is_one_call and is_tiny and sums is None else wanted_gradients(ctx, 3)
+        wants_dx, wants_dw, wants_dbias = wants
+        # A gradient that is added to a total is not returned.
+        joins_sum = wants_dx and sums is not None and not is_under_dynamo()
+        dx_total = sums.get(torch._C._current_graph_task_id()) if joins_sum else None
+        dw_total = gradient_total(ctx, 1, dw_dtype) if fuses and wants_dw else None
 
-        wgrad_tensors = needs_dw * PACKED_LENGTH[recipe]
-        rows, for_wgrad, for_dgrad = _rows(dy), list(saved[:wgrad_tensors]), list(saved[wgrad_tensors:])
-        dx = dw = None
-        if wants_dx or wants_dw:
-            gradients = cast_operand(rows, recipe, "gradient", wants_dw, handle, is_direct)
-        if wants_dx:
-            if is_sharded:
-                weight_t = cast_operand(for_dgrad[0].detach(), recipe, "weight", True, None, is_direct)[1]
-            else:
-                weight_t = unpack(for_dgrad, recipe, "weight") if is_direct else for_dgrad
-            shape = None if rows is dy else (*dy.shape[:-1], for_dgrad[0].shape[1 if is_sharded else 0])
-            dx = gemm(gradients[0], weight_t, recipe, "gradient", "weight", None, dx_dtype, emulate, shape)
-        if wants_dw:
-            input_t = unpack(for_wgrad, recipe, "input") if is_direct else for_wgrad
-            dw = gemm(gradients[1], input_t, recipe, "gradient", "input", None, dw_dtype, emulate)
-        return dx, dw, _as_dtype(column_sums(rows), dbias_dtype) if wants_dbias else None, None, None
+        dx = dw = dbias = None
+        if is_one_call and dx_total is None and dw_total is None:
+            dx_code, dw_code = find_code(dx_dtype) if wants_dx else None, find_code(dw_dtype) if wants_dw else None
+            dx, dw, dbias = linear_backward(fused_options(recipe, emulate), dy, saved, dx_code, dw_code, wants_dbias)
+        else:
+            wgrad_tensors = needs_dw * PACKED_LENGTH[recipe]
+            rows, for_wgrad, for_dgrad = as_rows(dy), list(saved[:wgrad_tensors]), list(saved[wgrad_tensors:])
+            if wants_dx or wants_dw:
+                gradients = cast_operand(rows, recipe, "gradient", wants_dw, handle, is_direct)
+            if wants_dx:
+                weight_t = saved_weight(for_dgrad, recipe, is_sharded, is_direct)
+                shape = None if rows is dy else (*dy.shape[:-1], for_dgrad[0].shape[1 if is_sharded else 0])
+                dx = gradient_gemm(gradients[0], weight_t, recipe, "weight", dx_dtype, emulate, dx_total, shape)
+            if wants_dw:
+                input_t = unpack(for_wgrad, recipe, "input") if is_direct else for_wgrad
+                dw = gradient_gemm(gradients[1], input_t, recipe, "input", dw_dtype, emulate, dw_total)
+            dbias = column_sums(rows) if wants_dbias else None
+        if joins_sum and dx is not None:
+            sums[torch._C._current_graph_task_id()], dx = dx, None
+        return dx, dw, None if dbias is None else _as_dtype(dbias, dbias_dtype), None, None
 
 
 # In plain eager mode, this skips the Python that Function.apply runs for torch.func.
@@ -175,8 +162,9 @@ class Linear(torch.nn.Linear):
         emulate: On the CPU, give the bits of a GPU such as ``"h100"``, or with ``"auto"`` of this machine's.
     """
 
-    # A pickled layer may lack this attribute. With an annotation here, torch.jit.script would fail obscurely.
+    # A pickled layer may lack these attributes. With an annotation here, torch.jit.script would fail obscurely.
     _noise = cast("Noise | None", None)
+    _fuses = False
 
     def __init__(
         self,
@@ -213,6 +201,9 @@ class Linear(torch.nn.Linear):
             return {"generator": self._noise.generator}
         return {} if self._histories is None else self._histories.scalings
 
+    def _is_sharded(self) -> bool:
+        return "_is_fsdp_managed_module" in self.__dict__
+
     def _is_learning(self, weight: torch.Tensor) -> bool:
         """Whether the weight is being trained.
 
@@ -246,9 +237,9 @@ class Linear(torch.nn.Linear):
         dtype = autocast_dtype(input) or input.dtype
         if not is_direct and is_exporting():
             # An exported program must not depend on this process's histories. A backward pass through it raises.
-            (x,) = cast_operand(_rows(input), self._recipe, "input", False, None, False)
+            (x,) = cast_operand(as_rows(input), self._recipe, "input", False, None, False)
             (w,) = cast_operand(weight, self._recipe, "weight", False, None, False)
-            return gemm(x, w, self._recipe, "input", "weight", bias, dtype, self._emulate, _output_shape(input, weight))
+            return gemm(x, w, self._recipe, "input", "weight", bias, dtype, self._emulate, output_shape(input, weight))
         handle = self._histories.handle if self._histories is not None and self._is_learning(weight) else None
         if handle is not None and getattr(self, "_is_replica", False):
             raise RuntimeError("Linear: DataParallel's threads would share one history; use DDP, or another recipe")
@@ -256,8 +247,11 @@ class Linear(torch.nn.Linear):
         if records and self._noise is not None:
             handle = self._noise.handle
         needs_dx, needs_dw = records and input.requires_grad, records and weight.requires_grad
-        is_sharded = "_is_fsdp_managed_module" in self.__dict__
-        options = self._recipe, self._emulate, dtype, needs_dx, needs_dw, is_sharded, is_direct
+        is_sharded, fuses = self._is_sharded(), self._fuses
+        shared = shared_input(self, input) if fuses and (is_direct or not is_under_dynamo()) else None
+        if shared is not None:
+            input = shared.fork
+        options = self._recipe, self._emulate, dtype, needs_dx, needs_dw, is_sharded, is_direct, fuses, shared
         return (_apply_directly if is_direct else _LinearFunction.apply)(input, weight, bias, handle, options)
 
     def extra_repr(self) -> str:

@@ -16,7 +16,7 @@ from .._core.arguments import type_name
 from .._core.blocks import ceil_div, round_up
 from ._checks import check_class_indices, check_dtypes, check_places
 from ._dispatch import custom_op
-from ._linear import _gradient_dtype as gradient_dtype
+from ._passes import gradient_dtype
 from ._transforms import autocast_dtype, refuse_tangents, refuse_transforms
 
 _FUNCTION = "linear_cross_entropy"

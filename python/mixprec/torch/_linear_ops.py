@@ -20,6 +20,7 @@ from .._native import SCALE_PITCH_MULTIPLE as PITCH_MULTIPLE
 from .._native import assemble
 from ._dispatch import custom_op
 from ._layer_state import LayerState
+from ._passes import as_rows
 from ._recipes import HADAMARD_SIZE, NATIVE_FP8, RECIPES, Storage, operands
 from ._transforms import refuse_tangents
 from ._weight_cache import cached, is_caching
@@ -47,6 +48,26 @@ def cast_operand(
     return (tensors[: PACKED_LENGTH[recipe]], tensors[PACKED_LENGTH[recipe] :]) if transposed else (tensors,)
 
 
+def cast_weight(
+    weight: torch.Tensor, recipe: str, needs_dx: bool, is_sharded: bool, is_direct: bool
+) -> tuple[Any, Packed]:
+    """The weight as fprop's operand, and the tensors to save for `saved_weight`.
+
+    FSDP frees a gathered weight until the backward pass, and a saved or cached cast would keep a copy of it. So dgrad
+    casts it again, and it is detached here, since only a Parameter is cached.
+    """
+    source = weight.detach() if is_sharded else weight
+    casts = cast_operand(source, recipe, "weight", needs_dx and not is_sharded, None, is_direct)
+    return casts[0], [] if not needs_dx else [weight] if is_sharded else pack(casts[1])
+
+
+def saved_weight(saved: Packed, recipe: str, is_sharded: bool, is_direct: bool) -> Any:
+    """The weight as dgrad's operand."""
+    if is_sharded:
+        return cast_operand(saved[0].detach(), recipe, "weight", True, None, is_direct)[1]
+    return unpack(saved, recipe, "weight") if is_direct else saved
+
+
 def gemm(
     a: Any,
     b: Any,
@@ -64,6 +85,26 @@ def gemm(
     result = _native.matmul("Linear", a, b.mT, None, None, dtype, bias, False, None, "auto", 1, emulate, None)
     # If the result were a view, an operation in place on it would drop its hooks, FSDP's among them.
     return result if shape is None or len(shape) == 2 else torch.ops.aten._unsafe_view.default(result, shape)
+
+
+def gradient_gemm(
+    a: Any,
+    b: Any,
+    recipe: str,
+    b_role: str,
+    dtype: torch.dtype,
+    emulate: str | None,
+    total: torch.Tensor | None = None,
+    shape: Sequence[int] | None = None,
+) -> torch.Tensor | None:
+    """dgrad or wgrad, from the output's gradient `a`. With a contiguous `total`, the GEMM adds to that instead."""
+    if total is None:
+        return gemm(a, b, recipe, "gradient", b_role, None, dtype, emulate, shape)
+    if isinstance(a, list):
+        add_product(a, b, recipe, b_role, as_rows(total), emulate)
+    else:
+        _native.matmul("Linear", a, b.mT, None, as_rows(total), None, None, True, None, "auto", 1, emulate, None)
+    return None
 
 
 @functools.cache
@@ -135,7 +176,7 @@ def _empty_strided_like(x: torch.Tensor) -> torch.Tensor:
     return x.new_empty_strided(x.shape, x.stride())
 
 
-def _empty_operand(x: torch.Tensor, rows: int, columns: int, storage: Storage) -> list[torch.Tensor]:
+def empty_operand(x: torch.Tensor, rows: int, columns: int, storage: Storage) -> list[torch.Tensor]:
     """An operand with the strides that `quantize` gives. The rule is repeated here because sizes may be symbolic."""
     shape: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
@@ -157,9 +198,9 @@ def _(
     if recipe == "bf16":
         return [x.new_empty(x.shape, dtype=torch.bfloat16)]
     (rows, columns), storage = x.shape, RECIPES[recipe][role]
-    direct = _empty_operand(x, rows, columns, storage)
+    direct = empty_operand(x, rows, columns, storage)
     tokens = round_up(rows, HADAMARD_SIZE) if storage.has_hadamard else rows
-    return direct + _empty_operand(x, columns, tokens, storage) if transposed else direct
+    return direct + empty_operand(x, columns, tokens, storage) if transposed else direct
 
 
 @torch.library.custom_op("mixprec::product", mutates_args=())
@@ -194,7 +235,15 @@ def _(
     return a[0].new_empty((a[0].shape[0], b[0].shape[0]) if shape is None else shape, dtype=dtype)
 
 
-@register_flop_formula(torch.ops.mixprec.product)
+@torch.library.custom_op("mixprec::add_product", mutates_args=("total",))
+def add_product(
+    a: list[torch.Tensor], b: list[torch.Tensor], recipe: str, b_role: str, total: torch.Tensor, emulate: str | None
+) -> None:
+    refuse_tangents("Linear")
+    gradient_gemm(unpack(a, recipe, "gradient"), unpack(b, recipe, b_role), recipe, b_role, total.dtype, emulate, total)
+
+
+@register_flop_formula([torch.ops.mixprec.product, torch.ops.mixprec.add_product])
 def _(a: list[torch.Size], b: list[torch.Size], recipe: str, *args: Any, **kwargs: Any) -> Any:
     codes_per_byte = 2 if recipe == "nvfp4" else 1
     return 2 * math.prod(a[0]) * codes_per_byte * b[0][0]
