@@ -114,6 +114,8 @@ def _training(backend: Backend, shape: Shape) -> Iterator[Entry]:
         step = _weighed(training.adamw, backend, shape[0] * shape[1], update, moments)
         tags = ("AdamW", "masters") if update == "master" else ("AdamW",)
         yield Entry(f"AdamW bf16, update={update}, moments={moments}", step, tags)
+    step = _weighed(training.accumulate_stochastically, backend, shape[0] * shape[1])
+    yield Entry("accumulate into bf16, stochastic", step, ("stochastic totals",))
 
 
 def _beside_pytorch(backend: Backend, shape: Shape) -> Iterator[Entry]:

@@ -119,6 +119,9 @@ def _training(gpu: Gpu) -> Iterator[Entry]:
         title = f"AdamW bf16, update={update}, moments={moments}"
         yield from _sized(gpu, title, "AdamW", partial(adamw, update, moments), update == "master")
     yield from _sized(gpu, "accumulate bf16", "AdamW", lambda size: training.accumulate(gpu, size // 2))
+    yield from _sized(
+        gpu, "accumulate into bf16", "AdamW", lambda size: training.accumulate_stochastically(gpu, size // 2)
+    )
     yield from _sized(gpu, "clip_grad_norm bf16", "AdamW", lambda size: training.clip(gpu, size // 2))
     layer = (64, 128, 256) if gpu.tiny else (8192, 4096, 14336)
     for recipe in linear.RECIPES if gpu.torch else ():

@@ -122,6 +122,18 @@ def accumulate(backend: Backend, size: int) -> Case:
     )
 
 
+def accumulate_stochastically(backend: Backend, size: int) -> Case:
+    totals, grads = _stacked(backend, size, 1), _stacked(backend, size, 2)
+
+    def ours() -> Callable[[], Any]:
+        changed = totals.copy()
+        return _then(partial(mxp.accumulate, list(changed), list(grads.copy()), rounding="stochastic"), changed)
+
+    check = _close_to(backend, totals.astype(np.float64) + grads.astype(np.float64), 0.008)
+    candidate = Candidate(backend.sets(6 * size, ours), check)
+    return Case(candidate, {COPY: partial(backend.copy, size, 6 * size)}, nbytes=6 * size)
+
+
 def clip(backend: Backend, size: int) -> Case:
     """The limit lies below the term that guards the division, so that every call scales."""
     grads, limit = _stacked(backend, size, 2), 1e-7

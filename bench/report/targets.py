@@ -98,6 +98,7 @@ TARGETS = {
         _time("casts to float32", "widen", COPY, 1.0),
         _time("casts to float32", "widen", TORCH, 1.1),
         _time("stochastic casts", "stochastic", COPY, 2.0),
+        _time("stochastic `accumulate` into bf16", "stochastic totals", COPY, None),
         _time("stochastic `round_to`", "round_to", GFLOAT, 0.01),
         _time("`quantize`, one scale", "tensor", COPY, 2.0),
         _time("`quantize`, blocks", "blocks", COPY, 1.25),

@@ -107,11 +107,14 @@ struct UnscaleCheckNormOp {
   }
 };
 
-// If `stats` is given, target = clip * gradient. Otherwise target += weight * gradient, and the targets are float32.
+// If `stats` is given, target = clip * gradient. Otherwise target += weight * gradient, which is formed in float32 and
+// rounded once to the target's dtype.
 struct MultiTensorScaleOp {
   TensorList<TensorEntry> list;
   const GradStats* stats;
   float weight;
+  Rounding rounding = Rounding::kNearest;
+  const PhiloxState* philox = nullptr;  // On the host, one for each tensor, unless the rounding is to nearest.
 };
 
 }  // namespace mixprec

@@ -60,10 +60,15 @@ void bind_gradients(py::module_& module) {
     Call call("clip_grad_norm");
     return View(ops::clip_grad_norm(call, list_input(call, gradients), max_norm));
   });
-  module.def("accumulate", [](const LabelledArrays& totals, const LabelledArrays& gradients, double weight) {
+  module.def("accumulate", [](const LabelledArrays& totals, const LabelledArrays& gradients, double weight,
+                              handle rounding, handle rng) {
     Call call("accumulate");
+    if (rounding.is_none() && !rng.is_none())
+      call.fail("rng is given but rounding is None; pass rounding='stochastic'");
+    const auto mode = rounding.is_none() ? std::nullopt : std::optional(call.rounding(rounding, rng));
+    if (py::len(totals.first) == 0) return;
     const ops::ListArgument targets = list_input(call, totals), sources = list_input(call, gradients);
-    ops::accumulate(call, targets, sources, weight);
+    ops::accumulate(call, targets, sources, weight, mode);
     for (size_t i = 0; i < targets.views.size(); ++i) call.result_of(targets.views[i], sources.views[i]);
   });
   module.def("unscale", [](const LabelledArrays& gradients, py::handle scaler, int first_number) {

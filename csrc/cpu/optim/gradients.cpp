@@ -2,6 +2,7 @@
 // the order that numerics/gradients.hpp defines, so it has the GPU's bits.
 #include "cpu/kernel_table.hpp"
 #include "cpu/optim/multi_tensor_apply.hpp"
+#include "cpu/simd/random_bits.hpp"
 
 namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
@@ -62,16 +63,24 @@ void multi_tensor_scale(const MultiTensorScaleOp& op) {
   if (op.stats && bit_cast<int32_t>(op.stats->clip) == bit_cast<int32_t>(1.0f)) return;
   const float factor = op.stats ? op.stats->clip : op.weight;
   parallel_tiles(op.list, [&](const TensorTile& tile) {
-    for_each_quad(tile.first, tile.count,
-                  [factor, adds = !op.stats, tensor = op.list.tensors[tile.tensor]](auto quad, int) {
-                    Quad values, totals = {};
-                    quad.load(tensor.gradient, tensor.gradient_type, values);
-                    if (adds) quad.load(tensor.target, DType::kFp32, totals);
-                    MIXPREC_UNROLL
-                    for (int v = 0; v < kQuadVectors; ++v)
-                      values[v] = adds ? totals[v] + values[v] * factor : values[v] * factor;
-                    quad.store(tensor.target, tensor.target_type, values);
-                  });
+    const TensorEntry tensor = op.list.tensors[tile.tensor];
+    const auto scale = [&](int64_t first, int count, const uint16_t* rand_bits) {
+      for_each_quad(first, count, [=, adds = !op.stats, rule = RoundingRule{op.rounding}](auto quad, int i) {
+        Quad values, totals = {};
+        quad.load(tensor.gradient, tensor.gradient_type, values);
+        if (adds) quad.load(tensor.target, tensor.target_type, totals);
+        MIXPREC_UNROLL
+        for (int v = 0; v < kQuadVectors; ++v) values[v] = adds ? totals[v] + values[v] * factor : values[v] * factor;
+        quad.store(tensor.target, tensor.target_type, values, rand_bits ? rand_bits + i : nullptr, rule);
+      });
+    };
+    if (op.rounding == Rounding::kNearest || tensor.target_type == DType::kFp32)
+      return scale(tile.first, tile.count, nullptr);
+    RandomBitsBuffer buffer(op.rounding, op.philox[tile.tensor]);
+    for (int done = 0; done < tile.count; done += kRun) {
+      const int count = min<int>(tile.count - done, kRun);
+      scale(tile.first + done, count, buffer.fill(tile.first + done, count));
+    }
   });
 }
 

@@ -50,17 +50,17 @@ struct QuadRange {
     }
   }
 
-  // Rounds stochastically if `rand_bits` is given, and otherwise to nearest.
-  MIXPREC_INLINE void store(char* data, DType type, const Quad& values, const uint16_t* rand_bits = nullptr) const {
-    constexpr RoundingRule kStochastic{Rounding::kStochastic};
+  // Rounds by `rule` if `rand_bits` is given, and otherwise to nearest.
+  MIXPREC_INLINE void store(char* data, DType type, const Quad& values, const uint16_t* rand_bits = nullptr,
+                            RoundingRule rule = {Rounding::kStochastic}) const {
     char padded[kWhole ? 1 : sizeof values];
     char* const to = data + first * size_of(type);
     const QuadWriter writer{kWhole ? to : padded, false};
     if (type == DType::kFp32)
       writer.put_values<DType::kFp32, true>(values, {}, nullptr);
     else if (rand_bits)
-      type == DType::kBf16 ? writer.put_values<DType::kBf16, false>(values, kStochastic, rand_bits)
-                           : writer.put_values<DType::kFp16, false>(values, kStochastic, rand_bits);
+      type == DType::kBf16 ? writer.put_values<DType::kBf16, false>(values, rule, rand_bits)
+                           : writer.put_values<DType::kFp16, false>(values, rule, rand_bits);
     else
       type == DType::kBf16 ? writer.put_values<DType::kBf16, true>(values, {}, nullptr)
                            : writer.put_values<DType::kFp16, true>(values, {}, nullptr);

@@ -3,6 +3,8 @@
 // unscale_check_norm takes two kernels. In the first, each CTA unscales one tile and stores its sum of squares. In the
 // second, one CTA adds up the tiles and writes the GradStats. Both follow the order of additions that
 // numerics/gradients.hpp defines and use no floating-point atomics, so the norm has the CPU's bits.
+#include <vector>
+
 #include "cuda/common/warp_reduce.cuh"
 #include "cuda/cuda.hpp"
 #include "cuda/optim/multi_tensor_apply.cuh"
@@ -102,47 +104,66 @@ __global__ void __launch_bounds__(kNormLanes)
   if (threadIdx.x == 0) op.finalize(lane);
 }
 
-template <int kCount>
-__device__ __forceinline__ void scale_vecs(const TensorTile<TensorEntry>& tile, float factor, bool adds,
+// A tensor whose sums are not rounded to nearest.
+struct RoundedEntry : TensorEntry {
+  PhiloxState philox;
+};
+
+template <int kCount, class Entry>
+__device__ __forceinline__ void scale_vecs(const TensorTile<Entry>& tile, float factor, bool adds, Rounding rounding,
                                            bool vectorised) {
   constexpr int kVecs = 4;
-  const TensorEntry& tensor = tile.tensor;
+  constexpr bool kNearest = std::is_same_v<Entry, TensorEntry>;
+  const Entry& tensor = tile.tensor;
 #pragma unroll 1
   for (int first = 0; first < kTileElements / kMultiTensorThreads / kCount; first += kVecs) {
+    const auto range = [&](int c) { return tile.template range<kCount>(first + c); };
     DynamicVec<kCount> vecs[kVecs], totals[kVecs];
 #pragma unroll
     for (int c = 0; c < kVecs; ++c) {
-      vecs[c].load(tensor.gradient, tensor.gradient_type, vectorised, tile.range<kCount>(first + c));
-      if (kCount == 4 && adds) totals[c].load(tensor.target, DType::kFp32, vectorised, tile.range<kCount>(first + c));
+      vecs[c].load(tensor.gradient, tensor.gradient_type, vectorised, range(c));
+      if (adds) totals[c].load(tensor.target, tensor.target_type, vectorised, range(c));
     }
 #pragma unroll
     for (int c = 0; c < kVecs; ++c) {
-      float values[kCount];
+      float values[kCount], sums[kCount];
       vecs[c].decode(tensor.gradient_type, values);
+      totals[c].decode(tensor.target_type, sums);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        values[i] *= factor;
-        if (kCount == 4 && adds) values[i] += __uint_as_float(totals[c].words[i % 4]);
-      }
-      vecs[c].encode(tensor.target_type, values);
-      vecs[c].store(tensor.target, tensor.target_type, vectorised, tile.range<kCount>(first + c));
+      for (int i = 0; i < kCount; ++i) values[i] = adds ? values[i] * factor + sums[i] : values[i] * factor;
+      VecRandomBits<kCount> rand_bits{};
+      if constexpr (!kNearest) rand_bits = RandomBitsSource(rounding, tensor.philox).at<kCount>(range(c).first, true);
+      vecs[c].template encode<kNearest>(tensor.target_type, values, rand_bits, rounding);
+      vecs[c].store(tensor.target, tensor.target_type, vectorised, range(c));
     }
   }
 }
 
-__global__ void __launch_bounds__(kMultiTensorThreads, 4)
-    multi_tensor_scale_kernel(const __grid_constant__ TensorListMetadata<TensorEntry> metadata, const GradStats* stats,
-                              float weight) {
+template <class Entry>
+__global__ void __launch_bounds__(kMultiTensorThreads, std::is_same_v<Entry, TensorEntry> ? 4 : 3)
+    multi_tensor_scale_kernel(const __grid_constant__ TensorListMetadata<Entry> metadata, const GradStats* stats,
+                              float weight, Rounding rounding) {
   pdl_wait();
   const float factor = stats ? stats->clip : weight;
   if (stats && factor == 1) return;
   const TensorTile tile(metadata, stats != nullptr);
+  const bool adds = !std::is_same_v<Entry, TensorEntry> || !stats;
   with_vec_length(
       [&]<int kCount>() {
-        tile.with_alignment<kCount>([&](auto vectorised) { scale_vecs<kCount>(tile, factor, !stats, vectorised); },
-                                    tile.tensor.gradient, tile.tensor.target);
+        tile.template with_alignment<kCount>(
+            [&](auto vectorised) { scale_vecs<kCount>(tile, factor, adds, rounding, vectorised); },
+            tile.tensor.gradient, tile.tensor.target);
       },
-      tile.tensor.target_type);
+      tile.tensor.gradient_type, tile.tensor.target_type);
+}
+
+template <class Entry>
+void launch_scale(const MultiTensorScaleOp& op, const TensorList<Entry>& list, Stream stream) {
+  multi_tensor_apply(list, [&](const auto& metadata) {
+    if (metadata.tiles())
+      launch_pdl(multi_tensor_scale_kernel<Entry>, {metadata.tiles(), kMultiTensorThreads}, stream, metadata, op.stats,
+                 op.weight, op.rounding);
+  });
 }
 
 __global__ void update_scale_kernel(const UpdateScaleOp op) { op.run(); }
@@ -165,11 +186,10 @@ void unscale_check_norm(const UnscaleCheckNormOp& op, Stream stream) {
 
 void multi_tensor_scale(const MultiTensorScaleOp& op, Stream stream) {
   check_dtypes(op);
-  multi_tensor_apply(op.list, [&](const auto& metadata) {
-    if (metadata.tiles())
-      launch_pdl(multi_tensor_scale_kernel, {metadata.tiles(), kMultiTensorThreads}, stream, metadata, op.stats,
-                 op.weight);
-  });
+  if (op.rounding == Rounding::kNearest) return launch_scale(op, op.list, stream);
+  std::vector<RoundedEntry> entries;
+  for (int i = 0; i < op.list.count; ++i) entries.push_back({op.list.tensors[i], op.philox[i]});
+  launch_scale(op, TensorList<RoundedEntry>{entries.data(), op.list.count}, stream);
 }
 
 void update_scale(const UpdateScaleOp& op, Stream stream) { launch(update_scale_kernel, {1, 1}, stream, op); }

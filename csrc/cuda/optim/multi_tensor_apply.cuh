@@ -100,12 +100,13 @@ struct DynamicVec {
 
   template <bool kNearest = true>
   __device__ __forceinline__ void encode(DType type, const float (&values)[kCount],
-                                         VecRandomBits<kCount> rand_bits = {}) {
-    constexpr RoundingRule kRule{kNearest ? Rounding::kNearest : Rounding::kStochastic};
+                                         VecRandomBits<kCount> rand_bits = {},
+                                         Rounding rounding = Rounding::kStochastic) {
+    const RoundingRule rule{kNearest ? Rounding::kNearest : rounding};
     if (type == DType::kBf16)
-      set(convert<DType::kBf16, kNearest>(values, kRule, rand_bits));
+      set(convert<DType::kBf16, kNearest>(values, rule, rand_bits));
     else if (!is_wide(type))
-      set(convert<DType::kFp16, kNearest>(values, kRule, rand_bits));
+      set(convert<DType::kFp16, kNearest>(values, rule, rand_bits));
     else if constexpr (kCount == 4)
       set(convert<DType::kFp32, true>(values, {}));
   }

@@ -45,14 +45,24 @@ TensorView clip_grad_norm(OpContext& ctx, const ListArgument& gradients, double 
   return stats;
 }
 
-void accumulate(OpContext& ctx, const ListArgument& totals, const ListArgument& gradients, double weight) {
-  check_written_types(ctx, totals, {DType::kFp32});
+void accumulate(OpContext& ctx, const ListArgument& totals, const ListArgument& gradients, double weight,
+                std::optional<Rounding> rounding) {
+  check_written_types(ctx, totals);
+  for (size_t i = 0; i < totals.views.size() && !rounding; ++i)
+    if (totals.views[i].dtype() != DType::kFp32)
+      ctx.fail<TypeError>(totals.label(i), " has dtype ", *totals.views[i].item,
+                          ", in which small terms round away; pass rounding='stochastic' or 'nearest', or keep the "
+                          "total in float32");
   check_writable(ctx, totals);
   check_shapes(ctx, gradients, totals);
   check_apart(ctx, totals, gradients);
   const StagedList staged(ctx, gradients.views, totals.views);
+  const Rounding mode = rounding.value_or(Rounding::kNearest);
+  std::vector<PhiloxState> philox(mode == Rounding::kNearest ? 0 : totals.views.size());
+  for (PhiloxState& state : philox) state = ctx.random_bits(mode);
   for (const TensorView& view : totals.views) ctx.mark_written(view);
-  ctx.launch(MultiTensorScaleOp{list_of(staged.entries()), nullptr, to_float32(weight)}, CtrlC::kWaits);
+  ctx.launch(MultiTensorScaleOp{list_of(staged.entries()), nullptr, to_float32(weight), mode, philox.data()},
+             CtrlC::kWaits);
   staged.deliver_targets();
 }
 

@@ -28,7 +28,9 @@ bool can_write_in_place(OpContext& ctx, const ListArgument& gradients);
 
 // Returns the GradStats.
 TensorView clip_grad_norm(OpContext& ctx, const ListArgument& gradients, double max_norm);
-void accumulate(OpContext& ctx, const ListArgument& totals, const ListArgument& gradients, double weight);
+// 16-bit totals need a `rounding`. Each total draws the random bits that a cast of it would.
+void accumulate(OpContext& ctx, const ListArgument& totals, const ListArgument& gradients, double weight,
+                std::optional<Rounding> rounding);
 
 // Returns new float32 gradients, and the GradStats. `scaler` is a Python DeviceState.
 std::pair<std::vector<TensorView>, TensorView> unscale(OpContext& ctx, const ListArgument& gradients, Handle scaler,

@@ -46,7 +46,7 @@ void check_dtypes(const MultiTensorScaleOp& op) {
   for (int i = 0; i < op.list.count; ++i) {
     const TensorEntry& tensor = op.list.tensors[i];
     WideTypes::require(tensor.gradient_type);
-    op.stats ? WideTypes::require(tensor.target_type) : Fp32Only::require(tensor.target_type);
+    WideTypes::require(tensor.target_type);
   }
 }
 

@@ -118,9 +118,12 @@ def _clipped(gradient: Array) -> list[Array]:
     return [mxp.clip_grad_norm([gradient], 0.5), gradient]
 
 
-def _accumulate(data: Data, shape: Shape, source: str) -> Setup:
-    inputs = {"total": data.normal(shape, "fp32"), "grad": data.normal(shape, source)}
-    return Setup(inputs, partial(mxp.accumulate, weight=0.3))
+def _accumulate(data: Data, shape: Shape, source: str, total: str = "fp32", rounding: str | None = None) -> Setup:
+    def run(total: Array, grad: Array) -> Array:
+        rng = mxp.Generator(1) if rounding == "stochastic" else None
+        return mxp.accumulate(total, grad, 0.3, rounding=rounding, rng=rng)
+
+    return Setup({"total": data.normal(shape, total), "grad": data.normal(shape, source)}, run)
 
 
 def _operation(setup: Callable[..., Setup], sources: tuple[str, ...], options: list[Options]) -> Operation:
@@ -136,6 +139,7 @@ _CASTS = [
     for rounding in _ROUNDINGS
 ]
 _CASTS += [(source, {"fmt": fmt}) for source in ("fp64", "fp16", *_FP8) for fmt in ("fp32", "bf16")]
+_HALF_TOTALS: list[Options] = [{"total": fmt, "rounding": mode} for fmt in ("bf16", "fp16") for mode in _ROUNDINGS]
 _QUANTIZERS: list[Options] = [
     *({"block": block} for block in _BLOCKS),
     *({"fmt": "e5m2", "block": block, "rounding": "stochastic", "power_of_two": True} for block in _BLOCKS[:3]),
@@ -195,7 +199,7 @@ TRAINING = {
     "AdamW": _operation(_adamw, ("bf16", "fp16", "fp32"), _OPTIMIZERS),
     "LossScaler": _operation(partial(_with_peak, _scaler_step), _WIDE, [{}]),
     "clip_grad_norm": _operation(partial(_with_peak, _clipped), _WIDE, [{}]),
-    "accumulate": _operation(_accumulate, _WIDE, [{}]),
+    "accumulate": _operation(_accumulate, _WIDE, [{}, {}, {}, *_HALF_TOTALS]),
 }
 DIAGNOSIS = {
     "analyze": _operation(partial(_on_edges, _analysis), (*_WIDE, "fp64"), [{"fmt": "e4m3"}, {"fmt": "fp16"}]),

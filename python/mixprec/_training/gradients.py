@@ -9,6 +9,7 @@ import numpy as np
 from .. import _native
 from .._core.arguments import number
 from .._core.arrays import Array
+from .._core.random import Generator
 from .._core.tensors import Tensors
 from .grad_stats import field_array
 
@@ -52,13 +53,16 @@ def clip_grad_norm(grads: Any, max_norm: float) -> Array:
     return field_array(_native.clip_grad_norm(gradients.labelled(), max_norm), "norm")
 
 
-def accumulate(total: Any, grad: Any, weight: float = 1.0) -> Any:
-    """``total += weight * grad`` in float32, whatever the gradients' format.
+def accumulate(
+    total: Any, grad: Any, weight: float = 1.0, *, rounding: str | None = None, rng: Generator | None = None
+) -> Any:
+    """``total += weight * grad``, formed in float32 whatever the formats, and rounded once.
 
     Args:
-        total: A float32 array, or a list or a dict of them.
+        total: A float32, bf16 or fp16 array, or a list or a dict of them.
         grad: Arrays of the same shapes, in the same form.
         weight: Such as one over the number of micro-batches.
+        rounding: As for `cast`, like `rng`. A 16-bit total needs it: ``"stochastic"`` keeps small terms on average.
 
     Returns:
         `total`.
@@ -66,7 +70,5 @@ def accumulate(total: Any, grad: Any, weight: float = 1.0) -> Any:
     function = "accumulate"
     totals = Gradients(function, "total", total)
     gradients = Tensors(function, "grad", grad).follow(totals)
-    weight = number(function, "weight", weight)
-    if totals.arrays:
-        _native.accumulate(totals.labelled(), gradients.labelled(), weight)
+    _native.accumulate(totals.labelled(), gradients.labelled(), number(function, "weight", weight), rounding, rng)
     return total
