@@ -67,14 +67,12 @@ def test_convert_keeps_the_model_as_it_is(caplog):
     assert list(mxt.scaling_state_dict(model)) == ["head.input", "head.gradient"]
 
 
-def test_gpt2_is_reported_as_mostly_left(log):
-    model = language_model("gpt2", n_embd=32, n_layer=2, n_head=2, n_positions=512)
-    with pytest.warns(UserWarning, match=r"100% of the weights .* in Conv1D") as heard:
+def test_the_warning_names_the_classes_that_were_left_and_the_callers_line():
+    model = nn.Sequential(nn.Linear(10, 10), nn.Conv1d(10, 10, 3))
+    with pytest.warns(UserWarning, match=r"75% of the weights .* in Conv1d \(75%\)") as heard:
         mxt.convert(model)
     assert [each.filename for each in heard] == [__file__]
-    assert log.messages[0] == "converted 0 of 9 weight matrices to blockwise: []"
-    assert sum("it belongs to a Conv1D" in line for line in log.messages) == 8
-    mxt.convert(model, skip=["h"])  # Any warning would be an error.
+    mxt.convert(model, skip=["1"])  # Any warning would be an error.
 
 
 def test_a_mixture_of_experts_is_reported_as_mostly_left(log):

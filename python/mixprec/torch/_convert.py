@@ -11,8 +11,8 @@ from .. import DelayedScaling, Generator, asarray
 from .._core.arguments import flag, type_name
 from ._checks import check_model
 from ._fusion import set_fusion
-from ._linear import Linear, checked_options
-from ._matrices import close_fast_paths, matrices_of
+from ._linear import Linear, RecipeLayer, checked_options
+from ._matrices import close_fast_paths, converted_class, matrices_of
 from ._noise import seed_of_name
 from ._recipes import ROLES
 from ._selection import plain_name, sensitive_matrices, skipped_matrices, warn_of_share_left
@@ -26,7 +26,7 @@ _log = logging.getLogger("mixprec.torch")
 def convert(
     model: Model, recipe: str = "blockwise", *, skip: Iterable[str] = (), emulate: str | None = None, fuse: bool = True
 ) -> Model:
-    """Turn the model's `torch.nn.Linear` layers into `Linear`, in place.
+    """Turn the model's `torch.nn.Linear` layers into `Linear`, in place, and transformers' `Conv1D` likewise.
 
     Each stays the same object, so parameters, tied weights, hooks and ``state_dict`` keys are kept. The output head,
     routers and adapters keep their own precision on purpose; to convert one, pass it as `model`. A subclass may compute
@@ -56,28 +56,30 @@ def convert(
     warn_of_share_left("convert", wanted)  # If a filter makes the warning an error, the model is still unchanged.
     for matrix in converted:
         layer: Any = matrix.module
-        change_class(layer, Linear)
+        change_class(layer, converted_class(layer))
         layer._configure(*options, seed_of_name(".".join(plain_name(model, matrix.name))))
-    close_fast_paths(model, Linear)
+    close_fast_paths(model, RecipeLayer)
     fused = set_fusion(model, [matrix.module for matrix in converted], fuse)
 
     level, names = logging.INFO if converted else logging.WARNING, [matrix.name for matrix in converted]
     _log.log(level, "converted %d of %d weight matrices to %s: %s", len(names), len(matrices), options[0], names)
     for matrix in matrices:
         if reason := on_purpose.get(matrix.name, matrix.obstacle):
-            earlier = f", so it keeps the recipe {matrix.module.recipe!r}" if isinstance(matrix.module, Linear) else ""
+            earlier = (
+                f", so it keeps the recipe {matrix.module.recipe!r}" if isinstance(matrix.module, RecipeLayer) else ""
+            )
             _log.log(level, "left %r: %s%s", matrix.name, reason, earlier)
     for name, description in fused.items():
         _log.info("fused %r: %s", name, description)
     return model
 
 
-def _scalings(function: str, model: torch.nn.Module) -> dict[str, DelayedScaling | Generator]:
+def _scalings(function: str, model: torch.nn.Module, kind: Any = RecipeLayer) -> dict[str, DelayedScaling | Generator]:
     check_model(function, model)
     return {
         ".".join([*plain_name(model, name), role]): scaling
         for name, layer in model.named_modules()
-        if isinstance(layer, Linear)
+        if isinstance(layer, kind)
         for role, scaling in layer._scaling_state().items()
     }
 
@@ -108,6 +110,10 @@ def load_scaling_state_dict(model: torch.nn.Module, state: Mapping[str, Any]) ->
     scalings = _scalings(function, model)
     if not isinstance(state, Mapping):
         raise TypeError(f"{function}: state has type {type_name(state)}; pass what scaling_state_dict returned")
+    # An older state has no histories for the kinds of layer that `convert` left at that time. Those start anew.
+    of_linear = _scalings(function, model, Linear)
+    if state.keys().isdisjoint(scalings.keys() - of_linear.keys()):
+        scalings = of_linear
     if different := sorted((state.keys() - _unused_histories(model, scalings)) ^ scalings.keys()):
         raise ValueError(
             f"{function}: only one of state and model has {different[:3]}; convert the model as it was when saved"

@@ -10,8 +10,7 @@ import torch
 from .. import analyze
 from ._checks import DTYPES, check_model
 from ._diagnosis_report import Diagnosis, ModuleFacts
-from ._matrices import matrices_of
-from ._packed_layers import conv1d_class
+from ._matrices import conv1d_class, matrices_of
 from ._recipes import RECIPES, operands
 from ._selection import sensitive_matrices
 
@@ -108,7 +107,7 @@ def _plain_weight(module: torch.nn.Module) -> torch.Tensor | None:
         return None
     if weight.is_meta or weight.ndim != 2 or weight.layout != torch.strided or not weight.numel():
         return None
-    if isinstance(module, conv1d_class() or ()):
+    if isinstance(module, conv1d_class()):
         return weight.T
     return weight if isinstance(module, torch.nn.Linear) else None
 

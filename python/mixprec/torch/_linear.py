@@ -78,15 +78,27 @@ class _LinearFunction(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         handle: torch.Tensor | None,
-        options: tuple[str, str | None, torch.dtype, bool, bool, bool, bool, bool, SharedInput | None],
+        options: tuple[str, str | None, torch.dtype, bool, bool, bool, bool, bool, bool, SharedInput | None],
     ) -> torch.Tensor:
-        recipe, emulate, dtype, needs_dx, needs_dw, is_sharded, is_direct, fuses, shared = options
+        recipe, emulate, dtype, needs_dx, needs_dw, is_sharded, is_turned, is_direct, fuses, shared = options
         # A whole pass is one call, unless a cast needs a history, the cache, or to be repeated in the backward pass.
-        suits_one_call = recipe in NATIVE_FP8 and handle is None and not is_sharded
+        suits_one_call = recipe in NATIVE_FP8 and handle is None and not (is_sharded or is_turned)
         dtypes = x.dtype, gradient_dtype(weight), None if bias is None else gradient_dtype(bias)
         is_tiny = is_direct and x.numel() * weight.shape[0] < _FEW_PRODUCTS
         sums = None if shared is None else shared.sums
-        ctx.options = handle, recipe, emulate, is_sharded, suits_one_call, needs_dw, is_tiny, dtypes, fuses, sums
+        ctx.options = (
+            handle,
+            recipe,
+            emulate,
+            suits_one_call,
+            needs_dw,
+            is_tiny,
+            dtypes,
+            fuses,
+            sums,
+            is_sharded,
+            is_turned,
+        )
         if is_direct and suits_one_call and shared is None and not is_caching(weight):
             y, *saved = linear_forward(
                 fused_options(recipe, emulate), x, weight, bias, find_code(dtype), needs_dx, needs_dw
@@ -99,15 +111,18 @@ class _LinearFunction(torch.autograd.Function):
         if (key := (recipe, needs_dw, is_direct)) not in casts:
             casts[key] = cast_operand(as_rows(x), recipe, "input", needs_dw, handle, is_direct)
         inputs = casts[key]
-        operand, for_dgrad = cast_weight(weight, recipe, needs_dx, is_sharded, is_direct)
+        operand, for_dgrad = cast_weight(weight, recipe, needs_dx, is_sharded, is_direct, is_turned)
         # Operands are saved packed, since a mode may be on for only the backward pass or a checkpoint's recomputation.
         ctx.save_for_backward(*(pack(inputs[1]) if needs_dw else []), *for_dgrad)
-        return gemm(inputs[0], operand, recipe, "input", "weight", bias, dtype, emulate, output_shape(x, weight))
+        shape = output_shape(x, weight.mT if is_turned else weight)
+        return gemm(inputs[0], operand, recipe, "input", "weight", bias, dtype, emulate, shape)
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
-        handle, recipe, emulate, is_sharded, suits_one_call, needs_dw, is_tiny, dtypes, fuses, sums = ctx.options
+        handle, recipe, emulate, suits_one_call, needs_dw, is_tiny, dtypes, fuses, sums, is_sharded, is_turned = (
+            ctx.options
+        )
         dx_dtype, dw_dtype, dbias_dtype = dtypes
         saved = ctx.saved_tensors
         is_direct = is_plain_eager(dy) and ((suits_one_call and _are_plain_casts(saved)) or is_plain_eager(*saved))
@@ -129,12 +144,16 @@ class _LinearFunction(torch.autograd.Function):
             if wants_dx or wants_dw:
                 gradients = cast_operand(rows, recipe, "gradient", wants_dw, handle, is_direct)
             if wants_dx:
-                weight_t = saved_weight(for_dgrad, recipe, is_sharded, is_direct)
-                shape = None if rows is dy else (*dy.shape[:-1], for_dgrad[0].shape[1 if is_sharded else 0])
+                weight_t = saved_weight(for_dgrad, recipe, is_sharded, is_direct, is_turned)
+                shape = None if rows is dy else (*dy.shape[:-1], for_dgrad[0].shape[int(is_sharded and not is_turned)])
                 dx = gradient_gemm(gradients[0], weight_t, recipe, "weight", dx_dtype, emulate, dx_total, shape)
             if wants_dw:
                 input_t = unpack(for_wgrad, recipe, "input") if is_direct else for_wgrad
-                dw = gradient_gemm(gradients[1], input_t, recipe, "input", dw_dtype, emulate, dw_total)
+                if is_turned and dw_total is None:
+                    dw = gemm(input_t, gradients[1], recipe, "input", "gradient", None, dw_dtype, emulate)
+                else:
+                    total = dw_total.mT if is_turned and dw_total is not None else dw_total
+                    dw = gradient_gemm(gradients[1], input_t, recipe, "input", dw_dtype, emulate, total)
             dbias = column_sums(rows) if wants_dbias else None
         if joins_sum and dx is not None:
             sums[torch._C._current_graph_task_id()], dx = dx, None
@@ -145,41 +164,13 @@ class _LinearFunction(torch.autograd.Function):
 _apply_directly = super(torch.autograd.Function, _LinearFunction).apply
 
 
-class Linear(torch.nn.Linear):
-    """`torch.nn.Linear`, with the same parameters and ``state_dict``, computed in bf16, fp8 or fp4. Any size works.
+class RecipeLayer(torch.nn.Module):
+    """The recipe, its state and the passes of a layer that has a `weight` and a `bias`."""
 
-    The output has the input's dtype, or autocast's. Gradients come out of float32 accumulators and are rounded once, to
-    the dtype of what they belong to. The input is saved for backward in the recipe's format. Parameters may be
-    DTensors, as tensor parallelism makes them.
-
-    Args:
-        recipe: ``"blockwise"``: e4m3, with 1x128 blocks for activations and gradients and 128x128 for weights.
-            ``"current"`` and ``"delayed"``: one scale a tensor, with e4m3 forward and e5m2 for gradients.
-            ``"delayed"`` takes the input's and the gradient's from earlier steps. ``"rowwise"``: e4m3, with one scale
-            for each line along a GEMM's summed axis. ``"mxfp8"``: e4m3, with a power of two for each 32 values.
-            ``"nvfp4"``: e2m1, with stochastic gradients and a Hadamard transform for wgrad. Those two have the rounding
-            of Blackwell's recipes but multiply in bf16, so they are slower than the last choice, ``"bf16"``.
-        emulate: On the CPU, give the bits of a GPU such as ``"h100"``, or with ``"auto"`` of this machine's.
-    """
-
+    _has_inputs_first = False  # Whether the weight's shape is (inputs, outputs).
     # A pickled layer may lack these attributes. With an annotation here, torch.jit.script would fail obscurely.
     _noise = cast("Noise | None", None)
     _fuses = False
-
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        bias: bool = True,
-        device: Any = None,
-        dtype: torch.dtype | None = None,
-        *,
-        recipe: str = "blockwise",
-        emulate: str | None = None,
-    ) -> None:
-        options = checked_options("Linear", recipe, emulate)
-        super().__init__(in_features, out_features, bias, device, dtype)
-        self._configure(*options, seed_of_new(self.weight) if options[0] == "nvfp4" else 0)
 
     @property
     def recipe(self) -> str:
@@ -225,21 +216,27 @@ class Linear(torch.nn.Linear):
                 f"the CPU, or take emulate off with convert(model, {self._recipe!r})"
             )
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self._forward(input, self.weight, self.bias)
+    def _turned(self, weight: torch.Tensor) -> torch.Tensor:
+        """The weight as (outputs, inputs), or such a matrix as the layer stores it."""
+        return weight.mT if self._has_inputs_first else weight
+
+    def _forward_by_matrix(self, input: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return self._forward(input, self._turned(matrix), bias)
 
     def _forward(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         is_direct = is_plain_eager(input, weight, bias)
         if not is_direct and any(isinstance(tensor, DTensor) for tensor in (input, weight, bias)):
-            return run_on_shards(self._forward, input, weight, bias)
-        if not (is_direct and _is_usual(input, weight, bias) and self._emulate is None):
-            self._check(input, weight, bias)
+            return run_on_shards(self._forward_by_matrix, input, self._turned(weight), bias)
+        is_turned = self._has_inputs_first
+        matrix = weight.mT if is_turned else weight
+        if not (is_direct and _is_usual(input, matrix, bias) and self._emulate is None):
+            self._check(input, matrix, bias)
         dtype = autocast_dtype(input) or input.dtype
         if not is_direct and is_exporting():
             # An exported program must not depend on this process's histories. A backward pass through it raises.
             (x,) = cast_operand(as_rows(input), self._recipe, "input", False, None, False)
-            (w,) = cast_operand(weight, self._recipe, "weight", False, None, False)
-            return gemm(x, w, self._recipe, "input", "weight", bias, dtype, self._emulate, output_shape(input, weight))
+            (w,) = cast_operand(matrix, self._recipe, "weight", False, None, False)
+            return gemm(x, w, self._recipe, "input", "weight", bias, dtype, self._emulate, output_shape(input, matrix))
         handle = self._histories.handle if self._histories is not None and self._is_learning(weight) else None
         if handle is not None and getattr(self, "_is_replica", False):
             raise RuntimeError("Linear: DataParallel's threads would share one history; use DDP, or another recipe")
@@ -251,9 +248,58 @@ class Linear(torch.nn.Linear):
         shared = shared_input(self, input) if fuses and (is_direct or not is_under_dynamo()) else None
         if shared is not None:
             input = shared.fork
-        options = self._recipe, self._emulate, dtype, needs_dx, needs_dw, is_sharded, is_direct, fuses, shared
+        options = (
+            self._recipe,
+            self._emulate,
+            dtype,
+            needs_dx,
+            needs_dw,
+            is_sharded,
+            is_turned,
+            is_direct,
+            fuses,
+            shared,
+        )
         return (_apply_directly if is_direct else _LinearFunction.apply)(input, weight, bias, handle, options)
 
+    def _options_repr(self) -> str:
+        return f"recipe={self._recipe!r}" + ("" if self._emulate is None else f", emulate={self._emulate!r}")
+
+
+class Linear(RecipeLayer, torch.nn.Linear):
+    """`torch.nn.Linear`, with the same parameters and ``state_dict``, computed in bf16, fp8 or fp4. Any size works.
+
+    The output has the input's dtype, or autocast's. Gradients come out of float32 accumulators and are rounded once, to
+    the dtype of what they belong to. The input is saved for backward in the recipe's format. Parameters may be
+    DTensors, as tensor parallelism makes them.
+
+    Args:
+        recipe: ``"blockwise"``: e4m3, with 1x128 blocks for activations and gradients and 128x128 for weights.
+            ``"current"`` and ``"delayed"``: one scale a tensor, with e4m3 forward and e5m2 for gradients.
+            ``"delayed"`` takes the input's and the gradient's from earlier steps. ``"rowwise"``: e4m3, with one scale
+            for each line along a GEMM's summed axis. ``"mxfp8"``: e4m3, with a power of two for each 32 values.
+            ``"nvfp4"``: e2m1, with stochastic gradients and a Hadamard transform for wgrad. Those two have the rounding
+            of Blackwell's recipes but multiply in bf16, so they are slower than the last choice, ``"bf16"``.
+        emulate: On the CPU, give the bits of a GPU such as ``"h100"``, or with ``"auto"`` of this machine's.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: str = "blockwise",
+        emulate: str | None = None,
+    ) -> None:
+        options = checked_options("Linear", recipe, emulate)
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._configure(*options, seed_of_new(self.weight) if options[0] == "nvfp4" else 0)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return self._forward(input, self.weight, self.bias)
+
     def extra_repr(self) -> str:
-        emulate = "" if self._emulate is None else f", emulate={self._emulate!r}"
-        return f"{super().extra_repr()}, recipe={self._recipe!r}{emulate}"
+        return f"{super().extra_repr()}, {self._options_repr()}"

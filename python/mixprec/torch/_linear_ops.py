@@ -49,22 +49,22 @@ def cast_operand(
 
 
 def cast_weight(
-    weight: torch.Tensor, recipe: str, needs_dx: bool, is_sharded: bool, is_direct: bool
+    weight: torch.Tensor, recipe: str, needs_dx: bool, is_sharded: bool, is_direct: bool, is_turned: bool = False
 ) -> tuple[Any, Packed]:
-    """The weight as fprop's operand, and the tensors to save for `saved_weight`.
+    """The weight as fprop's operand, and the tensors to save for `saved_weight`. A turned one is (inputs, outputs).
 
     FSDP frees a gathered weight until the backward pass, and a saved or cached cast would keep a copy of it. So dgrad
     casts it again, and it is detached here, since only a Parameter is cached.
     """
     source = weight.detach() if is_sharded else weight
-    casts = cast_operand(source, recipe, "weight", needs_dx and not is_sharded, None, is_direct)
-    return casts[0], [] if not needs_dx else [weight] if is_sharded else pack(casts[1])
+    casts = cast_operand(source, recipe, "weight", is_turned or (needs_dx and not is_sharded), None, is_direct)
+    return casts[int(is_turned)], [] if not needs_dx else [weight] if is_sharded else pack(casts[int(not is_turned)])
 
 
-def saved_weight(saved: Packed, recipe: str, is_sharded: bool, is_direct: bool) -> Any:
+def saved_weight(saved: Packed, recipe: str, is_sharded: bool, is_direct: bool, is_turned: bool = False) -> Any:
     """The weight as dgrad's operand."""
     if is_sharded:
-        return cast_operand(saved[0].detach(), recipe, "weight", True, None, is_direct)[1]
+        return cast_operand(saved[0].detach(), recipe, "weight", not is_turned, None, is_direct)[-1]
     return unpack(saved, recipe, "weight") if is_direct else saved
 
 

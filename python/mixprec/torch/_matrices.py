@@ -1,8 +1,9 @@
 """A model's weight matrices, and which of them `Linear` can take over."""
 
 import math
+import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses import FakeTensor
@@ -34,11 +35,16 @@ def matrices_of(model: torch.nn.Module) -> Iterator[Matrix]:
     for name, module in model.named_modules():
         if module in covered:
             continue
-        if isinstance(module, (torch.nn.Linear, *_HOLD_NO_MATRIX)) and hasattr(module, "parametrizations"):
+        is_linear = isinstance(module, (torch.nn.Linear, conv1d_class()))
+        if (is_linear or isinstance(module, _HOLD_NO_MATRIX)) and hasattr(module, "parametrizations"):
             covered.update(module.get_submodule("parametrizations").modules())
-        if isinstance(module, torch.nn.Linear):
+        if is_linear:
             obstacle = "MultiheadAttention reads its weight without calling it" if module in uncalled else None
-            size = module.in_features * module.out_features
+            size = (
+                module.in_features * module.out_features
+                if isinstance(module, torch.nn.Linear)
+                else module.nx * module.nf
+            )
             yield Matrix(name, module, "weight", size, obstacle or _obstacle(module))
         elif not isinstance(module, _HOLD_NO_MATRIX):
             obstacle = f"it belongs to a {type_name(module)}, which is not a torch.nn.Linear"
@@ -63,8 +69,25 @@ def close_fast_paths(model: torch.nn.Module, layer_class: type) -> None:
                 module.activation_relu_or_gelu = 0  # Only the fast path reads this flag.
 
 
-def _obstacle(layer: torch.nn.Linear) -> str | None:
-    if own_class(layer) not in (torch.nn.Linear, Linear):
+def conv1d_class() -> Any:
+    """transformers' Conv1D, for `isinstance`. If that has not been imported, nothing is an instance of the result."""
+    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
+
+
+def converted_class(layer: torch.nn.Module) -> type | None:
+    """The class that takes over a linear layer. A subclass has none, since it may compute something else."""
+    kind = own_class(layer)
+    if kind in (torch.nn.Linear, Linear):
+        return Linear
+    if isinstance(layer, conv1d_class()):
+        from ._conv1d import Conv1D  # It imports transformers.
+
+        return Conv1D if kind in (Conv1D, conv1d_class()) else None
+    return None
+
+
+def _obstacle(layer: torch.nn.Module) -> str | None:
+    if not converted_class(layer):
         return f"it is a {type_name(layer)}, which may compute something else"
     if not has_own_forward(layer):
         return "its forward has been replaced"
@@ -76,7 +99,8 @@ def _obstacle(layer: torch.nn.Linear) -> str | None:
         part = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
         if part is not None and (flaw := flaw_of(part)):
             return f"its {name} is {flaw}"
-        if tensor is not None and (tensor.dim() != axes or tensor.shape[0] != weight.shape[0]):
+        outputs = weight.shape[-1 if isinstance(layer, conv1d_class()) else 0 :][:1]
+        if tensor is not None and (tensor.dim() != axes or (name == "bias" and tensor.shape != outputs)):
             return f"its {name} has shape {tuple(tensor.shape)}"
     return None
 

@@ -5,7 +5,6 @@ know it, and each weight is replaced by integer parameters that hold the codes a
 """
 
 import functools
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,11 +14,12 @@ from .. import Quantized
 from ._checks import DTYPES, check_dtypes, check_places
 from ._dispatch import is_plain_eager
 from ._frozen_tensor import FrozenTensor, refuse_write
-from ._linear import Linear
+from ._linear import RecipeLayer
+from ._matrices import conv1d_class, converted_class
 from ._packed_matrix import PackedMatrix, Packing
 from ._packed_ops import native_product, product, values_of
 from ._transforms import autocast_dtype, refuse_transforms
-from ._wrappers import forward_attribute
+from ._wrappers import forward_attribute, own_class
 
 
 def _weight_property(name: str) -> property:
@@ -212,15 +212,11 @@ class _Experts(PackedLayer):
         return self._format_repr()
 
 
-def conv1d_class() -> Any:
-    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
-
-
 def weight_names(layer: torch.nn.Module) -> tuple[str, ...]:
     """Those that are packed together, or none if the layer's class has no packed form."""
     if isinstance(layer, PackedLayer):
         return tuple(layer._weights)
-    if type(layer) in (torch.nn.Linear, Linear, conv1d_class()):
+    if type(layer) is own_class(layer) and converted_class(layer):
         return ("weight",)
     # The decorator puts its own forward on the class, which a subclass may have replaced.
     code = getattr(type(layer).forward, "__code__", None)
@@ -231,7 +227,7 @@ def weight_names(layer: torch.nn.Module) -> tuple[str, ...]:
 
 def has_inputs_first(layer: torch.nn.Module) -> bool:
     """Whether the layer's weights have the shape (inputs, outputs), and not PyTorch's."""
-    return getattr(layer, "_plain_class", type(layer)) is conv1d_class() or bool(getattr(layer, "is_transposed", False))
+    return isinstance(layer, conv1d_class()) or bool(getattr(layer, "is_transposed", False))
 
 
 @functools.cache
@@ -266,10 +262,10 @@ def pack_layer(layer: Any, matrices: Mapping[str, PackedMatrix], dtype: torch.dt
         weights[weight] = names, tuple(matrix.packing), matrix.is_transposed
         del layer._parameters[weight]
         layer._parameters.update({name: part for name, part in zip(names, matrix, strict=False) if part is not None})
-    for attribute in ("_recipe", "_emulate", "_histories") if isinstance(layer, Linear) else ():
-        delattr(layer, attribute)
+    for attribute in ("_recipe", "_emulate", "_histories", "_noise", "_fuses"):
+        vars(layer).pop(attribute, None)
     layer._weights, layer._dtype = weights, dtype
-    plain_class: type = torch.nn.Linear if isinstance(layer, Linear) else type(layer)
+    plain_class: type = type(layer).__bases__[-1] if isinstance(layer, RecipeLayer) else type(layer)
     layer.__class__ = _packed_class(plain_class)
     # A bound method that is stored on the instance, as accelerate does, would still run the old class's forward.
     if forward in vars(layer):
