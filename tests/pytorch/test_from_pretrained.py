@@ -139,6 +139,20 @@ def test_a_folder_loads_straight_onto_a_gpu(device, tmp_path):
     assert distance(logits_of(mxt.from_pretrained(tmp_path / "again", dtype=torch.float32)), logits_of(twin)) < 0.02
 
 
+@pytest.mark.parametrize("second", [pytest.param(each, marks=NEEDS_CUDA) for each in (1, "cpu")])
+def test_a_device_map_spreads_packed_layers(second, tmp_path):
+    pytest.importorskip("accelerate")
+    if second == 1 and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    model = mxt.quantize_weights(tiny_model("mixtral", torch.bfloat16), "mxfp4")
+    model.save_pretrained(tmp_path)
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], 0)
+    spread = mxt.from_pretrained(tmp_path, device_map=places | {"model.layers": second})
+    assert distance(logits_of(spread), logits_of(model)) < 0.02
+    with pytest.raises(ValueError, match="device_map puts layers on the disk"):
+        mxt.from_pretrained(tmp_path, device_map=places | {"model.layers": "disk"})
+
+
 def test_llama_4s_experts_load_from_a_layer_each(tmp_path):
     settings = {**CONFIGS["mixtral"], "head_dim": 32, "intermediate_size_mlp": 64, "num_experts_per_tok": 1}
     model = transformers.Llama4ForCausalLM(transformers.Llama4TextConfig(**settings)).eval()
@@ -230,9 +244,25 @@ def test_other_mistakes_are_named(folder):
     safetensors.save_file(tensors, folder / "model.safetensors")
     with pytest.raises(ValueError, match=r"up_proj\.weight_scale', with its scales, is missing"):
         mxt.from_pretrained(folder)
-    tiny_model("llama").save_pretrained(folder)
+    plain = tiny_model("llama")
+    plain.save_pretrained(folder)
     with pytest.raises(ValueError, match="holds no quantised weight"):
         mxt.from_pretrained(folder)
+    mxt.quantize_weights(plain.model.layers, "int8")
+    plain.save_pretrained(folder)
+    with pytest.raises(ValueError, match="quantize_weights had got only a part"):
+        mxt.from_pretrained(folder)
+
+
+def test_a_model_that_could_not_be_saved_is_not_quantised(monkeypatch):
+    model = tiny_model("llama")
+    model.hf_quantizer = object()
+    with pytest.raises(ValueError, match="loaded through transformers' object"):
+        mxt.quantize_weights(model)
+    monkeypatch.setattr("transformers.__version__", "4.57.1")
+    with pytest.raises(ImportError, match=r"needs transformers 5\..*has 4\.57\.1"):
+        mxt.quantize_weights(model)
+    assert not is_packed(model, "model.layers.0.mlp.up_proj.weight")
 
 
 def test_saving_does_not_mark_a_model_that_shares_the_config(tmp_path):

@@ -213,6 +213,17 @@ def test_generating_compares_the_formats(tiny_llama, tmp_path, no_gpu_env):
     assert float(rows["int4"][0]) < float(rows["float32"][0]) / 2
 
 
+@pytest.mark.full
+def test_lora_learns_on_a_packed_base(tiny_llama, no_gpu_env):
+    pytest.importorskip("peft"), pytest.importorskip("matplotlib")
+    options = ["--model", tiny_llama, "--steps", "20", "--length", "32", "--lr", "0.02"]
+    result = run("examples/lora.py", *options, env={**no_gpu_env, "HF_HUB_OFFLINE": "1"})
+    assert result.returncode == 0, result.stderr
+    falls = {row[0]: float(row[-1]) for row in map(str.split, result.stdout.splitlines()[-2:])}
+    assert falls["nvfp4"] > 0.8 * falls["bf16"]
+    assert falls["bf16"] > 0.1  # Behind a frozen random head, it levels off near 0.2.
+
+
 def test_the_guides_pictures_are_drawn(tmp_path):
     pytest.importorskip("matplotlib")
     result = run("examples/pictures.py", tmp_path)

@@ -93,18 +93,18 @@ class _Loader(HfQuantizer, ConversionOps):
             f"{names[matrix.module]}.{matrix.attribute}".lstrip("."): matrix.obstacle
             for matrix in packable_matrices(model)
         }
+        self._prefix, self._skeleton = model.base_model_prefix, model.state_dict()
         self._waiting: dict[str, FrozenTensor] = {}  # The weights of experts whose other weight has not come yet.
         self._packed_size = 0
         self._widened: dict[str, tuple[int, str]] = {}  # The size of each weight that was dequantised, and the reason.
 
-    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         renamings = [each for each in weight_conversions if isinstance(each, WeightRenaming)]
         converters = [each for each in weight_conversions if isinstance(each, WeightConverter)]
-        prefix, state = model.base_model_prefix, model.state_dict()
         self._origins: dict[str, str] = {}  # For each parameter that quantised weights go into, one of those.
         for name in self.quantization_config.bits:
-            target, _ = rename_source_key(name, renamings, converters, prefix, state)
-            self._origins[target if target in state else name] = name
+            target = rename_source_key(name, renamings, converters, self._prefix, self._skeleton)[0]
+            self._origins[target if target in self._skeleton else name] = name
         return weight_conversions
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
@@ -169,6 +169,7 @@ class _Loader(HfQuantizer, ConversionOps):
 
 
 def load_model(source: Source, model_class: Any, options: dict[str, Any]) -> Any:
+    _check_not_a_state_dict(source)
     folder, weights = source.path, source.weights()
     if not weights:
         raise ValueError(
@@ -207,6 +208,16 @@ def load_model(source: Source, model_class: Any, options: dict[str, Any]) -> Any
     _check_complete(folder, model, report["missing_keys"])
     model.name_or_path = model.config.name_or_path = str(folder)  # peft records it beside an adapter.
     return (model, report) if wants_report else model
+
+
+def _check_not_a_state_dict(source: Source) -> None:
+    """A model saves so if only a part of it was passed to quantize_weights, which cannot reach the rest."""
+    for name, file in source.homes.items():
+        if re.search(rf"(weight|_proj)_({'|'.join(SCHEMES)})(_transposed)?$", name):
+            raise file.error(
+                f"{name!r} is a packed layer's own parameter, so the model was saved after quantize_weights had got "
+                "only a part of it; quantise the original in the same way, and give its load_state_dict these tensors"
+            )
 
 
 def _check_complete(folder: Path, model: Any, missing_keys: Collection[str]) -> None:

@@ -6,9 +6,21 @@ from typing import Any
 
 from .._core.arguments import type_name
 
+_OLDEST_TRANSFORMERS = (5, 20)
 # transformers would take these to choose or to quantise the files, which it does not read here.
 _REFUSED = ("state_dict", "quantization_config", "gguf_file", "variant", "subfolder", "revision")
 _SHARDING = ("distributed_config", "device_mesh", "tp_plan", "tp_size")
+
+
+def require_transformers(function: str) -> None:
+    import transformers
+
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST_TRANSFORMERS:
+        oldest = "{}.{}".format(*_OLDEST_TRANSFORMERS)
+        raise ImportError(
+            f"{function} needs transformers {oldest} or later for this model, but has {transformers.__version__}; "
+            "run: pip install --upgrade transformers"
+        )
 
 
 def from_pretrained(folder: str | os.PathLike[str], *, model_class: type | None = None, **kwargs: Any) -> Any:
@@ -41,6 +53,7 @@ def from_pretrained(folder: str | os.PathLike[str], *, model_class: type | None 
             cure = "packed layers cannot be sharded" if name in _SHARDING else "the folder alone says what is loaded"
             raise TypeError(f"from_pretrained: {name} is not supported, since {cure}; leave it out")
 
+    require_transformers("from_pretrained")
     from .._checkpoint.source import open_source
     from ._hf_loading import load_model
 

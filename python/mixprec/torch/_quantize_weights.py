@@ -1,6 +1,7 @@
 """Which of a model's weights are packed, and `quantize_weights`."""
 
 import logging
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -18,6 +19,7 @@ from ._convert import Model
 from ._matrices import Matrix, close_fast_paths, flaw_of, matrices_of
 from ._packed_layers import PackedLayer, has_inputs_first, pack_layer, weight_names
 from ._packed_matrix import PackedMatrix
+from ._pretrained import require_transformers
 from ._selection import sensitive_matrices, skipped_matrices, warn_of_share_left
 from ._wrappers import has_own_forward
 
@@ -43,6 +45,7 @@ def quantize_weights(model: Model, fmt: FormatLike = "e4m3", *, block: Block = N
         `model`.
     """
     check_model(_FUNCTION, model)
+    _check_savable(model)
     packing = _quantized(torch.zeros(2, 2, device="cpu"), fmt, block).packing
     if block is None and SCHEMES[packing.scheme].is_plain_fp8:
         block = _FP8_BLOCK
@@ -107,12 +110,29 @@ def _pack(layer: torch.nn.Module, fmt: FormatLike, block: Block) -> None:
 def finish_packing(model: torch.nn.Module) -> None:
     """Adapt the modules that hold packed layers."""
     close_fast_paths(model, PackedLayer)
-    for module in model.modules():
-        is_pretrained = any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
-        if is_pretrained and any(isinstance(inner, PackedLayer) for inner in module.modules()):
+    for module in _transformers_models(model):
+        if any(isinstance(inner, PackedLayer) for inner in module.modules()):
             from ._hf_quantizer import attach_quantizer  # It imports transformers.
 
             attach_quantizer(module)
+
+
+def _transformers_models(model: torch.nn.Module) -> list[torch.nn.Module]:
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return [module for module in model.modules() if isinstance(module, kind)]
+
+
+def _check_savable(model: torch.nn.Module) -> None:
+    """Without mixprec's quantizer, save_pretrained would write codes that no loader understands."""
+    for module in _transformers_models(model):
+        require_transformers(_FUNCTION)
+        from ._hf_quantizer import PackedQuantizer
+
+        if not isinstance(other := getattr(module, "hf_quantizer", None), PackedQuantizer | None):
+            raise ValueError(
+                f"{_FUNCTION}: model was loaded through transformers' {type_name(other)}; start from the unquantised "
+                "model, or load its folder with mixprec.torch.from_pretrained"
+            )
 
 
 def packable_matrices(model: torch.nn.Module) -> Iterator[Matrix]:
@@ -145,7 +165,8 @@ def _obstacle(name: str, matrix: Matrix, attribute: str) -> str | None:
         return "its forward has been replaced"
     if weight is None:
         return "its weight is computed from other parameters"
-    if hasattr(layer, "_is_fsdp_managed_module") or getattr(layer, "_is_expert_parallel", False):
+    is_distributed = hasattr(weight, "placements") or hasattr(layer, "_is_fsdp_managed_module")
+    if is_distributed or getattr(layer, "_is_expert_parallel", False):
         return "it is sharded"
     if attribute != "weight" and name.endswith(f"base_layer.{attribute}"):
         return "an adapter is added to its weights"
