@@ -3,6 +3,8 @@
 import copy
 import json
 import shutil
+import subprocess
+import sys
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -23,6 +25,15 @@ _TINY = (64, 64, 128, 1, 2)
 _SMOLLM2 = (49152, 576, 1536, 30, 9)
 # In fp8, each of these layers takes 124 MiB.
 _LARGE_LAYER = {"llama": (1024, 2048, 18432, 1, 16), "mixtral": (1024, 2048, 2304, 1, 16)}
+# It prints the KiB that loading adds to a new process. The harness's own process never hands freed memory back.
+_LOAD = """
+import re, sys, transformers, mixprec.torch
+def kib(key): return int(re.findall(key + r":\\s*(\\d+)", open("/proc/self/status").read())[0])
+transformers.LlamaForCausalLM, transformers.MixtralForCausalLM  # Each is imported when it is first named.
+before = kib("VmRSS")
+mixprec.torch.from_pretrained(sys.argv[1])
+print(kib("VmHWM") - before)
+"""
 
 
 def _random_model(kind: str, sizes: tuple[int, ...], **settings: Any) -> Any:
@@ -93,7 +104,12 @@ def _loading(backend: Backend, kind: str) -> Case:
     _repeat_layer(folder, 2 if backend.tiny else SHARDS)
     expected, nbytes = last_weight(model), sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     ours = Candidate([run], lambda weight: require_close(weight, expected, 0))
-    return Case(ours, nbytes=nbytes, weigh=lambda work: max(0, peak_mib(work) - nbytes / 2**20))
+
+    def extra_mib(_: Any) -> float:
+        kib = subprocess.run([sys.executable, "-c", _LOAD, folder], capture_output=True, check=True).stdout
+        return int(kib) / 2**10 - nbytes / 2**20
+
+    return Case(ours, nbytes=nbytes, weigh=peak_mib if backend.tiny else extra_mib)
 
 
 def entries(backend: Backend) -> Iterator[Entry]:
