@@ -88,6 +88,13 @@ def test_models_follow_their_twins(kind, scheme):
     assert_same(*(each.generate(TOKENS, max_new_tokens=3, do_sample=False) for each in (model, twin)))
 
 
+def test_a_converted_and_fused_model_packs_like_a_plain_one():
+    models = [mxt.convert(tiny_model("llama", torch.bfloat16)), tiny_model("llama", torch.bfloat16)]
+    for model in models:
+        mxt.quantize_weights(model, "int4")(TOKENS, labels=TOKENS).loss.backward()
+    assert_same(*([logits_of(model), model.get_input_embeddings().weight.grad] for model in models))
+
+
 def test_the_wide_weights_are_freed_and_backward_saves_none():
     model = network(dtype=torch.bfloat16)
     weights = [weakref.ref(layer.weight) for layer in model[::2]]
