@@ -21,14 +21,31 @@ struct LinearGradients {
   std::optional<TensorView> dx, dw, dbias;
 };
 
-// y = x @ weight.T + bias. `saved` gets the operands of the gradients that are needed.
-TensorView linear_forward(OpContext& ctx, const TensorView& x, const TensorView& weight,
-                          const std::optional<TensorView>& bias, const LinearRecipe& recipe, const MatmulOptions& fprop,
-                          bool needs_dx, bool needs_dw, LinearSaved& saved);
+// A pass's first operand, cast beforehand, with its codes held as bytes. The array that it stands for gives only its
+// shape then.
+struct LinearCasts {
+  QuantizedView rows;
+  std::optional<QuantizedView> transposed;
+};
+
+// One of the backward GEMMs. With a `total`, which is contiguous, it adds to that.
+struct GradientGemm {
+  MatmulOptions options;
+  Out total;
+};
+
+// Casts an input that several layers share.
+LinearCasts linear_cast(OpContext& ctx, const TensorView& x, const QuantizeOptions& options, bool transposes);
+
+// y = x @ weight.T + bias. `saved` gets the new operands of the gradients that are needed.
+TensorView linear_forward(OpContext& ctx, const TensorView& x, const std::optional<LinearCasts>& casts,
+                          const TensorView& weight, const std::optional<TensorView>& bias, const LinearRecipe& recipe,
+                          const MatmulOptions& fprop, bool needs_dx, bool needs_dw, LinearSaved& saved);
 
 // Computes dx if `dgrad` is given, and dw if `wgrad` is. dbias is float32.
-LinearGradients linear_backward(OpContext& ctx, const TensorView& dy, const LinearSaved& saved,
-                                const LinearRecipe& recipe, const MatmulOptions* dgrad, const MatmulOptions* wgrad,
+LinearGradients linear_backward(OpContext& ctx, const TensorView& dy, const std::optional<LinearCasts>& casts,
+                                const LinearSaved& saved, const LinearRecipe& recipe,
+                                const std::optional<GradientGemm>& dgrad, const std::optional<GradientGemm>& wgrad,
                                 bool wants_dbias);
 
 }  // namespace mixprec::ops

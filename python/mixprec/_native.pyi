@@ -301,15 +301,25 @@ class LinearOptions:
         /,
     ) -> None: ...
 
+def linear_cast(options: LinearOptions, x: Array, transposed: bool, /) -> list[Array]: ...
 def linear_forward(
-    options: LinearOptions, x: Array, weight: Array, bias: Array, dtype: DType, needs_dx: bool, needs_dw: bool, /
+    options: LinearOptions,
+    x: Array,
+    casts: list[Array] | None,
+    weight: Array,
+    bias: Array,
+    dtype: DType,
+    needs_dx: bool,
+    needs_dw: bool,
+    /,
 ) -> list[Array]: ...
 def linear_backward(
     options: LinearOptions,
     dy: Array,
-    saved: tuple[Array, ...],
-    dx: DType | None,
-    dw: DType | None,
+    casts: list[Array] | None,
+    saved: Sequence[Array],
+    dx: DType | Array | None,
+    dw: DType | Array | None,
     wants_dbias: bool,
     /,
 ) -> tuple[Array, Array, Array]: ...

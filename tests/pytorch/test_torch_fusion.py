@@ -399,6 +399,14 @@ def test_a_mode_that_watches_only_the_backward_pass_changes_no_bit():
     assert_same([y, x.grad, *(p.grad for p in model.parameters())], results(block(dtype=BF16), batch(0, BF16)))
 
 
+def test_a_layer_may_gain_a_hook_before_it_is_recomputed():
+    model, x = block(dtype=BF16), batch(0, BF16).requires_grad_()
+    y = checkpoint(model, x, use_reentrant=False)
+    model[1].up.register_forward_hook(lambda *_: None)
+    y.float().square().sum().backward()
+    assert_same([y, x.grad, *(p.grad for p in model.parameters())], results(block(dtype=BF16), batch(0, BF16)))
+
+
 def test_every_gemm_is_counted():
     model = block()
     results(model, batch(0))
@@ -420,7 +428,19 @@ def test_a_compiled_block_is_one_graph_with_the_fused_quantiser(backend):
     assert_same(results(compiled, batch(0, BF16)), results(mlp, batch(0, BF16)))
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")  # The compiler reads it.
 @pytest.mark.full
+def test_a_compiled_block_may_have_hooks_that_break_its_graph():
+    torch.compiler.reset()
+    model, eager = block(), block(fuse=False)
+    for each in (model, eager):
+        for name in ("0.k", "1.up"):
+            each.get_submodule(name).register_forward_hook(torch.compiler.disable(doubled))
+    assert_close(results(model, batch(0), torch.compile(model, backend="eager")), results(eager, batch(0)), 0.005)
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")  # The compiler reads it.
 def test_compiled_autograd_gets_every_gradient():
     torch.compiler.reset()
     model, expected = block(), micro_batches(block())

@@ -24,7 +24,7 @@ from support.torch_tools import (
     torch,
 )
 
-from mixprec.torch import _linear, _linear_ops, _recipes  # isort: skip
+from mixprec.torch import _linear_ops, _linear_passes, _recipes  # isort: skip
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -226,7 +226,9 @@ def test_a_failed_backward_pass_does_not_stop_the_histories():
 def test_a_cached_cast_lasts_as_long_as_its_weight(recipe, monkeypatch):
     layer, x, casts = mxt.Linear(1, 1, bias=False, recipe=recipe), torch.ones(1, 1, requires_grad=True), []
     monkeypatch.setattr(_linear_ops, "operands", lambda x, *rest: casts.append(x) or _recipes.operands(x, *rest))
-    monkeypatch.setattr(_linear, "linear_forward", lambda *rest: casts.append(rest[2]) or _native.linear_forward(*rest))
+    monkeypatch.setattr(
+        _linear_passes, "linear_forward", lambda *rest: casts.append(rest[3]) or _native.linear_forward(*rest)
+    )
 
     def weight_casts():
         return sum(each is layer.weight for each in casts)

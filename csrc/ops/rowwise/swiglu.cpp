@@ -48,11 +48,12 @@ std::vector<TensorView> swiglu(OpContext& ctx, const SwigluInputs& inputs,
 std::vector<QuantizedView> quantize_swiglu(OpContext& ctx, const SwigluInputs& inputs, const ScaleRule& scale_rule) {
   check(ctx, inputs);
   const TensorView& gate = inputs.gate;
-  if (gate.ndim() != 2) ctx.fail("gate has shape ", gate.shape, "; pass a matrix");
+  ctx.check_min_axes("gate", gate, 1, "(..., features)");
+  const Dims matrix{gate.shape.without_last(1).product(), gate.shape[-1]};
   const BlockShape block{1, TileBlocks::kTileSide};
   std::vector<QuantizedView> results;
   for (int i = 0; i < inputs.result_count(); ++i)
-    for (const Dims& shape : {gate.shape, gate.transposed().shape})
+    for (const Dims& shape : {matrix, Dims{matrix[1], matrix[0]}})
       results.push_back(new_quantized(ctx, shape, kByteItem, block));
 
   // Three float32 tiles would not fit a CTA's registers, so only 16-bit inputs of one dtype take the fused kernel.
@@ -62,13 +63,14 @@ std::vector<QuantizedView> quantize_swiglu(OpContext& ctx, const SwigluInputs& i
     const QuantizeOptions options{DType::kE4m3, block, scale_rule, Rounding::kNearest};
     const std::vector<TensorView> values = swiglu(ctx, inputs, {});
     for (size_t i = 0; i < values.size(); ++i)
-      quantize_with_transpose_into(ctx, values[i], options, as_codes(results[2 * i]), as_codes(results[2 * i + 1]));
+      quantize_with_transpose_into(ctx, values[i].reshaped(matrix).value(), options, as_codes(results[2 * i]),
+                                   as_codes(results[2 * i + 1]));
     return results;
   }
 
   QuantizeSwigluOp op{swiglu_op(ctx, inputs), {}};
   const auto grid_of = [&](const QuantizedView& result) {
-    return Tiling(gate.shape, result.block, false).grid_of(result.scales).value();
+    return Tiling(matrix, result.block, false).grid_of(result.scales).value();
   };
   for (int i = 0; i < inputs.result_count(); ++i) {
     const QuantizedView direct = as_codes(results[2 * i]), &second = results[2 * i + 1];

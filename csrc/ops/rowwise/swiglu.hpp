@@ -19,8 +19,9 @@ struct SwigluInputs {
 
 std::vector<TensorView> swiglu(OpContext& ctx, const SwigluInputs& inputs, const std::array<OutputOptions, 2>& options);
 
-// Gives each result quantised to e4m3 in blocks of 1 x 128, followed by its transpose, with the codes held as bytes.
-// The bits are those of `swiglu` and then `quantize_with_transpose`, but 16-bit results are never stored.
+// Gives each result, with its leading axes merged, quantised to e4m3 in blocks of 1 x 128, followed by its transpose,
+// with the codes held as bytes. The bits are those of `swiglu` and then `quantize_with_transpose`, but 16-bit results
+// are never stored.
 std::vector<QuantizedView> quantize_swiglu(OpContext& ctx, const SwigluInputs& inputs, const ScaleRule& scale_rule);
 
 }  // namespace mixprec::ops

@@ -58,6 +58,12 @@ def gradient_total(ctx: Any, index: int, dtype: torch.dtype) -> torch.Tensor | N
     return total
 
 
+def weight_gradient_target(ctx: Any, index: int, dtype: torch.dtype) -> torch.Tensor | torch.dtype:
+    """As `backward_pass` takes it: that total if there is one, and otherwise the dtype of a new gradient."""
+    total = gradient_total(ctx, index, dtype)
+    return dtype if total is None else total
+
+
 def _can_take_a_sum(total: torch.Tensor, dtype: torch.dtype) -> bool:
     is_plain = total.layout == torch.strided and not (total.requires_grad or total.is_meta or total.is_neg())
     return is_plain and total.dtype == dtype and total.is_contiguous() and not total.is_inference()

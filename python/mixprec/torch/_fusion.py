@@ -44,7 +44,8 @@ def _is_unwatched(module: torch.nn.Module) -> bool:
 
 def _unwrapped(module: Any) -> Any:
     """The layer inside one of PEFT's wrappers, or else the module."""
-    is_wrapper = type(module).__module__.startswith("peft.") and "base_layer" in module._modules
+    kind = type(module)
+    is_wrapper = kind is not Linear and kind.__module__.startswith("peft.") and "base_layer" in module._modules
     return module.base_layer if is_wrapper else module
 
 
@@ -55,13 +56,16 @@ def _is_fusing(module: Any) -> bool:
 
 def _sharing_layers(module: Any, run: Run) -> list[torch.nn.Module]:
     """The layers of the run, or none if it hands their input to code that is not known to leave it alone."""
-    called = [module._modules.get(name) for name in (*run.layers, *run.between)]
-    if not all(each is not None and _is_unwatched(each) for each in called):
-        return []
-    layers = [_unwrapped(each) for each in called[: len(run.layers)]]
-    if not all(type(layer) in (Linear, torch.nn.Linear) and _is_unwatched(layer) for layer in layers):
-        return []
-    fusing = [layer for layer in layers if _is_fusing(layer)]
+    children, fusing = module._modules, []
+    for name in (*run.layers, *run.between):
+        if (child := children.get(name)) is None or not _is_unwatched(child):
+            return []
+    for name in run.layers:
+        layer = _unwrapped(child := children[name])
+        if type(layer) not in (Linear, torch.nn.Linear) or not (layer is child or _is_unwatched(layer)):
+            return []
+        if type(layer) is Linear and layer._fuses:
+            fusing.append(layer)
     return fusing if len(fusing) > 1 else []
 
 
@@ -93,21 +97,19 @@ def _can_fuse_mlp(module: Any, mlp: GatedMlp) -> bool:
 
 def _suit_swiglu(gate: Any, up: Any) -> bool:
     """Whether the kernel takes what the layers gave, which a hook or a wrapper may have changed."""
-    return all(
-        type(each) in _PLAIN_TENSORS
-        and not each.is_nested
-        and each.layout == torch.strided
-        and each.dtype in DTYPES
-        and (each.is_cuda or each.is_cpu or each.is_meta)
-        for each in (gate, up)
-    ) and (gate.shape, gate.dtype, gate.device) == (up.shape, up.dtype, up.device)
+    for each in (gate, up):
+        if type(each) not in _PLAIN_TENSORS or each.is_nested or each.layout != torch.strided:
+            return False
+    has_kernel = gate.dtype in DTYPES and (gate.is_cuda or gate.is_cpu or gate.is_meta)
+    return bool(has_kernel and gate.shape == up.shape and gate.dtype == up.dtype and gate.device == up.device)
 
 
 def _call_mlp(module: Any, mlp: GatedMlp, x: Any) -> Any:
     layers = [module._modules[name] for name in (mlp.gate, mlp.up, mlp.down)]
-    is_bare = all(type(layer) is Linear and layer._fuses and _is_unwatched(layer) for layer in layers)
-    if is_bare and type(x) in _PLAIN_TENSORS and (y := fused_mlp(x, *layers)) is not None:
-        return y
+    if torch.is_grad_enabled() and type(x) in _PLAIN_TENSORS:
+        is_bare = all(type(layer) is Linear and layer._fuses and _is_unwatched(layer) for layer in layers)
+        if is_bare and (y := fused_mlp(x, *layers)) is not None:
+            return y
     order = 1 if mlp.calls_gate_first else -1
     run = Run((mlp.gate, mlp.up)[::order], frozenset())
     gate, up = _call_sharing(module, [run], lambda _: [layer(x) for layer in layers[:2][::order]])[::order]

@@ -12,32 +12,22 @@ from torch.distributed.tensor import DTensor
 from .._core.arguments import choice
 from .._core.device import require_gpu
 from .._core.random import Generator
-from .._native import linear_backward, linear_forward
 from .._ops.tensor_core_models import named_model
-from ._accumulation import gradient_total
+from ._accumulation import weight_gradient_target
 from ._checks import DTYPES, check_dtypes, check_features, check_places
 from ._dispatch import is_plain_eager, is_under_dynamo
 from ._histories import Histories
 from ._linear_ops import (
-    PACKED_LENGTH,
     cast_operand,
-    cast_weight,
-    column_sums,
-    find_code,
-    fused_options,
     gemm,
-    gradient_gemm,
-    pack,
-    saved_weight,
-    unpack,
 )
+from ._linear_passes import backward_pass, forward_pass, settings_of
 from ._noise import Noise, seed_of_new
 from ._passes import as_rows, gradient_dtype, output_shape, refuse_second_derivative, wanted_gradients
 from ._recipes import NATIVE_FP8, RECIPES
 from ._sharing import SharedInput, shared_input
 from ._tensor_parallel import run_on_shards
 from ._transforms import autocast_dtype, is_exporting, refuse_transforms
-from ._weight_cache import is_caching
 
 # With fewer products than this, computing an unwanted gradient is no slower than asking whether it is wanted.
 _FEW_PRODUCTS = 2**18
@@ -81,81 +71,33 @@ class _LinearFunction(torch.autograd.Function):
         options: tuple[str, str | None, torch.dtype, bool, bool, bool, bool, bool, bool, SharedInput | None],
     ) -> torch.Tensor:
         recipe, emulate, dtype, needs_dx, needs_dw, is_sharded, is_turned, is_direct, fuses, shared = options
-        # A whole pass is one call, unless a cast needs a history, the cache, or to be repeated in the backward pass.
-        suits_one_call = recipe in NATIVE_FP8 and handle is None and not (is_sharded or is_turned)
+        settings = settings_of(recipe, emulate, handle, is_sharded, is_turned)
         dtypes = x.dtype, gradient_dtype(weight), None if bias is None else gradient_dtype(bias)
-        is_tiny = is_direct and x.numel() * weight.shape[0] < _FEW_PRODUCTS
-        sums = None if shared is None else shared.sums
-        ctx.options = (
-            handle,
-            recipe,
-            emulate,
-            suits_one_call,
-            needs_dw,
-            is_tiny,
-            dtypes,
-            fuses,
-            sums,
-            is_sharded,
-            is_turned,
-        )
-        if is_direct and suits_one_call and shared is None and not is_caching(weight):
-            y, *saved = linear_forward(
-                fused_options(recipe, emulate), x, weight, bias, find_code(dtype), needs_dx, needs_dw
-            )
-            ctx.save_for_backward(*saved)
-            return y
-
+        is_tiny = is_direct and shared is None and x.numel() * weight.shape[0] < _FEW_PRODUCTS
+        ctx.options = settings, is_tiny, dtypes, fuses, None if shared is None else shared.sums
         # A delayed layer takes its scale from a history of its own, so it shares no cast.
-        casts = {} if shared is None or (recipe == "delayed" and handle is not None) else shared.casts
-        if (key := (recipe, needs_dw, is_direct)) not in casts:
-            casts[key] = cast_operand(as_rows(x), recipe, "input", needs_dw, handle, is_direct)
-        inputs = casts[key]
-        operand, for_dgrad = cast_weight(weight, recipe, needs_dx, is_sharded, is_direct, is_turned)
-        # Operands are saved packed, since a mode may be on for only the backward pass or a checkpoint's recomputation.
-        ctx.save_for_backward(*(pack(inputs[1]) if needs_dw else []), *for_dgrad)
-        shape = output_shape(x, weight.mT if is_turned else weight)
-        return gemm(inputs[0], operand, recipe, "input", "weight", bias, dtype, emulate, shape)
+        has_history = recipe == "delayed" and handle is not None
+        casts = None if shared is None or has_history else shared.casts(recipe, needs_dw, is_direct)
+        y, saved = forward_pass(x, casts, weight, bias, settings, dtype, (needs_dx, needs_dw), is_direct)
+        ctx.save_for_backward(*saved)
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
-        handle, recipe, emulate, suits_one_call, needs_dw, is_tiny, dtypes, fuses, sums, is_sharded, is_turned = (
-            ctx.options
-        )
-        dx_dtype, dw_dtype, dbias_dtype = dtypes
-        saved = ctx.saved_tensors
+        settings, is_tiny, (dx_dtype, dw_dtype, dbias_dtype), fuses, sums = ctx.options
+        saved, suits_one_call = ctx.saved_tensors, settings.suits_one_call
         is_direct = is_plain_eager(dy) and ((suits_one_call and _are_plain_casts(saved)) or is_plain_eager(*saved))
-        is_one_call = is_direct and suits_one_call
-        wants = ctx.needs_input_grad[:3] if is_one_call and is_tiny and sums is None else wanted_gradients(ctx, 3)
-        wants_dx, wants_dw, wants_dbias = wants
-        # A gradient that is added to a total is not returned.
+        asks = not (is_direct and suits_one_call and is_tiny)
+        wants_dx, wants_dw, wants_dbias = wanted_gradients(ctx, 3) if asks else ctx.needs_input_grad[:3]
+        dx_target, dw_target = dx_dtype if wants_dx else None, dw_dtype if wants_dw else None
         joins_sum = wants_dx and sums is not None and not is_under_dynamo()
-        dx_total = sums.get(torch._C._current_graph_task_id()) if joins_sum else None
-        dw_total = gradient_total(ctx, 1, dw_dtype) if fuses and wants_dw else None
-
-        dx = dw = dbias = None
-        if is_one_call and dx_total is None and dw_total is None:
-            dx_code, dw_code = find_code(dx_dtype) if wants_dx else None, find_code(dw_dtype) if wants_dw else None
-            dx, dw, dbias = linear_backward(fused_options(recipe, emulate), dy, saved, dx_code, dw_code, wants_dbias)
-        else:
-            wgrad_tensors = needs_dw * PACKED_LENGTH[recipe]
-            rows, for_wgrad, for_dgrad = as_rows(dy), list(saved[:wgrad_tensors]), list(saved[wgrad_tensors:])
-            if wants_dx or wants_dw:
-                gradients = cast_operand(rows, recipe, "gradient", wants_dw, handle, is_direct)
-            if wants_dx:
-                weight_t = saved_weight(for_dgrad, recipe, is_sharded, is_direct, is_turned)
-                shape = None if rows is dy else (*dy.shape[:-1], for_dgrad[0].shape[int(is_sharded and not is_turned)])
-                dx = gradient_gemm(gradients[0], weight_t, recipe, "weight", dx_dtype, emulate, dx_total, shape)
-            if wants_dw:
-                input_t = unpack(for_wgrad, recipe, "input") if is_direct else for_wgrad
-                if is_turned and dw_total is None:
-                    dw = gemm(input_t, gradients[1], recipe, "input", "gradient", None, dw_dtype, emulate)
-                else:
-                    total = dw_total.mT if is_turned and dw_total is not None else dw_total
-                    dw = gradient_gemm(gradients[1], input_t, recipe, "input", dw_dtype, emulate, total)
-            dbias = column_sums(rows) if wants_dbias else None
-        if joins_sum and dx is not None:
+        if joins_sum:
+            dx_target = sums.get(torch._C._current_graph_task_id(), dx_dtype)
+        if fuses and wants_dw:
+            dw_target = weight_gradient_target(ctx, 1, dw_dtype)
+        dx, dw, dbias = backward_pass(dy, None, saved, settings, dx_target, dw_target, wants_dbias, is_direct)
+        if joins_sum and dx is not None:  # This layer starts the sum, which the shared input's node hands on.
             sums[torch._C._current_graph_task_id()], dx = dx, None
         return dx, dw, None if dbias is None else _as_dtype(dbias, dbias_dtype), None, None
 

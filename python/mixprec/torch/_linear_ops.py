@@ -48,26 +48,6 @@ def cast_operand(
     return (tensors[: PACKED_LENGTH[recipe]], tensors[PACKED_LENGTH[recipe] :]) if transposed else (tensors,)
 
 
-def cast_weight(
-    weight: torch.Tensor, recipe: str, needs_dx: bool, is_sharded: bool, is_direct: bool, is_turned: bool = False
-) -> tuple[Any, Packed]:
-    """The weight as fprop's operand, and the tensors to save for `saved_weight`. A turned one is (inputs, outputs).
-
-    FSDP frees a gathered weight until the backward pass, and a saved or cached cast would keep a copy of it. So dgrad
-    casts it again, and it is detached here, since only a Parameter is cached.
-    """
-    source = weight.detach() if is_sharded else weight
-    casts = cast_operand(source, recipe, "weight", is_turned or (needs_dx and not is_sharded), None, is_direct)
-    return casts[int(is_turned)], [] if not needs_dx else [weight] if is_sharded else pack(casts[int(not is_turned)])
-
-
-def saved_weight(saved: Packed, recipe: str, is_sharded: bool, is_direct: bool, is_turned: bool = False) -> Any:
-    """The weight as dgrad's operand."""
-    if is_sharded:
-        return cast_operand(saved[0].detach(), recipe, "weight", not is_turned, None, is_direct)[-1]
-    return unpack(saved, recipe, "weight") if is_direct else saved
-
-
 def gemm(
     a: Any,
     b: Any,
@@ -91,19 +71,19 @@ def gradient_gemm(
     a: Any,
     b: Any,
     recipe: str,
+    a_role: str,
     b_role: str,
-    dtype: torch.dtype,
+    target: torch.dtype | torch.Tensor,
     emulate: str | None,
-    total: torch.Tensor | None = None,
     shape: Sequence[int] | None = None,
 ) -> torch.Tensor | None:
-    """dgrad or wgrad, from the output's gradient `a`. With a contiguous `total`, the GEMM adds to that instead."""
-    if total is None:
-        return gemm(a, b, recipe, "gradient", b_role, None, dtype, emulate, shape)
+    """``a @ b.T`` as dgrad or wgrad. `target` is its dtype, or a contiguous total to add it to."""
+    if not isinstance(target, torch.Tensor):
+        return gemm(a, b, recipe, a_role, b_role, None, target, emulate, shape)
     if isinstance(a, list):
-        add_product(a, b, recipe, b_role, as_rows(total), emulate)
+        add_product(a, b, recipe, a_role, b_role, as_rows(target), emulate)
     else:
-        _native.matmul("Linear", a, b.mT, None, as_rows(total), None, None, True, None, "auto", 1, emulate, None)
+        _native.matmul("Linear", a, b.mT, None, as_rows(target), None, None, True, None, "auto", 1, emulate, None)
     return None
 
 
@@ -237,10 +217,16 @@ def _(
 
 @torch.library.custom_op("mixprec::add_product", mutates_args=("total",))
 def add_product(
-    a: list[torch.Tensor], b: list[torch.Tensor], recipe: str, b_role: str, total: torch.Tensor, emulate: str | None
+    a: list[torch.Tensor],
+    b: list[torch.Tensor],
+    recipe: str,
+    a_role: str,
+    b_role: str,
+    total: torch.Tensor,
+    emulate: str | None,
 ) -> None:
     refuse_tangents("Linear")
-    gradient_gemm(unpack(a, recipe, "gradient"), unpack(b, recipe, b_role), recipe, b_role, total.dtype, emulate, total)
+    gradient_gemm(unpack(a, recipe, a_role), unpack(b, recipe, b_role), recipe, a_role, b_role, total, emulate)
 
 
 @register_flop_formula([torch.ops.mixprec.product, torch.ops.mixprec.add_product])

@@ -1,11 +1,12 @@
 """An input that several layers share is cast once, and their dgrad GEMMs add into one gradient."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+
+from ._linear_passes import input_casts
 
 # The sum of the layers' input gradients so far, for each backward pass that is under way.
 Sums = dict[int, torch.Tensor]
@@ -32,10 +33,15 @@ class SharedInput:
 
     def __init__(self, x: torch.Tensor) -> None:
         self.source, self.version = x, x._version
-        self.casts: dict[object, tuple[Any, ...]] = {}
+        self._casts: dict[object, list[torch.Tensor]] = {}
         self.sums: Sums = {}
         # The layers take this in place of `x`.
         self.fork = _Fork.apply(x, [self.sums]) if x.requires_grad and torch.is_grad_enabled() else x
+
+    def casts(self, recipe: str, transposed: bool, is_direct: bool) -> list[torch.Tensor]:
+        if (recipe, transposed) not in self._casts:
+            self._casts[recipe, transposed] = input_casts(self.source, recipe, transposed, is_direct)
+        return self._casts[recipe, transposed]
 
 
 class _Run:
@@ -54,17 +60,21 @@ class _Scope(threading.local):
 _scope = _Scope()
 
 
-@contextmanager
-def sharing(runs: Iterable[Sequence[torch.nn.Module]]) -> Iterator[None]:
+class sharing:
     """Inside, the layers of each run share their input. The caller knows that nothing writes to it between them."""
-    outer, _scope.places = _scope.places, {}
-    for layers in runs:
-        run = _Run()
-        _scope.places.update({layer: (run, position) for position, layer in enumerate(layers)})
-    try:
-        yield
-    finally:
-        _scope.places = outer
+
+    def __init__(self, runs: Iterable[Sequence[torch.nn.Module]]) -> None:
+        self._places: dict[torch.nn.Module, tuple[_Run, int]] = {}
+        for layers in runs:
+            run = _Run()
+            for position, layer in enumerate(layers):
+                self._places[layer] = run, position
+
+    def __enter__(self) -> None:
+        self._outer, _scope.places = _scope.places, self._places
+
+    def __exit__(self, *exception: object) -> None:
+        _scope.places = self._outer
 
 
 def shared_input(layer: torch.nn.Module, x: torch.Tensor) -> SharedInput | None:

@@ -1,5 +1,6 @@
 """SwiGLU with autograd, and as the source of a layer's quantised operands."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import mixprec as mxp
 
 from .. import _native
 from ._dispatch import custom_op
-from ._linear_ops import Operand, Packed, empty_operand, unpack
+from ._linear_ops import empty_operand
 from ._recipes import RECIPES
 from ._transforms import refuse_tangents
 
@@ -36,21 +37,14 @@ def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
 
 
 def _empty_operands(gate: torch.Tensor, up: torch.Tensor, dy: torch.Tensor | None) -> list[torch.Tensor]:
-    shapes = [gate.shape, gate.shape[::-1]] * (1 if dy is None else 2)
+    matrix = math.prod(gate.shape[:-1]), gate.shape[-1]
+    shapes = [matrix, matrix[::-1]] * (1 if dy is None else 2)
     storage = RECIPES[FUSED_RECIPE]["input"]
     return [tensor for rows, columns in shapes for tensor in empty_operand(gate, rows, columns, storage)]
 
 
 @custom_op("prepare_swiglu", _empty_operands)
-def _prepare_swiglu(gate: torch.Tensor, up: torch.Tensor, dy: torch.Tensor | None) -> list[torch.Tensor]:
+def swiglu_casts(gate: torch.Tensor, up: torch.Tensor, dy: torch.Tensor | None) -> list[torch.Tensor]:
+    """The packed operand and its transpose: of the output, or with `dy` of the gate's gradient and then of up's."""
     refuse_tangents("Linear")
     return _native.quantize_swiglu(gate, up, dy)
-
-
-def cast_swiglu(
-    gate: torch.Tensor, up: torch.Tensor, dy: torch.Tensor | None, is_direct: bool
-) -> list[Operand | Packed]:
-    """As `cast_operand` gives it with its transpose: the output, or with `dy` the gradients of gate and then of up."""
-    tensors = _prepare_swiglu(gate, up, dy)
-    packed = [tensors[first : first + 2] for first in range(0, len(tensors), 2)]
-    return [unpack(each, FUSED_RECIPE, "input") if is_direct else each for each in packed]
