@@ -15,7 +15,7 @@ namespace mixprec::bindings {
   X(find_type) X(find_unstored_format) X(format_class)             /* _core/formats.py */       \
   X(autocast_type) X(open_regions)                                 /* _core/autocast.py */      \
   X(default_generator)                                             /* _core/random.py */        \
-  X(quantized_class)                                               /* _ops/quantized.py */      \
+  X(quantized_class) X(grouped_class)                              /* _ops/quantized.py */      \
   X(tensor_core_model) X(blas)                                     /* _ops/matmul.py */
 // clang-format on
 

@@ -13,8 +13,9 @@ MIXPREC_FOR_EACH_OPERATION(MIXPREC_DECLARE_ON_GPU)
 void copy(const CopyOp& op, Stream stream);
 
 // The rows of C, and each operand's rows or 16-bit columns, are contiguous and start on 16-byte boundaries. In a
-// grouped GEMM, A must have contiguous rows. `capability` chooses the family of kernels. The mma.sync family needs its
-// tf32 operands already rounded.
+// grouped GEMM, A must have contiguous rows. Groups of K need contiguous rows if they are padded, and otherwise
+// contiguous columns. `capability` chooses the family of kernels. The mma.sync family needs its tf32 operands already
+// rounded.
 void matmul(const MatmulOp& op, int capability, Stream stream, const Workspace& workspace);
 
 // *offset = (*counter)++, on the device, so that each replay of a graph gets a new Philox offset.

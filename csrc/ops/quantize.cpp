@@ -5,6 +5,8 @@
 #include "ops/amax_history.hpp"
 #include "ops/block_quantize.hpp"
 #include "ops/cast.hpp"
+#include "ops/groups.hpp"
+#include "ops/memory.hpp"
 
 namespace mixprec::ops {
 namespace {
@@ -88,6 +90,45 @@ std::optional<TileBlocks> tile_blocks_of(Block block) {
   return std::nullopt;
 }
 
+// Raises unless each group can be quantised by itself in the transposed result, and as usual in the direct one.
+TileBlocks restarting_blocks(const OpContext& ctx, const QuantizeOptions& options) {
+  const QuantFormat* const format = options.format;
+  if (format && format->has_tensor_scale)
+    ctx.fail("offsets is given, but ", format->name,
+             " has a scale for the whole tensor; quantize each group by itself");
+  if (format && options.rounding == Rounding::kStochastic)
+    ctx.fail("offsets is given, which takes stochastic rounding only for 'e4m3' and 'e5m2'; round to nearest");
+  if (!options.block)
+    ctx.fail(
+        "offsets is given, but block is None; pass block=(1, 128), or leave offsets out, since grouped_matmul "
+        "takes one scale with any groups");
+  const std::optional<TileBlocks> blocks = tile_blocks_of(options.block);
+  if (!blocks || blocks->kind != TileBlocks::kRows || (format && !blocks->side))
+    ctx.fail("offsets is given, but block is ", *options.block, "; pass a block of one row and 16, 32, 64",
+             format ? " or 128" : ", 128 or -1", " columns");
+  return *blocks;
+}
+
+// One kernel makes both results.
+void run_with_transpose(OpContext& ctx, const Source& source, TileBlocks blocks, const QuantizedView& direct,
+                        const QuantizedView& second, const KGroups& groups) {
+  const QuantizedView turned = second.transposed();  // The second result in the source's coordinates.
+  const TensorView codes = ctx.stage(direct.codes), second_codes = ctx.stage(second.codes);
+  const StagedScales scales(ctx, direct.scales, Tiling(source.view.shape, direct.block, false));
+  const StagedScales turned_scales(ctx, turned.scales, Tiling(turned.codes.shape, turned.block, false));
+  QuantizeWithTransposeOp op{source.op, second_codes.data, turned_scales.grid, blocks, groups};
+  op.direct.codes = codes.elements();
+  op.direct.grid = scales.grid;
+  if (!blocks.side)
+    op.direct.workspace =
+        ctx.workspace(blocks.kind == TileBlocks::kTensor ? kQuantizeWorkspaceBytes : sizeof(float) * op.line_amaxes());
+  ctx.launch(op);
+  ctx.deliver(codes, direct.codes);
+  ctx.deliver(scales.view, direct.scales);
+  ctx.deliver(second_codes, second.codes);
+  ctx.deliver(turned_scales.view, turned.scales);
+}
+
 }  // namespace
 
 TensorView amax(OpContext& ctx, const TensorView& x, const Out& out) {
@@ -136,25 +177,41 @@ std::array<QuantizedView, 2> quantize_with_transpose(OpContext& ctx, const Tenso
 void quantize_with_transpose_into(OpContext& ctx, const TensorView& x, const QuantizeOptions& options,
                                   const QuantizedView& direct, const QuantizedView& second) {
   if (options.format) return block_quantize_into(ctx, x, options, direct, &second);
-  const QuantizedView turned = second.transposed();  // The second result in x's coordinates.
   const std::optional<TileBlocks> blocks = tile_blocks_of(options.block);
   const Source source(ctx, x, options, blocks || ctx.on_gpu());
   if (!blocks || x.size() == 0) {
     run_quantize(ctx, source, direct);
-    return run_quantize(ctx, source, turned);
+    return run_quantize(ctx, source, second.transposed());
   }
-  const TensorView codes = ctx.stage(direct.codes), second_codes = ctx.stage(second.codes);
-  const StagedScales scales(ctx, direct.scales, Tiling(x.shape, direct.block, false));
-  const StagedScales turned_scales(ctx, turned.scales, Tiling(x.shape, turned.block, false));
-  QuantizeWithTransposeOp op{source.op, second_codes.data, turned_scales.grid, *blocks};
-  op.direct.codes = codes.elements();
-  op.direct.grid = scales.grid;
-  if (!blocks->side) op.direct.workspace = workspace_for(ctx, scales.grid, blocks->kind == TileBlocks::kTensor);
-  ctx.launch(op);
-  ctx.deliver(codes, direct.codes);
-  ctx.deliver(scales.view, direct.scales);
-  ctx.deliver(second_codes, second.codes);
-  ctx.deliver(turned_scales.view, turned.scales);
+  run_with_transpose(ctx, source, *blocks, direct, second, {});
+}
+
+std::array<QuantizedView, 2> quantize_groups(OpContext& ctx, const TensorView& x, const TensorView& offsets,
+                                             const QuantizeOptions& options, const std::array<QuantizedOut, 2>& out,
+                                             const Out& kept_offsets) {
+  ctx.dtype_of("x", x);
+  if (x.ndim() != 2) ctx.fail("x has shape ", x.shape, "; offsets cuts the rows of a matrix, so reshape x to two axes");
+  const TileBlocks blocks = restarting_blocks(ctx, options);
+  check_k_offsets(ctx, offsets, x.shape[0]);
+  const Grouping grouping{offsets, x.transposed().shape, *options.block};
+  QuantizeOptions stored = options;
+  stored.block = grouping.stored_block();
+  const std::array results{quantized_output(ctx, out[0], x.shape, options, "out[0]"),
+                           quantized_output(ctx, out[1], grouping.padded_shape(), stored, "out[1]")};
+
+  const TensorView ends = ctx.dense(offsets);
+  const KGroups groups = padded_groups_of(ends, x.shape[0]);
+  if (options.format || x.size() == 0) {
+    const TensorView source = ctx.fetch(x);
+    quantize_into(ctx, source, options, results[0]);
+    const TensorView wide = WideTypes::contains(x.dtype()) ? source : convert(ctx, source, DType::kFp32);
+    stored.rounding = options.format ? options.rounding : Rounding::kNearest;  // An empty x has drawn its noise.
+    quantize_into(ctx, pad_groups(ctx, wide.transposed(), groups), stored, results[1]);
+  } else {
+    run_with_transpose(ctx, Source(ctx, x, options, true), blocks, results[0], results[1], groups);
+  }
+  if (kept_offsets) copy(ctx, offsets.device == kept_offsets->device ? offsets : ends, *kept_offsets);
+  return results;
 }
 
 TensorView dequantize(OpContext& ctx, const QuantizedView& x, DType to, const Out& out) {

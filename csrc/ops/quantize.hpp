@@ -27,6 +27,11 @@ QuantizedView quantize(OpContext& ctx, const TensorView& x, const QuantizeOption
 std::array<QuantizedView, 2> quantize_with_transpose(OpContext& ctx, const TensorView& x,
                                                      const QuantizeOptions& options,
                                                      const std::array<QuantizedOut, 2>& out);
+// `offsets` cuts the rows of the matrix x into groups. The second result is in their padded layout, and its blocks
+// restart at each group. If there is a `kept_offsets`, it gets a copy of the offsets.
+std::array<QuantizedView, 2> quantize_groups(OpContext& ctx, const TensorView& x, const TensorView& offsets,
+                                             const QuantizeOptions& options, const std::array<QuantizedOut, 2>& out,
+                                             const Out& kept_offsets);
 TensorView dequantize(OpContext& ctx, const QuantizedView& x, DType to, const Out& out);
 
 // The rest are for other operators, and check nothing.

@@ -14,7 +14,7 @@ from ._ops.loss import cross_entropy, cross_entropy_backward, mse_loss, mse_loss
 from ._ops.matmul import grouped_matmul, matmul
 from ._ops.norm import group_norm, group_norm_backward, layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from ._ops.quantize import amax, quantize, quantize_with_transpose
-from ._ops.quantized import Quantized
+from ._ops.quantized import GroupedQuantized, Quantized
 from ._ops.reduce import cumsum, mean, norm, sum
 from ._ops.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
 from ._ops.transfer import asarray, to_device, to_host
@@ -31,6 +31,7 @@ __all__ = [
     "DeviceArray",
     "Format",
     "Generator",
+    "GroupedQuantized",
     "LossScaler",
     "Quantized",
     "Report",

@@ -104,7 +104,7 @@ BAD = [
     (lambda: mxp.matmul(H, H.T, split_k=0), ValueError, "split_k is 0; pass an integer from 1"),
     (lambda: mxp.matmul(H, H.T, split_k="auto"), TypeError, "split_k is 'auto'"),
     (
-        lambda: mxp.grouped_matmul(H, H.T, [4]),
+        lambda: mxp.grouped_matmul(H[0], EXPERTS, [4]),
         ValueError,
         r"grouped_matmul: a has shape .*; pass \(M, K\) and \(G, K, N\)",
     ),

@@ -1,7 +1,7 @@
 #include "ops/matmul/matmul.hpp"
 
+#include "bindings/ops/grouped_quantized.hpp"
 #include "bindings/ops/options.hpp"
-#include "bindings/ops/quantized.hpp"
 
 namespace mixprec::bindings {
 namespace {
@@ -27,7 +27,12 @@ std::optional<DType> product_type(const Argument& out_dtype) {
 
 ops::MatmulInput matmul_input(Call& call, const char* name, const char* scale_name, handle operand) {
   const std::optional<Quantized> parts = Quantized::from(operand);
-  if (!parts) return {call.input(name, operand)};
+  if (!parts && !is_grouped(operand)) return {call.input(name, operand)};
+  if (!parts) {
+    ops::MatmulInput input = matmul_input(call, name, scale_name, padded_of(call, name, operand));
+    input.grouping = grouping_of(call, name, operand);
+    return input;
+  }
   const auto [codes, scales, block, encoding] = parts->view([&](std::string_view attribute, handle array) {
     if (attribute == "tensor_scale") return call.input(ops::concat(name, ".", attribute), array);
     return call.input(attribute == "data" ? name : scale_name, array);

@@ -2,8 +2,8 @@
 
 #include <pybind11/numpy.h>
 
+#include "bindings/ops/grouped_quantized.hpp"
 #include "bindings/ops/options.hpp"
-#include "bindings/ops/quantized.hpp"
 #include "numerics/amax_history.hpp"
 #include "ops/amax_history.hpp"
 #include "ops/hadamard.hpp"
@@ -95,15 +95,19 @@ py::object run_quantize(std::string_view function, handle x, handle fmt, handle 
   return quantized_result(call, ops::quantize(call, source, arguments.options, target), arguments.block, out);
 }
 
+std::pair<py::object, py::object> pair_out(const Call& call, handle out) {
+  if (out.is_none()) return {py::none(), py::none()};
+  if (!(PyTuple_Check(out.ptr()) || PyList_Check(out.ptr())) || py::len(out) != 2)
+    call.argument("out", out).refuse(false, "a pair of Quantized, such as an earlier result");
+  return out.cast<std::pair<py::object, py::object>>();
+}
+
 py::tuple run_quantize_with_transpose(std::string_view function, handle x, handle fmt, handle block, handle rounding,
                                       handle rng, handle power_of_two, handle amax_floor, handle out, handle device,
                                       const Delayed& delayed, handle mx_rule) {
   Call call(function);
   const QuantizeArguments arguments(call, fmt, block, rounding, rng, power_of_two, amax_floor, delayed, mx_rule);
-  if (!out.is_none() && !((PyTuple_Check(out.ptr()) || PyList_Check(out.ptr())) && py::len(out) == 2))
-    call.argument("out", out).refuse(false, "a pair of Quantized, such as an earlier result");
-  const auto [first, second] = out.is_none() ? std::pair<py::object, py::object>(py::none(), py::none())
-                                             : out.cast<std::pair<py::object, py::object>>();
+  const auto [first, second] = pair_out(call, out);
   const auto source = call.input("x", x);
   call.choose_device(device);
   const auto [direct, transposed] = ops::quantize_with_transpose(
@@ -111,6 +115,45 @@ py::tuple run_quantize_with_transpose(std::string_view function, handle x, handl
       {quantized_out(call, first, arguments, "out[0]"), quantized_out(call, second, arguments, "out[1]")});
   return py::make_tuple(quantized_result(call, direct, arguments.block, first),
                         quantized_result(call, transposed, arguments.block, second));
+}
+
+// Without `copies_offsets`, the second result holds the caller's array of offsets, which must then stay as it is.
+py::tuple run_quantize_groups(std::string_view function, handle x, handle fmt, handle block, handle rounding,
+                              handle rng, handle power_of_two, handle amax_floor, handle out, handle device,
+                              handle offsets, handle mx_rule, bool copies_offsets) {
+  Call call(function);
+  const QuantizeArguments arguments(call, fmt, block, rounding, rng, power_of_two, amax_floor, {}, mx_rule);
+  const auto [first, second] = pair_out(call, out);
+  const auto source = call.input("x", x), ends = call.integers("offsets", offsets);
+  call.choose_device(device);
+
+  QuantizeArguments stored = arguments;
+  if (const ops::Block asked = arguments.options.block) {
+    const auto [rows, columns] = ops::Grouping{ends, {}, *asked}.stored_block();
+    stored.block = py::make_tuple(rows, columns);
+  }
+  py::object padded = py::none(), kept = py::none();
+  if (!out.is_none()) {
+    if (!is_grouped(second))
+      call.argument("out[1]", second).refuse_type("a GroupedQuantized, such as an earlier result");
+    if (!arguments.block.equal(second.attr("block")) || source.ndim() != 2 ||
+        dims_of(second.attr("shape")) != source.transposed().shape)
+      call.fail("out[1] is ", call.repr(second.ptr()), "; pass an earlier result for x's shape and the same block");
+    padded = padded_of(call, "out[1]", second), kept = second.attr("offsets");
+  }
+  ops::Out kept_ends;
+  if (copies_offsets)
+    kept_ends = call.output(call.out(kept, "out[1].offsets"), ends.shape, *ends.item, "out[1].offsets");
+  const auto [direct, transposed] = ops::quantize_groups(
+      call, source, ends, arguments.options,
+      {quantized_out(call, first, arguments, "out[0]"), quantized_out(call, padded, stored, "out[1]")}, kept_ends);
+
+  const py::object whole = quantized_result(call, direct, arguments.block, first);
+  padded = quantized_result(call, transposed, stored.block, padded);
+  kept = kept_ends ? call.result(*kept_ends, kept) : py::reinterpret_borrow<py::object>(offsets);
+  if (!out.is_none()) return py::make_tuple(whole, second);
+  return py::make_tuple(
+      whole, called(hooks().grouped_class, padded, kept, py::cast(source.transposed().shape), arguments.block));
 }
 
 void bind_history(py::module_& module) {
@@ -144,6 +187,13 @@ void bind_quantize(py::module_& module) {
   module.def("hadamard_transpose", [](std::string_view function, handle x) {
     Call call(function);
     return call.result(ops::hadamard_transpose(call, call.input("x", x)));
+  });
+  module.def("quantize_groups", run_quantize_groups);
+  module.def("dequantize_groups", [](handle self, handle dtype, handle out) {
+    Call call("GroupedQuantized.dequantize");
+    const DType to = Argument{"dequantize", "dtype", dtype}.dtype(kDTypesIn<WideTypes>);
+    const ops::QuantizedView source = Quantized::from(padded_of(call, "self", self))->input(call);
+    return call.result(ops::dequantize_groups(call, source, grouping_of(call, "self", self), to, call.out(out)), out);
   });
   module.def("dequantize", [](handle self, handle dtype, handle out) {
     Call call("Quantized.dequantize");

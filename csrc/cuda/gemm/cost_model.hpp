@@ -34,8 +34,9 @@ struct Shape {
 
 // Everything that a plan depends on.
 struct Problem : Shape {
-  int64_t k_bytes;  // The length of K, or of one split of it.
-  int64_t splits;   // The pieces into which split-K has cut K, or 1. They count among the matrices too.
+  int64_t k_bytes;   // The length of K, of one split of it, or of its average group.
+  int64_t k_groups;  // The groups that cut K, or 0. They count among the matrices too.
+  int64_t splits;    // The pieces into which split-K has cut K, or 1. They count among the matrices too.
   int64_t columns_per_scale;
   int instruction;
   DType output;

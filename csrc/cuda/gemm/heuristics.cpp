@@ -31,6 +31,13 @@ constexpr double kHandoffClocksPerOutput = 0.64, kOutOfStepShare = 0.8, kUnshare
 
 Shape shape_of(const MatmulOp& op) { return {op.m, op.n, op.matrices(), op.groups.count}; }
 
+// A group of K wastes half a step on average.
+int64_t k_bytes_of(const MatmulOp& op) {
+  const int bytes = size_of(op.a.values.type);
+  if (!op.k_groups.count) return (op.k_per_split ? op.k_per_split : op.k) * bytes;
+  return round_up(int64_t(op.k_groups.length) * bytes / op.k_groups.count + kStepBytes / 2, kStepBytes);
+}
+
 RasterOrder order_of(const Shape& shape, int tile_m, int tile_n, Cluster cluster, int sms) {
   const int cluster_tile_m = tile_m * cluster.m, cluster_tile_n = tile_n * cluster.n;
   const int64_t tiles_n = ceil_div(shape.n, cluster_tile_n);
@@ -127,11 +134,11 @@ class Planner {
   }
 
  private:
-  // A cut must fall where a partial sum is promoted, and only the device knows how many tiles a grouped GEMM has.
+  // A cut must fall where a partial sum is promoted, and only the device knows a grouped GEMM's stages.
   bool can_balance(const Candidate& plain) const {
     const bool promotes_seldom = problem_.accumulation != Accumulation::kChained && problem_.long_partials;
     if (!Family::can_balance(Family::kKernels[plain.index]) || promotes_seldom || problem_.grouped ||
-        problem_.splits > 1)
+        problem_.k_groups || problem_.splits > 1)
       return false;
     return BalancedWave::is_possible(plain.cluster_tiles, problem_.gpu.sms / plain.cluster.size(), steps_);
   }
@@ -255,7 +262,8 @@ RasterOrder make_order(const MatmulOp& op, int tile_m, int tile_n, Cluster clust
 
 Problem problem_of(const MatmulOp& op, Gpu gpu) {
   return {shape_of(op),
-          (op.k_per_split ? op.k_per_split : op.k) * size_of(op.a.values.type),
+          k_bytes_of(op),
+          op.k_groups.count,
           op.k_per_split ? op.batch[kSplitAxis] : 1,
           op.b.rows_per_scale,
           instruction_of(op),

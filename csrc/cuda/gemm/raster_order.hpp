@@ -13,7 +13,7 @@ struct Cluster {
   constexpr bool operator==(const Cluster&) const = default;
 };
 
-// The elements of K to sum. The range is empty for the rows after the last group.
+// The elements of K to sum. The range is empty for the rows after the last group, and for an empty group of K.
 struct KRange {
   int first, size;
 };

@@ -56,7 +56,9 @@ CUtensorMap make_tensor_map(int device, const MatmulOp& op, const Matrices& matr
       device};
   cuuint64_t *sizes = description.sizes, *strides = description.strides;
   for (int axis = 0; axis < kBatchAxes; ++axis) {
-    const int length = axis == kGroupAxis && op.groups.ends ? op.groups.count : op.batch[axis];
+    const int length = axis == kGroupAxis && op.groups.ends      ? op.groups.count
+                       : axis == kPlaceAxis && op.k_groups.count ? op.k + 1
+                                                                 : op.batch[axis];
     strides[kBatchAxes - axis] = matrices.batch_strides[axis];
     sizes[kBatchAxes - axis + 1] = matrices.batch_strides[axis] ? length : 1;
   }

@@ -1,8 +1,8 @@
 // Maps the index of a cluster tile to a WorkTile. For a grouped GEMM it reads the groups' ends on the device.
 #pragma once
 
+#include "cuda/common/groups.cuh"
 #include "cuda/gemm/raster_order.hpp"
-#include "cuda/ptx/control.cuh"
 
 namespace mixprec::cuda::gemm {
 
@@ -21,30 +21,27 @@ class TileScheduler {
       tile.range.size = 0;
     else
       tile.batch_coord.index[kGroupAxis] += group;
+    if (op_.k_groups.count) narrow_to_k_group(tile);
     return tile;
   }
 
  private:
-  template <class Combine>
-  __device__ __forceinline__ static int scan(int value, Combine combine) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(ptx::kAllLanes, value, distance);
-      if (threadIdx.x % 32 >= distance) value = combine(earlier, value);
-    }
-    return value;
+  __device__ __forceinline__ void narrow_to_k_group(WorkTile& tile) const {
+    const int group = tile.batch_coord.index[kGroupAxis];
+    const auto [begin, end] = bounds_of(op_.k_groups, group);
+    tile.range = {begin, end - begin};
+    if (!op_.k_groups.is_padded) return;
+    const int block = tile.batch_coord.index[kPlaceAxis] = KGroups::first_block(group, begin);
+    tile.range.first = block * kScaleBlockK;
   }
 
   // Finds the group that holds `cluster_tile`, and makes `cluster_tile` relative to that group's first tile. The rows
   // after the last group count as one more group.
   __device__ __forceinline__ bool find_group(int& cluster_tile, int& group, int& row, int& row_end) {
-    const int lane = threadIdx.x % 32;
     for (; first_group_ <= op_.groups.count; first_group_ += 32) {
-      const int given = max<int>(op_.groups.end(first_group_ + lane, op_.m), first_row_);
-      int end = scan(given, [](int a, int b) { return max(a, b); });
-      const int previous_end = __shfl_up_sync(ptx::kAllLanes, end, 1), start = lane ? previous_end : first_row_;
+      const auto [start, end] = bounds_by_lane(op_.groups, op_.m, first_group_, first_row_);
       const int cluster_tiles = order_.cluster_tiles_m(end - start) * order_.cluster_tiles_n * op_.batch[kSplitAxis];
-      int tiles_end = first_cluster_tile_ + scan(cluster_tiles, [](int a, int b) { return a + b; });
+      int tiles_end = first_cluster_tile_ + warp_scan(cluster_tiles, [](int a, int b) { return a + b; });
       if (const unsigned beyond = __ballot_sync(ptx::kAllLanes, cluster_tile < tiles_end)) {
         const int owner = __ffs(beyond) - 1;
         cluster_tile -= __shfl_sync(ptx::kAllLanes, tiles_end - cluster_tiles, owner);

@@ -7,12 +7,12 @@
 namespace mixprec::cuda {
 namespace {
 
-template <DType kSource>
+template <DType kSource, bool kGrouped>
 __global__ void __launch_bounds__(kTileThreads<kSource>, 1024 / kTileThreads<kSource>)
-    line_amaxes_kernel(const QuantizeOp op, const TileGrid tiles) {
+    line_amaxes_kernel(const QuantizeOp op, const TileGrid tiles, const __grid_constant__ KGroups groups) {
   __shared__ RowMaxima<kSource> rows;
   __shared__ ColumnMaxima<kSource> columns;
-  const Tile<kSource> tile(op, tiles);
+  const Tile<kSource> tile(op, tiles, kGrouped ? &groups : nullptr);
   rows.put(tile);
   columns.put(tile);
   __syncthreads();
@@ -62,14 +62,23 @@ bool launch_tiles(const QuantizeOp& op, int side, Stream stream) {
   return true;
 }
 
+template <bool kGrouped>
+void launch_line_amaxes(const QuantizeWithTransposeOp& op, const TileGrid& tiles, Stream stream) {
+  fill_zero(op.direct.workspace, op.line_amaxes() * sizeof(int32_t), stream);
+  WideTypes::visit(op.direct.source.type, [&]<DType kSource>() {
+    launch(line_amaxes_kernel<kSource, kGrouped>, {tiles.count, kTileThreads<kSource>}, stream, op.direct, tiles,
+           op.groups);
+  });
+}
+
 }  // namespace
 
 void compute_line_amaxes(const QuantizeOp& op, Stream stream) {
-  fill_zero(op.workspace, op.grid.batches * (op.grid.rows + op.grid.columns) * sizeof(int32_t), stream);
-  const TileGrid tiles(op, false);
-  WideTypes::visit(op.source.type, [&]<DType kSource>() {
-    launch(line_amaxes_kernel<kSource>, {tiles.count, kTileThreads<kSource>}, stream, op, tiles);
-  });
+  launch_line_amaxes<false>({op}, TileGrid(op, false), stream);
+}
+
+void compute_grouped_line_amaxes(const QuantizeWithTransposeOp& op, Stream stream) {
+  launch_line_amaxes<true>(op, TileGrid(op.direct, false, op.transposed_grid.rows), stream);
 }
 
 bool quantize_tiles(const QuantizeOp& op, Stream stream) {

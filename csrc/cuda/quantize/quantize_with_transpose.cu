@@ -19,8 +19,9 @@ struct TransposeParams {
 };
 
 TransposeParams params_of(const QuantizeWithTransposeOp& op) {
-  return {op, TileGrid(op.direct, op.blocks.side == 0),
-          is_aligned(op.transposed_codes, kThreadRows) && op.direct.grid.rows % kThreadRows == 0};
+  const int64_t rows = op.transposed_grid.rows;
+  return {op, TileGrid(op.direct, op.blocks.side == 0, rows),
+          is_aligned(op.transposed_codes, kThreadRows) && rows % kThreadRows == 0};
 }
 
 // Where a tile lies in the transposed result. It is kept in smem, since the cast needs every register.
@@ -28,10 +29,12 @@ struct alignas(16) Destination {
   int64_t origin;
   int rows, columns;
 
+  // `grid` is the transposed result's.
   template <DType kSource>
   __device__ __forceinline__ void find(const BlockGrid& grid, const Tile<kSource>& tile) {
     if (threadIdx.x > 0) return;
-    *this = {(tile.batch * grid.columns + tile.first_column()) * grid.rows + tile.first_row(), tile.columns, tile.rows};
+    *this = {(tile.batch * grid.columns + tile.first_column()) * grid.rows + int64_t(tile.down) * kTileSide,
+             tile.columns, tile.is_grouped ? kTileSide : tile.rows};
   }
 };
 
@@ -59,7 +62,7 @@ struct SmemTranspose {
 
   __device__ __forceinline__ void store(const TransposeParams& params, const Destination to) const {
     constexpr int kRowsPerIter = kTileThreads<kSource> / kThreadsDown;
-    const int64_t pitch = params.op.direct.grid.rows;
+    const int64_t pitch = params.op.transposed_grid.rows;
     const unsigned thread = ptx::fresh_thread_index(), unit = thread % kThreadsDown, first = thread / kThreadsDown;
     char* const codes = params.op.transposed_codes + to.origin + first * pitch + unit * kThreadRows;
     const auto store_rows = [&](bool whole) {
@@ -93,9 +96,9 @@ __device__ __forceinline__ void quantize_lines(const TransposeParams& params, Ti
   __shared__ Destination destination;
   const QuantizeOp& op = params.op.direct;
   const int side = params.op.blocks.side;
-  const bool direct_by_rows = params.op.blocks.kind == TileBlocks::kRows;
+  const bool direct_by_rows = tile.is_grouped || params.op.blocks.kind == TileBlocks::kRows;
 
-  destination.find(op.grid, tile);
+  destination.find(params.op.transposed_grid, tile);
   if (side) {
     smem.maxima.rows.put(tile);
     smem.maxima.columns.put(tile);
@@ -125,15 +128,24 @@ __device__ __forceinline__ void quantize_lines(const TransposeParams& params, Ti
     }
   });
   tile.locate(op);
+  if (tile.is_grouped && tile.rows < kTileSide) {  // The padding is zero even where the multiplier is NaN.
+    mark_unusual();
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row)
+      if (tile.y * kThreadRows + row >= tile.rows) codes[row] = {};
+  }
   smem.smem_transpose.put(tile, codes);
   __syncthreads();
   smem.smem_transpose.store(params, destination);
 }
 
-template <DType kSource, bool kNearest>
-__global__ void __launch_bounds__(kTileThreads<kSource>, kLowOccupancyCtasPerSm<kSource>)
+// With both random bits and groups, float32 would spill from the registers that two CTAs to an SM leave.
+template <DType kSource, bool kNearest, bool kGrouped>
+__global__ void __launch_bounds__(kTileThreads<kSource>, kGrouped && !kNearest && kSource == DType::kFp32
+                                                             ? 1
+                                                             : kLowOccupancyCtasPerSm<kSource>)
     quantize_with_transpose_1d_kernel(const __grid_constant__ TransposeParams params) {
-  Tile<kSource> tile(params.op.direct, params.tiles);
+  Tile<kSource> tile(params.op.direct, params.tiles, kGrouped ? &params.op.groups : nullptr);
   quantize_lines<kSource, kNearest>(params, tile);
 }
 
@@ -145,7 +157,7 @@ __global__ void __launch_bounds__(kTileThreads<kSource>, kLowOccupancyCtasPerSm<
   __shared__ Destination destination;
   const QuantizeOp& op = params.op.direct;
   Tile<kSource> tile(op, params.tiles);
-  destination.find(op.grid, tile);
+  destination.find(params.op.transposed_grid, tile);
 
   float multiplier;
   if (params.op.blocks.kind == TileBlocks::kSquares) {
@@ -223,12 +235,13 @@ void quantize_with_transpose(const QuantizeWithTransposeOp& op, Stream stream) {
     amax_unless_remembered({direct.source, direct.grid.count(), reinterpret_cast<float*>(direct.workspace)},
                            direct.history, stream);
   else if (op.blocks.side == 0)
-    compute_line_amaxes(direct, stream);
+    op.groups.is_padded ? compute_grouped_line_amaxes(op, stream) : compute_line_amaxes(direct, stream);
 
   const TransposeParams params = params_of(op);
   visit_quantize(direct, [&]<DType kSource, bool kNearest>() {
-    launch(by_lines ? quantize_with_transpose_1d_kernel<kSource, kNearest>
-                    : quantize_with_transpose_2d_kernel<kSource, kNearest>,
+    launch(op.groups.is_padded ? quantize_with_transpose_1d_kernel<kSource, kNearest, true>
+           : by_lines          ? quantize_with_transpose_1d_kernel<kSource, kNearest, false>
+                               : quantize_with_transpose_2d_kernel<kSource, kNearest>,
            {params.tiles.count, kTileThreads<kSource>}, stream, params);
   });
 }

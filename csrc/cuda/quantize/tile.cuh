@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/common/fast_divmod.cuh"
+#include "cuda/common/groups.cuh"
 #include "cuda/ptx/arithmetic.cuh"
 #include "cuda/ptx/control.cuh"
 #include "cuda/quantize/quantize.cuh"
@@ -30,10 +31,13 @@ struct TileGrid {
   bool vectorised;
   bool backwards;  // Start with the last tiles, which an amax pass has left in L2.
 
-  TileGrid(const QuantizeOp& op, bool backwards)
+  TileGrid(const QuantizeOp& op, bool backwards) : TileGrid(op, backwards, op.grid.rows) {}
+
+  // With groups, there is a row of tiles for each block of their padded layout, and `rows` counts the padding.
+  TileGrid(const QuantizeOp& op, bool backwards, int64_t rows)
       : across(ceil_div(op.grid.columns, kTileSide)),
-        down(ceil_div(op.grid.rows, kTileSide)),
-        count(op.grid.batches * ceil_div(op.grid.rows, kTileSide) * ceil_div(op.grid.columns, kTileSide)),
+        down(ceil_div(rows, kTileSide)),
+        count(op.grid.batches * ceil_div(rows, kTileSide) * ceil_div(op.grid.columns, kTileSide)),
         vectorised(blocks_are_aligned(op, kTileSide)),
         backwards(backwards) {}
 };
@@ -47,11 +51,19 @@ struct Tile {
   int x, y;
   int64_t origin, pitch;
   SourceVec<kSource> vecs[kThreadRows];
+  // With groups, a tile is one block of their padded layout. It starts at any row of the matrix, and may have no rows.
+  const bool is_grouped;
+  int group = 0, padding_above = 0;
 
-  __device__ __forceinline__ Tile(const QuantizeOp& op, const TileGrid& tiles)
-      : batch(tiles.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x), pitch(op.grid.columns) {
+  __device__ __forceinline__ Tile(const QuantizeOp& op, const TileGrid& tiles, const KGroups* groups = nullptr)
+      : batch(tiles.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x), pitch(op.grid.columns), is_grouped(groups) {
     across = tiles.across.divmod(batch), down = tiles.down.divmod(batch);
     rows = min<int64_t>(op.grid.rows - first_row(), kTileSide);
+    if (is_grouped) {
+      static_assert(kTileSide == kScaleBlockK);
+      const PaddedBlock block = find_block(*groups, down);
+      group = block.group, padding_above = down * kTileSide - block.first, rows = block.size;
+    }
     columns = min<int64_t>(op.grid.columns - first_column(), kTileSide);
     locate(op);
     if (tiles.vectorised && is_whole()) {
@@ -74,7 +86,7 @@ struct Tile {
     origin = op.grid.position(batch, first_row() + y * kThreadRows, first_column() + x * kCount);
   }
 
-  __device__ __forceinline__ int64_t first_row() const { return int64_t(down) * kTileSide; }
+  __device__ __forceinline__ int64_t first_row() const { return int64_t(down) * kTileSide - padding_above; }
   __device__ __forceinline__ int64_t first_column() const { return int64_t(across) * kTileSide; }
 
   __device__ __forceinline__ VecRange range(int row) const {
@@ -166,7 +178,7 @@ __device__ __forceinline__ int32_t* whole_line_amax(const QuantizeOp& op, const 
   const BlockGrid& grid = op.grid;
   return reinterpret_cast<int32_t*>(op.workspace) + line +
          (kRows ? tile.batch * grid.rows + tile.first_row()
-                : grid.batches * grid.rows + tile.batch * grid.columns + tile.first_column());
+                : grid.batches * grid.rows + (tile.batch + tile.group) * grid.columns + tile.first_column());
 }
 
 // The multipliers of blocks that are one row high, or one column wide.
@@ -187,13 +199,14 @@ struct LineMultipliers {
     if (line < 0) return;
     const int64_t at = (kRows ? tile.first_row() : tile.first_column()) + line;
     const int along = kRows ? tile.across : tile.down, shift = shift_of(side);
-    const int parts = ((kRows ? tile.columns : tile.rows) - 1 >> shift) + 1;
+    const bool is_padded = !kRows && tile.is_grouped;
+    const int parts = ((kRows ? tile.columns : is_padded ? kTileSide : tile.rows) - 1 >> shift) + 1;
 #pragma unroll 1
     for (int part = 0; part < parts; ++part) {
       const int32_t bits = side ? line_amax(maxima, line, part * side, side) : *whole_line_amax<kRows>(op, tile, line);
       const float multiplier = values[part][slot(line)] = multiplier_for<float>(bits, op.scale_rule);
       const int64_t block = (int64_t(along) * kTileSide >> shift) + part;
-      if (side || along == 0)
+      if (side || along == 0 || is_padded)
         (kRows ? grid.scale(tile.batch, at, block) : grid.scale(tile.batch, block, at)) = scale_for(multiplier);
     }
   }
@@ -244,5 +257,7 @@ __device__ __forceinline__ float square_multiplier(const QuantizeOp& op, int sid
 
 // Reduces the amax of every row and every column into the workspace.
 void compute_line_amaxes(const QuantizeOp& op, Stream stream);
+// The same, with an amax for each column of each group.
+void compute_grouped_line_amaxes(const QuantizeWithTransposeOp& op, Stream stream);
 
 }  // namespace mixprec::cuda

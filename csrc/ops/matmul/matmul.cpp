@@ -11,9 +11,13 @@ TensorView with_row_axis(const TensorView& view) {
                         view.strides.without_last(1) + Dims{0, view.strides[-1]});
 }
 
-GemmOperand operand_of(const OpContext& ctx, const char* name, const MatmulInput& input, bool is_b) {
-  const auto& [data, scales, block, encoding] = input;
+GemmOperand operand_of(const OpContext& ctx, const char* name, const MatmulInput& input, bool is_b,
+                       bool cuts_k = false) {
+  const auto& [data, scales, block, encoding, grouping] = input;
   if (scales) check_unchanged(ctx, name, {data, *scales, block, encoding});
+  if (grouping && !cuts_k)
+    ctx.fail<TypeError>(name, " is a GroupedQuantized, whose groups cut the summed axis; pass it to grouped_matmul ",
+                        "with another matrix, or dequantize it");
   const DType dtype = encoding.format ? DType::kE4m3 : ctx.dtype_of(name, data);
   if (data.ndim() == 0) ctx.fail(name, " has no axes; pass a vector or a matrix");
   GemmOperand operand{name, data, dtype, scales, block, encoding.format, encoding.packing, encoding.tensor_scale};
@@ -53,35 +57,13 @@ std::optional<TensorView> bias_of(const OpContext& ctx, const std::optional<Tens
   return with_row_axis(*bias);
 }
 
-// As far as that needs no wait for a GPU.
-void check_offsets(OpContext& ctx, const TensorView& offsets, int64_t groups, int64_t rows) {
-  if (*offsets.item != kInt32Item && *offsets.item != kInt64Item)
-    ctx.fail<TypeError>("offsets has dtype ", *offsets.item, "; pass int32 or int64");
-  if (offsets.shape != Dims{groups})
-    ctx.fail("offsets has shape ", offsets.shape, " but b has ", groups,
-             " matrices; pass each group's end row, with no leading 0");
-  if (offsets.device != kCpu) return;
-  for (int64_t group = 0, begin = 0; group < groups; ++group) {
-    const int64_t end = read_integer(offsets.data + group * offsets.strides[0], *offsets.item);
-    if (end < begin || end > rows)
-      ctx.fail("offsets[", group, "] is ", end, ", outside ", begin, " to ", rows,
-               "; pass each group's end row, which is the cumulative sum of the groups' lengths");
-    begin = end;
-  }
-}
-
 bool is_plain_fp8(const GemmOperand& operand) {
   return is_fp8(operand.dtype) && (!operand.format || operand.format->is_plain_fp8());
 }
 
-bool scales_vary_along_k(const GemmOperand& operand) {
-  if (!operand.block || operand.block->columns == BlockShape::kWholeAxis) return false;
-  return operand.block->columns == kScaleBlockK || operand.block->columns < operand.k();
-}
-
 // Whether fp8 tensor cores take it as it is.
 bool suits_fp8_mma(const GemmOperand& operand) {
-  return is_plain_fp8(operand) && (!scales_vary_along_k(operand) || operand.block->columns == kScaleBlockK);
+  return is_plain_fp8(operand) && (!operand.scales_vary_along_k() || operand.block->columns == kScaleBlockK);
 }
 
 // The type that both operands take before they are multiplied, or nothing if they stay fp8.
@@ -123,7 +105,7 @@ void choose_promotion(const OpContext& ctx, GemmProblem& problem, const MatmulOp
     if (kind == PromoteEvery::kOtherType) ctx.fail<TypeError>(message);
     ctx.fail(message);
   }
-  const bool a_varies = scales_vary_along_k(problem.a), b_varies = scales_vary_along_k(problem.b);
+  const bool a_varies = problem.a.scales_vary_along_k(), b_varies = problem.b.scales_vary_along_k();
   if ((a_varies || b_varies) && every != kScaleBlockK)
     ctx.fail("promote_every is ", repr, ", but scales that change along K are applied every ", kScaleBlockK,
              " products; leave it out, or quantize with block=None");
@@ -133,9 +115,10 @@ void choose_promotion(const OpContext& ctx, GemmProblem& problem, const MatmulOp
                                               : Accumulation::kChained;
 }
 
-// `stack` is the result's shape as a stack of matrices, and `shape` is the one that the caller gets.
+// `stack` is the result's shape as a stack of matrices, and `shape` is the one that the caller gets. `k_ends` goes
+// with problem.k_groups.
 TensorView check_and_multiply(OpContext& ctx, GemmProblem& problem, const Dims& stack, const Dims& shape,
-                              const MatmulOptions& options, const Out& out) {
+                              const MatmulOptions& options, const Out& out, const TensorView* k_ends = nullptr) {
   GemmOperand &a = problem.a, &b = problem.b;
   const int64_t k = a.k();
   if (options.emulate && ctx.on_gpu())
@@ -184,23 +167,69 @@ TensorView check_and_multiply(OpContext& ctx, GemmProblem& problem, const Dims& 
 
   problem.out = *target.reshaped(stack);  // That only adds axes of length 1.
   if (problem.ends && problem.ends->size() == 0) problem.ends = problem.bias = std::nullopt;
-  if (b.data.size() == 0) {  // There is nothing to sum, and one product of zeros gives the same.
-    const ItemType& half = item_type(DType::kFp16);
-    a = {"a", ctx.zeros(stack.without_last(1) + Dims{1}, half), DType::kFp16};
-    b = {"b", ctx.zeros({stack[-1], 1}, half), DType::kFp16};
-    problem.compute = compute == DType::kFp64 ? DType::kFp64 : DType::kFp16;
-    problem.accumulation = Accumulation::kChained;
-    problem.promote_every = problem.k_per_split = 0;
-  }
+  if (b.data.size() == 0 || (problem.k_groups && problem.k_groups->length == 0)) problem.sum_nothing(ctx);
   a.fetch(ctx);
   b.fetch(ctx);
   if (problem.bias) problem.bias = ctx.fetch(*problem.bias);
   if (problem.ends) problem.ends = ctx.dense(*problem.ends);
-  if (on_tensor_cores)
-    multiply_on_tensor_cores(ctx, problem, options.emulate ? std::optional(options.emulate->gpu) : std::nullopt);
-  else if (!multiply_packed(ctx, problem))
-    multiply_by_blas(ctx, problem, *options.blas);
+  const auto multiply = [&](GemmProblem& part) {
+    if (on_tensor_cores)
+      multiply_on_tensor_cores(ctx, part, options.emulate ? std::optional(options.emulate->gpu) : std::nullopt);
+    else if (!multiply_packed(ctx, part))
+      multiply_by_blas(ctx, part, *options.blas);
+  };
+  if (problem.k_groups) {
+    problem.k_groups->ends = ctx.dense(*k_ends).data;
+    multiply_k_groups(ctx, problem, multiply);
+  } else {
+    multiply(problem);
+  }
   return target;
+}
+
+// As far as that needs no wait for a GPU.
+void check_same_offsets(const OpContext& ctx, const char* name, const TensorView& own, const TensorView& offsets) {
+  const auto at = [](const TensorView& ends, int64_t i) {
+    return read_integer(ends.data + i * ends.strides[0], *ends.item);
+  };
+  bool are_same = own.shape == offsets.shape;
+  if (own.device == kCpu && offsets.device == kCpu)
+    for (int64_t i = 0; are_same && i < own.size(); ++i) are_same = at(own, i) == at(offsets, i);
+  if (!are_same) ctx.fail(name, " was quantized with other offsets; pass the same to both calls");
+}
+
+GemmOperand k_grouped_operand(const OpContext& ctx, const char* name, const MatmulInput& input, bool is_b,
+                              const TensorView& offsets) {
+  GemmOperand operand = operand_of(ctx, name, input, is_b, true);
+  if (const auto& grouping = input.grouping) {
+    check_grouping(ctx, name, {input.data, *input.scales, input.block, input.encoding}, *grouping);
+    if (grouping->axis() != (is_b ? -2 : -1))
+      ctx.fail("the groups of ", name, " do not cut the summed axis; pass ", name, ".T");
+    check_same_offsets(ctx, name, grouping->offsets, offsets);
+    operand.is_padded = true;
+    operand.has_one_scale_per_group = grouping->has_one_scale_per_group();
+  }
+  return operand;
+}
+
+TensorView k_grouped_matmul(OpContext& ctx, const MatmulInput& a, const MatmulInput& b, const TensorView& offsets,
+                            const MatmulOptions& options, const Out& out) {
+  const Dims a_shape = a.shape(), b_shape = b.shape();
+  if (a_shape[1] != b_shape[0])
+    ctx.fail("a has shape ", a_shape, " and b has shape ", b_shape,
+             "; pass (P, M) and (M, N), or (M, K) and (G, K, N)");
+  check_k_offsets(ctx, offsets, a_shape[1]);
+  if (options.split_k > 1)
+    ctx.fail("split_k is ", options.split_k, ", but offsets already cuts the summed axis; leave it out");
+  GemmProblem problem{k_grouped_operand(ctx, "a", a, false, offsets), k_grouped_operand(ctx, "b", b, true, offsets)};
+  if (suits_fp8_mma(problem.a) && suits_fp8_mma(problem.b))
+    for (const GemmOperand* operand : {&problem.a, &problem.b})
+      if (operand->scales_vary_along_k() && !operand->is_padded)
+        ctx.fail("the blocks of ", operand->name, " run along the summed axis and do not restart at each offset; make ",
+                 "it with quantize_with_transpose(offsets=)");
+  problem.k_groups = KGroups{groups_of(offsets), int(a_shape[1])};
+  const Dims shape{offsets.size(), a_shape[0], b_shape[1]};
+  return check_and_multiply(ctx, problem, shape, shape, options, out, &offsets);
 }
 
 }  // namespace
@@ -225,13 +254,21 @@ TensorView matmul(OpContext& ctx, const MatmulInput& a, const MatmulInput& b, co
 
 TensorView grouped_matmul(OpContext& ctx, const MatmulInput& a, const MatmulInput& b, const TensorView& offsets,
                           const std::optional<TensorView>& bias, const MatmulOptions& options, const Out& out) {
+  if (a.data.ndim() == 2 && b.data.ndim() == 2) {
+    if (bias) ctx.fail("bias is given, but b is one matrix, so the groups cut the summed axis; add it to the result");
+    return k_grouped_matmul(ctx, a, b, offsets, options, out);
+  }
   GemmProblem problem{operand_of(ctx, "a", a, false), operand_of(ctx, "b", b, true)};
   const Dims a_shape = a.shape(), b_shape = b.shape();
   if (a_shape.size() != 2 || b_shape.size() != 3)
-    ctx.fail("a has shape ", a_shape, " and b has shape ", b_shape, "; pass (M, K) and (G, K, N)");
+    ctx.fail("a has shape ", a_shape, " and b has shape ", b_shape,
+             "; pass (M, K) and (G, K, N), or (P, M) and (M, N)");
   check_k(ctx, a_shape, b_shape);
   const int64_t groups = b_shape[0], m = a_shape[0], n = b_shape[2];
-  check_offsets(ctx, offsets, groups, m);
+  if (offsets.shape != Dims{groups})
+    ctx.fail("offsets has shape ", offsets.shape, " but b has ", groups,
+             " matrices; pass each group's end row, with no leading 0");
+  check_offsets(ctx, offsets, m);
   problem.ends = offsets;
   problem.bias = bias_of(ctx, bias, n, groups);
   return check_and_multiply(ctx, problem, {m, n}, {m, n}, options, out);

@@ -2,18 +2,19 @@
 #pragma once
 
 #include "cpu/gemm/emulate/tensor_core.hpp"
-#include "ops/blocks.hpp"
+#include "ops/groups.hpp"
 
 namespace mixprec::ops {
 
-// An operand as the caller passed it: a plain array, or a Quantized.
+// An operand as the caller passed it: a plain array, a Quantized, or a GroupedQuantized.
 struct MatmulInput {
   TensorView data;
   std::optional<TensorView> scales;
   Block block;
   Encoding encoding;
+  std::optional<Grouping> grouping;
 
-  Dims shape() const { return encoding.packing.values_in(data.shape); }
+  Dims shape() const { return grouping ? grouping->shape : encoding.packing.values_in(data.shape); }
 };
 
 // The `promote_every` argument. What is wrong with it depends on the operands, so it arrives unchecked.
@@ -50,7 +51,8 @@ struct MatmulOptions {
 TensorView matmul(OpContext& ctx, const MatmulInput& a, const MatmulInput& b, const std::optional<TensorView>& bias,
                   const MatmulOptions& options, const Out& out);
 
-// `offsets` holds each group's end row. It may be on the host whatever the device.
+// `offsets` holds each group's end: a row of `a` if `b` is a stack, and a row of `b` if that is one matrix. It may be
+// on the host whatever the device.
 TensorView grouped_matmul(OpContext& ctx, const MatmulInput& a, const MatmulInput& b, const TensorView& offsets,
                           const std::optional<TensorView>& bias, const MatmulOptions& options, const Out& out);
 

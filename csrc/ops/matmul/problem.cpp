@@ -5,6 +5,11 @@
 
 namespace mixprec::ops {
 
+bool GemmOperand::scales_vary_along_k() const {
+  if (!block || block->columns == BlockShape::kWholeAxis || has_one_scale_per_group) return false;
+  return block->columns == kScaleBlockK || block->columns < k();
+}
+
 GemmOperand GemmOperand::transposed() const {
   return {name,   data.transposed(),    dtype,       block ? scales->transposed() : scales, ops::transposed(block),
           format, packing.transposed(), tensor_scale};
@@ -42,6 +47,16 @@ void GemmOperand::decode(OpContext& ctx, DType to) {
   } else {
     recode(ctx, to);
   }
+}
+
+void GemmProblem::sum_nothing(OpContext& ctx) {
+  const ItemType& half = item_type(DType::kFp16);
+  a = {"a", ctx.zeros(out.shape.without_last(1) + Dims{1}, half), DType::kFp16};
+  b = {"b", ctx.zeros({out.shape[-1], 1}, half), DType::kFp16};
+  compute = compute == DType::kFp64 ? DType::kFp64 : DType::kFp16;
+  accumulation = Accumulation::kChained;
+  promote_every = k_per_split = 0;
+  k_groups.reset();
 }
 
 Dims batch_strides(const TensorView& stack, int axes) {

@@ -1,6 +1,8 @@
 // A product that has passed every check, as the back ends get it.
 #pragma once
 
+#include <functional>
+
 #include "ops/matmul/matmul.hpp"
 
 namespace mixprec::ops {
@@ -24,10 +26,13 @@ struct GemmOperand {
   const QuantFormat* format = nullptr;     // Set exactly when there are scales.
   Packing packing;                         // An axis of -1 means that the pairs lie along K.
   std::optional<TensorView> tensor_scale;  // One float32, if format->has_tensor_scale.
+  // For a GroupedQuantized: whether K is in the padded layout, and whether a group's blocks all repeat one scale.
+  bool is_padded = false, has_one_scale_per_group = false;
 
   Dims shape() const { return packing.values_in(data.shape); }
   int64_t rows() const { return packing.values_along(-2, data.shape[-2]); }
   int64_t k() const { return packing.values_along(-1, data.shape[-1]); }
+  bool scales_vary_along_k() const;
 
   GemmOperand transposed() const;
   GemmOperand of_group(int64_t group) const;  // Indexed along its leading axis, if it has one.
@@ -49,7 +54,14 @@ struct GemmProblem {
   bool accumulate = false;
   std::optional<TensorView> ends;  // With groups, the leading axis of b and of the bias counts them, if there is one.
   TensorView out;
+  std::optional<KGroups> k_groups;  // With these, a and b are matrices, and the leading axis of `out` counts groups.
+
+  // For a product with nothing to sum: one product of zeros gives the same.
+  void sum_nothing(OpContext& ctx);
 };
+
+// Calls `multiply` once on a GPU, with the operands laid out for their groups, and on the CPU once for each group.
+void multiply_k_groups(OpContext& ctx, GemmProblem& problem, const std::function<void(GemmProblem&)>& multiply);
 
 // Runs the CPU's own kernels on 16-bit or quantised weights. Returns false if they do not take this product.
 bool multiply_packed(OpContext& ctx, const GemmProblem& problem);
@@ -59,9 +71,6 @@ void multiply_by_blas(OpContext& ctx, const GemmProblem& problem, Blas& blas);
 
 // Gives a tensor core's bits: on the call's GPU or, with a model, on the CPU.
 void multiply_on_tensor_cores(OpContext& ctx, GemmProblem& problem, std::optional<cpu::Gpu> model);
-
-// Tiles are placed with 32 bits, and the last may overhang.
-constexpr int64_t kMostGemmLength = (int64_t(1) << 31) - 1024;
 
 // The strides of a stack's leading axes, broadcast to `axes` of them.
 Dims batch_strides(const TensorView& stack, int axes);

@@ -59,8 +59,9 @@ void lay_out(OpContext& ctx, GemmOperand& operand, const GemmProblem& problem, c
   TensorView& data = operand.data;
   const bool may_load_columns = arch && is_half(operand.dtype) && problem.accumulation == Accumulation::kChained &&
                                 (!problem.ends || &operand == &problem.b);
-  const bool by_columns = may_load_columns && !has_loadable_rows(data) && data.strides[-2] == data.item_bytes() &&
-                          std::min(data.shape[-2], data.shape[-1]) > 1;
+  const bool lies_by_columns =
+      !has_loadable_rows(data) && data.strides[-2] == data.item_bytes() && std::min(data.shape[-2], data.shape[-1]) > 1;
+  const bool by_columns = problem.k_groups ? !problem.k_groups->is_padded : may_load_columns && lies_by_columns;
   data = by_columns ? with_loadable_rows(ctx, data.transposed()).transposed() : with_loadable_rows(ctx, data);
 }
 
@@ -98,6 +99,7 @@ Operand operand_of(const GemmOperand& from) {
     operand.scales.column_stride = from.scales->shape[-1] > 1 ? from.scales->strides[-1] : 0;
     if (from.block->rows != BlockShape::kWholeAxis) operand.rows_per_scale = std::min(from.block->rows, rows);
   }
+  if (from.has_one_scale_per_group) std::swap(operand.scales.batch_strides[kPlaceAxis], operand.scales.column_stride);
   return operand;
 }
 
@@ -133,7 +135,8 @@ std::vector<BatchAxis> merged_batch_axes(const Dims& batch, const Arrays& arrays
 // Calls launch(op) once, unless more batch axes are left than a kernel has. The shortest are then looped over.
 template <class Launch>
 void for_each_launch(OpContext& ctx, const GemmProblem& problem, const std::optional<TensorView>& c, Launch launch) {
-  const auto& [a, b, compute, accumulation, promote_every, k_per_split, bias, accumulate, ends, out] = problem;
+  const auto& [a, b, compute, accumulation, promote_every, k_per_split, bias, accumulate, ends, out, k_groups] =
+      problem;
   MatmulOp op{.a = operand_of(a),
               .b = operand_of(b),
               .out = matrices_of(out, out.dtype()),
@@ -145,8 +148,9 @@ void for_each_launch(OpContext& ctx, const GemmProblem& problem, const std::opti
               .k = a.data.shape[-1],
               .accumulation = accumulation,
               .promote_every = promote_every,
-              .groups = ends ? Groups{ends->data, int(ends->item_bytes()), int(ends->size())} : Groups{},
-              .k_per_split = k_per_split};
+              .groups = ends ? groups_of(*ends) : Groups{},
+              .k_per_split = k_per_split,
+              .k_groups = k_groups.value_or(KGroups{})};
   const auto or_null = [](const std::optional<TensorView>& view) { return view ? &*view : nullptr; };
   const Arrays arrays{{{&a.data, &op.a.values},
                        {or_null(a.scales), &op.a.scales},
@@ -207,7 +211,7 @@ void multiply(OpContext& ctx, GemmProblem& problem, std::optional<cpu::Gpu> mode
   std::optional<TensorView> c;
   if (problem.accumulate) c = with_loadable_rows(ctx, ctx.fetch(target));
   problem.out = staged;
-  if (staged.ndim() > 2 && problem.b.data.ndim() == 2) merge_stack_into_rows(problem, c);
+  if (staged.ndim() > 2 && problem.b.data.ndim() == 2 && !problem.k_groups) merge_stack_into_rows(problem, c);
 
   for_each_launch(ctx, problem, c, [&](const MatmulOp& op) {
     if (model)

@@ -31,7 +31,7 @@ struct GemmViews {
 // Calls body(views) for each group that has rows, and returns the rows after the last group.
 template <class Body>
 GemmViews for_each_group(const GemmViews& all, const TensorView& ends, Body body) {
-  const Groups groups{ends.data, int(ends.item_bytes()), int(ends.size())};
+  const Groups groups = groups_of(ends);
   const int64_t rows = all.out.shape[0];
   int64_t begin = 0;
   for (int index = 0; index < groups.count; ++index)

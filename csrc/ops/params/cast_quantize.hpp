@@ -95,6 +95,15 @@ struct QuantizeWithTransposeOp {
   char* transposed_codes;
   BlockGrid transposed_grid;
   TileBlocks blocks;  // The blocks of the direct result.
+  // If these are padded, they cut the rows of the one matrix, whose blocks are kRows. The transposed result is then in
+  // their layout, and its grid has the padded rows. Where a block is a whole row, each of a group's tiles gets the
+  // group's scales, and the workspace has a word for each column of each group.
+  KGroups groups;
+
+  MIXPREC_INLINE int64_t line_amaxes() const {
+    const BlockGrid& grid = direct.grid;
+    return grid.batches * (grid.rows + grid.columns) + (groups.is_padded ? groups.count * grid.columns : 0);
+  }
 };
 
 struct CloseStepOp {

@@ -3,12 +3,14 @@
 
 #include "numerics/dtype.hpp"
 #include "numerics/epilogue.hpp"
+#include "ops/params/groups.hpp"
 
 namespace mixprec {
 
 // TMA has five axes: a matrix takes two, and the batch the other three. Split-K uses the first batch axis for its
-// splits, and a grouped GEMM uses the last for its groups.
-constexpr int kBatchAxes = 3, kSplitAxis = 0, kGroupAxis = kBatchAxes - 1;
+// splits, and a grouped GEMM uses the last for its groups. If the groups cut K, the axis between holds a group's place
+// along K.
+constexpr int kBatchAxes = 3, kSplitAxis = 0, kPlaceAxis = 1, kGroupAxis = kBatchAxes - 1;
 
 // The position of one matrix in a batch.
 struct BatchCoord {
@@ -55,22 +57,6 @@ struct Operand {
   }
 };
 
-// A grouped GEMM cuts M into runs of rows, and each run has its own B and bias. Rows after the last group have neither.
-struct Groups {
-  const char* ends;  // The row at which each group ends. Null for a dense GEMM.
-  int end_bytes;     // The size of an element of `ends`: 4 or 8.
-  int count;
-
-  // The end of a group, clamped to [0, rows]. The caller must also clamp it to be no less than the previous group's
-  // end.
-  MIXPREC_INLINE int64_t end(int group, int64_t rows) const {
-    if (group >= count) return rows;
-    const int64_t given =
-        end_bytes == 4 ? reinterpret_cast<const int32_t*>(ends)[group] : reinterpret_cast<const int64_t*>(ends)[group];
-    return min(max<int64_t>(given, 0), rows);
-  }
-};
-
 // out = scale * (A * B^T) + bias + C, for A [m, k] and B [n, k]. Every length is positive.
 struct MatmulOp {
   Operand a, b;
@@ -81,9 +67,12 @@ struct MatmulOp {
   int64_t m, n, k;
   Accumulation accumulation;
   int64_t promote_every;  // The elements of K in each partial sum. kChained ignores it.
-  Groups groups;
-  int64_t k_per_split;  // A multiple of kScaleBlockK below k, or 0 if K is not split.
-  Matrices partials;    // On a GPU, float32 scratch for each split's result, with rows aligned to 16 bytes.
+  Groups groups;          // Runs of rows, each with its own B and bias. Rows after the last group have neither.
+  int64_t k_per_split;    // A multiple of kScaleBlockK below k, or 0 if K is not split.
+  Matrices partials;      // On a GPU, float32 scratch for each split's result, with rows aligned to 16 bytes.
+  // On a GPU, runs of K, each summed into its own matrix along kGroupAxis. `k` counts their padding. A scale that is
+  // constant within each group has a stride along kPlaceAxis, where a padded group has the number of its first block.
+  KGroups k_groups;
 
   MIXPREC_INLINE int64_t matrices() const { return int64_t(batch[0]) * batch[1] * batch[2]; }
 

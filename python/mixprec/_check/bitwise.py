@@ -63,6 +63,13 @@ def _gather(data: Data, shape: Shape, source: str) -> Setup:
     return Setup(inputs, lambda q, rows: q[rows])
 
 
+def _quantize_groups(x: Array, **options: Any) -> list[Any]:
+    """The groups are short, empty and long, and some rows follow the last."""
+    rows = x.shape[0]
+    direct, grouped = mxp.quantize_with_transpose(x, offsets=[rows // 64, rows // 64, rows - rows // 128], **options)
+    return [direct, grouped, grouped.dequantize("bf16")]
+
+
 def _copies(x: Array) -> Array:
     """A cast to the same type packs a view. One of these is a transpose, and the others are gathered."""
     return [mxp.cast(view, x.dtype) for view in (x.T, x[::-1, ::2], x[:, 1:])]
@@ -151,6 +158,11 @@ _BLOCK_QUANTIZERS: list[Options] = [
     {"fmt": "nvfp4", "block": (16, 16)},
     {"fmt": "int8", "block": (-1, 1)},
 ]
+_GROUP_QUANTIZERS: list[Options] = [
+    *({"block": block} for block in ((1, 128), (1, -1), (1, 32))),
+    {"fmt": "e5m2", "block": (1, 128), "rounding": "stochastic"},
+    {"fmt": "mxfp8"},
+]
 _SUMS: list[Options] = [
     *({"axis": axis} for axis in (None, 0, 1)),
     {"axis": 1, "accumulator": "bf16", "rounding": "stochastic"},
@@ -180,6 +192,7 @@ QUANTIZATION = {
         partial(_with_peak, mxp.quantize_with_transpose), ("fp32", "bf16", "fp16"), _QUANTIZERS
     ),
     "quantize_with_transpose, of swiglu": _operation(_quantize_swiglu, ("bf16", "fp16"), [{}]),
+    "quantize_with_transpose, groups": _operation(partial(_with_peak, _quantize_groups), _WIDE, _GROUP_QUANTIZERS),
     "dequantize": _operation(
         _dequantize, _FP8, [{"block": block, "dtype": dtype} for block, dtype in zip(_BLOCKS, itertools.cycle(_WIDE))]
     ),

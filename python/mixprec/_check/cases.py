@@ -11,7 +11,7 @@ import numpy as np
 
 from .._core.arrays import Array
 from .._core.device import CPU
-from .._ops.quantized import Quantized
+from .._ops.quantized import GroupedQuantized, Quantized
 from .._ops.transfer import to_device, to_host
 
 Arrays: TypeAlias = dict[str, Array]
@@ -31,7 +31,7 @@ class Processor(NamedTuple):
 
 
 class Trial(NamedTuple):
-    inputs: dict[str, Array | Quantized]
+    inputs: dict[str, Array | Quantized | GroupedQuantized]
     run: Callable[[Processor], Arrays]
     expected: Arrays
     # The absolute error that each element of a result may have. A result that is not named must have the same bits.
@@ -76,6 +76,8 @@ class Check(NamedTuple):
 
 def fetched(value: Any, name: str = "result") -> Arrays:
     """Every array and number in a call's result, on the host, under a name that says where it was."""
+    if isinstance(value, GroupedQuantized):
+        value = value.padded
     if isinstance(value, Quantized):
         value = dict(zip(("data", "scale", "tensor_scale"), value._parts, strict=False))
     elif isinstance(value, tuple | list):

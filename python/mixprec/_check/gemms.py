@@ -18,6 +18,17 @@ _OUTPUTS = ("fp32", "bf16", "fp16")
 _FP8_PAIRS = list(itertools.product(("e4m3", "e5m2"), repeat=2))
 _ROWS, _TILES, _SQUARES = (1, -1), (1, 128), (128, 128)
 _BLOCKWISE: Options = {"formats": ("e4m3", "e4m3"), "blocks": (_TILES, _SQUARES)}
+# Operands whose groups cut K, for each accumulation mode. The first is the commonest.
+_K_GROUPED: dict[str, list[Options]] = {
+    "chained": [
+        {"transposed": (True, True)},
+        {"formats": ("fp32", "fp32"), "compute": "tf32"},
+        {"formats": ("e4m3", "e4m3"), "blocks": (_ROWS, None), "promote_every": None},
+    ],
+    "promoted": [{"formats": ("e4m3", "e4m3"), "blocks": (_ROWS, _ROWS)}, {"formats": ("e5m2", "e4m3")}],
+    "block-scaled-1d2d": [{"formats": ("e4m3", "e4m3"), "blocks": (_TILES, None)}],
+    "block-scaled-1d1d": [{"formats": ("e4m3", "e4m3"), "blocks": (_TILES, each)} for each in (_TILES, _ROWS)],
+}
 
 
 def kernels_of(device: int) -> dict[str, Kernel]:
@@ -74,6 +85,10 @@ def kernel_cases(kernel: Kernel, sms: int, quick: bool, integers: bool) -> Itera
     yield case((9, tile_n + 8, long_k), last, out="fp32")
     ends = (0, 3, 3, tile_m + 5, tile_m + 70)
     yield case((tile_m + 80, tile_n + 8, 144), first, ends=ends, bias="fp32", accumulate=True)
+    for loop in _K_GROUPED[kernel["accum_mode"]][: 1 if quick else None]:
+        for cluster in clusters[-1:] if quick else clusters:
+            options = {"k_ends": (3, 3, 140), "cluster": cluster, "accumulate": cluster == (2, 1)}
+            yield case((tile_m + 5, tile_n + 8, 150), loop, **options)
     # One more cluster tile than a wave holds makes the clusters hand tiles on. Whole tiles take their scales in bulk.
     for cluster in (clusters[:1] if quick or not integers else clusters) if kernel["can_balance"] else []:
         if (wave := sms // math.prod(cluster)) > 1:
@@ -131,6 +146,9 @@ def planned_cases(sms: int, quick: bool, integers: bool) -> Iterator[Product]:
             yield replace(case, batch=(2, 3))
             yield replace(case, ends=(7, 7, 33), bias="fp32")
             yield replace(case, shape=(16 * sms, 1024, 1024 if integers else 256))
+    for kind in itertools.chain(*_K_GROUPED.values()):
+        case = Product((40, 136, 300), **kind, k_ends=(7, 7, 290), out="bf16", aligned=False, integers=integers)
+        yield replace(case, non_finite=not integers)
 
 
 def widening_cases(sms: int, quick: bool, integers: bool) -> Iterator[Product]:

@@ -15,8 +15,8 @@ from .._core.blocks import Block, round_up
 from .._core.device import CPU
 from .._core.formats import FP8
 from .._ops.matmul import grouped_matmul, matmul
-from .._ops.quantize import quantize
-from .._ops.quantized import Quantized
+from .._ops.quantize import quantize, quantize_with_transpose
+from .._ops.quantized import GroupedQuantized, Quantized
 from .cases import Arrays, Case, Processor, Trial, fetched
 from .data import DTYPES, Data
 
@@ -38,6 +38,7 @@ class Product(Case):
     split_k: int = 1
     batch: Shape = ()
     ends: Shape | None = None  # The end row of each group.
+    k_ends: Shape | None = None  # The same for groups that cut K. An fp8 operand's blocks then restart at each.
     bias: str | None = None
     accumulate: bool = False
     out: str = "fp32"
@@ -60,11 +61,12 @@ class Product(Case):
         inputs = {"a": self._operand(data, 0, (*self.batch, m, k)), "w": self._operand(data, 1, (*stack, n, k))}
         if self.bias is not None:
             inputs["bias"] = draw((n,) if self.ends is None else (*stack, n), self.bias)
+        out_shape = (*(self.batch if self.k_ends is None else (len(self.k_ends),)), m, n)
         if self.accumulate:
-            inputs["out"] = draw((*self.batch, m, n), self.out)
+            inputs["out"] = draw(out_shape, self.out)
 
         # The padding around the output is compared too, which shows an out-of-bounds store.
-        frame, window = _frame((*self.batch, m, n), DTYPES[self.out], self.aligned)
+        frame, window = _frame(out_shape, DTYPES[self.out], self.aligned)
         if self.accumulate:
             frame[window] = inputs["out"]
         expected = frame.copy()
@@ -93,7 +95,7 @@ class Product(Case):
                 simpler: dict[str, Any] = {option.name: option.default}
                 yield replace(self, **simpler)
         for shape in self.halved_shapes():
-            yield replace(self, shape=shape, ends=self.ends and tuple(min(end, shape[0]) for end in self.ends))
+            yield replace(self, shape=shape, ends=_within(self.ends, shape[0]), k_ends=_within(self.k_ends, shape[2]))
 
     def other_kernels(self) -> list[Case] | None:
         if self.integers or self.on_cpu:
@@ -104,7 +106,7 @@ class Product(Case):
         alike = [each for each in _native.gemm_kernels(_native.device_info(0)[1]) if each["accum_mode"] == mode]
         return [replace(self, kernel=each["kernel"], cluster=(1, 1), balanced=False) for each in alike]
 
-    def _operand(self, data: Data, side: int, shape: Shape) -> Array | Quantized:
+    def _operand(self, data: Data, side: int, shape: Shape) -> Array | Quantized | GroupedQuantized:
         fmt = self.formats[side]
         is_fp8, is_plain = any(fmt == type_.name for type_ in FP8), fmt in ("fp32", "bf16", "fp16")
         x = (data.integers if self.integers else data.normal)(shape, fmt if is_plain else "fp32")
@@ -112,6 +114,9 @@ class Product(Case):
             data.with_values(x, np.nan, np.inf, -np.inf)
         if is_plain:
             return x
+        if self.k_ends is not None and self.blocks[side] is not None:
+            options: dict[str, Any] = {"block": self.blocks[side], "power_of_two": self.integers}
+            return quantize_with_transpose(x.T, fmt, offsets=list(self.k_ends), **options)[1]
         if self.integers and not is_fp8:
             x[..., ::16] = _EXACT_AMAX.get(fmt, 6)
         quantized = quantize(x, fmt, block=self.blocks[side])
@@ -120,8 +125,10 @@ class Product(Case):
             quantized.scale[...] = 2.0 ** data.rng.integers(-2, 3, quantized.scale.shape)
         return quantized
 
-    def _placed(self, processor: Processor, x: Array | Quantized, side: int) -> Array | Quantized:
+    def _placed(self, processor: Processor, x: Any, side: int) -> Any:
         """Place an operand with NaN all around it, so that an out-of-bounds load shows in the result."""
+        if isinstance(x, GroupedQuantized):
+            return replace(x, padded=processor.put(x.padded), offsets=processor.put(x.offsets))
         if isinstance(x, Quantized):
             codes, placed = self._placed(processor, x.data, side), processor.put(x)
             parts: dict[str, Any] = {"scheme": x.scheme, "tensor_scale": placed.tensor_scale, "shape": x.shape}
@@ -134,10 +141,15 @@ class Product(Case):
 
     def _multiply(self, a: Any, w: Any, bias: Array | None, out: Array, summing: dict[str, Any]) -> None:
         options = {"compute": self.compute, "split_k": self.split_k, "accumulate": self.accumulate, **summing}
-        if self.ends is None:
+        ends = self.k_ends if self.ends is None else self.ends
+        if ends is None:
             matmul(a, w.mT, out=out, bias=bias, **options)
         else:
-            grouped_matmul(a, w.mT, list(self.ends), out=out, bias=bias, **options)
+            grouped_matmul(a, w.mT, list(ends), out=out, bias=bias, **options)
+
+
+def _within(ends: Shape | None, length: int) -> Shape | None:
+    return ends and tuple(min(end, length) for end in ends)
 
 
 def _frame(shape: Shape, dtype: Any, aligned: bool) -> tuple[Array, tuple[Any, ...]]:

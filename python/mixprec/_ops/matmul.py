@@ -4,7 +4,7 @@ from .. import _native
 from .._core.arrays import Array
 from .._core.formats import FormatLike
 from . import blas
-from .quantized import Quantized
+from .quantized import GroupedQuantized, Quantized
 from .tensor_core_models import GPUS, named_model
 
 
@@ -51,8 +51,8 @@ def matmul(
 
 
 def grouped_matmul(
-    a: Array | Quantized,
-    b: Array | Quantized,
+    a: Array | Quantized | GroupedQuantized,
+    b: Array | Quantized | GroupedQuantized,
     offsets: Array,
     *,
     out: Array | None = None,
@@ -70,9 +70,14 @@ def grouped_matmul(
     Rows ``offsets[g - 1]:offsets[g]`` of the result are those of ``matmul(a, b[g])``, and on tensor cores
     have the same bits. Rows past the last offset are zero and get no bias. The options are `matmul`'s.
 
+    If `b` is one matrix, the groups cut the summed axis, as in the experts' weight gradient. Matrix g of the
+    (G, P, N) result is then ``matmul(a[:, rows], b[rows])`` for that group's rows, or zeros if it has none. fp8
+    blocks along that axis come from ``quantize_with_transpose(offsets=)``, with the same offsets. This form has no
+    `bias` and no `split_k`.
+
     Args:
-        a: Of shape (M, K).
-        b: Of shape (G, K, N). Weights of shape (G, N, K) go in as ``w.mT``.
+        a: Of shape (M, K), or (P, M).
+        b: Of shape (G, K, N), or (M, N). Weights of shape (G, N, K) go in as ``w.mT``.
         offsets: Each group's end row: G integers that never fall, as a list or an int32 or int64 array.
             An array on a GPU is read there, with no wait, and each offset is clamped to lie between
             the one before it and M.

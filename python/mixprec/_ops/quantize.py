@@ -1,11 +1,13 @@
 """Scales taken from the values at hand."""
 
+from typing import Any
+
 from .. import _native
 from .._core.arrays import Array
 from .._core.blocks import Block
 from .._core.formats import FormatLike
 from .._core.random import Generator
-from .quantized import Quantized
+from .quantized import GroupedQuantized, Quantized
 
 
 def amax(x: Array, *, out: Array | None = None) -> Array:
@@ -73,14 +75,22 @@ def quantize_with_transpose(
     rng: Generator | None = None,
     power_of_two: bool = False,
     amax_floor: float = 0.0,
-    out: tuple[Quantized, Quantized] | None = None,
+    out: tuple[Quantized, Quantized | GroupedQuantized] | None = None,
     device: str | None = None,
-) -> tuple[Quantized, Quantized]:
+    offsets: Array | None = None,
+) -> tuple[Quantized, Any]:
     """``quantize(x)`` and ``quantize(x.mT)``, both contiguous, from one read of `x`.
 
     Training needs both, because fp8 tensor cores take each operand with K contiguous. The arguments are those of
     `quantize`, and `block` cuts each result in its own orientation. Stochastic rounding draws once, so an element has
     the same random bits in both.
+
+    Args:
+        offsets: The end row of each group of a matrix `x`, as for `grouped_matmul`. The second result is then a
+            `GroupedQuantized`, in which each group is quantised by itself. `block` must have one row and 16, 32, 64 or
+            128 columns, or for fp8 also -1. nvfp4 is refused, and only fp8 may round stochastically.
     """
     options = fmt, block, rounding, rng, power_of_two, amax_floor, out, device
+    if offsets is not None:
+        return _native.quantize_groups("quantize_with_transpose", x, *options, offsets, scale_rule, True)
     return _native.quantize_with_transpose("quantize_with_transpose", x, *options, None, scale_rule)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from .. import _native
 from .._core.arrays import Array, Shape
@@ -173,4 +174,33 @@ class Quantized:
         return range(len(self))
 
 
-_native.connect(quantized_class=Quantized)
+@dataclass(frozen=True, eq=False)
+class GroupedQuantized:
+    """The transposed result of ``quantize_with_transpose(x, offsets=offsets)``, which `grouped_matmul` takes.
+
+    Args:
+        padded: The codes and scales. Group g, which begins at row b of `x`, starts at column ``128 * (b // 128 + g)``,
+            and zeros lie between the groups. The rows after the last offset are one more group.
+        offsets: A copy of those that it was made with.
+        shape: That of the values, without the padding.
+        block: Each group is cut into such blocks by itself.
+    """
+
+    padded: Quantized = field(repr=False)
+    offsets: Array = field(repr=False)
+    shape: Shape
+    block: tuple[int, int]
+
+    @property
+    def T(self) -> GroupedQuantized:
+        """The transpose, as a view."""
+        return GroupedQuantized(self.padded.T, self.offsets, self.shape[::-1], self.block[::-1])
+
+    mT = T
+
+    def dequantize(self, dtype: FormatLike = "fp32", *, out: Array | None = None) -> Array:
+        """The values without the padding, as `Quantized.dequantize` gives them."""
+        return _native.dequantize_groups(self, dtype, out)
+
+
+_native.connect(quantized_class=Quantized, grouped_class=GroupedQuantized)

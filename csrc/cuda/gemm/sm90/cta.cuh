@@ -27,6 +27,7 @@ struct Arguments {
   int store_buffers;  // The output buffers of each consumer warpgroup.
   int stages_per_promotion;  // The stages that one partial sum covers.
   bool releases_early;       // Whether a chained mainloop waits for each stage's wgmmas, to release the stage at once.
+  bool slides_maps;          // Whether the operands' maps slide along K. See `slid` in kernel.cu.
 
   BalancedWave wave;
   float4* suspended;  // For each CTA, the accumulators of the tile that it suspends.

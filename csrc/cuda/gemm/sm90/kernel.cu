@@ -128,6 +128,15 @@ __global__ void __launch_bounds__(kConfigs[kIndex].threads(), 1)
   }
 }
 
+// TMA writes zeros only past the end of a map's axis, and a group of K must end in zeros too. So an MN-major operand
+// whose groups are not padded gets a second axis along K: its matrix number `end` is the k columns before column `end`.
+// A group is then the last columns of one matrix. No address before the operand's first column is ever read.
+Matrices slid(Matrices values, int64_t k) {
+  values.data -= k * values.column_stride;
+  values.batch_strides[kPlaceAxis] = values.column_stride;
+  return values;
+}
+
 Arguments make_arguments(const Config& config, const MatmulOp& op, const Plan& plan, int device) {
   const RasterOrder& order = plan.order;
   Arguments arguments{};
@@ -142,6 +151,9 @@ Arguments make_arguments(const Config& config, const MatmulOp& op, const Plan& p
   arguments.has_vectors = op.scales_at_end() || op.bias.data;
   arguments.stage_shift = std::countr_zero(128u / size_of(op.a.values.type));
   arguments.stages_per_promotion = min<int64_t>(op.promote_every / kScaleBlockK, INT32_MAX);
+  arguments.slides_maps = op.k_groups.count && !op.k_groups.is_padded;
+  if (arguments.slides_maps)
+    for (Operand* operand : {&arguments.op.a, &arguments.op.b}) operand->values = slid(operand->values, op.k);
 
   // If A has fewer rows than the tile, TMA loads only those rows. The rest of the stage keeps stale data, which is
   // harmless because those rows of the output are never stored.
@@ -155,8 +167,8 @@ Arguments make_arguments(const Config& config, const MatmulOp& op, const Plan& p
       return make_tensor_map(device, op, values, {rows, op.k}, box_rows / multicast_ctas, 128, fetch_bytes);
     return make_tensor_map(device, op, values, {rows, op.k}, 64 / multicast_ctas, min(128, 2 * box_rows), fetch_bytes);
   };
-  arguments.a = map_operand(op.a.values, op.m, a_rows, order.cluster.n);
-  arguments.b = map_operand(op.b.values, op.n, config.tile_n, order.cluster.m);
+  arguments.a = map_operand(arguments.op.a.values, op.m, a_rows, order.cluster.n);
+  arguments.b = map_operand(arguments.op.b.values, op.n, config.tile_n, order.cluster.m);
 
   const int box_bytes = output_box_bytes(config, op.out.type);
   if (arguments.stores_by_tma)

@@ -11,7 +11,7 @@ namespace mixprec::cuda::gemm::sm90 {
 // or search the groups.
 template <Config kConfig>
 __device__ __forceinline__ void schedule(const Arguments& arguments, SmemLayout<kConfig> smem) {
-  if (arguments.op.groups.ends) ptx::griddepcontrol_wait();
+  if (arguments.op.groups.ends || arguments.op.k_groups.count) ptx::griddepcontrol_wait();
   const BalancedWave& wave = arguments.wave;
   const bool is_balanced = kConfig.can_balance() && wave.tile_stages;
   const int shift = arguments.order.cluster.size() / 2, cluster = blockIdx.x >> shift;
@@ -31,6 +31,10 @@ __device__ __forceinline__ void schedule(const Arguments& arguments, SmemLayout<
       const int first = piece.first_stage << arguments.stage_shift;
       tile.range = {first,
                     int(min<unsigned>(unsigned(piece.stages) << arguments.stage_shift, tile.range.size - first))};
+    }
+    if (arguments.slides_maps && tile.is_valid()) {
+      tile.batch_coord.index[kPlaceAxis] = tile.range.first + tile.range.size;
+      tile.range.first = arguments.op.k - tile.range.size;
     }
     const int slot = tile_queue.producer_acquire();
     if (threadIdx.x % 32 == 0) smem.write_tile(slot, tile);

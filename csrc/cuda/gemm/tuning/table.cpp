@@ -39,7 +39,10 @@ std::string problem_name(const Problem& problem) {
     case Accumulation::kPromoted: add(problem.long_partials ? " promoted-seldom" : " promoted"); break;
     case Accumulation::kBlockScaled: add(" columns_per_scale=", to_string(problem.columns_per_scale)); break;
   }
-  if (problem.matrices > problem.splits) add(" batch=", to_string(problem.matrices / problem.splits));
+  if (problem.k_groups)
+    add(" k_groups=", to_string(problem.k_groups));
+  else if (problem.matrices > problem.splits)
+    add(" batch=", to_string(problem.matrices / problem.splits));
   if (problem.splits > 1) add(" split_k=", to_string(problem.splits));
   if (problem.grouped) add(" groups=", to_string(problem.groups));
   if (!problem.aligned) add(" unaligned");
