@@ -52,3 +52,15 @@ def llama_block(plain: Any, capability: int) -> Any:
 
     block.forward = forward
     return block
+
+
+def grouped_linear(te: Any, stack: Any) -> Any:
+    """A layer with a copy of each matrix of the stack."""
+    import torch
+
+    experts, outputs, inputs = stack.shape
+    layer = te.GroupedLinear(experts, inputs, outputs, bias=False, params_dtype=stack.dtype)
+    with torch.no_grad():
+        for weight, matrix in zip(layer.parameters(), stack, strict=True):
+            weight.copy_(matrix)
+    return layer

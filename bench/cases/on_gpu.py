@@ -7,7 +7,7 @@ import mixprec as mxp
 
 from ..harness import Case, Entry, Shape
 from ..harness.gpu import Gpu
-from . import casts, gemms, host_time, linear, linear_loss, swiglu, training, whole_block, widening
+from . import casts, experts, gemms, host_time, linear, linear_loss, swiglu, training, whole_block, widening
 from .products import Product
 from .rowwise import Fp32Op, both_ways, every_fp32_op
 
@@ -137,6 +137,8 @@ def entries(gpu: Gpu, shapes: Sequence[Shape] = ()) -> Iterator[Entry]:
         if len(shape) == 2:
             yield from casts.at_shape(gpu, shape)
     for family in (
-        () if shapes else (widening.entries, _casts, _fp32_ops, _training, whole_block.entries, host_time.on_gpu)
+        ()
+        if shapes
+        else (widening.entries, _casts, _fp32_ops, _training, whole_block.entries, experts.entries, host_time.on_gpu)
     ):
         yield from family(gpu)

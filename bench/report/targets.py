@@ -89,6 +89,8 @@ TARGETS = {
         Target("an fp8 `Linear`, both ways, against bf16", "Linear", 1.4, (TORCH,), "speed"),
         Target("a Llama-3-8B block after `convert`, both ways, against bf16", "Llama block", 1.45, (TORCH,), "speed"),
         Target("that block, against the blockwise recipe", "Llama block", 1.0, (TE,), "speed"),
+        Target("a layer of fp8 experts, both ways, against bf16", "experts", None, (TORCH,), "speed"),
+        Target("that layer, against the blockwise recipe", "experts", 1.0, (TE,), "speed"),
         Target("`linear_cross_entropy`, both ways", "fused loss", None, (TORCH,), "speed"),
         Target("host time of `matmul`, `quantize` or `cast`, on a new shape", "new shapes", 10, unit="µs"),
     ],

@@ -75,17 +75,6 @@ def test_the_warning_names_the_classes_that_were_left_and_the_callers_line():
     mxt.convert(model, skip=["1"])  # Any warning would be an error.
 
 
-def test_a_mixture_of_experts_is_reported_as_mostly_left(log):
-    model = language_model("qwen3_moe", **SMALL, num_hidden_layers=1, num_experts=8, moe_intermediate_size=16)
-    experts, rest = 8 * 3 * 16 * 32, 4 * 32 * 32
-    share = f"{experts / (experts + rest):.0%}"
-    with pytest.warns(UserWarning, match=rf"{share} of the weights .* in Qwen3MoeExperts \({share}\)\. "):
-        mxt.convert(model)
-    assert log.messages[0].startswith("converted 4 of 8 weight matrices")
-    mxt.convert(model, skip=["experts"])
-    mxt.convert(model, skip=["gate_up_proj", "down_proj"])
-
-
 @pytest.mark.parametrize(("width", "warns"), [(10, False), (11, True)])
 def test_the_warning_starts_past_a_tenth(width, warns):
     model = nn.Sequential(nn.Embedding(999, 10), nn.LayerNorm((99, 10)), nn.Linear(10, 90), nn.Conv1d(10, width, 1))

@@ -50,14 +50,16 @@ def transformed(x):
     return (runs @ HADAMARD).flatten(1).bfloat16()
 
 
-def nvfp4_products(x, w, bias, dy, generator):
-    def noisy(tensor, draw):
-        bits = random_bits(tensor.shape, generator["seed"], generator["subsequence"], generator["call"] + draw)
-        return through_nvfp4(tensor, bits=torch.from_numpy(bits.astype(float)))
+def noisy_nvfp4(x, generator, draw):
+    bits = random_bits(x.shape, generator["seed"], generator["subsequence"], generator["call"] + draw)
+    return through_nvfp4(x, bits=torch.from_numpy(bits.astype(float)))
 
+
+def nvfp4_products(x, w, bias, dy, generator):
     weights = through_nvfp4(w, (16, 16))
     y = through_nvfp4(x) @ weights.T + bias.detach().double()
-    return y, noisy(dy, 0) @ weights, noisy(transformed(dy.T), 1) @ through_nvfp4(transformed(x.T)).T
+    dy, dy_t = noisy_nvfp4(dy, generator, 0), noisy_nvfp4(transformed(dy.T), generator, 1)
+    return y, dy @ weights, dy_t @ through_nvfp4(transformed(x.T)).T
 
 
 def products(recipe, x, w, bias, dy, amaxes=(None, None, None), generator=None):

@@ -11,6 +11,7 @@ from ._convert import convert, load_scaling_state_dict, scaling_state_dict
 from ._diagnose import diagnose
 from ._diagnosis_report import Diagnosis
 from ._distributed import allreduce_fp32_hook
+from ._grouped_linear import grouped_linear
 from ._linear import Linear
 from ._linear_loss import linear_cross_entropy
 from ._optimizer import AdamW
@@ -38,6 +39,7 @@ __all__ = [
     "cross_entropy",
     "diagnose",
     "from_pretrained",
+    "grouped_linear",
     "layer_norm",
     "linear_cross_entropy",
     "load_scaling_state_dict",

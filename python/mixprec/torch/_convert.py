@@ -10,23 +10,26 @@ import torch
 from .. import DelayedScaling, Generator, asarray
 from .._core.arguments import flag, type_name
 from ._checks import check_model
+from ._experts import experts_config, experts_scaling_state, take_over_experts
 from ._fusion import set_fusion
 from ._linear import Linear, RecipeLayer, checked_options
 from ._matrices import close_fast_paths, converted_class, matrices_of
 from ._noise import seed_of_name
 from ._recipes import ROLES
+from ._routing import expert_weight_names
 from ._selection import plain_name, sensitive_matrices, skipped_matrices, warn_of_share_left
 from ._wrappers import change_class
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 _log = logging.getLogger("mixprec.torch")
+_PARTNER = "skip names the experts' other weight"
 
 
 def convert(
     model: Model, recipe: str = "blockwise", *, skip: Iterable[str] = (), emulate: str | None = None, fuse: bool = True
 ) -> Model:
-    """Turn the model's `torch.nn.Linear` layers into `Linear`, in place, and transformers' `Conv1D` likewise.
+    """Turn `torch.nn.Linear` layers into `Linear`, in place, and likewise transformers' `Conv1D` and experts.
 
     Each stays the same object, so parameters, tied weights, hooks and ``state_dict`` keys are kept. The output head,
     routers and adapters keep their own precision on purpose; to convert one, pass it as `model`. A subclass may compute
@@ -51,13 +54,18 @@ def convert(
     matrices = list(matrices_of(model))
     skipped = skipped_matrices("convert", model, matrices, skip)
     on_purpose = sensitive_matrices(model, matrices) | dict.fromkeys(skipped, "skip names it")
+    partly_left = {each.module for each in matrices if each.name in on_purpose and expert_weight_names(each.module)}
+    on_purpose = {each.name: _PARTNER for each in matrices if each.module in partly_left} | on_purpose
     wanted = [matrix for matrix in matrices if matrix.name not in on_purpose]
     converted = [matrix for matrix in wanted if not matrix.obstacle]
     warn_of_share_left("convert", wanted)  # If a filter makes the warning an error, the model is still unchanged.
     for matrix in converted:
         layer: Any = matrix.module
-        change_class(layer, converted_class(layer))
-        layer._configure(*options, seed_of_name(".".join(plain_name(model, matrix.name))))
+        if expert_weight_names(layer):
+            take_over_experts(layer, ".".join(plain_name(model, matrix.name.rpartition(".")[0])), *options)
+        else:
+            change_class(layer, converted_class(layer))
+            layer._configure(*options, seed_of_name(".".join(plain_name(model, matrix.name))))
     close_fast_paths(model, RecipeLayer)
     fused = set_fusion(model, [matrix.module for matrix in converted], fuse)
 
@@ -65,22 +73,25 @@ def convert(
     _log.log(level, "converted %d of %d weight matrices to %s: %s", len(names), len(matrices), options[0], names)
     for matrix in matrices:
         if reason := on_purpose.get(matrix.name, matrix.obstacle):
-            earlier = (
-                f", so it keeps the recipe {matrix.module.recipe!r}" if isinstance(matrix.module, RecipeLayer) else ""
-            )
+            kept = matrix.module if isinstance(matrix.module, RecipeLayer) else experts_config(matrix.module)
+            earlier = "" if kept is None else f", so it keeps the recipe {kept.recipe!r}"
             _log.log(level, "left %r: %s%s", matrix.name, reason, earlier)
     for name, description in fused.items():
         _log.info("fused %r: %s", name, description)
     return model
 
 
-def _scalings(function: str, model: torch.nn.Module, kind: Any = RecipeLayer) -> dict[str, DelayedScaling | Generator]:
+def _scaling_state(layer: torch.nn.Module) -> dict[str, Any]:
+    return layer._scaling_state() if isinstance(layer, RecipeLayer) else experts_scaling_state(layer)
+
+
+def _scalings(function: str, model: torch.nn.Module, kind: Any = object) -> dict[str, DelayedScaling | Generator]:
     check_model(function, model)
     return {
         ".".join([*plain_name(model, name), role]): scaling
         for name, layer in model.named_modules()
         if isinstance(layer, kind)
-        for role, scaling in layer._scaling_state().items()
+        for role, scaling in _scaling_state(layer).items()
     }
 
 

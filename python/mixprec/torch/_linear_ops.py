@@ -14,7 +14,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from .. import Quantized, _native, sum
 from .._core.arrays.torch_arrays import TORCH
-from .._core.blocks import ceil_div, round_up
+from .._core.blocks import Block, ceil_div, round_up
 from .._core.formats import named_type
 from .._native import SCALE_PITCH_MULTIPLE as PITCH_MULTIPLE
 from .._native import assemble
@@ -36,7 +36,7 @@ PACKED_LENGTH = {"bf16": 1, **dict.fromkeys(NATIVE_FP8, 2), "mxfp8": 2, "nvfp4":
 def cast_operand(
     x: torch.Tensor, recipe: str, role: str, transposed: bool, handle: torch.Tensor | None, is_direct: bool
 ) -> tuple[Any, ...]:
-    """The matrix `x` as an operand, then its transpose if `transposed`. They are packed unless `is_direct`."""
+    """The matrix or stack `x` as an operand, then its transpose if `transposed`. They are packed unless `is_direct`."""
     if recipe == "bf16":  # 16-bit tensor cores take either layout, so the transpose is a view.
         if x.dtype != torch.bfloat16:
             x = (_cast(x, recipe, role, False, None) if is_direct else _prepare(x, recipe, role, False, None))[0]
@@ -107,8 +107,10 @@ def pack(operand: Operand | Packed) -> Packed:
     return [part if part.dtype == torch.float32 else part.view(torch.uint8) for part in operand._parts]
 
 
-def unpack(tensors: Packed, recipe: str, role: str) -> Operand:
-    fmt, block, *_ = RECIPES[recipe][role]
+def unpack(tensors: Packed, recipe: str, role: str, block: Block = None) -> Operand:
+    """`block` takes the place of the recipe's."""
+    storage = RECIPES[recipe][role]
+    fmt, block = storage.fmt, block or storage.block
     if recipe in NATIVE_FP8:
         return assemble(tensors[0].view(_CODES[fmt]), tensors[1], block)
     if recipe == "mxfp8":
@@ -156,19 +158,22 @@ def _empty_strided_like(x: torch.Tensor) -> torch.Tensor:
     return x.new_empty_strided(x.shape, x.stride())
 
 
-def empty_operand(x: torch.Tensor, rows: int, columns: int, storage: Storage) -> list[torch.Tensor]:
-    """An operand with the strides that `quantize` gives. The rule is repeated here because sizes may be symbolic."""
-    shape: tuple[int, ...] = ()
+def empty_operand(x: torch.Tensor, shape: Sequence[int], storage: Storage) -> list[torch.Tensor]:
+    """A matrix or a stack with the strides that `quantize` gives. The rule is repeated since sizes may be symbolic."""
+    *stack, rows, columns = shape
+    scales: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
     if (block := storage.block) is not None:
-        shape = ceil_div(rows, block[0]), 1 if block[1] == -1 else ceil_div(columns, block[1])
-        strides = (1, round_up(rows, PITCH_MULTIPLE)) if block[0] == 1 else (round_up(shape[1], PITCH_MULTIPLE), 1)
+        down, across = ceil_div(rows, block[0]), 1 if block[1] == -1 else ceil_div(columns, block[1])
+        pitch = round_up(math.prod(stack) * rows if block[0] == 1 else across, PITCH_MULTIPLE)
+        scales, strides = (*stack, down, across), (1, pitch) if block[0] == 1 else (pitch, 1)
+        strides = (down * strides[0], *strides) if stack else strides
     if storage.fmt == "mxfp8":
-        return [x.new_empty(each, dtype=torch.uint8) for each in ((rows, columns), shape)]
+        return [x.new_empty(each, dtype=torch.uint8) for each in (shape, scales)]
     if storage.fmt == "nvfp4":
-        codes_and_scales = [x.new_empty(each, dtype=torch.uint8) for each in ((rows, ceil_div(columns, 2)), shape)]
-        return [*codes_and_scales, x.new_empty((), dtype=torch.float32)]
-    return [x.new_empty((rows, columns), dtype=torch.uint8), x.new_empty_strided(shape, strides, dtype=torch.float32)]
+        parts = [x.new_empty(each, dtype=torch.uint8) for each in ((*stack, rows, ceil_div(columns, 2)), scales)]
+        return [*parts, x.new_empty((), dtype=torch.float32)]
+    return [x.new_empty(shape, dtype=torch.uint8), x.new_empty_strided(scales, strides, dtype=torch.float32)]
 
 
 @prepare.register_fake
@@ -177,10 +182,10 @@ def _(
 ) -> list[torch.Tensor]:
     if recipe == "bf16":
         return [x.new_empty(x.shape, dtype=torch.bfloat16)]
-    (rows, columns), storage = x.shape, RECIPES[recipe][role]
-    direct = empty_operand(x, rows, columns, storage)
+    (*stack, rows, columns), storage = x.shape, RECIPES[recipe][role]
+    direct = empty_operand(x, x.shape, storage)
     tokens = round_up(rows, HADAMARD_SIZE) if storage.has_hadamard else rows
-    return direct + empty_operand(x, columns, tokens, storage) if transposed else direct
+    return direct + empty_operand(x, (*stack, columns, tokens), storage) if transposed else direct
 
 
 @torch.library.custom_op("mixprec::product", mutates_args=())

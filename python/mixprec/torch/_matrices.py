@@ -1,4 +1,4 @@
-"""A model's weight matrices, and which of them `Linear` can take over."""
+"""A model's weight matrices, and which of them `convert` can take over."""
 
 import math
 import sys
@@ -12,7 +12,9 @@ from torch.distributed.tensor import DTensor
 from .._core.arguments import type_name
 from .._core.device import require_gpu
 from ._checks import DTYPES
+from ._experts import uses_plain_registry
 from ._linear import Linear
+from ._routing import expert_weight_names
 from ._wrappers import has_own_forward, own_class
 
 _HOLD_NO_MATRIX = (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.LayerNorm, torch.nn.RMSNorm)
@@ -35,8 +37,8 @@ def matrices_of(model: torch.nn.Module) -> Iterator[Matrix]:
     for name, module in model.named_modules():
         if module in covered:
             continue
-        is_linear = isinstance(module, (torch.nn.Linear, conv1d_class()))
-        if (is_linear or isinstance(module, _HOLD_NO_MATRIX)) and hasattr(module, "parametrizations"):
+        is_linear, stacks = isinstance(module, (torch.nn.Linear, conv1d_class())), expert_weight_names(module)
+        if (is_linear or stacks or isinstance(module, _HOLD_NO_MATRIX)) and hasattr(module, "parametrizations"):
             covered.update(module.get_submodule("parametrizations").modules())
         if is_linear:
             obstacle = "MultiheadAttention reads its weight without calling it" if module in uncalled else None
@@ -46,6 +48,11 @@ def matrices_of(model: torch.nn.Module) -> Iterator[Matrix]:
                 else module.nx * module.nf
             )
             yield Matrix(name, module, "weight", size, obstacle or _obstacle(module))
+        elif stacks:
+            obstacle = _experts_obstacle(module, stacks)
+            for attribute in stacks:
+                size = math.prod(getattr(getattr(module, attribute, None), "shape", [0]))
+                yield Matrix(f"{name}.{attribute}".lstrip("."), module, attribute, size, obstacle)
         elif not isinstance(module, _HOLD_NO_MATRIX):
             obstacle = f"it belongs to a {type_name(module)}, which is not a torch.nn.Linear"
             for attribute, parameter in module.named_parameters(recurse=False):
@@ -103,6 +110,20 @@ def _obstacle(layer: torch.nn.Module) -> str | None:
         if tensor is not None and (tensor.dim() != axes or (name == "bias" and tensor.shape != outputs)):
             return f"its {name} has shape {tuple(tensor.shape)}"
     return None
+
+
+def _experts_obstacle(layer: torch.nn.Module, stacks: tuple[str, ...]) -> str | None:
+    if not has_own_forward(layer):
+        return "its forward has been replaced"
+    for name in stacks:
+        weight = getattr(layer, name, None)
+        if not isinstance(weight, torch.Tensor) or weight.dim() != 3:
+            return f"its {name} is not a stack of matrices"
+        if isinstance(weight, DTensor) and not hasattr(layer, "_is_fsdp_managed_module"):
+            return "it is split by tensor or expert parallelism"
+        if flaw := flaw_of(weight._local_tensor if isinstance(weight, DTensor) else weight):
+            return f"its {name} is {flaw}"
+    return None if uses_plain_registry(layer) else f"it is a {type_name(layer)}, which may compute something else"
 
 
 def flaw_of(tensor: torch.Tensor) -> str | None:

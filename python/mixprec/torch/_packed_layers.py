@@ -18,6 +18,7 @@ from ._linear import RecipeLayer
 from ._matrices import conv1d_class, converted_class
 from ._packed_matrix import PackedMatrix, Packing
 from ._packed_ops import native_product, product, values_of
+from ._routing import expert_weight_names, route
 from ._transforms import autocast_dtype, refuse_transforms
 from ._wrappers import forward_attribute, own_class
 
@@ -190,23 +191,11 @@ class _Experts(PackedLayer):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        up = "gate_up_proj" if self.has_gate else "up_proj"
-        tokens, top_k = top_k_index.shape
-        experts, order = top_k_index.reshape(-1).sort(stable=True)
-        numbers = torch.arange(self._matrix(up).codes.shape[0], dtype=experts.dtype, device=experts.device)
-        offsets = torch.searchsorted(experts, numbers, right=True)
+        def multiply(x: torch.Tensor, name: str, offsets: torch.Tensor) -> torch.Tensor:
+            return self._multiply(x, name, not self.is_transposed, None, offsets)
 
-        rows = self._project(hidden_states[order // top_k], up, experts, offsets)
-        rows = self._apply_gate(rows) if self.has_gate else self.act_fn(rows)
-        rows = self._project(rows, "down_proj", experts, offsets)
-        if getattr(self, "has_post_expert_norm", False):
-            rows = self._apply_post_expert_norm(rows, experts)
-        rows = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, rows.shape[-1])
-        return (rows * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
-
-    def _project(self, x: torch.Tensor, name: str, experts: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-        y = self._multiply(x, name, not self.is_transposed, None, offsets)
-        return y + getattr(self, f"{name}_bias")[experts].to(y.dtype) if self.has_bias else y
+        count = self._matrix("down_proj").codes.shape[0]
+        return route(self, count, hidden_states, top_k_index, top_k_weights, multiply)
 
     def extra_repr(self) -> str:
         return self._format_repr()
@@ -218,11 +207,7 @@ def weight_names(layer: torch.nn.Module) -> tuple[str, ...]:
         return tuple(layer._weights)
     if type(layer) is own_class(layer) and converted_class(layer):
         return ("weight",)
-    # The decorator puts its own forward on the class, which a subclass may have replaced.
-    code = getattr(type(layer).forward, "__code__", None)
-    if code is not None and "experts_interface" in code.co_freevars and hasattr(layer, "has_gate"):
-        return ("gate_up_proj" if layer.has_gate else "up_proj", "down_proj")
-    return ()
+    return expert_weight_names(layer)
 
 
 def has_inputs_first(layer: torch.nn.Module) -> bool:

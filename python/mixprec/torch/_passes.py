@@ -39,6 +39,6 @@ def _will_run(node: Any) -> bool:
         return True
 
 
-def refuse_second_derivative() -> None:
+def refuse_second_derivative(function: str = "Linear") -> None:
     if torch.is_grad_enabled():
-        raise RuntimeError("Linear: create_graph=True needs a second derivative; leave such layers unconverted")
+        raise RuntimeError(f"{function}: create_graph=True needs a second derivative; leave such layers unconverted")

@@ -45,7 +45,7 @@ def operands(x: Array, storage: Storage, transposed: bool, rng: Generator | None
     """`x` as a GEMM operand and, if asked for, its transpose as another. The scales come from `x`'s own amax."""
     if storage.fmt == "bf16":
         low = cast(x, "bf16")
-        return (low, low.T) if transposed else (low,)
+        return (low, low.mT) if transposed else (low,)
     options = storage.fmt, storage.block, storage.rounding, rng, False, 0.0, None, None, None, None
     if transposed and not storage.has_hadamard:
         results: tuple[Quantized, ...] = _native.quantize_with_transpose("Linear", x, *options)

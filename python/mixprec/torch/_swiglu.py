@@ -40,7 +40,7 @@ def _empty_operands(gate: torch.Tensor, up: torch.Tensor, dy: torch.Tensor | Non
     matrix = math.prod(gate.shape[:-1]), gate.shape[-1]
     shapes = [matrix, matrix[::-1]] * (1 if dy is None else 2)
     storage = RECIPES[FUSED_RECIPE]["input"]
-    return [tensor for rows, columns in shapes for tensor in empty_operand(gate, rows, columns, storage)]
+    return [tensor for shape in shapes for tensor in empty_operand(gate, shape, storage)]
 
 
 @custom_op("prepare_swiglu", _empty_operands)
