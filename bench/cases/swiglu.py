@@ -25,11 +25,11 @@ def _exact(gate: Any, up: Any, dy: Any = None) -> list[Any]:
 
 
 def _alone(gate: Any, up: Any, dy: Any = None) -> Any:
-    return [mxp.swiglu(gate, up)] if dy is None else mxp.swiglu_backward(dy, gate, up)
+    return (mxp.swiglu(gate, up),) if dy is None else mxp.swiglu_backward(dy, gate, up)
 
 
 def _quantized(gate: Any, up: Any, dy: Any = None) -> Any:
-    return _native.quantize_swiglu(gate, up, dy)
+    return tuple(_native.quantize_swiglu(gate, up, dy))
 
 
 def _pytorchs(gate: Any, up: Any, dy: Any = None) -> Any:
