@@ -38,7 +38,7 @@ def case(backend: Backend, shape: Shape, recipe: str, fmt: str = "bf16", clock: 
 
         return Candidate([run], check, clock)
 
-    tolerance = {"bf16": 0.01, "nvfp4": 0.3}.get(recipe, 0.1)
+    tolerance = {"bf16": 0.01, "nvfp4": 0.2}.get(recipe, 0.1)
     ours = candidate(mxt.Linear(inputs, outputs, False, "meta", recipe=recipe), tolerance)
     baseline = candidate(torch.nn.Linear(inputs, outputs, False, "meta"), 0.01)
     return Case(ours, {TORCH: lambda: baseline}, flops=6 * tokens * inputs * outputs)

@@ -36,6 +36,7 @@ void bind_enums(py::module_& module);
 void bind_arguments(py::module_& module);
 void bind_arrays(py::module_& module);
 void bind_views(py::module_& module);
+void bind_keepalive(py::module_& module);
 void bind_memory(py::module_& module);
 void bind_cast(py::module_& module);
 void bind_quantize(py::module_& module);

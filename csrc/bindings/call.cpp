@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "bindings/keepalive.hpp"
 #include "cuda/runtime/ordering.hpp"
 
 namespace mixprec::bindings {
@@ -79,8 +80,7 @@ void Call::run_at(py::handle site) { run_on(adapter_of(site.attr("library")), si
 void Call::run_on(const ops::Library& library, int device) {
   OpContext::run_on(library, device);
   // Freeing GPU memory can spoil a capture, and a forked child, which stays on the CPU, must not touch CUDA.
-  if (on_gpu() && (py::len(hooks().pending_frees) || py::len(hooks().parked_frees)) && !is_capturing())
-    called(hooks().poll_frees, py::cast(stream()));
+  if (on_gpu() && has_deferred_frees() && !is_capturing()) poll_frees(stream());
 }
 
 py::list Call::recorded_inputs() const {
@@ -133,7 +133,7 @@ TensorView Call::allocate(const ops::Library& library, int device, const ops::Di
     [[maybe_unused]] std::conditional_t<ops::kHasCuda, cuda::RelaxedCaptureMode, std::monostate> relaxed;
     return bindings::allocate(adapter, device, shape, strides, item, bytes);
   }();
-  called(hooks().deferred_free, py::cast(stream_of(library, device)), made.keeper);
+  deferred_free(stream_of(library, device), made.keeper);
   return keep(std::move(made));
 }
 

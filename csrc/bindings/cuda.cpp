@@ -30,10 +30,6 @@ struct Allocation {
   void* const data;
 };
 
-struct CompletionFlag {
-  std::shared_ptr<std::atomic<bool>> done;
-};
-
 }  // namespace
 
 void bind_cuda(py::module_& module) {
@@ -56,9 +52,6 @@ void bind_cuda(py::module_& module) {
       .def(py::init<int, int64_t>())
       .def(py::init<int, int64_t, Address>())
       .def_property_readonly("pointer", [](const Allocation& allocation) { return uintptr_t(allocation.data); });
-  py::class_<CompletionFlag>(module, "CompletionFlag").def_property_readonly("done", [](const CompletionFlag& flag) {
-    return flag.done->load();
-  });
 
   py::class_<cuda::Event>(module, "Event")
       .def(py::init<int>())
@@ -67,20 +60,10 @@ void bind_cuda(py::module_& module) {
       .def_property_readonly("done", &cuda::Event::done);
 
   def_on_device(
-      module, "synchronize_device", +[](Stream) {
-        const cuda::RelaxedCaptureMode relaxed;  // Another device may be in a capture.
-        cuda::synchronize_device();
-      });
-  def_on_device(
       module, "order_streams", +[](Stream earlier, Address later) {
         cuda::order_streams(earlier, {earlier.device, pointer<CUstream_st>(later)});
       });
   def_on_device(module, "is_capturing", +[](Stream stream) { return cuda::is_capturing(stream); });
-  def_on_device(
-      module, "completion_flag", +[](Stream stream) {
-        const auto done = cuda::watch(stream);
-        return done ? std::optional(CompletionFlag{done}) : std::nullopt;
-      });
   def_on_device(
       module, "copy_from_peer", +[](Stream stream, Address target, Address source, int source_device, int64_t bytes) {
         cuda::copy_from_peer(pointer(target), pointer(source), source_device, bytes, stream);

@@ -9,14 +9,12 @@ namespace mixprec::bindings {
 #define MIXPREC_FOR_EACH_HOOK(X)                                                                \
   X(adapters) X(adapter_for) X(unusable_array) X(cupy)             /* _core/arrays/ */          \
   X(require_gpu) X(named_device)                                   /* _core/device.py */        \
-  X(pending_frees) X(parked_frees) X(poll_frees) X(deferred_free)  /* _core/keepalive.py */     \
-  X(stream_keep_alive)                                                                          \
   X(call_site)                                                     /* _core/site.py */          \
   X(find_type) X(find_unstored_format) X(format_class)             /* _core/formats.py */       \
   X(autocast_type) X(open_regions)                                 /* _core/autocast.py */      \
   X(default_generator)                                             /* _core/random.py */        \
   X(quantized_class) X(grouped_class)                              /* _ops/quantized.py */      \
-  X(tensor_core_model) X(blas)                                     /* _ops/matmul.py */
+  X(tensor_core_model)                                             /* _ops/matmul.py */
 // clang-format on
 
 // They are never released, since that cannot be done after the interpreter has gone.

@@ -36,6 +36,7 @@ PYBIND11_MODULE(_native, module) {
   bindings::bind_arguments(module);
   bindings::bind_arrays(module);
   bindings::bind_views(module);
+  bindings::bind_keepalive(module);
   bindings::bind_memory(module);
   bindings::bind_cast(module);
   bindings::bind_quantize(module);

@@ -51,6 +51,7 @@ void bind_testing(py::module_& module) {
   module.def("host_copy_count", ops::host_copy_count);
   module.def("k_per_split", ops::k_per_split);
   module.def("emulate_matmul", emulate_matmul, WithoutGil());
+  module.def("force_blas_work", ops::force_blas_work);
   module.def("force_capability", ops::force_capability);
   module.def("exchange_interrupt_interval", cpu::exchange_interrupt_interval);
 }

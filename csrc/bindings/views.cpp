@@ -2,6 +2,7 @@
 
 #include "bindings/call.hpp"
 #include "bindings/dlpack.hpp"
+#include "bindings/keepalive.hpp"
 #include "cuda/runtime/ordering.hpp"
 #include "ops/memory.hpp"
 
@@ -61,8 +62,7 @@ View moved(View view, const Adapter& library, int device, bool keep_gaps) {
   const cuda::Stream before = call.stream_of(*view.library, device), after = call.stream_of(library, device);
   if (before.handle != after.handle) {
     join_streams(before, after);
-    owner = called(hooks().stream_keep_alive, py::cast(after), owner,
-                   called(library.self.attr("stream_owner"), py::int_(device)));
+    owner = kept_for_stream(after, owner, called(library.self.attr("stream_owner"), py::int_(device)));
   }
   return View({view.data, view.item, view.shape, view.strides, device, view.writable, &library, owner.ptr()});
 }

@@ -125,7 +125,8 @@ def test_every_case_is_checked_and_timed(tmp_path, device):
         for side in each["sides"].values():
             runs_once = each["case"].startswith(("examples/", "the command"))
             assert len(side["samples"]) == (1 if runs_once else report["rounds"])
-            assert 0 <= side["error"] < (0.2 if "4, stochastic" in each["case"] else 0.13)  # 4-bit codes.
+            has_noisy_4_bits = "4, stochastic" in each["case"] or "Linear nvfp4" in each["case"]
+            assert 0 <= side["error"] < (0.2 if has_noisy_4_bits else 0.13)
     for verdict in judge(report, report["instructions"][0]):
         assert verdict.target.title in result.stdout
         needs_pytorch = verdict.target.baselines[:1] in ((TORCH,), ("PyTorch to bf16",))

@@ -18,7 +18,6 @@ import pytest
 import mixprec as mxp
 from mixprec import _native
 from mixprec._check.gemms import clusters_of, kernels_of, named_kernels
-from mixprec._core import keepalive
 from mixprec._ops.tensor_core_models import model_of
 from reference import scaling
 from reference.rounding import DTYPES, FORMATS, cast
@@ -266,12 +265,12 @@ def test_a_graph_replays_balanced_products(rng, allocator):
     with cupy.cuda.Stream(non_blocking=True) as stream, forced(kernel, (1, 1), balanced=True):
         cupy.cuda.runtime.deviceSynchronize()
         stream.begin_capture()
-        kept = len(keepalive.pending_frees)
+        kept = _native.count_deferred_frees()
         with cupy.cuda.using_allocator(pool.malloc if allocator == "pool" else cupy.cuda.malloc_async):
             for out in outs:
                 mxp.matmul(a, w.T, out=out)
         graph = stream.end_capture()
-        assert len(keepalive.pending_frees) - kept == 1  # The workspace is kept once for all three.
+        assert _native.count_deferred_frees() - kept == 1  # The workspace is kept once for all three.
         assert pool.used_bytes() < 1.1 * _native.device_info(0)[2] * math.prod(kernel["tile"]) * 4
         for _ in range(2):
             a.set(values := integers(rng, (m, k), "fp16"), stream)

@@ -10,7 +10,6 @@ import pytest
 
 import mixprec as mxp
 from mixprec import _native
-from mixprec._ops import blas
 from support.checks import BF16, E4M3, assert_same_bits, normal
 
 COUNT = 2**24
@@ -187,15 +186,16 @@ def test_a_history_takes_the_amax_of_a_whole_tensor():
     [((70, 300), (300, 45)), ((3, 1, 20, 300), (5, 300, 9)), ((20, 300), (2, 300, 33)), ((1, 300), (300, 999))],
 )
 @pytest.mark.parametrize("split_k", [1, 2])
-def test_blas_gets_a_long_product_in_pieces(monkeypatch, rng, a_shape, b_shape, split_k):
+def test_blas_gets_a_long_product_in_pieces(request, monkeypatch, rng, a_shape, b_shape, split_k):
     a, b = (rng.integers(-8, 8, shape) for shape in (a_shape, b_shape))
     expected, work, matmul = a @ b, [], np.matmul
 
     def counted(left, right, out):
         work.append(out.size * left.shape[-1] * out.itemsize)
-        return matmul(left, right, out=out)
+        return matmul(left, right, out)
 
-    monkeypatch.setattr(blas, "_MOST_WORK", 20_000)
+    request.addfinalizer(lambda: _native.force_blas_work(0))
+    _native.force_blas_work(20_000)
     monkeypatch.setattr(np, "matmul", counted)
     np.testing.assert_array_equal(mxp.matmul(np.float32(a), np.float32(b), split_k=split_k), expected)
     assert max(work) <= 20_000

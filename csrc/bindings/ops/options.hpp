@@ -12,30 +12,34 @@ inline ScaleRule scale_rule(DType dtype, int margin = 0, double amax_floor = 0, 
   return {std::ldexp(format_of(dtype).max(), -margin), ops::to_float32(amax_floor), power_of_two};
 }
 
-// It calls mixprec/_ops/blas.py.
 class NumPyBlas final : public ops::Blas {
  public:
-  void multiply(const ops::TensorView& a, const ops::TensorView& b, const ops::TensorView* bias,
-                const ops::TensorView& result, int64_t k_per_split) override {
-    static const py::handle small = interned("multiply_small"), any = interned("multiply");
-    constexpr int64_t kFewProducts = 1 << 17;  // So few need no pieces, and Python's part of the time would show.
-    if (!bias && !k_per_split && result.ndim() == 2 && result.dtype() == DType::kFp32 &&
-        result.size() * a.shape[-1] <= kFewProducts)
-      return quietly(hooks().blas.attr(small), as_numpy(a), as_numpy(b), as_numpy(result));
-    quietly(hooks().blas.attr(any), as_numpy(a), as_numpy(b), bias ? as_numpy(*bias) : py::none(), as_numpy(result),
-            py::int_(k_per_split));
+  void multiply(const ops::TensorView& a, const ops::TensorView& b, const ops::TensorView& result) override {
+    static const py::handle matmul = interned("matmul");
+    call_quietly(matmul, a, b, result);
+    if (PyErr_CheckSignals()) throw py::error_already_set();
   }
 
   void add(const ops::TensorView& result, const ops::TensorView& term) override {
-    quietly(hooks().blas.attr("add"), as_numpy(result), as_numpy(term));
+    static const py::handle add = interned("add");
+    call_quietly(add, result, term, result);
   }
 
  private:
-  // Only one thread at a time may be inside a context, so each call enters a copy.
-  void quietly(const auto&... function_and_arguments) const {
-    static const py::handle run = interned("run"), quiet = interned("QUIET");
-    called(owned(PyContext_Copy(hooks().blas.attr(quiet).ptr())).attr(run), function_and_arguments...);
+  // Runs a function of NumPy in a context where it ignores overflow. np.errstate would take longer.
+  void call_quietly(py::handle name, const auto&... views) {
+    static const py::handle run = interned("run");
+    if (!quiet_) {
+      numpy_ = py::module_::import("numpy").release();
+      py::object context = owned(PyContext_New());
+      context.attr(run)(numpy_.attr("seterr"), py::arg("all") = "ignore");
+      quiet_ = context.release();
+    }
+    // Only one thread at a time may be inside a context, so each call enters a copy.
+    called(owned(PyContext_Copy(quiet_.ptr())).attr(run), attribute(numpy_, name), as_numpy(views)...);
   }
+
+  py::handle numpy_, quiet_;
 };
 
 // Those of a call that passes nothing but `emulate`, outside any autocast region.

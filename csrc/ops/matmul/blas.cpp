@@ -1,5 +1,6 @@
 // The CPU's products that its own kernels do not take: decode the operands, then call NumPy's BLAS. Weights are decoded
 // a panel at a time.
+#include "cpu/runtime/thread_pool.hpp"
 #include "ops/cast.hpp"
 #include "ops/matmul/weight_panels.hpp"
 #include "ops/memory.hpp"
@@ -9,6 +10,10 @@ namespace {
 
 // The size of a panel of weights, and of the sums that go with it.
 constexpr int64_t kPanelElements = 1 << 20;
+
+// BLAS cannot be stopped by Ctrl-C, so it gets pieces of under a second: 34 GFLOP of float32 for each thread.
+constexpr int64_t kMostWorkPerThread = int64_t(1) << 36;
+int64_t forced_work = 0;
 
 // Rounded to the compute type, and then held in float32 or float64.
 TensorView decoded(OpContext& ctx, GemmOperand operand, std::optional<DType> compute) {
@@ -94,9 +99,39 @@ class BlasProduct {
 
   void multiply_whole(const GemmViews& views) {
     const OpContext::ScratchScope scope(ctx_);
-    const auto bias = views.bias ? std::optional(decoded(ctx_, *views.bias)) : std::nullopt;
-    blas_.multiply(views.a, decoded(ctx_, views.b, problem_.compute).transposed(), bias ? &*bias : nullptr, views.out,
-                   problem_.k_per_split);
+    TensorView a = views.a, b = decoded(ctx_, views.b, problem_.compute).transposed(), sums = views.out;
+    const int64_t k = a.shape[-1], step = problem_.k_per_split ? problem_.k_per_split : k;
+    if (b.ndim() == 2 && a.ndim() > 2) {  // One large product is faster than a loop over small ones.
+      const int64_t rows = a.shape.without_last(1).product();
+      const std::optional<TensorView> tall = a.reshaped({rows, k});
+      a = tall ? *tall : *ctx_.pack(a).reshaped({rows, k});
+      sums = sums.reshaped({rows, sums.shape[-1]}).value();
+    }
+    const TensorView partial = step < k ? ctx_.scratch(sums.shape, sums.dtype()) : sums;
+    for (int64_t begin = 0; begin < k; begin += step) {
+      const int64_t end = std::min(begin + step, k);
+      multiply_in_pieces(a.sliced(-1, begin, end), b.sliced(-2, begin, end), begin ? partial : sums);
+      if (begin) blas_.add(sums, partial);
+    }
+    if (views.bias) blas_.add(views.out, decoded(ctx_, *views.bias));
+  }
+
+  // Halves the result along its first long batch axis, or else along the longer side of its matrix.
+  void multiply_in_pieces(const TensorView& a, const TensorView& b, const TensorView& result) {
+    const double most = forced_work ? forced_work : double(kMostWorkPerThread) * cpu::get_num_threads();
+    if (result.size() == 1 || double(result.size()) * a.shape[-1] * result.item_bytes() <= most)
+      return blas_.multiply(a, b, result);
+    int axis = -result.ndim();
+    while (axis < -2 && result.shape[axis] == 1) ++axis;
+    if (axis == -2 && result.shape[-2] < result.shape[-1]) axis = -1;
+    const int64_t length = result.shape[axis];
+    for (const auto& [begin, end] : {std::pair<int64_t, int64_t>(0, length / 2), {length / 2, length}}) {
+      const auto part = [&, begin = begin, end = end](const TensorView& side, int summed_axis) {
+        const bool is_cut = axis != summed_axis && -axis <= side.ndim() && side.shape[axis] > 1;
+        return is_cut ? side.sliced(axis, begin, end) : side;
+      };
+      multiply_in_pieces(part(a, -1), part(b, -2), result.sliced(axis, begin, end));
+    }
   }
 
   OpContext& ctx_;
@@ -105,6 +140,8 @@ class BlasProduct {
 };
 
 }  // namespace
+
+void force_blas_work(int64_t most) { forced_work = most; }
 
 void multiply_by_blas(OpContext& ctx, const GemmProblem& problem, Blas& blas) { BlasProduct(ctx, problem, blas).run(); }
 

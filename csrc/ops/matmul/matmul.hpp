@@ -33,9 +33,7 @@ struct Emulation {
 // NumPy's BLAS. It gets host views of float32 or float64, and widens them to the result's type.
 class Blas {
  public:
-  // result = a @ b + bias, with K summed in splits if `k_per_split` is not 0.
-  virtual void multiply(const TensorView& a, const TensorView& b, const TensorView* bias, const TensorView& result,
-                        int64_t k_per_split) = 0;
+  virtual void multiply(const TensorView& a, const TensorView& b, const TensorView& result) = 0;
   virtual void add(const TensorView& result, const TensorView& term) = 0;
 };
 
@@ -61,5 +59,8 @@ int64_t k_per_split(int64_t k, int64_t split_k);
 
 // For tests: this thread's products run the kernels of another compute capability, or with 0 those of their GPU.
 void force_capability(int capability);
+
+// For tests: the most multiply-adds, times their bytes, that one call of BLAS gets. 0 restores the usual limit.
+void force_blas_work(int64_t most);
 
 }  // namespace mixprec::ops

@@ -5,7 +5,6 @@ import weakref
 import numpy as np
 
 from .. import _native
-from . import keepalive
 from .arrays import NUMPY, Array, Library, View
 from .device import CPU, LEGACY_STREAM
 from .locks import Locked
@@ -18,7 +17,7 @@ def _idle_gpu(function: str, view: View) -> "_native.DeviceStream":
     """Wait for all of the GPU's streams, since a graph may have been replayed on any, and return one for copies."""
     if _native.is_capturing(view.stream):
         raise ValueError(f"{function}: this waits for the GPU, which a CUDA graph cannot; call it after the capture")
-    keepalive.wait_for_gpu(view.device)
+    _native.synchronize_device(view.device)
     return view.device, LEGACY_STREAM
 
 
@@ -38,7 +37,7 @@ class _Place:
     def __init__(self, device: int, values: Array) -> None:
         self.memory = _native.Allocation(device, values.nbytes, _native.address(values))
         self.last_use = _native.Event(device)
-        weakref.finalize(self, keepalive.free_when, self.last_use, self.memory).atexit = False
+        weakref.finalize(self, _native.free_after, self.last_use, self.memory).atexit = False
 
 
 class DeviceState(Locked):
@@ -60,7 +59,7 @@ class DeviceState(Locked):
         self._values = values  # Out of date while the state is on a GPU.
         self._pointer = _native.address(values)
         self._places: dict[int, _Place] = {}  # A GPU's memory is kept, since the state may return at each step.
-        self._graphs: list[keepalive.Pending] = []
+        self._graphs: list[_native.CompletionFlag] = []
         self._in_use_on: _native.DeviceStream | None = None
         self._copy: tuple[str, DeviceState] | None = None  # The function that is using a copy, and that copy.
 
@@ -99,7 +98,7 @@ class DeviceState(Locked):
             place, self._in_use_on = self._places[self.device], call.stream
             place.last_use.block(call.stream)
             if call.is_capturing:
-                self._graphs.append(keepalive.deferred_free(call.stream, place))
+                self._graphs.append(_native.deferred_free(call.stream, place))
         return self._pointer
 
     def view(self) -> View:
@@ -118,7 +117,7 @@ class DeviceState(Locked):
             self._values[...] = values
             if stream:
                 _native.upload(stream, self._pointer, _native.address(self._values), self._values.nbytes)
-                _native.synchronize_device(stream)
+                _native.synchronize_device(self.device)
 
     def store_float64(self, function: str, value: float) -> None:
         """Overwrite the state's first word in stream order, without waiting for the GPU."""

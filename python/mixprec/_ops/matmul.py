@@ -3,7 +3,6 @@
 from .. import _native
 from .._core.arrays import Array
 from .._core.formats import FormatLike
-from . import blas
 from .quantized import GroupedQuantized, Quantized
 from .tensor_core_models import GPUS, named_model
 
@@ -87,4 +86,4 @@ def grouped_matmul(
     return _native.matmul("grouped_matmul", a, b, offsets, *options)
 
 
-_native.connect(blas=blas, tensor_core_model=lambda function, emulate: GPUS[named_model(function, emulate)])
+_native.connect(tensor_core_model=lambda function, emulate: GPUS[named_model(function, emulate)])

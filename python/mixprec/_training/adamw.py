@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from .._core import keepalive
 from .._core.arguments import check_keys, integer, type_name
 from .._core.arrays import NUMPY, Array, View
 from .._core.device import CPU
@@ -118,7 +117,7 @@ class AdamW:
             )
             self._words.address(site := tensors.site)
             if site.is_capturing:
-                keepalive.deferred_free(site.stream, self._arrays)
+                _native.deferred_free(site.stream, self._arrays)
             stats = (scaler._grad_stats if scaler else self._alarm.grad_stats)(tensors, keys, self._max_norm)
             tensors.mark_weights_written()
             self._has_just_loaded = False

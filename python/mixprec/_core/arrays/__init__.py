@@ -9,7 +9,6 @@ import numpy as np
 from ... import _native
 from ..._native import View, view_of
 from .. import device as _device
-from .. import keepalive
 from ..locks import importing
 from ..site import CallSite
 from . import cuda_interface
@@ -43,10 +42,7 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 def _kept_for_stream(view: View) -> View:
     """Keeps a producer's memory until the GPU is done with it."""
-    if view.device == _device.CPU or not _device.cuda_available():
-        return view
-    owner = keepalive.StreamKeepAlive(view.stream, view.owner, view.library)
-    return View(view.library, owner, view.pointer, view.shape, view.strides, view.dtype, view.device, view.writable)
+    return view if view.device == _device.CPU or not _device.cuda_available() else _native.kept_for_legacy_stream(view)
 
 
 def _find_adapter(array: Array) -> Adapter:
@@ -101,10 +97,5 @@ _native.connect(
     unusable_array=UnusableArray,
     require_gpu=_device.require_gpu,
     named_device=_device.named_device,
-    pending_frees=keepalive.pending_frees,
-    parked_frees=keepalive.parked_frees,
-    poll_frees=keepalive.poll_frees,
-    deferred_free=keepalive.deferred_free,
-    stream_keep_alive=keepalive.StreamKeepAlive,
     call_site=CallSite,
 )
