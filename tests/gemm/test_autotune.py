@@ -82,9 +82,11 @@ def test_groups_batches_and_split_k(rng, saved):
     with mxp.autotune():
         grouped = mxp.grouped_matmul(x, w, [5, 5, M], **options)
         batches = [mxp.matmul(x, w, split_k=split_k, **options) for split_k in (1, 2)]
+        along_k = mxp.grouped_matmul(x.T, x, [5, M], out_dtype="fp32")
+    np.testing.assert_array_equal(mxp.to_host(along_k), [each.T @ each for each in np.split(decoded(a), [5])])
     np.testing.assert_array_equal(mxp.to_host(grouped), np.concatenate([stack[0, :5], stack[2, 5:]]))
     np.testing.assert_array_equal(list(map(mxp.to_host, batches)), [stack, stack])
-    assert saved() == [1, 1, 1]
+    assert saved() == [1, 1, 1, 1]
 
 
 @pytest.mark.gpu

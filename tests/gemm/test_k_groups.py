@@ -135,6 +135,14 @@ def test_any_views_multiply_and_add_to_any_view(processor, rng, fmt):
         np.testing.assert_array_equal(processor.get(total), before + (expected.mT if is_turned else expected))
 
 
+@pytest.mark.gpu
+def test_fp8_groups_may_start_at_any_byte(rng):
+    x, ends = integers(rng, (17 * 49, 16), "e4m3"), list(range(49, 18 * 49, 49))
+    a = mxp.to_device(np.ascontiguousarray(x.T))
+    result = mxp.grouped_matmul(a, a.T, ends, out_dtype="fp32")
+    np.testing.assert_array_equal(mxp.to_host(result), by_groups(x, x, ends))
+
+
 @pytest.mark.parametrize("block", [None, TILES, ROWS], ids=str)
 def test_a_non_finite_neighbour_stays_in_its_group(processor, block):
     x, ends = np.ones((9, 16), BF16), [2, 3, 3, 7]

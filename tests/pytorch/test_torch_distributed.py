@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
-from support import fusion_ranks
+from support import expert_ranks, fusion_ranks
 from support import tensor_parallel as tp
 from support import torch_ranks as ranks
 
@@ -68,6 +68,17 @@ def test_gradients_that_add_up_in_the_gemms_are_still_averaged(seen, kind):
     for gradients, additions in (each["fused"][kind] for each in seen):
         assert max(distance(ours, p.grad) for ours, p in zip(gradients, model.parameters(), strict=True)) < 1e-3
         assert additions == 3 * len(steps) + 6 * (len(steps) - 1)  # Those of the inputs, and then of the weights.
+
+
+@pytest.mark.full
+def test_stacked_experts_are_replicated_sharded_or_split(tmp_path):
+    expert_ranks.mixture("qwen3_moe").save_pretrained(tmp_path / "model")
+    model, steps = mxt.convert(expert_ranks.mixture("qwen3_moe"), fuse=False), range(expert_ranks.MICRO_BATCHES)
+    sum(expert_ranks.loss_of(model, step, rank) / 2 for step in steps for rank in range(2)).backward()
+    for averaged, errors in run_ranks(expert_ranks, 2, tmp_path):
+        assert all(0.001 < error < 0.02 for error in errors)  # That is the rounding of bf16.
+        for gradients in averaged:
+            assert max(distance(ours, p.grad) for ours, p in zip(gradients, model.parameters(), strict=True)) < 1e-3
 
 
 @each_kind

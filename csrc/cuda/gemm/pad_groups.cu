@@ -9,14 +9,18 @@ namespace {
 
 constexpr int kThreads = 256, kCtaRows = 128, kUnitBytes = 16;
 
-// Loads 16 bytes at any address, from the five aligned words around them. Up to 3 bytes before them and 4 after them
-// are read too.
+// Loads 16 bytes at any address, from the two aligned units around them. Up to 16 bytes on either side are read too.
 __device__ __forceinline__ uint4 load_shifted(const char* from) {
-  const unsigned skipped = reinterpret_cast<uintptr_t>(from) % 4;
-  uint32_t words[5];
+  const unsigned skipped = reinterpret_cast<uintptr_t>(from) % kUnitBytes;
+  const uint4* const units = reinterpret_cast<const uint4*>(from - skipped);
+  const uint4 low = units[0], high = units[1];
+  uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+  // Whole words are dropped by selection, since an index that is not constant would put them in local memory.
 #pragma unroll
-  for (int i = 0; i < 5; ++i) words[i] = reinterpret_cast<const uint32_t*>(from - skipped)[i];
-  const auto word = [&](int i) { return __funnelshift_r(words[i], words[i + 1], 8 * skipped); };
+  for (int i = 0; i < 6; ++i) words[i] = skipped & 8 ? words[i + 2] : words[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) words[i] = skipped & 4 ? words[i + 1] : words[i];
+  const auto word = [&](int i) { return __funnelshift_r(words[i], words[i + 1], skipped % 4 * 8); };
   return {word(0), word(1), word(2), word(3)};
 }
 
@@ -29,13 +33,13 @@ __device__ __forceinline__ uint4 load_bytes(const char* from, int bytes) {
   return {words[0], words[1], words[2], words[3]};
 }
 
-__global__ void __launch_bounds__(kThreads) pad_groups_kernel(const __grid_constant__ PadGroupsOp op) {
+__global__ void __launch_bounds__(kThreads, 4) pad_groups_kernel(const __grid_constant__ PadGroupsOp op) {
   const unsigned blocks = op.blocks(), index = blockIdx.x % blocks, units = op.block_bytes() / kUnitBytes;
   const PaddedBlock block = find_block(op.groups, index);
   const int offset = threadIdx.x % units * kUnitBytes, bytes = block.size * op.item_bytes - offset;
   const int64_t in_row = int64_t(block.first) * op.item_bytes + offset;
-  const bool is_inner =
-      bytes >= kUnitBytes && in_row >= 4 && in_row + kUnitBytes + 4 <= int64_t(op.groups.length) * op.item_bytes;
+  const bool is_inner = bytes >= kUnitBytes && in_row >= kUnitBytes &&
+                        in_row + 2 * kUnitBytes <= int64_t(op.groups.length) * op.item_bytes;
   const int64_t first_row = int64_t(blockIdx.x / blocks) * kCtaRows, row_end = min(first_row + kCtaRows, op.rows);
 #pragma unroll 4
   for (int64_t row = first_row + threadIdx.x / units; row < row_end; row += kThreads / units) {

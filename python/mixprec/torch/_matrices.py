@@ -15,7 +15,7 @@ from ._checks import DTYPES
 from ._experts import uses_plain_registry
 from ._linear import Linear
 from ._routing import expert_weight_names
-from ._wrappers import has_own_forward, own_class
+from ._wrappers import has_own_forward, is_split_by_transformers, own_class
 
 _HOLD_NO_MATRIX = (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.LayerNorm, torch.nn.RMSNorm)
 
@@ -113,14 +113,15 @@ def _obstacle(layer: torch.nn.Module) -> str | None:
 
 
 def _experts_obstacle(layer: torch.nn.Module, stacks: tuple[str, ...]) -> str | None:
-    if not has_own_forward(layer):
+    is_split = is_split_by_transformers(layer)
+    if not (is_split or has_own_forward(layer)):
         return "its forward has been replaced"
     for name in stacks:
         weight = getattr(layer, name, None)
         if not isinstance(weight, torch.Tensor) or weight.dim() != 3:
             return f"its {name} is not a stack of matrices"
-        if isinstance(weight, DTensor) and not hasattr(layer, "_is_fsdp_managed_module"):
-            return "it is split by tensor or expert parallelism"
+        if isinstance(weight, DTensor) and not (is_split or hasattr(layer, "_is_fsdp_managed_module")):
+            return f"its {name} is a DTensor, and nothing gives the layer this rank's part"
         if flaw := flaw_of(weight._local_tensor if isinstance(weight, DTensor) else weight):
             return f"its {name} is {flaw}"
     return None if uses_plain_registry(layer) else f"it is a {type_name(layer)}, which may compute something else"

@@ -22,6 +22,13 @@ def has_own_forward(layer: torch.nn.Module) -> bool:
     return bool(forward == type(layer).forward.__get__(layer))
 
 
+def is_split_by_transformers(experts: torch.nn.Module) -> bool:
+    """Its tensor and expert parallelism wrap the experts' forward, and run it on this rank's part of each weight."""
+    forward = vars(experts).get(forward_attribute(experts))
+    wrappers = "transformers.distributed.tensor_parallel", "transformers.distributed.expert_parallel"
+    return isinstance(forward, FunctionType) and forward.__module__ in wrappers
+
+
 def change_class(layer: torch.nn.Module, new: Any) -> None:
     old: Any = type(layer)
     layer.__class__ = new if own_class(layer) is old else _sharded_class(old, new)
