@@ -123,15 +123,15 @@ def _layout(array: Any) -> c_void_p:
 class Product:
     """x (M, K), w (N, K) and y (M, N) are dense CuPy arrays, or stacks of them.
 
-    x and w may be transposed views, or Quantized from `quantize`; float32 ones are multiplied as tf32. cuBLAS is
+    x and w may be transposed views, or Quantized from `quantize`; `tf32` lets it round float32 ones. cuBLAS is
     column-major, so it computes y.T = w @ x.T: its A is w, and its B is x.
     """
 
-    def __init__(self, x: Any, w: Any, y: Any, *, bias: Any, promote: bool, accumulate: bool) -> None:
+    def __init__(self, x: Any, w: Any, y: Any, *, bias: Any, tf32: bool, promote: bool, accumulate: bool) -> None:
         self._handle, self._keep = _handle(), (x, w, y, bias)
         scaled = hasattr(x, "scale")
         arrays = (w.data, x.data, y, y) if scaled else (w, x, y, y)
-        compute = "COMPUTE_32F_FAST_TF32" if arrays[0].dtype.name == "float32" else "COMPUTE_32F"
+        compute = "COMPUTE_32F_FAST_TF32" if tf32 else "COMPUTE_32F"
         self._description = _create("MatmulDescCreate", CONSTANTS[compute], CONSTANTS["CUDA_R_32F"])
         describe = functools.partial(_set, "MatmulDesc", self._description)
         describe("TRANSA", c_int(CONSTANTS["OP_N" if _is_transposed(arrays[0]) else "OP_T"]))

@@ -5,7 +5,7 @@ from typing import Any
 
 from mixprec import _native
 
-from ..cases.gemms import KINDS, Arrays, Gemm, Kind
+from ..cases.gemms import FP32, KINDS, Arrays, Gemm, Kind
 from ..harness import Unsupported, Work
 
 
@@ -62,11 +62,16 @@ def ways(kind: Kind, arrays: Arrays) -> list[Work]:
     else:
         work = partial(torch.matmul, x, w.mT, out=y)
 
+    settings = torch.backends.cuda.matmul
+    usual = settings.fp32_precision
+
     def through(library: str) -> Any:
         torch.backends.cuda.preferred_blas_library(library)
+        settings.fp32_precision = "ieee" if kind.formats == FP32 else usual
         try:
             return work()
         finally:
             torch.backends.cuda.preferred_blas_library("default")
+            settings.fp32_precision = usual
 
     return [partial(through, library) for library in ("cublas", "cublaslt")]

@@ -8,6 +8,7 @@ import numpy as np
 import mixprec as mxp
 from mixprec import _native
 from mixprec._core import formats
+from mixprec._core.blocks import round_up
 from mixprec._native import SCALE_BLOCK_K, Accumulation, k_per_split
 
 Block = tuple[int, int] | None
@@ -40,7 +41,7 @@ class Kind(NamedTuple):
         return mxp.cast(data.mT, fmt).mT if self.transposed[side] else mxp.cast(data, fmt)
 
 
-BF16, E4M3 = ("bf16", "bf16"), ("e4m3", "e4m3")
+FP32, BF16, E4M3 = ("fp32", "fp32"), ("bf16", "bf16"), ("e4m3", "e4m3")
 KINDS = {
     "bf16": Kind(BF16),
     "bf16 x@w": Kind(BF16, transposed=(False, True)),
@@ -50,6 +51,8 @@ KINDS = {
     "bf16 bias": Kind(BF16, bias=True),
     "fp16": Kind(("fp16", "fp16"), out="fp16"),
     "tf32": Kind(("tf32", "tf32"), out="fp32"),
+    "fp32": Kind(FP32, out="fp32"),
+    "fp32 x@w": Kind(FP32, transposed=(False, True), out="fp32"),
     "e4m3 blocks": Kind(E4M3, ((1, 128), (128, 128))),
     "e4m3 tiles +=": Kind(E4M3, ((1, 128), (1, 128)), out="fp32", accumulate=True),
     "e4m3 per tensor": Kind(E4M3),
@@ -125,7 +128,7 @@ _DEFAULT = [
 ]
 # One product for each target that the default run leaves out.
 _TELLING = [
-    *(Gemm(kind, 4096, 4096, 4096) for kind in MAIN_KINDS),
+    *(Gemm(kind, 4096, 4096, 4096) for kind in (*MAIN_KINDS, "fp32")),
     Gemm("e4m3 tiles +=", 7168, 2048, 4096),
     Gemm("bf16", 4104, 4112, 4144),
     Gemm("e4m3 blocks", 32768, 4096, 7168, groups=8),
@@ -155,6 +158,7 @@ def _every_gemm() -> Iterator[Gemm]:
             yield Gemm(weight_gradient, outputs, inputs, tokens)
         yield from (Gemm(kind, tokens, outputs, inputs) for kind in ("fp16", "tf32"))
     yield from (Gemm(kind, 4096, 4096, 4096) for kind in KINDS)
+    yield from (Gemm("fp32", *shape) for shape in ((2048,) * 3, (8192,) * 3, (16, 4096, 7168)))
     # Just over two waves of the middle tile.
     yield from (Gemm(kind, 2176, 2048, 4096) for kind in ("bf16", "e4m3 blocks"))
     yield Gemm("bf16", 1024, 1024, 128, batch=64)
@@ -171,6 +175,8 @@ def _tags(gemm: Gemm) -> tuple[str, ...]:
     kind = KINDS[gemm.kind]
     if gemm.groups:
         return ("groups",)
+    if kind.formats == FP32:
+        return ("fp32",) if gemm[1:4] == (4096,) * 3 else ("fp32, other shapes",)
     if gemm.m <= 128:
         return ("few rows",)
     if gemm in _RAGGED:
@@ -219,6 +225,9 @@ def described(gemm: Gemm, capability: int) -> Any:
     accumulation = Accumulation.chained
     if kind.is_fp8 and kind.promotes:
         accumulation = Accumulation.block_scaled if kind.has_block_scales else Accumulation.promoted
+    if kind.formats == FP32:  # The kernels get two tf32 terms for each value, with K contiguous.
+        accumulation, kind = Accumulation.promoted, kind._replace(transposed=(False, False))
+        gemm = gemm._replace(k=2 * round_up(gemm.k, 8))
 
     def matrices(fmt: str, transposed: bool = False) -> tuple[object, ...]:
         type_ = formats.named_type("bench", "fmt", fmt)

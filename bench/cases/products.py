@@ -15,7 +15,7 @@ from ..baselines import cublaslt, deepgemm, pytorch
 from ..harness import CUBLAS, DEEPGEMM, TORCH, Candidate, Case, Unsupported, Work
 from ..harness.accuracy import bits, require_close, rows_of, sample
 from ..harness.gpu import Gpu
-from .gemms import KINDS, Arrays, Gemm
+from .gemms import FP32, KINDS, Arrays, Gemm
 
 SAMPLED_ROWS, SAMPLED_COLUMNS = 48, 128
 
@@ -77,7 +77,8 @@ class Product:
             raise AssertionError("a result has elements that are not finite, or were not written")
         actual = np.concatenate([rows_of(y[index], rows)[:, columns] for index, rows, columns, _ in self._expected])
         expected = np.concatenate([values for *_, values in self._expected])
-        return require_close(actual, expected, 0.01 if self.kind.promotes else 0.05)
+        tolerance = 2e-5 if self.kind.formats == FP32 else 0.01 if self.kind.promotes else 0.05
+        return require_close(actual, expected, tolerance)
 
     def our_call(self, arrays: Arrays) -> Work:
         x, w, y, bias, offsets = arrays
@@ -98,7 +99,8 @@ class Product:
     def _for_cublas(self, arrays: Arrays) -> list[cublaslt.Product]:
         """Each group is a product of its own."""
         x, w, y, bias, offsets = arrays
-        describe = partial(cublaslt.Product, bias=bias, promote=self.kind.promotes, accumulate=self.kind.accumulate)
+        kind, is_tf32 = self.kind, self.kind.formats[0] == "tf32"
+        describe = partial(cublaslt.Product, bias=bias, tf32=is_tf32, promote=kind.promotes, accumulate=kind.accumulate)
         if offsets is None:
             return [describe(x, w, y)]
         return [

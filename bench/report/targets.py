@@ -62,6 +62,8 @@ TARGETS = {
     "cuda": [
         *(_product(f"{fmt}, 2048 rows or more", fmt, 1.02, by_mean=True) for fmt in ("bf16", "fp16", "tf32")),
         _product("each of those three, at every shape", "bf16|fp16|tf32", 0.95),
+        _product("float32 at 4096^3, against float32 without tf32", "fp32", 1.5),
+        _product("float32 at other shapes", "fp32, other shapes", None),
         _product("fp8, one scale, promoted", "per tensor", 1.05),
         _product("fp8, one scale, unpromoted", "unpromoted", None),
         _product("fp8, 1x128 by 128x128", "block scales", 1.05),

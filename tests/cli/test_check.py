@@ -116,6 +116,8 @@ def test_each_kernel_meets_every_main_loop_in_every_cluster_and_fills_the_gpu():
         if kernel["accum_mode"] == "chained":
             loops |= {(("fp32", "fp32"), (False, False))}
             loops |= set(itertools.product([("bf16",) * 2, ("fp16",) * 2], itertools.product((False, True), repeat=2)))
+        if kernel["accum_mode"] == "3xtf32":
+            loops = {(("fp32", "fp32"), transposed) for transposed in ((False, True), (True, False), (True, True))}
         clusters = [(1, 1), (2, 1), (1, 2)] if kernel["family"] == "sm90" and sms > 1 else [(1, 1)]
         passes = [(exact, list(cases)) for exact, cases in itertools.groupby(checks[name], lambda case: case.integers)]
         assert [exact for exact, _ in passes] == ([True, False] if models.model_of(0) else [True])

@@ -25,7 +25,7 @@ def emulated(backend, a, b, **options):
     return mxp.matmul(a, b, emulate=backend.model, **options)
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
 @pytest.mark.parametrize(("fmt", "block"), FORMATS, ids=str)
 def test_a_quantized_takes_the_other_operands_type(processor, rng, fmt, block, dtype):
     x, q = normal(rng, (5, 161), dtype), mxp.quantize(uneven(rng, (19, 161)), fmt, block=block)
@@ -56,8 +56,6 @@ def test_float32_products_on_the_cpu(rng, fmt, block):
     np.testing.assert_allclose(
         mxp.grouped_matmul(x[0], q.mT, [0, 3]), np.float64(x[0]) @ q.dequantize()[1].T, atol=1e-4
     )
-    with pytest.raises(TypeError, match="float32, which tensor cores must round"):
-        mxp.matmul(x, q.mT, emulate="h100")
 
 
 def test_vectors_and_empty_sums(processor, rng):

@@ -141,6 +141,9 @@ def cases(kernel, numbers, a, w):
         for fmt, *transposed in itertools.product(("bf16", "fp16"), (False, True), (False, True)):
             yield Case(numbers, cast(a, fmt), cast(w, fmt), transposed)
         yield Case(numbers, a, w, compute="tf32")
+    if kernel["accum_mode"] == "3xtf32":
+        yield from (Case(numbers, a, w, transposed) for transposed in ((False, True), (True, False)))
+        return
     for formats, (*blocks, every) in zip(FP8_PAIRS, itertools.cycle(SCALES[kernel["accum_mode"]])):
         yield Case(numbers, *map(numbers.quantize, (a, w), formats, blocks), promote_every=every)
 
@@ -191,7 +194,7 @@ def test_the_pipeline_of_stages_wraps(kernel, numbers):
 
 
 def test_several_stages_in_flight_and_every_remainder(kernel, numbers):
-    if (kernel["family"], kernel["tile"][0]) != ("sm90", 64) or kernel["accum_mode"] == "chained":
+    if (kernel["family"], kernel["tile"][0]) != ("sm90", 64) or kernel["accum_mode"] in ("chained", "3xtf32"):
         pytest.skip("promotes one stage at a time")
     for k in range(512, 1025, 128):
         next(random_cases(kernel, numbers, (20, k), (24, k))).check(kernel, (1, 1), "fp32")
@@ -379,6 +382,7 @@ KINDS = {
     "bf16": ("bf16", None, {}),
     "fp16": ("fp16", None, {}),
     "tf32": ("fp32", None, {"compute": "tf32"}),
+    "fp32": ("fp32", None, {}),
     "e4m3-unpromoted": ("e4m3", (None, None), {"promote_every": None}),
     "e5m2-rows": ("e5m2", ((1, -1), (1, -1)), {}),
     "e4m3-blocks": ("e4m3", ((1, 128), (128, 128)), {}),

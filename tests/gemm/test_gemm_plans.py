@@ -21,7 +21,7 @@ def best(kind, m, n, k, gpu=H100, **options):
 
 
 def test_every_kernel_is_the_choice_for_some_product():
-    kinds = ("bf16", "e4m3 blocks", "e4m3 tiles +=", "e4m3 per tensor")
+    kinds = ("bf16", "e4m3 blocks", "e4m3 tiles +=", "e4m3 per tensor", "fp32")
     shapes = itertools.product((8, 64, 128, 1024, 3072, 4096), (1024, 2048, 3072, 4096, 8192), (128, 512, 4096))
     chosen = {best(kind, *shape, gpu)["kernel"] for shape in shapes for kind in kinds for gpu in (H100, A100, ADA)}
     assert [kernel for kernel in _native.gemm_kernels() if kernel["kernel"] not in chosen] == []

@@ -78,6 +78,8 @@ def test_every_library_takes_listed_offsets(backend, rng):
 # Each operand's format, and its block along the summed axis.
 KINDS = {
     "bf16": [("bf16", None)] * 2,
+    "fp32": [("fp32", None)] * 2,
+    "tiles by fp32": [("e4m3", TILES), ("fp32", None)],
     "blockwise": [("e4m3", TILES)] * 2,
     "rowwise": [("e4m3", ROWS)] * 2,
     "tiles by rows": [("e5m2", TILES), ("e4m3", ROWS)],

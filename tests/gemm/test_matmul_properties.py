@@ -48,7 +48,7 @@ def embedded(rng, backend, x):
 def random_operands(rng, a_shape, w_shape):
     """a, w, their values as they are multiplied, options, and a bound on one product's share of the error."""
     x, w, k = normal(rng, a_shape, spread=2), normal(rng, w_shape, spread=2), a_shape[-1]
-    kind = pick(rng, "fp8", "fp8", "fp8", "bf16", "fp16", "tf32", "mixed")
+    kind = pick(rng, "fp8", "fp8", "fp8", "bf16", "fp16", "tf32", "fp32", "mixed")
     # Each step of the tensor core cuts its terms and their sum. No GPU has shorter steps or keeps fewer bits.
     if kind == "fp8":
         blocks = pick(rng, *BLOCKS), pick(rng, *BLOCKS)
@@ -56,6 +56,8 @@ def random_operands(rng, a_shape, w_shape):
         every = 128 if any(block and block[1] == 128 for block in blocks) else pick(rng, 128, 256, None)
         return a, w, decoded(a), decoded(w), {"promote_every": every}, (min(every or k, k) * 9 / 8 + 2) * 2.0**-13
     unit = (k * 3 / 2 + 8) * 2.0**-23
+    if kind == "fp32":
+        return x, w, values(x), values(w), {}, (min(k, 64) * 3 / 4 + k / 128 + 8) * 2.0**-23
     if kind == "tf32":
         return x, w, values(cast(x, kind)), values(cast(w, kind)), {"compute": kind}, unit
     if kind == "mixed":

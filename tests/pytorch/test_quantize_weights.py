@@ -300,6 +300,16 @@ def test_lora_trains_as_on_the_twin(kind, adapters_first, tmp_path):
         model.merge_and_unload()
 
 
+@pytest.mark.parametrize("scheme", [pytest.param(each, marks=NEEDS_CUDA) for each in ("e4m3", "nvfp4")])
+def test_float32_activations_keep_their_accuracy_on_a_gpu(scheme):
+    packed, twin = pair(scheme)
+    x = batch(5)
+    results, expected = both_ways(packed.cuda(), x.cuda()), both_ways(twin.double(), x.double())
+    for result, exact in zip(results, expected, strict=True):
+        assert result.dtype == torch.float32
+        assert distance(result, exact) < 2e-6
+
+
 class Decoder:
     """Greedy steps on a static cache, whose token and position stay on the device."""
 

@@ -137,8 +137,10 @@ BAD = [
     (lambda: mxp.matmul(H.reshape(2, 2, 256), H.reshape(4, 256, 1)), ValueError, "leading axis"),
     (lambda: mxp.matmul(H, H.T.astype(np.int8)), TypeError, "b has dtype int8"),
     (lambda: mxp.matmul(H, H.T.astype(np.float16)), TypeError, "a is bf16 and b is fp16; pass compute="),
-    (lambda: mxp.matmul(H, X.T, emulate="h100"), TypeError, "b is float32.* compute="),
-    (lambda: mxp.matmul(X, X.T, compute="e4m3"), ValueError, "compute is 'e4m3'; pass 'tf32'"),
+    (lambda: mxp.matmul(H, np.float64(X.T), emulate="h100"), TypeError, "b is float64.* compute='fp32'"),
+    (lambda: mxp.matmul(X, X.T, emulate="v100"), ValueError, "no tf32 for float32 products; pass compute='fp16'"),
+    (lambda: mxp.matmul(X, X.T, emulate="h100", promote_every=128), ValueError, "only to fp8"),
+    (lambda: mxp.matmul(X, X.T, compute="e4m3"), ValueError, "compute is 'e4m3'; pass 'fp32', 'tf32'"),
     (lambda: mxp.matmul(ROWS, ROWS.T, compute="bf16"), ValueError, "compute rounds plain operands"),
     (lambda: mxp.matmul(H, H.T, emulate="h800"), ValueError, "emulate is 'h800'; pass 'v100'"),
     (lambda: mxp.matmul(H, H.T, emulate="v100"), ValueError, "no bf16; pass compute='fp16'"),
@@ -242,8 +244,8 @@ def test_gpu_data_is_never_computed_on_the_cpu():
         mxp.cast(x, "fp32", device="cpu")
     with pytest.raises(ValueError, match="emulate='h100' runs on the CPU"):
         mxp.matmul(x, x.T, emulate="h100")
-    with pytest.raises(TypeError, match=r"a is float32.* compute="):
-        mxp.matmul(X, X.T, device="cuda")
+    with pytest.raises(TypeError, match=r"a is float64.* compute="):
+        mxp.matmul(np.float64(X), X.T, device="cuda")
     with pytest.raises(ValueError, match="names GPU 99; pass one from 0"):
         mxp.to_device(X, 99)
 

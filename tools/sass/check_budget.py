@@ -32,7 +32,7 @@ CHECKED = "|".join(
         r"^(amax|cast|quantize_(rows|tiles|tensor|with_transpose_\w+)|line_amaxes|round_to)_kernel<(fp32|bf16|fp16)",
         r"block_(quantize_rows|dequantize)_kernel<\w+, \d, true",
         r"block_quantize_rows_kernel<\w+, [2-5], false",  # Stochastic int4 takes its whole budget, and is left out.
-        r"block_quantize_tiles_kernel<\d, true|hadamard_transpose_kernel",
+        r"block_quantize_tiles_kernel<\d, true|hadamard_transpose_kernel|tf32_split_kernel",
         r"sum_(rows|columns)_kernel<\w+, [01]",
         "(unscale_check_norm|multi_tensor_scale|adamw|^dequantize|elementwise|swiglu)_kernel",
     ]

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gemm_costs import BASELINE, Cost, Kernel, as_json, cost_of, regressions, stages_in
+from gemm_costs import BASELINE, Cost, Kernel, as_json, cost_of, mmas_in, regressions, stages_in
 from listing import Listing, count, cuobjdump, output_of, parse
 
 from mixprec import _native
@@ -64,7 +64,7 @@ def banned(loop: Listing, name: str, *others: str) -> Iterator[str]:
 
 def promotion_faults(loop: Listing, kernel: Kernel, accumulators: int) -> Iterator[str]:
     additions = count(loop, "FFMA|FADD")
-    if additions != (0 if kernel["accum_mode"] == "chained" else accumulators):
+    if additions != {"chained": 0, "3xtf32": 2}.get(kernel["accum_mode"], 1) * accumulators:
         yield f"{additions} additions promote {accumulators} accumulators"
     if count(loop, "FMUL") > {"block-scaled-1d1d": accumulators, "block-scaled-1d2d": 6}.get(kernel["accum_mode"], 0):
         yield "the mainloop multiplies more scales than it needs"
@@ -101,7 +101,8 @@ def sm90_faults(listing: Listing, kernel: Kernel) -> Iterator[str]:
             yield "a mainloop moves descriptors or accumulators between registers"
         if stages == 1 and "s" in (order := in_order(loop, {**letters, "LDS": "s"})).split("L")[0]:
             yield f"reading scales holds up a wgmma run: {order}"
-        if (overhead := len(loop) - count(loop, "FFMA|FADD|FMUL|LDS|[HQ]GMMA")) > 64 * stages:
+        promoting = "FFMA|FADD|FMUL" + "|FSETP|FSEL" * (kernel["accum_mode"] == "3xtf32")
+        if (overhead := len(loop) - count(loop, f"{promoting}|LDS|[HQ]GMMA")) > 64 * stages:
             yield f"a mainloop has {overhead} other instructions"
 
 
@@ -109,7 +110,7 @@ def sm80_faults(listing: Listing, kernel: Kernel) -> Iterator[str]:
     (rows, columns), (warps_m, warps_n), steps = kernel["tile"], kernel["atom_layout"], kernel["tile_k_bytes"] // 32
     rows, columns = rows // warps_m, columns // warps_n
     expected = {
-        "[HQ]MMA": steps * rows * columns // 128,
+        "[HQ]MMA": mmas_in(steps, kernel) * rows * columns // 128,
         "LDSM": steps * (rows + columns) // 16,
         "BAR": 1,
         r"LDGSTS\S*\.128 ": sum(kernel["tile"]) * kernel["tile_k_bytes"] // (16 * kernel["threads"]),

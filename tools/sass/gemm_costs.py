@@ -27,10 +27,15 @@ class Cost(NamedTuple):
     smem_clocks: int  # The bytes that pass through smem, divided by the 128 that move in one clock.
 
 
+def mmas_in(steps: int, kernel: Kernel) -> int:
+    """The MMAs that each output needs for some steps of 32 bytes. 3xTF32 has three for a high and a low step."""
+    return steps * 3 // 2 if kernel["accum_mode"] == "3xtf32" else steps
+
+
 def stages_in(loop: Listing, kernel: Kernel) -> int:
     """The number of stages that one iteration of a wgmma mainloop consumes."""
     subtiles: int = kernel["tile"][0] // kernel["atom_layout"][0] // 64
-    return count(loop, "[HQ]GMMA") // (4 * subtiles)
+    return count(loop, "[HQ]GMMA") // (mmas_in(4, kernel) * subtiles)
 
 
 def cost_of(loop: Listing, kernel: Kernel, target: str) -> Cost:

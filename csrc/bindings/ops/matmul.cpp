@@ -47,7 +47,8 @@ py::object run_matmul(std::string_view function, handle a, handle b, handle offs
   Call call(function);
   ops::MatmulOptions options = plain_matmul_options(function, emulate);
   options.out_dtype = product_type(call.argument("out_dtype", out_dtype));
-  options.compute = call.argument("compute", compute).optional_dtype({{DType::kTf32, DType::kBf16, DType::kFp16}});
+  options.compute =
+      call.argument("compute", compute).optional_dtype({{DType::kFp32, DType::kTf32, DType::kBf16, DType::kFp16}});
   options.autocast = call.autocast_type();
   options.accumulate = call.argument("accumulate", accumulate).flag();
   options.promote_every = promote_every_of(promote_every);

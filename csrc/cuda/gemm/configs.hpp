@@ -12,6 +12,7 @@
 namespace mixprec::cuda::gemm {
 
 // The dtypes and layouts of an MMA's operands. A transposed operand is MN-major: contiguous along M or N instead of K.
+// Float32 operands have been split into tf32 terms, and their K counts words.
 struct Instruction {
   DType a, b;
   bool a_transposed = false, b_transposed = false;
@@ -28,6 +29,7 @@ constexpr Instruction kInstructions[] = {
     {DType::kTf32, DType::kTf32},
     {DType::kE4m3, DType::kE4m3},              {DType::kE4m3, DType::kE5m2},
     {DType::kE5m2, DType::kE4m3},              {DType::kE5m2, DType::kE5m2},
+    {DType::kFp32, DType::kFp32},
 };
 // clang-format on
 constexpr int kInstructionCount = std::size(kInstructions);
@@ -46,10 +48,11 @@ inline int instruction_of(const MatmulOp& op) {
 enum class AccumMode : int {
   kChained,
   kPromoted,
+  kTf32x3,           // Promotes two partial sums at a time, as numerics/tf32x3.hpp says.
   kBlockScaled1D2D,  // In each stage, one scale of B serves 64 or 128 columns.
   kBlockScaled1D1D,  // In each stage, every column has its own scale of B.
 };
-constexpr const char* kAccumModeNames[] = {"chained", "promoted", "block-scaled-1d2d", "block-scaled-1d1d"};
+constexpr const char* kAccumModeNames[] = {"chained", "promoted", "3xtf32", "block-scaled-1d2d", "block-scaled-1d1d"};
 
 // The base of each family's Config, which must add threads(), smem_bytes(), tiles_in_flight(),
 // loops_per_instruction() and name_suffix(), which tells apart its kernels with the same mode and tile.
@@ -71,8 +74,14 @@ struct KernelConfig {
   constexpr int operand_bytes() const { return (tile_m + tile_n) * tile_k_bytes; }
   constexpr int scale_bytes() const { return scales_along_k() ? round_up(4 * (tile_m + column_scales()), 16) : 0; }
 
-  // Only fp8 is promoted. A GPU with no fp8 tensor cores receives fp8 widened to fp16, and promotes that instead.
+  // 3xTF32 has three MMAs for each two steps of 32 bytes, which hold the high and the low terms of the same values.
+  constexpr bool is_tf32x3() const { return accum_mode == AccumMode::kTf32x3; }
+  constexpr double mmas_per_step() const { return is_tf32x3() ? 1.5 : 1; }
+
+  // Float32 has kernels of its own, and the others promote only fp8. A GPU with no fp8 tensor cores receives fp8
+  // widened to fp16, and promotes that instead.
   constexpr bool has_mainloop_for(Instruction instruction, bool has_fp8_mma) const {
+    if (instruction.a == DType::kFp32 || is_tf32x3()) return instruction.a == DType::kFp32 && is_tf32x3();
     if (is_fp8(instruction.a)) return has_fp8_mma;
     if (accum_mode == AccumMode::kChained) return true;
     return !has_fp8_mma && instruction == Instruction{DType::kFp16, DType::kFp16};

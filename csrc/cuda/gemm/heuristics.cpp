@@ -9,6 +9,7 @@
 
 #include "cuda/gemm/balanced_wave.hpp"
 #include "cuda/gemm/families.hpp"
+#include "numerics/tf32x3.hpp"
 
 namespace mixprec::cuda::gemm {
 namespace {
@@ -35,7 +36,8 @@ Shape shape_of(const MatmulOp& op) { return {op.m, op.n, op.matrices(), op.group
 int64_t k_bytes_of(const MatmulOp& op) {
   const int bytes = size_of(op.a.values.type);
   if (!op.k_groups.count) return (op.k_per_split ? op.k_per_split : op.k) * bytes;
-  return round_up(int64_t(op.k_groups.length) * bytes / op.k_groups.count + kStepBytes / 2, kStepBytes);
+  const int64_t length = op.a.values.type == DType::kFp32 ? tf32x3::words_in(op.k_groups.length) : op.k_groups.length;
+  return round_up(length * bytes / op.k_groups.count + kStepBytes / 2, kStepBytes);
 }
 
 RasterOrder order_of(const Shape& shape, int tile_m, int tile_n, Cluster cluster, int sms) {
@@ -146,6 +148,7 @@ class Planner {
   bool supports(const Config& config) const {
     if (!rates_.ctas_that_fit(config.smem_bytes())) return false;
     if (!config.has_mainloop_for(kInstructions[problem_.instruction], has_fp8_mma_)) return false;
+    if (config.is_tf32x3()) return true;
     if (problem_.accumulation == Accumulation::kChained) return config.accum_mode == AccumMode::kChained;
     if (problem_.accumulation == Accumulation::kPromoted)
       return config.accum_mode == AccumMode::kPromoted &&
@@ -155,7 +158,7 @@ class Planner {
   }
 
   double tensor_clocks(const Config& config) const {
-    return double(config.tile_m) * config.tile_n * kStepBytes / rates_.tensor;
+    return double(config.tile_m) * config.tile_n * kStepBytes * config.mmas_per_step() / rates_.tensor;
   }
 
   double epilogue_clocks(const Config& config) const {

@@ -3,6 +3,7 @@
 
 #include "cuda/common/groups.cuh"
 #include "cuda/gemm/raster_order.hpp"
+#include "numerics/tf32x3.hpp"
 
 namespace mixprec::cuda::gemm {
 
@@ -33,6 +34,7 @@ class TileScheduler {
     if (!op_.k_groups.is_padded) return;
     const int block = tile.batch_coord.index[kPlaceAxis] = KGroups::first_block(group, begin);
     tile.range.first = block * kScaleBlockK;
+    if (op_.a.values.type == DType::kFp32) tile.range = {2 * tile.range.first, int(tf32x3::words_in(tile.range.size))};
   }
 
   // Finds the group that holds `cluster_tile`, and makes `cluster_tile` relative to that group's first tile. The rows

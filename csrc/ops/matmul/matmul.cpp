@@ -1,6 +1,7 @@
 // The checks of a product, its types, and the choice of back end.
 #include "ops/matmul/matmul.hpp"
 
+#include "numerics/tf32x3.hpp"
 #include "ops/matmul/problem.hpp"
 
 namespace mixprec::ops {
@@ -76,14 +77,15 @@ std::optional<DType> compute_type(const OpContext& ctx, const GemmOperand& a, co
   }
   for (const DType wide : {DType::kFp64, DType::kFp32})
     if (a.dtype == wide || b.dtype == wide) {
-      if (on_tensor_cores)
-        ctx.fail<TypeError>(a.dtype == wide ? "a" : "b", " is ", item_type(wide),
-                            ", which tensor cores must round; allow that with compute='bf16', 'fp16' or 'tf32'");
+      if (on_tensor_cores && wide == DType::kFp64)
+        ctx.fail<TypeError>(
+            a.dtype == wide ? "a" : "b", " is ", item_type(wide),
+            ", which tensor cores must round; allow that with compute='fp32', 'tf32', 'bf16' or 'fp16'");
       return wide;
     }
   if (is_half(a.dtype) && is_half(b.dtype) && a.dtype != b.dtype)
     ctx.fail<TypeError>("a is ", name_of(a.dtype), " and b is ", name_of(b.dtype),
-                        "; pass compute='bf16', 'fp16' or 'tf32'");
+                        "; pass compute='bf16', 'fp16', 'tf32' or 'fp32'");
   if (stays_fp8) return std::nullopt;
   if (is_fp8(a.dtype) && is_fp8(b.dtype)) return DType::kBf16;
   return is_fp8(a.dtype) ? b.dtype : a.dtype;
@@ -129,9 +131,11 @@ TensorView check_and_multiply(OpContext& ctx, GemmProblem& problem, const Dims& 
   const bool stays_fp8 = is_taken(a) && is_taken(b);
   const auto rounding_type = options.compute || stays_fp8 ? options.compute : options.autocast;
   const auto compute = problem.compute = compute_type(ctx, a, b, rounding_type, on_tensor_cores, stays_fp8);
-  if (options.emulate && options.emulate->gpu == cpu::Gpu::kV100 &&
-      (compute == DType::kBf16 || compute == DType::kTf32))
-    ctx.fail("emulate is 'v100', which has no ", name_of(*compute), "; pass compute='fp16' or a later GPU");
+  const bool is_tf32x3 = on_tensor_cores && compute == DType::kFp32;
+  if (options.emulate && options.emulate->gpu == cpu::Gpu::kV100 && compute && compute != DType::kFp16)
+    ctx.fail("emulate is 'v100', which has no ", is_tf32x3 ? "tf32 for float32 products" : name_of(*compute),
+             "; pass compute='fp16' or a later GPU");
+  if (is_tf32x3) problem.accumulation = Accumulation::kPromoted, problem.promote_every = tf32x3::kPromoteEvery;
 
   problem.k_per_split = k_per_split(k, options.split_k);
   if (!compute && on_tensor_cores)
@@ -156,6 +160,9 @@ TensorView check_and_multiply(OpContext& ctx, GemmProblem& problem, const Dims& 
   const int64_t longest = ctx.on_gpu() ? std::max({stack[-2], stack[-1], k}) : 0;
   if (on_tensor_cores && std::max(stack.without_last(2).product(), longest) > kMostGemmLength)
     ctx.fail("an axis of a or b has about 2^31 elements or more; split the product");
+  const int64_t padded_k = problem.k_groups ? KGroups::padded_length(problem.k_groups->count, k) : k;
+  if (is_tf32x3 && ctx.on_gpu() && tf32x3::words_in(padded_k) > kMostGemmLength)
+    ctx.fail("a and b sum about 2^30 float32 values or more; split the product");
   if (options.out_dtype && !is_allowed(*options.out_dtype))
     ctx.fail("out_dtype is '", name_of(*options.out_dtype), "'; pass 'fp32', 'bf16' or 'fp16', or the dtype");
   const DType out_type =

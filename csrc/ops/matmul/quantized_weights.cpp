@@ -27,9 +27,10 @@ int64_t rows_per_block(const GemmOperand& operand) {
 
 // Panels are about equal. They are whole GEMM tiles if that fits, and otherwise as narrow as 16-byte rows of the output
 // and B's blocks allow.
-int64_t panel_rows(const GemmOperand& b) {
+int64_t panel_rows(const GemmOperand& b, DType compute) {
+  const int value_bytes = size_of(compute) * (compute == DType::kFp32 ? 3 : 1);  // Float32 is then split in two.
   const int64_t limit = widening::forced.panel_bytes ? widening::forced.panel_bytes : kPanelBytes;
-  const int64_t most = limit / (2 * matrices_in(b.data) * b.k());
+  const int64_t most = limit / (value_bytes * matrices_in(b.data) * b.k());
   if (most >= b.rows()) return b.rows();
   const int64_t block = std::max<int64_t>(rows_per_block(b), 1), wide = std::lcm(block, kWidestGemmTile);
   const int64_t unit = wide <= most ? wide : std::lcm<int64_t>(block, kVectorBytes);
@@ -58,7 +59,7 @@ std::optional<widening::Weights> widening_weights([[maybe_unused]] const GemmPro
 }
 
 void for_each_panel(OpContext& ctx, const GemmProblem& problem, const std::function<void(GemmProblem&)>& multiply) {
-  const int64_t n = problem.b.rows(), step = panel_rows(problem.b);
+  const int64_t n = problem.b.rows(), step = panel_rows(problem.b, *problem.compute);
   for (int64_t begin = 0; begin < n; begin += step) {
     const OpContext::ScratchScope scope(ctx);
     const int64_t end = std::min(begin + step, n);

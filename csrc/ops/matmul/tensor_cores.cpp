@@ -6,6 +6,7 @@
 #include "cuda/cuda.hpp"
 #include "ops/matmul/problem.hpp"
 #include "ops/matmul/quantized_weights.hpp"
+#include "ops/matmul/tf32_split.hpp"
 #include "ops/memory.hpp"
 
 namespace mixprec::ops {
@@ -54,6 +55,7 @@ void lay_out(OpContext& ctx, GemmOperand& operand, const GemmProblem& problem, c
   else if (arch && !arch->has_fp8_mma)
     operand.recode(ctx, DType::kFp16);
   if (operand.scales && !operand.scales->is_aligned()) operand.scales = ctx.pack(*operand.scales);
+  if (arch && problem.compute == DType::kFp32) operand.data = split_into_tf32(ctx, operand.data);
 
   // The GPU kernels also load 16-bit operands by columns, but not a grouped A, whose groups start anywhere in a column.
   TensorView& data = operand.data;
@@ -137,6 +139,7 @@ template <class Launch>
 void for_each_launch(OpContext& ctx, const GemmProblem& problem, const std::optional<TensorView>& c, Launch launch) {
   const auto& [a, b, compute, accumulation, promote_every, k_per_split, bias, accumulate, ends, out, k_groups] =
       problem;
+  const int words = compute == DType::kFp32 && ctx.on_gpu() ? 2 : 1;  // For each value of K.
   MatmulOp op{.a = operand_of(a),
               .b = operand_of(b),
               .out = matrices_of(out, out.dtype()),
@@ -147,9 +150,9 @@ void for_each_launch(OpContext& ctx, const GemmProblem& problem, const std::opti
               .n = out.shape[-1],
               .k = a.data.shape[-1],
               .accumulation = accumulation,
-              .promote_every = promote_every,
+              .promote_every = words * promote_every,
               .groups = ends ? groups_of(*ends) : Groups{},
-              .k_per_split = k_per_split,
+              .k_per_split = words * k_per_split,
               .k_groups = k_groups.value_or(KGroups{})};
   const auto or_null = [](const std::optional<TensorView>& view) { return view ? &*view : nullptr; };
   const Arrays arrays{{{&a.data, &op.a.values},
@@ -172,7 +175,7 @@ void for_each_launch(OpContext& ctx, const GemmProblem& problem, const std::opti
   if (k_per_split && ctx.on_gpu()) {
     const int64_t pitch = round_up(op.n, kVectorBytes / sizeof(float));
     const TensorView partials =
-        ctx.scratch({ceil_div(op.k, k_per_split), op.batch[1], op.batch[2], op.m, pitch}, DType::kFp32);
+        ctx.scratch({ceil_div(op.k, op.k_per_split), op.batch[1], op.batch[2], op.m, pitch}, DType::kFp32);
     op.partials = {partials.data, DType::kFp32, {}, partials.strides[-2], partials.strides[-1]};
     std::ranges::copy(batch_strides(partials, kBatchAxes), op.partials.batch_strides);
   }
@@ -199,9 +202,11 @@ void multiply(OpContext& ctx, GemmProblem& problem, std::optional<cpu::Gpu> mode
   if (problem.bias && !problem.bias->is_aligned()) problem.bias = ctx.pack(*problem.bias);
 
   // Stores along columns would be scattered: multiply the transposes instead or, failing that, transpose afterwards.
+  // A swap of float32 operands would change the order of their cross products.
+  const bool is_fp32 = problem.compute == DType::kFp32;
   TensorView target = problem.out;
   bool by_columns = std::min(target.shape[-2], target.shape[-1]) > 1 && target.strides[-2] == target.item_bytes();
-  if (by_columns && !problem.bias && !problem.ends && !weights) {
+  if (by_columns && !problem.bias && !problem.ends && !weights && !is_fp32) {
     std::swap(problem.a, problem.b);
     target = target.transposed();
     by_columns = false;
@@ -215,7 +220,8 @@ void multiply(OpContext& ctx, GemmProblem& problem, std::optional<cpu::Gpu> mode
 
   for_each_launch(ctx, problem, c, [&](const MatmulOp& op) {
     if (model)
-      ctx.unlocked([&] { cpu::matmul(op, cpu::tensor_core_of(*model, op.a.values.type), nullptr); });
+      ctx.unlocked(
+          [&] { cpu::matmul(op, cpu::tensor_core_of(*model, is_fp32 ? DType::kTf32 : op.a.values.type), nullptr); });
     else if (weights)
       ctx.with_gpu(ctx.device(), [&] { cuda::gemm::widening::matmul(op, *weights, capability, ctx.stream()); });
     else
@@ -226,12 +232,13 @@ void multiply(OpContext& ctx, GemmProblem& problem, std::optional<cpu::Gpu> mode
   ctx.deliver(staged, target);
 }
 
-// A 16-bit product on a GPU, whose B is codes.
+// A 16-bit or float32 product on a GPU, whose B is codes.
 void multiply_by_codes(OpContext& ctx, GemmProblem& problem, int capability) {
   const cuda::ArchSpec* const arch = &cuda::arch_of(capability);
   GemmOperand &a = problem.a, &b = problem.b;
   lay_out(ctx, a, problem, arch);
-  if (const auto weights = has_loadable_rows(b.data) ? widening_weights(problem) : std::nullopt) {
+  if (const auto weights =
+          must_widen(problem, b) && has_loadable_rows(b.data) ? widening_weights(problem) : std::nullopt) {
     a.data = with_loadable_rows(ctx, a.data), b.data = with_loadable_rows(ctx, b.data);
     if (b.scales && !b.scales->is_aligned()) b.scales = ctx.pack(*b.scales);
     return multiply(ctx, problem, std::nullopt, capability, &*weights);
@@ -252,7 +259,8 @@ void multiply_on_tensor_cores(OpContext& ctx, GemmProblem& problem, std::optiona
     std::swap(problem.a, problem.b);
     problem.out = problem.out.transposed();
   }
-  if (!model && must_widen(problem, problem.b)) return multiply_by_codes(ctx, problem, capability);
+  const bool splits_codes = problem.compute == DType::kFp32 && is_fp8(problem.b.dtype);
+  if (!model && (splits_codes || must_widen(problem, problem.b))) return multiply_by_codes(ctx, problem, capability);
   for (GemmOperand* operand : {&problem.a, &problem.b})
     lay_out(ctx, *operand, problem, model ? nullptr : &cuda::arch_of(capability));
   multiply(ctx, problem, model, capability);

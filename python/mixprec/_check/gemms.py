@@ -18,6 +18,7 @@ _OUTPUTS = ("fp32", "bf16", "fp16")
 _FP8_PAIRS = list(itertools.product(("e4m3", "e5m2"), repeat=2))
 _ROWS, _TILES, _SQUARES = (1, -1), (1, 128), (128, 128)
 _BLOCKWISE: Options = {"formats": ("e4m3", "e4m3"), "blocks": (_TILES, _SQUARES)}
+_FLOAT32: Options = {"formats": ("fp32", "fp32")}
 # Operands whose groups cut K, for each accumulation mode. The first is the commonest.
 _K_GROUPED: dict[str, list[Options]] = {
     "chained": [
@@ -26,6 +27,7 @@ _K_GROUPED: dict[str, list[Options]] = {
         {"formats": ("e4m3", "e4m3"), "blocks": (_ROWS, None), "promote_every": None},
     ],
     "promoted": [{"formats": ("e4m3", "e4m3"), "blocks": (_ROWS, _ROWS)}, {"formats": ("e5m2", "e4m3")}],
+    "3xtf32": [{**_FLOAT32, "transposed": (True, True)}],
     "block-scaled-1d2d": [{"formats": ("e4m3", "e4m3"), "blocks": (_TILES, None)}],
     "block-scaled-1d1d": [{"formats": ("e4m3", "e4m3"), "blocks": (_TILES, each)} for each in (_TILES, _ROWS)],
 }
@@ -48,6 +50,8 @@ def clusters_of(kernel: Kernel, sms: int) -> list[tuple[int, int]]:
 
 def _main_loops(kernel: Kernel) -> list[Options]:
     """The operands of each main loop, the commonest first. The four of fp8 also share out the kinds of scales."""
+    if kernel["accum_mode"] == "3xtf32":  # It has one loop, but the pass that splits its operands reads either layout.
+        return [{**_FLOAT32, "transposed": (False, True)}, {**_FLOAT32, "transposed": (True, False)}]
     narrowest = (math.gcd(kernel["tile"][1], 128), 128)
     scales: dict[str, list[tuple[Block, Block]]] = {
         "chained": [(_ROWS, _ROWS), (None, None)],
@@ -126,11 +130,13 @@ _KINDS: list[Options] = [
     _BLOCKWISE,
     {"formats": ("bf16", "bf16")},
     {"formats": ("fp32", "fp32"), "compute": "tf32"},
+    _FLOAT32,
     {"formats": ("fp16", "fp16"), "transposed": (True, True)},
     {"formats": ("e5m2", "e4m3"), "blocks": (_TILES, _TILES), "transposed": (True, True)},
     {"formats": ("e4m3", "e5m2"), "blocks": (_ROWS, _ROWS)},
     {"formats": ("bf16", "e4m3"), "blocks": (None, _SQUARES)},
     {"formats": ("fp32", "bf16"), "compute": "fp16"},
+    {"formats": ("fp32", "e4m3"), "blocks": (None, _SQUARES)},
 ]
 
 
@@ -168,7 +174,7 @@ def widening_cases(sms: int, quick: bool, integers: bool) -> Iterator[Product]:
 def emulated_cases(quick: bool, integers: bool) -> Iterator[Product]:
     for model in GPUS:
         # The V100 has no bf16 and no tf32.
-        for kind in [_BLOCKWISE, {"formats": ("fp16", "fp16")}] if model == "v100" else _KINDS[: 3 if quick else None]:
+        for kind in [_BLOCKWISE, {"formats": ("fp16", "fp16")}] if model == "v100" else _KINDS[: 4 if quick else None]:
             case = Product((101, 70, 300), **kind, integers=integers, model=model, on_cpu=True)
             yield replace(case, non_finite=not integers)
             if not quick:

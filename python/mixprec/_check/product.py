@@ -110,6 +110,8 @@ class Product(Case):
         fmt = self.formats[side]
         is_fp8, is_plain = any(fmt == type_.name for type_ in FP8), fmt in ("fp32", "bf16", "fp16")
         x = (data.integers if self.integers else data.normal)(shape, fmt if is_plain else "fp32")
+        if self.integers and self.formats == ("fp32", "fp32") and not self.compute and side == shape[-1] % 2:
+            x += data.integers(shape, "fp32") / 4096  # One operand gets low tf32 terms, and the sums stay exact.
         if self.non_finite:
             data.with_values(x, np.nan, np.inf, -np.inf)
         if is_plain:

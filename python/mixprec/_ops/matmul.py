@@ -28,7 +28,7 @@ def matmul(
     float32 goes to NumPy's BLAS, unless `emulate` asks for a GPU's exact bits.
 
     Args:
-        a: A 16-bit or fp8 array, or a Quantized. float32 and float64 need `compute` on tensor cores.
+        a: A float32, 16-bit or fp8 array, or a Quantized. float64 needs `compute` on tensor cores.
         b: Likewise. Unless both are fp8 with scales that tensor cores take, a Quantized or fp8 operand is
             dequantised to the other's type, and two of them to bf16.
         out: Where to write. It may be any view that overlaps no other argument.
@@ -36,7 +36,8 @@ def matmul(
             operands', and bf16 if both are fp8.
         bias: A float32 or 16-bit vector with an element for each column, added before the rounding.
         accumulate: Also add what `out` holds, before the rounding.
-        compute: ``"tf32"``, ``"bf16"`` or ``"fp16"``: round the operands to this first. By default, `autocast`'s.
+        compute: ``"fp32"``, ``"tf32"``, ``"bf16"`` or ``"fp16"``: round the operands to this first. By default,
+            `autocast`'s, else the operands' own. For ``"fp32"``, tensor cores add three tf32 products.
         promote_every: How many fp8 products the tensor core adds before the sum moves to a float32
             total. ``"auto"`` is 128, and None leaves all of K to the tensor core, which is less accurate.
         split_k: Sum K in up to this many parts, which are then added in order. It fills a GPU when the

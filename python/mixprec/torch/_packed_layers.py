@@ -102,11 +102,6 @@ class PackedLayer(torch.nn.Module):
         check_dtypes(function, input=x, bias=bias)
         if x.shape[-1:] != (features,):
             raise ValueError(f"{function}: input has shape {tuple(x.shape)}; pass {features} features last")
-        if x.is_cuda and x.dtype == torch.float32:
-            raise TypeError(
-                f"{function}: input has dtype torch.float32, but on a GPU packed weights multiply only 16-bit "
-                "activations; call model.to(torch.bfloat16), or run it under torch.autocast"
-            )
 
     def _parts(self) -> dict[str, torch.Tensor]:
         held = self._parameters

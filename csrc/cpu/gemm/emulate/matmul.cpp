@@ -6,6 +6,7 @@
 #include "cpu/kernel_table.hpp"
 #include "cpu/runtime/scratch.hpp"
 #include "cpu/runtime/thread_pool.hpp"
+#include "numerics/tf32x3.hpp"
 
 namespace mixprec::cpu::MIXPREC_ISA {
 namespace {
@@ -21,10 +22,34 @@ struct DecomposedRow {
   alignas(64) int32_t exponents[kTileK];
 };
 
+// Which terms of a float32 row the tensor core gets. With both, each kStepK of one kind are followed by the other's.
+enum class Terms { kHigh, kLowFirst, kHighFirst };
+
+// Writes kTileK terms. With both kinds, `count` must be at most half of that.
+void split_row(const char* from, int64_t count, Terms terms, char* to) {
+  constexpr int kStepK = tf32x3::kStepK, kStepBytes = kStepK * sizeof(float);
+  alignas(64) float high[kTileK] = {}, low[kTileK];
+  memcpy(high, from, count * sizeof(float));
+  for (int i = 0; i < kTileK; i += kLanes) {
+    const auto split = tf32x3::split(load_values<DType::kFp32>(reinterpret_cast<const char*>(high + i)));
+    store(high + i, split.high);
+    store(low + i, split.low);
+  }
+  for (int step = 0; step < kTileK / kStepK; ++step) {
+    const bool is_low = terms == (step % 2 ? Terms::kHighFirst : Terms::kLowFirst);
+    memcpy(to + step * kStepBytes, (is_low ? low : high) + (terms == Terms::kHigh ? step : step / 2) * kStepK,
+           kStepBytes);
+  }
+}
+
 // Decomposes up to kTileK elements of one row, padded with zeros, in the order in which the tensor core takes them.
-void decompose_row(const char* from, DType type, int64_t count, const TensorCore& core, DecomposedRow& to) {
+void decompose_row(const char* from, DType type, int64_t count, Terms terms, const TensorCore& core,
+                   DecomposedRow& to) {
   char staged[kTileK * 4];
-  if (count < kTileK || core.adds_sum_last) {
+  if (type == DType::kFp32) {
+    split_row(from, count, terms, staged);
+    from = staged;
+  } else if (count < kTileK || core.adds_sum_last) {
     memset(staged, 0, sizeof staged);
     if (core.adds_sum_last)
       for (int i = 0; i < count; ++i) staged[i / 4 * 2 + i % 2 + (i & 2) * 8] = from[i];
@@ -100,8 +125,17 @@ class EmulatedTile {
   }
 
  private:
-  void run_split(int64_t first, int64_t k_size, const float* start) {
+  using Sums = F32[kTileRows][kTileVectors];
+
+  bool is_tf32x3() const { return op_.a.values.type == DType::kFp32; }
+
+  void clear_partials() {
     memset(partials_, 0, rows_ * sizeof partials_[0]);
+    if (is_tf32x3()) memset(cross_, 0, rows_ * sizeof cross_[0]);
+  }
+
+  void run_split(int64_t first, int64_t k_size, const float* start) {
+    clear_partials();
     memset(acc_, 0, rows_ * sizeof acc_[0]);
     for (int i = 0; start && i < rows_; ++i)
       memcpy(partials_[i], start + (row_ + i) * op_.n + column_, columns_ * sizeof(float));
@@ -109,44 +143,49 @@ class EmulatedTile {
     const bool chained = op_.accumulation == Accumulation::kChained;
     for (int64_t k = 0; k < k_size; k += kTileK) {
       if (++k_tiles_ % kTilesPerPoll == 0) poll_interrupt();
-      multiply_k_tile(first + k, min<int64_t>(kTileK, k_size - k));
+      const int64_t count = min<int64_t>(kTileK, k_size - k);
+      multiply_k_tile(partials_, first + k, count);
+      for (int half = 0; is_tf32x3() && half < count; half += kTileK / 2)
+        multiply_k_tile(cross_, first + k + half, min<int64_t>(kTileK / 2, count - half), Terms::kLowFirst,
+                        Terms::kHighFirst);
       if (!chained && ((k + kTileK) % op_.promote_every == 0 || k + kTileK >= k_size)) promote_partials(first + k);
     }
     if (chained) memcpy(acc_, partials_, rows_ * sizeof acc_[0]);
   }
 
-  void multiply_k_tile(int64_t k, int64_t count) {
+  void multiply_k_tile(Sums& partials, int64_t k, int64_t count, Terms of_a = Terms::kHigh, Terms of_b = Terms::kHigh) {
     const Matrices &a = op_.a.values, &b = op_.b.values;
-    for (int i = 0; i < rows_; ++i) decompose_row(a.address(batch_coord_, row_ + i, k), a.type, count, core_, a_[i]);
+    for (int i = 0; i < rows_; ++i)
+      decompose_row(a.address(batch_coord_, row_ + i, k), a.type, count, of_a, core_, a_[i]);
     for (int v = 0; v * kLanes < columns_; ++v) {
       DecomposedRow rows[kLanes];
       // Lanes past the edge repeat the last column, and their results are never stored.
       for (int lane = 0; lane < kLanes; ++lane)
-        decompose_row(b.address(batch_coord_, column_ + min(v * kLanes + lane, columns_ - 1), k), b.type, count, core_,
-                      rows[lane]);
+        decompose_row(b.address(batch_coord_, column_ + min(v * kLanes + lane, columns_ - 1), k), b.type, count, of_b,
+                      core_, rows[lane]);
       Decomposed panel[kTileK];
       for (int i = 0; i < kTileK; ++i)
         for (int lane = 0; lane < kLanes; ++lane)
           panel[i].significand[lane] = rows[lane].significands[i], panel[i].exponent[lane] = rows[lane].exponents[i];
       switch (core_.products_per_step) {
-        case 4: multiply_panel<4>(v, panel); break;
-        case 8: multiply_panel<8>(v, panel); break;
-        case 16: multiply_panel<16>(v, panel); break;
-        default: multiply_panel<32>(v, panel);
+        case 4: multiply_panel<4>(partials, v, panel); break;
+        case 8: multiply_panel<8>(partials, v, panel); break;
+        case 16: multiply_panel<16>(partials, v, panel); break;
+        default: multiply_panel<32>(partials, v, panel);
       }
     }
   }
 
   // Rows are the inner loop, because their sums are independent and so hide each other's latency.
   template <int kProducts>
-  [[gnu::noinline]] void multiply_panel(int v, const Decomposed* b) {
+  [[gnu::noinline]] void multiply_panel(Sums& partials, int v, const Decomposed* b) {
     const TensorCore core = core_;
     F32 sums[kTileRows];
-    for (int i = 0; i < rows_; ++i) sums[i] = core.adds_sum_last ? F32{} : partials_[i][v];
+    for (int i = 0; i < rows_; ++i) sums[i] = core.adds_sum_last ? F32{} : partials[i][v];
     for (int k = 0; k < kTileK; k += kProducts)
       for (int i = 0; i < rows_; ++i)
         sums[i] = mma_step<kProducts>(sums[i], a_[i].significands + k, a_[i].exponents + k, b + k, core);
-    for (int i = 0; i < rows_; ++i) partials_[i][v] = core.adds_sum_last ? partials_[i][v] + sums[i] : sums[i];
+    for (int i = 0; i < rows_; ++i) partials[i][v] = core.adds_sum_last ? partials[i][v] + sums[i] : sums[i];
   }
 
   void promote_partials(int64_t k) {
@@ -156,8 +195,10 @@ class EmulatedTile {
       });
     else
       for (int i = 0; i < rows_; ++i)
-        for (int v = 0; v < kTileVectors; ++v) acc_[i][v] = promote(acc_[i][v], partials_[i][v]);
-    memset(partials_, 0, rows_ * sizeof partials_[0]);
+        for (int v = 0; v < kTileVectors; ++v)
+          acc_[i][v] = is_tf32x3() ? tf32x3::promote(acc_[i][v], partials_[i][v], cross_[i][v])
+                                   : promote(acc_[i][v], partials_[i][v]);
+    clear_partials();
   }
 
   // Calls body(accumulator, partial sum, A's scale, B's scale) for each vector of the tile.
@@ -209,8 +250,9 @@ class EmulatedTile {
   int64_t k_tiles_ = 0;
   bool multiplied_ = false;  // It stays false for the rows after the last group.
   DecomposedRow a_[kTileRows];
-  F32 partials_[kTileRows][kTileVectors], acc_[kTileRows][kTileVectors];
-  F32 earlier_splits_[kTileRows][kTileVectors];  // The sum of the splits before the current one.
+  Sums partials_, acc_;
+  Sums cross_;           // The partial sums of float32 operands' cross products.
+  Sums earlier_splits_;  // The sum of the splits before the current one.
 };
 
 }  // namespace

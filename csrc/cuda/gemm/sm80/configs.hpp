@@ -44,6 +44,8 @@ inline constexpr Config kConfigs[] = {
     make_config(AccumMode::kBlockScaled1D1D,  64, 128, 2, 4,  64, 5),
     make_config(AccumMode::kBlockScaled1D1D,  64,  64, 2, 2,  64, 5),
     make_config(AccumMode::kBlockScaled1D1D,  16,  32, 1, 2, 128, 7),
+    make_config(AccumMode::kTf32x3,          128,  64, 4, 2, 128, 4),
+    make_config(AccumMode::kTf32x3,           64,  32, 2, 2, 128, 4),
 };
 // clang-format on
 

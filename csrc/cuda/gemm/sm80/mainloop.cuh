@@ -5,9 +5,12 @@
 // latency of reading the next stage's first fragments.
 #pragma once
 
+#include <utility>
+
 #include "cuda/gemm/sm80/loader.cuh"
 #include "cuda/ptx/async_copy.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "numerics/tf32x3.hpp"
 
 namespace mixprec::cuda::gemm::sm80 {
 
@@ -46,10 +49,10 @@ class Mainloop {
       end_copies(stage * kStageBytes, stage * kTileK);
     }
     await_stage();
-    Fragments fragments[2];
+    Fragments fragments[kBuffers];
     read(fragments[0], 0, 0);
 
-    Warp partial;
+    Warp partial, cross;
     const int promote_every = min<int64_t>(op_.promote_every, k_size_);
     uint32_t reading = 0, writing = (kStages - 1) * kStageBytes;
 #pragma unroll 1
@@ -63,14 +66,21 @@ class Mainloop {
           writing = reading;
           reading = reading == (kStages - 1) * kStageBytes ? 0 : reading + kStageBytes;
         }
-        read(fragments[(step + 1) % 2], reading, (step + 1) % kSteps);
+        read(fragments[(step + 1) % kBuffers], reading, (step + 1) % kSteps);
         if (step < kSteps - 1) copy_slice<kSteps - 1>(writing, ahead, step);
-        mma_step(kConfig.accum_mode == AccumMode::kChained ? acc : partial, fragments[step % 2]);
+        const Fragments& current = fragments[step % kBuffers];
+        if (kConfig.is_tf32x3() && step % 2) {
+          const Fragments& high = fragments[(step + kBuffers - 1) % kBuffers];
+          mma_step(cross, current, high);
+          mma_step(cross, high, current);
+        } else {
+          mma_step(kConfig.accum_mode == AccumMode::kChained ? acc : partial, current, current);
+        }
       }
       if constexpr (kConfig.accum_mode != AccumMode::kChained) {
         if ((since_promotion += kTileK) < promote_every && k + kTileK < k_size_) continue;
         since_promotion = 0;
-        promote_partials(acc, partial, k);
+        promote_partials(acc, partial, cross, k);
       }
     }
   }
@@ -80,6 +90,9 @@ class Mainloop {
   static constexpr int kElementBytes = size_of(kInstruction.a);
   static constexpr int kSteps = kConfig.tile_k_bytes / 32, kTileK = kConfig.tile_k_bytes / kElementBytes;
   static_assert(kStages < kScaleSlots && kSteps % 2 == 0);
+  // In 3xTF32 the odd steps hold low terms, and need the high terms of the step before them too.
+  static constexpr int kBuffers = kConfig.is_tf32x3() ? kSteps : 2;
+  static constexpr Instruction kMma = kConfig.is_tf32x3() ? Instruction{DType::kTf32, DType::kTf32} : kInstruction;
 
   struct Fragments {
     uint32_t a[Warp::kMmasM][4], b[Warp::kMmasN / 2][4];
@@ -118,17 +131,17 @@ class Mainloop {
   }
 
   // The MMAs run in serpentine order, so that each MMA reuses an operand register of the previous one.
-  __device__ __forceinline__ static void mma_step(Warp& warp, const Fragments& fragments) {
+  __device__ __forceinline__ static void mma_step(Warp& warp, const Fragments& left, const Fragments& right) {
 #pragma unroll
     for (int j = 0; j < Warp::kMmasN; ++j)
 #pragma unroll
       for (int mma_m = 0; mma_m < Warp::kMmasM; ++mma_m) {
         const int i = j % 2 ? Warp::kMmasM - 1 - mma_m : mma_m;
-        ptx::mma<kInstruction.a, kInstruction.b>(warp.regs[i][j], fragments.a[i], fragments.b[j / 2] + j % 2 * 2);
+        ptx::mma<kMma.a, kMma.b>(warp.regs[i][j], left.a[i], right.b[j / 2] + j % 2 * 2);
       }
   }
 
-  __device__ __forceinline__ void promote_partials(Warp& acc, Warp& partial, int k) const {
+  __device__ __forceinline__ void promote_partials(Warp& acc, Warp& partial, Warp& cross, int k) const {
     float rows[Warp::kMmasM][2];
     const SmemAddress first_row = scale_slot(k) + 4 * (Warp::first_row() + threadIdx.x % 32 / 4);
     const SmemAddress first_column = scale_slot(k) + 4 * (kConfig.tile_m + Warp::first_column() + threadIdx.x % 4 * 2);
@@ -145,6 +158,8 @@ class Mainloop {
         float &value = acc.regs[i / 4][j][i % 4], &term = partial.regs[i / 4][j][i % 4];
         if constexpr (kConfig.scales_along_k())
           value = promote_scaled(value, term, combine_scales(rows[i / 4][i / 2 % 2], i % 2 ? columns.y : columns.x));
+        else if constexpr (kConfig.is_tf32x3())
+          value = tf32x3::promote(value, term, std::exchange(cross.regs[i / 4][j][i % 4], 0));
         else
           value = promote(value, term);
         term = 0;

@@ -20,8 +20,8 @@ struct Config : KernelConfig {
   constexpr bool defers_stores() const {
     return accum_mode == AccumMode::kChained && !ping_pong && tile_m * tile_n == 128 * 256;
   }
-  // The small tiles are for products that have only one wave.
-  constexpr bool can_balance() const { return tile_m * tile_n >= 128 * 128; }
+  // The small tiles are for products that have only one wave. A cut must not fall inside a partial sum.
+  constexpr bool can_balance() const { return tile_m * tile_n >= 128 * 128 && !is_tf32x3(); }
   // Whether a consumer tests the next stage's barrier before it promotes. On an H100 that gains 2 to 3%, but it loses
   // 1% where the loop also branches on the length of its partial sums.
   constexpr bool polls_early() const { return consumers() > 1 && (subtiles() > 1 || scales_along_k()); }
@@ -36,7 +36,7 @@ struct Config : KernelConfig {
   constexpr int subtiles() const { return tile_m / atoms_m / kSubtileRows; }
   // The stages whose wgmmas a consumer issues before it waits to promote the first. Only a lone consumer needs several.
   constexpr int stages_in_flight() const {
-    return accum_mode != AccumMode::kChained && consumers() == 1 ? min(4, 128 / tile_n) : 1;
+    return accum_mode != AccumMode::kChained && !is_tf32x3() && consumers() == 1 ? min(4, 128 / tile_n) : 1;
   }
   // A mainloop that takes several stages at a time is followed by a second loop, for the stages left over.
   constexpr int loops_per_instruction() const { return stages_in_flight() > 1 ? 2 : 1; }
@@ -78,7 +78,7 @@ constexpr Config make_config(AccumMode mode, int tile_m, int tile_n, int store_b
 }
 
 // Promotion needs registers for a subtile's partial sums beside the accumulators. Its largest tile is therefore tall
-// (two subtiles, which share those registers) instead of wide.
+// (two subtiles, which share those registers) instead of wide. 3xTF32 has two partial sums, and so a smaller tile.
 // clang-format off
 inline constexpr Config kConfigs[] = {
     make_config(AccumMode::kChained,         128, 256),
@@ -107,6 +107,8 @@ inline constexpr Config kConfigs[] = {
     make_config(AccumMode::kBlockScaled1D1D,  64,  64),
     make_config(AccumMode::kBlockScaled1D1D,  64,  32),
     make_config(AccumMode::kBlockScaled1D1D,  64,  16),
+    make_config(AccumMode::kTf32x3,          128, 128),
+    make_config(AccumMode::kTf32x3,           64,  64),
 };
 // clang-format on
 

@@ -5,6 +5,7 @@
 
 #include "cuda/gemm/sm90/cta.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "numerics/tf32x3.hpp"
 
 namespace mixprec::cuda::gemm::sm90 {
 
@@ -49,6 +50,8 @@ class Mainloop {
     visit_instruction<kConfig, true>(arguments_.instruction, [&]<Instruction kInstruction>() {
       if constexpr (kConfig.accum_mode == AccumMode::kChained)
         run_chained<kInstruction>(acc, stages, k_stages, resumes, in_flight, issued);
+      else if constexpr (kConfig.is_tf32x3())
+        run_tf32x3(acc[0], stages, k_stages);
       else if (const int left = promote_pipelined<kInstruction>(acc, stages, k_stages);
                kConfig.stages_in_flight() == 1 || left)
         run_promoted<kInstruction>(acc, stages, left);
@@ -205,6 +208,42 @@ class Mainloop {
         since_promotion = 0;
         scales.add(acc, subtile, partial, Scales::kEarlyRegs);
       }
+    } while (--k_stages > 0);
+  }
+
+  // A stage holds two pairs of steps, each with the high and then the low terms of the same values. The tensor core
+  // truncates its sums, so both partial sums are promoted every few stages, while the other warpgroup's wgmmas run.
+  __device__ __forceinline__ void run_tf32x3(float (&acc)[kRegs], StageConsumer& stages, int k_stages) const {
+    static_assert(kSubtiles == 1);
+    constexpr int kStagesPerPromotion = tf32x3::words_in(tf32x3::kPromoteEvery) * sizeof(float) / 128;
+    float high[kRegs] = {}, cross[kRegs] = {};
+    int since_promotion = 0;
+#pragma unroll 1
+    do {
+      const int stage = stages.consumer_wait();
+      const uint32_t offset = stage * (kConfig.operand_bytes() / 16);
+      const auto multiply = [&](float (&sums)[kRegs], int a_step, int b_step, bool accumulate) {
+        ptx::wgmma<DType::kTf32, DType::kTf32, false, false>(
+            sums, smem_descriptor<kConfig.tile_m, false>(a_ + offset, a_step),
+            smem_descriptor<kConfig.tile_n, false>(b_ + offset, b_step), accumulate);
+      };
+      ptx::pin(high), ptx::pin(cross);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < 4; step += 2) {
+        multiply(high, step, step, step > 0 || since_promotion > 0);
+        multiply(cross, step + 1, step, step > 0 || since_promotion > 0);
+        multiply(cross, step, step + 1, true);
+      }
+      ptx::wgmma_commit_group();
+      ptx::wgmma_wait_group<0>();
+      ptx::pin(high), ptx::pin(cross);
+      stages.consumer_release(stage);
+      if (++since_promotion < kStagesPerPromotion && k_stages > 1) continue;
+      since_promotion = 0;
+#pragma unroll
+      for (int i = 0; i < kRegs; ++i) acc[i] = tf32x3::promote(acc[i], high[i], cross[i]);
+      ptx::pin(acc);
     } while (--k_stages > 0);
   }
 

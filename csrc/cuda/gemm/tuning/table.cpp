@@ -31,7 +31,8 @@ std::string problem_name(const Problem& problem) {
   using std::to_string;
 
   const Instruction& mma = kInstructions[problem.instruction];
-  add(to_string(bucket_of(problem).m), 'x', to_string(problem.n), 'x', to_string(problem.k_bytes / size_of(mma.a)));
+  const int value_bytes = size_of(mma.a) * (mma.a == DType::kFp32 ? 2 : 1);  // A float32 value has two terms.
+  add(to_string(bucket_of(problem).m), 'x', to_string(problem.n), 'x', to_string(problem.k_bytes / value_bytes));
   add(' ', dtype_name(mma.a), mma.a_transposed ? ".T " : " ", dtype_name(mma.b), mma.b_transposed ? ".T" : "", " -> ",
       dtype_name(problem.output));
   switch (problem.accumulation) {
