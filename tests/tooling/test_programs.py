@@ -237,6 +237,29 @@ def test_the_guides_pictures_are_drawn(tmp_path):
     )
 
 
+@pytest.mark.parametrize("library", [None, pytest.param(CuPy, marks=pytest.mark.gpu)], ids=["numpy", "cupy"])
+def test_the_science_example_stalls_and_refines(library, tmp_path):
+    pytest.importorskip("matplotlib")
+    side, steps, picture = 48, 100, tmp_path / "new" / "science.png"
+    flags = ["--cupy"] if library and library() else []
+    result = run("examples/science.py", f"--side={side}", f"--steps={steps}", "--size=64", "--out", picture, *flags)
+    assert result.returncode == 0, result.stderr
+    exact, nearest, stochastic = map(float, re.findall(r"warmest ([\d.]+)", result.stdout))
+    # A Gaussian's variance grows by twice the diffusion number at each step, and its peak falls in proportion.
+    variance = (side / 2) ** 2 / 16
+    assert exact == pytest.approx(1 + 0.9 * variance / (variance + 2 * 0.2 * steps), abs=0.003)
+    assert abs(stochastic - exact) < 0.02 < nearest - exact
+    errors = {name: float(error) for name, error in re.findall(r"(\w+) residuals +(\S+)", result.stdout)}
+    assert errors["fp32"] < 1e-6 < 1e-4 < errors["tf32"] < errors["bf16"]
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_science_example_does_not_pass_the_cpu_off_as_a_gpu(no_gpu_env):
+    pytest.importorskip("matplotlib")
+    result = run("examples/science.py", "--cupy", env=no_gpu_env)
+    assert (result.returncode, "--cupy needs a GPU" in result.stderr) == (2, True)
+
+
 def code_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
