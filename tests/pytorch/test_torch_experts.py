@@ -63,20 +63,21 @@ def nvfp4_reference(x, w, dy):
     weights = linear.through_nvfp4(stack.flatten(0, 1), (16, 16)).view(stack.shape)[:, : w.shape[1]]
     groups = list(itertools.starmap(slice, itertools.pairwise([0, *ENDS])))
 
-    def transformed(tensor):
-        runs = [linear.transformed(tensor[rows].T) for rows in groups]
-        joined = torch.cat(runs, 1)
-        columns = -(-ROWS // 16) * 16 + 16 * len(ENDS)
-        return torch.nn.functional.pad(joined, (0, columns - joined.shape[1])), [each.shape[1] for each in runs]
+    places = [slice(16 * (rows.start // 16 + g), 16 * (rows.stop // 16 + g + 1)) for g, rows in enumerate(groups)]
 
-    (x_t, lengths), (dy_t, _) = transformed(x), transformed(dy)
+    def transformed(tensor):
+        padded = torch.zeros(tensor.shape[1], 16 * (ROWS // 16 + len(ENDS)))
+        for rows, place in zip(groups, places, strict=True):
+            padded[:, place][:, : rows.stop - rows.start] = tensor[rows].T
+        return linear.transformed(padded)
+
+    x_t, dy_t = transformed(x), transformed(dy)
     x, x_t = linear.through_nvfp4(x), linear.through_nvfp4(x_t)
     dy, dy_t = linear.noisy_nvfp4(dy, state, 0), linear.noisy_nvfp4(dy_t, state, 1)
     y, dx = torch.zeros_like(dy), torch.zeros_like(x)
     for rows, weight in zip(groups, weights, strict=True):
         y[rows], dx[rows] = x[rows] @ weight.T, dy[rows] @ weight
-    pairs = zip(*(each[:, : sum(lengths)].split(lengths, 1) for each in (dy_t, x_t)), strict=True)
-    return y, dx, torch.stack([a @ b.T for a, b in pairs])
+    return y, dx, torch.stack([dy_t[:, place] @ x_t[:, place].T for place in places])
 
 
 @pytest.mark.parametrize("emulate", [None, "h100"])

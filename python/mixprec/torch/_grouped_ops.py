@@ -10,7 +10,6 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from .. import GroupedQuantized, _native
-from .._core.blocks import round_up
 from ._layer_state import LayerState
 from ._linear_ops import PACKED_LENGTH, Packed, cast_operand, empty_operand, pack, unpack
 from ._recipes import HADAMARD_SIZE, RECIPES, Storage, operands
@@ -42,14 +41,16 @@ def _stored(storage: Storage) -> Storage:
 
 
 def _bounds_in_runs(offsets: torch.Tensor, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each group's first row and then the end of the last, before and after groups are padded to whole runs."""
+    """Each group's first row and then the end of the last, before and after groups are padded to whole runs.
+
+    The layout is that of a GroupedQuantized, with runs in place of its blocks.
+    """
     bounds = torch.nn.functional.pad(offsets.long().clamp(0, rows).cummax(0).values, (1, 0))
-    runs = (bounds.diff() + HADAMARD_SIZE - 1) // HADAMARD_SIZE
-    return bounds, torch.nn.functional.pad(runs.cumsum(0) * HADAMARD_SIZE, (1, 0))
+    return bounds, (bounds // HADAMARD_SIZE + torch.arange(bounds.shape[0], device=bounds.device)) * HADAMARD_SIZE
 
 
 def _rows_in_runs(rows: int, groups: int) -> int:
-    return round_up(rows, HADAMARD_SIZE) + groups * HADAMARD_SIZE
+    return (rows // HADAMARD_SIZE + groups) * HADAMARD_SIZE
 
 
 def _in_runs(x: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
