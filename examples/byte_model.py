@@ -32,13 +32,12 @@ class Model:
     """Products and what lies between them are in `fmt`. The residual stream, norms and the loss are in float32.
 
     Args:
-        fmt: ``"fp32"``, which a GPU multiplies as tf32, ``"bf16"`` or ``"fp16"``.
+        fmt: ``"fp32"``, ``"bf16"`` or ``"fp16"``.
         fp8: Quantise the operands of the blocks' products to e4m3, as DeepSeek-V3 does.
     """
 
     def __init__(self, weights: Arrays, fmt: str, fp8: bool, xp: Any) -> None:
         self.weights, self.fmt, self.fp8 = weights, fmt, fp8
-        self.compute = "tf32" if fmt == "fp32" and xp is not np else None
         self.one_hot = mxp.cast(xp.eye(BYTES, dtype=np.float32), fmt)
 
     def loss(self, contexts: Any, targets: Any) -> tuple[Any, Callable[[Any], Arrays]]:
@@ -67,7 +66,7 @@ class Model:
         return mxp.cross_entropy(logits, targets), gradients
 
     def _product(self, a: Any, b: Any) -> Any:
-        return mxp.matmul(a, b, compute=self.compute, out_dtype=self.fmt)
+        return mxp.matmul(a, b, out_dtype=self.fmt)
 
     def _chain(self, x: Any, *layers: Callable[[Any], tuple[Any, Backward]]) -> tuple[Any, Backward]:
         backwards = []

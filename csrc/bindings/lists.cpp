@@ -55,11 +55,6 @@ View listed(std::string_view function, std::string_view name, py::handle value, 
   }
 }
 
-[[noreturn]] void refuse_dtype(const py::array& array) {
-  PyErr_Format(PyExc_TypeError, "it reads as %S", array.dtype().ptr());
-  throw py::error_already_set();
-}
-
 }  // namespace
 
 bool is_listed(py::handle value) {
@@ -70,18 +65,23 @@ View listed_numbers(std::string_view function, std::string_view name, py::handle
   return listed(function, name, value, "is not made of real numbers", [&](const Leaves& leaves, py::handle make) {
     if (leaves.are_python_numbers) return make(value, "float64");
     const py::array array = make(value);
-    if (!py::module_::import("numpy").attr("can_cast")(array.dtype(), "float64").cast<bool>()) refuse_dtype(array);
+    if (!py::module_::import("numpy").attr("can_cast")(array.dtype(), "float64").cast<bool>()) {
+      PyErr_Format(PyExc_TypeError, "it reads as %S", array.dtype().ptr());
+      throw py::error_already_set();
+    }
     return array.attr("astype")("float64");
   });
 }
 
 View listed_integers(std::string_view function, std::string_view name, py::handle value) {
-  constexpr std::string_view kFault = "holds something other than 64-bit integers";
+  constexpr std::string_view kFault = "is not made of integers";
   return listed(function, name, value, kFault, [&](const Leaves& leaves, py::handle make) -> py::object {
     if (leaves.are_integers) return make(value, "int64");
     const py::array array = make(value);
-    // The operator refuses booleans, and integers of a width that it does not take.
-    if (std::string_view("iub").find(array.dtype().kind()) == std::string_view::npos) refuse_dtype(array);
+    if (array.dtype().kind() != 'i')
+      throw ops::TypeError(ops::concat(function, ": ", name,
+                                       " holds something other than 64-bit integers. As an array, ", name,
+                                       " has dtype ", std::string(py::str(array.dtype())), "; pass integers"));
     return array;
   });
 }

@@ -1,5 +1,7 @@
 """Whatever is passed for any argument of the interface, the call works or raises an error that says where."""
 
+import contextlib
+import dataclasses
 import inspect
 import os
 
@@ -57,7 +59,7 @@ OBJECTS = {
     "LossScaler": mxp.LossScaler,
     "Quantized": lambda: mxp.quantize(matrix()),
 }
-MADE_BY_MIXPREC = ("AUTOCAST_POLICY", "DeviceArray", "Report", "StepResult")
+MADE_BY_MIXPREC = ("AUTOCAST_POLICY", "DeviceArray", "GroupedQuantized", "Report", "StepResult")
 NAMES = [name for name in mxp.__all__ if name not in MADE_BY_MIXPREC and (name != "to_device" or mxp.cuda_available())]
 NAMES += [
     f"{name}.{method}"
@@ -91,3 +93,14 @@ def test_any_argument_works_or_is_refused(name, tmp_path, monkeypatch):
                 if not (isinstance(error, allowed) and is_named):
                     faults.append(f"{parameter}={junk!r:.40}: {error!r:.200}")
     assert not faults, os.linesep.join(faults)
+
+
+@pytest.mark.parametrize("field", ["padded", "offsets", "shape", "block"])
+def test_a_grouped_quantized_with_any_field_works_or_is_refused(field):
+    _, good = mxp.quantize_with_transpose(matrix(), block=(1, 128), offsets=[1, 4])
+    for junk in [*JUNK, (8, 4000), (4000, 4), np.int32([1, 4000]), np.arange(900)]:
+        changed = dataclasses.replace(good, **{field: junk})
+        with contextlib.suppress(TypeError, ValueError):
+            assert changed.dequantize().shape == tuple(changed.shape)
+        with contextlib.suppress(TypeError, ValueError):
+            assert mxp.grouped_matmul(changed, good.T, [1, 4]).shape == (2, 8, 8)
