@@ -12,7 +12,7 @@ import mixprec as mxp
 from ..harness import GFLOAT, NUMPY, TORCH, Backend, Candidate, Case, Entry, Shape, baseline_module
 from ..harness.accuracy import require_close
 from ..harness.cpu_memory import peak_mib
-from . import casts, cpu_weights, host_time, linear, linear_loss, models, programs, swiglu, training
+from . import casts, conv, cpu_weights, host_time, linear, linear_loss, models, programs, swiglu, training
 from .gemms import DEFAULT_KINDS, KINDS, Gemm
 from .rowwise import ELEMENTWISE, both_ways, every_fp32_op
 
@@ -139,6 +139,7 @@ def _suite(backend: Backend) -> Iterator[Entry]:
         make = partial(_matmul, backend, Gemm("e4m3 blocks", size, size, size), emulate)
         yield Entry(f"matmul e4m3 blocks {size}^3, emulate={emulate}", make, (tag,), not emulate)
     yield from cpu_weights.entries(backend)
+    yield from conv.entries(backend, on_gpu=False)
     yield from _casts(backend, shape)
     yield from _training(backend, shape)
     if importlib.util.find_spec("torch") and TORCH not in backend.without:

@@ -7,7 +7,7 @@ import mixprec as mxp
 
 from ..harness import Case, Entry, Shape
 from ..harness.gpu import Gpu
-from . import casts, experts, gemms, host_time, linear, linear_loss, swiglu, training, whole_block, widening
+from . import casts, conv, experts, gemms, host_time, linear, linear_loss, swiglu, training, whole_block, widening
 from .products import Product
 from .rowwise import Fp32Op, both_ways, every_fp32_op
 
@@ -127,6 +127,7 @@ def _training(gpu: Gpu) -> Iterator[Entry]:
     for recipe in linear.RECIPES if gpu.torch else ():
         tags = ("Linear",) if recipe in linear.FP8_RECIPES else ()
         yield Entry(linear.title(layer, recipe), partial(linear.case, gpu, layer, recipe), tags)
+    yield from conv.entries(gpu, on_gpu=True)
     yield from linear_loss.entries(gpu, ("bf16",) if gpu.torch else (), None)
 
 

@@ -42,6 +42,7 @@ void bind_cast(py::module_& module);
 void bind_quantize(py::module_& module);
 void bind_quantized(py::module_& module);
 void bind_matmul(py::module_& module);
+void bind_conv(py::module_& module);
 void bind_linear(py::module_& module);
 void bind_packed_weight(py::module_& module);
 void bind_rowwise(py::module_& module);

@@ -42,6 +42,7 @@ PYBIND11_MODULE(_native, module) {
   bindings::bind_quantize(module);
   bindings::bind_quantized(module);
   bindings::bind_matmul(module);
+  bindings::bind_conv(module);
   bindings::bind_linear(module);
   bindings::bind_packed_weight(module);
   bindings::bind_rowwise(module);

@@ -9,6 +9,7 @@ from ._core.random import Generator, default_generator
 from ._core.threads import get_num_threads, set_num_threads
 from ._diagnosis import Report, analyze, lost_updates, stagnation_point, sum_error_bound, training_memory
 from ._ops.cast import cast, round_to, ulp
+from ._ops.conv import conv2d, conv2d_backward
 from ._ops.elementwise import exp, log, pow, swiglu, swiglu_backward
 from ._ops.loss import cross_entropy, cross_entropy_backward, mse_loss, mse_loss_backward
 from ._ops.matmul import grouped_matmul, matmul
@@ -44,6 +45,8 @@ __all__ = [
     "autotune",
     "cast",
     "clip_grad_norm",
+    "conv2d",
+    "conv2d_backward",
     "cross_entropy",
     "cross_entropy_backward",
     "cuda_available",

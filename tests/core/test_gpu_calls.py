@@ -58,6 +58,10 @@ CALLS = {
     "matmul fp8": lambda q, one, **_: mxp.matmul(q, one.T),
     "matmul of no depth": lambda x, y, **_: mxp.matmul(x[:, :0], y[:, :0].T),
     "grouped_matmul": lambda x, y, ends, **_: mxp.grouped_matmul(x, y.reshape(2, 12, 256).mT, ends),
+    "conv2d": lambda x, y, **_: mxp.conv2d(x.reshape(2, 32, 8, 12), y[:8].reshape(16, 32, 2, 2)),
+    "conv2d_backward": lambda x, y, **_: mxp.conv2d_backward(
+        y.reshape(24, 16, 16), x.reshape(24, 16, 16), y[:9].reshape(24, 24, 2, 2), padding="same"
+    ),
     "sum": lambda x, **_: mxp.sum(x, (0,), keepdims=True),
     "mean": lambda x, **_: mxp.mean(x),
     "norm": lambda x, **_: mxp.norm(x, 1),

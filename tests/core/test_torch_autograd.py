@@ -30,6 +30,8 @@ CALLS = {
     "grouped_matmul": lambda x, c: mxp.grouped_matmul(c, c.T[None], [4], bias=x[:, 0], compute="bf16"),
     **{name: lambda x, c, name=name: getattr(mxp, name)(x) for name in ("sum", "mean", "norm", "cumsum", "exp", "log")},
     **{name: lambda x, c, name=name: getattr(mxp, name)(x) for name in ("softmax", "log_softmax", "rms_norm")},
+    "conv2d": lambda x, c: mxp.conv2d(c[None], x[None, None], compute="bf16"),
+    "conv2d_backward": lambda x, c: mxp.conv2d_backward(x[None], c[None], c[None, None, :1, :1], compute="bf16")[1],
     "pow": lambda x, c: mxp.pow(x, 2),
     "layer_norm": lambda x, c: mxp.layer_norm(c, x[0]),
     "group_norm": lambda x, c: mxp.group_norm(x, 2),

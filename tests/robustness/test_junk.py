@@ -41,8 +41,10 @@ def matrix():
     return np.ones((4, 8), np.float32)
 
 
-def good_arguments(name):
+def good_arguments(function, name):
     """Valid arguments for the parameters that have no default."""
+    if function.startswith("conv2d"):
+        return np.ones((1, 1, 1, 1), np.float32)
     matrices = ("x", "y", "dy", "a", "logits", "target", "total", "grad", "weights", "updates", "like", "gate", "up")
     good = {name: matrix() for name in matrices} | {"params": [matrix()], "grads": [matrix()], "loss": np.float32(1)}
     good |= {"b": np.ones((1, 8, 4), np.float32), "offsets": [4], "targets": np.zeros(4, int), "fmt": "e4m3"}
@@ -74,7 +76,7 @@ def attempt(name, changes):
     owner = OBJECTS[first]() if method else mxp
     function = getattr(owner, method or first)
     required = [key for key, each in inspect.signature(function).parameters.items() if each.default is each.empty]
-    function(**{key: owner.state_dict() if key == "state" else good_arguments(key) for key in required} | changes)
+    function(**{key: owner.state_dict() if key == "state" else good_arguments(name, key) for key in required} | changes)
     return list(inspect.signature(function).parameters)
 
 

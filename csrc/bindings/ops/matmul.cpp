@@ -19,12 +19,6 @@ ops::PromoteEvery promote_every_of(handle value) {
   return {ops::PromoteEvery::kInteger, products, repr};
 }
 
-// The operator checks float64, which only float64 operands allow.
-std::optional<DType> product_type(const Argument& out_dtype) {
-  const bool is_float64 = !out_dtype.value.is_none() && out_dtype.find_dtype() == DType::kFp64;
-  return is_float64 ? DType::kFp64 : out_dtype.optional_dtype(kDTypesIn<WideTypes>);
-}
-
 ops::MatmulInput matmul_input(Call& call, const char* name, const char* scale_name, handle operand) {
   const std::optional<Quantized> parts = Quantized::from(operand);
   if (!parts && !is_grouped(operand)) return {call.input(name, operand)};
@@ -47,8 +41,7 @@ py::object run_matmul(std::string_view function, handle a, handle b, handle offs
   Call call(function);
   ops::MatmulOptions options = plain_matmul_options(function, emulate);
   options.out_dtype = product_type(call.argument("out_dtype", out_dtype));
-  options.compute =
-      call.argument("compute", compute).optional_dtype({{DType::kFp32, DType::kTf32, DType::kBf16, DType::kFp16}});
+  options.compute = compute_of(call.argument("compute", compute));
   options.autocast = call.autocast_type();
   options.accumulate = call.argument("accumulate", accumulate).flag();
   options.promote_every = promote_every_of(promote_every);

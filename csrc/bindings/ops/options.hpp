@@ -1,4 +1,4 @@
-// The options of casts and GEMMs that Linear shares with the public functions.
+// The options of casts and GEMMs that several bindings share.
 #pragma once
 
 #include "bindings/call.hpp"
@@ -10,6 +10,16 @@ namespace mixprec::bindings {
 
 inline ScaleRule scale_rule(DType dtype, int margin = 0, double amax_floor = 0, bool power_of_two = false) {
   return {std::ldexp(format_of(dtype).max(), -margin), ops::to_float32(amax_floor), power_of_two};
+}
+
+// The operator checks float64, which only float64 operands allow.
+inline std::optional<DType> product_type(const Argument& out_dtype) {
+  const bool is_float64 = !out_dtype.value.is_none() && out_dtype.find_dtype() == DType::kFp64;
+  return is_float64 ? DType::kFp64 : out_dtype.optional_dtype(kDTypesIn<WideTypes>);
+}
+
+inline std::optional<DType> compute_of(const Argument& compute) {
+  return compute.optional_dtype({{DType::kFp32, DType::kTf32, DType::kBf16, DType::kFp16}});
 }
 
 class NumPyBlas final : public ops::Blas {

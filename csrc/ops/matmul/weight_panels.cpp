@@ -43,6 +43,7 @@ GemmViews GemmViews::matrices(int64_t begin, int64_t end) const {
   GemmViews part = *this;
   for (TensorView* stack : {&part.a, &part.b.data, &part.out}) cut(*stack);
   if (b.block) cut(*part.b.scales);
+  if (bias) cut(*part.bias);
   if (c) cut(*part.c);
   return part;
 }

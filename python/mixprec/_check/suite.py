@@ -9,7 +9,7 @@ from functools import partial
 from .. import _native
 from .._core.device import CPU
 from .._ops.tensor_core_models import model_of
-from . import bitwise, gemms
+from . import bitwise, convolutions, gemms
 from .cases import Case, Check, Processor
 from .operation import OperationCase
 from .product import Product
@@ -33,7 +33,9 @@ def checks_for(device: int, quick: bool) -> list[Check]:
 def _gpu_checks(device: int, quick: bool) -> Iterator[Check]:
     processor, sms, model = Processor(device), _native.device_info(device)[2], model_of(device)
 
-    def products(group: str, name: str, cases: Callable[[bool, bool], Iterable[Product]]) -> Check:
+    def products(
+        group: str, name: str, cases: Callable[[bool, bool], Iterable[Product | convolutions.Convolution]]
+    ) -> Check:
         modelled = [] if model is None else [replace(case, model=model) for case in cases(quick, False)]
         return _check(group, name, processor, cases(quick, True), modelled)
 
@@ -41,6 +43,7 @@ def _gpu_checks(device: int, quick: bool) -> Iterator[Check]:
         yield products(f"GEMM kernels, {kernel['accum_mode']}", name, partial(gemms.kernel_cases, kernel, sms))
     yield products("planned products", "matmul", partial(gemms.planned_cases, sms))
     yield products("planned products", "quantised-weights", partial(gemms.widening_cases, sms))
+    yield products("planned products", "conv2d", partial(convolutions.cases, device, sms))
     yield from _operation_checks(processor, sms, quick)
 
 

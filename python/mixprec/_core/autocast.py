@@ -9,7 +9,7 @@ from .. import _native
 from .arguments import flag
 from .formats import FP32, HALVES, TF32, DType, FormatLike, named_type
 
-_PRODUCTS = ("matmul", "grouped_matmul")
+_PRODUCTS = ("matmul", "grouped_matmul", "conv2d", "conv2d_backward")
 _ROWWISE = ("softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm", "cross_entropy", "mse_loss")
 _WIDE_RANGED = ("exp", "log", "pow", "sum", "mean", "cumsum", "norm")
 

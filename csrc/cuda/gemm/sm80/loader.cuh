@@ -15,6 +15,11 @@ class Loader {
   static constexpr int kSmemRows = kTransposed ? kConfig.tile_k_bytes / 2 : kRows;
   static constexpr int kVecsPerSmemRow = kRows * kConfig.tile_k_bytes / kSmemRows / 16;
   static constexpr int kSmemRowStep = kConfig.threads() / kVecsPerSmemRow, kCopies = kSmemRows / kSmemRowStep;
+  using Layout = StageLayout<kRows, kConfig.tile_k_bytes, kTransposed>;
+  static_assert(kSmemRowStep % 8 == 0 && kSmemRows % kSmemRowStep == 0);
+
+  __device__ __forceinline__ static int smem_row() { return threadIdx.x / kVecsPerSmemRow; }
+  __device__ __forceinline__ static int byte() { return threadIdx.x % kVecsPerSmemRow * 16; }
 
   __device__ __forceinline__ Loader(const Matrices& values, const WorkTile& tile, int first_row, int rows)
       : leading_stride_(kTransposed ? values.column_stride : values.row_stride),
@@ -52,11 +57,6 @@ class Loader {
   }
 
  private:
-  using Layout = StageLayout<kRows, kConfig.tile_k_bytes, kTransposed>;
-  static_assert(kSmemRowStep % 8 == 0 && kSmemRows % kSmemRowStep == 0);
-
-  __device__ __forceinline__ static int smem_row() { return threadIdx.x / kVecsPerSmemRow; }
-  __device__ __forceinline__ static int byte() { return threadIdx.x % kVecsPerSmemRow * 16; }
   __device__ __forceinline__ SmemAddress target(SmemAddress stage, int i) const {
     return stage + Layout::moved(to_, i * kSmemRowStep, 0);
   }

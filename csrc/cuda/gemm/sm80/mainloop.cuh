@@ -26,16 +26,18 @@ struct WarpTile {
   __device__ __forceinline__ static int first_column() { return threadIdx.x / 32 % kConfig.atoms_n * kColumns; }
 };
 
-template <Config kConfig, Instruction kInstruction>
+// A convolution brings its own loader of A, which also gets the constructor's last arguments.
+template <Config kConfig, Instruction kInstruction,
+          class LoaderA = Loader<kConfig, kConfig.tile_m, size_of(kInstruction.a), kInstruction.a_transposed>>
 class Mainloop {
  public:
   using Warp = WarpTile<kConfig>;
 
-  __device__ __forceinline__ Mainloop(const MatmulOp& op, const WorkTile& tile, SmemAddress smem)
+  __device__ __forceinline__ Mainloop(const MatmulOp& op, const WorkTile& tile, SmemAddress smem, const auto&... of_a)
       : op_(op),
         smem_(smem),
         k_size_(tile.range.size),
-        a_(op.a.values, tile, tile.row, tile.row_end),
+        a_(op.a.values, tile, tile.row, tile.row_end, of_a...),
         b_(op.b.values, tile, tile.column, op.n),
         scales_(op, tile),
         a_reader_(Warp::first_row()),
@@ -170,7 +172,7 @@ class Mainloop {
   const MatmulOp& op_;
   SmemAddress smem_;
   int k_size_;
-  Loader<kConfig, kConfig.tile_m, kElementBytes, kInstruction.a_transposed> a_;
+  LoaderA a_;
   Loader<kConfig, kConfig.tile_n, kElementBytes, kInstruction.b_transposed> b_;
   ScaleLoader<kConfig> scales_;
   FragmentReader<kConfig, kConfig.tile_m, kInstruction.a_transposed, false> a_reader_;
