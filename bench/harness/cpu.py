@@ -19,6 +19,7 @@ from .host_clock import host_sampler
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 LONG_CALL_SECONDS = 0.05  # Longer calls gain nothing from a warm-up.
+WARM_UP_SECONDS = 0.02  # A core that has slept takes several milliseconds to join in again.
 
 
 @functools.lru_cache(6)
@@ -69,7 +70,8 @@ class Cpu(Backend):
             nonlocal seconds
             if not self.tiny:
                 _wait_until_idle()
-                if seconds < LONG_CALL_SECONDS:
+                warm = time.perf_counter() + WARM_UP_SECONDS
+                while seconds < LONG_CALL_SECONDS and time.perf_counter() < warm:
                     work()
             seconds = work() if candidate.clock == "own" else timeit.timeit(work, number=1)
             return seconds
