@@ -104,6 +104,14 @@ bool claim_thread_local_data() {
   return true;
 }
 
+// Waits briefly without sleeping. A thread that has slept is often woken on its waker's core, and the two then take
+// turns there for milliseconds while another core is idle.
+template <class Condition>
+void spin_until(Condition condition) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+  while (!condition() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+}
+
 class Pool {
  public:
   // The pool is never destroyed, since its threads outlive main(). A forked child has none of them, and makes a new
@@ -150,6 +158,9 @@ class Pool {
   bool has_finished() {
     std::unique_lock lock(mutex_);
     vacancies_ = 0;
+    lock.unlock();
+    spin_until([&] { return working_ == 0; });
+    lock.lock();
     return finished_.wait_for(lock, std::chrono::nanoseconds(interval_ns.load()), [&] { return working_ == 0; });
   }
 
@@ -167,6 +178,9 @@ class Pool {
       }
       lock.lock();
       if (--working_ == 0) finished_.notify_one();
+      lock.unlock();
+      spin_until([&] { return vacancies_ > 0; });
+      lock.lock();
     }
   }
 
@@ -176,7 +190,8 @@ class Pool {
   std::mutex mutex_;
   std::condition_variable posted_, finished_;
   Job* job_ = nullptr;
-  int64_t workers_ = 0, vacancies_ = 0, working_ = 0;
+  int64_t workers_ = 0;
+  std::atomic<int64_t> vacancies_ = 0, working_ = 0;  // They change only under the mutex.
 };
 
 bool is_forked_child = false;
