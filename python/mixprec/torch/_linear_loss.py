@@ -28,7 +28,7 @@ _CPU_BAND = 2048
 
 def _rows_per_chunk(rows: int, features: int) -> int:
     """Each chunk reads and writes the weight's whole gradient, so its logits may be about as large as the weight."""
-    most = min(max(round_up(features, 128), 512), 2048)
+    most = min(max(features // 128 * 128, 512), 2048)
     return round_up(ceil_div(rows, ceil_div(rows, most)), 128)
 
 
@@ -80,9 +80,10 @@ def _losses_and_gradients(
     if not len(x):
         return [losses, dx, dw.zero_()]
     step = _rows_per_chunk(*x.shape)
-    buffer = x.new_empty(min(step, len(x)), len(weight))
     # The CPU's 16-bit kernels read the summed axis contiguously, and would transpose the weight for every chunk.
-    by_class = weight.T.contiguous().T if wants_dx and x.is_cpu and x.dtype != torch.float32 else weight
+    transposes = wants_dx and x.is_cpu and x.dtype != torch.float32
+    buffer = x.new_empty(min(step, len(x)) + transposes * x.shape[1], len(weight))
+    by_class = buffer[-x.shape[1] :].copy_(weight.T).T if transposes else weight
     for start in range(0, len(x), step):
         rows = slice(start, start + step)
         inputs, labels = x[rows], target[rows]
