@@ -65,7 +65,7 @@ def case(backend: Backend, shape: Shape, is_backward: bool, quantizes: bool) -> 
     ours = Candidate(list(runs), check_operands if quantizes else check)
     baselines = {
         COPY: lambda: backend.copy(math.prod(shape), nbytes),
-        TORCH: lambda: Candidate([_pytorchs(*backend.tensors(each)) for each in sets], check, "torch"),
+        TORCH: lambda: Candidate([_pytorchs(*map(backend.tensors, each)) for each in sets], check, "torch"),
     }
     return Case(ours, {COPY: baselines[COPY]} if quantizes else baselines, nbytes=nbytes)
 

@@ -111,7 +111,17 @@ def test_the_suite_has_no_import_cycle_and_no_entry_point_of_its_own():
 # Whole runs.
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.full])])
+@pytest.mark.gpu
+@pytest.mark.full
+def test_every_gpu_case_that_needs_no_grouped_kernel_of_pytorchs_has_sound_baselines():
+    """Those kernels run only on hardware, and so does the next test."""
+    pytest.importorskip("cupy")
+    assert " 0 with a failure" in run("--all", *ON_GPU, "--skip", "groups=", "--skip", "experts").stdout
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.full, pytest.mark.hardware])]
+)
 def test_every_case_is_checked_and_timed(tmp_path, device):
     pytest.importorskip("cupy" if device == "cuda" else "matplotlib")
     isas = [word for isa in _native.cpu_isas()[:2] for word in ("--instructions", isa)]
